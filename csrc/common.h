@@ -1,0 +1,56 @@
+// Shared by the CPU kernels. They take plain pointers and link no torch.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#define INLINE inline __attribute__((always_inline))
+
+// Compiles a function once for each vector width; the loader picks one for the processor.
+#if defined(__x86_64__) && defined(__linux__) && !defined(__clang__) && __GNUC__ >= 12
+#define VECTORISED __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#elif defined(__x86_64__) && defined(__linux__) && !defined(__clang__)
+#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
+using bfloat16 = uint16_t;
+
+template <typename To, typename From>
+INLINE To bits_as(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  std::memcpy(&result, &value, sizeof result);
+  return result;
+}
+
+INLINE float widen(float value) { return value; }
+INLINE float widen(bfloat16 value) { return bits_as<float>(uint32_t{value} << 16); }
+
+INLINE void store(float* place, float value) { *place = value; }
+INLINE void store(bfloat16* place, float value) {
+  const uint32_t bits = bits_as<uint32_t>(value);
+  const uint32_t nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+  *place = value == value ? nearest_even : 0x7FC0;
+}
+
+// exp(x) for x <= 0, to about 2e-7 relative. Unlike libm's, the compiler can vectorise it.
+// A NaN stays a NaN.
+INLINE float exp_nonpositive(float x) {
+  constexpr float kSmallest = -87.0f, kRounder = 12582912.0f;  // 1.5 * 2^23
+  const float bounded = x < kSmallest ? kSmallest : x;
+  const float shifted = bounded * 1.44269504f + kRounder;
+  const float power = shifted - kRounder;
+  const float r = (bounded - power * 0.693359375f) + power * 2.12194440e-4f;  // ln 2, in two parts
+  float series = 1.0f / 720;
+  series = series * r + 1.0f / 120;
+  series = series * r + 1.0f / 24;
+  series = series * r + 1.0f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.0f;
+  series = series * r + 1.0f;
+  const float scale = bits_as<float>((bits_as<uint32_t>(shifted) + 127) << 23);
+  return x < kSmallest ? 0.0f : series * scale;
+}

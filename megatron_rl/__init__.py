@@ -1,0 +1,38 @@
+"""Reinforcement learning for language models on Megatron-Core.
+
+The names in `__all__` and the command line are the public interface. Every submodule is private.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from megatron_rl.errors import InputError
+from megatron_rl.samples import Completion, Sample, SampleMixin, SamplingParams
+
+if TYPE_CHECKING:
+    from megatron_rl.backends.megatron.generator import MegatronGenerator
+    from megatron_rl.backends.megatron.rollout import MegatronRolloutMixin
+
+__version__ = "0.1.0"
+__all__ = [
+    "Completion",
+    "InputError",
+    "MegatronGenerator",
+    "MegatronRolloutMixin",
+    "Sample",
+    "SampleMixin",
+    "SamplingParams",
+]
+
+# Loaded on first use: torch and Megatron take seconds to import.
+_LAZY = {
+    "MegatronGenerator": "megatron_rl.backends.megatron.generator",
+    "MegatronRolloutMixin": "megatron_rl.backends.megatron.rollout",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(_LAZY[name]), name)

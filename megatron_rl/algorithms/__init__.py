@@ -1,0 +1,1 @@
+"""Advantages, losses and packing, shared by every backend."""

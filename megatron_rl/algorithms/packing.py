@@ -1,0 +1,133 @@
+"""Packs samples into flat micro-batches, with each shared prompt in once."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_rl.ops.segment_attention import Segment, segment_attention
+from megatron_rl.samples import Sample
+
+DEFAULT_MAX_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Limits a micro-batch by samples or by tokens, or else chooses a token limit."""
+
+    max_samples: int | None = None
+    max_tokens: int | None = None
+    length_multiple: int = 1
+    pipeline_depth: int = 1
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """`tokens` and `positions` are the input. The other tensors have a row a trained token."""
+
+    tokens: Tensor
+    positions: Tensor
+    segments: list[Segment]
+    rows: Tensor  # Where in the input the token is predicted.
+    targets: Tensor
+    owners: Tensor  # Its sample's place in what was packed.
+    rollout_log_probs: Tensor  # NaN where the sample has none.
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return segment_attention(query, key, value, self.segments)
+
+
+def trained_places(sample: Sample) -> list[int]:
+    """The places in the response whose loss mask is 1."""
+    mask = sample.loss_mask
+    return [place for place in range(len(sample.response_tokens)) if mask is None or mask[place]]
+
+
+def pack(samples: Sequence[Sample], packing: Packing, device: torch.device) -> list[MicroBatch]:
+    """At least one micro-batch, since a rank with no samples still joins the collectives."""
+    return [
+        _flatten(samples, owners, packing.length_multiple, device)
+        for owners in _partition(samples, packing)
+    ]
+
+
+def _partition(samples: Sequence[Sample], packing: Packing) -> Iterator[list[int]]:
+    max_samples = packing.max_samples or math.inf
+    max_tokens = math.inf if packing.max_samples else _token_limit(samples, packing)
+    owners: list[int] = []
+    tokens = 0
+    for place, sample in enumerate(samples):
+        added = _added_tokens(sample, samples[place - 1] if owners else None)
+        if owners and (len(owners) >= max_samples or tokens + added > max_tokens):
+            yield owners
+            owners, tokens, added = [], 0, _added_tokens(sample, None)
+        owners.append(place)
+        tokens += added
+    yield owners
+
+
+def _token_limit(samples: Sequence[Sample], packing: Packing) -> int:
+    if packing.max_tokens or packing.pipeline_depth == 1:
+        return packing.max_tokens or DEFAULT_MAX_TOKENS
+    # A pipeline idles unless it has a few micro-batches for each stage.
+    total = sum(map(_added_tokens, samples, [None, *samples]))
+    longest = max((_added_tokens(sample, None) for sample in samples), default=0)
+    return min(DEFAULT_MAX_TOKENS, total // (2 * packing.pipeline_depth) + longest)
+
+
+def _added_tokens(sample: Sample, previous: Sample | None) -> int:
+    shares_prompt = previous is not None and previous.prompt_tokens == sample.prompt_tokens
+    return len(sample.response_tokens) + (0 if shares_prompt else len(sample.prompt_tokens) - 1)
+
+
+def _flatten(
+    samples: Sequence[Sample], members: Sequence[int], length_multiple: int, device: torch.device
+) -> MicroBatch:
+    tokens: list[int] = []
+    positions: list[int] = []
+    segments: list[Segment] = []
+    rows: list[int] = []
+    targets: list[int] = []
+    owners: list[int] = []
+    log_probs: list[float] = []
+
+    def add_segment(inputs: Sequence[int], start: int, prefix: int | None) -> int | None:
+        if not inputs:
+            return None
+        tokens.extend(inputs)
+        positions.extend(range(start, start + len(inputs)))
+        segments.append(Segment(len(inputs), prefix))
+        return len(segments) - 1
+
+    prompt, prefix = None, None
+    for owner in members:
+        sample = samples[owner]
+        places = trained_places(sample)
+        if not places:
+            continue
+        if sample.prompt_tokens != prompt:
+            prompt = sample.prompt_tokens
+            prefix = add_segment(prompt[:-1], 0, None)
+        rows += [len(tokens) + place for place in places]
+        targets += [sample.response_tokens[place] for place in places]
+        owners += [owner] * len(places)
+        recorded = sample.rollout_log_probs
+        log_probs += [recorded[place] if recorded else math.nan for place in places]
+        # The one shift of labels: the prompt's last token predicts the response's first.
+        add_segment((prompt[-1], *sample.response_tokens[: places[-1]]), len(prompt) - 1, prefix)
+    add_segment([0] * (-len(tokens) % length_multiple if tokens else length_multiple), 0, None)
+
+    def ids(values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=device)
+
+    return MicroBatch(
+        tokens=ids(tokens),
+        positions=ids(positions),
+        segments=segments,
+        rows=ids(rows),
+        targets=ids(targets),
+        owners=ids(owners),
+        rollout_log_probs=torch.tensor(log_probs, dtype=torch.float32, device=device),
+    )

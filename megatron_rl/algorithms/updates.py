@@ -1,0 +1,86 @@
+"""Turns one step's experiences into optimizer updates."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+
+from megatron_rl.algorithms.advantages import Experience
+from megatron_rl.algorithms.aggregation import token_weights
+from megatron_rl.algorithms.losses import PolicyLoss
+from megatron_rl.algorithms.packing import MicroBatch, pack, trained_places
+from megatron_rl.backends.base import Trainer, UpdateResult
+from megatron_rl.config import Config
+from megatron_rl.errors import RunError
+from megatron_rl.samples import SampleMixin
+
+
+def train_step(
+    trainer: Trainer, experiences: Sequence[Experience], config: Config
+) -> dict[str, float]:
+    """Collective; every rank passes all of the step's experiences. Returns `actor/` metrics."""
+    size = config.batch.global_batch_size or len(experiences) or 1
+    parts = [experiences[start : start + size] for start in range(0, len(experiences) or 1, size)]
+    weights_move = len(parts) * config.batch.grpo_iterations > 1
+    updates = [_prepare(trainer, part, config, weights_move) for part in parts]
+
+    results = []
+    for micro_batches, losses in updates * config.batch.grpo_iterations:
+        results.append(trainer.update(micro_batches, losses))
+        if not math.isfinite(results[-1].grad_norm):
+            raise RunError(
+                f"the gradient's norm is {results[-1].grad_norm}; training has diverged (lower --lr)"
+            )
+    trainer.end_step()
+    return _metrics(results)
+
+
+def _prepare(
+    trainer: Trainer, experiences: Sequence[Experience], config: Config, weights_move: bool
+) -> tuple[list[MicroBatch], list[PolicyLoss]]:
+    """This replica's share of one update."""
+    all_weights = token_weights(
+        config.loss.loss_aggregation,
+        [len(trained_places(experience.sample)) for experience in experiences],
+        config.sampling.rollout_max_response_len,
+    )
+    replicas, device = trainer.replicas, trainer.device
+    share = SampleMixin.split_evenly(range(len(experiences)), replicas.size)[replicas.rank]
+    batches = pack([experiences[place].sample for place in share], trainer.packing, device)
+    advantages, weights = (
+        torch.tensor([values[place] for place in share], dtype=torch.float32, device=device)
+        for values in ([experience.advantage for experience in experiences], all_weights)
+    )
+
+    absent = [None] * len(batches)
+    old = trainer.log_probs(batches) if weights_move else absent
+    reference = trainer.reference_log_probs(batches) if config.loss.grpo_kl_beta else absent
+    return batches, [
+        PolicyLoss(
+            config=config.loss,
+            advantages=advantages[batch.owners],
+            weights=weights[batch.owners],
+            rollout_log_probs=batch.rollout_log_probs,
+            old_log_probs=old[place],
+            reference_log_probs=reference[place],
+        )
+        for place, batch in enumerate(batches)
+    ]
+
+
+def _metrics(results: Sequence[UpdateResult]) -> dict[str, float]:
+    """Losses and the norm are means over updates; the rest are means over tokens."""
+    sums: Counter[str] = Counter()
+    for result in results:
+        sums.update(result.sums)
+    metrics = {name: sums[name] / len(results) for name in ("loss", "pg_loss", "kl_loss")}
+    for name in ("pg_clipfrac", "ppo_kl", "entropy"):
+        metrics[name] = sums[name] / max(sums["tokens"], 1)
+    if sums["rollout_tokens"] or not sums["tokens"]:
+        tokens = max(sums["rollout_tokens"], 1)
+        metrics["rollout_logprob_diff"] = sums["rollout_logprob_diff"] / tokens
+    metrics["grad_norm"] = statistics.fmean(result.grad_norm for result in results)
+    metrics["lr"] = results[0].lr
+    return {f"actor/{name}": value for name, value in metrics.items()}

@@ -1,0 +1,56 @@
+"""What the loop needs from a backend. Every method is collective."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from megatron_rl.algorithms.packing import MicroBatch, Packing
+from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.samples import Sample, SamplingParams
+
+# From a micro-batch's log-probabilities and entropy to its loss, and to sums for the metrics.
+Loss = Callable[[Tensor, Tensor], tuple[Tensor, dict[str, Tensor]]]
+
+
+@dataclass(frozen=True)
+class UpdateResult:
+    sums: dict[str, float]  # Over all micro-batches and replicas.
+    grad_norm: float  # Before clipping.
+    lr: float
+
+
+class Generator(Protocol):
+    def sync_weights(self, version: int) -> None:
+        """On return, samples come from the trainer's present weights."""
+
+    def generate(self, samples: Sequence[Sample], sampling: SamplingParams) -> list[Sample]:
+        """Every rank passes all the samples, and gets them all back in order."""
+
+
+class Trainer(Protocol):
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def replicas(self) -> Ranks: ...
+
+    @property
+    def packing(self) -> Packing: ...
+
+    def log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
+        """None on a rank that computes no loss."""
+
+    def reference_log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
+        """The same, under the initial weights."""
+
+    def update(self, batches: Sequence[MicroBatch], losses: Sequence[Loss]) -> UpdateResult:
+        """One optimizer step on the sum of the losses over micro-batches and replicas."""
+
+    def end_step(self) -> None:
+        """Moves the learning-rate schedule, and leaves the weights whole on every rank."""
+
+    def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields the weights on rank 0 alone, under their Hugging Face names."""

@@ -1,0 +1,162 @@
+"""A Hugging Face config, reduced to what Megatron needs. What would be computed wrongly is refused."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from megatron_rl.errors import InputError
+from megatron_rl.hub.source import ModelSource
+from megatron_rl.settings import flag_name
+
+_FAMILIES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
+_ROPE_TYPES = ("default", "linear", "llama3")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: int
+    hidden_size: int
+    ffn_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab_size: int
+    max_positions: int
+    sliding_window: int | None
+    norm_epsilon: float
+    tied: bool
+    qkv_bias: bool
+    other_biases: bool
+    qk_norm: bool
+    rope: Mapping[str, Any]
+    rope_frequencies: torch.Tensor = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, source: ModelSource) -> "Architecture":
+        config = source.config
+        for problem in _unsupported(config):
+            raise InputError(f"{source.name} cannot be trained on Megatron: {problem}")
+        head_dim = getattr(config, "head_dim", None)
+        head_dim = head_dim or config.hidden_size // config.num_attention_heads
+        attention_bias, mlp_bias = _biases(config)
+        slides = "sliding_attention" in (getattr(config, "layer_types", None) or [])
+        return cls(
+            layers=config.num_hidden_layers,
+            hidden_size=config.hidden_size,
+            ffn_size=config.intermediate_size,
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_dim=head_dim,
+            vocab_size=config.vocab_size,
+            max_positions=config.max_position_embeddings,
+            sliding_window=config.sliding_window
+            if slides or config.model_type == "mistral"
+            else None,
+            norm_epsilon=config.rms_norm_eps,
+            tied=config.tie_word_embeddings,
+            qkv_bias=attention_bias or config.model_type == "qwen2",
+            other_biases=mlp_bias,
+            qk_norm=config.model_type == "qwen3",
+            rope=dict(config.rope_parameters),
+            rope_frequencies=_rope_frequencies(config, head_dim),
+        )
+
+    def check_length(self, prompt_tokens: int, response_tokens: int) -> None:
+        limits = {"max_position_embeddings": self.max_positions}
+        if self.sliding_window:  # Within the window, sliding attention is full attention.
+            limits["sliding_window"] = self.sliding_window
+        for name, limit in limits.items():
+            if prompt_tokens + response_tokens > limit:
+                raise InputError(
+                    f"a prompt of {prompt_tokens} tokens and a response of up to "
+                    f"{response_tokens} pass the model's {name} of {limit}; lower "
+                    "--rollout-max-response-len or --eval-max-response-len, or leave long "
+                    "prompts out with --rollout-max-prompt-len"
+                )
+
+    def check_flags(self, given: Mapping[str, Any]) -> None:
+        for name, actual in self.as_flags().items():
+            if name in given and given[name] != actual:
+                claim = flag_name(name) + ("" if given[name] is True else f" {given[name]}")
+                truth = "goes without it" if actual is False else f"has {actual}"
+                raise InputError(
+                    f"{claim} disagrees with the model, which {truth}; remove the flag"
+                )
+
+    def as_flags(self) -> dict[str, Any]:
+        return {
+            "num_layers": self.layers,
+            "hidden_size": self.hidden_size,
+            "ffn_hidden_size": self.ffn_size,
+            "num_attention_heads": self.heads,
+            "group_query_attention": True,  # With as many groups as heads, it is still right.
+            "num_query_groups": self.kv_heads,
+            "kv_channels": self.head_dim,
+            "vocab_size": self.vocab_size,
+            "max_position_embeddings": self.max_positions,
+            "swiglu": True,
+            "normalization": "RMSNorm",
+            "norm_epsilon": self.norm_epsilon,
+            "qk_layernorm": self.qk_norm,
+            "disable_bias_linear": not self.other_biases,
+            "add_qkv_bias": self.qkv_bias,
+            "untie_embeddings_and_output_weights": not self.tied,
+            "position_embedding_type": "rope",
+            "use_rotary_position_embeddings": True,
+            "no_position_embedding": True,
+            "rotary_base": self.rope["rope_theta"],
+            "rotary_percent": 1.0,
+            "rotary_interleaved": False,
+            "use_rope_scaling": self.rope["rope_type"] == "llama3",
+            "rope_scaling_factor": self.rope.get("factor", 1.0),
+            "hidden_dropout": 0.0,
+            "attention_dropout": 0.0,
+        }
+
+
+def _unsupported(config: Any) -> Iterator[str]:
+    if config.model_type not in _FAMILIES:
+        yield f"its model_type is {config.model_type!r}, not one of {', '.join(_FAMILIES)}"
+    causal_lm = _FAMILIES[config.model_type]
+    if config.architectures and causal_lm not in config.architectures:
+        yield f"its architectures are {config.architectures}, not {causal_lm}"
+    if getattr(config, "quantization_config", None):
+        yield "it has a quantization_config; start from the unquantized weights"
+    if config.hidden_act not in ("silu", "swish"):
+        yield f"its hidden_act is {config.hidden_act!r}, not 'silu'"
+    if config.attention_dropout:
+        yield f"its attention_dropout is {config.attention_dropout}; set it to 0 in config.json"
+    if config.num_attention_heads % config.num_key_value_heads:
+        yield "its num_key_value_heads does not divide its num_attention_heads"
+    attention_bias, mlp_bias = _biases(config)
+    if attention_bias != mlp_bias:
+        yield f"its attention_bias is {attention_bias} while its mlp_bias is {mlp_bias}"
+    rope = config.rope_parameters
+    if rope["rope_type"] not in _ROPE_TYPES:
+        yield f"its rope_type is {rope['rope_type']!r}, not one of {', '.join(_ROPE_TYPES)}"
+    if rope.get("partial_rotary_factor", 1) != 1:
+        yield f"its partial_rotary_factor is {rope['partial_rotary_factor']}, not 1"
+
+
+def _biases(config: Any) -> tuple[bool, bool]:
+    """Only where transformers heeds the setting: other families carry it and ignore it."""
+    return (
+        config.model_type in ("llama", "qwen3") and config.attention_bias,
+        config.model_type == "llama" and config.mlp_bias,
+    )
+
+
+def _rope_frequencies(config: Any, head_dim: int) -> torch.Tensor:
+    """Megatron's own scaling fixes three of Llama 3's four parameters, so transformers' is used."""
+    rope = config.rope_parameters
+    if rope["rope_type"] == "default":
+        return 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)[0]

@@ -1,0 +1,42 @@
+"""A trainer and a generator that share their ranks and their weights."""
+
+from megatron.core.transformer import TransformerConfig
+
+from megatron_rl.backends.megatron.architecture import Architecture
+from megatron_rl.backends.megatron.generator import MegatronGenerator
+from megatron_rl.backends.megatron.hf_weights import load_weights
+from megatron_rl.backends.megatron.model import PolicyModel, for_inference, transformer_config
+from megatron_rl.backends.megatron.rollout import MegatronRolloutMixin
+from megatron_rl.backends.megatron.topology import Topology
+from megatron_rl.backends.megatron.trainer import MegatronTrainer
+from megatron_rl.config import Config
+from megatron_rl.hub.codec import Codec
+
+
+class MegatronBackend(MegatronRolloutMixin):
+    def __init__(self, config: Config, codec: Codec, steps: int) -> None:
+        topology = Topology.initialise(config.layout, config.model.seed)
+        architecture = Architecture.of(codec.source)
+        multiple = config.model.make_vocab_size_divisible_by * topology.tp.size
+        padded_vocab_size = -(-architecture.vocab_size // multiple) * multiple
+
+        def load(model_config: TransformerConfig) -> PolicyModel:
+            model = PolicyModel(model_config, architecture, topology, padded_vocab_size)
+            load_weights(model, architecture, codec.source, topology)
+            return model
+
+        model_config = transformer_config(architecture, config, topology)
+        reference = None
+        if config.loss.grpo_kl_beta:
+            reference = load(for_inference(model_config)).eval().requires_grad_(False)
+        self.model = load(model_config)
+        self.trainer = MegatronTrainer(self.model, reference, topology, config, steps)
+        self.generator = MegatronGenerator(
+            self.model,
+            codec,
+            cache_gb=config.sampling.inference_dynamic_batching_buffer_size_gb,
+            max_requests=config.sampling.inference_dynamic_batching_max_requests,
+        )
+
+    def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
+        self.generator._check_fits(prompt_tokens, response_tokens)

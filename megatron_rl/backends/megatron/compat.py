@@ -1,0 +1,176 @@
+"""Lets unmodified megatron-core run without a GPU.
+
+Where CUDA is absent, each `megatron.core` module gets a stand-in for its global `torch`, in which
+CUDA means the CPU. No other code sees the stand-in, and on a GPU none of this is installed.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cache, wraps
+from importlib import import_module
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from megatron_rl.backends.megatron.libraries import hide_unusable
+
+_CPU = torch.device("cpu")
+_FACTORIES = ("arange", "as_tensor", "empty", "empty_like", "full", "ones", "tensor", "zeros")
+
+
+@cache
+def install() -> None:
+    hide_unusable()
+    if torch.cuda.is_available():
+        return
+    _patch_tensor_methods()
+    sys.meta_path.insert(0, _AdaptOnImport())
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.core") and module is not None:
+            _adapt(module)
+
+
+def megatron_version() -> str:
+    return import_module("megatron.core").__version__
+
+
+class _Overlay:
+    """A module with some of its names replaced."""
+
+    def __init__(self, module: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        value = vars(self)[name] = getattr(self._module, name)
+        return value
+
+
+class _NoStream:
+    """Stands for a stream or an event. CPU work is done by the time it returns."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return _do_nothing
+
+
+class _DeviceType(type):
+    """Keeps `isinstance(x, torch.device)` true while `torch.device("cuda")` gives the CPU."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> torch.device:
+        return _CPU if args and _is_cuda(args[0]) else torch.device(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, torch.device)
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _is_cuda(device: Any) -> bool:
+    return isinstance(device, int) or str(device).startswith("cuda")
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @wraps(factory)
+    def create(*args: Any, **kwargs: Any) -> torch.Tensor:
+        kwargs.pop("pin_memory", None)
+        if _is_cuda(kwargs.get("device")):
+            kwargs["device"] = _CPU
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def _rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return torch.get_rng_state()
+
+
+def _set_rng_state(state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+    torch.set_rng_state(state)
+
+
+def _norm(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """torch's CPU norm sums in one fp32 run, which makes a gradient's norm depend on its layout."""
+    if args or kwargs:
+        return torch.norm(tensor, *args, **kwargs)
+    flat = tensor.flatten()
+    whole = len(flat) // 1024 * 1024
+    rows = torch.cat([flat[:whole].view(-1, 1024).norm(dim=1), flat[whole:]])
+    return rows.double().norm().to(tensor.dtype)
+
+
+@cache
+def _cpu_torch() -> _Overlay:
+    cuda = _Overlay(
+        torch.cuda,
+        current_device=lambda: _CPU,
+        manual_seed=torch.default_generator.manual_seed,
+        get_rng_state=_rng_state,
+        set_rng_state=_set_rng_state,
+        synchronize=_do_nothing,
+        is_current_stream_capturing=lambda: False,
+        Stream=_NoStream,
+        Event=_NoStream,
+        current_stream=_NoStream,
+        default_stream=_NoStream,
+        stream=lambda stream: nullcontext(),
+        nvtx=SimpleNamespace(
+            range_push=_do_nothing, range_pop=_do_nothing, range=lambda *args: nullcontext()
+        ),
+    )
+    factories = {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}
+    return _Overlay(torch, cuda=cuda, device=_DeviceType("device", (), {}), norm=_norm, **factories)
+
+
+def _adapt(module: ModuleType) -> None:
+    names = vars(module)
+    if names.get("torch") is torch:
+        names["torch"] = _cpu_torch()
+    if module.__name__ == "megatron.core.jit":
+        module.disable_jit_fuser()
+    elif module.__name__ == "megatron.core.tensor_parallel.random":
+        names.update(_get_cuda_rng_state=_rng_state, _set_cuda_rng_state=_set_rng_state)
+
+
+class _AdaptOnImport(MetaPathFinder):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith("megatron.core") else None
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_adapt(module: ModuleType) -> None:
+            execute(module)
+            _adapt(module)
+
+        spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]
+        return spec
+
+
+def _patch_tensor_methods() -> None:
+    """Methods are out of the stand-in's reach, so these look at who is calling."""
+    real_type, real_cuda = torch.Tensor.type, torch.Tensor.cuda
+
+    def called_by_megatron() -> bool:
+        return sys._getframe(2).f_globals.get("__name__", "").startswith("megatron.core")
+
+    def type_(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = real_type(tensor, *args, **kwargs)
+        if isinstance(result, str) and called_by_megatron():
+            return result.replace("torch.", "torch.cuda.")
+        return result
+
+    def cuda(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return tensor if called_by_megatron() else real_cuda(tensor, *args, **kwargs)
+
+    torch.Tensor.type = type_  # type: ignore[method-assign,assignment]
+    torch.Tensor.cuda = cuda  # type: ignore[method-assign,assignment]

@@ -1,0 +1,127 @@
+"""The few modules that go into Megatron's layer spec in place of its own."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    copy_to_tensor_model_parallel_region,
+    gather_from_sequence_parallel_region,
+)
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+from megatron_rl.ops.log_probs import VocabShard, log_probs_and_entropy
+from megatron_rl.runtime.device import can_prepack_bf16, current_device
+
+
+class FlatBatch(Protocol):
+    """Tokens in one flat run. The batch knows which of them see which, and any cache."""
+
+    @property
+    def tokens(self) -> Tensor: ...
+
+    @property
+    def positions(self) -> Tensor: ...
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
+
+
+@dataclass
+class FlatSeqParams(PackedSeqParams):
+    """Carries the batch through Megatron's layers, to the attention below."""
+
+    batch: Any = None
+    first_layer: int = 0
+
+
+class FlatAttention(torch.nn.Module):
+    """A `core_attention`: Megatron has projected, normalised and rotated what it gets."""
+
+    def __init__(self, config: TransformerConfig, layer_number: int, **_: Any) -> None:
+        super().__init__()
+        self.layer = layer_number - 1
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: None,
+        *,
+        packed_seq_params: FlatSeqParams,
+        **_: Any,
+    ) -> Tensor:
+        layer = self.layer - packed_seq_params.first_layer
+        heads = (tensor.squeeze(1) for tensor in (query, key, value))
+        return packed_seq_params.batch.attend(layer, *heads).reshape(len(query), 1, -1)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """Megatron's wrapper of the same class refuses sequence parallelism."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__(hidden_size, eps, device=current_device(), dtype=config.params_dtype)
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+
+class Prepacking:
+    """Lets a frozen linear layer multiply by a copy of its weight in oneDNN's own layout.
+
+    Decoding on a CPU otherwise spends a third of each product repacking the weight.
+    """
+
+    _packed: Tensor | None = None
+
+    def prepack(self, weight: Tensor) -> None:
+        self._packed = None
+        if weight.is_cpu and weight.dtype == torch.bfloat16 and can_prepack_bf16():
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+
+    def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **rest: Any) -> Any:
+        if self._packed is None:
+            return super()._forward_impl(input, weight, bias=bias, **rest)  # type: ignore[misc]
+        output = torch.ops.mkldnn._linear_pointwise(input, self._packed, None, "none", [], "")
+        return output if bias is None else output + bias
+
+
+class ColumnLinear(Prepacking, ColumnParallelLinear):
+    pass
+
+
+class RowLinear(Prepacking, RowParallelLinear):
+    pass
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Asks for the log-probability of `targets[i]` at input position `rows[i]`."""
+
+    rows: Tensor
+    targets: Tensor
+    temperature: float
+
+
+class OutputLayer(ColumnLinear):
+    """Gives logits, or log-probabilities without them.
+
+    Both go through `forward`, where DDP's hook waits for an overlapped gather of the weight.
+    """
+
+    shard: VocabShard
+
+    def forward(self, hidden: Tensor, weight: Tensor, scoring: Scoring | None = None) -> Any:
+        if scoring is None:
+            return super().forward(hidden, weight)[0][:, 0]
+        # Either way, backward sums the gradient of `hidden` over the vocabulary's shards.
+        if self.sequence_parallel:
+            hidden = gather_from_sequence_parallel_region(hidden, group=self.tp_group)
+        else:
+            hidden = copy_to_tensor_model_parallel_region(hidden, group=self.tp_group)
+        chosen = hidden.squeeze(1).index_select(0, scoring.rows)
+        return log_probs_and_entropy(
+            chosen, weight, scoring.targets, self.shard, scoring.temperature
+        )

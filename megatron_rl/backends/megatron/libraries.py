@@ -1,0 +1,69 @@
+"""Transformer Engine and NVIDIA's Apex, which are used where they work."""
+
+import sys
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from megatron_rl.errors import InputError
+from megatron_rl.megatron_flags import PASS_THROUGH
+from megatron_rl.settings import flag_name
+from megatron_rl.text import excerpt
+
+# What must import for each to be of use, and how to get it.
+_PACKAGES = {
+    "transformer_engine": (
+        ["transformer_engine.pytorch"],
+        "pip install --no-build-isolation '.[te]', or use NVIDIA's PyTorch container",
+    ),
+    "apex": (
+        ["apex.optimizers", "amp_C"],
+        "build github.com/NVIDIA/apex with its CUDA extensions (the `apex` that pip finds by "
+        "name is unrelated), or use NVIDIA's PyTorch container",
+    ),
+}
+
+
+@cache
+def problem_with(package: str) -> str:
+    """Why the package cannot be used, and the mend. Empty if it can."""
+    modules, mend = _PACKAGES[package]
+    if not torch.cuda.is_available():
+        return "it needs a GPU"
+    if find_spec(package) is None:
+        return f"not installed; {mend}"
+    try:
+        for module in modules:
+            import_module(module)
+    except Exception as error:  # A build for another CUDA fails in many ways, OSError among them.
+        return f"it fails to import ({excerpt(repr(error))}); {mend}"
+    return ""
+
+
+def hide_unusable() -> None:
+    """Megatron survives a missing package, but not a broken one, nor one without its GPU."""
+    for package in _PACKAGES:
+        if problem_with(package):
+            for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
+                del sys.modules[name]
+            sys.modules[package] = None  # type: ignore[assignment]
+
+
+def choose_transformer_impl(requested: str | None, megatron_flags: Mapping[str, Any]) -> str:
+    """Refuses any flag that needs what this machine lacks."""
+    problems = {
+        "transformer_engine": problem_with("transformer_engine"),
+        "cuda": "" if torch.cuda.is_available() else "it needs a GPU",
+    }
+    needs = {flag_name(n): PASS_THROUGH[n].needs for n in megatron_flags if n in PASS_THROUGH}
+    if requested == "transformer_engine":
+        needs["--transformer-impl transformer_engine"] = "transformer_engine"
+    for flag, need in needs.items():
+        if need and problems[need]:
+            about = "Transformer Engine cannot be used: " if need == "transformer_engine" else ""
+            raise InputError(f"{flag} cannot work here: {about}{problems[need]}")
+    return requested or ("local" if problems["transformer_engine"] else "transformer_engine")

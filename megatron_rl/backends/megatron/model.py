@@ -1,0 +1,200 @@
+"""Megatron's GPTModel, with the one flat forward that training, prefill and decode share."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_layer_local_spec,
+    get_gpt_layer_with_transformer_engine_spec,
+)
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import (
+    TransformerBlockSubmodules,
+    get_num_layers_to_build,
+)
+from torch import Tensor
+
+from megatron_rl.backends.megatron import layers
+from megatron_rl.backends.megatron.architecture import Architecture
+from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
+from megatron_rl.backends.megatron.topology import Topology
+from megatron_rl.config import Config
+from megatron_rl.megatron_flags import overrides_for
+from megatron_rl.ops.log_probs import VocabShard
+
+
+class PolicyModel(GPTModel):
+    """Its weights are unset until they are loaded or synced."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        architecture: Architecture,
+        topology: Topology,
+        padded_vocab_size: int,
+    ) -> None:
+        super().__init__(
+            config,
+            _block_spec(config, topology),
+            vocab_size=padded_vocab_size,
+            max_sequence_length=architecture.max_positions,
+            pre_process=topology.is_first_stage,
+            post_process=topology.is_last_stage,
+            share_embeddings_and_output_weights=architecture.tied,
+            position_embedding_type="rope",
+            pg_collection=topology.groups,
+        )
+        self.architecture = architecture
+        self._frequencies = architecture.rope_frequencies.repeat(2).to(topology.device)
+        if self.post_process:
+            self.output_layer = self._own_output_layer(topology)
+        self._mark_sharded_parameters()
+
+    def forward(self, batch: layers.FlatBatch, scoring: layers.Scoring | None = None) -> Any:
+        """Hidden states [tokens, 1, hidden]; on the last stage, the scores if any are asked for."""
+        hidden = self.embedding(batch.tokens[None], None) if self.pre_process else None
+        angles = torch.outer(batch.positions.float(), self._frequencies)
+        first_layer = self.decoder.layers[0].layer_number - 1
+        hidden = self.decoder(
+            hidden,
+            None,
+            rotary_pos_emb=angles[:, None, None],
+            packed_seq_params=layers.FlatSeqParams(batch=batch, first_layer=first_layer),
+        )
+        if scoring is None or not self.post_process:
+            return hidden
+        return self.output_layer(hidden, self._output_weight, scoring)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """This rank's shard, padding included."""
+        return self.output_layer(hidden, self._output_weight)
+
+    def prepack(self) -> None:
+        """Only for a model that is never trained, and again whenever its weights change."""
+        for module in self.decoder.modules():
+            if isinstance(module, layers.ColumnLinear | layers.RowLinear):
+                module.prepack(module.weight)
+        if self.post_process:
+            self.output_layer.prepack(self._output_weight)
+
+    @property
+    def _output_weight(self) -> Tensor:
+        weight = self.output_layer.weight
+        return self.shared_embedding_or_output_weight() if weight is None else weight
+
+    def _own_output_layer(self, topology: Topology) -> layers.OutputLayer:
+        layer = layers.OutputLayer(
+            self.config.hidden_size,
+            self.vocab_size,
+            config=self.config,
+            init_method=self.config.init_method,
+            bias=False,
+            skip_weight_param_allocation=True,
+            tp_group=topology.groups.tp,
+        )
+        layer.weight = self.output_layer.weight
+        width = self.vocab_size // topology.tp.size
+        first_id = width * topology.tp.rank
+        size = min(max(self.architecture.vocab_size - first_id, 0), width)
+        layer.shard = VocabShard(first_id, size, topology.groups.tp)
+        return layer
+
+    def _mark_sharded_parameters(self) -> None:
+        """Megatron marks them as it initialises them, and its gradient norm relies on the mark."""
+        specs = parameter_specs(self.architecture)
+        for name, parameter in local_parameters(self).items():
+            axis = specs[name].axis
+            if axis is not None and not hasattr(parameter, "tensor_model_parallel"):
+                set_tensor_model_parallel_attributes(parameter, True, axis, 1)
+
+
+def transformer_config(model: Architecture, config: Config, topology: Topology) -> Any:
+    layout = config.layout
+    dtype = torch.bfloat16 if config.model.bf16 else torch.float32
+    uses_te = config.model.transformer_impl == "transformer_engine"
+    on_gpu = topology.device.type == "cuda"
+    fusions = {
+        "bias_activation_fusion": on_gpu,
+        "bias_dropout_fusion": on_gpu,
+        "apply_rope_fusion": uses_te,
+        # The output layer is Megatron's own under either impl, and asks for Apex's kernel.
+        "gradient_accumulation_fusion": on_gpu
+        and bool(find_spec("fused_weight_gradient_mlp_cuda")),
+    }
+    return TransformerConfig(
+        num_layers=model.layers,
+        hidden_size=model.hidden_size,
+        ffn_hidden_size=model.ffn_size,
+        num_attention_heads=model.heads,
+        num_query_groups=model.kv_heads,
+        kv_channels=model.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=model.norm_epsilon,
+        qk_layernorm=model.qk_norm,
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=model.other_biases,
+        add_qkv_bias=model.qkv_bias,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bf16=config.model.bf16,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        perform_initialization=False,
+        transformer_impl="transformer_engine" if uses_te else "local",
+        tensor_model_parallel_size=topology.tp.size,
+        pipeline_model_parallel_size=topology.pp.size,
+        sequence_parallel=layout.sequence_parallel and topology.tp.size > 1,
+        recompute_granularity=layout.recompute_granularity,
+        recompute_method=layout.recompute_method,
+        recompute_num_layers=layout.recompute_num_layers,
+        recompute_modules=list(layout.recompute_modules or ["core_attn"]),
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # Checked against variable lengths, even if dense.
+        calculate_per_token_loss=True,  # Megatron then sums gradients, and rescales nothing.
+        **fusions | overrides_for("transformer", config.megatron),
+    )
+
+
+def for_inference(config: TransformerConfig, **changes: Any) -> TransformerConfig:
+    return replace(
+        config,
+        recompute_granularity=None,
+        recompute_method=None,
+        recompute_num_layers=None,
+        distribute_saved_activations=False,
+        gradient_accumulation_fusion=False,
+        **changes,
+    )
+
+
+def _block_spec(config: TransformerConfig, topology: Topology) -> TransformerBlockSubmodules:
+    if config.transformer_impl == "transformer_engine":
+        spec = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=config.qk_layernorm)
+    else:
+        spec = _local_layer_spec(config)
+    spec.submodules.self_attention.submodules.core_attention = layers.FlatAttention
+    count = get_num_layers_to_build(config, pp_rank=topology.pp.rank)
+    return TransformerBlockSubmodules(layer_specs=[spec] * count, layer_norm=layers.RMSNorm)
+
+
+def _local_layer_spec(config: TransformerConfig) -> Any:
+    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
+    layer = spec.submodules
+    attention = layer.self_attention.submodules
+    # megatron-core 0.16 describes the MLP by a ModuleSpec, and later releases by a partial.
+    mlp = (
+        layer.mlp.submodules
+        if hasattr(layer.mlp, "submodules")
+        else layer.mlp.keywords["submodules"]
+    )
+    layer.input_layernorm = layer.pre_mlp_layernorm = layers.RMSNorm
+    attention.linear_qkv = mlp.linear_fc1 = layers.ColumnLinear
+    attention.linear_proj = mlp.linear_fc2 = layers.RowLinear
+    if config.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = layers.RMSNorm
+    return spec

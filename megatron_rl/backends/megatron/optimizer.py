@@ -1,0 +1,79 @@
+"""Megatron's DDP wrapper, optimizer and learning-rate schedule, from a run's settings."""
+
+from typing import Any
+
+import torch
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+
+from megatron_rl.backends.megatron.model import PolicyModel
+from megatron_rl.config import Config, OptimizerSettings
+from megatron_rl.megatron_flags import overrides_for
+
+
+def wrap_in_ddp(model: PolicyModel, config: Config) -> DistributedDataParallel:
+    ddp_config = DistributedDataParallelConfig(
+        use_distributed_optimizer=config.layout.use_distributed_optimizer,
+        **{"grad_reduce_in_fp32": True} | overrides_for("ddp", config.megatron),
+    )
+    ddp = DistributedDataParallel(model.config, ddp_config, model)
+    model.config.finalize_model_grads_func = _finalize_without_scaling
+    if ddp_config.overlap_grad_reduce:
+        model.config.no_sync_func = ddp.no_sync
+    return ddp
+
+
+def build_optimizer(ddp: DistributedDataParallel, config: Config) -> MegatronOptimizer:
+    settings = config.optimizer
+    optimizer_config = OptimizerConfig(
+        optimizer=settings.optimizer,
+        lr=settings.lr,
+        min_lr=settings.min_lr,
+        weight_decay=settings.weight_decay,
+        adam_beta1=settings.adam_beta1,
+        adam_beta2=settings.adam_beta2,
+        adam_eps=settings.adam_eps,
+        sgd_momentum=settings.sgd_momentum,
+        clip_grad=settings.clip_grad,
+        bf16=config.model.bf16,
+        params_dtype=ddp.config.params_dtype,
+        use_distributed_optimizer=config.layout.use_distributed_optimizer,
+        **overrides_for("optimizer", config.megatron),
+    )
+    optimizer = get_megatron_optimizer(optimizer_config, [ddp])
+    for part in optimizer.chained_optimizers:
+        # Without Transformer Engine and Apex, Megatron takes torch's AdamW in its slowest form.
+        if type(part.optimizer) is torch.optim.AdamW:
+            for group in part.optimizer.param_groups:
+                group["fused"] = True
+    return optimizer
+
+
+def build_schedule(
+    optimizer: MegatronOptimizer, settings: OptimizerSettings, steps: int
+) -> OptimizerParamScheduler:
+    """Counts steps. It is also what keeps weight decay off the norms and biases."""
+    return OptimizerParamScheduler(
+        optimizer,
+        init_lr=settings.lr_warmup_init,
+        max_lr=settings.lr,
+        min_lr=settings.min_lr,
+        lr_warmup_steps=settings.lr_warmup_iters,
+        # Megatron asks for a decay longer than the warm-up even where nothing decays.
+        lr_decay_steps=max(settings.lr_decay_iters or steps, settings.lr_warmup_iters + 1),
+        lr_decay_style=settings.lr_decay_style,
+        start_wd=settings.weight_decay,
+        end_wd=settings.weight_decay,
+        wd_incr_steps=steps,
+        wd_incr_style="constant",
+    )
+
+
+def _finalize_without_scaling(model: list[torch.nn.Module], _tokens: Any, **options: Any) -> None:
+    """Each loss term already has its own denominator."""
+    finalize_model_grads(model, None, **options)

@@ -1,0 +1,122 @@
+"""How each Megatron parameter is made of Hugging Face tensors."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_rl.backends.megatron.architecture import Architecture
+
+EMBEDDING = "embedding.word_embeddings.weight"
+OUTPUT = "output_layer.weight"
+
+# Transformer Engine fuses each norm into the linear layer after it.
+_FUSED_NORMS = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
+
+
+@dataclass(frozen=True)
+class ParameterSpec:
+    """A rank's shard is its slice of each part along `axis`, joined along the rows.
+
+    With `groups`, the parts' rows interleave by query group, as Megatron lays out QKV.
+    """
+
+    parts: dict[str, tuple[int, ...]]  # Hugging Face names and whole shapes.
+    axis: int | None = None  # None: every TP rank has all of it.
+    groups: int | None = None
+    is_vocabulary: bool = False  # Rows are padded before they are sharded.
+
+    def read_shard(self, tensors: dict[str, Any], rank: int, size: int, rows: int) -> Tensor:
+        """`tensors` may be lazy slices, of which only this rank's part is read."""
+        if self.axis is None:
+            return torch.cat([tensors[name][:] for name in self.parts])
+        if self.is_vocabulary:
+            ((name, shape),) = self.parts.items()
+            start, stop = (min(rows * place, shape[0]) for place in (rank, rank + 1))
+            real = tensors[name][start:stop] if start < stop else tensors[name][:1][:0]
+            return torch.cat([real, real.new_zeros(rows - len(real), shape[1])])
+        pieces = []
+        for name, shape in self.parts.items():
+            width = shape[self.axis] // size
+            span = slice(width * rank, width * (rank + 1))
+            pieces.append(tensors[name][:, span] if self.axis else tensors[name][span])
+        groups = self.groups // size if self.groups else 1
+        return torch.cat([piece.unflatten(0, (groups, -1)) for piece in pieces], 1).flatten(0, 1)
+
+    def split_shards(self, shards: Sequence[Tensor]) -> dict[str, Tensor]:
+        """The inverse: from every TP rank's shard to the whole tensors, without padding."""
+        if self.axis != 0 or self.is_vocabulary:
+            ((name, shape),) = self.parts.items()
+            whole = shards[0] if self.axis is None else torch.cat(list(shards), self.axis)
+            return {name: whole[: shape[0]]}
+        groups = self.groups or len(shards)
+        rows = [shape[0] // groups for shape in self.parts.values()]
+        pieces = torch.cat(list(shards)).unflatten(0, (groups, -1)).split(rows, dim=1)
+        return {name: piece.flatten(0, 1) for name, piece in zip(self.parts, pieces, strict=True)}
+
+
+def parameter_specs(model: Architecture) -> dict[str, ParameterSpec]:
+    """By the names of `local_parameters`, for the whole model, in its order."""
+    vocabulary = (model.vocab_size, model.hidden_size)
+    embedding = ParameterSpec({"model.embed_tokens.weight": vocabulary}, 0, is_vocabulary=True)
+    head = ParameterSpec({"lm_head.weight": vocabulary}, 0, is_vocabulary=True)
+    specs = {EMBEDDING: embedding}
+    for layer in range(model.layers):
+        for name, spec in _layer_specs(model, f"model.layers.{layer}.").items():
+            specs[f"decoder.layers.{layer}.{name}"] = spec
+    norm = ParameterSpec({"model.norm.weight": (model.hidden_size,)})
+    return specs | {
+        "decoder.final_layernorm.weight": norm,
+        OUTPUT: embedding if model.tied else head,
+    }
+
+
+def local_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    """This rank's parameters of a GPTModel, under names that hold in every layout and impl."""
+    layers = model.get_submodule("decoder.layers").children()
+    numbers = [int(layer.layer_number) - 1 for layer in layers]  # type: ignore[arg-type]
+
+    def canonical(name: str) -> str:
+        for fused, plain in _FUSED_NORMS.items():
+            name = name.replace(fused, plain)
+        return re.sub(r"(?<=^decoder\.layers\.)\d+", lambda m: str(numbers[int(m[0])]), name)
+
+    # Transformer Engine keeps an empty parameter where a layer has no bias.
+    return {canonical(name): value for name, value in model.named_parameters() if value.numel()}
+
+
+def _layer_specs(model: Architecture, prefix: str) -> dict[str, ParameterSpec]:
+    hidden, ffn = model.hidden_size, model.ffn_size
+    query, key = model.heads * model.head_dim, model.kv_heads * model.head_dim
+    specs = {}
+
+    def norm(name: str, part: str, size: int) -> None:
+        specs[f"{name}.weight"] = ParameterSpec({f"{prefix}{part}.weight": (size,)})
+
+    def column(name: str, parts: dict[str, int], bias: bool, groups: int | None = None) -> None:
+        for kind, inputs in [("weight", (hidden,)), ("bias", ())][: 1 + bias]:
+            shapes = {f"{prefix}{part}.{kind}": (rows, *inputs) for part, rows in parts.items()}
+            specs[f"{name}.{kind}"] = ParameterSpec(shapes, 0, groups)
+
+    def row(name: str, part: str, inputs: int) -> None:
+        specs[f"{name}.weight"] = ParameterSpec({f"{prefix}{part}.weight": (hidden, inputs)}, 1)
+        if model.other_biases:
+            specs[f"{name}.bias"] = ParameterSpec({f"{prefix}{part}.bias": (hidden,)})
+
+    norm("input_layernorm", "input_layernorm", hidden)
+    qkv = {"self_attn.q_proj": query, "self_attn.k_proj": key, "self_attn.v_proj": key}
+    column("self_attention.linear_qkv", qkv, model.qkv_bias, model.kv_heads)
+    if model.qk_norm:
+        norm("self_attention.q_layernorm", "self_attn.q_norm", model.head_dim)
+        norm("self_attention.k_layernorm", "self_attn.k_norm", model.head_dim)
+    row("self_attention.linear_proj", "self_attn.o_proj", query)
+    norm("pre_mlp_layernorm", "post_attention_layernorm", hidden)
+    column("mlp.linear_fc1", {"mlp.gate_proj": ffn, "mlp.up_proj": ffn}, model.other_biases)
+    row("mlp.linear_fc2", "mlp.down_proj", ffn)
+    return specs

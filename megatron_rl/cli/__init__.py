@@ -1,0 +1,39 @@
+"""The command line: a module for each command."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from megatron_rl import __version__
+from megatron_rl.errors import InputError
+from megatron_rl.runtime.report import report
+
+COMMANDS = {
+    "train": "train with GRPO, in one process or under torchrun",
+    "doctor": "show what is installed and used, and how to mend what is not",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 for success, 1 if a check failed or the run broke, and 2 for refused input."""
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        if command in ("-h", "--help"):
+            print(_usage())
+            return 0
+        if command == "--version":
+            print(__version__)
+            return 0
+        if command not in COMMANDS:
+            raise InputError(f"unknown command {command!r}; the commands are {', '.join(COMMANDS)}")
+        return import_module(f"megatron_rl.cli.{command}").main(arguments)
+    except Exception as error:
+        return report(error)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _usage() -> str:
+    lines = [f"  {name:<10}{summary}" for name, summary in COMMANDS.items()]
+    header = ["usage: megatron-rl COMMAND [FLAGS]", "", "commands:"]
+    return "\n".join([*header, *lines, "", "megatron-rl COMMAND --help lists a command's flags."])

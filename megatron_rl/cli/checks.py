@@ -1,0 +1,148 @@
+"""Checks across settings. They need no model and no torch, so they answer at once."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from typing import Any
+
+from megatron_rl.config import Config
+from megatron_rl.data import arithmetic
+from megatron_rl.errors import InputError
+from megatron_rl.megatron_flags import SETTLED
+from megatron_rl.settings import flag_name
+
+
+def checked(config: Config) -> tuple[Config, list[str]]:
+    """The config with what follows from it filled in, and the notes that start-up prints."""
+    config = _with_implied(config)
+    for problem in (*_missing(config), *_conflicts(config)):
+        raise InputError(problem)
+    return config, list(_notes(config))
+
+
+def _with_implied(config: Config) -> Config:
+    if config.reward.rm_type is None and config.data.prompt_data == (arithmetic.NAME,):
+        config = replace(config, reward=replace(config.reward, rm_type="gsm8k"))
+    if config.layout.recompute_activations and config.layout.recompute_granularity is None:
+        config = replace(config, layout=replace(config.layout, recompute_granularity="selective"))
+    return config
+
+
+def _missing(config: Config) -> Iterator[str]:
+    if not config.model.hf_checkpoint:
+        yield "name the model with --hf-checkpoint"
+    if not config.data.prompt_data:
+        yield f"name the prompts with --prompt-data PATH, or try --prompt-data {arithmetic.NAME}"
+    if not (config.batch.train_iters or config.batch.num_epoch):
+        yield "set the run's length with --train-iters or --num-epoch"
+    if config.reward.rm_type is None:
+        yield "choose the reward with --rm-type gsm8k or --rm-type exact"
+
+
+def _conflicts(config: Config) -> Iterator[str]:
+    layout, optimizer, megatron = config.layout, config.optimizer, config.megatron
+    for name, entry in SETTLED.items():
+        if entry.only is not None and megatron.get(name, entry.only) != entry.only:
+            yield f"{flag_name(name)} can only be {entry.only}: {entry.why}"
+
+    for name in ("min_lr", "lr_warmup_init"):
+        if getattr(optimizer, name) > optimizer.lr:
+            yield f"{flag_name(name)} {getattr(optimizer, name)} is above --lr {optimizer.lr}"
+    if (config.batch.global_batch_size or 0) > config.batch.samples_per_step:
+        yield (
+            f"--global-batch-size {config.batch.global_batch_size} is above the "
+            f"{config.batch.samples_per_step} samples of a step; lower it or leave it out"
+        )
+
+    is_full = layout.recompute_granularity == "full"
+    if is_full and not (layout.recompute_method and layout.recompute_num_layers):
+        yield "--recompute-granularity full needs --recompute-method and --recompute-num-layers"
+    if is_full and layout.recompute_activations:
+        yield "--recompute-activations means selective, but --recompute-granularity is full"
+
+    for name, (is_met, requirement) in _requirements(config).items():
+        if _is_set(config, name) and not is_met:
+            yield f"{flag_name(name)} needs {requirement}"
+
+    names = [name for name, _ in config.evaluation.eval_prompt_data]
+    for name in names:
+        if names.count(name) > 1 or not re.fullmatch(r"[\w.-]+", name):
+            yield (
+                f"--eval-prompt-data takes NAME PATH, and the name {name!r} must be unique "
+                "and made of letters, digits, dots and dashes"
+            )
+
+
+def _requirements(config: Config) -> dict[str, tuple[Any, str]]:
+    """What a flag cannot work without."""
+    layout, megatron = config.layout, config.megatron
+    full = (layout.recompute_granularity == "full", "--recompute-granularity full")
+    template = (config.data.apply_chat_template, "the chat template, which is turned off")
+    distributed = (layout.use_distributed_optimizer, "--use-distributed-optimizer")
+    overlap = ("overlap_grad_reduce" in megatron, "--overlap-grad-reduce")
+    offload = ("optimizer_cpu_offload" in megatron, "--optimizer-cpu-offload")
+    return {
+        "recompute_method": full,
+        "recompute_num_layers": full,
+        "distribute_saved_activations": (
+            full[0] and layout.tensor_model_parallel_size > 1 and not layout.sequence_parallel,
+            "full recompute and TP above 1, without --sequence-parallel",
+        ),
+        "recompute_modules": (
+            layout.recompute_granularity == "selective",
+            "--recompute-granularity selective",
+        ),
+        "use_distributed_optimizer": (config.optimizer.optimizer == "adam", "--optimizer adam"),
+        "overlap_param_gather": overlap if distributed[0] else distributed,
+        "ddp_bucket_size": overlap,
+        "ddp_pad_buckets_for_high_nccl_busbw": distributed,
+        "use_precision_aware_optimizer": distributed,
+        "optimizer_cpu_offload": (
+            "use_precision_aware_optimizer" in megatron,
+            "--use-precision-aware-optimizer",
+        ),
+        "optimizer_offload_fraction": offload,
+        "overlap_cpu_optimizer_d2h_h2d": offload,
+        "system_prompt": template,
+        "apply_chat_template_kwargs": template,
+    }
+
+
+def _notes(config: Config) -> Iterator[str]:
+    optimizer, batch = config.optimizer, config.batch
+    idle = {name: entry.why for name, entry in SETTLED.items()}
+    if optimizer.optimizer == "sgd":
+        idle |= dict.fromkeys(["adam_beta1", "adam_beta2", "adam_eps"], "the optimizer is SGD")
+    else:
+        idle["sgd_momentum"] = "the optimizer is AdamW"
+    if optimizer.lr_decay_style == "constant":
+        idle |= dict.fromkeys(["min_lr", "lr_decay_iters"], "--lr-decay-style is constant")
+    if not optimizer.lr_warmup_iters:
+        idle["lr_warmup_init"] = "there is no warm-up"
+    if config.layout.tensor_model_parallel_size == 1:
+        idle["sequence_parallel"] = "TP is 1"
+    if not config.evaluation.eval_prompt_data:
+        names = [item.name for item in fields(config.evaluation)]
+        idle |= dict.fromkeys(names, "there is no --eval-prompt-data")
+    for name, why in idle.items():
+        if _is_set(config, name):
+            yield f"{flag_name(name)} changes nothing: {why}"
+
+    if batch.updates_per_step > 1:
+        yield (
+            f"a step has {batch.updates_per_step} optimizer updates; --train-iters and the "
+            "learning-rate flags count steps, where Megatron-LM counts updates"
+        )
+    sampling = config.train_sampling
+    if batch.grpo_group_size == 1 or sampling.temperature == 0 or sampling.top_k == 1:
+        yield "the samples of a group cannot differ, so every advantage will be 0"
+    if not config.saving.save_hf:
+        yield "without --save-hf, the trained weights are not kept"
+
+
+def _is_set(config: Config, name: str) -> bool:
+    """Whether a setting differs from its default."""
+    for section in vars(config).values():
+        if name in getattr(section, "__dataclass_fields__", ()):
+            return getattr(section, name) != getattr(type(section), name)
+    return name in config.megatron

@@ -1,0 +1,69 @@
+"""`megatron-rl doctor`."""
+
+import platform
+from collections.abc import Callable, Sequence
+from importlib import import_module
+
+from megatron_rl import __version__
+from megatron_rl.cli.parser import Parser
+from megatron_rl.cli.quiet import silence_libraries
+from megatron_rl.text import excerpt
+
+
+def main(argv: Sequence[str]) -> int:
+    """Fails only where training could not run; a missing extra is advice."""
+    Parser(
+        prog="megatron-rl doctor",
+        description="Show what is installed and used, and how to mend what is not.",
+    ).parse_args(argv)
+    silence_libraries()
+    checks: dict[str, Callable[[], str]] = {
+        "megatron_rl": lambda: f"{__version__}, on Python {platform.python_version()}",
+        "torch": lambda: import_module("torch").__version__,
+        "transformers": lambda: import_module("transformers").__version__,
+        "megatron-core": _megatron,
+        "devices": _devices,
+        "native kernels": _kernels,
+        "Transformer Engine": lambda: _optional("transformer_engine"),
+        "Apex": lambda: _optional("apex"),
+    }
+    status = 0
+    for name, check in checks.items():
+        try:
+            finding = check()
+        except Exception as error:
+            finding, status = f"BROKEN ({excerpt(repr(error), 200)}); reinstall it", 1
+        print(f"{name:<20}{finding}", flush=True)
+    return status
+
+
+def _megatron() -> str:
+    from megatron_rl.backends.megatron.compat import megatron_version
+
+    return megatron_version()
+
+
+def _devices() -> str:
+    import torch
+
+    from megatron_rl.runtime.device import current_device, describe, has_native_bf16
+
+    precision = f"default precision {'bf16' if has_native_bf16() else 'fp32'}"
+    if torch.cuda.is_available():
+        return f"{torch.cuda.device_count()} x {describe(current_device())}, NCCL, {precision}"
+    why = "no GPU is visible" if torch.version.cuda else "this torch is built without CUDA"
+    return f"CPU with {torch.get_num_threads()} threads, gloo, {precision} ({why})"
+
+
+def _kernels() -> str:
+    from megatron_rl.ops.native import cpu_kernels
+
+    problem = cpu_kernels().problem
+    return f"the slower torch references are used; C++ is {problem}" if problem else "C++, used"
+
+
+def _optional(package: str) -> str:
+    from megatron_rl.backends.megatron.libraries import problem_with
+
+    problem = problem_with(package)
+    return f"not used: {problem}" if problem else "used"

@@ -1,0 +1,124 @@
+"""Everything about a run that can be settled, or refused, before the weights load."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from pathlib import Path
+
+from megatron_rl.backends.megatron.architecture import Architecture
+from megatron_rl.backends.megatron.layout import check_layout
+from megatron_rl.backends.megatron.libraries import choose_transformer_impl
+from megatron_rl.config import Config
+from megatron_rl.data.prompts import PromptSet, load_prompts
+from megatron_rl.errors import InputError
+from megatron_rl.files import check_writable, fill_template
+from megatron_rl.hub.codec import Codec
+from megatron_rl.hub.export import check_export_folder
+from megatron_rl.hub.source import ModelSource
+from megatron_rl.metrics.sinks import METRICS_FILE
+from megatron_rl.replay.recording import check_template
+from megatron_rl.rewards.graders import GRADERS, Grader
+from megatron_rl.runtime.device import has_native_bf16
+from megatron_rl.text import counted, excerpt
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    source: ModelSource
+    codec: Codec
+    grader: Grader
+    prompts: PromptSet
+    eval_sets: dict[str, PromptSet]
+    steps: int
+
+    @property
+    def export_folder(self) -> Path | None:
+        template = self.config.saving.save_hf
+        return fill_template(template, self.steps - 1) if template else None
+
+    def longest_requests(self) -> Iterator[tuple[int, int]]:
+        """The longest prompt and the longest response of each set, in tokens."""
+        yield self.prompts.longest, self.config.train_sampling.max_new_tokens
+        for held_out in self.eval_sets.values():
+            yield held_out.longest, self.config.eval_sampling.max_new_tokens
+
+    def describe(self) -> Iterator[tuple[str, str]]:
+        batch = self.config.batch
+        yield "prompts", self.prompts.description
+        yield "example", excerpt(self.codec.render(self.prompts.prompts[0].prompt), 400)
+        for name, held_out in self.eval_sets.items():
+            yield f"eval {name}", held_out.description
+        yield (
+            "steps",
+            f"{self.steps:,}, of {counted(batch.grpo_prompts_per_step, 'prompt')} x "
+            f"{counted(batch.grpo_group_size, 'sample')}, with the {self.grader.name} reward",
+        )
+
+
+def make_plan(config: Config, world_size: int) -> Plan:
+    source = ModelSource(config.model.hf_checkpoint)
+    architecture = Architecture.of(source)
+    architecture.check_flags(config.megatron)
+    check_layout(architecture, config.layout, world_size)
+    config = _with_hardware_choices(config)
+
+    codec = Codec(
+        source,
+        apply_chat_template=config.data.apply_chat_template,
+        template_kwargs=config.data.apply_chat_template_kwargs,
+    )
+    grader = GRADERS[config.reward.rm_type or ""]
+    prompts = load_prompts(config.data.prompt_data, config.data, codec, grader.read_label)
+    eval_sets = {
+        name: load_prompts([path], config.data, codec, grader.read_label, held_out=True)
+        for name, path in config.evaluation.eval_prompt_data
+    }
+    steps = _count_steps(config, len(prompts.prompts))
+    plan = Plan(config, source, codec, grader, prompts, eval_sets, steps)
+    for prompt_tokens, response_tokens in plan.longest_requests():
+        architecture.check_length(prompt_tokens, response_tokens)
+    _check_schedule(config, steps)
+    _check_outputs(plan)
+    return plan
+
+
+def _with_hardware_choices(config: Config) -> Config:
+    bf16 = config.model.bf16 or (not config.model.fp32 and has_native_bf16())
+    if "grad_reduce_in_bf16" in config.megatron and not bf16:
+        raise InputError("--grad-reduce-in-bf16 needs --bf16")
+    impl = choose_transformer_impl(config.model.transformer_impl, config.megatron)
+    model = replace(config.model, bf16=bf16, fp32=not bf16, transformer_impl=impl)
+    return replace(config, model=model)
+
+
+def _count_steps(config: Config, rows: int) -> int:
+    batch = config.batch
+    if batch.train_iters:
+        return batch.train_iters
+    return math.ceil(Fraction(str(batch.num_epoch)) * rows / batch.grpo_prompts_per_step)
+
+
+def _check_schedule(config: Config, steps: int) -> None:
+    optimizer = config.optimizer
+    decay_steps = optimizer.lr_decay_iters or steps
+    if optimizer.lr_decay_style != "constant" and optimizer.lr_warmup_iters >= decay_steps:
+        raise InputError(
+            f"--lr-warmup-iters {optimizer.lr_warmup_iters} must be below the {decay_steps} steps "
+            "of the decay; lower it or raise --lr-decay-iters"
+        )
+
+
+def _check_outputs(plan: Plan) -> None:
+    saving = plan.config.saving
+    if saving.save:
+        check_writable(Path(saving.save), "--save")
+        if Path(saving.save, METRICS_FILE).exists():
+            raise InputError(f"--save {saving.save} holds an earlier run; choose a new folder")
+    if saving.tensorboard_dir:
+        check_writable(Path(saving.tensorboard_dir), "--tensorboard-dir")
+    if plan.export_folder:
+        check_export_folder(plan.export_folder)
+    if plan.config.replay.save_debug_rollout_data:
+        check_template(plan.config.replay.save_debug_rollout_data)

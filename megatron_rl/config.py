@@ -1,0 +1,254 @@
+"""A run's settings. Each field is a flag of the same name, and each class a group in --help."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from megatron_rl.samples import SamplingParams
+from megatron_rl.settings import (
+    below_one,
+    choice,
+    fraction,
+    json_object,
+    non_negative,
+    positive,
+    positive_int,
+    setting,
+    switch,
+    text,
+    top_k_count,
+    whole_number,
+)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Model"""
+
+    hf_checkpoint: str = setting("", text, "a Hugging Face name or folder", metavar="NAME_OR_DIR")
+    train_backend: str = choice("megatron", ["megatron"], "what holds the model")
+    bf16: bool = switch(False, "bf16 with fp32 masters; the default where the hardware has bf16")
+    fp32: bool = switch(False, "fp32 throughout")
+    transformer_impl: str | None = choice(
+        None, ["local", "transformer_engine"], "default: Transformer Engine where it works"
+    )
+    make_vocab_size_divisible_by: int = setting(128, positive_int, "padding of each TP shard")
+    seed: int = setting(1234, whole_number, "keys the order of prompts and the sampling")
+
+
+@dataclass(frozen=True)
+class LayoutConfig:
+    """Layout"""
+
+    tensor_model_parallel_size: int = setting(1, positive_int, "TP")
+    pipeline_model_parallel_size: int = setting(1, positive_int, "PP")
+    sequence_parallel: bool = switch(False, "split the norms' activations over TP")
+    use_distributed_optimizer: bool = switch(False, "split the optimizer's state over DP")
+    recompute_granularity: str | None = choice(None, ["full", "selective"], "what to recompute")
+    recompute_method: str | None = choice(None, ["uniform", "block"], "for full recompute")
+    recompute_num_layers: int | None = setting(None, positive_int, "for full recompute")
+    recompute_modules: tuple[str, ...] | None = choice(
+        None, ["core_attn", "layernorm", "mlp"], "for selective recompute", many=True
+    )
+    recompute_activations: bool = switch(False, "the same as --recompute-granularity selective")
+    distributed_timeout_minutes: float = setting(10, positive, "how long a rank waits for a peer")
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """Optimizer"""
+
+    optimizer: str = choice("adam", ["adam", "sgd"], "adam is AdamW")
+    lr: float = setting(1e-6, non_negative, "the peak learning rate")
+    min_lr: float = setting(0.0, non_negative, "where the decay ends")
+    lr_decay_style: str = choice(
+        "constant", ["constant", "linear", "cosine", "inverse-square-root"], "moves once a step"
+    )
+    lr_decay_iters: int | None = setting(None, positive_int, "steps; default: the whole run")
+    lr_warmup_iters: int = setting(0, whole_number, "steps")
+    lr_warmup_init: float = setting(0.0, non_negative, "the first step's rate under warm-up")
+    weight_decay: float = setting(0.01, non_negative, "not applied to norms and biases")
+    adam_beta1: float = setting(0.9, below_one, "decay of the first moment")
+    adam_beta2: float = setting(0.999, below_one, "decay of the second moment")
+    adam_eps: float = setting(1e-8, positive, "added to Adam's denominator")
+    sgd_momentum: float = setting(0.9, below_one, "for --optimizer sgd")
+    clip_grad: float = setting(1.0, non_negative, "the largest gradient norm; 0 turns it off")
+
+
+@dataclass(frozen=True)
+class BatchConfig:
+    """Length and batch"""
+
+    train_iters: int | None = setting(None, positive_int, "steps", aliases=("--num-rollout",))
+    num_epoch: float | None = setting(None, positive, "passes over the prompts")
+    grpo_prompts_per_step: int = setting(
+        32, positive_int, "groups in a step", aliases=("--rollout-batch-size",)
+    )
+    grpo_group_size: int = setting(
+        8, positive_int, "samples of each prompt", aliases=("--n-samples-per-prompt",)
+    )
+    global_batch_size: int | None = setting(
+        None, positive_int, "samples in an update; default: the whole step"
+    )
+    grpo_iterations: int = setting(1, positive_int, "passes over a step's samples")
+    micro_batch_size: int | None = setting(None, positive_int, "samples in a micro-batch")
+    max_tokens_per_gpu: int | None = setting(
+        None, positive_int, "tokens in a micro-batch; default: up to 4096"
+    )
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.grpo_prompts_per_step * self.grpo_group_size
+
+    @property
+    def updates_per_step(self) -> int:
+        size = self.global_batch_size or self.samples_per_step
+        return -(-self.samples_per_step // size) * self.grpo_iterations
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """Data"""
+
+    prompt_data: tuple[str, ...] = setting(
+        (), text, "JSON Lines files, or builtin:arithmetic", metavar="PATH", many=True
+    )
+    input_key: str | None = setting(None, text, "the prompt's column; default: detected")
+    label_key: str | None = setting(None, text, "the label's column; default: detected")
+    apply_chat_template: bool = switch(True, "render prompts with the model's template")
+    apply_chat_template_kwargs: Mapping[str, Any] | None = setting(
+        None, json_object, "passed to the template", metavar="JSON"
+    )
+    system_prompt: str | None = setting(None, str, "for prompts that have none", metavar="TEXT")
+    rollout_shuffle: bool = switch(True, "shuffle the prompts anew in each epoch")
+    rollout_max_prompt_len: int | None = setting(
+        None, positive_int, "longer prompts are counted and left out"
+    )
+
+    @property
+    def keys(self) -> tuple[str | None, str | None]:
+        return self.input_key, self.label_key
+
+
+@dataclass(frozen=True)
+class SamplingConfig:
+    """Sampling"""
+
+    rollout_max_response_len: int = setting(512, positive_int, "tokens")
+    rl_default_temperature: float = setting(
+        1.0, non_negative, "0 is greedy", aliases=("--rollout-temperature",)
+    )
+    rl_default_top_p: float = setting(0.0, fraction, "0 is off", aliases=("--rollout-top-p",))
+    rl_default_top_k: int = setting(-1, top_k_count, "-1 is off", aliases=("--rollout-top-k",))
+    rollout_stop: tuple[str, ...] = setting(
+        (), text, "strings that end a response, and stay in it", metavar="TEXT", many=True
+    )
+    inference_dynamic_batching_buffer_size_gb: float | None = setting(
+        None, positive, "the most KV cache a rank takes; default: 2, or half a GPU's free memory"
+    )
+    inference_dynamic_batching_max_requests: int = setting(
+        256, positive_int, "the most sequences that a replica decodes at once"
+    )
+
+
+@dataclass(frozen=True)
+class RewardConfig:
+    """Reward"""
+
+    rm_type: str | None = choice(None, ["gsm8k", "exact"], "the built-in grader")
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    """Loss"""
+
+    advantage_estimator: str = choice("grpo", ["grpo"], "rewards to advantages")
+    policy_loss: str = choice("ppo", ["ppo"], "the clipped surrogate")
+    loss_aggregation: str = choice(
+        "token-mean",
+        ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum-norm"],
+        "how token losses add up",
+    )
+    grpo_clamp_eps_lower: float = setting(0.2, fraction, "the ratio's clip below 1")
+    grpo_clamp_eps_upper: float = setting(
+        0.2, non_negative, "the ratio's clip above 1", aliases=("--eps-clip-high",)
+    )
+    grpo_kl_beta: float = setting(
+        0.0, non_negative, "the weight of KL to the initial model", aliases=("--kl-loss-coef",)
+    )
+    grpo_entropy_term_weight: float = setting(
+        0.0, non_negative, "the weight of an entropy bonus", aliases=("--entropy-coef",)
+    )
+    grpo_filter_groups_with_same_reward: bool = switch(False, "leave such groups out of the loss")
+    rl_importance_sampling_truncation_coef: float | None = setting(
+        None, positive, "weight tokens by trainer / generator probability, up to this"
+    )
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    """Evaluation"""
+
+    eval_prompt_data: tuple[tuple[str, str], ...] = setting(
+        (), text, "a held-out set; repeatable", metavar=("NAME", "PATH"), many=True
+    )
+    eval_interval: int | None = setting(None, positive_int, "steps; the last is always evaluated")
+    n_samples_per_eval_prompt: int = setting(1, positive_int, "the n of mean@n")
+    eval_temperature: float | None = setting(None, non_negative, "default: training's")
+    eval_max_response_len: int | None = setting(None, positive_int, "default: training's")
+    skip_eval_before_train: bool = switch(False, "no evaluation at step 0")
+
+
+@dataclass(frozen=True)
+class SavingConfig:
+    """Saving"""
+
+    save: str | None = setting(None, text, "the run's settings and metrics", metavar="DIR")
+    save_hf: str | None = setting(None, text, "the final weights, for transformers", metavar="DIR")
+    tensorboard_dir: str | None = setting(None, text, "default: under --save", metavar="DIR")
+
+
+@dataclass(frozen=True)
+class ReplayConfig:
+    """Replay"""
+
+    save_debug_rollout_data: str | None = setting(
+        None, text, "record every rollout, such as dir/{rollout_id}.pt", metavar="TEMPLATE"
+    )
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    layout: LayoutConfig = field(default_factory=LayoutConfig)
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    batch: BatchConfig = field(default_factory=BatchConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    evaluation: EvalConfig = field(default_factory=EvalConfig)
+    saving: SavingConfig = field(default_factory=SavingConfig)
+    replay: ReplayConfig = field(default_factory=ReplayConfig)
+    # The flags of the tables in megatron_flags.py that were given, by field name.
+    megatron: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def train_sampling(self) -> SamplingParams:
+        return SamplingParams(
+            max_new_tokens=self.sampling.rollout_max_response_len,
+            temperature=self.sampling.rl_default_temperature,
+            top_p=self.sampling.rl_default_top_p,
+            top_k=self.sampling.rl_default_top_k,
+            stop=self.sampling.rollout_stop,
+            seed=self.model.seed,
+        )
+
+    @property
+    def eval_sampling(self) -> SamplingParams:
+        train, temperature = self.train_sampling, self.evaluation.eval_temperature
+        return replace(
+            train,
+            max_new_tokens=self.evaluation.eval_max_response_len or train.max_new_tokens,
+            temperature=train.temperature if temperature is None else temperature,
+        )

@@ -1,0 +1,1 @@
+"""Prompt files, row formats and the stream of prompts."""

@@ -1,0 +1,34 @@
+"""An endless stream of rows, addressed by how many were drawn before."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_rl.keys import derive_seed, permutation
+from megatron_rl.samples import Sample
+
+
+class Stream:
+    """Holds no cursor, so the same index always gives the same row."""
+
+    def __init__(self, rows: Sequence[Sample], *, shuffle: bool, seed: int) -> None:
+        self._rows = rows
+        self._shuffle = shuffle
+        self._seed = seed
+
+    def take(self, start: int, count: int) -> list[Sample]:
+        """Runs across the ends of epochs."""
+        return [self._row(index) for index in range(start, start + count)]
+
+    def _row(self, index: int) -> Sample:
+        epoch, place = divmod(index, len(self._rows))
+        if self._shuffle:
+            place = int(_epoch_order(len(self._rows), self._seed, epoch)[place])
+        return self._rows[place]
+
+
+@lru_cache(maxsize=4)
+def _epoch_order(count: int, seed: int, epoch: int) -> NDArray[np.intp]:
+    return permutation(count, derive_seed(seed, "shuffle", epoch))

@@ -1,0 +1,1 @@
+"""Generation: the scheduler, the paged KV cache and the sampler. It knows no model."""

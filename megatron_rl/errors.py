@@ -1,0 +1,9 @@
+"""The failures that are reported as a message, without a traceback."""
+
+
+class InputError(ValueError):
+    """Input that is refused. The message names the cause and the mend."""
+
+
+class RunError(RuntimeError):
+    """A check failed or the run cannot go on, for a cause that the message explains."""

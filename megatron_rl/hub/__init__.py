@@ -1,0 +1,1 @@
+"""Hugging Face model folders: reading them, their tokenizers, and writing them."""

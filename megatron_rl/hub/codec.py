@@ -1,0 +1,103 @@
+"""Text to token ids and back."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer
+
+from megatron_rl.data.rows import Prompt
+from megatron_rl.errors import InputError
+from megatron_rl.hub.source import ModelSource
+from megatron_rl.samples import Sample, as_messages
+from megatron_rl.text import excerpt
+
+
+class Codec:
+    def __init__(
+        self,
+        source: ModelSource,
+        *,
+        apply_chat_template: bool = True,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot load the tokenizer of {source.name}: {error}") from None
+        # Given no files, transformers builds a tokenizer of special tokens alone.
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
+            raise InputError(f"{source.name} has no tokenizer; add its tokenizer.json")
+        self.source = source
+        self._apply_chat_template = apply_chat_template
+        self._template_kwargs = dict(template_kwargs or {})
+        self.eos_ids = frozenset(source.eos_ids | {self.tokenizer.eos_token_id} - {None})
+
+    def render(self, prompt: Prompt) -> str:
+        if not self._apply_chat_template:
+            if not isinstance(prompt, str):
+                raise InputError("a prompt of messages cannot go with --no-apply-chat-template")
+            return prompt
+        if self.tokenizer.chat_template is None:
+            raise InputError(
+                f"{self.source.name} has no chat template; pass --no-apply-chat-template"
+            )
+        options = {"add_generation_prompt": True, **self._template_kwargs}
+        try:
+            return self.tokenizer.apply_chat_template(
+                as_messages(prompt), tokenize=False, **options
+            )
+        except (TemplateError, TypeError) as error:
+            raise InputError(f"the chat template refuses this prompt: {error}") from None
+
+    def encode(self, prompt: Prompt) -> tuple[int, ...]:
+        text = self.render(prompt)
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InputError(f"the prompt is not valid Unicode: {excerpt(text)}") from None
+        # A template writes its own special tokens, and so does text that was rendered beforehand.
+        bos = self.tokenizer.bos_token
+        rendered = self._apply_chat_template or (bos is not None and text.startswith(bos))
+        tokens = tuple(self.tokenizer.encode(text, add_special_tokens=not rendered))
+        self.source.check_tokens(tokens, "the prompt")
+        return tokens
+
+    def tokenized(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Encodes the prompts that have no tokens yet, and checks those that have."""
+        ready = []
+        for sample in samples:
+            tokens = tuple(sample.prompt_tokens) or self.encode(sample.prompt)
+            self.source.check_tokens(tokens, f"the prompt of sample {sample.index}")
+            ready.append(replace(sample, prompt_tokens=tokens))
+        return ready
+
+    def decode(self, tokens: Sequence[int], *, special_tokens: bool = False) -> str:
+        """Ids that the model has and the tokenizer lacks have no text."""
+        known = [token for token in tokens if token < self._size]
+        return self.tokenizer.decode(
+            known, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
+        )
+
+    def ends_with_stop(self, tokens: Sequence[int], stop: Sequence[str]) -> bool:
+        """Whether the newest token completes a stop string."""
+        if not stop:
+            return False
+        # A token is at least a byte; the extra one keeps a leading space from being stripped.
+        window = max(len(text.encode()) for text in stop) + 1
+        tail = self.decode(tokens[-window:], special_tokens=True)
+        return any(text in tail for text in stop)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give every id the same meaning."""
+        vocabulary = json.dumps(sorted(self.tokenizer.get_vocab().items()))
+        return hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
+
+    @cached_property
+    def _size(self) -> int:
+        return max(self.tokenizer.get_vocab().values()) + 1

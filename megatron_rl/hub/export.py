@@ -1,0 +1,124 @@
+"""Writes a folder that transformers loads."""
+
+import copy
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import GenerationConfig
+
+from megatron_rl.errors import InputError
+from megatron_rl.files import check_writable
+from megatron_rl.hub.codec import Codec
+from megatron_rl.hub.source import WEIGHTS_FILE, WEIGHTS_INDEX
+
+MANIFEST = "megatron_rl_export.json"
+FORMAT_VERSION = 1
+SHARD_BYTES = 4 * 2**30
+_STAGING = ".megatron_rl_staging"
+
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
+
+
+def check_export_folder(folder: Path) -> None:
+    """Refuses a folder that holds anything, unless it holds an export of ours."""
+    check_writable(folder, "--save-hf")
+    if (folder / MANIFEST).exists():
+        _exported_files(folder)
+    elif folder.exists() and any(path.name != _STAGING for path in folder.iterdir()):
+        raise InputError(
+            f"--save-hf {folder} is not empty and is not an earlier export; choose a new folder"
+        )
+
+
+def write_export(folder: Path, tensors: NamedTensors, codec: Codec) -> None:
+    """An earlier export stays whole until the new one is written. Other files are left alone."""
+    staging = folder / _STAGING
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    try:
+        config = copy.deepcopy(codec.source.config)
+        config.dtype = _write_weights(staging, tensors)
+        config.save_pretrained(staging)
+        codec.tokenizer.save_pretrained(staging)
+        # Written as it came: transformers refuses to save settings that it loads with a warning.
+        generation = codec.source.generation_config or (
+            GenerationConfig.from_model_config(config).to_diff_dict()
+        )
+        _write_json(staging / "generation_config.json", generation)
+        _publish(staging, folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _write_weights(staging: Path, tensors: NamedTensors) -> torch.dtype:
+    shards, total_bytes = [], 0
+    for number, shard in enumerate(_in_shards(tensors)):
+        save_file(shard, staging / str(number), metadata={"format": "pt"})
+        shards.append(list(shard))
+        total_bytes += sum(tensor.nbytes for tensor in shard.values())
+        dtype = next(iter(shard.values())).dtype
+
+    weight_map = {}
+    for number, names in enumerate(shards):
+        numbered = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        file = numbered if len(shards) > 1 else WEIGHTS_FILE
+        (staging / str(number)).rename(staging / file)
+        weight_map.update(dict.fromkeys(names, file))
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        _write_json(staging / WEIGHTS_INDEX, index)
+    return dtype
+
+
+def _in_shards(tensors: NamedTensors) -> Iterator[dict[str, torch.Tensor]]:
+    shard: dict[str, torch.Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor
+        size += tensor.nbytes
+    yield shard
+
+
+def _publish(staging: Path, folder: Path) -> None:
+    new = sorted(str(p.relative_to(staging)) for p in staging.rglob("*") if p.is_file())
+    old = _exported_files(folder)
+    for name in new:
+        if name not in old and (folder / name).exists():
+            raise InputError(f"--save-hf would replace {folder / name}, which it did not write")
+    # Old files go first, so that a kill here leaves files missing, never two models mixed.
+    for name in old:
+        (folder / name).unlink(missing_ok=True)
+    _write_json(staging / MANIFEST, {"format_version": FORMAT_VERSION, "files": new})
+    for name in [MANIFEST, *new]:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (staging / name).replace(folder / name)
+
+
+def _exported_files(folder: Path) -> list[str]:
+    path = folder / MANIFEST
+    if not path.exists():
+        return []
+    try:
+        manifest = json.loads(path.read_bytes())
+        version, files = manifest["format_version"], manifest["files"]
+        inside = all(
+            not Path(name).is_absolute() and ".." not in Path(name).parts for name in files
+        )
+    except (ValueError, KeyError, TypeError):
+        version, inside = None, False
+    if version != FORMAT_VERSION or not inside:
+        raise InputError(
+            f"{path} is damaged or from a newer release; choose a new --save-hf folder"
+        )
+    return files
+
+
+def _write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Bindings of csrc/, each beside its torch reference."""

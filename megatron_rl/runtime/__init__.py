@@ -1,0 +1,1 @@
+"""The process: its device, its peers, and how it fails."""

@@ -1,0 +1,78 @@
+"""The choices that depend on whether this rank has a GPU."""
+
+import ctypes
+import os
+import platform
+
+import torch
+
+from megatron_rl.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_CPU_CACHE_BYTES = 2 * 2**30
+
+
+def current_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def claim_device() -> torch.device:
+    """Takes this rank's GPU, or its share of the cores."""
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if torch.cuda.is_available():
+        if local_ranks > torch.cuda.device_count():
+            raise InputError(
+                f"{local_ranks} ranks on this node, but {torch.cuda.device_count()} GPUs; lower "
+                "--nproc-per-node, or set CUDA_VISIBLE_DEVICES= to run on the CPU"
+            )
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    else:
+        keep_freed_memory()
+        # With several ranks, a 1 is torchrun's default rather than the user's choice.
+        if local_ranks > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
+            torch.set_num_threads(max(1, _usable_cores() // local_ranks))
+    return current_device()
+
+
+def keep_freed_memory() -> None:
+    """glibc unmaps every large tensor, and faulting it back in costs a third of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def has_native_bf16() -> bool:
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if platform.machine() in ("x86_64", "AMD64"):
+        # oneDNN also reports bf16 on plain AVX-512, where it emulates it slowly.
+        return torch.cpu._is_avx512_bf16_supported()
+    return can_prepack_bf16()
+
+
+def can_prepack_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def default_cache_bytes(device: torch.device) -> int:
+    """On a GPU, half of what is free; the rest is for activations and logits."""
+    if device.type == "cpu":
+        return _CPU_CACHE_BYTES
+    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return (torch.cuda.mem_get_info(device)[0] + reusable) // 2
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return f"CPU, {threads} thread{'s' if threads > 1 else ''} a rank"
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,173 @@
+"""Samples, and the stateless helpers that every backend shares."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any, Literal, TypeVar
+
+from megatron_rl.data.rows import Prompt, split_row
+from megatron_rl.errors import InputError
+
+T = TypeVar("T")
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """A prompt and, once generated and scored, its response and reward.
+
+    `index` keys the sampling noise. `loss_mask` and `rollout_log_probs` have one entry for each
+    response token; no mask means that every token is trained on.
+    """
+
+    prompt: Prompt = ""
+    label: Any = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    index: int = 0
+    group_index: int = 0
+    prompt_tokens: tuple[int, ...] = ()
+    response: str = ""
+    response_tokens: tuple[int, ...] = ()
+    rollout_log_probs: tuple[float, ...] | None = None
+    loss_mask: tuple[int, ...] | None = None
+    finish_reason: FinishReason | None = None
+    policy_version: int | None = None
+    reward: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("rollout_log_probs", "loss_mask"):
+            values = getattr(self, name)
+            if values is not None and len(values) != len(self.response_tokens):
+                raise InputError(
+                    f"{name} has {len(values)} entries, "
+                    f"but the response has {len(self.response_tokens)} tokens"
+                )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """What a generator made of one prompt."""
+
+    text: str
+    tokens: tuple[int, ...]
+    log_probs: tuple[float, ...]
+    finish_reason: FinishReason
+    policy_version: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Temperature 0 is greedy. Top-p 0 and top-k -1 mean off."""
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 0.0
+    top_k: int = -1
+    stop: tuple[str, ...] = ()
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        valid = {
+            "max_new_tokens": self.max_new_tokens >= 1,
+            "temperature": 0 <= self.temperature < math.inf,
+            "top_p": 0 <= self.top_p <= 1,
+            "top_k": self.top_k >= -1,
+            "stop": not isinstance(self.stop, str) and all(self.stop),
+        }
+        for name, holds in valid.items():
+            if not holds:
+                raise InputError(f"{name}={getattr(self, name)!r} is not a valid sampling setting")
+
+    @property
+    def log_prob_temperature(self) -> float:
+        """Greedy decoding has no distribution of its own, so it reports the model's."""
+        return self.temperature or 1.0
+
+
+class SampleMixin:
+    """Helpers over samples. They hold no state, know no backend and never change an argument."""
+
+    @staticmethod
+    def to_samples(
+        rows: Iterable[Sample | Mapping[str, Any]],
+        *,
+        input_key: str | None = None,
+        label_key: str | None = None,
+    ) -> list[Sample]:
+        """Samples pass through. A row is numbered by its place; its other columns are metadata."""
+        samples = []
+        for place, row in enumerate(rows):
+            if not isinstance(row, Sample):
+                prompt, label, rest = split_row(row, input_key, label_key)
+                row = Sample(
+                    prompt=prompt, label=label, metadata=rest, index=place, group_index=place
+                )
+            samples.append(row)
+        return samples
+
+    @staticmethod
+    def split_evenly(items: Sequence[T], parts: int) -> list[list[T]]:
+        """Contiguous parts whose sizes differ by at most one, the longer ones first."""
+        if parts < 1:
+            raise InputError(f"cannot split into {parts} parts")
+        size, remainder = divmod(len(items), parts)
+        bounds = [part * size + min(part, remainder) for part in range(parts + 1)]
+        return [list(items[start:stop]) for start, stop in pairwise(bounds)]
+
+    @staticmethod
+    def with_system_prompt(samples: Iterable[Sample], system_prompt: str | None) -> list[Sample]:
+        """Puts a system message in front of each prompt that has none."""
+
+        def amended(sample: Sample) -> Sample:
+            messages = as_messages(sample.prompt)
+            if system_prompt is None or any(m["role"] == "system" for m in messages):
+                return sample
+            system = {"role": "system", "content": system_prompt}
+            return replace(sample, prompt=[system, *messages], prompt_tokens=())
+
+        return [amended(sample) for sample in samples]
+
+    @staticmethod
+    def merge_outputs(samples: Sequence[Sample], outputs: Sequence[Completion]) -> list[Sample]:
+        """Copies of the samples, each with the output in its place."""
+        if len(samples) != len(outputs):
+            raise InputError(
+                f"got {len(outputs)} outputs for {len(samples)} samples; each sample needs one"
+            )
+        return [
+            replace(
+                sample,
+                prompt=deepcopy(sample.prompt),
+                metadata=deepcopy(sample.metadata),
+                response=output.text,
+                response_tokens=output.tokens,
+                rollout_log_probs=output.log_probs,
+                finish_reason=output.finish_reason,
+                policy_version=output.policy_version,
+                loss_mask=None,
+                reward=None,
+            )
+            for sample, output in zip(samples, outputs, strict=True)
+        ]
+
+
+def as_messages(prompt: Prompt) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def make_groups(prompts: Iterable[Sample], group_size: int, first_group: int = 0) -> list[Sample]:
+    """Repeats each prompt, numbering groups and samples on from `first_group`."""
+    return [
+        replace(prompt, group_index=group, index=group * group_size + member)
+        for group, prompt in enumerate(prompts, first_group)
+        for member in range(group_size)
+    ]
+
+
+def by_group(samples: Iterable[Sample]) -> list[list[Sample]]:
+    groups: dict[int, list[Sample]] = {}
+    for sample in samples:
+        groups.setdefault(sample.group_index, []).append(sample)
+    return list(groups.values())

@@ -1,0 +1,74 @@
+"""Declares a setting once: its field, its flag, its help and the values it takes."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Flag:
+    """`parse` reads one word, and raises ValueError with what it expects. None means a switch."""
+
+    help: str
+    parse: Callable[[str], Any] | None = None
+    aliases: tuple[str, ...] = ()
+    metavar: str | tuple[str, ...] | None = None
+    many: bool = False  # Takes several words, and may be repeated.
+    choices: tuple[str, ...] | None = None
+
+
+def setting(default: Any, parse: Callable[[str], Any], help: str, **options: Any) -> Any:
+    return field(default=default, metadata={"flag": Flag(help, parse, **options)})
+
+
+def switch(default: bool, help: str, **options: Any) -> Any:
+    return field(default=default, metadata={"flag": Flag(help, **options)})
+
+
+def choice(default: str | None, choices: Sequence[str], help: str, **options: Any) -> Any:
+    return setting(default, str, help, choices=tuple(choices), **options)
+
+
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def _number(kind: type, expected: str, holds: Callable[[Any], bool]) -> Callable[[str], Any]:
+    def parse(word: str) -> Any:
+        try:
+            value = kind(word)
+            if math.isfinite(value) and holds(value):
+                return value
+        except (ValueError, OverflowError):
+            pass
+        raise ValueError(expected)
+
+    return parse
+
+
+positive_int = _number(int, "a whole number of 1 or more", lambda value: value >= 1)
+whole_number = _number(int, "a whole number of 0 or more", lambda value: value >= 0)
+top_k_count = _number(int, "a whole number, or -1 for off", lambda value: value >= -1)
+real = _number(float, "a number", lambda value: True)
+positive = _number(float, "a number above 0", lambda value: value > 0)
+non_negative = _number(float, "a number of 0 or more", lambda value: value >= 0)
+fraction = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
+below_one = _number(float, "a number from 0 to below 1", lambda value: 0 <= value < 1)
+
+
+def text(word: str) -> str:
+    if not word:
+        raise ValueError("some text")
+    return word
+
+
+def json_object(word: str) -> dict[str, Any]:
+    try:
+        value = json.loads(word)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError("a JSON object, such as '{\"enable_thinking\": false}'")
+    return value
