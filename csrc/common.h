@@ -1,6 +1,8 @@
 // Shared by the CPU kernels. They take plain pointers and link no torch.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -53,4 +55,26 @@ INLINE float exp_nonpositive(float x) {
   series = series * r + 1.0f;
   const float scale = bits_as<float>((bits_as<uint32_t>(shifted) + 127) << 23);
   return x < kSmallest ? 0.0f : series * scale;
+}
+
+// Calls `run` with a null pointer of the element type.
+template <typename Run>
+INLINE void dispatch(int64_t is_bfloat16, Run run) {
+  is_bfloat16 ? run(static_cast<bfloat16*>(nullptr)) : run(static_cast<float*>(nullptr));
+}
+
+template <typename T>
+INLINE T* as(void* pointer, T*) {
+  return static_cast<T*>(pointer);
+}
+
+constexpr int64_t kRowsInChunk = 64;
+
+// Calls run(type, first row, end row) for fixed chunks, so no sum depends on the thread count.
+template <typename Run>
+void for_row_chunks(int64_t rows, int64_t is_bfloat16, int64_t threads, Run run) {
+#pragma omp parallel for num_threads(threads) if (rows > kRowsInChunk)
+  for (int64_t first = 0; first < rows; first += kRowsInChunk) {
+    dispatch(is_bfloat16, [&](auto type) { run(type, first, std::min(rows, first + kRowsInChunk)); });
+  }
 }

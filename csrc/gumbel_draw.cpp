@@ -1,8 +1,5 @@
 // Keyed Gumbel-max over one shard of the vocabulary. megatron_rl/ops/gumbel_draw.py is the
 // reference, and defines the noise.
-#include <algorithm>
-#include <cmath>
-
 #include "common.h"
 
 namespace {
@@ -30,7 +27,7 @@ INLINE float uniform(uint32_t id, uint32_t key_low, uint32_t key_high) {
 }
 
 template <typename T>
-INLINE void draw_row(const T* logits, const Row row, float* out) {
+VECTORISED void draw_row(const T* logits, const Row row, float* out) {
   float top = -INFINITY;
 #pragma omp simd reduction(max : top)
   for (int64_t i = 0; i < row.width; ++i) top = widen(logits[i]) > top ? widen(logits[i]) : top;
@@ -72,24 +69,17 @@ INLINE void draw_row(const T* logits, const Row row, float* out) {
   out[3] = scaled_top + std::log(total);
 }
 
-VECTORISED void draw(const float* logits, const Row& row, float* out) { draw_row(logits, row, out); }
-VECTORISED void draw(const bfloat16* logits, const Row& row, float* out) { draw_row(logits, row, out); }
-
 }  // namespace
 
 // logits: [rows, width >= 1], rows `stride` apart. keys: [rows, 2]. cutoffs: [rows]. out: [rows, 4].
-EXPORT void gumbel_draw(const void* logits, const uint32_t* keys, const float* cutoffs, float* out,
-                        int64_t is_bfloat16, int64_t rows, int64_t width, int64_t stride,
-                        int64_t first_id, double inverse_temperature, int64_t noisy,
+EXPORT void gumbel_draw(void* logits, const uint32_t* keys, const float* cutoffs, float* out,
+                        int64_t rows, int64_t width, int64_t stride, int64_t first_id,
+                        double inverse_temperature, int64_t noisy, int64_t is_bfloat16,
                         int64_t threads) {
 #pragma omp parallel for num_threads(threads)
   for (int64_t r = 0; r < rows; ++r) {
     const Row row{width, first_id, keys[2 * r], keys[2 * r + 1],
                   static_cast<float>(inverse_temperature), cutoffs[r], noisy != 0};
-    if (is_bfloat16) {
-      draw(static_cast<const bfloat16*>(logits) + r * stride, row, out + 4 * r);
-    } else {
-      draw(static_cast<const float*>(logits) + r * stride, row, out + 4 * r);
-    }
+    dispatch(is_bfloat16, [&](auto t) { draw_row(as(logits, t) + r * stride, row, out + 4 * r); });
   }
 }

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from megatron_rl.engine.cache import PAGE_SIZE, KVCache, pages_for
+from megatron_rl.engine.cache import KVCache, pages_for
 from megatron_rl.engine.sequences import Prefix, Rollout
-from megatron_rl.ops.paged_attention import paged_attention
+from megatron_rl.ops.paged_attention import PAGE_SIZE, paged_attention
 from megatron_rl.ops.segment_attention import Segment, segment_attention
 
 
@@ -18,30 +18,25 @@ from megatron_rl.ops.segment_attention import Segment, segment_attention
 class PrefillBatch:
     tokens: Tensor
     positions: Tensor
-    slots: Tensor
+    slots: tuple[Tensor, Tensor]  # Each token's page, and its place there.
     segments: list[Segment]
     cache: KVCache
 
     @classmethod
     def of(cls, prefixes: Sequence[Prefix], cache: KVCache) -> "PrefillBatch":
-        tokens, positions, slots = [], [], []
-        for prefix in prefixes:
-            places = np.arange(len(prefix.tokens))
-            tokens.append(np.array(prefix.tokens))
-            positions.append(places)
-            slots.append(
-                np.array(prefix.pages)[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
-            )
+        positions = np.concatenate([np.arange(len(prefix.tokens)) for prefix in prefixes])
+        pages = [np.repeat(p.pages or [], PAGE_SIZE)[: len(p.tokens)] for p in prefixes]
         return cls(
-            tokens=_beside(cache, np.concatenate(tokens)),
-            positions=_beside(cache, np.concatenate(positions)),
-            slots=_beside(cache, np.concatenate(slots)),
+            tokens=_beside(cache, np.concatenate([prefix.tokens for prefix in prefixes])),
+            positions=_beside(cache, positions),
+            slots=(_beside(cache, np.concatenate(pages)), _beside(cache, positions % PAGE_SIZE)),
             segments=[Segment(len(prefix.tokens)) for prefix in prefixes],
             cache=cache,
         )
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self.cache.write(layer, self.slots, key, value)
+        keys, values = self.cache.layers[layer]
+        keys[self.slots], values[self.slots] = key, value
         return segment_attention(query, key, value, self.segments)
 
 
@@ -49,7 +44,6 @@ class PrefillBatch:
 class DecodeBatch:
     tokens: Tensor
     positions: Tensor
-    slots: Tensor
     pages: Tensor
     fills: Tensor
     cache: KVCache
@@ -69,21 +63,19 @@ class DecodeBatch:
         starts = np.arange(pages.shape[1]) * PAGE_SIZE
         own_start = (-(-shared // PAGE_SIZE) * PAGE_SIZE)[:, None]
         ends = np.where(starts < own_start, shared[:, None], own_start + drawn[:, None] + 1)
-        last_pages = np.array([table[-1] for table in tables])
         return cls(
             tokens=_beside(cache, [rollout.next_input for rollout in rollouts]),
             positions=_beside(cache, shared + drawn),
-            slots=_beside(cache, last_pages * PAGE_SIZE + drawn % PAGE_SIZE),
             pages=_beside(cache, pages),
             fills=_beside(cache, np.clip(ends - starts, 0, PAGE_SIZE).astype(np.int32)),
             cache=cache,
         )
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self.cache.write(layer, self.slots, key, value)
-        keys, values = self.cache.keys[layer], self.cache.values[layer]
-        return paged_attention(query, keys, values, self.pages, self.fills)
+        return paged_attention(
+            (query, key, value), self.cache.layers[layer], self.pages, self.fills
+        )
 
 
 def _beside(cache: KVCache, values: ArrayLike) -> Tensor:
-    return torch.as_tensor(values, device=cache.keys[0].device)
+    return torch.as_tensor(values, device=cache.device)

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-PAGE_SIZE = 16
+from megatron_rl.ops.paged_attention import PAGE_SIZE, allocate_pages
 
 
 def pages_for(tokens: int) -> int:
@@ -28,14 +27,8 @@ class CacheShape:
 
 class KVCache:
     def __init__(self, shape: CacheShape, pages: int, device: torch.device) -> None:
-        size = (pages, PAGE_SIZE, shape.kv_heads, shape.head_dim)
-        # Zeros, since a masked slot still takes part in a product and must not hold a NaN.
-        self.keys, self.values = (
-            [torch.zeros(size, dtype=shape.dtype, device=device) for _ in range(shape.layers)]
-            for _ in range(2)
-        )
-
-    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
-        """A slot is a page's number times the page size, plus the place in that page."""
-        self.keys[layer].flatten(0, 1).index_copy_(0, slots, key)
-        self.values[layer].flatten(0, 1).index_copy_(0, slots, value)
+        self.device = device
+        self.layers = [
+            allocate_pages(pages, shape.kv_heads, shape.head_dim, shape.dtype, device)
+            for _ in range(shape.layers)
+        ]

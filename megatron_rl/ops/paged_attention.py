@@ -4,46 +4,64 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from megatron_rl.ops.native import float_kernels_for
+from megatron_rl.ops.native import has_kernels, launch
+from megatron_rl.ops.segment_attention import VECTOR_LANES
+
+PAGE_SIZE = VECTOR_LANES
+
+
+def allocate_pages(
+    pages: int, kv_heads: int, dim: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Keys and values, both indexed [page, place, KV head, dim], whatever their strides.
+
+    Zeros, since a masked place still takes part in a product and must not hold a NaN.
+    """
+    keys, values = torch.zeros(2, pages, PAGE_SIZE, kv_heads, dim, dtype=dtype, device=device)
+    if not _has_kernel(keys):
+        return keys, values
+    return (
+        keys.view(pages, kv_heads, dim, PAGE_SIZE).permute(0, 3, 1, 2),
+        values.view(pages, kv_heads, PAGE_SIZE, dim).permute(0, 2, 1, 3),
+    )
 
 
 def paged_attention(
-    query: Tensor, keys: Tensor, values: Tensor, pages: Tensor, fills: Tensor
+    new: tuple[Tensor, Tensor, Tensor], cache: tuple[Tensor, Tensor], pages: Tensor, fills: Tensor
 ) -> Tensor:
-    """`query` and the result are [rows, heads, dim].
+    """Stores each row's new key and value, and attends with its new query [rows, heads, dim].
 
-    `keys` and `values` are contiguous [pages, page size, KV heads, dim]. Row r sees the first
-    `fills[r, i]` tokens of page `pages[r, i]`; both tables are contiguous int32.
+    `cache` is from `allocate_pages`. Row r sees the first `fills[r, i]` places of page
+    `pages[r, i]`, and the last of them is the new token's. Both tables are contiguous int32,
+    and end in zeros where a row has fewer pages.
     """
-    library = float_kernels_for(query)
-    if library is None:
-        return paged_attention_reference(query, keys, values, pages, fills)
-    query = query.contiguous()
+    if not _has_kernel(new[0]):
+        return paged_attention_reference(new, cache, pages, fills)
+    query, key, value = new[0].contiguous(), new[1].contiguous(), new[2].contiguous()
     rows, heads, dim = query.shape
-    _, page_size, kv_heads, _ = keys.shape
     out = torch.empty_like(query)
-    library.paged_attention(
-        *(tensor.data_ptr() for tensor in (query, keys, values, pages, fills, out)),
-        query.dtype == torch.bfloat16,
-        rows,
-        kv_heads,
-        heads // kv_heads,
-        dim,
-        pages.shape[1],
-        page_size,
-        torch.get_num_threads(),
-    )
+    sizes = (rows, key.shape[1], heads // key.shape[1], dim, pages.shape[1])
+    launch("paged_attention", query, key, value, *cache, pages, fills, out, *sizes)
     return out
 
 
 def paged_attention_reference(
-    query: Tensor, keys: Tensor, values: Tensor, pages: Tensor, fills: Tensor
+    new: tuple[Tensor, Tensor, Tensor], cache: tuple[Tensor, Tensor], pages: Tensor, fills: Tensor
 ) -> Tensor:
+    query, (keys, values) = new[0], cache
+    last = (fills > 0).sum(dim=1, keepdim=True) - 1
+    newest = (pages.gather(1, last)[:, 0], fills.gather(1, last)[:, 0] - 1)
+    keys[newest], values[newest] = new[1], new[2]
+
     rows, _, dim = query.shape
-    _, page_size, kv_heads, _ = keys.shape
-    visible = torch.arange(page_size, device=query.device) < fills[:, :, None]
-    key, value = (cache[pages].flatten(1, 2).transpose(1, 2) for cache in (keys, values))
+    kv_heads = keys.shape[2]
+    visible = torch.arange(PAGE_SIZE, device=query.device) < fills[:, :, None]
+    key, value = (stored[pages].flatten(1, 2).transpose(1, 2) for stored in cache)
     # The heads that share a KV head go in as its queries, so no KV is repeated.
     grouped = query.reshape(rows, kv_heads, -1, dim)
     out = scaled_dot_product_attention(grouped, key, value, visible.view(rows, 1, 1, -1))
     return out.reshape(query.shape)
+
+
+def _has_kernel(tensor: Tensor) -> bool:
+    return has_kernels(tensor) and tensor.shape[-1] % VECTOR_LANES == 0

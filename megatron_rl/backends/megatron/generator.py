@@ -99,7 +99,7 @@ class MegatronGenerator:
             )
         return pages
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _complete(self, samples: Sequence[Sample], params: SamplingParams) -> list[Completion]:
         """Collective over the replica."""
         if self._version is None:

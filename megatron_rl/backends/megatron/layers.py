@@ -10,11 +10,13 @@ from megatron.core.tensor_parallel import (
     RowParallelLinear,
     copy_to_tensor_model_parallel_region,
     gather_from_sequence_parallel_region,
+    reduce_from_tensor_model_parallel_region,
 )
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from megatron_rl.ops.log_probs import VocabShard, log_probs_and_entropy
+from megatron_rl.ops.rowwise import rms_norm, rotate, swiglu
 from megatron_rl.runtime.device import can_prepack_bf16, current_device
 
 
@@ -36,10 +38,11 @@ class FlatSeqParams(PackedSeqParams):
 
     batch: Any = None
     first_layer: int = 0
+    rotation: tuple[Tensor, Tensor] | None = None  # cos and sin, unless Megatron applies RoPE.
 
 
 class FlatAttention(torch.nn.Module):
-    """A `core_attention`: Megatron has projected, normalised and rotated what it gets."""
+    """A `core_attention`: Megatron has projected and normalised what it gets."""
 
     def __init__(self, config: TransformerConfig, layer_number: int, **_: Any) -> None:
         super().__init__()
@@ -55,17 +58,34 @@ class FlatAttention(torch.nn.Module):
         packed_seq_params: FlatSeqParams,
         **_: Any,
     ) -> Tensor:
-        layer = self.layer - packed_seq_params.first_layer
-        heads = (tensor.squeeze(1) for tensor in (query, key, value))
-        return packed_seq_params.batch.attend(layer, *heads).reshape(len(query), 1, -1)
+        params = packed_seq_params
+        query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)
+        if params.rotation is not None:
+            query, key = rotate(query, *params.rotation), rotate(key, *params.rotation)
+        out = params.batch.attend(self.layer - params.first_layer, query, key, value)
+        return out.reshape(out.shape[0], 1, -1)
+
+
+class SwiGLU(torch.nn.Module):
+    """Goes where Megatron's MLP takes Transformer Engine's fused activation."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+
+    def forward(self, gate_and_value: Tensor) -> Tensor:
+        return swiglu(gate_and_value)
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """Megatron's wrapper of the same class refuses sequence parallelism."""
+    """Megatron's wrapper of torch's class refuses sequence parallelism."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps, device=current_device(), dtype=config.params_dtype)
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+        self.epsilon = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.epsilon)
 
 
 class Prepacking:
@@ -81,19 +101,30 @@ class Prepacking:
         if weight.is_cpu and weight.dtype == torch.bfloat16 and can_prepack_bf16():
             self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
 
-    def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **rest: Any) -> Any:
-        if self._packed is None:
-            return super()._forward_impl(input, weight, bias=bias, **rest)  # type: ignore[misc]
-        output = torch.ops.mkldnn._linear_pointwise(input, self._packed, None, "none", [], "")
-        return output if bias is None else output + bias
+    def _multiply_packed(self, input: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(input, self._packed, None, "none", [], "")
 
 
 class ColumnLinear(Prepacking, ColumnParallelLinear):
-    pass
+    def forward(self, input: Tensor, *args: Any) -> tuple[Tensor, Tensor | None]:
+        if self._packed is None:
+            return super().forward(input, *args)
+        return _with_bias(self, self._multiply_packed(input))
 
 
 class RowLinear(Prepacking, RowParallelLinear):
-    pass
+    def forward(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self._packed is None:
+            return super().forward(input)
+        output = self._multiply_packed(input)
+        if self.tp_group.size() > 1:
+            output = reduce_from_tensor_model_parallel_region(output, group=self.tp_group)
+        return _with_bias(self, output)
+
+
+def _with_bias(layer: Any, output: Tensor) -> tuple[Tensor, Tensor | None]:
+    bias = layer.bias
+    return (output, bias) if bias is None or layer.skip_bias_add else (output + bias, None)
 
 
 @dataclass(frozen=True)

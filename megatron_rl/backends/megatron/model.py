@@ -25,6 +25,7 @@ from megatron_rl.backends.megatron.topology import Topology
 from megatron_rl.config import Config
 from megatron_rl.megatron_flags import overrides_for
 from megatron_rl.ops.log_probs import VocabShard
+from megatron_rl.ops.native import has_kernels
 
 
 class PolicyModel(GPTModel):
@@ -49,7 +50,8 @@ class PolicyModel(GPTModel):
             pg_collection=topology.groups,
         )
         self.architecture = architecture
-        self._frequencies = architecture.rope_frequencies.repeat(2).to(topology.device)
+        self._frequencies = architecture.rope_frequencies.to(topology.device)
+        self._first_layer = self.decoder.layers[0].layer_number - 1
         if self.post_process:
             self.output_layer = self._own_output_layer(topology)
         self._mark_sharded_parameters()
@@ -58,13 +60,12 @@ class PolicyModel(GPTModel):
         """Hidden states [tokens, 1, hidden]; on the last stage, the scores if any are asked for."""
         hidden = self.embedding(batch.tokens[None], None) if self.pre_process else None
         angles = torch.outer(batch.positions.float(), self._frequencies)
-        first_layer = self.decoder.layers[0].layer_number - 1
-        hidden = self.decoder(
-            hidden,
-            None,
-            rotary_pos_emb=angles[:, None, None],
-            packed_seq_params=layers.FlatSeqParams(batch=batch, first_layer=first_layer),
-        )
+        params = layers.FlatSeqParams(batch=batch, first_layer=self._first_layer)
+        if has_kernels(angles):
+            params.rotation, rotary = (angles.cos(), angles.sin()), None
+        else:
+            rotary = angles.repeat(1, 2)[:, None, None]
+        hidden = self.decoder(hidden, None, rotary_pos_emb=rotary, packed_seq_params=params)
         if scoring is None or not self.post_process:
             return hidden
         return self.output_layer(hidden, self._output_weight, scoring)
@@ -119,6 +120,7 @@ def transformer_config(model: Architecture, config: Config, topology: Topology) 
     on_gpu = topology.device.type == "cuda"
     fusions = {
         "bias_activation_fusion": on_gpu,
+        "use_te_activation_func": not on_gpu,  # Takes the activation from the layer spec.
         "bias_dropout_fusion": on_gpu,
         "apply_rope_fusion": uses_te,
         # The output layer is Megatron's own under either impl, and asks for Apex's kernel.
@@ -195,6 +197,7 @@ def _local_layer_spec(config: TransformerConfig) -> Any:
     layer.input_layernorm = layer.pre_mlp_layernorm = layers.RMSNorm
     attention.linear_qkv = mlp.linear_fc1 = layers.ColumnLinear
     attention.linear_proj = mlp.linear_fc2 = layers.RowLinear
+    mlp.activation_func = layers.SwiGLU
     if config.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = layers.RMSNorm
     return spec

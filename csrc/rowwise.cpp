@@ -1,0 +1,127 @@
+// RMSNorm, SwiGLU and RoPE, each in one pass and with one rounding.
+// megatron_rl/ops/rowwise.py has the references.
+#include "common.h"
+
+namespace {
+
+template <typename T>
+INLINE float inverse_rms(const T* x, int64_t width, float epsilon) {
+  float squares = 0;
+#pragma omp simd reduction(+ : squares)
+  for (int64_t i = 0; i < width; ++i) squares += widen(x[i]) * widen(x[i]);
+  return 1 / std::sqrt(squares / width + epsilon);
+}
+
+template <typename T>
+VECTORISED void norm_row(const T* x, const T* weight, T* out, int64_t width, float epsilon) {
+  const float scale = inverse_rms(x, width, epsilon);
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) store(out + i, widen(x[i]) * scale * widen(weight[i]));
+}
+
+template <typename T>
+VECTORISED void norm_row_backward(const T* x, const T* weight, const T* d_out, T* d_x,
+                                  float* d_weight, int64_t width, float epsilon) {
+  const float scale = inverse_rms(x, width, epsilon);
+  float along = 0;
+#pragma omp simd reduction(+ : along)
+  for (int64_t i = 0; i < width; ++i) along += widen(d_out[i]) * widen(weight[i]) * widen(x[i]);
+  along *= scale / width;
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) {
+    const float normed = widen(x[i]) * scale;
+    store(d_x + i, scale * (widen(d_out[i]) * widen(weight[i]) - normed * along));
+    d_weight[i] += widen(d_out[i]) * normed;
+  }
+}
+
+INLINE float sigmoid(float x) {
+  const float small = exp_nonpositive(-std::fabs(x));
+  return (x < 0 ? small : 1) / (1 + small);
+}
+
+template <typename T>
+VECTORISED void swiglu_row(const T* x, T* out, int64_t width) {
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) {
+    store(out + i, widen(x[i]) * sigmoid(widen(x[i])) * widen(x[width + i]));
+  }
+}
+
+template <typename T>
+VECTORISED void swiglu_row_backward(const T* x, const T* d_out, T* d_x, int64_t width) {
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) {
+    const float gate = widen(x[i]), open = sigmoid(gate), d = widen(d_out[i]) * open;
+    store(d_x + i, d * widen(x[width + i]) * (1 + gate * (1 - open)));
+    store(d_x + width + i, d * gate);
+  }
+}
+
+template <typename T>
+VECTORISED void rotate_token(const T* x, const float* cos, const float* sin, T* out, int64_t heads,
+                             int64_t head_stride, int64_t half) {
+  for (int64_t h = 0; h < heads; ++h, x += head_stride, out += 2 * half) {
+#pragma omp simd
+    for (int64_t i = 0; i < half; ++i) {
+      const float first = widen(x[i]), second = widen(x[half + i]);
+      store(out + i, first * cos[i] - second * sin[i]);
+      store(out + half + i, second * cos[i] + first * sin[i]);
+    }
+  }
+}
+
+}  // namespace
+
+// x, out: [rows, width].
+EXPORT void rms_norm(void* x, void* weight, void* out, int64_t rows, int64_t width, double epsilon,
+                     int64_t is_bfloat16, int64_t threads) {
+  for_row_chunks(rows, is_bfloat16, threads, [&](auto t, int64_t first, int64_t end) {
+    for (int64_t at = first * width; at < end * width; at += width) {
+      norm_row(as(x, t) + at, as(weight, t), as(out, t) + at, width, epsilon);
+    }
+  });
+}
+
+// d_weights: zeros, [chunks of 64 rows, width], which the caller sums.
+EXPORT void rms_norm_backward(void* x, void* weight, void* d_out, void* d_x, float* d_weights,
+                              int64_t rows, int64_t width, double epsilon, int64_t is_bfloat16,
+                              int64_t threads) {
+  for_row_chunks(rows, is_bfloat16, threads, [&](auto t, int64_t first, int64_t end) {
+    for (int64_t at = first * width; at < end * width; at += width) {
+      norm_row_backward(as(x, t) + at, as(weight, t), as(d_out, t) + at, as(d_x, t) + at,
+                        d_weights + first / kRowsInChunk * width, width, epsilon);
+    }
+  });
+}
+
+// x: [rows, 2 * width], the gate and then the value. out: [rows, width].
+EXPORT void swiglu(void* x, void* out, int64_t rows, int64_t width, int64_t is_bfloat16,
+                   int64_t threads) {
+  for_row_chunks(rows, is_bfloat16, threads, [&](auto t, int64_t first, int64_t end) {
+    for (int64_t at = first * width; at < end * width; at += width) {
+      swiglu_row(as(x, t) + 2 * at, as(out, t) + at, width);
+    }
+  });
+}
+
+EXPORT void swiglu_backward(void* x, void* d_out, void* d_x, int64_t rows, int64_t width,
+                            int64_t is_bfloat16, int64_t threads) {
+  for_row_chunks(rows, is_bfloat16, threads, [&](auto t, int64_t first, int64_t end) {
+    for (int64_t at = first * width; at < end * width; at += width) {
+      swiglu_row_backward(as(x, t) + 2 * at, as(d_out, t) + at, as(d_x, t) + 2 * at, width);
+    }
+  });
+}
+
+// x, strided, and out, contiguous: [tokens, heads, 2 * half]. cos, sin: [tokens, half].
+EXPORT void rotate(void* x, const float* cos, const float* sin, void* out, int64_t tokens,
+                   int64_t heads, int64_t half, int64_t token_stride, int64_t head_stride,
+                   int64_t is_bfloat16, int64_t threads) {
+  for_row_chunks(tokens, is_bfloat16, threads, [&](auto t, int64_t first, int64_t end) {
+    for (int64_t i = first; i < end; ++i) {
+      rotate_token(as(x, t) + i * token_stride, cos + i * half, sin + i * half,
+                   as(out, t) + i * heads * 2 * half, heads, head_stride, half);
+    }
+  });
+}
