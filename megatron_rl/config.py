@@ -20,6 +20,8 @@ from megatron_rl.settings import (
     whole_number,
 )
 
+ARITHMETIC = "builtin:arithmetic"
+
 
 @dataclass(frozen=True)
 class ModelConfig:

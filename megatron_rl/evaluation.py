@@ -49,7 +49,8 @@ class Evaluator:
     def evaluate(self, step: int) -> dict[str, float]:
         self._generator.sync_weights(step)
         n = self._settings.n_samples_per_eval_prompt
-        scored, metrics = {}, {}
+        scored: dict[str, list[Sample]] = {}
+        metrics: dict[str, float] = {}
         for name, prompts in self._sets.items():
             sampling = replace(self._sampling, seed=derive_seed(self._sampling.seed, "eval", name))
             samples = self._generator.generate(make_groups(prompts, n), sampling)

@@ -35,7 +35,7 @@ class Loop:
     recorder: Recorder
     trainer: Trainer
     evaluator: Evaluator
-    sinks: Sequence[Sink]
+    sinks: Sequence[Sink] = ()
     state: RunState = field(default_factory=RunState)
 
     def run(self) -> None:

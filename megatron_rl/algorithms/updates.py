@@ -31,7 +31,7 @@ def train_step(
         results.append(trainer.update(micro_batches, losses))
         if not math.isfinite(results[-1].grad_norm):
             raise RunError(
-                f"the gradient's norm is {results[-1].grad_norm}; training has diverged (lower --lr)"
+                f"the gradient's norm is {results[-1].grad_norm}: training diverged; lower --lr"
             )
     trainer.end_step()
     return _metrics(results)

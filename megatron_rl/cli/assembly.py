@@ -36,36 +36,39 @@ def train(config: Config, notes: Sequence[str]) -> None:
         console = cleanup.enter_context(closing(Console(plan.steps, enabled=world.rank == 0)))
         console.show_facts([*_describe(plan, world, device), *(("note", note) for note in notes)])
 
-        from megatron_rl.backends.megatron.backend import MegatronBackend
-
-        backend = MegatronBackend(config, plan.codec, plan.steps)
-        for prompt_tokens, response_tokens in plan.longest_requests():
-            backend.check_fits(prompt_tokens, response_tokens)
+        loop = assemble(plan, world)
         world.barrier()  # Every rank has looked at the output folders before any writes there.
-
         sinks = _open_sinks(config) if world.rank == 0 else []
-        scorer = Scorer(plan.grader, world)
-        recorder = Recorder(config, plan.codec, world)
-        held_out = {name: prompts.prompts for name, prompts in plan.eval_sets.items()}
-        evaluator = Evaluator(config, held_out, backend, scorer, recorder)
-        Loop(
-            config=config,
-            steps=plan.steps,
-            prompts=Stream(
-                plan.prompts.prompts, shuffle=config.data.rollout_shuffle, seed=config.model.seed
-            ),
-            generator=backend,
-            scorer=scorer,
-            recorder=recorder,
-            trainer=backend.trainer,
-            evaluator=evaluator,
-            sinks=[console, *(cleanup.enter_context(closing(sink)) for sink in sinks)],
-        ).run()
+        loop.sinks = [console, *(cleanup.enter_context(closing(sink)) for sink in sinks)]
+        loop.run()
 
-        _export(plan, backend.trainer, world)
-        console.show_results(evaluator.first, evaluator.latest)
+        _export(plan, loop.trainer, world)
+        console.show_results(loop.evaluator.first, loop.evaluator.latest)
         places = {"metrics": config.saving.save, "model": plan.export_folder}
         console.show_facts([(what, str(place)) for what, place in places.items() if place])
+
+
+def assemble(plan: Plan, world: Ranks) -> Loop:
+    from megatron_rl.backends.megatron.backend import MegatronBackend  # Slow, so after refusals.
+
+    config = plan.config
+    backend = MegatronBackend(config, plan.codec, plan.steps)
+    for prompt_tokens, response_tokens in plan.longest_requests():
+        backend.check_fits(prompt_tokens, response_tokens)
+    scorer = Scorer(plan.grader, world)
+    recorder = Recorder(config, plan.codec, world)
+    held_out = {name: prompts.prompts for name, prompts in plan.eval_sets.items()}
+    shuffle = config.data.rollout_shuffle
+    return Loop(
+        config=config,
+        steps=plan.steps,
+        prompts=Stream(plan.prompts.prompts, shuffle=shuffle, seed=config.model.seed),
+        generator=backend,
+        scorer=scorer,
+        recorder=recorder,
+        trainer=backend.trainer,
+        evaluator=Evaluator(config, held_out, backend, scorer, recorder),
+    )
 
 
 def _describe(plan: Plan, world: Ranks, device: torch.device) -> Iterator[tuple[str, str]]:

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any
 
-from megatron_rl.config import Config
-from megatron_rl.data import arithmetic
+from megatron_rl.config import ARITHMETIC, Config
 from megatron_rl.errors import InputError
 from megatron_rl.megatron_flags import SETTLED
 from megatron_rl.settings import flag_name
@@ -21,7 +20,7 @@ def checked(config: Config) -> tuple[Config, list[str]]:
 
 
 def _with_implied(config: Config) -> Config:
-    if config.reward.rm_type is None and config.data.prompt_data == (arithmetic.NAME,):
+    if config.reward.rm_type is None and config.data.prompt_data == (ARITHMETIC,):
         config = replace(config, reward=replace(config.reward, rm_type="gsm8k"))
     if config.layout.recompute_activations and config.layout.recompute_granularity is None:
         config = replace(config, layout=replace(config.layout, recompute_granularity="selective"))
@@ -32,7 +31,7 @@ def _missing(config: Config) -> Iterator[str]:
     if not config.model.hf_checkpoint:
         yield "name the model with --hf-checkpoint"
     if not config.data.prompt_data:
-        yield f"name the prompts with --prompt-data PATH, or try --prompt-data {arithmetic.NAME}"
+        yield f"name the prompts with --prompt-data PATH, or try --prompt-data {ARITHMETIC}"
     if not (config.batch.train_iters or config.batch.num_epoch):
         yield "set the run's length with --train-iters or --num-epoch"
     if config.reward.rm_type is None:

@@ -18,7 +18,7 @@ def read_config_file(path: Path) -> list[tuple[str, Any]]:
         raise InputError(f"cannot read it: {error.strerror}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"not valid YAML: {error}") from None
-    if values is None:
+    if root is None or values is None:
         return []
     if not isinstance(values, dict):
         raise InputError("expected lines of `flag-name: value`")

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import Field, fields
 from importlib.resources import files
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -127,6 +128,9 @@ class _FlagParser:
     def read_file(self, path: Path) -> dict[str, Any]:
         try:
             entries = read_config_file(path)
+            for (first, _), (second, _) in combinations(entries, 2):
+                if first in self._flags and self._flags[first] is self._flags.get(second):
+                    raise InputError(f"{first[2:]} and {second[2:]} are the same setting; give one")
             return self.read([w for name, value in entries for w in self._words(name, value)])
         except InputError as error:
             raise InputError(f"{path}: {error}") from None

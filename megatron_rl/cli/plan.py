@@ -88,7 +88,7 @@ def _with_hardware_choices(config: Config) -> Config:
     bf16 = config.model.bf16 or (not config.model.fp32 and has_native_bf16())
     if "grad_reduce_in_bf16" in config.megatron and not bf16:
         raise InputError("--grad-reduce-in-bf16 needs --bf16")
-    impl = choose_transformer_impl(config.model.transformer_impl, config.megatron)
+    impl = choose_transformer_impl(config)
     model = replace(config.model, bf16=bf16, fp32=not bf16, transformer_impl=impl)
     return replace(config, model=model)
 

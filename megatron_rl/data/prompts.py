@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.config import DataConfig
+from megatron_rl.config import ARITHMETIC, DataConfig
 from megatron_rl.data import arithmetic
 from megatron_rl.data.jsonl import read_jsonl
 from megatron_rl.data.rows import find_keys
@@ -39,7 +39,7 @@ def load_prompts(
         before = len(prompts)
         for place, row in _read(source, held_out):
             try:
-                keys = (None, None) if source == arithmetic.NAME else config.keys
+                keys = (None, None) if source == ARITHMETIC else config.keys
                 columns[find_keys(row, *keys)] = None
                 prompts.append(_to_prompt(row, keys, config, codec, check_label))
             except InputError as error:
@@ -63,10 +63,10 @@ def load_prompts(
 
 
 def _read(source: str, held_out: bool) -> Iterator[tuple[str, Any]]:
-    if source == arithmetic.NAME:
+    if source == ARITHMETIC:
         return ((source, row) for row in arithmetic.arithmetic_rows(held_out=held_out))
     if source.startswith("builtin:"):
-        raise InputError(f"unknown data set {source}; the built-in one is {arithmetic.NAME}")
+        raise InputError(f"unknown data set {source}; the built-in one is {ARITHMETIC}")
     return read_jsonl(Path(source))
 
 

@@ -113,5 +113,5 @@ class ModelSource:
         except Exception as error:  # The hub's errors and its HTTP client's share no base class.
             cause = str(error).strip().partition("\n")[0]
             raise InputError(
-                f"--hf-checkpoint {self.name} is not a folder, and the hub did not serve it: {cause}"
+                f"--hf-checkpoint {self.name} is no folder, and the hub did not serve it: {cause}"
             ) from None

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -14,7 +15,9 @@ from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.runtime.report import print_once, report, summarise
 
 _FAILURE_KEY = "megatron_rl/failure"
+_INFORMED_KEY = "megatron_rl/informed"
 _POLL_SECONDS = 0.5
+_LINGER_SECONDS = 3
 
 
 def world_size() -> int:
@@ -38,7 +41,7 @@ def joined(device: torch.device, timeout: timedelta) -> Iterator[Ranks]:
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     # torchrun's store outlives a restart, and must not hand this attempt the last one's keys.
     store = dist.PrefixStore(f"attempt_{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    watch = _FailureWatch(store.clone(), rank)
+    watch = _FailureWatch(store.clone(), rank, size)  # type: ignore[attr-defined]
     try:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         everyone = Ranks(dist.new_group(backend="gloo", timeout=timeout))
@@ -53,7 +56,8 @@ def joined(device: torch.device, timeout: timedelta) -> Iterator[Ranks]:
 class _FailureWatch:
     """A rank that waits in a collective cannot see a peer's exception, so a thread looks for it."""
 
-    def __init__(self, store: dist.Store, rank: int) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self._size = size
         self._store = store
         self._rank = rank
         self._stopped = threading.Event()
@@ -75,7 +79,7 @@ class _FailureWatch:
             with suppress(dist.DistError):
                 notice = f"{status} {self._rank} {summarise(error)}"
                 self._store.compare_set(_FAILURE_KEY, "", notice)
-            _leave(status)
+            self._leave(status)
 
     def _watch(self) -> None:
         while not self._stopped.wait(_POLL_SECONDS):
@@ -93,10 +97,16 @@ class _FailureWatch:
             print_once(summary)
         else:
             print(f"rank {self._rank} stops, as rank {rank} failed: {summary}", file=sys.stderr)
-        _leave(int(status))
+        self._leave(int(status))
 
-
-def _leave(status: int) -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+    def _leave(self, status: int) -> None:
+        """Lingers until the others have heard, as this process may be the store's host."""
+        sys.stdout.flush()
+        sys.stderr.flush()
+        deadline = time.monotonic() + _LINGER_SECONDS
+        with suppress(dist.DistError):
+            informed = self._store.add(_INFORMED_KEY, 1)
+            while informed < self._size and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS / 5)
+                informed = self._store.add(_INFORMED_KEY, 0)
+        os._exit(status)

@@ -1,4 +1,4 @@
-"""A Hugging Face config, reduced to what Megatron needs. What would be computed wrongly is refused."""
+"""What Megatron needs of a Hugging Face config. What it would compute wrongly is refused."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field

@@ -39,8 +39,9 @@ class MegatronGenerator:
         max_requests: int = 256,
     ) -> None:
         trained = _unwrapped(model)
-        is_loaded = isinstance(hf_checkpoint, Codec)
-        self._codec = hf_checkpoint if is_loaded else Codec(ModelSource(hf_checkpoint))
+        if not isinstance(hf_checkpoint, Codec):
+            hf_checkpoint = Codec(ModelSource(hf_checkpoint))
+        self._codec = hf_checkpoint
         self._architecture = Architecture.of(self._codec.source)
         self._topology = Topology(trained.pg_collection)
         self._cache_gb = cache_gb

@@ -1,14 +1,13 @@
 """Transformer Engine and NVIDIA's Apex, which are used where they work."""
 
 import sys
-from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 
+from megatron_rl.config import Config
 from megatron_rl.errors import InputError
 from megatron_rl.megatron_flags import PASS_THROUGH
 from megatron_rl.settings import flag_name
@@ -53,13 +52,16 @@ def hide_unusable() -> None:
             sys.modules[package] = None  # type: ignore[assignment]
 
 
-def choose_transformer_impl(requested: str | None, megatron_flags: Mapping[str, Any]) -> str:
+def choose_transformer_impl(config: Config) -> str:
     """Refuses any flag that needs what this machine lacks."""
     problems = {
         "transformer_engine": problem_with("transformer_engine"),
         "cuda": "" if torch.cuda.is_available() else "it needs a GPU",
     }
-    needs = {flag_name(n): PASS_THROUGH[n].needs for n in megatron_flags if n in PASS_THROUGH}
+    needs = {flag_name(n): PASS_THROUGH[n].needs for n in config.megatron if n in PASS_THROUGH}
+    if "layernorm" in (config.layout.recompute_modules or ()):
+        needs["--recompute-modules layernorm"] = "transformer_engine"
+    requested = config.model.transformer_impl
     if requested == "transformer_engine":
         needs["--transformer-impl transformer_engine"] = "transformer_engine"
     for flag, need in needs.items():

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= dev
+BIN := $(VENV)/bin
+RUN := runs/quickstart-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: venv quickstart test test-all test-megatron lint format
+
+venv: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	touch $@
+
+# The two ranks need two GPUs. With fewer, they run on the CPU.
+quickstart: venv
+	[ "$$(nvidia-smi --list-gpus 2>/dev/null | wc -l)" -ge 2 ] || export CUDA_VISIBLE_DEVICES=; \
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 -m megatron_rl train \
+		--config launch/recipes/quickstart.yaml --save $(RUN) --save-hf $(RUN)/model
+
+test: venv
+	$(BIN)/pytest -q -m 'not slow'
+
+test-all: venv
+	$(BIN)/pytest -q
+
+test-megatron: venv
+	$(BIN)/pytest -q -m 'megatron and not slow'
+
+lint: venv
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: venv
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .

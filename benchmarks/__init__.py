@@ -1,0 +1,1 @@
+"""Speed beside peers. Each module is a command: `python -m benchmarks.NAME --help`."""

@@ -1,0 +1,135 @@
+"""Each contender runs the workload's steps, and calls `report` after each."""
+
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.workload import Timing, Workload, reward
+from megatron_rl.runtime.device import current_device
+
+Report = Callable[[Timing], None]
+
+
+def run_megatron_rl(work: Workload, report: Report) -> None:
+    """The product's own loop, as `megatron-rl train` assembles it."""
+    from megatron_rl.cli.assembly import assemble
+    from megatron_rl.cli.flags import parse_flags
+    from megatron_rl.cli.plan import make_plan
+    from megatron_rl.runtime.job import joined
+
+    class Reporter:
+        def write(self, step: int, metrics: Any) -> None:
+            report(Timing(metrics["time/step"], metrics["rollout/tokens_per_second"]))
+
+        def close(self) -> None:
+            pass
+
+    with tempfile.TemporaryDirectory() as folder:
+        prompts = Path(folder, "prompts.jsonl")
+        rows = [json.dumps({"prompt": prompt, "label": "-"}) for prompt in work.conversations()]
+        prompts.write_text("\n".join(rows), encoding="utf-8")
+        flags = [
+            f"--hf-checkpoint={work.model}",
+            f"--prompt-data={prompts}",
+            f"--train-iters={work.steps}",
+            f"--grpo-prompts-per-step={work.prompts_per_step}",
+            f"--grpo-group-size={work.group_size}",
+            f"--rollout-max-response-len={work.max_new_tokens}",
+            f"--lr={work.lr}",
+            *("--no-rollout-shuffle", "--rm-type=exact", "--bf16"),
+        ]
+        plan = make_plan(parse_flags(flags), world_size=1)
+    with joined(current_device(), timedelta(minutes=10)) as world:
+        loop = assemble(plan, world)
+        loop.scorer = replace(loop.scorer, reward=lambda sample: reward(sample.index))
+        loop.sinks = [Reporter()]
+        loop.run()
+
+
+def run_trl(work: Workload, report: Report, micro_batch: int) -> None:
+    from datasets import Dataset
+    from transformers import PrinterCallback, TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            self.start = _now()
+
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            report(Timing(step_seconds=_now() - self.start))
+
+    def alternating(completions: list[Any], **_: Any) -> list[float]:
+        return [reward(place) for place in range(len(completions))]
+
+    with tempfile.TemporaryDirectory() as folder:
+        config = GRPOConfig(
+            output_dir=folder,
+            model_init_kwargs={"dtype": torch.float32},  # The masters; bf16 is by autocast.
+            bf16=True,
+            use_cpu=current_device().type == "cpu",
+            gradient_checkpointing=False,  # TRL's default, on, is slower.
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=work.samples_per_step // micro_batch,
+            num_generations=work.group_size,
+            max_completion_length=work.max_new_tokens,
+            max_steps=work.steps,
+            learning_rate=work.lr,
+            temperature=1.0,
+            beta=0.0,
+            shuffle_dataset=False,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        trainer = GRPOTrainer(
+            model=work.model,
+            reward_funcs=alternating,
+            args=config,
+            train_dataset=Dataset.from_dict({"prompt": work.conversations()}),
+            callbacks=[Clock()],
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+
+
+def run_generate(work: Workload, report: Report) -> None:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(work.model, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.bfloat16)
+    model.to(current_device())
+    conversations, size = work.conversations(), work.prompts_per_step
+    for step in range(work.steps):
+        inputs = tokenizer.apply_chat_template(
+            conversations[step * size : (step + 1) * size],
+            add_generation_prompt=True,
+            padding=True,
+            return_tensors="pt",
+        ).to(model.device)
+        start = _now()
+        output = model.generate(
+            **inputs,
+            do_sample=True,
+            temperature=1.0,
+            top_k=0,
+            top_p=1.0,
+            num_return_sequences=work.group_size,
+            max_new_tokens=work.max_new_tokens,
+        )
+        seconds = _now() - start
+        is_end = (output[:, inputs["input_ids"].shape[1] :] == tokenizer.eos_token_id).int()
+        tokens = int((is_end.cumsum(dim=1) - is_end == 0).sum())  # Up to and with the first EOS.
+        report(Timing(tokens_per_second=tokens / seconds))
+
+
+def _now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()

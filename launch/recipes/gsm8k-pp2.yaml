@@ -1,0 +1,13 @@
+# SmolLM2-135M on GSM8K, on two ranks:
+#   launch/train.sh 2 --config launch/recipes/gsm8k-pp2.yaml --prompt-data train.jsonl \
+#     --eval-prompt-data gsm8k test.jsonl --save runs/gsm8k --save-hf runs/gsm8k/model
+hf-checkpoint: HuggingFaceTB/SmolLM2-135M-Instruct
+pipeline-model-parallel-size: 2
+
+rm-type: gsm8k
+rollout-max-response-len: 192
+
+train-iters: 200
+grpo-prompts-per-step: 8
+grpo-group-size: 8
+lr: 1.0e-5

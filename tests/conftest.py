@@ -1,0 +1,45 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from megatron_rl.cli.quiet import silence_libraries
+from tests.support.tiny import TinyModels, write_prompts
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+silence_libraries()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        mark = item.get_closest_marker("gpu")
+        needed = mark.kwargs.get("count", 1) if mark else 0
+        if torch.cuda.device_count() < needed:
+            item.add_marker(pytest.mark.skip(reason=f"needs {needed} GPU(s)"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return TinyModels(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def prompt_file(tmp_path_factory):
+    return write_prompts(tmp_path_factory.mktemp("data") / "prompts.jsonl", 6)
+
+
+@pytest.fixture
+def run_flags(tiny, prompt_file):
+    """A short run on a tiny model."""
+    return [
+        *("--hf-checkpoint", tiny("llama"), "--prompt-data", prompt_file, "--rm-type", "exact"),
+        *("--train-iters", 2, "--grpo-prompts-per-step", 2, "--grpo-group-size", 4),
+        *("--rollout-max-response-len", 8, "--lr", 1e-3, "--adam-eps", 1e-4, "--fp32"),
+    ]

@@ -1,0 +1,65 @@
+"""A backend on the present rank, for tests that look inside a step."""
+
+from contextlib import contextmanager
+from datetime import timedelta
+
+import pytest
+import torch
+
+from megatron_rl.cli.flags import parse_flags
+from megatron_rl.hub.codec import Codec
+from megatron_rl.hub.source import ModelSource
+from megatron_rl.runtime.device import claim_device
+from megatron_rl.runtime.job import joined
+
+TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+LAYOUTS = {
+    "one": (1, []),
+    "dp2": (2, []),
+    "tp2": (2, [TP, 2]),
+    "pp2": (2, [PP, 2]),
+    "tp2_pp2": (4, [TP, 2, PP, 2]),
+    "tp2_dp2": (4, [TP, 2]),
+    "pp2_dp2": (4, [PP, 2]),
+}
+COMMON_LAYOUTS = ["one", "dp2", "tp2", "pp2", "tp2_pp2"]
+EVERY_LAYOUT = [
+    name if name in COMMON_LAYOUTS else pytest.param(name, marks=pytest.mark.slow)
+    for name in LAYOUTS
+]
+
+
+@contextmanager
+def open_backend(folder, *flags, steps=3):
+    """Both TP ranks hold real vocabulary rows, unless the flags ask for more padding."""
+    from megatron_rl.backends.megatron.backend import MegatronBackend
+
+    config = parse_flags(["--make-vocab-size-divisible-by", "20", *map(str, flags)])
+    with joined(claim_device(), timedelta(minutes=2)):
+        yield MegatronBackend(config, Codec(ModelSource(folder)), steps), config
+
+
+def gradients(backend):
+    from megatron_rl.backends.megatron.hf_weights import gather_hf_tensors
+
+    model, topology = backend.model, backend.trainer.topology
+    return dict(gather_hf_tensors(model, model.architecture, topology, lambda p: p.main_grad))
+
+
+@torch.no_grad()
+def logits(backend, tokens):
+    """Of the trainer's model, over the whole vocabulary, on every rank."""
+    from megatron_rl import Sample
+    from megatron_rl.algorithms.packing import Packing, pack
+    from megatron_rl.backends.megatron.pipeline import PipelineRunner
+
+    topology, model = backend.trainer.topology, backend.model
+    sample = Sample(prompt_tokens=tokens[:1], response_tokens=(*tokens[1:], 0))
+    (batch,) = pack([sample], Packing(), topology.device)
+    hidden, transfers = PipelineRunner(model, topology)._forward(batch)
+    for transfer in transfers:
+        transfer.wait()
+    shards = []
+    if topology.is_last_stage:
+        shards = [model.logits(hidden)[:, : model.output_layer.shard.size].cpu()]
+    return torch.cat(topology.replica.concatenate(shards), dim=1)

@@ -1,0 +1,102 @@
+"""Runs a function on fresh ranks.
+
+They are forked from a server that has imported Megatron, so a launch takes a moment and not the
+seconds that torchrun needs. Nothing but the start-up differs from torchrun's ranks.
+"""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+_FORK = multiprocessing.get_context("forkserver")
+_FORK.set_forkserver_preload(["tests.support.preload"])
+
+
+@dataclass
+class Outcome:
+    statuses: list
+    outputs: list
+    values: list
+    seconds: float
+
+    @property
+    def output(self):
+        return "".join(self.outputs)
+
+
+@contextmanager
+def started(world_size, function, *args, gpu=False, env=None):
+    """Yields the processes, and a function that waits for their outcome."""
+    context = multiprocessing.get_context("spawn") if gpu else _FORK
+    shared = {
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_WORLD_SIZE": str(world_size),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        **(env or {}),
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [Path(scratch, str(rank)) for rank in range(world_size)]
+        processes = [
+            context.Process(target=_rank_main, args=(rank, folder, shared, function, args))
+            for rank, folder in enumerate(folders)
+        ]
+        with patch.dict(os.environ, {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}):
+            for folder, process in zip(folders, processes, strict=True):
+                folder.mkdir()
+                process.start()
+        try:
+            yield processes, lambda timeout=240: _wait(processes, folders, timeout)
+        finally:
+            for process in processes:
+                process.kill()
+
+
+def launch(world_size, function, *args, **options):
+    with started(world_size, function, *args, **options) as (_, wait):
+        return wait()
+
+
+def on_ranks(world_size, function, *args, **options):
+    """Rank 0's return value, once every rank has succeeded."""
+    outcome = launch(world_size, function, *args, **options)
+    assert outcome.statuses == [0] * world_size, outcome.output
+    return outcome.values[0]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _wait(processes, folders, timeout):
+    start = time.monotonic()
+    for process in processes:
+        process.join(max(0, start + timeout - time.monotonic()))
+    values = [folder / "value" for folder in folders]
+    return Outcome(
+        statuses=[process.exitcode for process in processes],
+        outputs=[(folder / "output").read_text() for folder in folders],
+        values=[pickle.loads(path.read_bytes()) if path.exists() else None for path in values],
+        seconds=time.monotonic() - start,
+    )
+
+
+def _rank_main(rank, folder, environment, function, args):
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(output, stream.fileno())
+    torch.set_num_threads(1)
+    (folder / "value").write_bytes(pickle.dumps(function(*args)))

@@ -1,0 +1,82 @@
+"""GRPO on a transformers model, one sample at a time, sharing no code with the package."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def response_distributions(model, sample, temperature=1.0):
+    tokens = torch.tensor([[*sample.prompt_tokens, *sample.response_tokens]])
+    logits = model(tokens).logits[0, len(sample.prompt_tokens) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)
+
+
+def log_probs(model, sample, temperature=1.0):
+    rows = response_distributions(model, sample, temperature)
+    return rows[torch.arange(len(rows)), list(sample.response_tokens)]
+
+
+def loss(
+    model, experiences, *, mode="token-mean", temperature=1.0, old=None, initial=None, **terms
+):
+    """`old` and `initial` are models. `terms` may give beta, entropy, cap and max_len."""
+    rows = []
+    for experience in experiences:
+        sample, advantage = experience.sample, experience.advantage
+        mask = torch.tensor(sample.loss_mask or [1] * len(sample.response_tokens)).bool()
+        new = log_probs(model, sample, temperature)[mask]
+        before = log_probs(old or model, sample, temperature)[mask].detach()
+        ratio = (new - before).exp()
+        row = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+        if "cap" in terms:
+            behaviour = torch.tensor(sample.rollout_log_probs)[mask]
+            row = row * (before - behaviour).exp().clamp(max=terms["cap"])
+        if "beta" in terms:
+            gap = log_probs(initial, sample, temperature)[mask].detach() - new
+            row = row + terms["beta"] * (gap.exp() - gap - 1)
+        if "entropy" in terms:
+            whole = response_distributions(model, sample, temperature)[mask]
+            row = row + terms["entropy"] * (whole.exp() * whole).sum(-1)
+        if mask.any():
+            rows.append(row)
+    if mode == "token-mean":
+        return torch.cat(rows).mean()
+    if mode == "seq-mean-token-mean":
+        return torch.stack([row.mean() for row in rows]).mean()
+    return torch.stack([row.sum() / terms["max_len"] for row in rows]).mean()
+
+
+def gradients(model, experiences, **options):
+    model.zero_grad()
+    loss(model, experiences, **options).backward()
+    return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+
+
+def adamw(model, lr, weight_decay=0.01):
+    matrices = [p for p in model.parameters() if p.dim() > 1]
+    vectors = [p for p in model.parameters() if p.dim() == 1]
+    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    return torch.optim.AdamW(groups, lr=lr, eps=1e-4, weight_decay=weight_decay)
+
+
+def relative_error(actual, expected):
+    """Of the worst tensor. One whose true gradient is 0, as a key's bias, is judged by the rest."""
+    assert actual.keys() == expected.keys()
+    floor = 1e-2 * max(tensor.norm() for tensor in expected.values())
+    return _worst(
+        float((actual[name].float() - tensor).norm() / tensor.norm().clamp(min=floor))
+        for name, tensor in expected.items()
+    )
+
+
+def largest_difference(actual, expected):
+    assert actual.keys() == expected.keys()
+    return _worst((actual[name] - tensor).abs().max().item() for name, tensor in expected.items())
+
+
+def _worst(errors):
+    """Python's max() would pass over a NaN."""
+    return torch.tensor(list(errors)).max().item()

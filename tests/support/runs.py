@@ -1,0 +1,48 @@
+"""Whole runs, through the command line's entry point."""
+
+import json
+import zlib
+
+from safetensors.torch import load_file
+
+from megatron_rl.cli import main
+from megatron_rl.rewards.graders import GRADERS, Grader
+from tests.support.ranks import launch
+
+
+def coin(text):
+    return zlib.crc32(text.encode()) % 2
+
+
+def command(words, prepare=None):
+    """Under `--rm-type exact`, a random model is right half of the time, so there is a signal."""
+    GRADERS["exact"] = Grader("exact", coin)
+    if prepare:
+        prepare()
+    raise SystemExit(main([str(word) for word in words]))
+
+
+def try_train(*flags, ranks=1, prepare=None, **options):
+    return launch(ranks, command, ["train", *flags], prepare, **options)
+
+
+def train(*flags, ranks=1, **options):
+    outcome = try_train(*flags, ranks=ranks, **options)
+    assert outcome.statuses == [0] * ranks, outcome.output
+    return outcome
+
+
+def refusal(*flags, ranks=1):
+    """Rank 0's message, given that every rank refused without a traceback."""
+    outcome = try_train(*flags, ranks=ranks)
+    assert outcome.statuses == [2] * ranks, outcome.output
+    assert "Traceback" not in outcome.output
+    return outcome.outputs[0]
+
+
+def read_metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def read_weights(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}

@@ -1,0 +1,102 @@
+"""Tiny random models of each family, with an awkward tokenizer."""
+
+import json
+import string
+
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+BOS, EOS, EOT = 0, 1, 2
+TOKENS = ["<s>", "</s>", "<eot>", "<unk>", *string.ascii_lowercase, *string.digits]
+TOKENS += [*" \n.,:?+-=#$()ABCDEFG", "ab"]
+assert len(TOKENS) == 61  # Three fewer than the model has.
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<eot>{% endfor %}"
+    "{% if add_generation_prompt %}{{ opening | default('A') }}:{% endif %}"
+)
+
+# No weight is square, and every family differs in what is tied and what has a bias.
+SHAPE = {
+    "vocab_size": 64,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.5,
+    "high_freq_factor": 3.0,
+    "original_max_position_embeddings": 32,
+}
+FAMILIES = {
+    "llama": {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE},
+    "llama_biased": {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "head_dim": 8,  # Too small for the C++ attention, so torch's runs.
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 2.0},
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": 128},
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
+    "qwen3": {"model_type": "qwen3"},
+}
+
+
+class TinyModels:
+    def __init__(self, root):
+        self._root = root
+        self._folders = {}
+
+    def __call__(self, family, **changes):
+        """The folder of a model, which is built on first use."""
+        key = json.dumps([family, changes])
+        if key not in self._folders:
+            folder = self._root / f"{family}_{len(self._folders)}"
+            save_model(folder, {**SHAPE, **FAMILIES[family], **changes})
+            self._folders[key] = folder
+        return self._folders[key]
+
+
+def save_model(folder, settings):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
+    model.generation_config.eos_token_id = [EOS, EOT]
+    is_sharded = settings["model_type"] == "mistral"
+    model.save_pretrained(folder, max_shard_size="40KB" if is_sharded else "1GB")
+    build_tokenizer().save_pretrained(folder)
+
+
+def build_tokenizer():
+    vocabulary = {token: place for place, token in enumerate(TOKENS)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("a", "b")], unk_token="<unk>"))
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
+    tokenizer.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        unk_token="<unk>",
+        additional_special_tokens=["<eot>"],
+        chat_template=TEMPLATE,
+    )
+
+
+def write_prompts(path, count):
+    rows = [{"prompt": f"{n}+{'1' * (n % 5 + 1)}=?", "label": str(n), "n": n} for n in range(count)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
