@@ -38,6 +38,10 @@ class Contender:
         self._pipe.send(None)
         self._receive()
 
+    def stop(self) -> None:
+        self._process.terminate()
+        self._process.join()
+
     def measured(self, name: str) -> list[float]:
         values = [getattr(timing, name) for timing in self.timings[WARM_UP_STEPS:]]
         return [value for value in values if value is not None]
@@ -79,6 +83,8 @@ def main() -> None:
     for _ in range(work.steps - 1):
         for contender in (ours, trl, generate):
             contender.step()
+    for contender in (ours, trl, generate):
+        contender.stop()
 
     print(f"{args.model} on {describe(current_device())}; median (range) of {args.steps} steps\n")
     print("| | Step, seconds | Rollout, tokens a second | Peak memory, GB |\n|---|---|---|---|")
