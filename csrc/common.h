@@ -5,8 +5,10 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
+#include "abi.h"
+
 #define INLINE inline __attribute__((always_inline))
 
 // Compiles a function once for each vector width; the loader picks one for the processor.

@@ -11,6 +11,8 @@ from megatron_rl.samples import Completion, Sample, SampleMixin, SamplingParams
 if TYPE_CHECKING:
     from megatron_rl.backends.megatron.generator import MegatronGenerator
     from megatron_rl.backends.megatron.rollout import MegatronRolloutMixin
+    from megatron_rl.ops.token_match import token_match
+    from megatron_rl.replay.recording import load_rollouts, save_rollouts
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,12 +23,18 @@ __all__ = [
     "Sample",
     "SampleMixin",
     "SamplingParams",
+    "load_rollouts",
+    "save_rollouts",
+    "token_match",
 ]
 
 # Loaded on first use: torch and Megatron take seconds to import.
 _LAZY = {
     "MegatronGenerator": "megatron_rl.backends.megatron.generator",
     "MegatronRolloutMixin": "megatron_rl.backends.megatron.rollout",
+    "load_rollouts": "megatron_rl.replay.recording",
+    "save_rollouts": "megatron_rl.replay.recording",
+    "token_match": "megatron_rl.ops.token_match",
 }
 
 

@@ -215,7 +215,27 @@ class ReplayConfig:
     """Replay"""
 
     save_debug_rollout_data: str | None = setting(
-        None, text, "record every rollout, such as dir/{rollout_id}.pt", metavar="TEMPLATE"
+        None,
+        text,
+        "record every rollout, such as dir/{rollout_id}.parquet or .pt",
+        metavar="TEMPLATE",
+    )
+    load_debug_rollout_data: str | None = setting(
+        None, text, "train on recordings, and generate nothing", metavar="TEMPLATE"
+    )
+    debug_rollout_only: bool = switch(False, "generate and score, and train nothing")
+    ci_inject_rollout_data_path: str | None = setting(
+        None,
+        text,
+        "generate, check against these recordings, then train on them",
+        metavar="TEMPLATE",
+    )
+    ci_inject_rollout_data_start_rollout_id: int = setting(0, whole_number, "the first to inject")
+    ci_inject_rollout_data_min_match_ratio: float = setting(
+        0.9, fraction, "the mean token match must be above this; 1 means identical"
+    )
+    ci_inject_rollout_data_max_logprob_diff: float | None = setting(
+        None, non_negative, "the most that the recorded tokens' log-probs may differ, on average"
     )
 
 

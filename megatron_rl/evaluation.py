@@ -10,6 +10,7 @@ from megatron_rl.config import Config
 from megatron_rl.keys import derive_seed
 from megatron_rl.replay.recorder import Recorder
 from megatron_rl.rewards.scorer import Scorer
+from megatron_rl.run_state import RunState
 from megatron_rl.samples import Sample, by_group, make_groups
 
 
@@ -40,14 +41,12 @@ class Evaluator:
         self.latest: Evaluation | None = None
 
     def is_due(self, step: int, last_step: int) -> bool:
-        if not self._sets:
-            return False
         if step == 0:
             return not self._settings.skip_eval_before_train
         return step == last_step or step % (self._settings.eval_interval or last_step) == 0
 
-    def evaluate(self, step: int) -> dict[str, float]:
-        self._generator.sync_weights(step)
+    def evaluate(self, state: RunState) -> dict[str, float]:
+        self._generator.sync_weights(state.policy_version)
         n = self._settings.n_samples_per_eval_prompt
         scored: dict[str, list[Sample]] = {}
         metrics: dict[str, float] = {}
@@ -56,8 +55,8 @@ class Evaluator:
             samples = self._generator.generate(make_groups(prompts, n), sampling)
             scored[name] = self._scorer.score(samples)
             metrics |= {f"eval/{name}/{k}": v for k, v in _summarise(scored[name], n).items()}
-        self._recorder.record_evaluation(step, scored)
-        self.latest = Evaluation(step, scored)
+        self._recorder.record_evaluation(state.step, scored)
+        self.latest = Evaluation(state.step, scored)
         self.first = self.first or self.latest
         return metrics
 

@@ -5,76 +5,61 @@ from dataclasses import dataclass, field
 
 from megatron_rl.algorithms.advantages import build_experiences
 from megatron_rl.algorithms.updates import train_step
-from megatron_rl.backends.base import Generator, Trainer
+from megatron_rl.backends.base import Trainer
 from megatron_rl.config import Config
-from megatron_rl.data.stream import Stream
 from megatron_rl.evaluation import Evaluator
 from megatron_rl.metrics.rollout import rollout_metrics
 from megatron_rl.metrics.sinks import Sink
 from megatron_rl.metrics.stopwatch import Stopwatch
 from megatron_rl.replay.recorder import Recorder
-from megatron_rl.rewards.scorer import Scorer
-from megatron_rl.samples import make_groups
+from megatron_rl.rollouts import RolloutSource
+from megatron_rl.run_state import RunState
 
-
-@dataclass
-class RunState:
-    """The only record of progress."""
-
-    step: int = 0
-    prompts_drawn: int = 0
+_PHASES = ("step", "sync_weight", "rollout", "reward", "train", "save_checkpoint", "eval")
 
 
 @dataclass(kw_only=True)
 class Loop:
     config: Config
     steps: int
-    prompts: Stream
-    generator: Generator
-    scorer: Scorer
+    source: RolloutSource
     recorder: Recorder
-    trainer: Trainer
-    evaluator: Evaluator
+    trainer: Trainer | None
+    evaluator: Evaluator | None
     sinks: Sequence[Sink] = ()
     state: RunState = field(default_factory=RunState)
 
     def run(self) -> None:
-        if self.state.step == 0 and self.evaluator.is_due(0, self.steps):
+        if self.state.step == 0:
             watch = Stopwatch("eval")
-            with watch("eval"):
-                metrics = self.evaluator.evaluate(0)
-            self._log(metrics | watch.metrics())
+            if metrics := self._evaluate_if_due(watch):
+                self._log(metrics | watch.metrics())
         while self.state.step < self.steps:
-            self._log(self._step())
+            watch = Stopwatch(*_PHASES)
+            with watch("step"):
+                metrics = self._step(watch)
+                metrics |= self._evaluate_if_due(watch)
+            self._log(metrics | watch.metrics())
 
-    def _step(self) -> dict[str, float]:
+    def _step(self, watch: Stopwatch) -> dict[str, float]:
         config, state = self.config, self.state
-        watch = Stopwatch(
-            "step", "sync_weight", "rollout", "reward", "train", "save_checkpoint", "eval"
+        rollouts = self.source.collect(state, watch)
+        self.recorder.record_step(state.step, rollouts.samples, rollouts.metadata)
+        experiences, metrics = build_experiences(
+            rollouts.samples, drop_constant_groups=config.loss.grpo_filter_groups_with_same_reward
         )
-        with watch("step"):
-            prompts = self.prompts.take(state.prompts_drawn, config.batch.grpo_prompts_per_step)
-            samples = make_groups(prompts, config.batch.grpo_group_size, state.prompts_drawn)
-            with watch("sync_weight"):
-                self.generator.sync_weights(state.step)
-            with watch("rollout"):
-                samples = self.generator.generate(samples, config.train_sampling)
-            with watch("reward"):
-                samples = self.scorer.score(samples)
-            self.recorder.record_step(state.step, samples)
-
-            experiences, metrics = build_experiences(
-                samples, drop_constant_groups=config.loss.grpo_filter_groups_with_same_reward
-            )
+        if self.trainer:
             with watch("train"):
                 metrics |= train_step(self.trainer, experiences, config)
-            state.step += 1
-            state.prompts_drawn += len(prompts)
+            state.policy_version += 1
+        state.step += 1
+        return rollout_metrics(rollouts.samples) | rollouts.metrics | metrics
 
-            if self.evaluator.is_due(state.step, self.steps):
-                with watch("eval"):
-                    metrics |= self.evaluator.evaluate(state.step)
-        return rollout_metrics(samples, watch.seconds["rollout"]) | metrics | watch.metrics()
+    def _evaluate_if_due(self, watch: Stopwatch) -> dict[str, float]:
+        if not (self.evaluator and self.evaluator.is_due(self.state.step, self.steps)):
+            return {}
+        with watch("eval"):
+            return self.evaluator.evaluate(self.state)
 
     def _log(self, metrics: dict[str, float]) -> None:
         for sink in self.sinks:

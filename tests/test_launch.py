@@ -62,7 +62,9 @@ def test_doctor_survives_a_broken_transformer_engine(tmp_path):
     (tmp_path / "transformer_engine.py").write_text("raise OSError('libcudnn.so is missing')")
     done = run(BIN / "megatron-rl", "doctor", env={**os.environ, "PYTHONPATH": str(tmp_path)})
     assert done.returncode == 0, done.stdout
-    assert "Transformer Engine  not used" in done.stdout and "C++, used" in done.stdout
+    assert (
+        "Transformer Engine  not used" in done.stdout and "C++ kernels         used" in done.stdout
+    )
 
 
 @pytest.mark.slow
@@ -102,3 +104,5 @@ def test_an_installed_wheel_trains_outside_the_checkout(run_flags, tmp_path, com
     )
     assert done.returncode == 0, done.stderr
     assert ("without the C++ kernels" in done.stdout) == (compiler == "absent")
+    doctor = run(sys.executable, "-S", site / "bin" / "megatron-rl", "doctor", env=env, cwd=site)
+    assert ("install a C++ compiler" in doctor.stdout) == (compiler == "absent")

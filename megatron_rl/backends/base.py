@@ -29,6 +29,9 @@ class Generator(Protocol):
     def generate(self, samples: Sequence[Sample], sampling: SamplingParams) -> list[Sample]:
         """Every rank passes all the samples, and gets them all back in order."""
 
+    def score(self, samples: Sequence[Sample], sampling: SamplingParams) -> list[list[float]]:
+        """Likewise, the log-probability of each given response token."""
+
 
 class Trainer(Protocol):
     @property

@@ -1,104 +1,62 @@
-"""Wires a training run together."""
+"""Builds the loop and its parts from a plan."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
-from datetime import timedelta
-from pathlib import Path
+from collections.abc import Callable
 
-import torch
-
-from megatron_rl.backends.base import Trainer
-from megatron_rl.cli.flags import to_yaml
-from megatron_rl.cli.plan import Plan, make_plan
-from megatron_rl.config import Config
+from megatron_rl.backends.base import Generator
+from megatron_rl.cli.plan import Plan
 from megatron_rl.data.stream import Stream
 from megatron_rl.evaluation import Evaluator
-from megatron_rl.files import atomic_write
-from megatron_rl.hub.export import write_export
 from megatron_rl.loop import Loop
-from megatron_rl.metrics.console import Console
-from megatron_rl.metrics.sinks import METRICS_FILE, JsonlSink, Sink, TensorBoardSink
-from megatron_rl.ops.native import cpu_kernels
+from megatron_rl.replay.injection import InjectedRollouts
+from megatron_rl.replay.provenance import provenance
 from megatron_rl.replay.recorder import Recorder
 from megatron_rl.rewards.scorer import Scorer
-from megatron_rl.runtime.device import claim_device, describe
-from megatron_rl.runtime.job import joined, world_size
+from megatron_rl.rollouts import GeneratedRollouts, ReplayedRollouts, RolloutSource
 from megatron_rl.runtime.ranks import Ranks
 
 
-def train(config: Config, notes: Sequence[str]) -> None:
-    device = claim_device()
-    plan = make_plan(config, world_size())
-    config = plan.config
-    timeout = timedelta(minutes=config.layout.distributed_timeout_minutes)
-    with joined(device, timeout) as world, ExitStack() as cleanup:
-        console = cleanup.enter_context(closing(Console(plan.steps, enabled=world.rank == 0)))
-        console.show_facts([*_describe(plan, world, device), *(("note", note) for note in notes)])
-
-        loop = assemble(plan, world)
-        world.barrier()  # Every rank has looked at the output folders before any writes there.
-        sinks = _open_sinks(config) if world.rank == 0 else []
-        loop.sinks = [console, *(cleanup.enter_context(closing(sink)) for sink in sinks)]
-        loop.run()
-
-        _export(plan, loop.trainer, world)
-        console.show_results(loop.evaluator.first, loop.evaluator.latest)
-        places = {"metrics": config.saving.save, "model": plan.export_folder}
-        console.show_facts([(what, str(place)) for what, place in places.items() if place])
-
-
-def assemble(plan: Plan, world: Ranks) -> Loop:
+def assemble(plan: Plan, world: Ranks, note: Callable[[str], None] = print) -> Loop:
     from megatron_rl.backends.megatron.backend import MegatronBackend  # Slow, so after refusals.
 
     config = plan.config
     backend = MegatronBackend(config, plan.codec, plan.steps)
     for prompt_tokens, response_tokens in plan.longest_requests():
         backend.check_fits(prompt_tokens, response_tokens)
-    scorer = Scorer(plan.grader, world)
-    recorder = Recorder(config, plan.codec, world)
-    held_out = {name: prompts.prompts for name, prompts in plan.eval_sets.items()}
-    shuffle = config.data.rollout_shuffle
+    recorder = Recorder(
+        config.replay.save_debug_rollout_data if world.rank == 0 else None,
+        provenance(config, plan.codec, world.size, config.eval_sampling),
+    )
+    evaluator = None
+    if plan.grader and plan.eval_sets:
+        held_out = {name: prompts.prompts for name, prompts in plan.eval_sets.items()}
+        evaluator = Evaluator(config, held_out, backend, Scorer(plan.grader, world), recorder)
     return Loop(
         config=config,
         steps=plan.steps,
-        prompts=Stream(plan.prompts.prompts, shuffle=shuffle, seed=config.model.seed),
-        generator=backend,
-        scorer=scorer,
+        source=_rollout_source(plan, backend, world, note),
         recorder=recorder,
         trainer=backend.trainer,
-        evaluator=Evaluator(config, held_out, backend, scorer, recorder),
+        evaluator=evaluator,
     )
 
 
-def _describe(plan: Plan, world: Ranks, device: torch.device) -> Iterator[tuple[str, str]]:
-    model, layout = plan.config.model, plan.config.layout
-    tp, pp = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
-    precision = "bf16" if model.bf16 else "fp32"
-    yield "model", f"{plan.source.name} in {precision}, {model.transformer_impl} layers"
-    yield "layout", f"TP {tp} x PP {pp} x DP {world.size // (tp * pp)} on {describe(device)}"
-    yield from plan.describe()
-    if device.type == "cpu" and cpu_kernels().problem:
-        yield "note", f"generation is slower without the C++ kernels: {cpu_kernels().problem}"
-
-
-def _open_sinks(config: Config) -> list[Sink]:
-    sinks: list[Sink] = []
-    save, tensorboard = config.saving.save, config.saving.tensorboard_dir
-    if save:
-        with atomic_write(Path(save, "config.yaml")) as file:
-            file.write(to_yaml(config).encode())
-        sinks.append(JsonlSink(Path(save, METRICS_FILE)))
-        tensorboard = tensorboard or str(Path(save, "tensorboard"))
-    if tensorboard:
-        sinks.append(TensorBoardSink(Path(tensorboard)))
-    return sinks
-
-
-def _export(plan: Plan, trainer: Trainer, world: Ranks) -> None:
-    if plan.export_folder is None:
-        return
-    if world.rank == 0:
-        write_export(plan.export_folder, trainer.hf_tensors(), plan.codec)
-    else:
-        deque(trainer.hf_tensors(), maxlen=0)
+def _rollout_source(
+    plan: Plan, generator: Generator, world: Ranks, note: Callable[[str], None]
+) -> RolloutSource:
+    config = plan.config
+    if plan.prompts is None or plan.grader is None:
+        assert plan.recordings is not None
+        return ReplayedRollouts(plan.recordings)
+    generated = GeneratedRollouts(
+        prompts=Stream(
+            plan.prompts.prompts, shuffle=config.data.rollout_shuffle, seed=config.model.seed
+        ),
+        batch=config.batch,
+        sampling=config.train_sampling,
+        generator=generator,
+        scorer=Scorer(plan.grader, world),
+        provenance=provenance(config, plan.codec, world.size, config.train_sampling),
+    )
+    if plan.recordings is None:
+        return generated
+    return InjectedRollouts(generated, plan.recordings, config.replay, note)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from itertools import combinations
+from pathlib import Path
 from typing import Any
 
 from megatron_rl.config import ARITHMETIC, Config
@@ -10,11 +12,14 @@ from megatron_rl.errors import InputError
 from megatron_rl.megatron_flags import SETTLED
 from megatron_rl.settings import flag_name
 
+# The first sets the log-probs, and the second the divisor of one loss aggregation.
+_USED_IN_REPLAY = ("rl_default_temperature", "rollout_max_response_len")
+
 
 def checked(config: Config) -> tuple[Config, list[str]]:
     """The config with what follows from it filled in, and the notes that start-up prints."""
     config = _with_implied(config)
-    for problem in (*_missing(config), *_conflicts(config)):
+    for problem in (*_replay_conflicts(config), *_missing(config), *_conflicts(config)):
         raise InputError(problem)
     return config, list(_notes(config))
 
@@ -30,6 +35,10 @@ def _with_implied(config: Config) -> Config:
 def _missing(config: Config) -> Iterator[str]:
     if not config.model.hf_checkpoint:
         yield "name the model with --hf-checkpoint"
+    if config.replay.load_debug_rollout_data:
+        if not config.batch.train_iters:
+            yield "a replay has no epochs; set its number of recordings with --train-iters"
+        return
     if not config.data.prompt_data:
         yield f"name the prompts with --prompt-data PATH, or try --prompt-data {ARITHMETIC}"
     if not (config.batch.train_iters or config.batch.num_epoch):
@@ -47,7 +56,8 @@ def _conflicts(config: Config) -> Iterator[str]:
     for name in ("min_lr", "lr_warmup_init"):
         if getattr(optimizer, name) > optimizer.lr:
             yield f"{flag_name(name)} {getattr(optimizer, name)} is above --lr {optimizer.lr}"
-    if (config.batch.global_batch_size or 0) > config.batch.samples_per_step:
+    is_too_large = (config.batch.global_batch_size or 0) > config.batch.samples_per_step
+    if is_too_large and not config.replay.load_debug_rollout_data:
         yield (
             f"--global-batch-size {config.batch.global_batch_size} is above the "
             f"{config.batch.samples_per_step} samples of a step; lower it or leave it out"
@@ -72,6 +82,23 @@ def _conflicts(config: Config) -> Iterator[str]:
             )
 
 
+def _replay_conflicts(config: Config) -> Iterator[str]:
+    modes = ["load_debug_rollout_data", "debug_rollout_only", "ci_inject_rollout_data_path"]
+    for first, second in [*combinations(modes, 2), ("debug_rollout_only", "save_hf")]:
+        if _is_set(config, first) and _is_set(config, second):
+            yield f"{flag_name(first)} cannot go with {flag_name(second)}"
+
+    replay = config.replay
+    written = replay.save_debug_rollout_data
+    for name in ("save_debug_rollout_data", "load_debug_rollout_data", modes[-1]):
+        template = getattr(replay, name)
+        if template and not ("{rollout_id}" in template and template.endswith((".parquet", ".pt"))):
+            yield f"{flag_name(name)} needs {{rollout_id}}, and .parquet or .pt at its end"
+    read = replay.load_debug_rollout_data or replay.ci_inject_rollout_data_path
+    if read and written and Path(read).resolve() == Path(written).resolve():
+        yield "--save-debug-rollout-data would overwrite the recordings that this run reads"
+
+
 def _requirements(config: Config) -> dict[str, tuple[Any, str]]:
     """What a flag cannot work without."""
     layout, megatron = config.layout, config.megatron
@@ -80,7 +107,11 @@ def _requirements(config: Config) -> dict[str, tuple[Any, str]]:
     distributed = (layout.use_distributed_optimizer, "--use-distributed-optimizer")
     overlap = ("overlap_grad_reduce" in megatron, "--overlap-grad-reduce")
     offload = ("optimizer_cpu_offload" in megatron, "--optimizer-cpu-offload")
+    injection = (config.replay.ci_inject_rollout_data_path, "--ci-inject-rollout-data-path")
     return {
+        "ci_inject_rollout_data_start_rollout_id": injection,
+        "ci_inject_rollout_data_min_match_ratio": injection,
+        "ci_inject_rollout_data_max_logprob_diff": injection,
         "recompute_method": full,
         "recompute_num_layers": full,
         "distribute_saved_activations": (
@@ -121,11 +152,21 @@ def _notes(config: Config) -> Iterator[str]:
     if config.layout.tensor_model_parallel_size == 1:
         idle["sequence_parallel"] = "TP is 1"
     if not config.evaluation.eval_prompt_data:
-        names = [item.name for item in fields(config.evaluation)]
-        idle |= dict.fromkeys(names, "there is no --eval-prompt-data")
-    for name, why in idle.items():
-        if _is_set(config, name):
-            yield f"{flag_name(name)} changes nothing: {why}"
+        idle |= dict.fromkeys(_names(config.evaluation), "there is no --eval-prompt-data")
+    if config.replay.load_debug_rollout_data:
+        unused = _names(config.data, config.sampling, config.reward, config.evaluation)
+        unused = [name for name in unused if name not in _USED_IN_REPLAY]
+        unused += ["grpo_prompts_per_step", "grpo_group_size"]
+        idle |= dict.fromkeys(unused, "a replay generates and scores nothing")
+    if config.replay.debug_rollout_only:
+        unused = [*_names(optimizer, config.loss), "global_batch_size", "grpo_iterations"]
+        idle |= dict.fromkeys(unused, "--debug-rollout-only trains nothing")
+    for why in dict.fromkeys(idle.values()):
+        given = [flag_name(name) for name in idle if idle[name] == why and _is_set(config, name)]
+        if given:
+            yield f"{', '.join(given)} change{'s' if len(given) == 1 else ''} nothing: {why}"
+    if config.replay.debug_rollout_only:
+        return
 
     if batch.updates_per_step > 1:
         yield (
@@ -137,6 +178,10 @@ def _notes(config: Config) -> Iterator[str]:
         yield "the samples of a group cannot differ, so every advantage will be 0"
     if not config.saving.save_hf:
         yield "without --save-hf, the trained weights are not kept"
+
+
+def _names(*sections: Any) -> list[str]:
+    return [item.name for section in sections for item in fields(section)]
 
 
 def _is_set(config: Config, name: str) -> bool:

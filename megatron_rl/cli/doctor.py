@@ -23,7 +23,8 @@ def main(argv: Sequence[str]) -> int:
         "transformers": lambda: import_module("transformers").__version__,
         "megatron-core": _megatron,
         "devices": _devices,
-        "native kernels": _kernels,
+        "C++ kernels": lambda: _kernels("cpu"),
+        "CUDA kernels": lambda: _kernels("cuda"),
         "Transformer Engine": lambda: _optional("transformer_engine"),
         "Apex": lambda: _optional("apex"),
     }
@@ -55,11 +56,15 @@ def _devices() -> str:
     return f"CPU with {torch.get_num_threads()} threads, gloo, {precision} ({why})"
 
 
-def _kernels() -> str:
-    from megatron_rl.ops.native import cpu_kernels
+def _kernels(device: str) -> str:
+    import torch
 
-    problem = cpu_kernels().problem
-    return f"the slower torch references are used; C++ is {problem}" if problem else "C++, used"
+    from megatron_rl.ops.native import cpu_kernels, cuda_kernels
+
+    problem = (cuda_kernels() if device == "cuda" else cpu_kernels()).problem
+    if problem:
+        return f"the slower torch references stand in: {problem}"
+    return "used" if device == "cpu" or torch.cuda.is_available() else "built, but there is no GPU"
 
 
 def _optional(package: str) -> str:

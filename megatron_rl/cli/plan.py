@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -17,9 +17,12 @@ from megatron_rl.hub.codec import Codec
 from megatron_rl.hub.export import check_export_folder
 from megatron_rl.hub.source import ModelSource
 from megatron_rl.metrics.sinks import METRICS_FILE
-from megatron_rl.replay.recording import check_template
+from megatron_rl.replay.injection import require_log_probs
+from megatron_rl.replay.provenance import differing_settings, provenance
+from megatron_rl.replay.store import Recordings
 from megatron_rl.rewards.graders import GRADERS, Grader
 from megatron_rl.runtime.device import has_native_bf16
+from megatron_rl.samples import Sample
 from megatron_rl.text import counted, excerpt
 
 
@@ -28,10 +31,12 @@ class Plan:
     config: Config
     source: ModelSource
     codec: Codec
-    grader: Grader
-    prompts: PromptSet
-    eval_sets: dict[str, PromptSet]
     steps: int
+    # A replay has recordings, and none of the other three.
+    recordings: Recordings | None = None
+    grader: Grader | None = None
+    prompts: PromptSet | None = None
+    eval_sets: dict[str, PromptSet] = field(default_factory=dict)
 
     @property
     def export_folder(self) -> Path | None:
@@ -40,12 +45,18 @@ class Plan:
 
     def longest_requests(self) -> Iterator[tuple[int, int]]:
         """The longest prompt and the longest response of each set, in tokens."""
-        yield self.prompts.longest, self.config.train_sampling.max_new_tokens
+        if self.prompts:
+            yield self.prompts.longest, self.config.train_sampling.max_new_tokens
         for held_out in self.eval_sets.values():
             yield held_out.longest, self.config.eval_sampling.max_new_tokens
 
     def describe(self) -> Iterator[tuple[str, str]]:
         batch = self.config.batch
+        if self.recordings:
+            yield "replay", f"{self.recordings.flag} {self.recordings.template}"
+        if not (self.prompts and self.grader):
+            yield "steps", f"{self.steps:,}, of one recording each"
+            return
         yield "prompts", self.prompts.description
         yield "example", excerpt(self.codec.render(self.prompts.prompts[0].prompt), 400)
         for name, held_out in self.eval_sets.items():
@@ -69,6 +80,18 @@ def make_plan(config: Config, world_size: int) -> Plan:
         apply_chat_template=config.data.apply_chat_template,
         template_kwargs=config.data.apply_chat_template_kwargs,
     )
+    plan = Plan(config, source, codec, config.batch.train_iters or 0)
+    if not config.replay.load_debug_rollout_data:
+        plan = _with_prompts(plan)
+    for prompt_tokens, response_tokens in plan.longest_requests():
+        architecture.check_length(prompt_tokens, response_tokens)
+    _check_schedule(config, plan.steps)
+    _check_outputs(plan)
+    return _with_recordings(plan, architecture)
+
+
+def _with_prompts(plan: Plan) -> Plan:
+    config, codec = plan.config, plan.codec
     grader = GRADERS[config.reward.rm_type or ""]
     prompts = load_prompts(config.data.prompt_data, config.data, codec, grader.read_label)
     eval_sets = {
@@ -76,12 +99,45 @@ def make_plan(config: Config, world_size: int) -> Plan:
         for name, path in config.evaluation.eval_prompt_data
     }
     steps = _count_steps(config, len(prompts.prompts))
-    plan = Plan(config, source, codec, grader, prompts, eval_sets, steps)
-    for prompt_tokens, response_tokens in plan.longest_requests():
-        architecture.check_length(prompt_tokens, response_tokens)
-    _check_schedule(config, steps)
-    _check_outputs(plan)
-    return plan
+    return replace(plan, grader=grader, prompts=prompts, eval_sets=eval_sets, steps=steps)
+
+
+def _with_recordings(plan: Plan, architecture: Architecture) -> Plan:
+    """All must be there, and the first is read."""
+    replay = plan.config.replay
+
+    def check_sample(sample: Sample) -> None:
+        plan.source.check_tokens(sample.prompt_tokens, "its prompt")
+        if sample.response_tokens:
+            plan.source.check_tokens(sample.response_tokens, "its response")
+        architecture.check_length(len(sample.prompt_tokens), len(sample.response_tokens))
+        if replay.ci_inject_rollout_data_max_logprob_diff is not None:
+            require_log_probs(sample)
+
+    if replay.load_debug_rollout_data:
+        template, flag = replay.load_debug_rollout_data, "--load-debug-rollout-data"
+    elif replay.ci_inject_rollout_data_path:
+        template, flag = replay.ci_inject_rollout_data_path, "--ci-inject-rollout-data-path"
+    else:
+        return plan
+    first = replay.ci_inject_rollout_data_start_rollout_id
+    if first >= plan.steps:
+        raise InputError(
+            f"--ci-inject-rollout-data-start-rollout-id {first} would inject nothing: "
+            f"this run's last id is {plan.steps - 1}"
+        )
+    recordings = Recordings(template, flag, check_sample)
+    recordings.check_present(range(first, plan.steps))
+    _, metadata = recordings.load(first)
+    if replay.load_debug_rollout_data:
+        ours = provenance(plan.config, plan.codec, 1, plan.config.train_sampling)
+        for name, difference in differing_settings(ours, metadata).items():
+            if name in ("temperature", "tokenizer_fingerprint"):
+                raise InputError(
+                    f"{flag}: this run has {difference} in the recording, so its log-probs would "
+                    "be of another distribution; use the recording's"
+                )
+    return replace(plan, recordings=recordings)
 
 
 def _with_hardware_choices(config: Config) -> Config:
@@ -120,5 +176,5 @@ def _check_outputs(plan: Plan) -> None:
         check_writable(Path(saving.tensorboard_dir), "--tensorboard-dir")
     if plan.export_folder:
         check_export_folder(plan.export_folder)
-    if plan.config.replay.save_debug_rollout_data:
-        check_template(plan.config.replay.save_debug_rollout_data)
+    if template := plan.config.replay.save_debug_rollout_data:
+        check_writable(fill_template(template, 0).parent, "--save-debug-rollout-data")

@@ -69,6 +69,8 @@ class Console:
             "reward {:.3f}": "rollout/reward/mean",
             "length {:.0f}": "rollout/response_length/mean",
             "grad norm {:.3g}": "actor/grad_norm",
+            "match {:.3f}": "ci/token_match/mean",
+            "log-prob diff {:.2g}": "ci/logprob_diff",
             "{:.1f} s": "time/step",
         }
         figures = [form.format(metrics[key]) for form, key in columns.items() if key in metrics]

@@ -2,28 +2,30 @@
 
 import ctypes
 import os
-from ctypes import c_double, c_int64, c_void_p
+from ctypes import c_char_p, c_double, c_int64, c_void_p
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 
 import torch
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 
-# Pointers, integers and doubles. Each kernel also takes is_bfloat16 and the number of threads.
-_SIGNATURES = {
-    "differentiate_logits": "pppiid",
-    "gumbel_draw": "ppppiiiidi",
-    "paged_attention": "ppppppppiiiii",
-    "rms_norm": "pppiid",
-    "rms_norm_backward": "pppppiid",
-    "rotate": "ppppiiiii",
-    "segment_attention": "pppppppppiiii",
-    "summarise_logits": "pppiid",
-    "swiglu": "ppii",
-    "swiglu_backward": "pppii",
+# Pointers, integers and doubles. `launch` adds the last two: is_bfloat16 and the threads.
+_CPU_SIGNATURES = {
+    "differentiate_logits": "pppiid ii",
+    "gumbel_draw": "ppppiiiidi ii",
+    "paged_attention": "ppppppppiiiii ii",
+    "rms_norm": "pppiid ii",
+    "rms_norm_backward": "pppppiid ii",
+    "rotate": "ppppiiiii ii",
+    "segment_attention": "pppppppppiiii ii",
+    "summarise_logits": "pppiid ii",
+    "swiglu": "ppii ii",
+    "swiglu_backward": "pppii ii",
+    "token_match": "pppppppiii",
 }
+_CUDA_SIGNATURES = {"token_match": "pppppppiiip"}
 _C_TYPES = {"p": c_void_p, "i": c_int64, "d": c_double}
 
 
@@ -37,20 +39,31 @@ class Kernels:
 
 @cache
 def cpu_kernels() -> Kernels:
+    return _load("_cpu_kernels", "a C++ compiler", _CPU_SIGNATURES, None)
+
+
+@cache
+def cuda_kernels() -> Kernels:
+    """Each returns None, or CUDA's error."""
+    return _load("_cuda_kernels", "nvcc", _CUDA_SIGNATURES, c_char_p)
+
+
+def _load(module: str, compiler: str, signatures: dict[str, str], result: type | None) -> Kernels:
     if os.environ.get("MEGATRON_RL_KERNELS") == "0":
         return Kernels(None, "turned off by MEGATRON_RL_KERNELS=0")
-    spec = find_spec("megatron_rl.ops._cpu_kernels")
+    spec = find_spec(f"megatron_rl.ops.{module}")
     if spec is None or spec.origin is None:
-        return Kernels(None, "not built; install a C++ compiler, then reinstall the package")
+        return Kernels(None, f"not built; install {compiler}, then reinstall the package")
     try:
         library = ctypes.CDLL(spec.origin)
     except OSError as error:
         return Kernels(None, f"built but not loadable ({error}); reinstall the package")
     if library.abi_version() != ABI_VERSION:
         return Kernels(None, "built from other sources; reinstall the package")
-    for name, signature in _SIGNATURES.items():
+    for name, signature in signatures.items():
         function = getattr(library, name)
-        function.argtypes, function.restype = [_C_TYPES[kind] for kind in signature + "ii"], None
+        function.argtypes = [_C_TYPES[kind] for kind in signature.replace(" ", "")]
+        function.restype = result
     return Kernels(library)
 
 

@@ -1,5 +1,7 @@
 """A trainer and a generator that share their ranks and their weights."""
 
+from collections.abc import Sequence
+
 from megatron.core.transformer import TransformerConfig
 
 from megatron_rl.backends.megatron.architecture import Architecture
@@ -11,6 +13,7 @@ from megatron_rl.backends.megatron.topology import Topology
 from megatron_rl.backends.megatron.trainer import MegatronTrainer
 from megatron_rl.config import Config
 from megatron_rl.hub.codec import Codec
+from megatron_rl.samples import Sample, SamplingParams
 
 
 class MegatronBackend(MegatronRolloutMixin):
@@ -26,17 +29,25 @@ class MegatronBackend(MegatronRolloutMixin):
             return model
 
         model_config = transformer_config(architecture, config, topology)
-        reference = None
-        if config.loss.grpo_kl_beta:
-            reference = load(for_inference(model_config)).eval().requires_grad_(False)
         self.model = load(model_config)
-        self.trainer = MegatronTrainer(self.model, reference, topology, config, steps)
-        self.generator = MegatronGenerator(
-            self.model,
-            codec,
-            cache_gb=config.sampling.inference_dynamic_batching_buffer_size_gb,
-            max_requests=config.sampling.inference_dynamic_batching_max_requests,
-        )
+        self.trainer = None
+        if not config.replay.debug_rollout_only:
+            reference = None
+            if config.loss.grpo_kl_beta:
+                reference = load(for_inference(model_config)).eval().requires_grad_(False)
+            self.trainer = MegatronTrainer(self.model, reference, topology, config, steps)
+        if not config.replay.load_debug_rollout_data:
+            self.generator = MegatronGenerator(
+                self.model,
+                codec,
+                cache_gb=config.sampling.inference_dynamic_batching_buffer_size_gb,
+                max_requests=config.sampling.inference_dynamic_batching_max_requests,
+            )
+
+    def score(self, samples: Sequence[Sample], sampling: SamplingParams) -> list[list[float]]:
+        replicas = self.generator._topology.dp
+        share = self.split_evenly(samples, replicas.size)[replicas.rank]
+        return replicas.concatenate(self.generator._score(share, sampling.log_prob_temperature))
 
     def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
         self.generator._check_fits(prompt_tokens, response_tokens)

@@ -1,11 +1,14 @@
 """Generation on one replica, through a second instance of Megatron's layers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import torch
 from megatron.core.utils import get_attr_wrapped_model
 
+from megatron_rl.algorithms.packing import Packing, pack
 from megatron_rl.backends.megatron.architecture import Architecture
 from megatron_rl.backends.megatron.model import PolicyModel, for_inference
 from megatron_rl.backends.megatron.parameters import local_parameters
@@ -130,6 +133,17 @@ class MegatronGenerator:
             )
             for done in scheduler.rollouts
         ]
+
+    @torch.inference_mode()
+    def _score(self, samples: Sequence[Sample], temperature: float) -> list[list[float]]:
+        """Collective over the replica."""
+        runner = PipelineRunner(self._model, self._topology)
+        unmasked = [replace(sample, loss_mask=None) for sample in samples]
+        scores: list[float] = []
+        for batch in pack(unmasked, Packing(), self._topology.device):
+            scores += runner.score(batch, temperature)
+        flat = iter(self._topology.pp.concatenate(scores))
+        return [list(islice(flat, len(sample.response_tokens))) for sample in samples]
 
 
 def _unwrapped(model: torch.nn.Module) -> PolicyModel:

@@ -68,6 +68,10 @@ class PolicyModel(GPTModel):
         hidden = self.decoder(hidden, None, rotary_pos_emb=rotary, packed_seq_params=params)
         if scoring is None or not self.post_process:
             return hidden
+        return self.scores(hidden, scoring)
+
+    def scores(self, hidden: Tensor, scoring: layers.Scoring) -> tuple[Tensor, Tensor]:
+        """Log-probabilities and entropy."""
         return self.output_layer(hidden, self._output_weight, scoring)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.backends.megatron.layers import FlatBatch
+from megatron_rl.algorithms.packing import MicroBatch
+from megatron_rl.backends.megatron.layers import FlatBatch, Scoring
 from megatron_rl.backends.megatron.model import PolicyModel
 from megatron_rl.backends.megatron.topology import Topology
 from megatron_rl.engine.batches import DecodeBatch, PrefillBatch
@@ -38,6 +39,15 @@ class PipelineRunner:
             drawn = hidden.new_empty((len(hidden), 2), dtype=torch.float32)
             transfers.append(dist.irecv(drawn, group=self._group, group_src=self.depth - 1))
         return _once_done(transfers, drawn)
+
+    def score(self, batch: MicroBatch, temperature: float) -> list[float]:
+        """The targets' log-probabilities on the last stage, and nothing on the others."""
+        hidden, transfers = self._forward(batch)
+        if not self._topology.is_last_stage:
+            _once_done(transfers, torch.empty(0))()
+            return []
+        scoring = Scoring(batch.rows, batch.targets, temperature)
+        return self._model.scores(hidden, scoring)[0].tolist()
 
     def _forward(self, batch: FlatBatch) -> tuple[Tensor, list[dist.Work | None]]:
         if not self._topology.is_first_stage:

@@ -1,0 +1,104 @@
+"""`megatron-rl rollouts`: reads recordings, without Megatron."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from statistics import fmean
+
+from megatron_rl.cli.parser import Parser, explained
+from megatron_rl.cli.quiet import silence_libraries
+from megatron_rl.config import ReplayConfig
+from megatron_rl.errors import InputError
+from megatron_rl.settings import fraction, whole_number
+from megatron_rl.text import counted, excerpt, printable
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser(prog="megatron-rl rollouts", description="Read or compare recordings.")
+    commands = parser.add_subparsers(required=True, metavar="{show,compare}")
+
+    show = commands.add_parser("show", help="print a recording's metadata and samples")
+    show.add_argument("file", metavar="FILE")
+    show.add_argument("--limit", type=explained(whole_number), default=8, help="samples (8)")
+    show.add_argument("--sample", type=explained(whole_number), help="print this one whole")
+    show.set_defaults(run=_show)
+
+    compare = commands.add_parser("compare", help="compare two, sample by sample")
+    compare.add_argument("a", metavar="A")
+    compare.add_argument("b", metavar="B")
+    compare.add_argument(
+        "--min-match-ratio",
+        "--ci-inject-rollout-data-min-match-ratio",
+        type=explained(fraction),
+        default=ReplayConfig.ci_inject_rollout_data_min_match_ratio,
+        metavar="N",
+        help="the mean match must be above this; 1 means identical (%(default)s)",
+    )
+    compare.add_argument("--json", action="store_true", help="print one JSON object")
+    compare.set_defaults(run=_compare)
+
+    args = parser.parse_args(argv)
+    silence_libraries()
+    return args.run(args)
+
+
+def _show(args: argparse.Namespace) -> int:
+    from megatron_rl.replay.recording import load_rollouts
+
+    samples, metadata = load_rollouts(args.file)
+    if args.sample is not None:
+        if args.sample >= len(samples):
+            raise InputError(f"--sample {args.sample}: {args.file} has {len(samples)}, from 0")
+        for name, value in vars(samples[args.sample]).items():
+            print(printable(f"{name}: {value}"))
+        return 0
+
+    groups = counted(len({sample.group_index for sample in samples}), "group")
+    rewards = [sample.reward for sample in samples if sample.reward is not None]
+    mean = f", mean reward {fmean(rewards):.3f}" if rewards else ""
+    print(f"{counted(len(samples), 'sample')} in {groups}{mean}")
+    for key, value in metadata.items():
+        print(excerpt(f"{key}: {value}", 300))
+    for place, sample in enumerate(samples[: args.limit]):
+        print(
+            f"\nsample {place}: group {sample.group_index}, reward {sample.reward}, "
+            f"{counted(len(sample.response_tokens), 'token')}, finish {sample.finish_reason}"
+        )
+        print(f"  prompt:   {excerpt(sample.prompt or sample.prompt_tokens, 200)}")
+        print(f"  response: {excerpt(sample.response or sample.response_tokens, 400)}")
+    if len(samples) > args.limit:
+        print(f"\n{len(samples) - args.limit} more; see --limit and --sample")
+    return 0
+
+
+def _compare(args: argparse.Namespace) -> int:
+    from megatron_rl.replay.comparison import Comparison
+    from megatron_rl.replay.provenance import differing_settings
+    from megatron_rl.replay.recording import load_rollouts
+
+    (a, a_metadata), (b, b_metadata) = load_rollouts(args.a), load_rollouts(args.b)
+    comparison, names = Comparison.of(a, b), ("in A", "in B")
+    mismatch = comparison.mismatch_of_inputs(names)
+    settings = list(differing_settings(a_metadata, b_metadata).values())
+    passed = mismatch is None and comparison.passes(args.min_match_ratio)
+    if args.json:
+        result = {
+            "passed": passed,
+            "mean_match": comparison.mean_match,
+            "min_match": comparison.min_match,
+            "input_mismatch": mismatch,
+            "differing_settings": settings,
+            "samples": [asdict(sample) for sample in comparison.samples],
+        }
+        print(json.dumps(result))
+    else:
+        print(
+            f"{'passed' if passed else 'FAILED'}: mean match {comparison.mean_match:.4f} "
+            f"(threshold {args.min_match_ratio}), least {comparison.min_match:.4f}"
+        )
+        if settings:
+            print(f"The settings differ: {'; '.join(settings)}")
+        for line in [mismatch] if mismatch else comparison.worst_samples(names):
+            print(line)
+    return 0 if passed else 1

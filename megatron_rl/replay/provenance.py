@@ -1,0 +1,60 @@
+"""The metadata that a run gives its recordings, and how two sets of it differ."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import cache
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from megatron_rl import __version__
+from megatron_rl.config import Config
+from megatron_rl.samples import SamplingParams
+from megatron_rl.text import excerpt
+
+if TYPE_CHECKING:
+    from megatron_rl.hub.codec import Codec
+
+
+def provenance(
+    config: Config, codec: "Codec", world_size: int, sampling: SamplingParams
+) -> dict[str, Any]:
+    settings = asdict(sampling) | {"stop": list(sampling.stop)}
+    return {
+        "seed": settings.pop("seed"),
+        "sampling": settings,
+        "tokenizer_fingerprint": codec.fingerprint,
+        "layout": {
+            "world_size": world_size,
+            "tensor_model_parallel_size": config.layout.tensor_model_parallel_size,
+            "pipeline_model_parallel_size": config.layout.pipeline_model_parallel_size,
+            "precision": "bf16" if config.model.bf16 else "fp32",
+        },
+        "versions": _versions(),
+    }
+
+
+def differing_settings(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, str]:
+    """What both record, and what would change the samples even under the same weights."""
+    ours, theirs = _settings(a), _settings(b)
+    return {
+        name: excerpt(f"{name} {ours[name]!r} against {theirs[name]!r}")
+        for name in ours
+        if name in theirs and ours[name] != theirs[name]
+    }
+
+
+def _settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    sampling = metadata.get("sampling")
+    found = dict(sampling) if isinstance(sampling, Mapping) else {}
+    for name, off, also_off in (("top_p", 0, 1), ("top_k", -1, 0)):
+        if found.get(name) == also_off:
+            found[name] = off
+    return found | {
+        key: metadata[key] for key in ("seed", "tokenizer_fingerprint") if key in metadata
+    }
+
+
+@cache
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "megatron-core", "transformers")}
+    return {"megatron_rl": __version__, **libraries}

@@ -1,0 +1,107 @@
+"""A sample as a row of a recording, in the layout of slime and miles."""
+
+import math
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from megatron_rl.errors import InputError
+from megatron_rl.samples import FinishReason, Sample
+from megatron_rl.text import excerpt
+
+_NEEDED = ("tokens", "response_length", "reward", "group_index")
+_REASONS: dict[str, FinishReason] = {"completed": "stop", "truncated": "length"}
+_STATUSES = {reason: status for status, reason in _REASONS.items()}
+
+
+def to_row(sample: Sample) -> dict[str, Any]:
+    log_probs, mask = sample.rollout_log_probs, sample.loss_mask
+    return {
+        "index": int(sample.index),
+        "group_index": int(sample.group_index),
+        "prompt": plain(sample.prompt, "prompt"),
+        "label": plain(sample.label, "label"),
+        "response": str(sample.response),
+        "tokens": [*map(int, sample.prompt_tokens), *map(int, sample.response_tokens)],
+        "response_length": len(sample.response_tokens),
+        "reward": None if sample.reward is None else float(sample.reward),
+        "loss_mask": None if mask is None else list(map(int, mask)),
+        "rollout_log_probs": None if log_probs is None else list(map(float, log_probs)),
+        "status": _STATUSES[sample.finish_reason] if sample.finish_reason else "pending",
+        "metadata": plain(sample.metadata, "metadata"),
+        "policy_version": plain(sample.policy_version, "policy_version"),
+    }
+
+
+def from_row(row: Any, place: int) -> Sample:
+    if not isinstance(row, Mapping):
+        raise InputError(f"expected a dict, not {excerpt(repr(row), 60)}")
+    for key in _NEEDED:
+        if key not in row:
+            raise InputError(f"it has no {key!r}")
+    tokens, length = _numbers(row, "tokens", int) or (), _whole(row, "response_length")
+    if not all(0 <= token < 2**31 for token in tokens):
+        raise InputError("'tokens' holds an id that is negative or too large for any vocabulary")
+    if length > len(tokens):
+        raise InputError(f"'response_length' is {length}, but it has only {len(tokens)} tokens")
+    reward, mask = row["reward"], _numbers(row, "loss_mask", int)
+    if reward is not None and not (isinstance(reward, Real) and math.isfinite(reward)):
+        raise InputError(f"'reward' must be a finite number, not {excerpt(repr(reward), 60)}")
+    if not set(mask or ()) <= {0, 1}:
+        raise InputError("'loss_mask' must hold only 0 and 1")
+    if not isinstance(row.get("metadata") or {}, Mapping):
+        raise InputError("'metadata' must be a dict")
+
+    def optional(key: str, default: Any) -> Any:
+        return default if row.get(key) is None else _whole(row, key)
+
+    return Sample(
+        index=optional("index", place),
+        group_index=_whole(row, "group_index"),
+        prompt=row.get("prompt") or "",
+        label=row.get("label"),
+        response=str(row.get("response") or ""),
+        prompt_tokens=tokens[: len(tokens) - length],
+        response_tokens=tokens[len(tokens) - length :],
+        reward=None if reward is None else float(reward),
+        loss_mask=mask,
+        rollout_log_probs=_numbers(row, "rollout_log_probs", float),
+        finish_reason=_REASONS.get(str(row.get("status"))),
+        metadata=row.get("metadata") or {},
+        policy_version=optional("policy_version", None),
+    )
+
+
+def plain(value: Any, name: str) -> Any:
+    """As JSON would hold it, so that both formats give it back and neither needs code to."""
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, list | tuple):
+        return [plain(item, name) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {str(key): plain(item, f"{name}[{key!r}]") for key, item in value.items()}
+    raise InputError(
+        f"{name} is {excerpt(repr(value), 60)}; a recording holds only numbers, text, None, "
+        "lists, and dicts with text keys"
+    )
+
+
+def _whole(row: Mapping[str, Any], key: str) -> int:
+    value = row[key]
+    if not isinstance(value, int) or value < 0:
+        raise InputError(f"{key!r} must be a whole number, not {excerpt(repr(value), 60)}")
+    return value
+
+
+def _numbers(row: Mapping[str, Any], key: str, kind: type) -> tuple[Any, ...] | None:
+    values = row.get(key)
+    if values is None:
+        return None
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, list | tuple) or not set(map(type, values)) <= {bool, int, kind}:
+        raise InputError(f"{key!r} must be a list of {kind.__name__}")
+    return tuple(map(kind, values))

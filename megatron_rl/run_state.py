@@ -1,0 +1,10 @@
+"""The only record of a run's progress."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class RunState:
+    step: int = 0
+    policy_version: int = 0  # The steps that the weights have trained.
+    prompts_drawn: int = 0
