@@ -28,6 +28,9 @@ class ModelConfig:
     """Model"""
 
     hf_checkpoint: str = setting("", text, "a Hugging Face name or folder", metavar="NAME_OR_DIR")
+    pretrained_checkpoint: str | None = setting(
+        None, text, "start from a torch_dist checkpoint's weights instead", metavar="DIR"
+    )
     train_backend: str = choice("megatron", ["megatron"], "what holds the model")
     bf16: bool = switch(False, "bf16 with fp32 masters; the default where the hardware has bf16")
     fp32: bool = switch(False, "fp32 throughout")
@@ -188,6 +191,19 @@ class LossConfig:
 
 
 @dataclass(frozen=True)
+class MixConfig:
+    """MIX"""
+
+    expert_data: str | None = setting(None, text, "also train on these answers", metavar="PATH")
+    expert_data_ratio: float = setting(0.5, below_one, "the experts' share of a step's samples")
+    expert_loss_weight: float = setting(0.1, fraction, "their share of the loss, at its peak")
+    expert_loss_warmup_iters: int = setting(0, whole_number, "steps up to that peak")
+    expert_loss_decay_iters: int | None = setting(None, positive_int, "steps down, by a cosine")
+    min_expert_loss_weight: float = setting(0.0, fraction, "where that decay ends")
+    expert_token_weighting: str = choice("none", ["none", "chord"], "chord: by p(1 - p)")
+
+
+@dataclass(frozen=True)
 class EvalConfig:
     """Evaluation"""
 
@@ -205,7 +221,16 @@ class EvalConfig:
 class SavingConfig:
     """Saving"""
 
-    save: str | None = setting(None, text, "the run's settings and metrics", metavar="DIR")
+    save: str | None = setting(None, text, "checkpoints, settings and metrics", metavar="DIR")
+    load: str | None = setting(None, text, "where to resume from; default: --save", metavar="DIR")
+    ckpt_step: int | None = setting(None, whole_number, "resume from this step, not the latest")
+    no_load_optim: bool = switch(False, "resume with a new optimizer and schedule")
+    save_interval: int | None = setting(None, positive_int, "steps; the last is always saved")
+    async_save: bool = switch(False, "write checkpoints while the next step runs")
+    max_checkpoints_to_keep: int | None = setting(None, positive_int, "default: all")
+    exit_interval: int | None = setting(None, positive_int, "save and exit at multiples of this")
+    exit_duration_in_mins: float | None = setting(None, positive, "save and exit after so long")
+    exit_signal_handler: bool = switch(False, "on SIGTERM, finish the step, save and exit")
     save_hf: str | None = setting(None, text, "the final weights, for transformers", metavar="DIR")
     tensorboard_dir: str | None = setting(None, text, "default: under --save", metavar="DIR")
 
@@ -249,6 +274,7 @@ class Config:
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     loss: LossConfig = field(default_factory=LossConfig)
+    mix: MixConfig = field(default_factory=MixConfig)
     evaluation: EvalConfig = field(default_factory=EvalConfig)
     saving: SavingConfig = field(default_factory=SavingConfig)
     replay: ReplayConfig = field(default_factory=ReplayConfig)

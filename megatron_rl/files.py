@@ -24,6 +24,15 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def flush_to_disk(path: Path) -> None:
+    """A file's content, or a folder's list of names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def check_writable(folder: Path, flag: str) -> None:
     """Finds out at start-up, and without creating it, whether a folder can be written."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())

@@ -1,6 +1,6 @@
 """The only record of a run's progress."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -8,3 +8,5 @@ class RunState:
     step: int = 0
     policy_version: int = 0  # The steps that the weights have trained.
     prompts_drawn: int = 0
+    experts_drawn: int = 0
+    learning_rates: list[float] = field(default_factory=list)  # One for each update.

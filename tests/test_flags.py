@@ -132,5 +132,7 @@ def test_help_is_grouped_and_imports_nothing_heavy():
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 def test_recipes_are_valid(recipe):
-    _, notes = checked(parse_flags(["--config", str(recipe), "--prompt-data=p", "--save-hf=out"]))
+    _, notes = checked(
+        parse_flags(["--config", str(recipe), "--prompt-data=p", "--expert-data=e", "--save=out"])
+    )
     assert not [note for note in notes if "changes nothing" in note]

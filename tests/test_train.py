@@ -153,7 +153,6 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(run_flags, tmp_path)
     ("flag", "name", "cause"),
     [
         ("--save-hf", "", "not an earlier export"),
-        ("--save", "", "holds an earlier run"),
         ("--save", "metrics.jsonl/run", "is a file"),
         ("--save-debug-rollout-data", "all.pt", "needs {rollout_id}"),
     ],

@@ -36,6 +36,7 @@ class PolicyLoss:
     rollout_log_probs: Tensor
     old_log_probs: Tensor | None  # None: the weights have not moved since the step began.
     reference_log_probs: Tensor | None
+    share: float = 1.0  # Of the whole loss, under MIX.
 
     def __call__(self, log_probs: Tensor, entropy: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss, and sums that add up over micro-batches and ranks."""
@@ -62,7 +63,8 @@ class PolicyLoss:
             loss = loss - config.grpo_entropy_term_weight * (entropy * self.weights).sum()
 
         sums = {
-            "loss": loss,
+            "loss": self.share * loss,
+            "usual/loss": loss,
             "pg_loss": pg_loss,
             "kl_loss": kl_loss,
             "pg_clipfrac": is_clipped.sum(),
@@ -72,4 +74,4 @@ class PolicyLoss:
             "tokens": loss.new_tensor(len(log_probs)),
             "rollout_tokens": has_rollout.sum(),
         }
-        return loss, {name: value.detach().double() for name, value in sums.items()}
+        return self.share * loss, {name: value.detach().double() for name, value in sums.items()}

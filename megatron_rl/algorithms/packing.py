@@ -34,6 +34,7 @@ class MicroBatch:
     targets: Tensor
     owners: Tensor  # Its sample's place in what was packed.
     rollout_log_probs: Tensor  # NaN where the sample has none.
+    temperature: float  # Of the log-probabilities.
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return segment_attention(query, key, value, self.segments)
@@ -45,10 +46,12 @@ def trained_places(sample: Sample) -> list[int]:
     return [place for place in range(len(sample.response_tokens)) if mask is None or mask[place]]
 
 
-def pack(samples: Sequence[Sample], packing: Packing, device: torch.device) -> list[MicroBatch]:
+def pack(
+    samples: Sequence[Sample], packing: Packing, device: torch.device, temperature: float = 1.0
+) -> list[MicroBatch]:
     """At least one micro-batch, since a rank with no samples still joins the collectives."""
     return [
-        _flatten(samples, owners, packing.length_multiple, device)
+        _flatten(samples, owners, packing.length_multiple, device, temperature)
         for owners in _partition(samples, packing)
     ]
 
@@ -83,7 +86,11 @@ def _added_tokens(sample: Sample, previous: Sample | None) -> int:
 
 
 def _flatten(
-    samples: Sequence[Sample], members: Sequence[int], length_multiple: int, device: torch.device
+    samples: Sequence[Sample],
+    members: Sequence[int],
+    length_multiple: int,
+    device: torch.device,
+    temperature: float,
 ) -> MicroBatch:
     tokens: list[int] = []
     positions: list[int] = []
@@ -130,4 +137,5 @@ def _flatten(
         targets=ids(targets),
         owners=ids(owners),
         rollout_log_probs=torch.tensor(log_probs, dtype=torch.float32, device=device),
+        temperature=temperature,
     )

@@ -10,36 +10,53 @@ import torch
 from megatron_rl.algorithms.advantages import Experience
 from megatron_rl.algorithms.aggregation import token_weights
 from megatron_rl.algorithms.losses import PolicyLoss
+from megatron_rl.algorithms.mix import ExpertLoss, expert_weight
 from megatron_rl.algorithms.packing import MicroBatch, pack, trained_places
-from megatron_rl.backends.base import Trainer, UpdateResult
-from megatron_rl.config import Config
+from megatron_rl.backends.base import Loss, Trainer, UpdateResult
+from megatron_rl.config import Config, MixConfig
 from megatron_rl.errors import RunError
-from megatron_rl.samples import SampleMixin
+from megatron_rl.samples import Sample, SampleMixin
+
+Work = list[tuple[MicroBatch, Loss]]
 
 
 def train_step(
-    trainer: Trainer, experiences: Sequence[Experience], config: Config
+    trainer: Trainer,
+    experiences: Sequence[Experience],
+    config: Config,
+    experts: Sequence[Sample] = (),
+    steps_done: int = 0,
 ) -> dict[str, float]:
     """Collective; every rank passes all of the step's experiences. Returns `actor/` metrics."""
     size = config.batch.global_batch_size or len(experiences) or 1
     parts = [experiences[start : start + size] for start in range(0, len(experiences) or 1, size)]
     weights_move = len(parts) * config.batch.grpo_iterations > 1
-    updates = [_prepare(trainer, part, config, weights_move) for part in parts]
+    weight = expert_weight(config.mix, steps_done) if config.mix.expert_data else 0.0
+    updates = []
+    for part, expert_part in zip(parts, SampleMixin.split_evenly(experts, len(parts)), strict=True):
+        work = _policy_work(trainer, part, config, weights_move, 1 - weight)
+        work += _expert_work(trainer, expert_part, config.mix, weight)
+        # An empty micro-batch is only there so that its rank joins the collectives.
+        updates.append([item for item in work if len(item[0].rows)] or work[:1])
 
     results = []
-    for micro_batches, losses in updates * config.batch.grpo_iterations:
-        results.append(trainer.update(micro_batches, losses))
+    for work in updates * config.batch.grpo_iterations:
+        results.append(trainer.update([batch for batch, _ in work], [loss for _, loss in work]))
         if not math.isfinite(results[-1].grad_norm):
             raise RunError(
                 f"the gradient's norm is {results[-1].grad_norm}: training diverged; lower --lr"
             )
     trainer.end_step()
-    return _metrics(results)
+    return _metrics(results, weight if config.mix.expert_data else None)
 
 
-def _prepare(
-    trainer: Trainer, experiences: Sequence[Experience], config: Config, weights_move: bool
-) -> tuple[list[MicroBatch], list[PolicyLoss]]:
+def _policy_work(
+    trainer: Trainer,
+    experiences: Sequence[Experience],
+    config: Config,
+    weights_move: bool,
+    loss_share: float,
+) -> Work:
     """This replica's share of one update."""
     all_weights = token_weights(
         config.loss.loss_aggregation,
@@ -48,7 +65,12 @@ def _prepare(
     )
     replicas, device = trainer.replicas, trainer.device
     share = SampleMixin.split_evenly(range(len(experiences)), replicas.size)[replicas.rank]
-    batches = pack([experiences[place].sample for place in share], trainer.packing, device)
+    batches = pack(
+        [experiences[place].sample for place in share],
+        trainer.packing,
+        device,
+        config.train_sampling.log_prob_temperature,
+    )
     advantages, weights = (
         torch.tensor([values[place] for place in share], dtype=torch.float32, device=device)
         for values in ([experience.advantage for experience in experiences], all_weights)
@@ -57,7 +79,7 @@ def _prepare(
     absent = [None] * len(batches)
     old = trainer.log_probs(batches) if weights_move else absent
     reference = trainer.reference_log_probs(batches) if config.loss.grpo_kl_beta else absent
-    return batches, [
+    losses = [
         PolicyLoss(
             config=config.loss,
             advantages=advantages[batch.owners],
@@ -65,12 +87,24 @@ def _prepare(
             rollout_log_probs=batch.rollout_log_probs,
             old_log_probs=old[place],
             reference_log_probs=reference[place],
+            share=loss_share,
         )
         for place, batch in enumerate(batches)
     ]
+    return list(zip(batches, losses, strict=True))
 
 
-def _metrics(results: Sequence[UpdateResult]) -> dict[str, float]:
+def _expert_work(
+    trainer: Trainer, experts: Sequence[Sample], config: MixConfig, weight: float
+) -> Work:
+    """In micro-batches of their own, since they are scored at temperature 1."""
+    tokens = sum(len(trained_places(expert)) for expert in experts)
+    loss = ExpertLoss(weight, 1 / max(tokens, 1), config.expert_token_weighting == "chord")
+    share = SampleMixin.split_evenly(experts, trainer.replicas.size)[trainer.replicas.rank]
+    return [(batch, loss) for batch in pack(share, trainer.packing, trainer.device)]
+
+
+def _metrics(results: Sequence[UpdateResult], weight: float | None) -> dict[str, float]:
     """Losses and the norm are means over updates; the rest are means over tokens."""
     sums: Counter[str] = Counter()
     for result in results:
@@ -81,6 +115,13 @@ def _metrics(results: Sequence[UpdateResult]) -> dict[str, float]:
     if sums["rollout_tokens"] or not sums["tokens"]:
         tokens = max(sums["rollout_tokens"], 1)
         metrics["rollout_logprob_diff"] = sums["rollout_logprob_diff"] / tokens
+    if weight is not None:
+        metrics |= {f"usual/{name}": value for name, value in metrics.items()}
+        metrics |= {name: sums[name] / len(results) for name in ("usual/loss", "expert/loss")}
+        for name in ("expert/nll", "expert/entropy"):
+            metrics[name] = sums[name] / max(sums["expert/tokens"], 1)
+        metrics["expert/weight"] = weight
+    metrics["updates"] = len(results)
     metrics["grad_norm"] = statistics.fmean(result.grad_norm for result in results)
     metrics["lr"] = results[0].lr
     return {f"actor/{name}": value for name, value in metrics.items()}

@@ -1,8 +1,9 @@
 """What the loop needs from a backend. Every method is collective."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -38,6 +39,9 @@ class Trainer(Protocol):
     def device(self) -> torch.device: ...
 
     @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
     def replicas(self) -> Ranks: ...
 
     @property
@@ -57,3 +61,15 @@ class Trainer(Protocol):
 
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yields the weights on rank 0 alone, under their Hugging Face names."""
+
+    def weights_fingerprint(self) -> str:
+        """The same in every layout."""
+
+    def describe(self) -> dict[str, Any]:
+        """The state that is no tensor, in JSON's types."""
+
+    def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
+        """The call that writes the tensors, over `ranks`. With `copy`, training may go on."""
+
+    def load(self, folder: Path, description: Mapping[str, Any]) -> None:
+        """From a checkpoint of any layout."""

@@ -1,11 +1,14 @@
 """Builds the loop and its parts from a plan."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from megatron_rl.backends.base import Generator
+from megatron_rl.checkpoint.resume import weights_folder
 from megatron_rl.cli.plan import Plan
 from megatron_rl.data.stream import Stream
 from megatron_rl.evaluation import Evaluator
+from megatron_rl.keys import derive_seed
 from megatron_rl.loop import Loop
 from megatron_rl.replay.injection import InjectedRollouts
 from megatron_rl.replay.provenance import provenance
@@ -19,7 +22,9 @@ def assemble(plan: Plan, world: Ranks, note: Callable[[str], None] = print) -> L
     from megatron_rl.backends.megatron.backend import MegatronBackend  # Slow, so after refusals.
 
     config = plan.config
-    backend = MegatronBackend(config, plan.codec, plan.steps)
+    pretrained = config.model.pretrained_checkpoint
+    weights = weights_folder(Path(pretrained), None, world) if pretrained else None
+    backend = MegatronBackend(config, plan.codec, plan.steps, weights)
     for prompt_tokens, response_tokens in plan.longest_requests():
         backend.check_fits(prompt_tokens, response_tokens)
     recorder = Recorder(
@@ -30,10 +35,12 @@ def assemble(plan: Plan, world: Ranks, note: Callable[[str], None] = print) -> L
     if plan.grader and plan.eval_sets:
         held_out = {name: prompts.prompts for name, prompts in plan.eval_sets.items()}
         evaluator = Evaluator(config, held_out, backend, Scorer(plan.grader, world), recorder)
+    shuffle, seed = config.data.rollout_shuffle, derive_seed(config.model.seed, "experts")
     return Loop(
         config=config,
         steps=plan.steps,
         source=_rollout_source(plan, backend, world, note),
+        experts=Stream(plan.experts, shuffle=shuffle, seed=seed) if plan.experts else None,
         recorder=recorder,
         trainer=backend.trainer,
         evaluator=evaluator,

@@ -14,6 +14,19 @@ from megatron_rl.settings import flag_name
 
 # The first sets the log-probs, and the second the divisor of one loss aggregation.
 _USED_IN_REPLAY = ("rl_default_temperature", "rollout_max_response_len")
+_USED_BY_EXPERTS = (
+    "apply_chat_template",
+    "apply_chat_template_kwargs",
+    "system_prompt",
+    "rollout_shuffle",
+)
+_NEED_CHECKPOINTS = (
+    "async_save",
+    "max_checkpoints_to_keep",
+    "exit_interval",
+    "exit_duration_in_mins",
+    "exit_signal_handler",
+)
 
 
 def checked(config: Config) -> tuple[Config, list[str]]:
@@ -56,6 +69,8 @@ def _conflicts(config: Config) -> Iterator[str]:
     for name in ("min_lr", "lr_warmup_init"):
         if getattr(optimizer, name) > optimizer.lr:
             yield f"{flag_name(name)} {getattr(optimizer, name)} is above --lr {optimizer.lr}"
+    if config.mix.min_expert_loss_weight > config.mix.expert_loss_weight:
+        yield "--min-expert-loss-weight is above --expert-loss-weight"
     is_too_large = (config.batch.global_batch_size or 0) > config.batch.samples_per_step
     if is_too_large and not config.replay.load_debug_rollout_data:
         yield (
@@ -84,7 +99,11 @@ def _conflicts(config: Config) -> Iterator[str]:
 
 def _replay_conflicts(config: Config) -> Iterator[str]:
     modes = ["load_debug_rollout_data", "debug_rollout_only", "ci_inject_rollout_data_path"]
-    for first, second in [*combinations(modes, 2), ("debug_rollout_only", "save_hf")]:
+    weights = ("save_hf", "save_interval", "load", *_NEED_CHECKPOINTS)
+    for first, second in [
+        *combinations(modes, 2),
+        *(("debug_rollout_only", name) for name in weights),
+    ]:
         if _is_set(config, first) and _is_set(config, second):
             yield f"{flag_name(first)} cannot go with {flag_name(second)}"
 
@@ -108,7 +127,17 @@ def _requirements(config: Config) -> dict[str, tuple[Any, str]]:
     overlap = ("overlap_grad_reduce" in megatron, "--overlap-grad-reduce")
     offload = ("optimizer_cpu_offload" in megatron, "--optimizer-cpu-offload")
     injection = (config.replay.ci_inject_rollout_data_path, "--ci-inject-rollout-data-path")
+    saving, mix = config.saving, config.mix
+    checkpoints = (saving.save, "--save")
+    resume = (saving.save or saving.load, "--load or --save")
+    is_plain = not (saving.save or saving.load), "a run without --save and --load"
     return {
+        **dict.fromkeys(_NEED_CHECKPOINTS, checkpoints),
+        "save_interval": (saving.save or "{rollout_id}" in (saving.save_hf or ""), "--save"),
+        "ckpt_step": resume,
+        "no_load_optim": resume,
+        **dict.fromkeys(_names(mix), (mix.expert_data, "--expert-data")),
+        "min_expert_loss_weight": (mix.expert_loss_decay_iters, "--expert-loss-decay-iters"),
         "ci_inject_rollout_data_start_rollout_id": injection,
         "ci_inject_rollout_data_min_match_ratio": injection,
         "ci_inject_rollout_data_max_logprob_diff": injection,
@@ -126,7 +155,8 @@ def _requirements(config: Config) -> dict[str, tuple[Any, str]]:
         "overlap_param_gather": overlap if distributed[0] else distributed,
         "ddp_bucket_size": overlap,
         "ddp_pad_buckets_for_high_nccl_busbw": distributed,
-        "use_precision_aware_optimizer": distributed,
+        # Its state is in Transformer Engine's own encoding, which checkpoints do not hold.
+        "use_precision_aware_optimizer": is_plain if distributed[0] else distributed,
         "optimizer_cpu_offload": (
             "use_precision_aware_optimizer" in megatron,
             "--use-precision-aware-optimizer",
@@ -155,11 +185,16 @@ def _notes(config: Config) -> Iterator[str]:
         idle |= dict.fromkeys(_names(config.evaluation), "there is no --eval-prompt-data")
     if config.replay.load_debug_rollout_data:
         unused = _names(config.data, config.sampling, config.reward, config.evaluation)
-        unused = [name for name in unused if name not in _USED_IN_REPLAY]
+        used = [*_USED_IN_REPLAY, *(_USED_BY_EXPERTS if config.mix.expert_data else ())]
+        unused = [name for name in unused if name not in used]
         unused += ["grpo_prompts_per_step", "grpo_group_size"]
         idle |= dict.fromkeys(unused, "a replay generates and scores nothing")
     if config.replay.debug_rollout_only:
-        unused = [*_names(optimizer, config.loss), "global_batch_size", "grpo_iterations"]
+        unused = [
+            *_names(optimizer, config.loss, config.mix),
+            "global_batch_size",
+            "grpo_iterations",
+        ]
         idle |= dict.fromkeys(unused, "--debug-rollout-only trains nothing")
     for why in dict.fromkeys(idle.values()):
         given = [flag_name(name) for name in idle if idle[name] == why and _is_set(config, name)]
@@ -176,8 +211,8 @@ def _notes(config: Config) -> Iterator[str]:
     sampling = config.train_sampling
     if batch.grpo_group_size == 1 or sampling.temperature == 0 or sampling.top_k == 1:
         yield "the samples of a group cannot differ, so every advantage will be 0"
-    if not config.saving.save_hf:
-        yield "without --save-hf, the trained weights are not kept"
+    if not (config.saving.save or config.saving.save_hf):
+        yield "without --save or --save-hf, the trained weights are not kept"
 
 
 def _names(*sections: Any) -> list[str]:

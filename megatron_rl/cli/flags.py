@@ -54,6 +54,11 @@ def parse_flags(argv: Sequence[str], prog: str = "megatron-rl train") -> Config:
 
 def to_yaml(config: Config) -> str:
     """Valid as --config."""
+    return yaml.safe_dump(to_settings(config), sort_keys=False, allow_unicode=True)
+
+
+def to_settings(config: Config) -> dict[str, Any]:
+    """By flag name, in JSON's types."""
     values = {
         item.name: getattr(getattr(config, section), item.name)
         for section, kind in _sections()
@@ -64,7 +69,7 @@ def to_yaml(config: Config) -> str:
         for name, value in {**values, **config.megatron}.items()
         if value is not None and value != ()
     }
-    return yaml.safe_dump(json.loads(json.dumps(named)), sort_keys=False, allow_unicode=True)
+    return json.loads(json.dumps(named))
 
 
 def _sections() -> Iterator[tuple[str, Any]]:

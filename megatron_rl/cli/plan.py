@@ -6,17 +6,18 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 
+from megatron_rl.algorithms.mix import expert_count
 from megatron_rl.backends.megatron.architecture import Architecture
 from megatron_rl.backends.megatron.layout import check_layout
 from megatron_rl.backends.megatron.libraries import choose_transformer_impl
 from megatron_rl.config import Config
+from megatron_rl.data.experts import load_experts
 from megatron_rl.data.prompts import PromptSet, load_prompts
 from megatron_rl.errors import InputError
 from megatron_rl.files import check_writable, fill_template
 from megatron_rl.hub.codec import Codec
 from megatron_rl.hub.export import check_export_folder
 from megatron_rl.hub.source import ModelSource
-from megatron_rl.metrics.sinks import METRICS_FILE
 from megatron_rl.replay.injection import require_log_probs
 from megatron_rl.replay.provenance import differing_settings, provenance
 from megatron_rl.replay.store import Recordings
@@ -37,11 +38,7 @@ class Plan:
     grader: Grader | None = None
     prompts: PromptSet | None = None
     eval_sets: dict[str, PromptSet] = field(default_factory=dict)
-
-    @property
-    def export_folder(self) -> Path | None:
-        template = self.config.saving.save_hf
-        return fill_template(template, self.steps - 1) if template else None
+    experts: list[Sample] = field(default_factory=list)
 
     def longest_requests(self) -> Iterator[tuple[int, int]]:
         """The longest prompt and the longest response of each set, in tokens."""
@@ -52,6 +49,10 @@ class Plan:
 
     def describe(self) -> Iterator[tuple[str, str]]:
         batch = self.config.batch
+        if self.experts:
+            rows = f"{counted(len(self.experts), 'row')} from {self.config.mix.expert_data}"
+            count = expert_count(batch.samples_per_step, self.config.mix.expert_data_ratio)
+            yield "experts", rows + (f", {count} a step" if self.prompts else "")
         if self.recordings:
             yield "replay", f"{self.recordings.flag} {self.recordings.template}"
         if not (self.prompts and self.grader):
@@ -83,6 +84,9 @@ def make_plan(config: Config, world_size: int) -> Plan:
     plan = Plan(config, source, codec, config.batch.train_iters or 0)
     if not config.replay.load_debug_rollout_data:
         plan = _with_prompts(plan)
+    if path := config.mix.expert_data:
+        experts = load_experts(path, config.data, codec, architecture.check_length)
+        plan = replace(plan, experts=experts)
     for prompt_tokens, response_tokens in plan.longest_requests():
         architecture.check_length(prompt_tokens, response_tokens)
     _check_schedule(config, plan.steps)
@@ -170,11 +174,9 @@ def _check_outputs(plan: Plan) -> None:
     saving = plan.config.saving
     if saving.save:
         check_writable(Path(saving.save), "--save")
-        if Path(saving.save, METRICS_FILE).exists():
-            raise InputError(f"--save {saving.save} holds an earlier run; choose a new folder")
     if saving.tensorboard_dir:
         check_writable(Path(saving.tensorboard_dir), "--tensorboard-dir")
-    if plan.export_folder:
-        check_export_folder(plan.export_folder)
+    if saving.save_hf:
+        check_export_folder(fill_template(saving.save_hf, plan.steps - 1), "--save-hf")
     if template := plan.config.replay.save_debug_rollout_data:
         check_writable(fill_template(template, 0).parent, "--save-debug-rollout-data")

@@ -12,6 +12,7 @@ def silence_libraries() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if os.environ.get("MEGATRON_RL_VERBOSE") == "1":
         return
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":

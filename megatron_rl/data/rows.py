@@ -57,7 +57,7 @@ def _as_prompt(value: Any, key: str) -> Prompt:
         if not value.strip():
             raise InputError(f"the prompt in {key!r} is empty")
         return value
-    if not isinstance(value, list | tuple) or not all(_is_message(item) for item in value):
+    if not isinstance(value, list | tuple) or not all(is_message(item) for item in value):
         raise InputError(
             f"{key!r} must be text, or a list of messages whose role and content are text, "
             f"not {excerpt(value, 80)}"
@@ -70,7 +70,7 @@ def _as_prompt(value: Any, key: str) -> Prompt:
     return messages
 
 
-def _is_message(item: Any) -> bool:
+def is_message(item: Any) -> bool:
     return isinstance(item, Mapping) and all(
         isinstance(item.get(part), str) for part in ("role", "content")
     )

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +15,7 @@ from megatron_rl.data.rows import Prompt
 from megatron_rl.errors import InputError
 from megatron_rl.hub.source import ModelSource
 from megatron_rl.samples import Sample, as_messages
-from megatron_rl.text import excerpt
+from megatron_rl.text import common_length, excerpt
 
 
 class Codec:
@@ -46,26 +47,22 @@ class Codec:
             raise InputError(
                 f"{self.source.name} has no chat template; pass --no-apply-chat-template"
             )
-        options = {"add_generation_prompt": True, **self._template_kwargs}
-        try:
-            return self.tokenizer.apply_chat_template(
-                as_messages(prompt), tokenize=False, **options
-            )
-        except (TemplateError, TypeError) as error:
-            raise InputError(f"the chat template refuses this prompt: {error}") from None
+        return self._apply_template(as_messages(prompt), add_generation_prompt=True)
 
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
-        text = self.render(prompt)
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InputError(f"the prompt is not valid Unicode: {excerpt(text)}") from None
-        # A template writes its own special tokens, and so does text that was rendered beforehand.
-        bos = self.tokenizer.bos_token
-        rendered = self._apply_chat_template or (bos is not None and text.startswith(bos))
-        tokens = tuple(self.tokenizer.encode(text, add_special_tokens=not rendered))
-        self.source.check_tokens(tokens, "the prompt")
-        return tokens
+        return tuple(self._tokenize(self.render(prompt))["input_ids"])
+
+    def encode_conversation(
+        self, messages: list[dict[str, Any]]
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The tokens, and a mask of the assistant's turns, each with the EOS that ends it."""
+        text, spans = self._render_conversation(messages)
+        encoding = self._tokenize(text, return_offsets_mapping=True)
+        mask = [
+            int(any(start < last and first < end for start, end in spans))
+            for first, last in encoding["offset_mapping"]
+        ]
+        return tuple(encoding["input_ids"]), tuple(mask)
 
     def tokenized(self, samples: Sequence[Sample]) -> list[Sample]:
         """Encodes the prompts that have no tokens yet, and checks those that have."""
@@ -97,6 +94,57 @@ class Codec:
         """Equal for tokenizers that give every id the same meaning."""
         vocabulary = json.dumps(sorted(self.tokenizer.get_vocab().items()))
         return hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
+
+    def _apply_template(self, messages: list[dict[str, Any]], **options: Any) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tokenize=False, **self._template_kwargs | options
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"the chat template refuses these messages: {error}") from None
+
+    def _tokenize(self, text: str, **options: Any) -> Any:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InputError(f"the text is not valid Unicode: {excerpt(text)}") from None
+        # A template writes its own special tokens, and so does text that was rendered beforehand.
+        bos = self.tokenizer.bos_token
+        rendered = self._apply_chat_template or (bos is not None and text.startswith(bos))
+        encoding = self.tokenizer(text, add_special_tokens=not rendered, **options)
+        self.source.check_tokens(encoding["input_ids"], "the prompt")
+        return encoding
+
+    def _render_conversation(
+        self, messages: list[dict[str, Any]]
+    ) -> tuple[str, list[tuple[int, int]]]:
+        """The text, and where in it the assistant speaks."""
+        eos = self.tokenizer.eos_token or ""
+        if not self._apply_chat_template:
+            if len(messages) != 2:
+                raise InputError("more than a prompt and its answer needs the chat template")
+            text = messages[0]["content"] + messages[1]["content"] + eos
+            return text, [(len(messages[0]["content"]), len(text))]
+
+        turns = [place for place, turn in enumerate(messages) if turn["role"] == "assistant"]
+        prompts = [self.render(messages[:place]) for place in turns]
+        text = self._apply_template(messages[: turns[-1] + 1], add_generation_prompt=False)
+        endings = [re.escape(self.decode([i], special_tokens=True)) for i in sorted(self.eos_ids)]
+        ending = re.compile(rf"\s*(?:{'|'.join(filter(None, endings))})")
+        spans = []
+        for place, prompt in zip(turns, prompts, strict=True):
+            # Some templates write an earlier turn otherwise than the one to be generated.
+            start, content = common_length(prompt, text), messages[place]["content"].strip()
+            if (found := text.find(content, start)) < 0:
+                raise InputError(f"the chat template rewrites the turn {excerpt(content, 60)!r}")
+            end = found + len(content)
+            if closed := ending.match(text, end):
+                end = closed.end()
+            elif place == turns[-1]:
+                text = text.rstrip() + eos
+                end = len(text)
+            spans.append((start, end))
+        return text, spans
 
     @cached_property
     def _size(self) -> int:

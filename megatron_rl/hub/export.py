@@ -23,14 +23,14 @@ _STAGING = ".megatron_rl_staging"
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
-def check_export_folder(folder: Path) -> None:
+def check_export_folder(folder: Path, flag: str) -> None:
     """Refuses a folder that holds anything, unless it holds an export of ours."""
-    check_writable(folder, "--save-hf")
+    check_writable(folder, flag)
     if (folder / MANIFEST).exists():
         _exported_files(folder)
     elif folder.exists() and any(path.name != _STAGING for path in folder.iterdir()):
         raise InputError(
-            f"--save-hf {folder} is not empty and is not an earlier export; choose a new folder"
+            f"{flag} {folder} is not empty and is not an earlier export; choose a new folder"
         )
 
 
@@ -40,18 +40,22 @@ def write_export(folder: Path, tensors: NamedTensors, codec: Codec) -> None:
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     try:
-        config = copy.deepcopy(codec.source.config)
-        config.dtype = _write_weights(staging, tensors)
-        config.save_pretrained(staging)
-        codec.tokenizer.save_pretrained(staging)
-        # Written as it came: transformers refuses to save settings that it loads with a warning.
-        generation = codec.source.generation_config or (
-            GenerationConfig.from_model_config(config).to_diff_dict()
-        )
-        _write_json(staging / "generation_config.json", generation)
+        write_model_files(staging, codec, _write_weights(staging, tensors))
         _publish(staging, folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def write_model_files(folder: Path, codec: Codec, dtype: torch.dtype) -> None:
+    """Everything but the weights."""
+    config = copy.deepcopy(codec.source.config)
+    config.dtype = dtype
+    config.save_pretrained(folder)
+    codec.tokenizer.save_pretrained(folder)
+    # Written as it came: transformers refuses to save settings that it loads with a warning.
+    generation = codec.source.generation_config
+    generation = generation or GenerationConfig.from_model_config(config).to_diff_dict()
+    _write_json(folder / "generation_config.json", generation)
 
 
 def _write_weights(staging: Path, tensors: NamedTensors) -> torch.dtype:
@@ -91,7 +95,7 @@ def _publish(staging: Path, folder: Path) -> None:
     old = _exported_files(folder)
     for name in new:
         if name not in old and (folder / name).exists():
-            raise InputError(f"--save-hf would replace {folder / name}, which it did not write")
+            raise InputError(f"the export would replace {folder / name}, which it did not write")
     # Old files go first, so that a kill here leaves files missing, never two models mixed.
     for name in old:
         (folder / name).unlink(missing_ok=True)
@@ -114,9 +118,7 @@ def _exported_files(folder: Path) -> list[str]:
     except (ValueError, KeyError, TypeError):
         version, inside = None, False
     if version != FORMAT_VERSION or not inside:
-        raise InputError(
-            f"{path} is damaged or from a newer release; choose a new --save-hf folder"
-        )
+        raise InputError(f"{path} is damaged or from a newer release; choose a new folder")
     return files
 
 

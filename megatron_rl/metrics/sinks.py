@@ -1,14 +1,18 @@
 """Files that metrics are written to. Each step is flushed, so a kill loses none."""
 
 import json
+import math
 import time
 from collections.abc import Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Protocol
 
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from megatron_rl.files import atomic_write
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -23,6 +27,20 @@ class JsonlSink:
     def __init__(self, path: Path) -> None:
         self._path = path
 
+    def rewind_to(self, step: int) -> int:
+        """Moves later lines, which the run will write anew, to a file beside this one.
+
+        Returns the last step that is left, or -1.
+        """
+        lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
+        steps = list(takewhile(lambda logged: logged <= step, map(_step_of, lines)))
+        if len(steps) < len(lines):
+            with self._path.with_name(f"superseded_{self._path.name}").open("ab") as file:
+                file.writelines(line.rstrip() + b"\n" for line in lines[len(steps) :])
+            with atomic_write(self._path) as file:
+                file.writelines(lines[: len(steps)])
+        return int(steps[-1]) if steps else -1
+
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
@@ -34,8 +52,11 @@ class JsonlSink:
 class TensorBoardSink:
     """Writes events itself, as torch's SummaryWriter would rewrite the `@` in `pass@k`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, first_step: int) -> None:
         self._writer = EventFileWriter(str(folder))
+        # Readers drop what earlier starts wrote from this step on.
+        start = SessionLog(status=SessionLog.START)
+        self._writer.add_event(Event(wall_time=time.time(), step=first_step, session_log=start))
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
@@ -45,3 +66,11 @@ class TensorBoardSink:
 
     def close(self) -> None:
         self._writer.close()
+
+
+def _step_of(line: bytes) -> float:
+    """A line that a kill cut short counts as later than any."""
+    try:
+        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
+    except (ValueError, KeyError, TypeError):
+        return math.inf

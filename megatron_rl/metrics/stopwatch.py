@@ -10,12 +10,18 @@ class Stopwatch:
 
     def __init__(self, *phases: str) -> None:
         self.seconds = dict.fromkeys(phases, 0.0)
+        self._started: dict[str, float] = {}
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
+        self._started[phase] = time.perf_counter()
         yield
-        self.seconds[phase] += time.perf_counter() - start
+        self.seconds[phase] += time.perf_counter() - self._started.pop(phase)
 
     def metrics(self) -> dict[str, float]:
-        return {f"time/{phase}": seconds for phase, seconds in self.seconds.items()}
+        """A phase that is still running reports its time so far."""
+        now = time.perf_counter()
+        return {
+            f"time/{phase}": seconds + (now - self._started.get(phase, now))
+            for phase, seconds in self.seconds.items()
+        }

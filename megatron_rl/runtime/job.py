@@ -44,13 +44,18 @@ def joined(device: torch.device, timeout: timedelta) -> Iterator[Ranks]:
     watch = _FailureWatch(store.clone(), rank, size)  # type: ignore[attr-defined]
     try:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        everyone = Ranks(dist.new_group(backend="gloo", timeout=timeout))
+        everyone = separate_group(timeout)
         yield everyone
         everyone.barrier()
     except Exception as error:
         watch.fail(error)
     watch.stop()
     dist.destroy_process_group()
+
+
+def separate_group(timeout: timedelta) -> Ranks:
+    """Collective. All ranks, over gloo, which has no order to keep with any other group."""
+    return Ranks(dist.new_group(backend="gloo", timeout=timeout) if world_size() > 1 else None)
 
 
 class _FailureWatch:

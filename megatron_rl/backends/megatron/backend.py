@@ -1,12 +1,14 @@
 """A trainer and a generator that share their ranks and their weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from megatron.core.transformer import TransformerConfig
+from torch import Tensor
 
 from megatron_rl.backends.megatron.architecture import Architecture
 from megatron_rl.backends.megatron.generator import MegatronGenerator
-from megatron_rl.backends.megatron.hf_weights import load_weights
+from megatron_rl.backends.megatron.hf_weights import gather_hf_tensors, load_weights
+from megatron_rl.backends.megatron.initial_weights import load_torch_dist_weights
 from megatron_rl.backends.megatron.model import PolicyModel, for_inference, transformer_config
 from megatron_rl.backends.megatron.rollout import MegatronRolloutMixin
 from megatron_rl.backends.megatron.topology import Topology
@@ -17,24 +19,18 @@ from megatron_rl.samples import Sample, SamplingParams
 
 
 class MegatronBackend(MegatronRolloutMixin):
-    def __init__(self, config: Config, codec: Codec, steps: int) -> None:
+    """`weights` is a torch_dist checkpoint to start from, in place of the model's safetensors."""
+
+    def __init__(
+        self, config: Config, codec: Codec, steps: int, weights: Path | None = None
+    ) -> None:
         topology = Topology.initialise(config.layout, config.model.seed)
-        architecture = Architecture.of(codec.source)
-        multiple = config.model.make_vocab_size_divisible_by * topology.tp.size
-        padded_vocab_size = -(-architecture.vocab_size // multiple) * multiple
-
-        def load(model_config: TransformerConfig) -> PolicyModel:
-            model = PolicyModel(model_config, architecture, topology, padded_vocab_size)
-            load_weights(model, architecture, codec.source, topology)
-            return model
-
-        model_config = transformer_config(architecture, config, topology)
-        self.model = load(model_config)
+        self.model = _load_model(config, codec, topology, weights)
         self.trainer = None
         if not config.replay.debug_rollout_only:
             reference = None
             if config.loss.grpo_kl_beta:
-                reference = load(for_inference(model_config)).eval().requires_grad_(False)
+                reference = _load_model(config, codec, topology, weights, frozen=True)
             self.trainer = MegatronTrainer(self.model, reference, topology, config, steps)
         if not config.replay.load_debug_rollout_data:
             self.generator = MegatronGenerator(
@@ -51,3 +47,25 @@ class MegatronBackend(MegatronRolloutMixin):
 
     def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
         self.generator._check_fits(prompt_tokens, response_tokens)
+
+
+def read_hf_tensors(checkpoint: Path, config: Config, codec: Codec) -> Iterator[tuple[str, Tensor]]:
+    topology = Topology.initialise(config.layout, config.model.seed)
+    model = _load_model(config, codec, topology, checkpoint, frozen=True)
+    return gather_hf_tensors(model, model.architecture, topology)
+
+
+def _load_model(
+    config: Config, codec: Codec, topology: Topology, weights: Path | None, frozen: bool = False
+) -> PolicyModel:
+    architecture = Architecture.of(codec.source)
+    multiple = config.model.make_vocab_size_divisible_by * topology.tp.size
+    padded_vocab_size = -(-architecture.vocab_size // multiple) * multiple
+    model_config = transformer_config(architecture, config, topology)
+    model_config = for_inference(model_config) if frozen else model_config
+    model = PolicyModel(model_config, architecture, topology, padded_vocab_size)
+    if weights:
+        load_torch_dist_weights(model, weights, topology)
+    else:
+        load_weights(model, architecture, codec.source, topology)
+    return model.eval().requires_grad_(False) if frozen else model

@@ -140,8 +140,8 @@ class MegatronGenerator:
         runner = PipelineRunner(self._model, self._topology)
         unmasked = [replace(sample, loss_mask=None) for sample in samples]
         scores: list[float] = []
-        for batch in pack(unmasked, Packing(), self._topology.device):
-            scores += runner.score(batch, temperature)
+        for batch in pack(unmasked, Packing(), self._topology.device, temperature):
+            scores += runner.score(batch)
         flat = iter(self._topology.pp.concatenate(scores))
         return [list(islice(flat, len(sample.response_tokens))) for sample in samples]
 

@@ -12,7 +12,7 @@ from megatron.core.tensor_parallel import (
     gather_from_sequence_parallel_region,
     reduce_from_tensor_model_parallel_region,
 )
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 
 from megatron_rl.ops.log_probs import VocabShard, log_probs_and_entropy
@@ -66,11 +66,8 @@ class FlatAttention(torch.nn.Module):
         return out.reshape(out.shape[0], 1, -1)
 
 
-class SwiGLU(torch.nn.Module):
+class SwiGLU(MegatronModule):
     """Goes where Megatron's MLP takes Transformer Engine's fused activation."""
-
-    def __init__(self, config: TransformerConfig) -> None:
-        super().__init__()
 
     def forward(self, gate_and_value: Tensor) -> Tensor:
         return swiglu(gate_and_value)

@@ -40,13 +40,13 @@ class PipelineRunner:
             transfers.append(dist.irecv(drawn, group=self._group, group_src=self.depth - 1))
         return _once_done(transfers, drawn)
 
-    def score(self, batch: MicroBatch, temperature: float) -> list[float]:
+    def score(self, batch: MicroBatch) -> list[float]:
         """The targets' log-probabilities on the last stage, and nothing on the others."""
         hidden, transfers = self._forward(batch)
         if not self._topology.is_last_stage:
             _once_done(transfers, torch.empty(0))()
             return []
-        scoring = Scoring(batch.rows, batch.targets, temperature)
+        scoring = Scoring(batch.rows, batch.targets, batch.temperature)
         return self._model.scores(hidden, scoring)[0].tolist()
 
     def _forward(self, batch: FlatBatch) -> tuple[Tensor, list[dist.Work | None]]:

@@ -1,7 +1,8 @@
 """Updates through Megatron's pipeline schedules."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,12 +11,16 @@ from torch import Tensor
 
 from megatron_rl.algorithms.packing import MicroBatch, Packing
 from megatron_rl.backends.base import Loss, UpdateResult
+from megatron_rl.backends.megatron import sharded_state as state
+from megatron_rl.backends.megatron.checkpoint_io import prepare_write, read_into
 from megatron_rl.backends.megatron.hf_weights import gather_hf_tensors
+from megatron_rl.backends.megatron.initial_weights import weights_fingerprint
 from megatron_rl.backends.megatron.layers import Scoring
 from megatron_rl.backends.megatron.model import PolicyModel
 from megatron_rl.backends.megatron.optimizer import build_optimizer, build_schedule, wrap_in_ddp
 from megatron_rl.backends.megatron.topology import Topology
 from megatron_rl.config import Config
+from megatron_rl.runtime.ranks import Ranks
 
 _LENGTH_MULTIPLE = 16  # Fewer distinct shapes for the matrix kernels to tune or compile for.
 
@@ -32,6 +37,7 @@ class MegatronTrainer:
         self.model = model
         self.topology = topology
         self.device = topology.device
+        self.dtype = model.config.params_dtype
         self.replicas = topology.dp
         self.packing = Packing(
             max_samples=config.batch.micro_batch_size,
@@ -43,7 +49,8 @@ class MegatronTrainer:
         self.optimizer = build_optimizer(self.ddp, config)
         self.schedule = build_schedule(self.optimizer, config.optimizer, steps)
         self._reference = reference
-        self._temperature = config.train_sampling.log_prob_temperature
+        self._loads_optimizer = not config.saving.no_load_optim
+        state.set_optimizer_step(model, self.optimizer, 0)
 
     def log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
         return self._score(self.model, batches)
@@ -79,6 +86,50 @@ class MegatronTrainer:
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
         return gather_hf_tensors(self.model, self.model.architecture, self.topology)
 
+    def weights_fingerprint(self) -> str:
+        return weights_fingerprint(self.model, self.topology)
+
+    def describe(self) -> dict[str, Any]:
+        optimizer, topology = state.describe_optimizer(self.optimizer), self.topology
+        own = state.keys_by_group(self.model, self.optimizer)
+        members = set(topology.dp.concatenate(topology.replica.concatenate(own)))
+        for number, group in enumerate(optimizer["groups"]):
+            group["keys"] = sorted(key for place, key in members if place == number)
+        return {
+            "optimizer": optimizer,
+            "schedule": self.schedule.state_dict(),
+            "layout": self._layout,
+        }
+
+    def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
+        pieces = state.model_pieces(self.model) + state.optimizer_pieces(self.model, self.optimizer)
+        pieces += state.rng_pieces(ranks.rank, ranks.size)
+        # Megatron-LM wants this version, and would otherwise reorder QKV as it loads.
+        return prepare_write(pieces, {"checkpoint_version": 3.0}, folder, ranks, copy)
+
+    @torch.no_grad()
+    def load(self, folder: Path, description: Mapping[str, Any]) -> None:
+        pieces, rng = state.model_pieces(self.model), []
+        if self._loads_optimizer:
+            pieces += state.optimizer_pieces(self.model, self.optimizer)
+        if description["layout"] == self._layout:  # A rank's RNG means nothing in another layout.
+            rng = state.rng_pieces(torch.distributed.get_rank(), torch.distributed.get_world_size())
+        read_into(pieces + rng, folder)
+        if rng:
+            state.set_rng_states(rng)
+        if self._loads_optimizer:
+            state.set_optimizer_step(
+                self.model, self.optimizer, description["optimizer"]["step"] or 0
+            )
+            self.schedule.step(description["schedule"]["num_steps"] - self.schedule.num_steps)
+        else:
+            self.optimizer.reload_model_params()
+
+    @property
+    def _layout(self) -> dict[str, Any]:
+        sizes = {name: getattr(self.topology, name).size for name in ("tp", "pp", "dp")}
+        return {**sizes, "device": self.device.type}
+
     @torch.no_grad()
     def _score(self, model: PolicyModel, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
         def finish(place: int, scores: tuple[Tensor, Tensor]) -> tuple[Tensor, int, Tensor]:
@@ -101,7 +152,7 @@ class MegatronTrainer:
         def forward_step(places: Iterator[int], model: torch.nn.Module) -> tuple[Any, Any]:
             place = next(places)
             batch = batches[place]
-            output = model(batch, Scoring(batch.rows, batch.targets, self._temperature))
+            output = model(batch, Scoring(batch.rows, batch.targets, batch.temperature))
             return output, lambda scores: finish(place, scores)
 
         return get_forward_backward_func()(

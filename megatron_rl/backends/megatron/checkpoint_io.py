@@ -1,0 +1,91 @@
+"""Writes and reads pieces through Megatron's `dist_checkpointing`, in its torch_dist format."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
+from megatron.core.dist_checkpointing.strategies import torch as torch_dist
+
+from megatron_rl.checkpoint.dcp_metadata import read_metadata
+from megatron_rl.errors import InputError
+from megatron_rl.runtime.ranks import Ranks
+
+
+class _DeferredSave(torch_dist.TorchDistSaveShardedStrategy):
+    """Leaves the writing to its caller, on torch's own writer.
+
+    Megatron's forks processes in 0.16, which outlive a kill with the run's lock, and needs
+    nvidia-resiliency-ext for a background save in later releases.
+    """
+
+    def save(self, sharded_state_dict: Any, checkpoint_dir: Path) -> None:
+        by_key, _, _ = torch_dist._replace_state_dict_keys_with_sharded_keys(
+            sharded_state_dict, True
+        )
+        self.state = torch_dist.mcore_to_pyt_state_dict(by_key, False)
+
+
+def prepare_write(
+    pieces: Sequence[ShardedTensor], common: dict[str, Any], folder: Path, ranks: Ranks, copy: bool
+) -> Callable[[], None]:
+    """Collective, as is the call returned. With `copy`, that call may run during training."""
+    own = [piece for piece in pieces if is_main_replica(piece.replica_id)]
+    if copy:
+        own = [replace(piece, data=piece.data.to("cpu", copy=True)) for piece in own]
+    strategy = _DeferredSave("torch_dist", 1)
+    # torch checks that the pieces tile each tensor; Megatron's check is for regular grids only.
+    dist_checkpointing.save(
+        {**common, "pieces": dict(enumerate(own))},
+        str(folder),
+        strategy,
+        validate_access_integrity=False,
+    )
+
+    def write() -> None:
+        with _plain_errors():
+            dcp.save(
+                strategy.state,
+                # Never its CUDA streams, which would mix with training's in a background save.
+                storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
+                planner=torch_dist.MCoreSavePlanner(
+                    flatten_state_dict=False, flatten_sharded_tensors=False
+                ),
+                process_group=ranks.group,
+                no_dist=ranks.group is None,
+            )
+
+    return write
+
+
+def read_into(pieces: Sequence[ShardedTensor], folder: Path) -> None:
+    """Collective. Reads tensors alone, since the rest of a checkpoint is pickles."""
+    stored = read_metadata(folder).state_dict_metadata  # Megatron unpickles it again, unguarded.
+    for piece in pieces:
+        if not isinstance(entry := stored.get(piece.key), dcp.TensorStorageMetadata):
+            raise InputError(f"{folder} lacks the tensor {piece.key}")
+        found, wanted = tuple(entry.size), piece.global_shape
+        is_padded = piece.allow_shape_mismatch and found[1:] == wanted[1:] and found[0] > wanted[0]
+        if found != wanted and not is_padded:
+            raise InputError(
+                f"{folder}: {piece.key} has the shape {found}, not the model's {wanted}"
+            )
+    try:
+        with _plain_errors():
+            torch_dist.TorchDistLoadShardedStrategy().load(dict(enumerate(pieces)), folder)
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"cannot read the tensors in {folder}: {cause}") from None
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """DCP wraps the ranks' errors in one that `except Exception` lets through."""
+    try:
+        yield
+    except dcp.CheckpointException as wrapped:
+        raise next(iter(wrapped.failures.values()))[0] from None

@@ -1,0 +1,43 @@
+"""The weights that a run starts from."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+
+from megatron_rl.backends.megatron.checkpoint_io import read_into
+from megatron_rl.backends.megatron.model import PolicyModel
+from megatron_rl.backends.megatron.parameters import OUTPUT, local_parameters, parameter_specs
+from megatron_rl.backends.megatron.sharded_state import model_pieces
+from megatron_rl.backends.megatron.topology import Topology
+from megatron_rl.checkpoint.dcp_metadata import read_metadata
+from megatron_rl.errors import InputError
+
+_MODEL_KEYS = ("embedding.", "decoder.", "output_layer.")
+
+
+@torch.no_grad()
+def load_torch_dist_weights(model: PolicyModel, folder: Path, topology: Topology) -> None:
+    """From a checkpoint of ours or of Megatron-LM's, in any layout."""
+    for parameter in model.parameters():
+        parameter.zero_()  # The vocabulary's padding is not stored.
+    pieces = model_pieces(model)
+    known = set(topology.replica.concatenate([piece.key for piece in pieces]))
+    for key in read_metadata(folder).state_dict_metadata:
+        if key.startswith(_MODEL_KEYS) and "_extra_state" not in key and key not in known:
+            raise InputError(f"{folder} has the tensor {key}, for which the model has no place")
+    read_into(pieces, folder)
+
+
+def weights_fingerprint(model: PolicyModel, topology: Topology) -> str:
+    """Collective. From sums of bit patterns, which are the same in every layout."""
+    specs, sums = parameter_specs(model.architecture), []
+    for name, parameter in local_parameters(model).items():
+        is_copy = specs[name].axis is None and topology.tp.rank > 0
+        if not (is_copy or (name == OUTPUT and model.architecture.tied)):
+            halves = parameter.detach().view(torch.int16).flatten()
+            sums.append((name, sum(int(chunk.sum()) for chunk in halves.split(2**22))))
+    totals = dict.fromkeys(specs, 0)
+    for name, value in topology.replica.concatenate(sums):
+        totals[name] += value
+    return hashlib.sha256(repr(totals).encode()).hexdigest()[:16]

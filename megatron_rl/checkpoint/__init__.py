@@ -1,0 +1,1 @@
+"""Checkpoint folders: manifests, the atomic store, retention and resume. Free of any backend."""

@@ -1,0 +1,89 @@
+"""The file that makes a folder a checkpoint. It is written last."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from megatron_rl.errors import InputError
+from megatron_rl.files import atomic_write
+from megatron_rl.run_state import RunState
+from megatron_rl.runtime.ranks import Ranks
+
+MANIFEST = "megatron_rl_manifest.json"
+MODEL_FILES = "hf"  # The config and tokenizer, so that an export needs nothing else.
+FORMAT_VERSION = 1
+
+
+class DamageError(InputError):
+    """A checkpoint is not as it was written."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    run_state: RunState
+    identity: dict[str, Any]  # What a resume must not change.
+    settings: dict[str, Any]
+    trainer: dict[str, Any]  # The optimizer, the schedule and the layout.
+    metrics: dict[str, float]  # The step's, in case the run dies before it logs them.
+    files: dict[str, dict[str, Any]]
+
+    def write(self, folder: Path) -> None:
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        with atomic_write(folder / MANIFEST) as file:
+            file.write(json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode())
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        try:
+            content = json.loads((folder / MANIFEST).read_bytes())
+            version = content["format_version"]
+            if version > FORMAT_VERSION:
+                raise InputError(
+                    f"{folder} has format version {version}, and this release reads up to "
+                    f"{FORMAT_VERSION}; upgrade megatron_rl"
+                )
+            if content.pop("checksum") != _checksum(content):
+                raise DamageError(f"{folder} is damaged: {MANIFEST} has been changed")
+            del content["format_version"]
+            return cls(**content | {"run_state": RunState(**content["run_state"])})
+        except InputError:
+            raise
+        except FileNotFoundError:
+            raise DamageError(f"{folder} is not a whole checkpoint: it has no {MANIFEST}") from None
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            raise DamageError(f"{folder} is damaged: {MANIFEST} cannot be read") from None
+
+    def verify(self, folder: Path, ranks: Ranks) -> None:
+        """Collective. Reads every byte, each rank a share of the files."""
+        problems = []
+        for name in sorted(self.files)[ranks.rank :: ranks.size]:
+            if not ((folder / name).is_file() and ".." not in Path(name).parts):
+                problems.append(f"{name} is missing")
+            elif describe_file(folder / name) != self.files[name]:
+                problems.append(f"{name} has another size or checksum than was written")
+        if problems := ranks.concatenate(problems):
+            raise DamageError(f"{folder} is damaged: {problems[0]}")
+
+
+def describe_files(folder: Path, ranks: Ranks) -> dict[str, dict[str, Any]]:
+    """Collective."""
+    found: Iterable[Path] = sorted(folder.rglob("*")) if ranks.rank == 0 else []
+    names = ranks.concatenate([str(path.relative_to(folder)) for path in found if path.is_file()])
+    own = [(name, describe_file(folder / name)) for name in names[ranks.rank :: ranks.size]]
+    return dict(sorted(ranks.concatenate(own)))
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(2**19))
+    with path.open("rb", buffering=0) as file:
+        while size := file.readinto(buffer):
+            digest.update(buffer[:size])
+        return {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())

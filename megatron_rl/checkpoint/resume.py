@@ -1,0 +1,86 @@
+"""Chooses the checkpoint to resume from, and refuses one that does not fit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.checkpoint.manifest import MANIFEST, DamageError, Manifest
+from megatron_rl.checkpoint.store import Store, find_checkpoint
+from megatron_rl.config import SavingConfig
+from megatron_rl.errors import InputError
+from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.text import excerpt
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: Path, ranks: Ranks) -> "Checkpoint":
+        """Collective. Never falls back: it names a sound checkpoint, and the user decides."""
+        try:
+            manifest = Manifest.read(folder)
+            manifest.verify(folder, ranks)
+        except DamageError as damage:
+            raise InputError(f"{damage}. {_sound_alternative(folder, ranks)}") from None
+        return cls(folder, manifest)
+
+    def check_identity(self, identity: Mapping[str, Any]) -> None:
+        stored = self.manifest.identity
+        changes = [
+            f"{name} ({excerpt(stored[name], 60)} then, {excerpt(value, 60)} now)"
+            for name, value in identity.items()
+            if name in stored and stored[name] != value
+        ]
+        if changes:
+            raise InputError(
+                f"cannot resume from {self.folder}, since this changed: {'; '.join(changes)}. "
+                "Restore it, or start a new run in another --save folder"
+            )
+
+
+def checkpoint_to_resume(saving: SavingConfig, ranks: Ranks) -> Checkpoint | None:
+    """Collective."""
+    source = saving.load or saving.save
+    if source is None:
+        return None
+    folder = find_checkpoint(Path(source), saving.ckpt_step)
+    save = Path(saving.save).resolve() if saving.save else None
+    if folder is None:
+        if Path(source).resolve() != save:
+            raise InputError(f"--load {source} holds no checkpoint")
+        return None
+    if save and save != folder.parent.resolve() and Store(save).latest():
+        raise InputError(
+            f"--save {saving.save} already holds a run's checkpoints; leave out --load to resume "
+            "that run, or choose a new --save folder"
+        )
+    return Checkpoint.open(folder, ranks)
+
+
+def weights_folder(path: Path, step: int | None, ranks: Ranks) -> Path:
+    """Collective. A checkpoint to take weights from, which is verified if it is ours."""
+    folder = find_checkpoint(path, step)
+    if folder is None:
+        raise InputError(f"{path} holds no torch_dist checkpoint")
+    if (folder / MANIFEST).exists():
+        Checkpoint.open(folder, ranks)
+    return folder
+
+
+def _sound_alternative(folder: Path, ranks: Ranks) -> str:
+    store = Store(folder.parent)
+    newest_first = sorted(store.steps(), reverse=True)
+    for step in sorted(newest_first, key=lambda step: store.folder(step).name > folder.name):
+        if store.folder(step).name != folder.name:
+            try:
+                Manifest.read(store.folder(step)).verify(store.folder(step), ranks)
+            except InputError:
+                continue
+            return f"{store.folder(step)} is sound; choose it with --ckpt-step {step}"
+    if (folder / ".metadata").exists() and not (folder / MANIFEST).exists():
+        return "If it is Megatron-LM's, start from it with --pretrained-checkpoint"
+    return "No other checkpoint there is sound"

@@ -1,0 +1,110 @@
+"""Saves a run's checkpoints, in the foreground or behind the next step."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from megatron_rl.backends.base import Trainer
+from megatron_rl.checkpoint.manifest import MODEL_FILES, Manifest, describe_files
+from megatron_rl.checkpoint.store import Store
+from megatron_rl.config import SavingConfig
+from megatron_rl.errors import RunError
+from megatron_rl.hub.codec import Codec
+from megatron_rl.hub.export import write_model_files
+from megatron_rl.run_state import RunState
+from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.text import excerpt
+
+
+class Saver:
+    """`ranks` is a group of its own, since a background save talks while the run does."""
+
+    def __init__(
+        self,
+        store: Store,
+        config: SavingConfig,
+        trainer: Trainer,
+        codec: Codec,
+        ranks: Ranks,
+        *,
+        identity: Mapping[str, Any],
+        settings: Mapping[str, Any],
+    ) -> None:
+        self._store = store
+        self._config = config
+        self._trainer = trainer
+        self._codec = codec
+        self._ranks = ranks
+        self._identity = dict(identity)
+        self._settings = dict(settings)
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._pending: Future[None] | None = None
+
+    def save(self, state: RunState, metrics: Mapping[str, float]) -> None:
+        """Collective."""
+        self.wait()
+        manifest = Manifest(
+            run_state=deepcopy(state),
+            identity=self._identity,
+            settings=self._settings,
+            trainer=self._trainer.describe(),
+            metrics=dict(metrics),
+            files={},
+        )
+        write = self._guarded(state.step, self._prepare, state.step)
+        if self._config.async_save:
+            self._pending = self._thread.submit(
+                self._guarded, state.step, self._commit, write, manifest
+            )
+        else:
+            self._guarded(state.step, self._commit, write, manifest)
+
+    def raise_if_failed(self) -> None:
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _prepare(self, step: int) -> Callable[[], None]:
+        staging = self._store.staging(step)
+        if self._ranks.rank == 0:
+            staging.mkdir()
+            write_model_files(staging / MODEL_FILES, self._codec, self._trainer.dtype)
+        self._ranks.barrier()
+        if not staging.is_dir():
+            raise RunError(f"--save {self._store.root} must be a folder that all nodes share")
+        return self._trainer.prepare_save(staging, self._ranks, copy=self._config.async_save)
+
+    def _commit(self, write: Callable[[], None], manifest: Manifest) -> None:
+        write()
+        staging = self._store.staging(manifest.run_state.step)
+        files = describe_files(staging, self._ranks)
+        if self._ranks.rank == 0:
+            replace(manifest, files=files).write(staging)
+            self._store.publish(manifest.run_state)
+            self._store.prune(self._config.max_checkpoints_to_keep)
+        self._ranks.barrier()
+
+    def _guarded(self, step: int, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Gives back the space that a failed save took, and says what is left to resume from."""
+        try:
+            return action(*arguments)
+        except Exception as error:
+            shutil.rmtree(self._store.staging(step), ignore_errors=True)
+            latest = self._store.latest()
+            left = f"{latest} is still sound" if latest else "there is no earlier checkpoint"
+            raise RunError(f"cannot save step {step} ({_root_cause(error)}); {left}") from error
+
+
+def _root_cause(error: BaseException) -> str:
+    """torch reports a full disk as a failed assertion, with the system's error further down."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, OSError):
+        cause = cause.__cause__ or cause.__context__
+    return excerpt(f"{type(cause or error).__name__}: {cause or error}", 300)

@@ -1,0 +1,130 @@
+"""The checkpoints under one folder.
+
+A checkpoint is written under a hidden name and renamed when whole, and is renamed again before
+it is deleted. So whenever a run dies, every `iter_*` folder of ours is complete.
+"""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from megatron_rl.checkpoint.manifest import MANIFEST
+from megatron_rl.errors import InputError
+from megatron_rl.files import atomic_write, flush_to_disk
+from megatron_rl.run_state import RunState
+from megatron_rl.text import excerpt
+
+TRACKER = "latest_checkpointed_iteration.txt"
+TRAINER_META = "trainer_meta.json"
+_HIDDEN = re.compile(r"\.iter_\d{7,}\.(partial|deleted)")
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    def folder(self, step: int) -> Path:
+        return self.root / f"iter_{step:07}"
+
+    def steps(self) -> list[int]:
+        """Of our own whole checkpoints. Links and other people's folders do not count."""
+        return sorted(
+            int(path.name[5:])
+            for path in self.root.glob("iter_*")
+            if re.fullmatch(r"iter_(\d{7}|[1-9]\d{7,})", path.name)
+            and not path.is_symlink()
+            and (path / MANIFEST).is_file()
+        )
+
+    def latest(self) -> Path | None:
+        """As in Megatron-LM, the tracker file decides, and may say `release`."""
+        newest = max(self.steps(), default=None)
+        if not (self.root / TRACKER).exists():
+            return None if newest is None else self.folder(newest)
+        text = (self.root / TRACKER).read_text(errors="replace").strip()
+        if text == "release":
+            return self.root / text
+        if not (text.isascii() and text.isdigit()):
+            raise InputError(
+                f"{self.root / TRACKER} holds {excerpt(repr(text), 40)}, not a step; delete it to "
+                "resume from the newest checkpoint"
+            )
+        # Where nobody has edited the tracker, it may lag: a kill can come just before its update.
+        return self.folder(
+            max(int(text), newest or 0) if self._meta_step() == int(text) else int(text)
+        )
+
+    def _meta_step(self) -> int | None:
+        try:
+            return json.loads((self.root / TRAINER_META).read_bytes())["latest_iteration"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system lets go of the lock when its process ends, however that happens."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        with (self.root / ".lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"another run is using --save {self.root}; end it, or choose another folder"
+                ) from None
+            yield
+
+    def staging(self, step: int) -> Path:
+        return self.root / f".{self.folder(step).name}.partial"
+
+    def publish(self, state: RunState) -> None:
+        staging, folder = self.staging(state.step), self.folder(state.step)
+        for path in (*staging.rglob("*"), staging):
+            flush_to_disk(path)
+        if os.path.lexists(folder):
+            self._set_aside(folder)
+        staging.rename(folder)
+        flush_to_disk(self.root)
+        self.point_at(state)
+
+    def point_at(self, state: RunState) -> None:
+        cursors = {
+            "usual_buffer": {"current_index": state.prompts_drawn},
+            "expert_buffer": {"current_index": state.experts_drawn},
+        }
+        meta = {"latest_iteration": state.step, "sample_strategy_state": cursors}
+        for name, text in ((TRACKER, str(state.step)), (TRAINER_META, json.dumps(meta))):
+            with atomic_write(self.root / name) as file:
+                file.write(text.encode())
+
+    def prune(self, keep: int | None) -> None:
+        for step in self.steps()[:-keep] if keep else []:
+            self.folder(step).rename(self.root / f".{self.folder(step).name}.deleted")
+        self.remove_leftovers()
+
+    def remove_leftovers(self) -> None:
+        for path in self.root.iterdir():
+            if _HIDDEN.fullmatch(path.name) and not path.is_symlink():
+                shutil.rmtree(path)
+
+    def set_aside_after(self, step: int) -> list[Path]:
+        """Later checkpoints belong to a course that the run has left. They are kept, apart."""
+        return [self._set_aside(self.folder(later)) for later in self.steps() if later > step]
+
+    def _set_aside(self, folder: Path) -> Path:
+        names = (self.root / f"superseded_{number}_{folder.name}" for number in count(1))
+        return folder.rename(next(name for name in names if not os.path.lexists(name)))
+
+
+def find_checkpoint(path: Path, step: int | None = None) -> Path | None:
+    """`path` is a run's folder or one checkpoint's."""
+    if step is not None:
+        return Store(path).folder(step)
+    is_checkpoint = (path / MANIFEST).exists() or (path / ".metadata").exists()
+    return path if is_checkpoint else Store(path).latest()

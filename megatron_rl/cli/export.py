@@ -1,0 +1,61 @@
+"""`megatron-rl export`."""
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+
+from megatron_rl.cli.parser import Parser, explained
+from megatron_rl.cli.quiet import silence_libraries
+from megatron_rl.config import Config, ModelConfig
+from megatron_rl.errors import InputError
+from megatron_rl.settings import whole_number
+from megatron_rl.text import printable
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser(
+        prog="megatron-rl export",
+        description="Write a checkpoint of any layout as a Hugging Face folder, on the CPU.",
+    )
+    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="iter_N, or --save")
+    parser.add_argument("out", type=Path, metavar="OUT")
+    parser.add_argument("--ckpt-step", type=explained(whole_number), help="default: the latest")
+    parser.add_argument(
+        "--hf-checkpoint", help="the config and tokenizer, for a checkpoint of Megatron-LM's"
+    )
+    args = parser.parse_args(argv)
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError("export runs in one process; start it without torchrun")
+    silence_libraries()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # One GPU may not hold what many trained.
+    folder = _export(args.checkpoint, args.ckpt_step, args.hf_checkpoint, args.out)
+    print(printable(f"exported {folder} to {args.out}"))
+    return 0
+
+
+def _export(path: Path, step: int | None, hf_checkpoint: str | None, out: Path) -> Path:
+    import torch
+
+    from megatron_rl.backends.megatron.backend import read_hf_tensors
+    from megatron_rl.backends.megatron.parameters import EMBEDDING
+    from megatron_rl.checkpoint.dcp_metadata import read_metadata
+    from megatron_rl.checkpoint.manifest import MODEL_FILES
+    from megatron_rl.checkpoint.resume import weights_folder
+    from megatron_rl.hub.codec import Codec
+    from megatron_rl.hub.export import check_export_folder, write_export
+    from megatron_rl.hub.source import ModelSource
+    from megatron_rl.runtime.job import joined
+    from megatron_rl.runtime.ranks import Ranks
+
+    check_export_folder(out, "OUT")
+    folder = weights_folder(path, step, Ranks())
+    if hf_checkpoint is None and not (folder / MODEL_FILES).is_dir():
+        raise InputError(f"{folder} has no model config; name the model with --hf-checkpoint")
+    codec = Codec(ModelSource(hf_checkpoint or folder / MODEL_FILES))
+    embedding = read_metadata(folder).state_dict_metadata.get(EMBEDDING)
+    dtype = getattr(getattr(embedding, "properties", None), "dtype", None)
+    config = Config(model=ModelConfig(bf16=dtype == torch.bfloat16))
+    with joined(torch.device("cpu"), timedelta(minutes=10)):
+        write_export(out, read_hf_tensors(folder, config, codec), codec)
+    return folder

@@ -1,0 +1,38 @@
+"""What makes a run the run that it is, by the names that a refused resume prints."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import xxhash
+
+from megatron_rl.backends.megatron.architecture import Architecture
+from megatron_rl.cli.plan import Plan
+from megatron_rl.samples import Sample
+
+
+def run_identity(plan: Plan) -> dict[str, Any]:
+    """Content, not paths: files may move."""
+    config, architecture = plan.config, Architecture.of(plan.source)
+    shape = architecture.as_flags() | {"rope": dict(sorted(architecture.rope.items()))}
+    return {
+        **{f"the model's {name}": value for name, value in shape.items()},
+        "the tokenizer": plan.codec.fingerprint,
+        "the precision": "bf16" if config.model.bf16 else "fp32",
+        "the tokens or labels of --prompt-data": _fingerprint(
+            plan.prompts.prompts if plan.prompts else []
+        ),
+        "the tokens of --expert-data": _fingerprint(plan.experts),
+        "--rollout-shuffle": config.data.rollout_shuffle,
+        "--seed": config.model.seed,
+    }
+
+
+def _fingerprint(samples: Sequence[Sample]) -> str:
+    if not samples:
+        return "none"
+    digest = xxhash.xxh3_64()
+    for s in samples:
+        content = (s.prompt_tokens, s.response_tokens, s.loss_mask, s.label)
+        digest.update(json.dumps(content).encode())
+    return f"{len(samples)} rows, {digest.hexdigest()}"

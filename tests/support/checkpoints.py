@@ -1,0 +1,53 @@
+"""Reads checkpoints with torch alone."""
+
+import json
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from tests.support.runs import read_metrics
+
+
+def iteration(folder, step):
+    return folder / f"iter_{step:07}"
+
+
+def manifest(folder):
+    return json.loads((folder / "megatron_rl_manifest.json").read_text())
+
+
+def read_tensors(folder):
+    stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    tensors = {
+        key: torch.empty(entry.size, dtype=entry.properties.dtype)
+        for key, entry in stored.items()
+        if isinstance(entry, dcp.TensorStorageMetadata)
+    }
+    dcp.load(tensors, checkpoint_id=folder, no_dist=True)
+    return tensors
+
+
+def differing_state(a, b, *, same_layout=True):
+    """The names of all that differs between two checkpoints, to the bit."""
+    states = []
+    for folder in (a, b):
+        state = {
+            key: tensor.contiguous().view(torch.uint8).numpy().tobytes()
+            for key, tensor in read_tensors(folder).items()
+            if same_layout or not key.startswith("rng_state")
+        }
+        stored = manifest(folder)
+        state |= stored["run_state"] | {k: stored["trainer"][k] for k in ("optimizer", "schedule")}
+        states.append(state)
+    return [key for key in states[0] | states[1] if states[0].get(key) != states[1].get(key)]
+
+
+def timeless_metrics(folder):
+    return [
+        {key: value for key, value in row.items() if "time/" not in key and "second" not in key}
+        for row in read_metrics(folder)
+    ]
+
+
+def checkpoint_names(folder):
+    return sorted(path.name for path in folder.iterdir() if "iter_" in path.name)
