@@ -79,9 +79,8 @@ def main() -> None:
     print("| | Seconds | Against the plain write |\n|---|---|---|")
     for name, values in seconds.items():
         ratio = median(values) / median(seconds["Plain write"])
-        print(
-            f"| {name} | {median(values):.1f} ({min(values):.1f} to {max(values):.1f}) | {ratio:.1f}x |"
-        )
+        spread = f"{min(values):.1f} to {max(values):.1f}"
+        print(f"| {name} | {median(values):.1f} ({spread}) | {ratio:.1f}x |")
 
 
 if __name__ == "__main__":

@@ -5,8 +5,14 @@
 
 namespace {
 
-constexpr int64_t kBlock = 1024;  // Still in the cache when a divergence has to be located.
+constexpr int64_t kBlockBytes = 512, kLineBytes = 64;
+constexpr int64_t kPrefetchBytes = 4096;  // The processor's own prefetch stops at each page's end.
 constexpr int64_t kTokensForThreads = 1 << 16;
+
+// By integer arithmetic, since the address may be past the end. A prefetch never faults.
+INLINE void prefetch(const void* base, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
+}
 
 template <typename T>
 VECTORISED void match_sample(Ragged<T> a, Ragged<T> b, int64_t sample, int64_t* out) {
@@ -19,9 +25,14 @@ VECTORISED void match_sample(Ragged<T> a, Ragged<T> b, int64_t sample, int64_t* 
   const int64_t x_length = a.tokens + a.offsets[sample + 1] - x;
   const int64_t y_length = b.tokens + b.offsets[sample + 1] - y;
   const int64_t common = std::min(x_length, y_length);
+  constexpr int64_t kBlock = kBlockBytes / sizeof(T);
   int64_t matches = 0, first = -1;
   for (int64_t start = 0; start < common; start += kBlock) {
     const int64_t end = std::min(start + kBlock, common);
+    for (int64_t ahead = kPrefetchBytes; ahead < kPrefetchBytes + kBlockBytes; ahead += kLineBytes) {
+      prefetch(x + start, ahead);
+      prefetch(y + start, ahead);
+    }
     T equal = 0;
 #pragma omp simd reduction(+ : equal)
     for (int64_t i = start; i < end; ++i) equal += x[i] == y[i];
@@ -42,7 +53,7 @@ EXPORT void token_match(void* a_tokens, const int64_t* a_offsets, const int64_t*
   const auto run = [&](auto* t) {
     using T = std::remove_pointer_t<decltype(t)>;
     const Ragged<T> a{as(a_tokens, t), a_offsets, a_prompts}, b{as(b_tokens, t), b_offsets, b_prompts};
-#pragma omp parallel for num_threads(threads) schedule(dynamic, 8) if (a_offsets[samples] > kTokensForThreads)
+#pragma omp parallel for num_threads(threads) schedule(dynamic, 32) if (a_offsets[samples] > kTokensForThreads)
     for (int64_t i = 0; i < samples; ++i) match_sample(a, b, i, out + i * kColumns);
   };
   token_bytes == 4 ? run(static_cast<int32_t*>(nullptr)) : run(static_cast<int64_t*>(nullptr));

@@ -27,7 +27,7 @@ MIN_MATCH, MAX_DIFF = (
 )
 RECOMMENDED = {
     "--fp32": [MIN_MATCH, 0.9, MAX_DIFF, 1e-4],
-    "--bf16": [MIN_MATCH, 0.3, MAX_DIFF, 0.045],
+    "--bf16": [MIN_MATCH, 0.5, MAX_DIFF, 0.042],
 }
 
 

@@ -193,24 +193,20 @@ def test_a_changed_dataset_or_model_is_refused_and_a_moved_one_is_not(flags, tin
     flags += ["--save", tmp_path / "run"]
     train(*flags, "--exit-interval=1")
     model = shutil.copytree(tiny("qwen2"), tmp_path / "model")
-    train(
-        *flags,
-        "--exit-interval=1",
-        "--hf-checkpoint",
-        model,
-        "--prompt-data",
-        write_prompts(tmp_path / "p", 6),
-    )
+
+    def with_prompts(count):
+        return [*flags[:3], write_prompts(tmp_path / f"{count}.jsonl", count), *flags[4:]]
+
+    train(*with_prompts(6), "--exit-interval=1", "--hf-checkpoint", model)
 
     weights = {
         name: value.clone() for name, value in load_file(model / "model.safetensors").items()
     }
     weights["model.layers.1.mlp.up_proj.weight"][7, 7] += 1
     save_file(weights, model / "model.safetensors")
-    other_data = [word if word != flags[3] else write_prompts(tmp_path / "q", 7) for word in flags]
     before = timeless_metrics(tmp_path / "run")
     for changed, cause in [
-        (other_data, "--prompt-data (6 rows"),
+        (with_prompts(7), "--prompt-data (6 rows"),
         ([*flags, "--system-prompt=hi"], "tokens or labels of --prompt-data"),
         ([*flags, "--seed=5"], "--seed (1234 then, 5 now)"),
         (
@@ -238,6 +234,13 @@ def test_an_earlier_step_keeps_the_later_ones_apart(flags, tmp_path):
     ]
     assert timeless_metrics(tmp_path) == expected[:4]
     assert differing_state(iteration(tmp_path, 4), tmp_path / "superseded_1_iter_0000004") == []
+
+
+def test_an_edited_tracker_chooses_the_step_as_in_megatron_lm(flags, tmp_path):
+    flags += ["--save", tmp_path, "--save-interval=1", "--exit-interval=2"]
+    train(*flags)
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("1\n")
+    assert "after step 1, from" in train(*flags).output
 
 
 def test_no_load_optim_keeps_the_weights_and_the_cursor(flags, tmp_path):
