@@ -23,6 +23,7 @@ def run_megatron_rl(work: Workload, report: Report) -> None:
     from megatron_rl.cli.flags import parse_flags
     from megatron_rl.cli.plan import make_plan
     from megatron_rl.rewards.scorer import Scorer
+    from megatron_rl.rewards.suite import Reward
     from megatron_rl.runtime.job import joined
 
     class Reporter:
@@ -49,7 +50,19 @@ def run_megatron_rl(work: Workload, report: Report) -> None:
         plan = make_plan(parse_flags(flags), world_size=1)
     with joined(current_device(), timedelta(minutes=10)) as world:
         loop = assemble(plan, world)
-        loop.source = replace(loop.source, scorer=Scorer(lambda s: reward(s.index), world))
+        loop.source = replace(
+            loop.source,
+            scorer=Scorer(
+                [
+                    Reward(
+                        "alternating",
+                        1.0,
+                        lambda groups: [reward(s.index) for g in groups for s in g],
+                    )
+                ],
+                world,
+            ),
+        )
         loop.sinks = [Reporter()]
         loop.run()
 

@@ -9,6 +9,8 @@ from megatron_rl.errors import InputError
 from megatron_rl.samples import Completion, Sample, SampleMixin, SamplingParams
 
 if TYPE_CHECKING:
+    from megatron_rl.backends.hf.generator import HFGenerator
+    from megatron_rl.backends.hf.rollout import HFRolloutMixin
     from megatron_rl.backends.megatron.generator import MegatronGenerator
     from megatron_rl.backends.megatron.rollout import MegatronRolloutMixin
     from megatron_rl.ops.token_match import token_match
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Completion",
+    "HFGenerator",
+    "HFRolloutMixin",
     "InputError",
     "MegatronGenerator",
     "MegatronRolloutMixin",
@@ -30,6 +34,8 @@ __all__ = [
 
 # Loaded on first use: torch and Megatron take seconds to import.
 _LAZY = {
+    "HFGenerator": "megatron_rl.backends.hf.generator",
+    "HFRolloutMixin": "megatron_rl.backends.hf.rollout",
     "MegatronGenerator": "megatron_rl.backends.megatron.generator",
     "MegatronRolloutMixin": "megatron_rl.backends.megatron.rollout",
     "load_rollouts": "megatron_rl.replay.recording",

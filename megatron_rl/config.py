@@ -13,6 +13,7 @@ from megatron_rl.settings import (
     non_negative,
     positive,
     positive_int,
+    real,
     setting,
     switch,
     text,
@@ -31,7 +32,7 @@ class ModelConfig:
     pretrained_checkpoint: str | None = setting(
         None, text, "start from a torch_dist checkpoint's weights instead", metavar="DIR"
     )
-    train_backend: str = choice("megatron", ["megatron"], "what holds the model")
+    train_backend: str = choice("megatron", ["megatron", "hf"], "hf: any causal LM, data-parallel")
     bf16: bool = switch(False, "bf16 with fp32 masters; the default where the hardware has bf16")
     fp32: bool = switch(False, "fp32 throughout")
     transformer_impl: str | None = choice(
@@ -79,6 +80,13 @@ class OptimizerSettings:
     sgd_momentum: float = setting(0.9, below_one, "for --optimizer sgd")
     clip_grad: float = setting(1.0, non_negative, "the largest gradient norm; 0 turns it off")
 
+    @property
+    def moments(self) -> tuple[str, ...]:
+        """The names of the tensors that the optimizer keeps for each parameter."""
+        if self.optimizer == "adam":
+            return ("exp_avg", "exp_avg_sq")
+        return ("momentum_buffer",) if self.sgd_momentum else ()
+
 
 @dataclass(frozen=True)
 class BatchConfig:
@@ -116,7 +124,11 @@ class DataConfig:
     """Data"""
 
     prompt_data: tuple[str, ...] = setting(
-        (), text, "JSON Lines files, or builtin:arithmetic", metavar="PATH", many=True
+        (),
+        text,
+        "files, folders, globs, hf:NAME[:CONFIG][@SPLIT], or builtin:arithmetic",
+        metavar="PATH",
+        many=True,
     )
     input_key: str | None = setting(None, text, "the prompt's column; default: detected")
     label_key: str | None = setting(None, text, "the label's column; default: detected")
@@ -160,7 +172,14 @@ class SamplingConfig:
 class RewardConfig:
     """Reward"""
 
-    rm_type: str | None = choice(None, ["gsm8k", "exact"], "the built-in grader")
+    rm_type: str | None = choice(None, ["gsm8k", "math", "exact"], "a built-in grader")
+    custom_rm_path: tuple[str, ...] = setting(
+        (), text, "FILE.py:NAME or package.module.name; repeatable", metavar="PATH", many=True
+    )
+    rm_weights: tuple[float, ...] = setting((), real, "one a reward, --rm-type's first", many=True)
+    rm_dialect: str | None = choice(None, ["trl", "verl", "slime", "swift"], "default: detected")
+    rm_timeout: float = setting(60, positive, "seconds for one call of a function")
+    rm_workers: int = setting(1, positive_int, "processes for each function, on each rank")
 
 
 @dataclass(frozen=True)
@@ -233,6 +252,8 @@ class SavingConfig:
     exit_signal_handler: bool = switch(False, "on SIGTERM, finish the step, save and exit")
     save_hf: str | None = setting(None, text, "the final weights, for transformers", metavar="DIR")
     tensorboard_dir: str | None = setting(None, text, "default: under --save", metavar="DIR")
+    wandb_project: str | None = setting(None, text, "also log to Weights & Biases", metavar="NAME")
+    wandb_exp_name: str | None = setting(None, text, "the run's name there", metavar="NAME")
 
 
 @dataclass(frozen=True)

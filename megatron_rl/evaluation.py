@@ -53,8 +53,10 @@ class Evaluator:
         for name, prompts in self._sets.items():
             sampling = replace(self._sampling, seed=derive_seed(self._sampling.seed, "eval", name))
             samples = self._generator.generate(make_groups(prompts, n), sampling)
-            scored[name] = self._scorer.score(samples)
-            metrics |= {f"eval/{name}/{k}": v for k, v in _summarise(scored[name], n).items()}
+            scored[name], means = self._scorer.score(samples)
+            metrics |= {
+                f"eval/{name}/{k}": v for k, v in (_summarise(scored[name], n) | means).items()
+            }
         self._recorder.record_evaluation(state.step, scored)
         self.latest = Evaluation(state.step, scored)
         self.first = self.first or self.latest
@@ -73,6 +75,7 @@ def mean_reward(samples: Sequence[Sample]) -> float:
 def _summarise(samples: Sequence[Sample], n: int) -> dict[str, float]:
     passes = [sum((sample.reward or 0) >= 1 for sample in group) for group in by_group(samples)]
     metrics = {f"reward/mean@{n}": mean_reward(samples)}
+    metrics["reward_failures"] = sum(sample.reward is None for sample in samples)
     for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
         metrics[f"pass@{k}"] = statistics.fmean(pass_at_k(n, passed, k) for passed in passes)
     return metrics

@@ -38,7 +38,9 @@ class GeneratedRollouts:
     def collect(self, state: RunState, watch: Stopwatch) -> Rollouts:
         rollouts = self.generate(state, watch)
         with watch("reward"):
-            return replace(rollouts, samples=self.scorer.score(rollouts.samples))
+            samples, means = self.scorer.score(rollouts.samples)
+        metrics = rollouts.metrics | {f"rollout/{name}": mean for name, mean in means.items()}
+        return replace(rollouts, samples=samples, metrics=metrics)
 
     def generate(self, state: RunState, watch: Stopwatch) -> Rollouts:
         prompts = self.prompts.take(state.prompts_drawn, self.batch.grpo_prompts_per_step)

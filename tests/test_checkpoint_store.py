@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron_rl import InputError
-from megatron_rl.checkpoint.dcp_metadata import read_metadata
+from megatron_rl.checkpoint.dcp_io import read_metadata
 from megatron_rl.checkpoint.manifest import MANIFEST
 from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.checkpoint.saver import Saver

@@ -1,18 +1,24 @@
+import csv
+import gzip
+import io
 import json
 from collections import Counter
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl import InputError, Sample
-from megatron_rl.config import DataConfig
+from megatron_rl.config import DataConfig, RewardConfig
 from megatron_rl.data.arithmetic import arithmetic_rows
-from megatron_rl.data.prompts import load_prompts
+from megatron_rl.data.prompts import PromptSet
 from megatron_rl.data.stream import Stream
 from megatron_rl.hub.codec import Codec
 from megatron_rl.hub.source import ModelSource
 from megatron_rl.rewards.graders import GRADERS
+from megatron_rl.rewards.suite import RewardSuite
 from tests.support.tiny import BOS, TOKENS
 
 ASK = [{"role": "user", "content": "1+1"}]
@@ -21,21 +27,31 @@ GOOD = '{"prompt": "1+1", "label": "2"}\n'
 
 @pytest.fixture
 def load(tiny, tmp_path):
-    def run(content, **settings):
-        path, config = tmp_path / "rows.jsonl", DataConfig(**settings)
+    def run(content, name="rows.jsonl", **settings):
+        path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        codec = Codec(
-            ModelSource(tiny("llama")),
-            apply_chat_template=config.apply_chat_template,
-            template_kwargs=config.apply_chat_template_kwargs,
-        )
-        return load_prompts([str(path)], config, codec, GRADERS["gsm8k"].read_label)
+        return load_prompts(tiny, path, **settings)
 
     return run
 
 
+def load_prompts(tiny, *sources, **settings):
+    config = DataConfig(**settings)
+    codec = Codec(
+        ModelSource(tiny("llama")),
+        apply_chat_template=config.apply_chat_template,
+        template_kwargs=config.apply_chat_template_kwargs,
+    )
+    rewards = RewardSuite(RewardConfig(rm_type="gsm8k"), {})
+    return PromptSet(list(map(str, sources)), config, codec, rewards, codec.source.length_limit, 8)
+
+
+def content_of(prompts):
+    return [(s.prompt_tokens, GRADERS["gsm8k"].read_label(s.label)) for s in prompts]
+
+
 def spelled(prompts):
-    return "".join(TOKENS[token] for token in prompts.prompts[0].prompt_tokens)
+    return "".join(TOKENS[token] for token in prompts[0].prompt_tokens)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +66,7 @@ def spelled(prompts):
 def test_row_formats_give_the_same_tokens(load, row):
     prompts = load(json.dumps(row))
     assert spelled(prompts) == "<s>u:1+1<eot>A:"
-    assert GRADERS["gsm8k"].read_label(prompts.prompts[0].label) == 2
+    assert GRADERS["gsm8k"].read_label(prompts[0].label) == 2
 
 
 @pytest.mark.parametrize(
@@ -62,11 +78,11 @@ def test_row_formats_give_the_same_tokens(load, row):
     ],
 )
 def test_files_as_editors_save_them(load, content):
-    assert load(content).prompts == load(GOOD * 2).prompts
+    assert list(load(content)) == list(load(GOOD * 2))
 
 
 def test_a_line_separator_inside_a_string_does_not_end_the_row(load):
-    assert load('{"prompt": "a\u2028b", "label": 1}').prompts[0].prompt == "a\u2028b"
+    assert load('{"prompt": "a\u2028b", "label": 1}')[0].prompt == "a\u2028b"
 
 
 @pytest.mark.parametrize(
@@ -80,7 +96,7 @@ def test_a_line_separator_inside_a_string_does_not_end_the_row(load):
         (b'{"prompt": " ", "label": 1}', "is empty"),
         (b'{"prompt": 5, "label": 1}', "must be text"),
         (b'{"prompt": "a", "prompt": "b"}', "appears twice"),
-        (b'{"prompt": "caf\xe9"}', "not utf-8"),
+        (b'{"prompt": "caf\xe9 \xc3\xa9"}', "not utf-8"),
         (b'{"prompt": "\\ud800", "label": 1}', "not valid Unicode"),
         pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
     ],
@@ -92,8 +108,8 @@ def test_a_bad_row_is_named_by_file_and_line(load, line, cause):
 
 def test_named_columns(load):
     row = '{"prompt": "no", "q": "1+1", "a": 2}'
-    (sample,) = load(row, input_key="q", label_key="a").prompts
-    assert (sample.prompt, sample.label, sample.metadata) == ("1+1", 2, {"prompt": "no"})
+    (sample,) = load(row, input_key="q", label_key="a")
+    assert (sample.prompt, sample.label, sample.metadata) == ("1+1", 2, {"prompt": "no", "a": 2})
     with pytest.raises(InputError, match=r"no column 'b' \(--label-key\)"):
         load(row, label_key="b")
 
@@ -106,13 +122,13 @@ def test_template_settings(load):
 @pytest.mark.parametrize("prompt", ["1+1", "<s>1+1"])
 def test_plain_text_gets_one_bos(load, prompt):
     prompts = load(json.dumps({"prompt": prompt, "label": 2}), apply_chat_template=False)
-    assert spelled(prompts) == "<s>1+1" and prompts.prompts[0].prompt_tokens[0] == BOS
+    assert spelled(prompts) == "<s>1+1" and prompts[0].prompt_tokens[0] == BOS
 
 
 def test_long_prompts_are_counted_and_never_cut(load):
     long = json.dumps({"prompt": "1" * 30, "label": 1})
     prompts = load(GOOD + long, rollout_max_prompt_len=9)
-    assert len(prompts.prompts) == 1 and "left out 1 of over 9 tokens" in prompts.description
+    assert len(prompts) == 1 and "left out 1 of over 9 tokens" in prompts.description
     with pytest.raises(InputError, match="the shortest has 9 tokens"):
         load(GOOD + long, rollout_max_prompt_len=8)
 
@@ -140,3 +156,115 @@ def test_arithmetic_is_right_and_its_splits_share_no_numbers():
             seen[frozenset((has, change))] += 1
     assert pairs[True].total() == 100 and len(pairs[True]) >= 8
     assert not pairs[True].keys() & pairs[False].keys()
+
+
+ROWS = [{"question": 'a, "b";\né', "answer": "1,000"}, {"question": "2+2", "answer": "4"}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=("question", "answer")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([header, *(row.values() for row in ROWS)])
+    return text.getvalue()
+
+
+def parquet(rows):
+    content = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), content)
+    return content.getvalue()
+
+
+FORMS = {
+    "a.jsonl.gz": gzip.compress(LINES.encode()),
+    "b.json": json.dumps(ROWS, indent=2),
+    "list.jsonl": json.dumps(ROWS),
+    "lines.json": LINES,
+    "indented.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "numbers.jsonl": LINES.replace('"4"', "4.0").replace('"1,000"', "1000"),
+    "windows.jsonl": LINES.encode("cp1252"),
+    "unmarked.jsonl": LINES.encode("utf-16-le"),
+    "c.parquet": parquet(ROWS),
+    "d.csv": table(),
+    "e.tsv": table("\t").encode("utf-16"),
+    "semicolons.csv": table(";").encode("cp1252"),
+    "titled.csv": "\ufeffQuestion\n\nExported today,\n" + table() + ",\n\n",
+    "cased.csv": table(header=(" Question", "Ground Truth ")),
+    "f.csv.gz": gzip.compress(table().encode()),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_the_same_rows_in_any_form_give_the_same_samples(load, name):
+    prompts, clean = load(FORMS[name], name), load(LINES)
+    assert content_of(prompts) == content_of(clean)
+    assert [sample.prompt for sample in prompts] == [row["question"] for row in ROWS]
+    assert bool(prompts.notes) == (name in ("windows.jsonl", "semicolons.csv"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "prompt,label\nx,1\nx, y,2\n", "line 3: 3 fields under a header of 2"),
+        ("a.csv", 'prompt,label\nx,1\n"x,2\ny,3\n', "line 3: unexpected end"),
+        ("a.csv", "prompt;label\nx;1,5\n", "line 2: the label '1,5' is ambiguous"),
+        ("a.csv", "prompt,label,Label\nx,1,2\n", "line 1: a column's name appears twice"),
+        ("a.csv", "x,1\ny,2\n", "is a header"),
+        ("a.json", '[\n{"prompt": "x", "label": 1},\n{"prompt": 1}]', "line 3: 'prompt' must be"),
+        ("a.json", '[\n{"prompt": "x", "label": 1}\n', "not valid JSON"),
+        ("a.jsonl", GOOD + '{"a":' * 70 + "1" + "}" * 70, "line 2: nested too deeply"),
+        ("a.jsonl", GOOD + '{"prompt": "' + "x" * 2**24 + '"}', "line 2: over the limit"),
+        (
+            "a.jsonl",
+            GOOD + json.dumps({"prompt": "x" * 300, "label": 1}),
+            "line 2: a prompt of 306",
+        ),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "truncated or damaged"),
+        ("a.jsonl.gz", gzip.compress(b" " * 2**24) * 9, "the limit"),
+        ("a.parquet", parquet(ROWS)[:-9], "truncated or damaged"),
+        (
+            "a.parquet",
+            parquet([*ROWS, {"question": None}]),
+            "row 3: the prompt in 'question' is empty",
+        ),
+        ("a.jsonl", "\n", "has no rows"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_broken_file_is_named(load, name, content, cause):
+    with pytest.raises(InputError, match=f"{name}.*{cause}"):
+        load(content, name)
+
+
+def test_folders_and_globs_with_differing_schemas(tiny, tmp_path):
+    verl = {"prompt": ASK, "reward_model": {"ground_truth": "2"}, "extra_info": {"n": 1}}
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "a.parquet").write_bytes(parquet([verl]))
+    (tmp_path / "sub" / "b.parquet").write_bytes(parquet([{"question": "1+1", "answer": 2}]))
+    (tmp_path / "README.md").write_text("notes")
+    folder, pattern = (
+        load_prompts(tiny, tmp_path),
+        load_prompts(tiny, tmp_path / "**" / "*.parquet"),
+    )
+    assert content_of(folder) == content_of(pattern) == content_of(folder)[:1] * 2
+    assert "README.md" in folder.notes[0] and folder[0].metadata["extra_info"] == {"n": 1}
+    with pytest.raises(InputError, match="no file matches"):
+        load_prompts(tiny, tmp_path / "*.csv")
+
+
+def test_a_data_set_through_the_datasets_library(tiny, load, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "train.parquet").write_bytes(parquet(ROWS))
+    (tmp_path / "set" / "test.parquet").write_bytes(parquet(ROWS[1:]))
+    clean = content_of(load(LINES))
+    assert content_of(load_prompts(tiny, f"hf:{tmp_path}/set")) == clean
+    assert content_of(load_prompts(tiny, f"hf:{tmp_path}/set:default@test")) == clean[1:]
+
+
+@given(st.lists(st.text("ab1é", min_size=1, max_size=60), max_size=8), st.integers(8, 70))
+def test_the_quick_bound_leaves_out_what_tokenizing_would(tiny, tmp_path_factory, texts, limit):
+    path = tmp_path_factory.mktemp("rows") / "rows.jsonl"
+    path.write_text("\n".join(json.dumps({"prompt": text, "label": 1}) for text in ["1", *texts]))
+    fitting = [sample for sample in load_prompts(tiny, path) if len(sample.prompt_tokens) <= limit]
+    assert list(load_prompts(tiny, path, rollout_max_prompt_len=limit)) == fitting

@@ -29,7 +29,17 @@ def test_torchrun_trains_without_library_noise(run_flags):
     assert done.returncode == 0, done.stderr
     assert done.stderr == ""
     assert [line.split()[0] for line in done.stdout.splitlines()] == [
-        *("model:", "layout:", "prompts:", "example:", "steps:", "note:", "step", "step"),
+        *(
+            "model:",
+            "layout:",
+            "prompts:",
+            "example:",
+            "reward:",
+            "steps:",
+            "note:",
+            "step",
+            "step",
+        ),
     ]
 
 

@@ -43,7 +43,9 @@ def marked(tiny, tmp_path):
         codec.tokenizer.chat_template = template or codec.tokenizer.chat_template.replace(
             "'A'", "'a'"
         )
-        (sample,) = load_experts(write_rows(tmp_path / "e.jsonl", [row]), config, codec, max)
+        (sample,) = load_experts(
+            write_rows(tmp_path / "e.jsonl", [row]), config, codec, codec.source.length_limit, print
+        )
         pairs = zip(sample.response_tokens, sample.loss_mask, strict=True)
         response = "".join(f"[{TOKENS[t]}]" if kept else TOKENS[t] for t, kept in pairs)
         return "".join(TOKENS[t] for t in sample.prompt_tokens) + response.replace("][", "")
@@ -85,7 +87,7 @@ def test_an_answer_always_ends_in_eos(marked):
     [
         ({"prompt": "1+1", "label": "2"}, "no expert columns"),
         ({"messages": turns("1+1")}, "needs an assistant's turn"),
-        ({"prompt": "1+1", "response": None}, "role and content"),
+        ({"prompt": "1+1", "response": [1]}, "role and content"),
         ({"messages": turns("", "2")[1:]}, "needs a prompt"),
     ],
 )

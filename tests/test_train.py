@@ -60,7 +60,9 @@ def test_what_a_run_writes(run_flags, prompt_file, tmp_path):
     assert [sample["index"] for sample in second["samples"]] == list(range(8, 16))
     assert [sample["group_index"] for sample in second["samples"]] == [2] * 4 + [3] * 4
     assert sum(s["reward"] for s in second["samples"]) / 8 == rows[2]["rollout/reward/mean"]
-    assert all(s["metadata"] == {"n": int(s["label"])} for s in second["samples"])
+    assert all(
+        s["metadata"] == {"n": int(s["label"]), "label": s["label"]} for s in second["samples"]
+    )
 
     assert outcome.outputs[1] == ""
     assert "Accuracy on 6 held-out prompts (held)" in outcome.output

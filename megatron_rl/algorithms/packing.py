@@ -1,8 +1,9 @@
 """Packs samples into flat micro-batches, with each shared prompt in once."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ class Packing:
     max_tokens: int | None = None
     length_multiple: int = 1
     pipeline_depth: int = 1
+    shares_prompts: bool = True  # Whether a repeated prompt counts once against the limit.
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,28 @@ def pack(
     ]
 
 
+def score_responses(
+    samples: Sequence[Sample],
+    packing: Packing,
+    device: torch.device,
+    temperature: float,
+    score: Callable[[MicroBatch], list[float]],
+) -> list[list[float]]:
+    """A value for every response token, masked or not."""
+    unmasked = [replace(sample, loss_mask=None) for sample in samples]
+    flat = chain.from_iterable([score(b) for b in pack(unmasked, packing, device, temperature)])
+    return [list(islice(flat, len(sample.response_tokens))) for sample in samples]
+
+
 def _partition(samples: Sequence[Sample], packing: Packing) -> Iterator[list[int]]:
     max_samples = packing.max_samples or math.inf
     max_tokens = math.inf if packing.max_samples else _token_limit(samples, packing)
     owners: list[int] = []
     tokens = 0
     for place, sample in enumerate(samples):
-        added = _added_tokens(sample, samples[place - 1] if owners else None)
+        added = _added_tokens(
+            sample, samples[place - 1] if owners and packing.shares_prompts else None
+        )
         if owners and (len(owners) >= max_samples or tokens + added > max_tokens):
             yield owners
             owners, tokens, added = [], 0, _added_tokens(sample, None)

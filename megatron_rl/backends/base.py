@@ -1,6 +1,7 @@
 """What the loop needs from a backend. Every method is collective."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -21,6 +22,13 @@ class UpdateResult:
     sums: dict[str, float]  # Over all micro-batches and replicas.
     grad_norm: float  # Before clipping.
     lr: float
+
+
+def add_up(reports: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    sums: Counter[str] = Counter()
+    for report in reports:
+        sums.update(report)
+    return dict(sums)
 
 
 class Generator(Protocol):

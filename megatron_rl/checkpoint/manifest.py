@@ -31,6 +31,10 @@ class Manifest:
     metrics: dict[str, float]  # The step's, in case the run dies before it logs them.
     files: dict[str, dict[str, Any]]
 
+    @property
+    def backend(self) -> str:
+        return self.trainer["layout"]["backend"]
+
     def write(self, folder: Path) -> None:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}
         with atomic_write(folder / MANIFEST) as file:

@@ -10,6 +10,7 @@ from megatron_rl.runtime.report import report
 
 COMMANDS = {
     "train": "train with GRPO, in one process or under torchrun",
+    "eval": "evaluate a model or a checkpoint, without training",
     "export": "write a checkpoint as a Hugging Face folder",
     "rollouts": "show a recording, or compare two",
     "doctor": "show what is installed and used, and how to mend what is not",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from megatron_rl.backends.base import Generator
 from megatron_rl.checkpoint.resume import weights_folder
@@ -19,22 +20,8 @@ from megatron_rl.runtime.ranks import Ranks
 
 
 def assemble(plan: Plan, world: Ranks, note: Callable[[str], None] = print) -> Loop:
-    from megatron_rl.backends.megatron.backend import MegatronBackend  # Slow, so after refusals.
-
     config = plan.config
-    pretrained = config.model.pretrained_checkpoint
-    weights = weights_folder(Path(pretrained), None, world) if pretrained else None
-    backend = MegatronBackend(config, plan.codec, plan.steps, weights)
-    for prompt_tokens, response_tokens in plan.longest_requests():
-        backend.check_fits(prompt_tokens, response_tokens)
-    recorder = Recorder(
-        config.replay.save_debug_rollout_data if world.rank == 0 else None,
-        provenance(config, plan.codec, world.size, config.eval_sampling),
-    )
-    evaluator = None
-    if plan.grader and plan.eval_sets:
-        held_out = {name: prompts.prompts for name, prompts in plan.eval_sets.items()}
-        evaluator = Evaluator(config, held_out, backend, Scorer(plan.grader, world), recorder)
+    backend, recorder = build_backend(plan, world), build_recorder(plan, world)
     shuffle, seed = config.data.rollout_shuffle, derive_seed(config.model.seed, "experts")
     return Loop(
         config=config,
@@ -43,25 +30,62 @@ def assemble(plan: Plan, world: Ranks, note: Callable[[str], None] = print) -> L
         experts=Stream(plan.experts, shuffle=shuffle, seed=seed) if plan.experts else None,
         recorder=recorder,
         trainer=backend.trainer,
-        evaluator=evaluator,
+        evaluator=build_evaluator(plan, backend, recorder, world, note),
     )
+
+
+def backend_class(name: str) -> Any:
+    """Imported only now: it is slow, and the other backend's library is not needed."""
+    if name == "hf":
+        from megatron_rl.backends.hf.backend import HFBackend
+
+        return HFBackend
+    from megatron_rl.backends.megatron.backend import MegatronBackend
+
+    return MegatronBackend
+
+
+def build_backend(plan: Plan, world: Ranks) -> Any:
+    model = plan.config.model
+    pretrained = model.pretrained_checkpoint
+    weights = weights_folder(Path(pretrained), None, world) if pretrained else None
+    backend = backend_class(model.train_backend)(plan.config, plan.codec, plan.steps, weights)
+    for prompt_tokens, response_tokens in plan.longest_requests():
+        backend.check_fits(prompt_tokens, response_tokens)
+    return backend
+
+
+def build_recorder(plan: Plan, world: Ranks) -> Recorder:
+    config = plan.config
+    return Recorder(
+        config.replay.save_debug_rollout_data if world.rank == 0 else None,
+        provenance(config, plan.codec, world.size, config.eval_sampling),
+    )
+
+
+def build_evaluator(
+    plan: Plan, generator: Generator, recorder: Recorder, world: Ranks, note: Callable[[str], None]
+) -> Evaluator | None:
+    if not (plan.rewards and plan.eval_sets):
+        return None
+    held_out = {name: [rows[n] for n in range(len(rows))] for name, rows in plan.eval_sets.items()}
+    scorer = Scorer(plan.rewards.rewards, world, note)
+    return Evaluator(plan.config, held_out, generator, scorer, recorder)
 
 
 def _rollout_source(
     plan: Plan, generator: Generator, world: Ranks, note: Callable[[str], None]
 ) -> RolloutSource:
     config = plan.config
-    if plan.prompts is None or plan.grader is None:
+    if plan.prompts is None or plan.rewards is None:
         assert plan.recordings is not None
         return ReplayedRollouts(plan.recordings)
     generated = GeneratedRollouts(
-        prompts=Stream(
-            plan.prompts.prompts, shuffle=config.data.rollout_shuffle, seed=config.model.seed
-        ),
+        prompts=Stream(plan.prompts, shuffle=config.data.rollout_shuffle, seed=config.model.seed),
         batch=config.batch,
         sampling=config.train_sampling,
         generator=generator,
-        scorer=Scorer(plan.grader, world),
+        scorer=Scorer(plan.rewards.rewards, world, note),
         provenance=provenance(config, plan.codec, world.size, config.train_sampling),
     )
     if plan.recordings is None:

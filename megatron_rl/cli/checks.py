@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_rl.config import ARITHMETIC, Config
 from megatron_rl.errors import InputError
-from megatron_rl.megatron_flags import SETTLED
+from megatron_rl.megatron_flags import ARCHITECTURE, PASS_THROUGH, SETTLED
 from megatron_rl.settings import flag_name
 
 # The first sets the log-probs, and the second the divisor of one loss aggregation.
@@ -19,6 +19,16 @@ _USED_BY_EXPERTS = (
     "apply_chat_template_kwargs",
     "system_prompt",
     "rollout_shuffle",
+)
+_EVALUATION_LAYOUT = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "distributed_timeout_minutes",
+)
+_MEGATRON_ONLY = (
+    "transformer_impl",
+    "make_vocab_size_divisible_by",
+    "inference_dynamic_batching_buffer_size_gb",
 )
 _NEED_CHECKPOINTS = (
     "async_save",
@@ -37,8 +47,38 @@ def checked(config: Config) -> tuple[Config, list[str]]:
     return config, list(_notes(config))
 
 
+def checked_for_evaluation(config: Config) -> tuple[Config, list[str]]:
+    """What only training uses is named in a note, and put back to its default."""
+    kept = {"load", "ckpt_step", "save", "save_debug_rollout_data", *_EVALUATION_LAYOUT}
+    sections = ("layout", "optimizer", "batch", "loss", "mix", "saving", "replay")
+    unused = [n for n in _names(*(getattr(config, s) for s in sections)) if n not in kept]
+    unused += ["prompt_data", "rollout_shuffle", "eval_interval", "skip_eval_before_train"]
+    given = [flag_name(name) for name in (*unused, *PASS_THROUGH) if _is_set(config, name)]
+
+    def without_unused(section: Any) -> Any:
+        return replace(
+            section, **{n: getattr(type(section), n) for n in _names(section) if n in unused}
+        )
+
+    own = {
+        name: without_unused(value) for name, value in vars(config).items() if name != "megatron"
+    }
+    config = Config(
+        **own, megatron={k: v for k, v in config.megatron.items() if k not in PASS_THROUGH}
+    )
+    config = _with_implied(replace(config, replay=replace(config.replay, debug_rollout_only=True)))
+    if not (config.model.hf_checkpoint or config.saving.load or config.saving.save):
+        raise InputError("name the model with --hf-checkpoint, or a checkpoint with --load")
+    if not config.evaluation.eval_prompt_data:
+        raise InputError("name the prompts with --eval-prompt-data NAME PATH")
+    for problem in (*_reward_problems(config), *_template_problems(config), *_conflicts(config)):
+        raise InputError(problem)
+    return config, [f"only training uses {', '.join(given)}"] if given else []
+
+
 def _with_implied(config: Config) -> Config:
-    if config.reward.rm_type is None and config.data.prompt_data == (ARITHMETIC,):
+    sources = config.data.prompt_data or [path for _, path in config.evaluation.eval_prompt_data]
+    if not (config.reward.rm_type or config.reward.custom_rm_path) and set(sources) == {ARITHMETIC}:
         config = replace(config, reward=replace(config.reward, rm_type="gsm8k"))
     if config.layout.recompute_activations and config.layout.recompute_granularity is None:
         config = replace(config, layout=replace(config.layout, recompute_granularity="selective"))
@@ -56,8 +96,16 @@ def _missing(config: Config) -> Iterator[str]:
         yield f"name the prompts with --prompt-data PATH, or try --prompt-data {ARITHMETIC}"
     if not (config.batch.train_iters or config.batch.num_epoch):
         yield "set the run's length with --train-iters or --num-epoch"
-    if config.reward.rm_type is None:
-        yield "choose the reward with --rm-type gsm8k or --rm-type exact"
+    yield from _reward_problems(config)
+
+
+def _reward_problems(config: Config) -> Iterator[str]:
+    reward = config.reward
+    count = bool(reward.rm_type) + len(reward.custom_rm_path)
+    if not count:
+        yield "choose the reward with --rm-type gsm8k, math or exact, or with --custom-rm-path"
+    if reward.rm_weights and len(reward.rm_weights) != count:
+        yield f"--rm-weights has {len(reward.rm_weights)} values, for {count} rewards"
 
 
 def _conflicts(config: Config) -> Iterator[str]:
@@ -65,6 +113,12 @@ def _conflicts(config: Config) -> Iterator[str]:
     for name, entry in SETTLED.items():
         if entry.only is not None and megatron.get(name, entry.only) != entry.only:
             yield f"{flag_name(name)} can only be {entry.only}: {entry.why}"
+
+    if config.model.train_backend == "hf":
+        layout_flags = [name for name in _names(layout) if name != "distributed_timeout_minutes"]
+        for name in (*layout_flags, *_MEGATRON_ONLY, *PASS_THROUGH, *ARCHITECTURE):
+            if _is_set(config, name):
+                yield f"{flag_name(name)} is for Megatron, and cannot go with --train-backend hf"
 
     for name in ("min_lr", "lr_warmup_init"):
         if getattr(optimizer, name) > optimizer.lr:
@@ -107,9 +161,17 @@ def _replay_conflicts(config: Config) -> Iterator[str]:
         if _is_set(config, first) and _is_set(config, second):
             yield f"{flag_name(first)} cannot go with {flag_name(second)}"
 
+    yield from _template_problems(config)
+
+
+def _template_problems(config: Config) -> Iterator[str]:
     replay = config.replay
     written = replay.save_debug_rollout_data
-    for name in ("save_debug_rollout_data", "load_debug_rollout_data", modes[-1]):
+    for name in (
+        "save_debug_rollout_data",
+        "load_debug_rollout_data",
+        "ci_inject_rollout_data_path",
+    ):
         template = getattr(replay, name)
         if template and not ("{rollout_id}" in template and template.endswith((".parquet", ".pt"))):
             yield f"{flag_name(name)} needs {{rollout_id}}, and .parquet or .pt at its end"
@@ -134,6 +196,8 @@ def _requirements(config: Config) -> dict[str, tuple[Any, str]]:
     return {
         **dict.fromkeys(_NEED_CHECKPOINTS, checkpoints),
         "save_interval": (saving.save or "{rollout_id}" in (saving.save_hf or ""), "--save"),
+        "rm_dialect": (config.reward.custom_rm_path, "--custom-rm-path"),
+        "wandb_exp_name": (saving.wandb_project, "--wandb-project"),
         "ckpt_step": resume,
         "no_load_optim": resume,
         **dict.fromkeys(_names(mix), (mix.expert_data, "--expert-data")),
@@ -181,6 +245,8 @@ def _notes(config: Config) -> Iterator[str]:
         idle["lr_warmup_init"] = "there is no warm-up"
     if config.layout.tensor_model_parallel_size == 1:
         idle["sequence_parallel"] = "TP is 1"
+    if not (config.reward.custom_rm_path or config.reward.rm_type == "math"):
+        idle |= dict.fromkeys(["rm_timeout", "rm_workers"], "this reward needs no worker")
     if not config.evaluation.eval_prompt_data:
         idle |= dict.fromkeys(_names(config.evaluation), "there is no --eval-prompt-data")
     if config.replay.load_debug_rollout_data:

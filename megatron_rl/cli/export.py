@@ -37,11 +37,10 @@ def main(argv: Sequence[str]) -> int:
 def _export(path: Path, step: int | None, hf_checkpoint: str | None, out: Path) -> Path:
     import torch
 
-    from megatron_rl.backends.megatron.backend import read_hf_tensors
-    from megatron_rl.backends.megatron.parameters import EMBEDDING
-    from megatron_rl.checkpoint.dcp_metadata import read_metadata
-    from megatron_rl.checkpoint.manifest import MODEL_FILES
+    from megatron_rl.checkpoint.dcp_io import read_metadata
+    from megatron_rl.checkpoint.manifest import MANIFEST, MODEL_FILES, Manifest
     from megatron_rl.checkpoint.resume import weights_folder
+    from megatron_rl.cli.assembly import backend_class
     from megatron_rl.hub.codec import Codec
     from megatron_rl.hub.export import check_export_folder, write_export
     from megatron_rl.hub.source import ModelSource
@@ -53,9 +52,13 @@ def _export(path: Path, step: int | None, hf_checkpoint: str | None, out: Path) 
     if hf_checkpoint is None and not (folder / MODEL_FILES).is_dir():
         raise InputError(f"{folder} has no model config; name the model with --hf-checkpoint")
     codec = Codec(ModelSource(hf_checkpoint or folder / MODEL_FILES))
-    embedding = read_metadata(folder).state_dict_metadata.get(EMBEDDING)
-    dtype = getattr(getattr(embedding, "properties", None), "dtype", None)
-    config = Config(model=ModelConfig(bf16=dtype == torch.bfloat16))
+    stored = read_metadata(folder).state_dict_metadata.items()
+    dtypes = {e.properties.dtype for k, e in stored if hasattr(e, "properties") and "embed" in k}
+    backend, bf16 = "megatron", torch.bfloat16 in dtypes
+    if (folder / MANIFEST).exists():
+        manifest = Manifest.read(folder)
+        backend, bf16 = manifest.backend, manifest.settings["bf16"]
+    config = Config(model=ModelConfig(bf16=bf16))
     with joined(torch.device("cpu"), timedelta(minutes=10)):
-        write_export(out, read_hf_tensors(folder, config, codec), codec)
+        write_export(out, backend_class(backend).read_hf_tensors(folder, config, codec), codec)
     return folder

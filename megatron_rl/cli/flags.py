@@ -20,6 +20,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.megatron_flags import ARCHITECTURE, PASS_THROUGH, SETTLED
 from megatron_rl.settings import Flag, flag_name, fraction
 
+_USAGE = "%(prog)s --hf-checkpoint NAME --prompt-data PATH --train-iters N [FLAGS]"
 # Of each pair, the command line's choice also overrides the other one in --config.
 _ALTERNATIVES = (
     ("bf16", "fp32"),
@@ -39,8 +40,10 @@ _MEGATRON_TABLES: dict[str, dict[str, Any]] = {
 }
 
 
-def parse_flags(argv: Sequence[str], prog: str = "megatron-rl train") -> Config:
-    parser = _FlagParser(prog)
+def parse_flags(
+    argv: Sequence[str], prog: str = "megatron-rl train", usage: str = _USAGE
+) -> Config:
+    parser = _FlagParser(prog, usage)
     given = parser.read(argv)
     if "config" in given:
         path = Path(given.pop("config"))
@@ -91,11 +94,11 @@ def _to_config(given: dict[str, Any]) -> Config:
 
 
 class _FlagParser:
-    def __init__(self, prog: str) -> None:
+    def __init__(self, prog: str, usage: str) -> None:
         self._flags: dict[str, Flag] = {}
         self._parser = Parser(
             prog=prog,
-            usage="%(prog)s --hf-checkpoint NAME --prompt-data PATH --train-iters N [FLAGS]",
+            usage=usage,
             argument_default=argparse.SUPPRESS,
             epilog=" ".join(
                 f"{title}: {', '.join(map(flag_name, table))}.\n"

@@ -10,18 +10,26 @@ from megatron_rl.backends.megatron.architecture import Architecture
 from megatron_rl.cli.plan import Plan
 from megatron_rl.samples import Sample
 
+_INCIDENTAL = ("_name_or_path", "transformers_version", "dtype")
+
 
 def run_identity(plan: Plan) -> dict[str, Any]:
     """Content, not paths: files may move."""
-    config, architecture = plan.config, Architecture.of(plan.source)
-    shape = architecture.as_flags() | {"rope": dict(sorted(architecture.rope.items()))}
+    config, shape = plan.config, {"type": plan.source.config.model_type}
+    if config.model.train_backend == "megatron":
+        architecture = Architecture.of(plan.source)
+        shape |= architecture.as_flags() | {"rope": dict(sorted(architecture.rope.items()))}
+    else:
+        stored = json.loads(plan.source.config.to_json_string(use_diff=False))
+        shape |= {name: value for name, value in stored.items() if name not in _INCIDENTAL}
     return {
+        "--train-backend": config.model.train_backend,
         **{f"the model's {name}": value for name, value in shape.items()},
         "the tokenizer": plan.codec.fingerprint,
         "the precision": "bf16" if config.model.bf16 else "fp32",
-        "the tokens or labels of --prompt-data": _fingerprint(
-            plan.prompts.prompts if plan.prompts else []
-        ),
+        "the tokens or labels of --prompt-data": plan.prompts.fingerprint
+        if plan.prompts
+        else "none",
         "the tokens of --expert-data": _fingerprint(plan.experts),
         "--rollout-shuffle": config.data.rollout_shuffle,
         "--seed": config.model.seed,

@@ -1,29 +1,32 @@
 """Everything about a run that can be settled, or refused, before the weights load."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from importlib.util import find_spec
 from pathlib import Path
 
 from megatron_rl.algorithms.mix import expert_count
 from megatron_rl.backends.megatron.architecture import Architecture
 from megatron_rl.backends.megatron.layout import check_layout
 from megatron_rl.backends.megatron.libraries import choose_transformer_impl
+from megatron_rl.cli.flags import to_settings
 from megatron_rl.config import Config
 from megatron_rl.data.experts import load_experts
-from megatron_rl.data.prompts import PromptSet, load_prompts
+from megatron_rl.data.prompts import PromptSet
 from megatron_rl.errors import InputError
 from megatron_rl.files import check_writable, fill_template
 from megatron_rl.hub.codec import Codec
 from megatron_rl.hub.export import check_export_folder
+from megatron_rl.hub.limits import LengthLimit
 from megatron_rl.hub.source import ModelSource
 from megatron_rl.replay.injection import require_log_probs
 from megatron_rl.replay.provenance import differing_settings, provenance
 from megatron_rl.replay.store import Recordings
-from megatron_rl.rewards.graders import GRADERS, Grader
+from megatron_rl.rewards.suite import RewardSuite
 from megatron_rl.runtime.device import has_native_bf16
-from megatron_rl.samples import Sample
+from megatron_rl.samples import Sample, SamplingParams
 from megatron_rl.text import counted, excerpt
 
 
@@ -32,13 +35,15 @@ class Plan:
     config: Config
     source: ModelSource
     codec: Codec
-    steps: int
-    # A replay has recordings, and none of the other three.
+    limit: LengthLimit
+    steps: int = 0
+    # A replay has recordings, and none of the next three.
     recordings: Recordings | None = None
-    grader: Grader | None = None
+    rewards: RewardSuite | None = None
     prompts: PromptSet | None = None
     eval_sets: dict[str, PromptSet] = field(default_factory=dict)
     experts: list[Sample] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def longest_requests(self) -> Iterator[tuple[int, int]]:
         """The longest prompt and the longest response of each set, in tokens."""
@@ -55,58 +60,77 @@ class Plan:
             yield "experts", rows + (f", {count} a step" if self.prompts else "")
         if self.recordings:
             yield "replay", f"{self.recordings.flag} {self.recordings.template}"
-        if not (self.prompts and self.grader):
-            yield "steps", f"{self.steps:,}, of one recording each"
-            return
-        yield "prompts", self.prompts.description
-        yield "example", excerpt(self.codec.render(self.prompts.prompts[0].prompt), 400)
+        if self.prompts:
+            yield "prompts", self.prompts.description
         for name, held_out in self.eval_sets.items():
             yield f"eval {name}", held_out.description
-        yield (
-            "steps",
-            f"{self.steps:,}, of {counted(batch.grpo_prompts_per_step, 'prompt')} x "
-            f"{counted(batch.grpo_group_size, 'sample')}, with the {self.grader.name} reward",
-        )
+        sets = [prompts for prompts in (self.prompts, *self.eval_sets.values()) if prompts]
+        if sets:
+            yield (
+                "example",
+                excerpt(self.codec.decode(sets[0][0].prompt_tokens, special_tokens=True), 400),
+            )
+        if self.rewards:
+            yield "reward", self.rewards.description
+        if self.steps:
+            groups = f"{counted(batch.grpo_prompts_per_step, 'prompt')} x {counted(batch.grpo_group_size, 'sample')}"
+            yield "steps", f"{self.steps:,}, of {groups if self.prompts else 'one recording each'}"
+        for note in (*self.notes, *(note for prompts in sets for note in prompts.notes)):
+            yield "note", note
 
 
 def make_plan(config: Config, world_size: int) -> Plan:
-    source = ModelSource(config.model.hf_checkpoint)
-    architecture = Architecture.of(source)
-    architecture.check_flags(config.megatron)
-    check_layout(architecture, config.layout, world_size)
-    config = _with_hardware_choices(config)
+    plan = replace(_plan_model(config, world_size), steps=config.batch.train_iters or 0)
+    if not config.replay.load_debug_rollout_data:
+        plan = _with_prompts(plan)
+    if path := config.mix.expert_data:
+        experts = load_experts(path, config.data, plan.codec, plan.limit, plan.notes.append)
+        plan = replace(plan, experts=experts)
+    _check_schedule(config, plan.steps)
+    _check_outputs(plan)
+    return _with_recordings(plan)
 
+
+def make_evaluation_plan(config: Config, world_size: int) -> Plan:
+    return _with_prompts(_plan_model(config, world_size))
+
+
+def _plan_model(config: Config, world_size: int) -> Plan:
+    source = ModelSource(config.model.hf_checkpoint)
+    limit = source.length_limit
+    if config.model.train_backend == "megatron":
+        architecture = Architecture.of(source)
+        architecture.check_flags(config.megatron)
+        check_layout(architecture, config.layout, world_size)
+        limit = architecture.length_limit
     codec = Codec(
         source,
         apply_chat_template=config.data.apply_chat_template,
         template_kwargs=config.data.apply_chat_template_kwargs,
     )
-    plan = Plan(config, source, codec, config.batch.train_iters or 0)
-    if not config.replay.load_debug_rollout_data:
-        plan = _with_prompts(plan)
-    if path := config.mix.expert_data:
-        experts = load_experts(path, config.data, codec, architecture.check_length)
-        plan = replace(plan, experts=experts)
-    for prompt_tokens, response_tokens in plan.longest_requests():
-        architecture.check_length(prompt_tokens, response_tokens)
-    _check_schedule(config, plan.steps)
-    _check_outputs(plan)
-    return _with_recordings(plan, architecture)
+    return Plan(_with_hardware_choices(config), source, codec, limit)
 
 
 def _with_prompts(plan: Plan) -> Plan:
-    config, codec = plan.config, plan.codec
-    grader = GRADERS[config.reward.rm_type or ""]
-    prompts = load_prompts(config.data.prompt_data, config.data, codec, grader.read_label)
+    config = plan.config
+    settings = {name.replace("-", "_"): value for name, value in to_settings(config).items()}
+    rewards = RewardSuite(config.reward, settings)
+
+    def load(sources: Sequence[str], sampling: SamplingParams, held_out: bool) -> PromptSet:
+        room = (plan.limit, sampling.max_new_tokens)
+        return PromptSet(sources, config.data, plan.codec, rewards, *room, held_out=held_out)
+
+    if config.data.prompt_data:
+        prompts = load(config.data.prompt_data, config.train_sampling, held_out=False)
+        plan = replace(plan, prompts=prompts, steps=_count_steps(config, len(prompts)))
     eval_sets = {
-        name: load_prompts([path], config.data, codec, grader.read_label, held_out=True)
+        name: load([path], config.eval_sampling, held_out=True)
         for name, path in config.evaluation.eval_prompt_data
     }
-    steps = _count_steps(config, len(prompts.prompts))
-    return replace(plan, grader=grader, prompts=prompts, eval_sets=eval_sets, steps=steps)
+    return replace(plan, rewards=rewards, eval_sets=eval_sets)
 
 
-def _with_recordings(plan: Plan, architecture: Architecture) -> Plan:
+def _with_recordings(plan: Plan) -> Plan:
     """All must be there, and the first is read."""
     replay = plan.config.replay
 
@@ -114,7 +138,7 @@ def _with_recordings(plan: Plan, architecture: Architecture) -> Plan:
         plan.source.check_tokens(sample.prompt_tokens, "its prompt")
         if sample.response_tokens:
             plan.source.check_tokens(sample.response_tokens, "its response")
-        architecture.check_length(len(sample.prompt_tokens), len(sample.response_tokens))
+        plan.limit.check(len(sample.prompt_tokens), len(sample.response_tokens))
         if replay.ci_inject_rollout_data_max_logprob_diff is not None:
             require_log_probs(sample)
 
@@ -148,7 +172,7 @@ def _with_hardware_choices(config: Config) -> Config:
     bf16 = config.model.bf16 or (not config.model.fp32 and has_native_bf16())
     if "grad_reduce_in_bf16" in config.megatron and not bf16:
         raise InputError("--grad-reduce-in-bf16 needs --bf16")
-    impl = choose_transformer_impl(config)
+    impl = choose_transformer_impl(config) if config.model.train_backend == "megatron" else None
     model = replace(config.model, bf16=bf16, fp32=not bf16, transformer_impl=impl)
     return replace(config, model=model)
 
@@ -176,6 +200,8 @@ def _check_outputs(plan: Plan) -> None:
         check_writable(Path(saving.save), "--save")
     if saving.tensorboard_dir:
         check_writable(Path(saving.tensorboard_dir), "--tensorboard-dir")
+    if saving.wandb_project and find_spec("wandb") is None:
+        raise InputError("--wandb-project needs the wandb library; pip install wandb")
     if saving.save_hf:
         check_export_folder(fill_template(saving.save_hf, plan.steps - 1), "--save-hf")
     if template := plan.config.replay.save_debug_rollout_data:

@@ -23,7 +23,7 @@ from megatron_rl.files import atomic_write, fill_template
 from megatron_rl.hub.export import check_export_folder, write_export
 from megatron_rl.loop import Loop
 from megatron_rl.metrics.console import Console
-from megatron_rl.metrics.sinks import METRICS_FILE, JsonlSink, Sink, TensorBoardSink
+from megatron_rl.metrics.sinks import METRICS_FILE, JsonlSink, Sink, TensorBoardSink, WandbSink
 from megatron_rl.ops.native import cpu_kernels
 from megatron_rl.runtime.device import claim_device, describe
 from megatron_rl.runtime.job import joined, separate_group, world_size
@@ -50,7 +50,7 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
         console = cleanup.enter_context(closing(Console(plan.steps, enabled=world.rank == 0)))
         console.show_facts([*_describe(plan, world, device), *(("note", note) for note in notes)])
 
-        loop = assemble(plan, world, lambda note: console.show_facts([("note", note)]))
+        loop = assemble(plan, world, console.note)
         loop.should_exit = partial(early_exit.is_due, ranks=world)
         if loop.trainer:
             weights = {"the initial weights": loop.trainer.weights_fingerprint()}
@@ -126,6 +126,11 @@ def _open_sinks(config: Config, checkpoint: Checkpoint | None) -> list[Sink]:
         tensorboard = tensorboard or str(Path(save, "tensorboard"))
     if tensorboard:
         sinks.insert(0, TensorBoardSink(Path(tensorboard), first_step=logged + 1))
+    if project := config.saving.wandb_project:
+        folder = Path(save) if save else None
+        sinks.insert(
+            0, WandbSink(project, config.saving.wandb_exp_name, folder, to_settings(config))
+        )
     if checkpoint and logged < step:
         for sink in sinks:
             sink.write(step, checkpoint.manifest.metrics)
@@ -149,7 +154,10 @@ def _describe(plan: Plan, world: Ranks, device: torch.device) -> Iterator[tuple[
     model, layout = plan.config.model, plan.config.layout
     tp, pp = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
     precision = "bf16" if model.bf16 else "fp32"
-    yield "model", f"{plan.source.name} in {precision}, {model.transformer_impl} layers"
+    yield (
+        "model",
+        f"{plan.source.name} in {precision}, {model.transformer_impl or 'transformers'} layers",
+    )
     if model.pretrained_checkpoint:
         yield "weights", model.pretrained_checkpoint
     yield "layout", f"TP {tp} x PP {pp} x DP {world.size // (tp * pp)} on {describe(device)}"

@@ -1,35 +1,37 @@
 """Loads expert samples: conversations, of which the assistant's turns are trained on."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from megatron_rl.config import DataConfig
-from megatron_rl.data.jsonl import read_jsonl
-from megatron_rl.data.rows import is_message
+from megatron_rl.data.rows import column_name, is_message
+from megatron_rl.data.sources import open_sources
 from megatron_rl.errors import InputError
 from megatron_rl.hub.codec import Codec
+from megatron_rl.hub.limits import LengthLimit
 from megatron_rl.samples import Sample, SampleMixin
 from megatron_rl.text import excerpt
 
 Messages = list[dict[str, Any]]
 
+_COLUMNS = ("prompt", "question", "instruction", "messages", "conversations")
 _PAIRS = (("prompt", "response"), ("prompt", "completion"), ("question", "answer"))
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
 
 def load_experts(
-    path: str, config: DataConfig, codec: Codec, check_length: Callable[[int, int], None]
+    path: str, config: DataConfig, codec: Codec, limit: LengthLimit, note: Callable[[str], None]
 ) -> list[Sample]:
     experts = []
-    for place, row in read_jsonl(Path(path)):
-        try:
-            whole = Sample(prompt=_conversation(row))
-            (whole,) = SampleMixin.with_system_prompt([whole], config.system_prompt)
-            experts.append(_to_sample(whole.prompt, codec))
-            check_length(len(experts[-1].prompt_tokens), len(experts[-1].response_tokens))
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
+    for source in open_sources(path, _COLUMNS, note):
+        for number, row in source.rows:
+            try:
+                whole = Sample(prompt=_conversation(row))
+                (whole,) = SampleMixin.with_system_prompt([whole], config.system_prompt)
+                experts.append(_to_sample(whole.prompt, codec))
+                limit.check(len(experts[-1].prompt_tokens), len(experts[-1].response_tokens))
+            except InputError as error:
+                raise source.refusal(number, error) from None
     if not experts:
         raise InputError(f"{path} has no rows")
     return experts
@@ -38,6 +40,7 @@ def load_experts(
 def _conversation(row: Any) -> Messages:
     if not isinstance(row, Mapping):
         raise InputError(f"a row must be an object with named columns, not {excerpt(row, 60)}")
+    row = {column_name(key): value for key, value in row.items() if value is not None}
     messages = _raw_conversation(row)
     if not isinstance(messages, list) or not all(map(is_message, messages)):
         raise InputError("every turn needs a role and content that are text")

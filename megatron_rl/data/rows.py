@@ -1,6 +1,8 @@
 """Finds the prompt and the label in a row."""
 
+import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from megatron_rl.errors import InputError
@@ -12,65 +14,94 @@ INPUT_KEYS = ("prompt", "messages", "question", "problem", "input")
 LABEL_KEYS = ("label", "answer", "solution", "ground_truth", "reward_model")
 
 
+def column_name(name: object) -> str:
+    """Case, spaces and dashes do not tell columns apart."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+
+
 def split_row(
     row: Mapping[str, Any], input_key: str | None = None, label_key: str | None = None
 ) -> tuple[Prompt, Any, dict[str, Any]]:
     """The row's prompt, its label (None where it has none) and its other columns."""
-    input_key, label_key = find_keys(row, input_key, label_key)
+    keys = find_keys(row, input_key, label_key)
+    return *read_columns(row, *keys), {key: value for key, value in row.items() if key not in keys}
+
+
+def read_columns(
+    row: Mapping[str, Any], input_key: str, label_key: str | None
+) -> tuple[Prompt, Any]:
     label = row[label_key] if label_key else None
-    if isinstance(label, Mapping) and "ground_truth" in label:
+    if isinstance(label, dict) and "ground_truth" in label:
         label = label["ground_truth"]
-    rest = {key: value for key, value in row.items() if key not in (input_key, label_key)}
-    return _as_prompt(row[input_key], input_key), label, rest
+    return _as_prompt(row[input_key], input_key), label
 
 
 def find_keys(
     row: Mapping[str, Any], input_key: str | None, label_key: str | None
 ) -> tuple[str, str | None]:
-    if not isinstance(row, Mapping):
+    if not isinstance(row, dict | Mapping):
         raise InputError(f"a row must be an object with named columns, not {excerpt(row, 60)}")
-    found = _find_key(row, input_key, INPUT_KEYS, "--input-key")
-    if found is None:
+    inputs, labels = _candidates(tuple(row), input_key, label_key)
+    return _first_filled(row, inputs) or inputs[0], _first_filled(row, labels)
+
+
+def is_message(item: Any) -> bool:
+    return (
+        isinstance(item, dict | Mapping)
+        and isinstance(item.get("role"), str)
+        and isinstance(item.get("content"), str)
+    )
+
+
+def _first_filled(row: Mapping[str, Any], keys: list[str]) -> str | None:
+    for key in keys:
+        if row[key] is not None:
+            return key
+    return None
+
+
+@lru_cache(maxsize=256)
+def _candidates(
+    columns: tuple[str, ...], input_key: str | None, label_key: str | None
+) -> tuple[list[str], list[str]]:
+    def find(given: str | None, usual: tuple[str, ...], flag: str) -> list[str]:
+        found = []
+        for name in [given] if given else usual:
+            alike = (
+                [name]
+                if name in columns
+                else [c for c in columns if column_name(c) == column_name(name)]
+            )
+            if len(alike) > 1:
+                raise InputError(f"the columns {excerpt(alike)} read alike; choose with {flag}")
+            found += alike
+        if given and not found:
+            raise InputError(f"no column {given!r} ({flag}) among {excerpt(list(columns), 200)}")
+        return found
+
+    inputs = find(input_key, INPUT_KEYS, "--input-key")
+    if not inputs:
         raise InputError(
-            f"no prompt column ({', '.join(INPUT_KEYS)}) among {_columns(row)}; "
+            f"no prompt column ({', '.join(INPUT_KEYS)}) among {excerpt(list(columns), 200)}; "
             "name it with --input-key"
         )
-    return found, _find_key(row, label_key, LABEL_KEYS, "--label-key")
-
-
-def _find_key(
-    row: Mapping[str, Any], given: str | None, usual: tuple[str, ...], flag: str
-) -> str | None:
-    if given is not None:
-        if given not in row:
-            raise InputError(f"no column {given!r} ({flag}) among {_columns(row)}")
-        return given
-    return next((key for key in usual if row.get(key) is not None), None)
-
-
-def _columns(row: Mapping[str, Any]) -> str:
-    return excerpt(list(row), 200)
+    return inputs, find(label_key, LABEL_KEYS, "--label-key")
 
 
 def _as_prompt(value: Any, key: str) -> Prompt:
-    if isinstance(value, str):
-        if not value.strip():
+    if value is None or isinstance(value, str):
+        if not value or value.isspace():
             raise InputError(f"the prompt in {key!r} is empty")
         return value
-    if not isinstance(value, list | tuple) or not all(is_message(item) for item in value):
+    if not isinstance(value, list | tuple) or not all(map(is_message, value)):
         raise InputError(
             f"{key!r} must be text, or a list of messages whose role and content are text, "
             f"not {excerpt(value, 80)}"
         )
-    messages = [dict(message) for message in value]
+    # Parquet fills in a None for a key that only some messages have.
+    messages = [{k: v for k, v in message.items() if v is not None} for message in value]
     if messages and messages[-1]["role"] == "assistant":
         messages.pop()  # A worked answer, which the policy must not see.
     if not messages:
         raise InputError(f"{key!r} has no message to answer")
     return messages
-
-
-def is_message(item: Any) -> bool:
-    return isinstance(item, Mapping) and all(
-        isinstance(item.get(part), str) for part in ("role", "content")
-    )

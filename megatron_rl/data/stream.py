@@ -1,7 +1,7 @@
 """An endless stream of rows, addressed by how many were drawn before."""
 
-from collections.abc import Sequence
 from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,16 @@ from megatron_rl.keys import derive_seed, permutation
 from megatron_rl.samples import Sample
 
 
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, place: int, /) -> Sample: ...
+
+
 class Stream:
     """Holds no cursor, so the same index always gives the same row."""
 
-    def __init__(self, rows: Sequence[Sample], *, shuffle: bool, seed: int) -> None:
+    def __init__(self, rows: Rows, *, shuffle: bool, seed: int) -> None:
         self._rows = rows
         self._shuffle = shuffle
         self._seed = seed

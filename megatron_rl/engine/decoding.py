@@ -46,9 +46,13 @@ def run_to_end(
         else:
             rollouts, pending = in_flight.popleft()
             for rollout, (token, log_prob) in zip(rollouts, pending(), strict=True):
-                if not math.isfinite(log_prob):
-                    raise RunError(
-                        f"the logits of sample {rollout.request.sample_id} are not finite; "
-                        "the weights are damaged, or training has diverged (lower --lr)"
-                    )
+                check_finite(log_prob, rollout.request.sample_id)
                 scheduler.commit(rollout, int(token), log_prob)
+
+
+def check_finite(log_prob: float, sample_id: int) -> None:
+    if not math.isfinite(log_prob):
+        raise RunError(
+            f"the logits of sample {sample_id} are not finite; the weights are damaged, or "
+            "training has diverged (lower --lr)"
+        )

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from megatron_rl.data.rows import Prompt
 from megatron_rl.errors import InputError
 from megatron_rl.hub.source import ModelSource
-from megatron_rl.samples import Sample, as_messages
+from megatron_rl.samples import Completion, Sample, SamplingParams, as_messages
 from megatron_rl.text import common_length, excerpt
 
 
@@ -80,10 +80,25 @@ class Codec:
             known, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
         )
 
-    def ends_with_stop(self, tokens: Sequence[int], stop: Sequence[str]) -> bool:
-        """Whether the newest token completes a stop string."""
-        if not stop:
-            return False
+    def completion(
+        self,
+        tokens: Sequence[int],
+        log_probs: Sequence[float],
+        params: SamplingParams,
+        version: int,
+    ) -> Completion:
+        return Completion(
+            text=self.decode(tokens[:-1] if tokens[-1] in self.eos_ids else tokens),
+            tokens=tuple(tokens),
+            log_probs=tuple(log_probs),
+            finish_reason="stop" if self.is_stop(tokens, params.stop) else "length",
+            policy_version=version,
+        )
+
+    def is_stop(self, tokens: Sequence[int], stop: Sequence[str]) -> bool:
+        """Whether the newest token is an EOS, or completes a stop string."""
+        if tokens[-1] in self.eos_ids or not stop:
+            return tokens[-1] in self.eos_ids
         # A token is at least a byte; the extra one keeps a leading space from being stripped.
         window = max(len(text.encode()) for text in stop) + 1
         tail = self.decode(tokens[-window:], special_tokens=True)

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from megatron_rl.errors import InputError
+from megatron_rl.hub.limits import LengthLimit
 
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -53,10 +54,22 @@ class ModelSource:
         file = "generation_config.json"
         return self.read_json(file) if (self.folder / file).exists() else {}
 
+    @cached_property
+    def vocab_size(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    @property
+    def length_limit(self) -> LengthLimit:
+        tokens = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return LengthLimit("max_position_embeddings", tokens) if tokens else LengthLimit()
+
     @property
     def eos_ids(self) -> set[int]:
         found: set[int] = set()
-        for ids in (self.config.eos_token_id, self.generation_config.get("eos_token_id")):
+        for ids in (
+            getattr(self.config, "eos_token_id", None),
+            self.generation_config.get("eos_token_id"),
+        ):
             found.update([ids] if isinstance(ids, int) else ids or [])
         return found
 
@@ -64,10 +77,10 @@ class ModelSource:
         if not tokens:
             raise InputError(f"{what} has no tokens")
         for token in (min(tokens), max(tokens)):
-            if not 0 <= token < self.config.vocab_size:
+            if not 0 <= token < self.vocab_size:
                 raise InputError(
                     f"{what} has the token id {token}, outside the model's vocabulary "
-                    f"of {self.config.vocab_size}"
+                    f"of {self.vocab_size}"
                 )
 
     @contextmanager

@@ -25,11 +25,14 @@ class Console:
         for name, fact in facts:
             self._print(printable(f"{name + ':':<9} {fact}"))
 
+    def note(self, text: str) -> None:
+        self.show_facts([("note", text)])
+
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         if self._enabled and "time/step" in metrics:
             self._show_progress(step, metrics)
         scores = [
-            f"{k} {v:.3f}" for k, v in metrics.items() if k.startswith("eval/") and "mean" in k
+            f"{k} {v:.3f}" for k, v in metrics.items() if k.startswith("eval/") and "/mean@" in k
         ]
         if scores:
             self._print(f"step {step}/{self._steps}  {'  '.join(scores)}")
@@ -41,7 +44,7 @@ class Console:
         shown = [first, last] if first is not last else [last]
         for name, samples in last.samples.items():
             groups = len(by_group(samples))
-            is_binary = all(sample.reward in (0, 1) for sample in samples)
+            is_binary = all(sample.reward in (0, 1, None) for sample in samples)
             scores = ", ".join(f"{mean_reward(e.samples[name]):.2f} {_when(e)}" for e in shown)
             self._print(
                 f"\n{'Accuracy' if is_binary else 'Mean reward'} on "

@@ -6,13 +6,14 @@ import time
 from collections.abc import Mapping
 from itertools import takewhile
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from megatron_rl.files import atomic_write
+from megatron_rl.keys import derive_seed
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -66,6 +67,33 @@ class TensorBoardSink:
 
     def close(self) -> None:
         self._writer.close()
+
+
+class WandbSink:
+    """A resumed run goes on in the same W&B run, whose id follows from the --save folder."""
+
+    def __init__(
+        self, project: str, name: str | None, folder: Path | None, settings: Mapping[str, Any]
+    ) -> None:
+        import wandb
+
+        self._run = wandb.init(
+            project=project,
+            name=name,
+            dir=folder,
+            config=dict(settings),
+            id=f"{derive_seed(str(folder.resolve())):016x}" if folder else None,
+            resume="allow" if folder else None,
+            settings=wandb.Settings(silent=True, console="off"),
+        )
+        # W&B's own step cannot go back, and a resumed run's may.
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **metrics})
+
+    def close(self) -> None:
+        self._run.finish()
 
 
 def _step_of(line: bytes) -> float:

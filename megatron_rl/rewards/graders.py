@@ -16,6 +16,7 @@ _NUMBER = re.compile(
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 )
 _ANSWER_MARK = re.compile(r"####(?=[ \t]*[-\u2212]?\\?\$?[-\u2212]?\.?\d)|\\boxed\{")
+_DECIMAL_COMMA = re.compile(r"\s*-?[\d.]+,(\d{1,2}|\d{4,})\s*")
 _LATEX_SEPARATOR = re.compile(r"\{,\}|,\\!")
 
 
@@ -28,7 +29,11 @@ class Grader:
 
     def read_label(self, label: Any) -> object:
         answer = None
+        if isinstance(label, float) and label.is_integer():
+            label = int(label)
         if isinstance(label, str):
+            if self.read is final_number and _DECIMAL_COMMA.fullmatch(label):
+                raise InputError(f"the label {label!r} is ambiguous; write decimals with a point")
             answer = self.read(label)
         elif isinstance(label, int | float) and not isinstance(label, bool):
             answer = self.read(f"{Decimal(str(label)):f}")
@@ -44,6 +49,8 @@ class Grader:
 
 def final_number(text: str) -> Decimal | None:
     """The number after the last `####` or `\\boxed{`, or else the last number."""
+    if (tail := text.rpartition("#### ")[2]).isdecimal():  # Nearly every label, and quick.
+        return Decimal(tail)
     text = _LATEX_SEPARATOR.sub(",", text)
     marks = list(_ANSWER_MARK.finditer(text))
     if marks:

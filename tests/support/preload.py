@@ -7,6 +7,7 @@ from megatron_rl.cli.quiet import silence_libraries
 silence_libraries()
 for module in (
     "megatron_rl.backends.megatron.backend",
+    "megatron_rl.backends.hf.backend",
     "megatron_rl.cli.run",
     "tests.support.backend",
     "tests.support.reference",

@@ -8,6 +8,7 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megatron_rl.errors import InputError
+from megatron_rl.hub.limits import LengthLimit
 from megatron_rl.hub.source import ModelSource
 from megatron_rl.settings import flag_name
 
@@ -43,7 +44,9 @@ class Architecture:
     def of(cls, source: ModelSource) -> "Architecture":
         config = source.config
         for problem in _unsupported(config):
-            raise InputError(f"{source.name} cannot be trained on Megatron: {problem}")
+            raise InputError(
+                f"{source.name} cannot be trained on Megatron: {problem}. Try --train-backend hf"
+            )
         head_dim = getattr(config, "head_dim", None)
         head_dim = head_dim or config.hidden_size // config.num_attention_heads
         attention_bias, mlp_bias = _biases(config)
@@ -69,18 +72,12 @@ class Architecture:
             rope_frequencies=_rope_frequencies(config, head_dim),
         )
 
-    def check_length(self, prompt_tokens: int, response_tokens: int) -> None:
-        limits = {"max_position_embeddings": self.max_positions}
-        if self.sliding_window:  # Within the window, sliding attention is full attention.
-            limits["sliding_window"] = self.sliding_window
-        for name, limit in limits.items():
-            if prompt_tokens + response_tokens > limit:
-                raise InputError(
-                    f"a prompt of {prompt_tokens} tokens and a response of up to "
-                    f"{response_tokens} pass the model's {name} of {limit}; lower "
-                    "--rollout-max-response-len or --eval-max-response-len, or leave long "
-                    "prompts out with --rollout-max-prompt-len"
-                )
+    @property
+    def length_limit(self) -> LengthLimit:
+        """Within the window, sliding attention is full attention."""
+        if self.sliding_window and self.sliding_window < self.max_positions:
+            return LengthLimit("sliding_window", self.sliding_window)
+        return LengthLimit("max_position_embeddings", self.max_positions)
 
     def check_flags(self, given: Mapping[str, Any]) -> None:
         for name, actual in self.as_flags().items():

@@ -13,6 +13,7 @@ from megatron_rl.backends.megatron.model import PolicyModel, for_inference, tran
 from megatron_rl.backends.megatron.rollout import MegatronRolloutMixin
 from megatron_rl.backends.megatron.topology import Topology
 from megatron_rl.backends.megatron.trainer import MegatronTrainer
+from megatron_rl.backends.rollout import score_on_replicas
 from megatron_rl.config import Config
 from megatron_rl.hub.codec import Codec
 from megatron_rl.samples import Sample, SamplingParams
@@ -41,18 +42,18 @@ class MegatronBackend(MegatronRolloutMixin):
             )
 
     def score(self, samples: Sequence[Sample], sampling: SamplingParams) -> list[list[float]]:
-        replicas = self.generator._topology.dp
-        share = self.split_evenly(samples, replicas.size)[replicas.rank]
-        return replicas.concatenate(self.generator._score(share, sampling.log_prob_temperature))
+        return score_on_replicas(self.generator, samples, sampling)
 
     def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
         self.generator._check_fits(prompt_tokens, response_tokens)
 
-
-def read_hf_tensors(checkpoint: Path, config: Config, codec: Codec) -> Iterator[tuple[str, Tensor]]:
-    topology = Topology.initialise(config.layout, config.model.seed)
-    model = _load_model(config, codec, topology, checkpoint, frozen=True)
-    return gather_hf_tensors(model, model.architecture, topology)
+    @staticmethod
+    def read_hf_tensors(
+        checkpoint: Path, config: Config, codec: Codec
+    ) -> Iterator[tuple[str, Tensor]]:
+        topology = Topology.initialise(config.layout, config.model.seed)
+        model = _load_model(config, codec, topology, checkpoint, frozen=True)
+        return gather_hf_tensors(model, model.architecture, topology)
 
 
 def _load_model(

@@ -1,7 +1,6 @@
 """Writes and reads pieces through Megatron's `dist_checkpointing`, in its torch_dist format."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 from megatron.core.dist_checkpointing.strategies import torch as torch_dist
 
-from megatron_rl.checkpoint.dcp_metadata import read_metadata
+from megatron_rl.checkpoint.dcp_io import plain_errors, read_metadata, write_tensors
 from megatron_rl.errors import InputError
 from megatron_rl.runtime.ranks import Ranks
 
@@ -46,20 +45,8 @@ def prepare_write(
         validate_access_integrity=False,
     )
 
-    def write() -> None:
-        with _plain_errors():
-            dcp.save(
-                strategy.state,
-                # Never its CUDA streams, which would mix with training's in a background save.
-                storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
-                planner=torch_dist.MCoreSavePlanner(
-                    flatten_state_dict=False, flatten_sharded_tensors=False
-                ),
-                process_group=ranks.group,
-                no_dist=ranks.group is None,
-            )
-
-    return write
+    planner = torch_dist.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    return lambda: write_tensors(strategy.state, folder, ranks, planner)
 
 
 def read_into(pieces: Sequence[ShardedTensor], folder: Path) -> None:
@@ -75,17 +62,8 @@ def read_into(pieces: Sequence[ShardedTensor], folder: Path) -> None:
                 f"{folder}: {piece.key} has the shape {found}, not the model's {wanted}"
             )
     try:
-        with _plain_errors():
+        with plain_errors():
             torch_dist.TorchDistLoadShardedStrategy().load(dict(enumerate(pieces)), folder)
     except Exception as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"cannot read the tensors in {folder}: {cause}") from None
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    """DCP wraps the ranks' errors in one that `except Exception` lets through."""
-    try:
-        yield
-    except dcp.CheckpointException as wrapped:
-        raise next(iter(wrapped.failures.values()))[0] from None

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from megatron_rl.backends.megatron.libraries import hide_unusable
+from megatron_rl.ops.norm import accurate_norm
 
 _CPU = torch.device("cpu")
 _FACTORIES = ("arange", "as_tensor", "empty", "empty_like", "full", "ones", "tensor", "zeros")
@@ -97,13 +98,7 @@ def _set_rng_state(state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
 
 
 def _norm(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """torch's CPU norm sums in one fp32 run, which makes a gradient's norm depend on its layout."""
-    if args or kwargs:
-        return torch.norm(tensor, *args, **kwargs)
-    flat = tensor.flatten()
-    whole = len(flat) // 1024 * 1024
-    rows = torch.cat([flat[:whole].view(-1, 1024).norm(dim=1), flat[whole:]])
-    return rows.double().norm().to(tensor.dtype)
+    return torch.norm(tensor, *args, **kwargs) if args or kwargs else accurate_norm(tensor)
 
 
 @cache

@@ -1,14 +1,12 @@
 """Generation on one replica, through a second instance of Megatron's layers."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 import torch
 from megatron.core.utils import get_attr_wrapped_model
 
-from megatron_rl.algorithms.packing import Packing, pack
+from megatron_rl.algorithms.packing import Packing, score_responses
 from megatron_rl.backends.megatron.architecture import Architecture
 from megatron_rl.backends.megatron.model import PolicyModel, for_inference
 from megatron_rl.backends.megatron.parameters import local_parameters
@@ -47,6 +45,7 @@ class MegatronGenerator:
         self._codec = hf_checkpoint
         self._architecture = Architecture.of(self._codec.source)
         self._topology = Topology(trained.pg_collection)
+        self._replicas = self._topology.dp
         self._cache_gb = cache_gb
         self._max_requests = max_requests
         self._version: int | None = None
@@ -88,7 +87,7 @@ class MegatronGenerator:
 
     def _check_fits(self, prompt_tokens: int, response_tokens: int) -> int:
         """Collective over the replica. Returns how many pages the cache may have."""
-        self._architecture.check_length(prompt_tokens, response_tokens)
+        self._architecture.length_limit.check(prompt_tokens, response_tokens)
         budget = default_cache_bytes(self._topology.device)
         if self._cache_gb is not None:
             budget = int(self._cache_gb * 2**30)
@@ -119,18 +118,12 @@ class MegatronGenerator:
             pages=pages,
             max_running=self._max_requests,
             lanes=runner.depth,
-            is_stop=lambda ids: ids[-1] in codec.eos_ids or codec.ends_with_stop(ids, params.stop),
+            is_stop=lambda tokens: codec.is_stop(tokens, params.stop),
         )
         cache = KVCache(self._cache_shape, pages, self._topology.device)
         run_to_end(scheduler, runner, cache, params)
         return [
-            Completion(
-                text=codec.decode(done.tokens[: -1 if done.tokens[-1] in codec.eos_ids else None]),
-                tokens=tuple(done.tokens),
-                log_probs=tuple(done.log_probs),
-                finish_reason=done.finish_reason or "length",
-                policy_version=self._version,
-            )
+            codec.completion(done.tokens, done.log_probs, params, self._version)
             for done in scheduler.rollouts
         ]
 
@@ -138,12 +131,13 @@ class MegatronGenerator:
     def _score(self, samples: Sequence[Sample], temperature: float) -> list[list[float]]:
         """Collective over the replica."""
         runner = PipelineRunner(self._model, self._topology)
-        unmasked = [replace(sample, loss_mask=None) for sample in samples]
-        scores: list[float] = []
-        for batch in pack(unmasked, Packing(), self._topology.device, temperature):
-            scores += runner.score(batch)
-        flat = iter(self._topology.pp.concatenate(scores))
-        return [list(islice(flat, len(sample.response_tokens))) for sample in samples]
+        return score_responses(
+            samples,
+            Packing(),
+            self._topology.device,
+            temperature,
+            lambda batch: self._topology.pp.concatenate(runner.score(batch)),
+        )
 
 
 def _unwrapped(model: torch.nn.Module) -> PolicyModel:

@@ -10,7 +10,7 @@ from megatron_rl.backends.megatron.model import PolicyModel
 from megatron_rl.backends.megatron.parameters import OUTPUT, local_parameters, parameter_specs
 from megatron_rl.backends.megatron.sharded_state import model_pieces
 from megatron_rl.backends.megatron.topology import Topology
-from megatron_rl.checkpoint.dcp_metadata import read_metadata
+from megatron_rl.checkpoint.dcp_io import read_metadata
 from megatron_rl.errors import InputError
 
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.")

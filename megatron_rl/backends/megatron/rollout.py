@@ -1,11 +1,12 @@
 """Rollout across every parallel dimension."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
 from megatron_rl.backends.megatron.generator import MegatronGenerator
+from megatron_rl.backends.rollout import generate_on_replicas
 from megatron_rl.samples import Sample, SampleMixin, SamplingParams
 
 
@@ -27,20 +28,4 @@ class MegatronRolloutMixin(SampleMixin):
         self, samples: Iterable[Sample | Mapping[str, Any]], sampling: SamplingParams
     ) -> list[Sample]:
         """Returns all the samples on every rank, in the order given, with their responses."""
-        generator = self.generator
-        prompts = generator._codec.tokenized(self.to_samples(samples))
-        replicas = generator._topology.dp
-        share = self._share(prompts, replicas.size, replicas.rank)
-        completed = generator._complete([prompts[place] for place in share], sampling)
-        outputs = dict(replicas.concatenate(list(zip(share, completed, strict=True))))
-        return self.merge_outputs(prompts, [outputs[place] for place in range(len(prompts))])
-
-    def _share(self, samples: Sequence[Sample], replicas: int, replica: int) -> list[int]:
-        """Whole groups, so that each is prefilled once, unless that would idle a replica."""
-        groups: dict[tuple[int, ...], list[int]] = {}
-        for place, sample in enumerate(samples):
-            groups.setdefault(sample.prompt_tokens, []).append(place)
-        units = list(groups.values())
-        if len(units) < replicas:
-            units = [[place] for unit in units for place in unit]
-        return [place for unit in self.split_evenly(units, replicas)[replica] for place in unit]
+        return generate_on_replicas(self.generator, samples, sampling)

@@ -1,6 +1,5 @@
 """Updates through Megatron's pipeline schedules."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from megatron_rl.algorithms.packing import MicroBatch, Packing
-from megatron_rl.backends.base import Loss, UpdateResult
+from megatron_rl.backends.base import Loss, UpdateResult, add_up
 from megatron_rl.backends.megatron import sharded_state as state
 from megatron_rl.backends.megatron.checkpoint_io import prepare_write, read_into
 from megatron_rl.backends.megatron.hf_weights import gather_hf_tensors
@@ -72,10 +71,8 @@ class MegatronTrainer:
         _, grad_norm, _ = self.optimizer.step()
 
         own = [{name: float(value) for name, value in report.items()} for report in reports]
-        sums: Counter[str] = Counter()
-        for report in self.replicas.concatenate(self.topology.pp.concatenate(own)):
-            sums.update(report)
-        return UpdateResult(dict(sums), float(grad_norm), lr)
+        sums = add_up(self.replicas.concatenate(self.topology.pp.concatenate(own)))
+        return UpdateResult(sums, float(grad_norm), lr)
 
     def end_step(self) -> None:
         self.schedule.step(1)
@@ -128,7 +125,7 @@ class MegatronTrainer:
     @property
     def _layout(self) -> dict[str, Any]:
         sizes = {name: getattr(self.topology, name).size for name in ("tp", "pp", "dp")}
-        return {**sizes, "device": self.device.type}
+        return {"backend": "megatron", **sizes, "device": self.device.type}
 
     @torch.no_grad()
     def _score(self, model: PolicyModel, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:

@@ -1,13 +1,17 @@
-"""Reads a torch_dist checkpoint's `.metadata`, a pickle, without running code from it."""
+"""torch's distributed checkpoints (DCP), read without running code from their pickles."""
 
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import Metadata
 
 from megatron_rl.errors import InputError
+from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.text import excerpt
 
 _ALLOWED = {
@@ -47,3 +51,37 @@ def read_metadata(folder: Path) -> Metadata:
         if Path(name).name != name or not (folder / name).is_file():
             raise InputError(f"{folder} lacks the file {excerpt(name)}")
     return metadata
+
+
+def write_tensors(tensors: dict[str, Any], folder: Path, ranks: Ranks, planner: Any = None) -> None:
+    """Collective."""
+    # Never its CUDA streams, which would mix with training's in a background save.
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    with plain_errors():
+        dcp.save(
+            tensors,
+            storage_writer=writer,
+            planner=planner,
+            process_group=ranks.group,
+            no_dist=ranks.group is None,
+        )
+
+
+def read_tensors(tensors: dict[str, torch.Tensor], folder: Path) -> None:
+    """Fills whole tensors in place."""
+    stored = read_metadata(folder).state_dict_metadata  # torch unpickles it again, unguarded.
+    for key, tensor in tensors.items():
+        entry = stored.get(key)
+        if not isinstance(entry, dcp.TensorStorageMetadata) or entry.size != tensor.shape:
+            raise InputError(f"{folder} has no tensor {key} of the shape {tuple(tensor.shape)}")
+    with plain_errors():
+        dcp.load(tensors, storage_reader=dcp.FileSystemReader(folder), no_dist=True)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """DCP wraps the ranks' errors in one that `except Exception` lets through."""
+    try:
+        yield
+    except dcp.CheckpointException as wrapped:
+        raise next(iter(wrapped.failures.values()))[0] from None

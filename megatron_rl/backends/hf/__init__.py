@@ -1,0 +1,1 @@
+"""The Hugging Face backend: any causal LM that transformers loads, data-parallel."""

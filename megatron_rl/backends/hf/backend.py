@@ -1,0 +1,48 @@
+"""A transformers model that both trains and generates."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from megatron_rl.backends.hf.generator import HFGenerator
+from megatron_rl.backends.hf.model import load_model
+from megatron_rl.backends.hf.rollout import HFRolloutMixin
+from megatron_rl.backends.hf.trainer import HFTrainer, stored_tensors
+from megatron_rl.backends.rollout import score_on_replicas
+from megatron_rl.config import Config
+from megatron_rl.hub.codec import Codec
+from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.samples import Sample, SamplingParams
+
+
+class HFBackend(HFRolloutMixin):
+    def __init__(
+        self, config: Config, codec: Codec, steps: int, weights: Path | None = None
+    ) -> None:
+        torch.manual_seed(config.model.seed % 2**32)
+        replicas = Ranks(dist.group.WORLD)
+        self.model = _load(config, codec, weights)
+        self.trainer = None
+        if not config.replay.debug_rollout_only:
+            reference = _load(config, codec, weights) if config.loss.grpo_kl_beta else None
+            self.trainer = HFTrainer(self.model, reference, replicas, config, steps)
+        most = config.sampling.inference_dynamic_batching_max_requests
+        self.generator = HFGenerator(codec, group=replicas.group, max_requests=most)
+
+    def score(self, samples: Sequence[Sample], sampling: SamplingParams) -> list[list[float]]:
+        return score_on_replicas(self.generator, samples, sampling)
+
+    def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
+        self.generator._check_fits(prompt_tokens, response_tokens)
+
+    @staticmethod
+    def read_hf_tensors(
+        checkpoint: Path, config: Config, codec: Codec
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        return stored_tensors(_load(config, codec, checkpoint))
+
+
+def _load(config: Config, codec: Codec, weights: Path | None) -> torch.nn.Module:
+    return load_model(codec.source, torch.bfloat16 if config.model.bf16 else torch.float32, weights)

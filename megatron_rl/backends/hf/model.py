@@ -1,0 +1,62 @@
+"""Loads a transformers model, and scores micro-batches with it."""
+
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
+
+from megatron_rl.algorithms.packing import MicroBatch
+from megatron_rl.checkpoint.dcp_io import read_tensors
+from megatron_rl.errors import InputError
+from megatron_rl.hub.source import ModelSource
+from megatron_rl.runtime.device import current_device
+from megatron_rl.text import excerpt
+
+
+def load_model(source: ModelSource, dtype: torch.dtype, checkpoint: Path | None = None) -> Any:
+    """Always in evaluation mode: dropout would set the trainer against the generator."""
+    options = {"dtype": dtype, "trust_remote_code": False}
+    if checkpoint:
+        model = AutoModelForCausalLM.from_config(source.config, **options)
+        read_tensors({name: p.data for name, p in model.named_parameters()}, checkpoint)
+        return model.to(current_device()).eval()
+    with source.open_weights():
+        try:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                source.folder, use_safetensors=True, output_loading_info=True, **options
+            )
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InputError(f"cannot load {source.name}: {excerpt(error, 300)}") from None
+    # transformers would fill these with random numbers.
+    for name in sorted(report["missing_keys"]):
+        raise InputError(f"{source.name} lacks the tensor {name}")
+    return model.to(current_device()).eval()
+
+
+def score(model: Any, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+    """Log-probabilities and entropy. Each segment goes in as a padded row, behind its prefix."""
+    lengths = [segment.length for segment in batch.segments]
+    starts = [0, *accumulate(lengths)]
+    inputs = batch.tokens.split(lengths)
+    segment_of = torch.bucketize(batch.rows, batch.rows.new_tensor(starts[1:]), right=True)
+    used, row_of = segment_of.unique(return_inverse=True)
+    rows = [
+        inputs[place]
+        if (prefix := batch.segments[place].prefix) is None
+        else torch.cat([inputs[prefix], inputs[place]])
+        for place in used.tolist() or [0]
+    ]
+    mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+    logits = model(
+        pad_sequence(rows, batch_first=True), attention_mask=mask, use_cache=False
+    ).logits
+    chosen = logits[
+        row_of, batch.positions[batch.rows], : model.config.get_text_config().vocab_size
+    ]
+    log_probs = (chosen.float() / batch.temperature).log_softmax(dim=1)
+    entropy = -(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(dim=1)
+    return log_probs.gather(1, batch.targets[:, None])[:, 0], entropy

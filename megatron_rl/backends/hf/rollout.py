@@ -1,0 +1,25 @@
+"""Data-parallel rollout with a transformers model."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from megatron_rl.backends.hf.generator import HFGenerator
+from megatron_rl.backends.rollout import generate_on_replicas
+from megatron_rl.samples import Sample, SampleMixin, SamplingParams
+
+
+class HFRolloutMixin(SampleMixin):
+    """The counterpart of `MegatronRolloutMixin`, with the same attributes and methods."""
+
+    model: torch.nn.Module
+    generator: HFGenerator
+
+    def sync_weights(self, version: int) -> None:
+        self.generator._sync(self.model, version)
+
+    def generate(
+        self, samples: Iterable[Sample | Mapping[str, Any]], sampling: SamplingParams
+    ) -> list[Sample]:
+        return generate_on_replicas(self.generator, samples, sampling)

@@ -1,0 +1,179 @@
+"""Updates a transformers model as the Megatron backend would: fp32 masters, summed gradients."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch import Tensor
+
+from megatron_rl.algorithms.packing import MicroBatch, Packing
+from megatron_rl.backends.base import Loss, UpdateResult, add_up
+from megatron_rl.backends.hf.model import score
+from megatron_rl.backends.hf.schedule import learning_rate
+from megatron_rl.checkpoint.dcp_io import read_tensors, write_tensors
+from megatron_rl.config import Config
+from megatron_rl.ops.norm import accurate_norm
+from megatron_rl.runtime.ranks import Ranks
+
+
+class HFTrainer:
+    def __init__(
+        self, model: Any, reference: Any, replicas: Ranks, config: Config, steps: int
+    ) -> None:
+        self.model, self._reference = model, reference
+        self.device, self.dtype, self.replicas = model.device, model.dtype, replicas
+        batch = config.batch
+        self.packing = Packing(
+            batch.micro_batch_size, batch.max_tokens_per_gpu, shares_prompts=False
+        )
+        self._settings, self._run_steps = config.optimizer, steps
+        self._loads_optimizer = not config.saving.no_load_optim
+        self._steps_done = self._updates_done = 0
+
+        self._parameters = dict(model.named_parameters())
+        self._masters = {name: p.detach().float() for name, p in self._parameters.items()}
+        sizes = [master.numel() for master in self._masters.values()]
+        self._gradients = torch.zeros(sum(sizes), device=self.device)
+        for master, part in zip(self._masters.values(), self._gradients.split(sizes), strict=True):
+            master.grad = part.view_as(master)
+        self._optimizer = self._build_optimizer()
+        self._set_updates_done(0)
+
+    @torch.no_grad()
+    def log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
+        return [score(self.model, batch)[0] for batch in batches]
+
+    @torch.no_grad()
+    def reference_log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
+        return [score(self._reference, batch)[0] for batch in batches]
+
+    def update(self, batches: Sequence[MicroBatch], losses: Sequence[Loss]) -> UpdateResult:
+        self._gradients.zero_()
+        reports = [
+            self._accumulate(batch, loss) for batch, loss in zip(batches, losses, strict=True)
+        ]
+        if self.replicas.size > 1:
+            dist.all_reduce(self._gradients, group=self.replicas.group)
+        norm = float(accurate_norm(self._gradients))
+        if 0 < self._settings.clip_grad < norm + 1e-6:
+            self._gradients *= self._settings.clip_grad / (norm + 1e-6)
+
+        lr = learning_rate(self._settings, self._steps_done, self._run_steps)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step()
+        self._updates_done += 1
+        for name, master in self._masters.items():
+            self._parameters[name].data.copy_(master)
+        return UpdateResult(add_up(self.replicas.concatenate(reports)), norm, lr)
+
+    def end_step(self) -> None:
+        self._steps_done += 1
+
+    def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return stored_tensors(self.model) if self.replicas.rank == 0 else iter(())
+
+    def weights_fingerprint(self) -> str:
+        digest = xxhash.xxh3_64()
+        for parameter in self._parameters.values():
+            digest.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy())
+        return digest.hexdigest()
+
+    def describe(self) -> dict[str, Any]:
+        names = {master: name for name, master in self._masters.items()}
+        keys = ("betas", "eps", "momentum", "weight_decay")
+        groups = [
+            {k: group[k] for k in keys if k in group}
+            | {"keys": sorted(names[p] for p in group["params"])}
+            for group in self._optimizer.param_groups
+        ]
+        kind = type(self._optimizer)
+        return {
+            "optimizer": {
+                "kind": self._settings.optimizer,
+                "class": f"{kind.__module__}.{kind.__name__}",
+                "decoupled_weight_decay": kind is torch.optim.AdamW,
+                "step": self._updates_done,
+                "groups": groups,
+            },
+            "schedule": {"num_steps": self._steps_done},
+            "layout": self._layout,
+        }
+
+    def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
+        """Every rank has all of the state, and torch shares out the writing."""
+        tensors = self._state(with_optimizer=True) | {self._rng_key: torch.get_rng_state()}
+        if copy:
+            tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        return lambda: write_tensors(tensors, folder, ranks)
+
+    def load(self, folder: Path, description: Mapping[str, Any]) -> None:
+        rng = torch.get_rng_state()
+        own = {self._rng_key: rng} if description["layout"] == self._layout else {}
+        read_tensors(self._state(with_optimizer=self._loads_optimizer) | own, folder)
+        torch.set_rng_state(rng)
+        if self._loads_optimizer:
+            self._steps_done = description["schedule"]["num_steps"]
+            self._set_updates_done(description["optimizer"]["step"])
+            return
+        for name, master in self._masters.items():
+            master.copy_(self._parameters[name].detach())
+
+    @property
+    def _layout(self) -> dict[str, Any]:
+        return {"backend": "hf", "dp": self.replicas.size, "device": self.device.type}
+
+    @property
+    def _rng_key(self) -> str:
+        return f"rng_state.cpu.{self.replicas.rank}"
+
+    def _accumulate(self, batch: MicroBatch, loss_of: Loss) -> dict[str, float]:
+        loss, sums = loss_of(*score(self.model, batch))
+        loss.backward()
+        for name, parameter in self._parameters.items():
+            if parameter.grad is not None:
+                self._masters[name].grad.add_(parameter.grad)
+                parameter.grad = None
+        return {name: float(value) for name, value in sums.items()}
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        settings, masters = self._settings, self._masters.values()
+        groups = [
+            {"params": [m for m in masters if m.dim() > 1], "weight_decay": settings.weight_decay},
+            {"params": [m for m in masters if m.dim() <= 1], "weight_decay": 0.0},
+        ]
+        if settings.optimizer == "sgd":
+            return torch.optim.SGD(groups, momentum=settings.sgd_momentum)
+        betas = (settings.adam_beta1, settings.adam_beta2)
+        return torch.optim.AdamW(groups, betas=betas, eps=settings.adam_eps, fused=True)
+
+    def _set_updates_done(self, count: int) -> None:
+        """Also creates the moments, which an optimizer has only after its first update."""
+        self._updates_done = count
+        for master in self._masters.values():
+            state = self._optimizer.state[master]
+            state.update(
+                {n: torch.zeros_like(master) for n in self._settings.moments if n not in state}
+            )
+            if self._settings.optimizer == "adam":
+                state["step"] = torch.tensor(float(count), device=self.device)
+
+    def _state(self, *, with_optimizer: bool) -> dict[str, Tensor]:
+        tensors = {name: parameter.data for name, parameter in self._parameters.items()}
+        for name, master in self._masters.items() if with_optimizer else ():
+            if tensors[name].dtype != torch.float32:
+                tensors[f"optimizer.state.fp32_param.{name}"] = master
+            for moment in self._settings.moments:
+                tensors[f"optimizer.state.{moment}.{name}"] = self._optimizer.state[master][moment]
+        return tensors
+
+
+def stored_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """Parameters and lasting buffers, each once however many names it has."""
+    own = dict(model.named_parameters()) | dict(model.named_buffers())
+    for name, tensor in model.state_dict().items():
+        if name in own:
+            yield name, tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)

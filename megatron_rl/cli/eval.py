@@ -1,0 +1,65 @@
+"""`megatron-rl eval`: train's flags, so that a run's config.yaml serves as it is."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+
+from megatron_rl.cli.checks import checked_for_evaluation
+from megatron_rl.cli.flags import parse_flags
+from megatron_rl.cli.quiet import silence_libraries
+from megatron_rl.config import Config
+
+_USAGE = "%(prog)s {--hf-checkpoint NAME | --load DIR} --eval-prompt-data NAME PATH [FLAGS]"
+
+
+def main(argv: Sequence[str]) -> int:
+    config, notes = checked_for_evaluation(parse_flags(argv, "megatron-rl eval", _USAGE))
+    silence_libraries()
+    _evaluate(config, notes)
+    return 0
+
+
+def _evaluate(config: Config, notes: Sequence[str]) -> None:
+    from megatron_rl.cli.assembly import build_backend, build_evaluator, build_recorder
+    from megatron_rl.cli.plan import make_evaluation_plan
+    from megatron_rl.metrics.console import Console
+    from megatron_rl.run_state import RunState
+    from megatron_rl.runtime.device import claim_device
+    from megatron_rl.runtime.job import joined, world_size
+
+    device = claim_device()
+    config, step = _with_checkpoint(config)
+    plan = make_evaluation_plan(config, world_size())
+    with joined(device, timedelta(minutes=config.layout.distributed_timeout_minutes)) as world:
+        console = Console(step, enabled=world.rank == 0)
+        weights = config.model.pretrained_checkpoint or config.model.hf_checkpoint
+        console.show_facts([("weights", weights), *plan.describe(), *(("note", n) for n in notes)])
+        backend, recorder = build_backend(plan, world), build_recorder(plan, world)
+        evaluator = build_evaluator(plan, backend, recorder, world, console.note)
+        assert evaluator
+        metrics = evaluator.evaluate(RunState(step=step, policy_version=step))
+        console.show_results(evaluator.first, evaluator.latest)
+        console.show_facts((name, f"{value:.4f}") for name, value in metrics.items())
+
+
+def _with_checkpoint(config: Config) -> tuple[Config, int]:
+    """A checkpoint of ours brings its own config, tokenizer and backend."""
+    from megatron_rl.checkpoint.manifest import MODEL_FILES, Manifest
+    from megatron_rl.checkpoint.store import find_checkpoint
+    from megatron_rl.errors import InputError
+
+    source = config.saving.load or config.saving.save
+    if source is None:
+        return config, 0
+    folder = find_checkpoint(Path(source), config.saving.ckpt_step)
+    if folder is None:
+        raise InputError(f"{source} holds no checkpoint to evaluate")
+    manifest = Manifest.read(folder)
+    model = replace(
+        config.model,
+        hf_checkpoint=str(folder / MODEL_FILES),
+        pretrained_checkpoint=str(folder),
+        train_backend=manifest.backend,
+    )
+    return replace(config, model=model), manifest.run_state.step

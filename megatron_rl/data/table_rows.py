@@ -1,0 +1,75 @@
+"""Reads CSV and TSV. The header is the first line that names a known column."""
+
+import csv
+import json
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from megatron_rl.data.rows import column_name
+from megatron_rl.data.text_files import MAX_ROW_CHARACTERS, numbered_lines
+from megatron_rl.errors import InputError
+from megatron_rl.text import excerpt
+
+_DELIMITERS = ",;\t|"
+_LINES_FOR_HEADER = 20
+
+
+def read_table_rows(file: TextIO, path: Path, known: Collection[str]) -> Iterator[tuple[int, Any]]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    header_line, delimiter = _find_header(file, path, known)
+    file.seek(0)
+    lines = (line for _, line in islice(numbered_lines(file, path), header_line - 1, None))
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+    line = header_line
+    try:
+        names = [name.strip() for name in next(reader)]
+        named = [column_name(name) for name in names if name]
+        if len(set(named)) < len(named):
+            raise csv.Error("a column's name appears twice")
+        line = header_line + reader.line_num
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, _to_row(names, cells)
+            line = header_line + reader.line_num
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: {error}") from None
+
+
+def _find_header(file: TextIO, path: Path, known: Collection[str]) -> tuple[int, str]:
+    head = list(islice(numbered_lines(file, path), _LINES_FOR_HEADER))
+    # A title may be a column's name on its own, so a line of several names wins.
+    found = []
+    for number, line in head:
+        for delimiter in _DELIMITERS:
+            cells = [column_name(cell.strip(' "\n')) for cell in line.split(delimiter)]
+            if any(cell in known for cell in cells):
+                found.append((sum(map(bool, cells)) > 1, -number, len(cells), delimiter))
+    if not found:
+        raise InputError(
+            f"{path}: none of its first {_LINES_FOR_HEADER} lines is a header with one of "
+            f"{', '.join(sorted(known))}; add one, or name the column with --input-key"
+        )
+    _, number, width, delimiter = max(found)
+    return -number, delimiter if width > 1 else "\t" if ".tsv" in path.suffixes else ","
+
+
+def _to_row(names: list[str], cells: list[str]) -> dict[str, Any]:
+    if len(cells) < len(names) and any(names[len(cells) :]) or any(cells[len(names) :]):  # noqa: RUF021
+        raise csv.Error(
+            f"{len(cells)} fields under a header of {len(names)}, in {excerpt(cells, 80)}; "
+            "quote a value that holds the separator"
+        )
+    if [cell.strip() for cell in cells] == names:
+        raise csv.Error("the header appears again; remove it")
+    return {name: _value(cell) for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _value(cell: str) -> Any:
+    """A cell cannot nest, so messages and objects come as JSON."""
+    if cell.startswith(("[{", '{"')):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell or None
