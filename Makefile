@@ -20,13 +20,13 @@ quickstart: venv
 		--config launch/recipes/quickstart.yaml --save $(RUN) --save-hf $(RUN)/model
 
 test: venv
-	$(BIN)/pytest -q -m 'not slow'
+	$(BIN)/pytest -q -n 2 -m 'not slow'
 
 test-all: venv
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2
 
 test-megatron: venv
-	$(BIN)/pytest -q -m 'megatron and not slow'
+	$(BIN)/pytest -q -n 2 -m 'megatron and not slow'
 
 lint: venv
 	$(BIN)/ruff check .

@@ -53,7 +53,7 @@ def measure(model: str, root: Path, rounds: int) -> tuple[int, dict[str, list[fl
 
         def load() -> None:
             checkpoint = Checkpoint.open(store.latest(), world)
-            loop.trainer.load(checkpoint.folder, checkpoint.manifest.trainer)
+            loop.trainer.load(checkpoint.folder, checkpoint.manifest.trainer, with_optimizer=True)
 
         for _ in range(rounds):
             loop.state.step += 1

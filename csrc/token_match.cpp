@@ -5,8 +5,8 @@
 
 namespace {
 
-constexpr int64_t kBlockBytes = 512, kLineBytes = 64;
-constexpr int64_t kPrefetchBytes = 4096;  // The processor's own prefetch stops at each page's end.
+constexpr int64_t kBlockBytes = 256, kLineBytes = 64;
+constexpr int64_t kPrefetchBytes = 2048;  // The processor's own prefetch stops at each page's end.
 constexpr int64_t kTokensForThreads = 1 << 16;
 
 // By integer arithmetic, since the address may be past the end. A prefetch never faults.

@@ -11,6 +11,7 @@ from megatron_rl.settings import (
     fraction,
     json_object,
     non_negative,
+    path,
     positive,
     positive_int,
     real,
@@ -28,9 +29,9 @@ ARITHMETIC = "builtin:arithmetic"
 class ModelConfig:
     """Model"""
 
-    hf_checkpoint: str = setting("", text, "a Hugging Face name or folder", metavar="NAME_OR_DIR")
+    hf_checkpoint: str = setting("", path, "a Hugging Face name or folder", metavar="NAME_OR_DIR")
     pretrained_checkpoint: str | None = setting(
-        None, text, "start from a torch_dist checkpoint's weights instead", metavar="DIR"
+        None, path, "start from a torch_dist checkpoint's weights instead", metavar="DIR"
     )
     train_backend: str = choice("megatron", ["megatron", "hf"], "hf: any causal LM, data-parallel")
     bf16: bool = switch(False, "bf16 with fp32 masters; the default where the hardware has bf16")
@@ -174,7 +175,7 @@ class RewardConfig:
 
     rm_type: str | None = choice(None, ["gsm8k", "math", "exact"], "a built-in grader")
     custom_rm_path: tuple[str, ...] = setting(
-        (), text, "FILE.py:NAME or package.module.name; repeatable", metavar="PATH", many=True
+        (), path, "FILE.py:NAME or package.module.name; repeatable", metavar="PATH", many=True
     )
     rm_weights: tuple[float, ...] = setting((), real, "one a reward, --rm-type's first", many=True)
     rm_dialect: str | None = choice(None, ["trl", "verl", "slime", "swift"], "default: detected")
@@ -240,8 +241,8 @@ class EvalConfig:
 class SavingConfig:
     """Saving"""
 
-    save: str | None = setting(None, text, "checkpoints, settings and metrics", metavar="DIR")
-    load: str | None = setting(None, text, "where to resume from; default: --save", metavar="DIR")
+    save: str | None = setting(None, path, "checkpoints, settings and metrics", metavar="DIR")
+    load: str | None = setting(None, path, "where to resume from; default: --save", metavar="DIR")
     ckpt_step: int | None = setting(None, whole_number, "resume from this step, not the latest")
     no_load_optim: bool = switch(False, "resume with a new optimizer and schedule")
     save_interval: int | None = setting(None, positive_int, "steps; the last is always saved")
@@ -250,8 +251,8 @@ class SavingConfig:
     exit_interval: int | None = setting(None, positive_int, "save and exit at multiples of this")
     exit_duration_in_mins: float | None = setting(None, positive, "save and exit after so long")
     exit_signal_handler: bool = switch(False, "on SIGTERM, finish the step, save and exit")
-    save_hf: str | None = setting(None, text, "the final weights, for transformers", metavar="DIR")
-    tensorboard_dir: str | None = setting(None, text, "default: under --save", metavar="DIR")
+    save_hf: str | None = setting(None, path, "the final weights, for transformers", metavar="DIR")
+    tensorboard_dir: str | None = setting(None, path, "default: under --save", metavar="DIR")
     wandb_project: str | None = setting(None, text, "also log to Weights & Biases", metavar="NAME")
     wandb_exp_name: str | None = setting(None, text, "the run's name there", metavar="NAME")
 
@@ -262,17 +263,17 @@ class ReplayConfig:
 
     save_debug_rollout_data: str | None = setting(
         None,
-        text,
+        path,
         "record every rollout, such as dir/{rollout_id}.parquet or .pt",
         metavar="TEMPLATE",
     )
     load_debug_rollout_data: str | None = setting(
-        None, text, "train on recordings, and generate nothing", metavar="TEMPLATE"
+        None, path, "train on recordings, and generate nothing", metavar="TEMPLATE"
     )
     debug_rollout_only: bool = switch(False, "generate and score, and train nothing")
     ci_inject_rollout_data_path: str | None = setting(
         None,
-        text,
+        path,
         "generate, check against these recordings, then train on them",
         metavar="TEMPLATE",
     )

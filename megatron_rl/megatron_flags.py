@@ -112,7 +112,7 @@ SETTLED = {
     "use_mcore_models": Settled("the model is always megatron-core's"),
     "perform_rl_step": Settled("every step is an RL step"),
     "log_interval": Settled("every step is logged", positive_int, 1),
-    "colocate": Settled("every rank both generates and trains"),
+    "colocate": Settled("every rank both generates and trains", only=True),
     "update_weights_interval": Settled("weights are synced every step", positive_int, 1),
     "rl_generation_lag": Settled("generation never runs ahead", whole_number, 0),
     "context_parallel_size": Settled("there is no context parallelism", positive_int, 1),

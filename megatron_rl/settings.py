@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,6 +63,11 @@ def text(word: str) -> str:
     if not word:
         raise ValueError("some text")
     return word
+
+
+def path(word: str) -> str:
+    """No shell expands a `~` in a config file, or after an equals sign."""
+    return os.path.expanduser(text(word))  # noqa: PTH111 - Path would also drop a leading ./
 
 
 def json_object(word: str) -> dict[str, Any]:

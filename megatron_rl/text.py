@@ -1,7 +1,5 @@
 """Shows users' and models' text without letting it act on a terminal."""
 
-from collections.abc import Sequence
-
 
 def printable(text: str) -> str:
     """Escapes control characters, line breaks included."""
@@ -22,8 +20,3 @@ def excerpt(value: object, limit: int = 120) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def common_length(a: Sequence[object], b: Sequence[object]) -> int:
-    pairs = enumerate(zip(a, b, strict=False))
-    return next((place for place, (x, y) in pairs if x != y), min(len(a), len(b)))

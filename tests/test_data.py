@@ -114,6 +114,12 @@ def test_named_columns(load):
         load(row, label_key="b")
 
 
+def test_a_templates_date_never_changes(tiny):
+    codec = Codec(ModelSource(tiny("llama")))
+    codec.tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}"
+    assert codec.render("x") == "26 Jul 2024"
+
+
 def test_template_settings(load):
     assert spelled(load(GOOD, system_prompt="hi")) == "<s>s:hi<eot>u:1+1<eot>A:"
     assert spelled(load(GOOD, apply_chat_template_kwargs={"opening": "B"})).endswith("B:")

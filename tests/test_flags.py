@@ -98,6 +98,8 @@ def test_a_bad_config_file_is_named(with_file, text, cause):
         ("--recompute-num-layers 1", "needs --recompute-granularity full"),
         ("--overlap-param-gather", "needs --use-distributed-optimizer"),
         ("--system-prompt hi --no-apply-chat-template", "needs the chat template"),
+        ("--no-colocate", "can only be on"),
+        ("--rm-weights 1 2", "2 values, for 1 rewards"),
         ("--context-parallel-size 2", "can only be 1"),
         ("--eval-prompt-data a x --eval-prompt-data a y", "must be unique"),
     ],
@@ -136,3 +138,9 @@ def test_recipes_are_valid(recipe):
         parse_flags(["--config", str(recipe), "--prompt-data=p", "--expert-data=e", "--save=out"])
     )
     assert not [note for note in notes if "changes nothing" in note]
+
+
+def test_a_files_text_stays_as_written(with_file):
+    config = with_file("system-prompt: 12:30\nrollout-stop: [1.10, 010]\nsave: ~/runs\nbf16: false")
+    assert (config.data.system_prompt, config.sampling.rollout_stop) == ("12:30", ("1.10", "010"))
+    assert config.saving.save == str(Path.home() / "runs") and config.model.fp32

@@ -58,3 +58,11 @@ def test_exact_ignores_only_surrounding_space():
 def test_a_label_without_an_answer_is_refused(label):
     with pytest.raises(InputError, match="no answer"):
         grade("gsm8k", "4", label)
+
+
+@pytest.mark.parametrize(
+    "label", ["1/2", r"\frac{3}{4}", "1e-3", "x^2", r"\boxed{\sqrt{2}}", "1,5"]
+)
+def test_a_label_that_is_more_than_a_number_is_refused(label):
+    with pytest.raises(InputError, match="ambiguous"):
+        grade("gsm8k", "2", label)

@@ -82,6 +82,22 @@ def test_an_answer_always_ends_in_eos(marked):
     assert marked(row, template=bare) == "1+1=\n[2</s>]"
 
 
+def test_templates_that_rewrite_past_turns(marked):
+    system_in_last_turn = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}"
+        "({{ messages[0].content if loop.last }}{{ m.content }})"
+        "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    row = {"prompt": "1+1", "response": "2"}
+    assert marked(row, system_in_last_turn, system_prompt="hi:") == "(hi:1+1)[ 2</s>]"
+    drops_thoughts = (
+        "{% for m in messages %}{{ m.content.split('#')[-1] }}<eot>{% endfor %}"
+        "{{ '<s>' if add_generation_prompt }}"
+    )
+    row = {"messages": turns("q", "<s>hm#1", "r", "so#2")}
+    assert marked(row, drops_thoughts) == "q<eot><s>[hm#1<eot>]r<eot><s>[so#2<eot>]"
+
+
 @pytest.mark.parametrize(
     ("row", "cause"),
     [

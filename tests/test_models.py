@@ -48,6 +48,7 @@ def edit_config(folder, changes):
         ({}, ["--untie-embeddings-and-output-weights"], "which goes without it"),
         ({}, ["--transformer-impl", "transformer_engine"], "needs a GPU"),
         ({}, ["--recompute-activations", "--recompute-modules=layernorm"], "Transformer Engine"),
+        ({}, ["--no-swiglu"], "turned off disagrees with the model, which needs it"),
         ({}, [TP, 4], "4 does not divide the model's 2 KV heads; use 1 or 2"),
         ({}, [PP, 3], "3 does not divide the model's 2 layers; use 1 or 2"),
         ({}, [TP, 2], "world size of 1; launch a multiple of 2 ranks"),

@@ -243,6 +243,17 @@ def test_an_edited_tracker_chooses_the_step_as_in_megatron_lm(flags, tmp_path):
     assert "after step 1, from" in train(*flags).output
 
 
+@pytest.mark.parametrize("save", ["a", "b"])
+def test_a_requeued_job_applies_its_starting_point_once(flags, tmp_path, save):
+    train(*flags, "--save", tmp_path / "a", "--save-interval=1", "--exit-interval=3")
+    start = ["--load", tmp_path / "a", "--ckpt-step=1", "--no-load-optim", "--exit-interval=2"]
+    for _ in range(2):
+        train(*flags, *start, "--save", tmp_path / save)
+    assert manifest(iteration(tmp_path / save, 4))["trainer"]["optimizer"]["step"] == 2 * 3
+    assert "only [1, 2" in refusal(*flags, "--load", tmp_path / "a", "--ckpt-step=9")
+    assert "past this run's 3 steps" in refusal(*flags, "--save", tmp_path / save, "--num-epoch=1")
+
+
 def test_no_load_optim_keeps_the_weights_and_the_cursor(flags, tmp_path):
     train(*flags, "--save", tmp_path / "a", "--exit-interval=2")
     train(

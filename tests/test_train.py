@@ -165,6 +165,14 @@ def test_no_output_overwrites_what_is_there(run_flags, tmp_path, flag, name, cau
     assert [path.read_text() for path in tmp_path.iterdir()] == ["{}\n"]
 
 
+def test_an_export_that_would_collide_is_refused_before_training(run_flags, tmp_path):
+    flags = [*run_flags, "--save-hf", tmp_path / "out"]
+    assert "its own folder" in refusal(*flags, "--tensorboard-dir", tmp_path / "out" / "board")
+    train(*flags)
+    again = ["--hf-checkpoint", tmp_path / "out", "--save", tmp_path / "run"]
+    assert "--hf-checkpoint is in --save-hf" in refusal(*flags, *again)
+
+
 def test_a_cache_too_small_for_one_sample_is_refused(run_flags):
     flag = "--inference-dynamic-batching-buffer-size-gb"
     assert f"raise {flag}" in refusal(*run_flags, flag, 1e-6)

@@ -79,5 +79,5 @@ class Trainer(Protocol):
     def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
         """The call that writes the tensors, over `ranks`. With `copy`, training may go on."""
 
-    def load(self, folder: Path, description: Mapping[str, Any]) -> None:
+    def load(self, folder: Path, description: Mapping[str, Any], *, with_optimizer: bool) -> None:
         """From a checkpoint of any layout."""

@@ -1,12 +1,12 @@
 """Chooses the checkpoint to resume from, and refuses one that does not fit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from megatron_rl.checkpoint.manifest import MANIFEST, DamageError, Manifest
-from megatron_rl.checkpoint.store import Store, find_checkpoint
+from megatron_rl.checkpoint.store import TRACKER, Store, find_checkpoint
 from megatron_rl.config import SavingConfig
 from megatron_rl.errors import InputError
 from megatron_rl.runtime.ranks import Ranks
@@ -17,6 +17,7 @@ from megatron_rl.text import excerpt
 class Checkpoint:
     folder: Path
     manifest: Manifest
+    with_optimizer: bool = True
 
     @classmethod
     def open(cls, folder: Path, ranks: Ranks) -> "Checkpoint":
@@ -47,6 +48,8 @@ def checkpoint_to_resume(saving: SavingConfig, ranks: Ranks) -> Checkpoint | Non
     source = saving.load or saving.save
     if source is None:
         return None
+    if continued := _continuation(saving, ranks):
+        return continued
     folder = find_checkpoint(Path(source), saving.ckpt_step)
     save = Path(saving.save).resolve() if saving.save else None
     if folder is None:
@@ -58,7 +61,28 @@ def checkpoint_to_resume(saving: SavingConfig, ranks: Ranks) -> Checkpoint | Non
             f"--save {saving.save} already holds a run's checkpoints; leave out --load to resume "
             "that run, or choose a new --save folder"
         )
-    return Checkpoint.open(folder, ranks)
+    return replace(Checkpoint.open(folder, ranks), with_optimizer=not saving.no_load_optim)
+
+
+def _continuation(saving: SavingConfig, ranks: Ranks) -> Checkpoint | None:
+    """Flags that say where to start apply once, so that a requeued job goes on."""
+    start = {
+        "load": saving.load,
+        "ckpt-step": saving.ckpt_step,
+        "no-load-optim": saving.no_load_optim,
+    }
+    is_given = saving.load or saving.no_load_optim or saving.ckpt_step is not None
+    latest = Store(Path(saving.save)).latest() if saving.save and is_given else None
+    if latest is None:
+        return None
+    try:
+        manifest = Manifest.read(latest)
+        if any(manifest.settings.get(name) != value for name, value in start.items()):
+            return None
+        manifest.verify(latest, ranks)
+    except DamageError:
+        return None  # --ckpt-step is then the way round the damage.
+    return Checkpoint(latest, manifest)
 
 
 def weights_folder(path: Path, step: int | None, ranks: Ranks) -> Path:
@@ -83,4 +107,4 @@ def _sound_alternative(folder: Path, ranks: Ranks) -> str:
             return f"{store.folder(step)} is sound; choose it with --ckpt-step {step}"
     if (folder / ".metadata").exists() and not (folder / MANIFEST).exists():
         return "If it is Megatron-LM's, start from it with --pretrained-checkpoint"
-    return "No other checkpoint there is sound"
+    return f"No other checkpoint there is sound; to start afresh, delete it and {TRACKER}"

@@ -32,6 +32,7 @@ class Saver:
         *,
         identity: Mapping[str, Any],
         settings: Mapping[str, Any],
+        note: Callable[[str], None] = print,
     ) -> None:
         self._store = store
         self._config = config
@@ -40,6 +41,7 @@ class Saver:
         self._ranks = ranks
         self._identity = dict(identity)
         self._settings = dict(settings)
+        self._note = note
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._pending: Future[None] | None = None
 
@@ -87,7 +89,7 @@ class Saver:
         files = describe_files(staging, self._ranks)
         if self._ranks.rank == 0:
             replace(manifest, files=files).write(staging)
-            self._store.publish(manifest.run_state)
+            self._store.publish(manifest.run_state, self._note)
             self._store.prune(self._config.max_checkpoints_to_keep)
         self._ranks.barrier()
 

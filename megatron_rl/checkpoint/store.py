@@ -9,7 +9,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -83,12 +83,12 @@ class Store:
     def staging(self, step: int) -> Path:
         return self.root / f".{self.folder(step).name}.partial"
 
-    def publish(self, state: RunState) -> None:
+    def publish(self, state: RunState, note: Callable[[str], None]) -> None:
         staging, folder = self.staging(state.step), self.folder(state.step)
         for path in (*staging.rglob("*"), staging):
             flush_to_disk(path)
         if os.path.lexists(folder):
-            self._set_aside(folder)
+            note(f"{folder} was in the way, and is now {self._set_aside(folder)}")
         staging.rename(folder)
         flush_to_disk(self.root)
         self.point_at(state)
@@ -125,6 +125,8 @@ class Store:
 def find_checkpoint(path: Path, step: int | None = None) -> Path | None:
     """`path` is a run's folder or one checkpoint's."""
     if step is not None:
+        if not Store(path).folder(step).is_dir():
+            raise InputError(f"{path} has no step {step} (--ckpt-step), only {Store(path).steps()}")
         return Store(path).folder(step)
     is_checkpoint = (path / MANIFEST).exists() or (path / ".metadata").exists()
     return path if is_checkpoint else Store(path).latest()

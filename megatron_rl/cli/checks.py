@@ -112,7 +112,8 @@ def _conflicts(config: Config) -> Iterator[str]:
     layout, optimizer, megatron = config.layout, config.optimizer, config.megatron
     for name, entry in SETTLED.items():
         if entry.only is not None and megatron.get(name, entry.only) != entry.only:
-            yield f"{flag_name(name)} can only be {entry.only}: {entry.why}"
+            only = "on" if entry.only is True else entry.only
+            yield f"{flag_name(name)} can only be {only}: {entry.why}"
 
     if config.model.train_backend == "hf":
         layout_flags = [name for name in _names(layout) if name != "distributed_timeout_minutes"]

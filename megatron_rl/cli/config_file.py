@@ -26,10 +26,21 @@ def read_config_file(path: Path) -> list[tuple[str, Any]]:
     # YAML loaders keep the last of a repeated key, which would ignore the first in silence.
     seen = set()
     for key, _ in root.value:
+        if key.value == "<<":
+            raise InputError(f"line {key.start_mark.line + 1}: merge keys are not supported")
         if _flag(key.value) in seen:
             raise InputError(f"line {key.start_mark.line + 1}: {key.value} is set twice")
         seen.add(_flag(key.value))
-    return [(_flag(key), value) for key, value in values.items()]
+    pairs = zip(values.items(), root.value, strict=True)
+    return [(_flag(key), _as_written(value, node)) for (key, value), (_, node) in pairs]
+
+
+def _as_written(value: Any, node: yaml.Node) -> Any:
+    """Each flag parses its own numbers. YAML would make 750 of 12:30, and 8 of 010."""
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_written(item, inner) for item, inner in zip(value, node.value, strict=True)]
+    is_text = isinstance(node, yaml.ScalarNode) and not isinstance(value, bool | None)
+    return node.value if is_text else value
 
 
 def _flag(key: object) -> str:

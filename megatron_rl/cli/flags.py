@@ -83,6 +83,8 @@ def _to_config(given: dict[str, Any]) -> Config:
     for first, second in _ALTERNATIVES:
         if given.get(first) and given.get(second):
             raise InputError(f"give {flag_name(first)} or {flag_name(second)}, not both")
+    if given.get("bf16") is False:
+        given.setdefault("fp32", True)
     for companion, coefficient in _COMPANIONS.items():
         if given.pop(companion, False) and given.get(coefficient) is None:
             raise InputError(f"{flag_name(companion)} needs {flag_name(coefficient)}")
@@ -90,7 +92,10 @@ def _to_config(given: dict[str, Any]) -> Config:
         section: kind(**{f.name: given.pop(f.name) for f in fields(kind) if f.name in given})
         for section, kind in _sections()
     }
-    return Config(**sections, megatron={k: v for k, v in given.items() if v is not False})
+    return Config(
+        **sections,
+        megatron={k: v for k, v in given.items() if v is not False or k not in PASS_THROUGH},
+    )
 
 
 class _FlagParser:

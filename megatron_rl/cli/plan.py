@@ -1,6 +1,7 @@
 """Everything about a run that can be settled, or refused, before the weights load."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -64,7 +65,7 @@ class Plan:
             yield "prompts", self.prompts.description
         for name, held_out in self.eval_sets.items():
             yield f"eval {name}", held_out.description
-        sets = [prompts for prompts in (self.prompts, *self.eval_sets.values()) if prompts]
+        sets = [rows for rows in (self.prompts, *self.eval_sets.values()) if rows]
         if sets:
             yield (
                 "example",
@@ -73,9 +74,10 @@ class Plan:
         if self.rewards:
             yield "reward", self.rewards.description
         if self.steps:
-            groups = f"{counted(batch.grpo_prompts_per_step, 'prompt')} x {counted(batch.grpo_group_size, 'sample')}"
+            prompts = counted(batch.grpo_prompts_per_step, "prompt")
+            groups = f"{prompts} x {counted(batch.grpo_group_size, 'sample')}"
             yield "steps", f"{self.steps:,}, of {groups if self.prompts else 'one recording each'}"
-        for note in (*self.notes, *(note for prompts in sets for note in prompts.notes)):
+        for note in (*self.notes, *(note for rows in sets for note in rows.notes)):
             yield "note", note
 
 
@@ -138,9 +140,15 @@ def _with_recordings(plan: Plan) -> Plan:
         plan.source.check_tokens(sample.prompt_tokens, "its prompt")
         if sample.response_tokens:
             plan.source.check_tokens(sample.response_tokens, "its response")
-        plan.limit.check(len(sample.prompt_tokens), len(sample.response_tokens))
+        plan.limit.check(
+            len(sample.prompt_tokens),
+            len(sample.response_tokens),
+            "use the model that it was recorded with",
+        )
         if replay.ci_inject_rollout_data_max_logprob_diff is not None:
-            require_log_probs(sample)
+            require_log_probs(sample, "--ci-inject-rollout-data-max-logprob-diff")
+        if plan.config.loss.rl_importance_sampling_truncation_coef:
+            require_log_probs(sample, "--rl-importance-sampling-truncation-coef")
 
     if replay.load_debug_rollout_data:
         template, flag = replay.load_debug_rollout_data, "--load-debug-rollout-data"
@@ -172,6 +180,8 @@ def _with_hardware_choices(config: Config) -> Config:
     bf16 = config.model.bf16 or (not config.model.fp32 and has_native_bf16())
     if "grad_reduce_in_bf16" in config.megatron and not bf16:
         raise InputError("--grad-reduce-in-bf16 needs --bf16")
+    if not bf16:  # Transformer Engine would otherwise multiply in TF32.
+        os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     impl = choose_transformer_impl(config) if config.model.train_backend == "megatron" else None
     model = replace(config.model, bf16=bf16, fp32=not bf16, transformer_impl=impl)
     return replace(config, model=model)
@@ -203,6 +213,17 @@ def _check_outputs(plan: Plan) -> None:
     if saving.wandb_project and find_spec("wandb") is None:
         raise InputError("--wandb-project needs the wandb library; pip install wandb")
     if saving.save_hf:
-        check_export_folder(fill_template(saving.save_hf, plan.steps - 1), "--save-hf")
+        export = fill_template(saving.save_hf, plan.steps - 1)
+        check_export_folder(export, "--save-hf")
+        others = {
+            "--save": saving.save,
+            "--tensorboard-dir": saving.tensorboard_dir,
+            "--save-debug-rollout-data": plan.config.replay.save_debug_rollout_data,
+            # A resume needs the initial weights.
+            "--hf-checkpoint": saving.save and str(plan.source.folder),
+        }
+        for flag, other in others.items():
+            if other and Path(other).resolve().is_relative_to(export.resolve()):
+                raise InputError(f"{flag} is in --save-hf {export}; give the export its own folder")
     if template := plan.config.replay.save_debug_rollout_data:
         check_writable(fill_template(template, 0).parent, "--save-debug-rollout-data")

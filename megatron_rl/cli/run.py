@@ -17,7 +17,7 @@ from megatron_rl.cli.assembly import assemble
 from megatron_rl.cli.flags import to_settings, to_yaml
 from megatron_rl.cli.identity import run_identity
 from megatron_rl.cli.plan import Plan, make_plan
-from megatron_rl.config import Config
+from megatron_rl.config import Config, OptimizerSettings
 from megatron_rl.errors import InputError
 from megatron_rl.files import atomic_write, fill_template
 from megatron_rl.hub.export import check_export_folder, write_export
@@ -45,7 +45,7 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
         identity = run_identity(plan)
         checkpoint = checkpoint_to_resume(config.saving, world)
         if checkpoint:
-            _check_resume(checkpoint, config)
+            _check_resume(checkpoint, config, plan.steps)
             checkpoint.check_identity(identity)
         console = cleanup.enter_context(closing(Console(plan.steps, enabled=world.rank == 0)))
         console.show_facts([*_describe(plan, world, device), *(("note", note) for note in notes)])
@@ -56,7 +56,11 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
             weights = {"the initial weights": loop.trainer.weights_fingerprint()}
             if checkpoint:
                 checkpoint.check_identity(weights)
-                loop.trainer.load(checkpoint.folder, checkpoint.manifest.trainer)
+                loop.trainer.load(
+                    checkpoint.folder,
+                    checkpoint.manifest.trainer,
+                    with_optimizer=checkpoint.with_optimizer,
+                )
                 loop.state = checkpoint.manifest.run_state
                 console.show_facts(_describe_resume(checkpoint, config))
             if store:
@@ -68,6 +72,7 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
                     separate_group(timeout),
                     identity=identity | weights,
                     settings=to_settings(config),
+                    note=console.note,
                 )
                 if world.size == 1:  # With more, a failure ends the process without cleaning up.
                     cleanup.callback(loop.saver.wait)
@@ -87,17 +92,23 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
         console.show_facts(_describe_end(plan, loop, early_exit))
 
 
-def _check_resume(checkpoint: Checkpoint, config: Config) -> None:
+def _check_resume(checkpoint: Checkpoint, config: Config, steps: int) -> None:
     if config.replay.debug_rollout_only:
         raise InputError(
             f"--debug-rollout-only resumes nothing; to sample from {checkpoint.folder}, pass it "
             "as --pretrained-checkpoint, with another --save"
         )
-    stored, wanted = checkpoint.manifest.trainer["optimizer"]["kind"], config.optimizer.optimizer
-    if stored != wanted and not config.saving.no_load_optim:
+    if checkpoint.manifest.run_state.step > steps:
         raise InputError(
-            f"{checkpoint.folder} was trained with --optimizer {stored}, not {wanted}; "
-            "pass --no-load-optim to start the optimizer afresh"
+            f"{checkpoint.folder} is past this run's {steps} steps, which count from its "
+            "beginning; lengthen the run, or choose an earlier --ckpt-step"
+        )
+    then = checkpoint.manifest.settings
+    stored = OptimizerSettings(optimizer=then["optimizer"], sgd_momentum=then["sgd-momentum"])
+    if stored.moments != config.optimizer.moments and checkpoint.with_optimizer:
+        raise InputError(
+            f"the optimizer in {checkpoint.folder} keeps {list(stored.moments)}, and this one "
+            f"{list(config.optimizer.moments)}; pass --no-load-optim to start it afresh"
         )
 
 
@@ -167,11 +178,14 @@ def _describe(plan: Plan, world: Ranks, device: torch.device) -> Iterator[tuple[
 
 
 def _describe_resume(checkpoint: Checkpoint, config: Config) -> Iterator[tuple[str, str]]:
-    afresh = ", with a new optimizer and schedule" if config.saving.no_load_optim else ""
+    afresh = "" if checkpoint.with_optimizer else ", with a new optimizer and schedule"
     yield (
         "resume",
         f"after step {checkpoint.manifest.run_state.step}, from {checkpoint.folder}{afresh}",
     )
+    saving, step = config.saving, checkpoint.manifest.run_state.step
+    if (saving.no_load_optim and not afresh) or saving.ckpt_step not in (None, step):
+        yield "note", "--ckpt-step and --no-load-optim were applied at an earlier start of this run"
     then, now = checkpoint.manifest.settings, to_settings(config)
     changes = [
         f"--{name} {excerpt(then.get(name), 40)} to {excerpt(now.get(name), 40)}"

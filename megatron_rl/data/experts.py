@@ -29,7 +29,8 @@ def load_experts(
                 whole = Sample(prompt=_conversation(row))
                 (whole,) = SampleMixin.with_system_prompt([whole], config.system_prompt)
                 experts.append(_to_sample(whole.prompt, codec))
-                limit.check(len(experts[-1].prompt_tokens), len(experts[-1].response_tokens))
+                sizes = (len(experts[-1].prompt_tokens), len(experts[-1].response_tokens))
+                limit.check(*sizes, mend="shorten or remove this row")
             except InputError as error:
                 raise source.refusal(number, error) from None
     if not experts:

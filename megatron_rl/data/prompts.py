@@ -50,7 +50,7 @@ class PromptSet:
         self._surely_fits = min(
             config.rollout_max_prompt_len or math.inf, limit.tokens - response_tokens
         )
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the set
+        self._spool = tempfile.TemporaryFile(buffering=2**20)  # noqa: SIM115
         self._ends = array("q", [0])
         self._digest = xxhash.xxh3_64()
         self._columns: dict[tuple[str, str | None], None] = {}
@@ -120,14 +120,14 @@ class PromptSet:
         self._columns[keys] = None
         if len(text) > self._widest[0]:
             self._widest = (len(text), len(self))
-        self._digest.update(b"%b\0%a\0" % (text, str(label)))
+        self._digest.update(b"%b\0%b\0" % (text, str(label).encode(errors="replace")))
         self._ends.append(self._ends[-1] + self._spool.write(marshal.dumps((row, *keys))))
 
     def _is_too_long(self, prompt: Prompt, size: int) -> bool:
         """A token takes at least a byte, so few prompts have to be tokenized to know."""
         roles = () if isinstance(prompt, str) else tuple([turn["role"] for turn in prompt])
         if roles not in self._overheads:
-            # Rendering these roles also shows, before the run starts, whether the template takes them.
+            # This also shows, before the run starts, whether the template takes these roles.
             blank = [{"role": role, "content": "."} for role in roles] or "."
             self._overheads[roles] = len(self._encode(blank)) + _SPARE_TOKENS
         if size + self._overheads[roles] <= self._surely_fits:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +16,12 @@ from megatron_rl.data.rows import Prompt
 from megatron_rl.errors import InputError
 from megatron_rl.hub.source import ModelSource
 from megatron_rl.samples import Completion, Sample, SamplingParams, as_messages
-from megatron_rl.text import common_length, excerpt
+from megatron_rl.text import excerpt
+
+_MARK = "\ue000answer\ue000"
+_OPEN_TAG = re.compile(r"(<\w+>)\s*$")
+# Llama 3.2's template writes the date into every prompt, which would change the data each day.
+_TEMPLATE_DATE = datetime(2024, 7, 26)
 
 
 class Codec:
@@ -35,7 +41,7 @@ class Codec:
             raise InputError(f"{source.name} has no tokenizer; add its tokenizer.json")
         self.source = source
         self._apply_chat_template = apply_chat_template
-        self._template_kwargs = dict(template_kwargs or {})
+        self._template_kwargs = {"strftime_now": _TEMPLATE_DATE.strftime, **(template_kwargs or {})}
         self.eos_ids = frozenset(source.eos_ids | {self.tokenizer.eos_token_id} - {None})
 
     def render(self, prompt: Prompt) -> str:
@@ -141,24 +147,34 @@ class Codec:
             text = messages[0]["content"] + messages[1]["content"] + eos
             return text, [(len(messages[0]["content"]), len(text))]
 
+        # Templates rewrite past turns, so each answer goes behind the very prompt that generation
+        # would have had, and marks show what the template puts between the turns.
         turns = [place for place, turn in enumerate(messages) if turn["role"] == "assistant"]
-        prompts = [self.render(messages[:place]) for place in turns]
-        text = self._apply_template(messages[: turns[-1] + 1], add_generation_prompt=False)
+        marked = [
+            {**turn, "content": _MARK} if place in turns else turn
+            for place, turn in enumerate(messages[: turns[-1] + 1])
+        ]
+        around = self._apply_template(marked, add_generation_prompt=False).split(_MARK)
+        if len(around) != len(turns) + 1:
+            raise InputError("the chat template leaves out or repeats an assistant's turn")
         endings = [re.escape(self.decode([i], special_tokens=True)) for i in sorted(self.eos_ids)]
         ending = re.compile(rf"\s*(?:{'|'.join(filter(None, endings))})")
-        spans = []
-        for place, prompt in zip(turns, prompts, strict=True):
-            # Some templates write an earlier turn otherwise than the one to be generated.
-            start, content = common_length(prompt, text), messages[place]["content"].strip()
-            if (found := text.find(content, start)) < 0:
-                raise InputError(f"the chat template rewrites the turn {excerpt(content, 60)!r}")
-            end = found + len(content)
-            if closed := ending.match(text, end):
-                end = closed.end()
-            elif place == turns[-1]:
-                text = text.rstrip() + eos
-                end = len(text)
-            spans.append((start, end))
+        text, spans = "", []
+        for number, place in enumerate(turns):
+            prompt = self.render(marked[:place]).rpartition(_MARK)[2]
+            answer = messages[place]["content"]
+            if (tag := _OPEN_TAG.search(prompt)) and answer.startswith(tag[1]):
+                answer = answer.removeprefix(tag[1]).lstrip()  # Such as <think>, already opened.
+            if around[number].endswith(" ") and not prompt.endswith(" "):
+                answer = " " + answer.lstrip(" ")
+            start = len(text) + len(prompt)
+            text += prompt + answer
+            closed = ending.match(around[number + 1])
+            if place == turns[-1]:
+                text += closed[0] if closed else eos
+            spans.append(
+                (start, len(text) + (len(closed[0]) if closed and place < turns[-1] else 0))
+            )
         return text, spans
 
     @cached_property

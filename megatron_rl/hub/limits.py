@@ -5,16 +5,20 @@ from dataclasses import dataclass
 
 from megatron_rl.errors import InputError
 
+_MEND = (
+    "lower --rollout-max-response-len or --eval-max-response-len, or leave long prompts out "
+    "with --rollout-max-prompt-len"
+)
+
 
 @dataclass(frozen=True)
 class LengthLimit:
     name: str = ""
     tokens: float = math.inf
 
-    def check(self, prompt_tokens: int, response_tokens: int) -> None:
+    def check(self, prompt_tokens: int, response_tokens: int, mend: str = _MEND) -> None:
         if prompt_tokens + response_tokens > self.tokens:
             raise InputError(
                 f"a prompt of {prompt_tokens} tokens and a response of up to {response_tokens} "
-                f"pass the model's {self.name} of {self.tokens}; lower --rollout-max-response-len "
-                "or --eval-max-response-len, or leave long prompts out with --rollout-max-prompt-len"
+                f"pass the model's {self.name} of {self.tokens}; {mend}"
             )

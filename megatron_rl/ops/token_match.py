@@ -9,8 +9,7 @@ from megatron_rl.ops.native import cpu_kernels, cuda_kernels
 PROMPTS_EQUAL, MATCHES, DENOMINATOR, FIRST_DIVERGENCE = range(4)
 
 
-@torch.library.custom_op("megatron_rl::token_match", mutates_args=())
-def token_match(
+def _token_match(
     a_tokens: Tensor,
     a_offsets: Tensor,
     a_prompt_lengths: Tensor,
@@ -88,11 +87,17 @@ def _checked_output(*inputs: Tensor) -> Tensor:
 
 
 def _check_offsets(batch: str, tokens: Tensor, offsets: Tensor, prompt_lengths: Tensor) -> None:
-    lengths = offsets.diff()
-    if ((offsets < 0) | (offsets > len(tokens))).any() or (lengths < 0).any():
+    """In numpy, whose calls cost a fraction of torch's on arrays this small."""
+    starts, prompts = offsets.cpu().numpy(), prompt_lengths.cpu().numpy()
+    if starts[0] < 0 or starts[-1] > len(tokens) or (starts[1:] < starts[:-1]).any():
         raise ValueError(f"{batch}_offsets must not fall, and must lie in 0 to {len(tokens)}")
-    if ((prompt_lengths < 0) | (prompt_lengths > lengths)).any():
+    if ((prompts < 0) | (prompts > starts[1:] - starts[:-1])).any():
         raise ValueError(f"{batch}_prompt_lengths must lie between 0 and each sample's length")
 
 
-token_match.register_fake(_checked_output)
+# Not by custom_op, whose Python wrappers for autograd cost more than a small batch does.
+_NAME = "megatron_rl::token_match"
+torch.library.define(_NAME, torch.library.infer_schema(_token_match, mutates_args=()))
+torch.library.impl(_NAME, "default", _token_match)
+torch.library.register_fake(_NAME, _checked_output)
+token_match = torch.ops.megatron_rl.token_match.default

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_rl.ops.token_match import token_match
 from megatron_rl.samples import Sample
-from megatron_rl.text import common_length, excerpt, printable
+from megatron_rl.text import excerpt, printable
 
 _CONTEXT_CHARACTERS, _CONTEXT_TOKENS = 40, 6
 
@@ -94,10 +94,15 @@ def _around(
     texts: list[str], tokens: list[tuple[int, ...]], names: tuple[str, str]
 ) -> Iterator[str]:
     """Both texts with a mark where they part, and the ids from where those part."""
-    character, token = common_length(*texts), common_length(*tokens)
+    character, token = _common_length(*texts), _common_length(*tokens)
     start = max(character - _CONTEXT_CHARACTERS, 0)
     for name, text, ids in zip(names, texts, tokens, strict=True):
         before, after = text[start:character], text[character : character + _CONTEXT_CHARACTERS]
         shown = printable(f"{'…' if start else ''}{before}»{after}")
         following = excerpt(list(ids[token : token + _CONTEXT_TOKENS]))
         yield f"  {name:>{max(map(len, names))}}: {shown}  {following}"
+
+
+def _common_length(a: Sequence[object], b: Sequence[object]) -> int:
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((place for place, (x, y) in pairs if x != y), min(len(a), len(b)))

@@ -84,12 +84,10 @@ class InjectedRollouts:
         return RunError("\n".join([f"step {state.step + 1} does not match {path}:", *lines]))
 
 
-def require_log_probs(sample: Sample) -> None:
+def require_log_probs(sample: Sample, flag: str) -> None:
     log_probs = sample.rollout_log_probs
     if sample.response_tokens and (log_probs is None or any(map(math.isnan, log_probs))):
-        raise InputError(
-            "it has no rollout_log_probs, which --ci-inject-rollout-data-max-logprob-diff needs"
-        )
+        raise InputError(f"it has no rollout_log_probs, which {flag} needs")
 
 
 def _cause(settings: Sequence[str], otherwise: str) -> str:

@@ -16,7 +16,6 @@ _NUMBER = re.compile(
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 )
 _ANSWER_MARK = re.compile(r"####(?=[ \t]*[-\u2212]?\\?\$?[-\u2212]?\.?\d)|\\boxed\{")
-_DECIMAL_COMMA = re.compile(r"\s*-?[\d.]+,(\d{1,2}|\d{4,})\s*")
 _LATEX_SEPARATOR = re.compile(r"\{,\}|,\\!")
 
 
@@ -28,12 +27,21 @@ class Grader:
     read: Callable[[str], object]
 
     def read_label(self, label: Any) -> object:
+        if (
+            type(label) is str
+            and self.read is final_number
+            and (tail := label.rpartition("#### ")[2]).isdecimal()
+        ):
+            return Decimal(tail)  # Nearly every label, and quick.
         answer = None
         if isinstance(label, float) and label.is_integer():
             label = int(label)
         if isinstance(label, str):
-            if self.read is final_number and _DECIMAL_COMMA.fullmatch(label):
-                raise InputError(f"the label {label!r} is ambiguous; write decimals with a point")
+            if self.read is final_number and _is_more_than_a_number(label):
+                raise InputError(
+                    f"the label {excerpt(repr(label), 60)} is ambiguous as a number; write "
+                    "decimals with a point, or use --rm-type math"
+                )
             answer = self.read(label)
         elif isinstance(label, int | float) and not isinstance(label, bool):
             answer = self.read(f"{Decimal(str(label)):f}")
@@ -49,8 +57,6 @@ class Grader:
 
 def final_number(text: str) -> Decimal | None:
     """The number after the last `####` or `\\boxed{`, or else the last number."""
-    if (tail := text.rpartition("#### ")[2]).isdecimal():  # Nearly every label, and quick.
-        return Decimal(tail)
     text = _LATEX_SEPARATOR.sub(",", text)
     marks = list(_ANSWER_MARK.finditer(text))
     if marks:
@@ -60,6 +66,15 @@ def final_number(text: str) -> Decimal | None:
     if number is None:
         return None
     return Decimal(("-" if number["sign"] else "") + number["digits"].replace(",", ""))
+
+
+def _is_more_than_a_number(label: str) -> bool:
+    """Such as 1/2, 1,5 or a root, of which the last number would be a wrong answer."""
+    answer = label.rpartition("####")[2].strip()
+    answer = _LATEX_SEPARATOR.sub(",", answer)
+    if "\\boxed{" in answer:
+        answer = answer.rpartition("\\boxed{")[2].partition("}")[0]
+    return len(_NUMBER.findall(answer)) > 1 or bool(re.search(r"\\(?!text)[a-z]|\^", answer))
 
 
 def _stripped(text: str) -> str | None:

@@ -30,7 +30,6 @@ class HFTrainer:
             batch.micro_batch_size, batch.max_tokens_per_gpu, shares_prompts=False
         )
         self._settings, self._run_steps = config.optimizer, steps
-        self._loads_optimizer = not config.saving.no_load_optim
         self._steps_done = self._updates_done = 0
 
         self._parameters = dict(model.named_parameters())
@@ -110,12 +109,12 @@ class HFTrainer:
             tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
         return lambda: write_tensors(tensors, folder, ranks)
 
-    def load(self, folder: Path, description: Mapping[str, Any]) -> None:
+    def load(self, folder: Path, description: Mapping[str, Any], *, with_optimizer: bool) -> None:
         rng = torch.get_rng_state()
         own = {self._rng_key: rng} if description["layout"] == self._layout else {}
-        read_tensors(self._state(with_optimizer=self._loads_optimizer) | own, folder)
+        read_tensors(self._state(with_optimizer=with_optimizer) | own, folder)
         torch.set_rng_state(rng)
-        if self._loads_optimizer:
+        if with_optimizer:
             self._steps_done = description["schedule"]["num_steps"]
             self._set_updates_done(description["optimizer"]["step"])
             return

@@ -18,6 +18,11 @@ _FAMILIES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
+_TRUE_EITHER_WAY = (
+    "group_query_attention",
+    "use_rotary_position_embeddings",
+    "no_position_embedding",
+)
 _ROPE_TYPES = ("default", "linear", "llama3")
 
 
@@ -81,9 +86,14 @@ class Architecture:
 
     def check_flags(self, given: Mapping[str, Any]) -> None:
         for name, actual in self.as_flags().items():
-            if name in given and given[name] != actual:
-                claim = flag_name(name) + ("" if given[name] is True else f" {given[name]}")
-                truth = "goes without it" if actual is False else f"has {actual}"
+            says_nothing = given.get(name) is False and name in _TRUE_EITHER_WAY
+            if name in given and given[name] != actual and not says_nothing:
+                claim = flag_name(name) + {"True": "", "False": " turned off"}.get(
+                    str(given[name]), f" {given[name]}"
+                )
+                truth = {"True": "needs it", "False": "goes without it"}.get(
+                    str(actual), f"has {actual}"
+                )
                 raise InputError(
                     f"{claim} disagrees with the model, which {truth}; remove the flag"
                 )

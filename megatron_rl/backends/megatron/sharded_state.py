@@ -17,6 +17,7 @@ from torch import Tensor
 
 from megatron_rl.backends.megatron.model import PolicyModel
 from megatron_rl.backends.megatron.parameters import EMBEDDING, OUTPUT
+from megatron_rl.config import OptimizerSettings
 
 VOCABULARY_KEYS = (EMBEDDING, OUTPUT)
 
@@ -121,9 +122,8 @@ def flat_to_boxes(start: int, stop: int, width: int) -> Iterator[tuple[int, int,
 
 
 def _moments(part: MegatronOptimizer) -> tuple[str, ...]:
-    if part.config.optimizer == "adam":
-        return ("exp_avg", "exp_avg_sq")
-    return ("momentum_buffer",) if part.config.sgd_momentum else ()
+    config = part.config
+    return OptimizerSettings(optimizer=config.optimizer, sgd_momentum=config.sgd_momentum).moments
 
 
 def _masters(part: MegatronOptimizer, model: PolicyModel) -> Iterator[tuple[Tensor, int, Tensor]]:

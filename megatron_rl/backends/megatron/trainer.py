@@ -48,7 +48,6 @@ class MegatronTrainer:
         self.optimizer = build_optimizer(self.ddp, config)
         self.schedule = build_schedule(self.optimizer, config.optimizer, steps)
         self._reference = reference
-        self._loads_optimizer = not config.saving.no_load_optim
         state.set_optimizer_step(model, self.optimizer, 0)
 
     def log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
@@ -105,16 +104,16 @@ class MegatronTrainer:
         return prepare_write(pieces, {"checkpoint_version": 3.0}, folder, ranks, copy)
 
     @torch.no_grad()
-    def load(self, folder: Path, description: Mapping[str, Any]) -> None:
+    def load(self, folder: Path, description: Mapping[str, Any], *, with_optimizer: bool) -> None:
         pieces, rng = state.model_pieces(self.model), []
-        if self._loads_optimizer:
+        if with_optimizer:
             pieces += state.optimizer_pieces(self.model, self.optimizer)
         if description["layout"] == self._layout:  # A rank's RNG means nothing in another layout.
             rng = state.rng_pieces(torch.distributed.get_rank(), torch.distributed.get_world_size())
         read_into(pieces + rng, folder)
         if rng:
             state.set_rng_states(rng)
-        if self._loads_optimizer:
+        if with_optimizer:
             state.set_optimizer_step(
                 self.model, self.optimizer, description["optimizer"]["step"] or 0
             )
