@@ -15,6 +15,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 silence_libraries()
+torch.set_num_threads(1)  # Idle threads spin, and would starve the ranks under test.
 
 
 def pytest_collection_modifyitems(items):
@@ -23,6 +24,13 @@ def pytest_collection_modifyitems(items):
         needed = mark.kwargs.get("count", 1) if mark else 0
         if torch.cuda.device_count() < needed:
             item.add_marker(pytest.mark.skip(reason=f"needs {needed} GPU(s)"))
+
+
+@pytest.fixture(scope="module")
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

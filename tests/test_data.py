@@ -58,7 +58,7 @@ def spelled(prompts):
     "row",
     [
         {"question": "1+1", "answer": "one and one\n#### 2"},
-        {"prompt": ASK, "reward_model": {"style": "rule", "ground_truth": "2"}, "data_source": "x"},
+        {"prompt": ASK, "reward_model": {"style": "rule", "ground_truth": "2"}, "solution": "5"},
         {"input": "1+1", "label": 2, "metadata": {}},
         {"messages": [*ASK, {"role": "assistant", "content": "2"}], "solution": "2"},
     ],
@@ -109,7 +109,11 @@ def test_a_bad_row_is_named_by_file_and_line(load, line, cause):
 def test_named_columns(load):
     row = '{"prompt": "no", "q": "1+1", "a": 2}'
     (sample,) = load(row, input_key="q", label_key="a")
-    assert (sample.prompt, sample.label, sample.metadata) == ("1+1", 2, {"prompt": "no", "a": 2})
+    assert (sample.prompt, sample.label, sample.metadata) == (
+        "1+1",
+        2,
+        {"prompt": "no", "q": "1+1", "a": 2},
+    )
     with pytest.raises(InputError, match=r"no column 'b' \(--label-key\)"):
         load(row, label_key="b")
 
@@ -118,6 +122,11 @@ def test_a_templates_date_never_changes(tiny):
     codec = Codec(ModelSource(tiny("llama")))
     codec.tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}"
     assert codec.render("x") == "26 Jul 2024"
+
+
+def test_messages_in_a_cell_and_a_system_column(load):
+    content = f'Prompt;Set 1\nprompt;label;system\n"{ASK}";2;hi\n'
+    assert spelled(load(content, "a.csv")) == "<s>s:hi<eot>u:1+1<eot>A:"
 
 
 def test_template_settings(load):
@@ -204,7 +213,7 @@ def test_the_same_rows_in_any_form_give_the_same_samples(load, name):
     prompts, clean = load(FORMS[name], name), load(LINES)
     assert content_of(prompts) == content_of(clean)
     assert [sample.prompt for sample in prompts] == [row["question"] for row in ROWS]
-    assert bool(prompts.notes) == (name in ("windows.jsonl", "semicolons.csv"))
+    assert ("Windows-1252" in str(prompts.notes)) == (name in ("windows.jsonl", "semicolons.csv"))
 
 
 @pytest.mark.parametrize(
@@ -214,6 +223,11 @@ def test_the_same_rows_in_any_form_give_the_same_samples(load, name):
         ("a.csv", 'prompt,label\nx,1\n"x,2\ny,3\n', "line 3: unexpected end"),
         ("a.csv", "prompt;label\nx;1,5\n", "line 2: the label '1,5' is ambiguous"),
         ("a.csv", "prompt,label,Label\nx,1,2\n", "line 1: a column's name appears twice"),
+        ("a.csv", "prompt;label\nx;1.250\n", "line 2: the label '1.250' is ambiguous"),
+        ("a.jsonl", "// notes\n" + GOOD, "line 1: not valid JSON"),
+        ("a.tsv", 'prompt\tlabel\n"Hi\t1\nx\t2\n5"\t3\n', "line 2: a quote opens"),
+        ("a.jsonl", '{"instruction": "add", "input": "1", "label": 1}', "split over"),
+        ("a.jsonl", '{"prompt": "x", "images": ["a.png"], "label": 1}', "would not reach"),
         ("a.csv", "x,1\ny,2\n", "is a header"),
         ("a.json", '[\n{"prompt": "x", "label": 1},\n{"prompt": 1}]', "line 3: 'prompt' must be"),
         ("a.json", '[\n{"prompt": "x", "label": 1}\n', "not valid JSON"),

@@ -24,6 +24,11 @@ def grade(name, response, label):
         (r"\boxed{\$1{,}250}", "1,250", "250"),
         ("#### Step 1\nShe has 7", "7", "1"),
         ("They are 1,2,3", "3", "123"),
+        ("0.001", "1E-03", "3"),
+        (r"\boxed{9+9=18}", "18", "9"),
+        (r"\boxed{1\,000 \text{ pens}}", "1000", "1"),
+        ("#### 1. Add them\nThe answer is 18", "18", "1"),
+        ("#### **18**\nCheck 3", "18", "3"),
         ("It is .5", 0.5, 5),
         ("3+4=7", "3 + 4 = <<3+4=7>>7 pens\n#### 7", "#### 4"),
     ],
@@ -54,15 +59,18 @@ def test_exact_ignores_only_surrounding_space():
     assert grade("exact", "0", 0) == 1
 
 
-@pytest.mark.parametrize("label", ["", None, True, ["4"], float("nan")])
+@pytest.mark.parametrize("label", ["", "#DIV/0!", None, True, ["4"], float("nan")])
 def test_a_label_without_an_answer_is_refused(label):
     with pytest.raises(InputError, match="no answer"):
         grade("gsm8k", "4", label)
 
 
-@pytest.mark.parametrize(
-    "label", ["1/2", r"\frac{3}{4}", "1e-3", "x^2", r"\boxed{\sqrt{2}}", "1,5"]
-)
+@pytest.mark.parametrize("label", ["1/2", r"\frac{3}{4}", "x^2", r"\boxed{\sqrt{2}}", "1,5"])
 def test_a_label_that_is_more_than_a_number_is_refused(label):
     with pytest.raises(InputError, match="ambiguous"):
         grade("gsm8k", "2", label)
+
+
+@pytest.mark.parametrize("box", [r"\frac{2}{2}", "2/2", "2^{2}"])
+def test_a_box_that_holds_more_than_a_number_earns_nothing(box):
+    assert grade("gsm8k", rf"\boxed{{{box}}}", "2") == 0

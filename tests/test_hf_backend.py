@@ -128,6 +128,57 @@ def test_the_real_gpt2_trains(tmp_path):
     shutil.rmtree(iteration(tmp_path, 2))
 
 
+def save_other_family(folder, model_type, **settings):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(
+        model_type, vocab_size=64, eos_token_id=EOS, pad_token_id=0, **settings
+    )
+    model = AutoModelForCausalLM.from_config(config)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_()
+    model.save_pretrained(folder)
+    build_tokenizer().save_pretrained(folder)
+    return folder
+
+
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+
+
+def test_an_export_keeps_buffers_and_the_checkpoints_own_names(run_flags, tmp_path):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    folder = save_other_family(
+        tmp_path / "model", "glm4_moe", **SIZES, **experts, num_key_value_heads=2
+    )
+    train(*run_flags, HF, "--hf-checkpoint", folder, "--lr=0", "--save", tmp_path / "run")
+    assert launch(1, command, ["export", tmp_path / "run", tmp_path / "out"]).statuses == [0]
+    assert reference.largest_difference(read_weights(tmp_path / "out"), read_weights(folder)) == 0
+
+
+def test_a_model_without_positions_is_not_padded_and_an_encoder_is_refused(run_flags, tmp_path):
+    sizes = {"d_model": 32, "decoder_layers": 1, "decoder_attention_heads": 2, "init_std": 0.3}
+    bart = save_other_family(
+        tmp_path / "bart", "bart", **sizes, decoder_ffn_dim=8, encoder_layers=1
+    )
+    train(
+        *run_flags,
+        HF,
+        "--hf-checkpoint",
+        bart,
+        "--grpo-prompts-per-step=6",
+        "--save",
+        tmp_path / "run",
+    )
+    assert read_metrics(tmp_path / "run")[0]["actor/rollout_logprob_diff"] < 1e-4
+    bert = save_other_family(tmp_path / "bert", "bert", **SIZES, initializer_range=0.3)
+    assert "not a causal LM" in refusal(*run_flags, HF, "--hf-checkpoint", bert)
+
+
 def test_refusals(run_flags, gpt2, tmp_path):
     assert "--train-backend hf" in refusal(*run_flags, "--hf-checkpoint", gpt2)
     for flag in (f"{PP}=2", "--use-distributed-optimizer", "--overlap-grad-reduce", "--swiglu"):

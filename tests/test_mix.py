@@ -44,7 +44,11 @@ def marked(tiny, tmp_path):
             "'A'", "'a'"
         )
         (sample,) = load_experts(
-            write_rows(tmp_path / "e.jsonl", [row]), config, codec, codec.source.length_limit, print
+            str(write_rows(tmp_path / "e.jsonl", [row])),
+            config,
+            codec,
+            codec.source.length_limit,
+            print,
         )
         pairs = zip(sample.response_tokens, sample.loss_mask, strict=True)
         response = "".join(f"[{TOKENS[t]}]" if kept else TOKENS[t] for t, kept in pairs)

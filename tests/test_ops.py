@@ -19,6 +19,8 @@ from megatron_rl.ops.segment_attention import (
     segment_attention_reference,
 )
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
 
 

@@ -128,6 +128,7 @@ def test_math():
 def test_each_sample_is_scored_once_not_once_a_rank(run_flags, tmp_path):
     flags = [*run_flags, "--custom-rm-path", f"{FILE}:counts_calls", PP, 2, "--save", tmp_path]
     output = train(*flags, ranks=2, env={"CALLS": str(tmp_path / "calls")}).output
+    assert "Traceback" not in output
     assert (tmp_path / "calls").read_text() == "x" * 16
     assert "exact + counts_calls (verl dialect)" in output
     for row in read_metrics(tmp_path):

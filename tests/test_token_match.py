@@ -14,6 +14,8 @@ from megatron_rl import token_match
 from megatron_rl.ops.native import cuda_kernels
 from megatron_rl.ops.token_match import token_match_reference
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 ROOT = Path(__file__).parents[1]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SHORT = st.lists(st.sampled_from([0, 1, 2**31 - 1]), max_size=6)

@@ -32,7 +32,7 @@ class RowNeeds(Protocol):
 
 
 class PromptSet:
-    """A sample's metadata has every column but the prompt's, as reward functions ask by name."""
+    """A sample's metadata has the row's columns, as reward functions ask by name."""
 
     def __init__(
         self,
@@ -85,7 +85,8 @@ class PromptSet:
         start, end = self._ends[place], self._ends[place + 1]
         row, *keys = marshal.loads(os.pread(self._spool.fileno(), end - start, start))
         prompt, label = read_columns(row, *keys)
-        del row[keys[0]]
+        if column_name(keys[0]) in ("prompt", "messages"):
+            del row[keys[0]]  # Every dialect passes it already.
         return Sample(prompt=prompt, label=label, metadata=row, prompt_tokens=self._encode(prompt))
 
     def _open(self, name: str, held_out: bool) -> Iterator[RowSource]:

@@ -11,7 +11,8 @@ from megatron_rl.text import excerpt
 Prompt = str | list[dict[str, Any]]
 
 INPUT_KEYS = ("prompt", "messages", "question", "problem", "input")
-LABEL_KEYS = ("label", "answer", "solution", "ground_truth", "reward_model")
+LABEL_KEYS = ("reward_model", "label", "answer", "solution", "ground_truth")
+_UNSUPPORTED = ("images", "image", "tools")
 
 
 def column_name(name: object) -> str:
@@ -33,7 +34,17 @@ def read_columns(
     label = row[label_key] if label_key else None
     if isinstance(label, dict) and "ground_truth" in label:
         label = label["ground_truth"]
-    return _as_prompt(row[input_key], input_key), label
+    prompt = _as_prompt(row[input_key], input_key)
+    for column in _UNSUPPORTED:
+        if row.get(column):
+            raise InputError(
+                f"the column {column!r} would not reach the prompt; move it into the text"
+            )
+    if system := row.get("system"):
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if messages[0]["role"] != "system":
+            prompt = [{"role": "system", "content": str(system)}, *messages]
+    return prompt, label
 
 
 def find_keys(
@@ -84,6 +95,10 @@ def _candidates(
         raise InputError(
             f"no prompt column ({', '.join(INPUT_KEYS)}) among {excerpt(list(columns), 200)}; "
             "name it with --input-key"
+        )
+    if not input_key and column_name(inputs[0]) == "input" and "instruction" in columns:
+        raise InputError(
+            "the prompt is split over 'instruction' and 'input'; join them, or use --input-key"
         )
     return inputs, find(label_key, LABEL_KEYS, "--label-key")
 

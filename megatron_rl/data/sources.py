@@ -78,10 +78,12 @@ def _text_rows(
     with open_text(path, note) as file:
         start = file.read(2**16).lstrip("\ufeff \t\n")
         file.seek(0)
-        is_table = re.search(r"\.[ct]sv(\.gz)?$", path.name.lower())
-        if start.startswith(("{", "[{")) or not start or (start.startswith("[") and not is_table):
+        # A first line that is neither, such as a comment, is judged by the file's name.
+        is_named_json = re.search(r"json[l]?(\.gz)?$", path.name.lower())
+        if start.startswith(("{", "[{")) or not start or is_named_json:
             yield from read_json_rows(file, path)
         else:
+            note(f"{path} is a table, so the numbers in it are read as text")
             yield from read_table_rows(file, path, known)
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
@@ -20,7 +20,7 @@ from megatron_rl.text import excerpt
 
 _MARK = "\ue000answer\ue000"
 _OPEN_TAG = re.compile(r"(<\w+>)\s*$")
-# Llama 3.2's template writes the date into every prompt, which would change the data each day.
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _TEMPLATE_DATE = datetime(2024, 7, 26)
 
 
@@ -41,7 +41,7 @@ class Codec:
             raise InputError(f"{source.name} has no tokenizer; add its tokenizer.json")
         self.source = source
         self._apply_chat_template = apply_chat_template
-        self._template_kwargs = {"strftime_now": _TEMPLATE_DATE.strftime, **(template_kwargs or {})}
+        self._template_kwargs = dict(template_kwargs or {})
         self.eos_ids = frozenset(source.eos_ids | {self.tokenizer.eos_token_id} - {None})
 
     def render(self, prompt: Prompt) -> str:
@@ -118,6 +118,8 @@ class Codec:
 
     def _apply_template(self, messages: list[dict[str, Any]], **options: Any) -> str:
         try:
+            chosen = map(self._template_kwargs.get, ("chat_template", "tools"))
+            options["chat_template"] = _with_fixed_date(self.tokenizer.get_chat_template(*chosen))
             return self.tokenizer.apply_chat_template(
                 messages, tokenize=False, **self._template_kwargs | options
             )
@@ -180,3 +182,9 @@ class Codec:
     @cached_property
     def _size(self) -> int:
         return max(self.tokenizer.get_vocab().values()) + 1
+
+
+@lru_cache(maxsize=4)
+def _with_fixed_date(template: str) -> str:
+    """Llama 3.2's writes the date into every prompt, which would change the data each day."""
+    return _DATE_CALL.sub(lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), template)

@@ -60,8 +60,10 @@ class ModelSource:
 
     @property
     def length_limit(self) -> LengthLimit:
-        tokens = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        return LengthLimit("max_position_embeddings", tokens) if tokens else LengthLimit()
+        for name in ("max_position_embeddings", "max_seq_len"):
+            if (tokens := getattr(self.config.get_text_config(), name, None) or 0) > 0:
+                return LengthLimit(name, tokens)
+        return LengthLimit()
 
     @property
     def eos_ids(self) -> set[int]:

@@ -4,6 +4,7 @@ import inspect
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,10 +28,16 @@ class RewardFunction:
     @classmethod
     def of(cls, target: Any, dialect: str | None, settings: Mapping[str, Any]) -> "RewardFunction":
         is_class = inspect.isclass(target)
-        function = target() if is_class else target
+        function = target
+        if is_class:
+            takes_args = "args" in inspect.signature(target).parameters
+            function = target(Namespace(**settings)) if takes_args else target()
         if not callable(function):
             raise TypeError("it is not a function or a class whose instances can be called")
         names = list(inspect.signature(function).parameters)
+        parameter = inspect.signature(function).parameters.get("trainer_state")
+        if parameter and parameter.default is parameter.empty:
+            raise TypeError("it needs TRL's trainer_state, which is not passed; give it a default")
         return cls(function, dialect or _detect(names, is_class), settings)
 
     @property
@@ -89,6 +96,11 @@ class RewardFunction:
         }
 
 
+class _Status(StrEnum):
+    COMPLETED = "completed"
+    TRUNCATED = "truncated"
+
+
 def _detect(names: list[str], is_class: bool) -> str:
     if "solution_str" in names:
         return "verl"
@@ -116,6 +128,8 @@ def _slime_sample(sample: Sample) -> SimpleNamespace:
         metadata=own if isinstance(own, dict) else dict(sample.metadata),
         tokens=[*sample.prompt_tokens, *sample.response_tokens],
         response_length=len(sample.response_tokens),
+        status=_Status.TRUNCATED if sample.finish_reason == "length" else _Status.COMPLETED,
+        Status=_Status,
         index=sample.index,
         group_index=sample.group_index,
     )

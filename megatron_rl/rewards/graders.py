@@ -15,8 +15,11 @@ _NUMBER = re.compile(
     r"(?P<sign>(?<![\w)])[-\u2212])?(?:\\?\$)?"
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 )
-_ANSWER_MARK = re.compile(r"####(?=[ \t]*[-\u2212]?\\?\$?[-\u2212]?\.?\d)|\\boxed\{")
-_LATEX_SEPARATOR = re.compile(r"\{,\}|,\\!")
+# Not a Markdown heading, such as "#### 1. Add them".
+_ANSWER_MARK = re.compile(r"####(?![ \t]*\d+[.)] +\w)(?=[ \t*$\\\u2212.-]*\d)|\\boxed\{")
+_EXPONENT = re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}")
+_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
+_LATEX_SEPARATOR = re.compile(r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,10 @@ class Grader:
             and (tail := label.rpartition("#### ")[2]).isdecimal()
         ):
             return Decimal(tail)  # Nearly every label, and quick.
+        if isinstance(label, str) and _SPREADSHEET_ERROR.fullmatch(label):
+            raise InputError(f"the label {label} is a spreadsheet's error, and no answer")
+        if isinstance(label, str) and self.read is final_number and _EXPONENT.fullmatch(label):
+            return Decimal(label)
         answer = None
         if isinstance(label, float) and label.is_integer():
             label = int(label)
@@ -59,7 +66,10 @@ def final_number(text: str) -> Decimal | None:
     """The number after the last `####` or `\\boxed{`, or else the last number."""
     text = _LATEX_SEPARATOR.sub(",", text)
     marks = list(_ANSWER_MARK.finditer(text))
-    if marks:
+    if marks and marks[-1][0] != "####":
+        answer = _braced(text[marks[-1].end() :]).rpartition("=")[2]
+        number = None if _is_more_than_a_number(answer) else _NUMBER.search(answer)
+    elif marks:
         number = _NUMBER.search(text, marks[-1].end())
     else:
         number = next(reversed(list(_NUMBER.finditer(text))), None)
@@ -68,13 +78,23 @@ def final_number(text: str) -> Decimal | None:
     return Decimal(("-" if number["sign"] else "") + number["digits"].replace(",", ""))
 
 
+def _braced(text: str) -> str:
+    """Up to the brace that closes the one before `text`."""
+    depth = 1
+    for place, character in enumerate(text):
+        depth += (character == "{") - (character == "}")
+        if not depth:
+            return text[:place]
+    return text
+
+
 def _is_more_than_a_number(label: str) -> bool:
     """Such as 1/2, 1,5 or a root, of which the last number would be a wrong answer."""
     answer = label.rpartition("####")[2].strip()
     answer = _LATEX_SEPARATOR.sub(",", answer)
     if "\\boxed{" in answer:
-        answer = answer.rpartition("\\boxed{")[2].partition("}")[0]
-    return len(_NUMBER.findall(answer)) > 1 or bool(re.search(r"\\(?!text)[a-z]|\^", answer))
+        answer = _braced(answer.rpartition("\\boxed{")[2])
+    return len(_NUMBER.findall(answer)) > 1 or bool(re.search(r"\\(?!text|math)[a-z]|\^", answer))
 
 
 def _stripped(text: str) -> str | None:

@@ -1,5 +1,6 @@
 """`--rm-type math`. It runs in a worker, since sympy can take without bound."""
 
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -7,7 +8,9 @@ from math_verify import parse, verify
 
 
 def math(solution_str: str, ground_truth: Any) -> float:
-    return float(verify(_gold(str(ground_truth)), parse(solution_str)))
+    is_float = isinstance(ground_truth, float)
+    label = f"{Decimal(str(ground_truth)):f}" if is_float else str(ground_truth)
+    return float(verify(_gold(label), parse(solution_str)))
 
 
 @lru_cache(maxsize=1024)

@@ -53,7 +53,7 @@ class RewardSuite:
         )
 
     def check_label(self, label: Any) -> None:
-        if label is None and self._needs_label:
+        if label in (None, "") and self._needs_label:
             raise InputError("the reward needs a label, and this row has none; see --label-key")
         if self._grader:
             self._grader.read_label(label)

@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,11 @@ def _load(path: str) -> Any:
         sys.path.insert(0, str(Path.cwd()))
         return pkgutil.resolve_name(path)
     sys.path.insert(0, str(Path(file).resolve().parent))
-    spec = importlib.util.spec_from_file_location("user_reward", file)
+    # By its own name, so that processes which it starts can import it, unless that is taken.
+    stem = Path(file).stem
+    spec = importlib.util.spec_from_file_location(
+        f"user_{stem}" if stem in sys.modules else stem, file
+    )
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -86,8 +91,14 @@ def _describe(error: BaseException) -> str:
 
 def _die_with_parent() -> None:
     os.read(0, 1)  # The parent never writes, so this returns when it is gone.
+    _end_process_group()
+
+
+def _end_process_group() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    with suppress(EOFError, ConnectionError):  # The run is over.
+        serve(Connection(int(sys.argv[1])))
+    _end_process_group()

@@ -61,7 +61,13 @@ class _Worker:
         self._pipe, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "megatron_rl.rewards.worker_main", str(theirs.fileno())],
+                [
+                    sys.executable,
+                    "-u",
+                    "-m",
+                    "megatron_rl.rewards.worker_main",
+                    str(theirs.fileno()),
+                ],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,

@@ -1,6 +1,8 @@
 """transformers' `generate`, steered by the shared keyed sampler."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -58,10 +60,8 @@ class HFGenerator:
         own, was_training = model.generation_config, model.training
         model.generation_config = GenerationConfig()
         try:
-            for start in range(0, len(samples), self._max_requests):
-                completions += self._run(
-                    model.eval(), samples[start : start + self._max_requests], params
-                )
+            for batch in self._batches(samples):
+                completions += self._run(model.eval(), batch, params)
         finally:
             model.generation_config = own
             model.train(was_training)
@@ -77,6 +77,12 @@ class HFGenerator:
             temperature,
             lambda batch: score(model, batch)[0].tolist(),
         )
+
+    def _batches(self, samples: Sequence[Sample]) -> Iterator[Sequence[Sample]]:
+        pads = _takes_padding(self._model)
+        for _, alike in groupby(samples, lambda sample: 0 if pads else len(sample.prompt_tokens)):
+            while batch := list(islice(alike, self._max_requests)):
+                yield batch
 
     def _run(
         self, model: Any, samples: Sequence[Sample], params: SamplingParams
@@ -101,6 +107,14 @@ class HFGenerator:
             self._codec.completion(tokens, log_probs, params, self._version)
             for tokens, log_probs in zip(steering.tokens, steering.log_probs, strict=True)
         ]
+
+
+def _takes_padding(model: Any) -> bool:
+    """Padding on the left misleads a model that takes no positions, or has recurrent layers."""
+    config = model.config.get_text_config()
+    layers = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+    is_attention = all("attention" in kind and "linear" not in kind for kind in layers or ())
+    return is_attention and "position_ids" in inspect.signature(model.forward).parameters
 
 
 class _Steering:

@@ -22,7 +22,7 @@ def load_model(source: ModelSource, dtype: torch.dtype, checkpoint: Path | None 
     options = {"dtype": dtype, "trust_remote_code": False}
     if checkpoint:
         model = AutoModelForCausalLM.from_config(source.config, **options)
-        read_tensors({name: p.data for name, p in model.named_parameters()}, checkpoint)
+        read_tensors(lasting_tensors(model), checkpoint)
         return model.to(current_device()).eval()
     with source.open_weights():
         try:
@@ -34,7 +34,25 @@ def load_model(source: ModelSource, dtype: torch.dtype, checkpoint: Path | None 
     # transformers would fill these with random numbers.
     for name in sorted(report["missing_keys"]):
         raise InputError(f"{source.name} lacks the tensor {name}")
-    return model.to(current_device()).eval()
+    model.to(current_device()).eval()
+    _check_causal(model, source.name)
+    return model
+
+
+def lasting_tensors(model: Any) -> dict[str, Tensor]:
+    """Parameters and persistent buffers, such as a router's bias, each under one name."""
+    own = dict(model.named_parameters()) | dict(model.named_buffers())
+    return {name: tensor for name, tensor in model.state_dict().items() if name in own}
+
+
+@torch.no_grad()
+def _check_causal(model: Any, name: str) -> None:
+    """transformers also loads encoders as causal LMs, which would train on the answer."""
+    logits = model(torch.tensor([[1, 2, 3], [1, 4, 5]], device=model.device)).logits[:, 0].float()
+    if (logits[0] - logits[1]).abs().max() > 4 * torch.finfo(
+        model.dtype
+    ).eps * logits.abs().max() + 1e-4:
+        raise InputError(f"{name} is not a causal LM: its first token sees the later ones")
 
 
 def score(model: Any, batch: MicroBatch) -> tuple[Tensor, Tensor]:

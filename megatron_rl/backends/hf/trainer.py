@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 import xxhash
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from megatron_rl.algorithms.packing import MicroBatch, Packing
 from megatron_rl.backends.base import Loss, UpdateResult, add_up
-from megatron_rl.backends.hf.model import score
+from megatron_rl.backends.hf.model import lasting_tensors, score
 from megatron_rl.backends.hf.schedule import learning_rate
 from megatron_rl.checkpoint.dcp_io import read_tensors, write_tensors
 from megatron_rl.config import Config
@@ -161,7 +162,7 @@ class HFTrainer:
                 state["step"] = torch.tensor(float(count), device=self.device)
 
     def _state(self, *, with_optimizer: bool) -> dict[str, Tensor]:
-        tensors = {name: parameter.data for name, parameter in self._parameters.items()}
+        tensors = lasting_tensors(self.model)
         for name, master in self._masters.items() if with_optimizer else ():
             if tensors[name].dtype != torch.float32:
                 tensors[f"optimizer.state.fp32_param.{name}"] = master
@@ -171,8 +172,6 @@ class HFTrainer:
 
 
 def stored_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
-    """Parameters and lasting buffers, each once however many names it has."""
-    own = dict(model.named_parameters()) | dict(model.named_buffers())
-    for name, tensor in model.state_dict().items():
-        if name in own:
-            yield name, tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+    """Under the checkpoint's own names, which transformers changes in memory for some models."""
+    for name, tensor in revert_weight_conversion(model, lasting_tensors(model)).items():
+        yield name, tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
