@@ -5,13 +5,36 @@
 
 namespace {
 
-constexpr int64_t kBlockBytes = 256, kLineBytes = 64;
-constexpr int64_t kPrefetchBytes = 2048;  // The processor's own prefetch stops at each page's end.
+constexpr int64_t kLineBytes = 64, kPrefetchBytes = 2048;
 constexpr int64_t kTokensForThreads = 1 << 16;
 
 // By integer arithmetic, since the address may be past the end. A prefetch never faults.
 INLINE void prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
+}
+
+// The whole cache lines in `count` tokens, with one prefetch a line and no sum across lanes.
+// Stops at the first line that differs if kUntilDivergence. Returns the tokens that it passed.
+template <bool kUntilDivergence, typename T>
+INLINE int64_t compare_lines(const T* x, const T* y, int64_t count, int64_t& matches) {
+  constexpr int kWidth = kLineBytes / sizeof(T);
+  T equal[kWidth] = {};
+  int64_t at = 0;
+  for (; at + kWidth <= count; at += kWidth) {
+    prefetch(x + at, kPrefetchBytes);
+    prefetch(y + at, kPrefetchBytes);
+    if constexpr (kUntilDivergence) {
+      T bits = 0;
+#pragma omp simd reduction(| : bits)
+      for (int i = 0; i < kWidth; ++i) bits |= x[at + i] ^ y[at + i];
+      if (bits) break;
+    } else {
+#pragma omp simd
+      for (int i = 0; i < kWidth; ++i) equal[i] += x[at + i] == y[at + i];
+    }
+  }
+  for (int i = 0; i < kWidth; ++i) matches += equal[i];
+  return at;
 }
 
 template <typename T>
@@ -25,23 +48,13 @@ VECTORISED void match_sample(Ragged<T> a, Ragged<T> b, int64_t sample, int64_t* 
   const int64_t x_length = a.tokens + a.offsets[sample + 1] - x;
   const int64_t y_length = b.tokens + b.offsets[sample + 1] - y;
   const int64_t common = std::min(x_length, y_length);
-  constexpr int64_t kBlock = kBlockBytes / sizeof(T);
-  int64_t matches = 0, first = -1;
-  for (int64_t start = 0; start < common; start += kBlock) {
-    const int64_t end = std::min(start + kBlock, common);
-    for (int64_t ahead = kPrefetchBytes; ahead < kPrefetchBytes + kBlockBytes; ahead += kLineBytes) {
-      prefetch(x + start, ahead);
-      prefetch(y + start, ahead);
-    }
-    T equal = 0;
-#pragma omp simd reduction(+ : equal)
-    for (int64_t i = start; i < end; ++i) equal += x[i] == y[i];
-    matches += equal;
-    if (first < 0 && equal < end - start) first = std::mismatch(x + start, x + end, y + start).first - x;
-  }
-  out[kMatches] = matches;
+  int64_t matches = 0, first = compare_lines<true>(x, y, common, matches);
+  first = std::mismatch(x + first, x + common, y + first).first - x;
+  int64_t at = first + compare_lines<false>(x + first, y + first, common - first, matches);
+  for (; at < common; ++at) matches += x[at] == y[at];
+  out[kMatches] = first + matches;
   out[kDenominator] = std::max(x_length, y_length);
-  out[kFirstDivergence] = first < 0 && x_length != y_length ? common : first;
+  out[kFirstDivergence] = first == out[kDenominator] ? -1 : first;
 }
 
 }  // namespace

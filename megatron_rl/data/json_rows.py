@@ -13,6 +13,7 @@ from megatron_rl.errors import InputError
 MAX_DEPTH = 64
 MAX_DOCUMENT_CHARACTERS = 2**29
 
+_CONTAINERS = frozenset([dict, list])
 _BLANK = re.compile(r"[\s\ufeff]*")  # Joined files have a byte-order mark at each seam.
 
 
@@ -65,7 +66,9 @@ def _read_document(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
 def _decode(text: str, start: int, path: Path, line: int) -> tuple[Any, int]:
     try:
         row, end = _DECODER.raw_decode(text, start)
-        brackets = text.count("[", start, end) + text.count("{", start, end)
+        # Only a row that nests at all has its brackets counted, and only one with many is walked.
+        is_flat = type(row) is dict and _CONTAINERS.isdisjoint(map(type, row.values()))
+        brackets = 0 if is_flat else text.count("[", start, end) + text.count("{", start, end)
         if brackets > MAX_DEPTH and _depth(row) > MAX_DEPTH:
             raise RecursionError
         return row, end

@@ -57,6 +57,7 @@ class PromptSet:
         self._too_long: list[int] = []
         self._widest = (0, 0)  # The most bytes in a prompt, and its place.
         self._overheads: dict[tuple[str, ...], int] = {}  # The template's tokens, by roles.
+        self._plain_bytes = 0.0  # A text prompt of so many bytes surely fits.
         self.notes: list[str] = []
         for name in sources:
             for source in self._open(name, held_out):
@@ -116,13 +117,15 @@ class PromptSet:
         prompt, label = read_columns(row, *keys)
         self._needs.check_label(label)
         text = _as_bytes(prompt)
-        if self._is_too_long(prompt, len(text)):
+        size = len(text)
+        is_plainly_short = type(prompt) is str and size <= self._plain_bytes
+        if not is_plainly_short and self._is_too_long(prompt, size):
             return
         self._columns[keys] = None
-        if len(text) > self._widest[0]:
-            self._widest = (len(text), len(self))
-        self._digest.update(b"%b\0%b\0" % (text, str(label).encode(errors="replace")))
-        self._ends.append(self._ends[-1] + self._spool.write(marshal.dumps((row, *keys))))
+        if size > self._widest[0]:
+            self._widest = (size, len(self))
+        self._digest.update(b"%b\0%b\0" % (text, str(label).encode("utf-8", "replace")))
+        self._ends.append(self._ends[-1] + self._spool.write(marshal.dumps((row, *keys), 2)))
 
     def _is_too_long(self, prompt: Prompt, size: int) -> bool:
         """A token takes at least a byte, so few prompts have to be tokenized to know."""
@@ -131,6 +134,8 @@ class PromptSet:
             # This also shows, before the run starts, whether the template takes these roles.
             blank = [{"role": role, "content": "."} for role in roles] or "."
             self._overheads[roles] = len(self._encode(blank)) + _SPARE_TOKENS
+            if not roles:
+                self._plain_bytes = self._surely_fits - self._overheads[roles]
         if size + self._overheads[roles] <= self._surely_fits:
             return False
         tokens = len(self._encode(prompt))

@@ -13,6 +13,7 @@ Prompt = str | list[dict[str, Any]]
 INPUT_KEYS = ("prompt", "messages", "question", "problem", "input")
 LABEL_KEYS = ("reward_model", "label", "answer", "solution", "ground_truth")
 _UNSUPPORTED = ("images", "image", "tools")
+_SPECIAL = frozenset(["system", *_UNSUPPORTED])
 
 
 def column_name(name: object) -> str:
@@ -35,6 +36,8 @@ def read_columns(
     if isinstance(label, dict) and "ground_truth" in label:
         label = label["ground_truth"]
     prompt = _as_prompt(row[input_key], input_key)
+    if _SPECIAL.isdisjoint(row):
+        return prompt, label
     for column in _UNSUPPORTED:
         if row.get(column):
             raise InputError(
@@ -50,7 +53,7 @@ def read_columns(
 def find_keys(
     row: Mapping[str, Any], input_key: str | None, label_key: str | None
 ) -> tuple[str, str | None]:
-    if not isinstance(row, dict | Mapping):
+    if type(row) is not dict and not isinstance(row, Mapping):
         raise InputError(f"a row must be an object with named columns, not {excerpt(row, 60)}")
     inputs, labels = _candidates(tuple(row), input_key, label_key)
     return _first_filled(row, inputs) or inputs[0], _first_filled(row, labels)
@@ -58,7 +61,7 @@ def find_keys(
 
 def is_message(item: Any) -> bool:
     return (
-        isinstance(item, dict | Mapping)
+        isinstance(item, Mapping)
         and isinstance(item.get("role"), str)
         and isinstance(item.get("content"), str)
     )

@@ -6,6 +6,7 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -40,7 +41,7 @@ def open_text(path: Path, note: Callable[[str], None]) -> Iterator[TextIO]:
 
 
 def numbered_lines(file: TextIO, path: Path) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+    for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise InputError(
                 f"{path}, line {number}: over the limit of {MAX_ROW_CHARACTERS:,} characters"
