@@ -374,10 +374,12 @@ def test_a_megatron_lm_checkpoint_gives_the_initial_weights(flags, tiny, tmp_pat
     assert "--pretrained-checkpoint" in refusal(*flags, "--load", tmp_path / "lm", ranks=2)
 
 
-def test_a_checkpoint_of_format_1_resumes_whole(tmp_path):
-    fixture = FIXTURES / "checkpoint_v1"
-    flags = ["--config", fixture / "config.yaml", "--hf-checkpoint", fixture / "model"]
-    flags += ["--prompt-data", fixture / "prompts.jsonl", "--load", fixture]
+@pytest.mark.parametrize("run", [".", "hf_backend"])
+def test_a_checkpoint_of_format_1_resumes_whole(tmp_path, run):
+    inputs = FIXTURES / "checkpoint_v1"
+    fixture = inputs / run
+    flags = ["--config", fixture / "config.yaml", "--hf-checkpoint", inputs / "model"]
+    flags += ["--prompt-data", inputs / "prompts.jsonl", "--load", fixture]
     train(*flags, "--save", tmp_path / "again", prepare=save_at_once)
     assert differing_state(iteration(fixture, 2), iteration(tmp_path / "again", 2)) == []
     train(*flags, "--save", tmp_path / "on", "--train-iters=3")
