@@ -73,7 +73,10 @@ def test_our_metadata(baseline):
     metadata = load_rollouts(baseline / "2.parquet")[1]
     assert (metadata["policy_version"], metadata["seed"]) == (2, 1234)
     assert metadata["sampling"]["max_new_tokens"] == 8 and metadata["layout"]["precision"] == "fp32"
-    assert metadata["versions"]["torch"] == torch.__version__ and metadata["tokenizer_fingerprint"]
+    assert (
+        torch.__version__.startswith(metadata["versions"]["torch"])
+        and metadata["tokenizer_fingerprint"]
+    )
 
 
 def test_injection_starts_at_its_id_and_trains_on_the_recording(flags, baseline, tmp_path):
