@@ -248,7 +248,8 @@ def test_the_same_rows_in_any_form_give_the_same_samples(load, name):
         ),
         ("a.jsonl", "\n", "has no rows"),
     ],
-    ids=lambda value: str(value)[:30],
+    # Never the bytes: gzip stamps the time in them, and parallel workers must collect alike.
+    ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
 )
 def test_a_broken_file_is_named(load, name, content, cause):
     with pytest.raises(InputError, match=f"{name}.*{cause}"):
