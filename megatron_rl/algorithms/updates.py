@@ -12,7 +12,7 @@ from megatron_rl.algorithms.aggregation import token_weights
 from megatron_rl.algorithms.losses import PolicyLoss
 from megatron_rl.algorithms.mix import ExpertLoss, expert_weight
 from megatron_rl.algorithms.packing import MicroBatch, pack, trained_places
-from megatron_rl.backends.base import Loss, Trainer, UpdateResult
+from megatron_rl.backends.base import Loss, Trainer, UpdateResult, add_up
 from megatron_rl.config import Config, MixConfig
 from megatron_rl.errors import RunError
 from megatron_rl.samples import Sample, SampleMixin
@@ -106,9 +106,7 @@ def _expert_work(
 
 def _metrics(results: Sequence[UpdateResult], weight: float | None) -> dict[str, float]:
     """Losses and the norm are means over updates; the rest are means over tokens."""
-    sums: Counter[str] = Counter()
-    for result in results:
-        sums.update(result.sums)
+    sums = Counter(add_up(result.sums for result in results))  # A missing term reads as 0.
     metrics = {name: sums[name] / len(results) for name in ("loss", "pg_loss", "kl_loss")}
     for name in ("pg_clipfrac", "ppo_kl", "entropy"):
         metrics[name] = sums[name] / max(sums["tokens"], 1)

@@ -28,28 +28,16 @@ class Grader:
 
     name: str
     read: Callable[[str], object]
+    read_text_label: Callable[[str], object] | None = None  # Where it is stricter than `read`.
 
     def read_label(self, label: Any) -> object:
-        if (
-            type(label) is str
-            and self.read is final_number
-            and (tail := label.rpartition("#### ")[2]).isdecimal()
-        ):
-            return Decimal(tail)  # Nearly every label, and quick.
-        if isinstance(label, str) and _SPREADSHEET_ERROR.fullmatch(label):
-            raise InputError(f"the label {label} is a spreadsheet's error, and no answer")
-        if isinstance(label, str) and self.read is final_number and _EXPONENT.fullmatch(label):
-            return Decimal(label)
         answer = None
         if isinstance(label, float) and label.is_integer():
             label = int(label)
         if isinstance(label, str):
-            if self.read is final_number and _is_more_than_a_number(label):
-                raise InputError(
-                    f"the label {excerpt(repr(label), 60)} is ambiguous as a number; write "
-                    "decimals with a point, or use --rm-type math"
-                )
-            answer = self.read(label)
+            if _SPREADSHEET_ERROR.fullmatch(label):
+                raise InputError(f"the label {label} is a spreadsheet's error, and no answer")
+            answer = (self.read_text_label or self.read)(label)
         elif isinstance(label, int | float) and not isinstance(label, bool):
             answer = self.read(f"{Decimal(str(label)):f}")
         if answer is None:
@@ -78,6 +66,19 @@ def final_number(text: str) -> Decimal | None:
     return Decimal(("-" if number["sign"] else "") + number["digits"].replace(",", ""))
 
 
+def _number_label(label: str) -> Decimal | None:
+    if (tail := label.rpartition("#### ")[2]).isdecimal():
+        return Decimal(tail)  # Nearly every label, and quick.
+    if _EXPONENT.fullmatch(label):
+        return Decimal(label)
+    if _is_more_than_a_number(label):
+        raise InputError(
+            f"the label {excerpt(repr(label), 60)} is ambiguous as a number; write "
+            "decimals with a point, or use --rm-type math"
+        )
+    return final_number(label)
+
+
 def _braced(text: str) -> str:
     """Up to the brace that closes the one before `text`."""
     depth = 1
@@ -102,6 +103,6 @@ def _stripped(text: str) -> str | None:
 
 
 GRADERS = {
-    "gsm8k": Grader("gsm8k", final_number),
+    "gsm8k": Grader("gsm8k", final_number, _number_label),
     "exact": Grader("exact", _stripped),
 }
