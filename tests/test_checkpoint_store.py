@@ -1,15 +1,14 @@
 """No kill, full disk or damage loses the last good checkpoint, and none goes unnoticed."""
 
+import errno
 import os
 import pickle
 import random
 import resource
-import shutil
 import signal
 import time
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -116,7 +115,6 @@ def test_kills_at_random_moments(flags, tmp_path, ranks, extra):
 
 def limit_file_size(rank):
     if os.environ["RANK"] == str(rank):
-        shutil.disk_usage = lambda path: SimpleNamespace(free=0)
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
@@ -129,10 +127,9 @@ def test_a_disk_that_takes_no_more(flags, tmp_path, ranks, extra):
         *flags, "--train-iters=4", ranks=ranks, prepare=partial(limit_file_size, ranks - 1)
     )
     assert outcome.statuses == [1] * ranks
-    assert (
-        "cannot save step 3 (the disk is full)" in outcome.output
-        and "iter_0000002 is still sound" in outcome.output
-    )
+    for output in outcome.outputs:  # Whichever rank is the first to report.
+        assert f"cannot save step 3 ({os.strerror(errno.EFBIG)})" in output
+        assert "iter_0000002 is still sound" in output
     assert "Traceback" not in outcome.output
     assert Checkpoint.open(Store(tmp_path).latest(), Ranks()).manifest.run_state.step == 2
     train(*flags, "--train-iters=4", ranks=ranks)

@@ -53,10 +53,23 @@ def read_metadata(folder: Path) -> Metadata:
     return metadata
 
 
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, *arguments: Any) -> Any:
+        """torch reports a failed write as an assertion. Its cause must be found before the error
+        goes to the other ranks, since pickling drops it."""
+        try:
+            return super().write_data(*arguments)
+        except RuntimeError as error:
+            cause = error.__context__
+            while cause and not isinstance(cause, OSError):
+                cause = cause.__context__
+            raise (cause or error) from None
+
+
 def write_tensors(tensors: dict[str, Any], folder: Path, ranks: Ranks, planner: Any = None) -> None:
     """Collective."""
     # Never its CUDA streams, which would mix with training's in a background save.
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    writer = _Writer(folder, per_thread_copy_ahead=0)
     with plain_errors():
         dcp.save(
             tensors,

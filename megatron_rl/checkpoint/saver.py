@@ -18,8 +18,6 @@ from megatron_rl.run_state import RunState
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.text import excerpt
 
-_FULL_BYTES = 2**20
-
 
 class Saver:
     """`ranks` is a group of its own, since a background save talks while the run does."""
@@ -100,12 +98,8 @@ class Saver:
         try:
             return action(*arguments)
         except Exception as error:
-            # torch reports a full disk as a failed assertion, which names no cause.
-            is_full = shutil.disk_usage(self._store.root).free < _FULL_BYTES
-            cause = (
-                "the disk is full" if is_full else excerpt(f"{type(error).__name__}: {error}", 300)
-            )
+            cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
             shutil.rmtree(self._store.staging(step), ignore_errors=True)
             latest = self._store.latest()
             left = f"{latest} is still sound" if latest else "there is no earlier checkpoint"
-            raise RunError(f"cannot save step {step} ({cause}); {left}") from error
+            raise RunError(f"cannot save step {step} ({excerpt(cause, 300)}); {left}") from error
