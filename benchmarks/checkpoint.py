@@ -44,15 +44,22 @@ def measure(model: str, root: Path, rounds: int) -> tuple[int, dict[str, list[fl
         action(*arguments)
         seconds[name].append(time.perf_counter() - start)
 
-    with joined(device, timedelta(minutes=10)) as world:
-        loop = assemble(plan, world)
+    with joined(device, timedelta(minutes=10)) as job:
+        loop = assemble(plan, job)
         loop.run()
         saver = Saver(
-            store, plan.config.saving, loop.trainer, plan.codec, world, identity={}, settings={}
+            store,
+            plan.config.saving,
+            loop.trainer,
+            loop.source,
+            plan.codec,
+            job,
+            identity={},
+            settings={},
         )
 
         def load() -> None:
-            checkpoint = Checkpoint.open(store.latest(), world)
+            checkpoint = Checkpoint.open(store.latest(), job.everyone)
             loop.trainer.load(checkpoint.folder, checkpoint.manifest.trainer, with_optimizer=True)
 
         for _ in range(rounds):

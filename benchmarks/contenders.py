@@ -48,8 +48,8 @@ def run_megatron_rl(work: Workload, report: Report) -> None:
             *("--no-rollout-shuffle", "--rm-type=exact", "--bf16"),
         ]
         plan = make_plan(parse_flags(flags), world_size=1)
-    with joined(current_device(), timedelta(minutes=10)) as world:
-        loop = assemble(plan, world)
+    with joined(current_device(), timedelta(minutes=10)) as job:
+        loop = assemble(plan, job)
         loop.source = replace(
             loop.source,
             scorer=Scorer(
@@ -60,7 +60,7 @@ def run_megatron_rl(work: Workload, report: Report) -> None:
                         lambda groups: [reward(s.index) for g in groups for s in g],
                     )
                 ],
-                world,
+                job.role,
             ),
         )
         loop.sinks = [Reporter()]

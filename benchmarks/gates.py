@@ -60,8 +60,8 @@ def fault_scores(flags: list[str], template: str) -> Iterator[Score]:
 
     device = claim_device()
     plan = make_plan(parse_flags([*flags, f"--save-debug-rollout-data={template}"]), world_size=1)
-    with joined(device, timedelta(minutes=10)) as world:
-        loop = assemble(plan, world)
+    with joined(device, timedelta(minutes=10)) as job:
+        loop = assemble(plan, job)
         model = loop.trainer.model
 
         def weights_after(steps: int) -> dict[str, torch.Tensor]:
@@ -80,7 +80,9 @@ def fault_scores(flags: list[str], template: str) -> Iterator[Score]:
             )
             gates = ReplayConfig(ci_inject_rollout_data_min_match_ratio=-1)
             source = InjectedRollouts(fresh, Recordings(template, "", id), gates, note=id)
-            metrics = source.collect(replace(state), Stopwatch("sync_weight", "rollout")).metrics
+            metrics = source.collect(
+                replace(state), Stopwatch("sync_weight", "rollout", "reward")
+            ).metrics
             return name, metrics["ci/token_match/mean"], metrics["ci/logprob_diff"]
 
         fc1, embedding = (

@@ -1,9 +1,16 @@
 """The work that every contender does."""
 
 import json
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import median
+
+import torch
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -38,3 +45,13 @@ class Timing:
 def reward(place_in_group: int) -> float:
     """Varies within every group, so that no sample can be skipped for lack of an advantage."""
     return float(place_in_group % 2)
+
+
+def synchronised_time() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def spread(values: Sequence[float], digits: int) -> str:
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"

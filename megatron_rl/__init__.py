@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from megatron_rl.backends.hf.rollout import HFRolloutMixin
     from megatron_rl.backends.megatron.generator import MegatronGenerator
     from megatron_rl.backends.megatron.rollout import MegatronRolloutMixin
+    from megatron_rl.backends.megatron.stock_model import load_hf_weights
     from megatron_rl.ops.token_match import token_match
     from megatron_rl.replay.recording import load_rollouts, save_rollouts
 
@@ -27,6 +28,7 @@ __all__ = [
     "Sample",
     "SampleMixin",
     "SamplingParams",
+    "load_hf_weights",
     "load_rollouts",
     "save_rollouts",
     "token_match",
@@ -38,6 +40,7 @@ _LAZY = {
     "HFRolloutMixin": "megatron_rl.backends.hf.rollout",
     "MegatronGenerator": "megatron_rl.backends.megatron.generator",
     "MegatronRolloutMixin": "megatron_rl.backends.megatron.rollout",
+    "load_hf_weights": "megatron_rl.backends.megatron.stock_model",
     "load_rollouts": "megatron_rl.replay.recording",
     "save_rollouts": "megatron_rl.replay.recording",
     "token_match": "megatron_rl.ops.token_match",

@@ -1,5 +1,6 @@
 """A run's settings. Each field is a flag of the same name, and each class a group in --help."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,6 +21,7 @@ from megatron_rl.settings import (
     text,
     top_k_count,
     whole_number,
+    zero_or_one,
 )
 
 ARITHMETIC = "builtin:arithmetic"
@@ -59,6 +61,14 @@ class LayoutConfig:
     )
     recompute_activations: bool = switch(False, "the same as --recompute-granularity selective")
     distributed_timeout_minutes: float = setting(10, positive, "how long a rank waits for a peer")
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"TP": self.tensor_model_parallel_size, "PP": self.pipeline_model_parallel_size}
+
+    def describe(self, ranks: int) -> str:
+        sizes = self.sizes | {"DP": ranks // math.prod(self.sizes.values())}
+        return " x ".join(f"{name} {size}" for name, size in sizes.items())
 
 
 @dataclass(frozen=True)
@@ -224,6 +234,36 @@ class MixConfig:
 
 
 @dataclass(frozen=True)
+class PlacementConfig:
+    """Placement"""
+
+    colocate: bool | None = switch(None, "every rank both generates and trains; the default")
+    rollout_num_gpus: int | None = setting(None, positive_int, "the last N ranks only generate")
+    rl_inference_tensor_model_parallel_size: int | None = setting(
+        None, positive_int, "the generator's TP; default: the trainer's"
+    )
+    rl_inference_pipeline_model_parallel_size: int | None = setting(
+        None, positive_int, "the generator's PP; default: the trainer's"
+    )
+    update_weights_interval: int = setting(1, positive_int, "steps between weight syncs")
+    rl_generation_lag: int = setting(
+        0, zero_or_one, "1: generate the next batch while this one trains"
+    )
+    check_weight_update_equal: bool = switch(False, "verify every sync, tensor by tensor")
+    weight_sync_bucket_mb: float | None = setting(
+        None, positive, "the most that a rank sends at once; default: 256, or 8 on a CPU"
+    )
+    rl_offload_optimizer_during_inference: bool = switch(
+        False, "move the optimizer's state to the host while generating"
+    )
+
+    @property
+    def is_off_policy(self) -> bool:
+        """Whether the generator's weights may be older than the trainer's."""
+        return self.update_weights_interval > 1 or self.rl_generation_lag > 0
+
+
+@dataclass(frozen=True)
 class EvalConfig:
     """Evaluation"""
 
@@ -297,11 +337,23 @@ class Config:
     reward: RewardConfig = field(default_factory=RewardConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     mix: MixConfig = field(default_factory=MixConfig)
+    placement: PlacementConfig = field(default_factory=PlacementConfig)
     evaluation: EvalConfig = field(default_factory=EvalConfig)
     saving: SavingConfig = field(default_factory=SavingConfig)
     replay: ReplayConfig = field(default_factory=ReplayConfig)
     # The flags of the tables in megatron_flags.py that were given, by field name.
     megatron: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def generator_layout(self) -> LayoutConfig:
+        placement, layout = self.placement, self.layout
+        return LayoutConfig(
+            tensor_model_parallel_size=placement.rl_inference_tensor_model_parallel_size
+            or layout.tensor_model_parallel_size,
+            pipeline_model_parallel_size=placement.rl_inference_pipeline_model_parallel_size
+            or layout.pipeline_model_parallel_size,
+            distributed_timeout_minutes=layout.distributed_timeout_minutes,
+        )
 
     @property
     def train_sampling(self) -> SamplingParams:

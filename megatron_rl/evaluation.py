@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import comb
 
-from megatron_rl.backends.base import Generator
+from megatron_rl.behaviour import BehaviourPolicy
 from megatron_rl.config import Config
 from megatron_rl.keys import derive_seed
 from megatron_rl.replay.recorder import Recorder
@@ -27,14 +27,14 @@ class Evaluator:
         self,
         config: Config,
         sets: Mapping[str, Sequence[Sample]],
-        generator: Generator,
+        policy: BehaviourPolicy,
         scorer: Scorer,
         recorder: Recorder,
     ) -> None:
         self._settings = config.evaluation
         self._sampling = config.eval_sampling
         self._sets = sets
-        self._generator = generator
+        self._policy = policy
         self._scorer = scorer
         self._recorder = recorder
         self.first: Evaluation | None = None
@@ -46,21 +46,25 @@ class Evaluator:
         return step == last_step or step % (self._settings.eval_interval or last_step) == 0
 
     def evaluate(self, state: RunState) -> dict[str, float]:
-        self._generator.sync_weights(state.policy_version)
+        with self._policy.current(state):
+            scored, metrics = self._policy.job.on_generators(self._score_sets)
+        self._recorder.record_evaluation(state.step, scored)
+        self.latest = Evaluation(state.step, scored)
+        self.first = self.first or self.latest
+        return metrics
+
+    def _score_sets(self) -> tuple[dict[str, list[Sample]], dict[str, float]]:
         n = self._settings.n_samples_per_eval_prompt
         scored: dict[str, list[Sample]] = {}
         metrics: dict[str, float] = {}
         for name, prompts in self._sets.items():
             sampling = replace(self._sampling, seed=derive_seed(self._sampling.seed, "eval", name))
-            samples = self._generator.generate(make_groups(prompts, n), sampling)
+            samples = self._policy.generator.generate(make_groups(prompts, n), sampling)
             scored[name], means = self._scorer.score(samples)
             metrics |= {
                 f"eval/{name}/{k}": v for k, v in (_summarise(scored[name], n) | means).items()
             }
-        self._recorder.record_evaluation(state.step, scored)
-        self.latest = Evaluation(state.step, scored)
-        self.first = self.first or self.latest
-        return metrics
+        return scored, metrics
 
 
 def pass_at_k(n: int, passed: int, k: int) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from megatron_rl.algorithms.advantages import build_experiences
+from megatron_rl.algorithms.advantages import Experience, build_experiences
 from megatron_rl.algorithms.mix import expert_count
 from megatron_rl.algorithms.updates import train_step
 from megatron_rl.backends.base import Trainer
@@ -61,14 +61,23 @@ class Loop:
         experiences, metrics = build_experiences(
             rollouts.samples, drop_constant_groups=config.loss.grpo_filter_groups_with_same_reward
         )
-        if self.trainer:
+        if not config.replay.debug_rollout_only:
             experts = self._draw_experts(len(rollouts.samples))
-            with watch("train"):
-                metrics |= train_step(self.trainer, experiences, config, experts, state.step)
+            with self.source.meanwhile(state, watch):
+                metrics |= self._train(experiences, experts, watch)
             state.policy_version += 1
-            state.learning_rates += [metrics["actor/lr"]] * int(metrics["actor/updates"])
         state.step += 1
         return rollout_metrics(rollouts.samples) | rollouts.metrics | metrics
+
+    def _train(
+        self, experiences: Sequence[Experience], experts: Sequence[Sample], watch: Stopwatch
+    ) -> dict[str, float]:
+        if self.trainer is None:  # This rank only generates.
+            return {}
+        with watch("train"):
+            metrics = train_step(self.trainer, experiences, self.config, experts, self.state.step)
+        self.state.learning_rates += [metrics["actor/lr"]] * int(metrics["actor/updates"])
+        return metrics
 
     def _draw_experts(self, rollouts: int) -> list[Sample]:
         if self.experts is None:

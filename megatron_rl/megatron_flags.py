@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from megatron_rl.settings import fraction, positive_int, real, text, whole_number
+from megatron_rl.settings import fraction, positive_int, real, text
 
 Target = Literal["transformer", "optimizer", "ddp"]
 Parse = Callable[[str], Any] | None  # None: a switch.
@@ -112,9 +112,6 @@ SETTLED = {
     "use_mcore_models": Settled("the model is always megatron-core's"),
     "perform_rl_step": Settled("every step is an RL step"),
     "log_interval": Settled("every step is logged", positive_int, 1),
-    "colocate": Settled("every rank both generates and trains", only=True),
-    "update_weights_interval": Settled("weights are synced every step", positive_int, 1),
-    "rl_generation_lag": Settled("generation never runs ahead", whole_number, 0),
     "context_parallel_size": Settled("there is no context parallelism", positive_int, 1),
     "expert_model_parallel_size": Settled("only dense models are supported", positive_int, 1),
     "expert_tensor_parallel_size": Settled("only dense models are supported", positive_int, 1),

@@ -1,17 +1,23 @@
 """Where a step's samples come from."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
-from megatron_rl.backends.base import Generator
+from megatron_rl.behaviour import BehaviourPolicy
 from megatron_rl.config import BatchConfig
 from megatron_rl.data.stream import Stream
 from megatron_rl.metrics.stopwatch import Stopwatch
+from megatron_rl.replay.recording import load_rollouts, save_rollouts
 from megatron_rl.replay.store import Recordings
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.run_state import RunState
+from megatron_rl.runtime.job import Job
 from megatron_rl.samples import Sample, SamplingParams, make_groups
+
+AHEAD_FILE = "generated_ahead.parquet"
 
 
 @dataclass(frozen=True)
@@ -19,50 +25,103 @@ class Rollouts:
     samples: list[Sample]
     metadata: Mapping[str, Any]  # For their recording.
     metrics: dict[str, float] = field(default_factory=dict)
+    prompts_drawn: int = 0
 
 
 class RolloutSource(Protocol):
+    """Every method is collective over the job."""
+
     def collect(self, state: RunState, watch: Stopwatch) -> Rollouts:
-        """Collective. The next step's scored samples; moves the state's cursor past them."""
+        """The next step's scored samples; moves the state's cursor past them."""
+
+    def meanwhile(self, state: RunState, watch: Stopwatch) -> AbstractContextManager[None]:
+        """What the source does while the step trains."""
+        return nullcontext()
+
+    def prepare_save(
+        self, state: RunState, folder: Path, job: Job, *, copy: bool
+    ) -> Callable[[], None]:
+        return lambda: None
+
+    def load(self, state: RunState, folder: Path, note: Callable[[str], None]) -> None:
+        state.generator_version = None
 
 
-@dataclass(frozen=True)
-class GeneratedRollouts:
+@dataclass
+class GeneratedRollouts(RolloutSource):
     prompts: Stream
     batch: BatchConfig
     sampling: SamplingParams
-    generator: Generator
+    policy: BehaviourPolicy
     scorer: Scorer
     provenance: Mapping[str, Any]
+    ahead: Rollouts | None = None
 
-    def collect(self, state: RunState, watch: Stopwatch) -> Rollouts:
-        rollouts = self.generate(state, watch)
-        with watch("reward"):
-            samples, means = self.scorer.score(rollouts.samples)
-        metrics = rollouts.metrics | {f"rollout/{name}": mean for name, mean in means.items()}
-        return replace(rollouts, samples=samples, metrics=metrics)
+    def collect(self, state: RunState, watch: Stopwatch, *, scored: bool = True) -> Rollouts:
+        rollouts, self.ahead = self.ahead or self._start(state, watch, scored)(), None
+        state.prompts_drawn += rollouts.prompts_drawn
+        return rollouts
 
-    def generate(self, state: RunState, watch: Stopwatch) -> Rollouts:
+    @contextmanager
+    def meanwhile(self, state: RunState, watch: Stopwatch) -> Iterator[None]:
+        """After the last step too, so that a lengthened run is the same run."""
+        finish = self._start(state, watch, True) if self.policy.config.rl_generation_lag else None
+        yield
+        self.ahead = finish() if finish else None
+
+    def prepare_save(
+        self, state: RunState, folder: Path, job: Job, *, copy: bool
+    ) -> Callable[[], None]:
+        if self.ahead and job.everyone.rank == 0:
+            rest = {name: value for name, value in vars(self.ahead).items() if name != "samples"}
+            path, samples = folder / AHEAD_FILE, self.ahead.samples
+            save_rollouts(path, samples, rollout_id=state.step, metadata=rest)
+        return self.policy.prepare_save(state, folder, job, copy=copy)
+
+    def load(self, state: RunState, folder: Path, note: Callable[[str], None]) -> None:
+        if not (folder / AHEAD_FILE).exists():
+            if self.policy.config.rl_generation_lag and state.step:
+                note("the checkpoint has no batch generated ahead, so the next step has no lag")
+                state.generator_version = None
+        elif self.policy.config.rl_generation_lag:
+            samples, rest = load_rollouts(folder / AHEAD_FILE)
+            self.ahead = Rollouts(samples, **rest)
+        else:
+            note("without lag, the batch that was generated ahead is generated anew")
+        self.policy.load(state, folder, note)
+
+    def _start(self, state: RunState, watch: Stopwatch, scored: bool) -> Callable[[], Rollouts]:
+        """Ranks that only train return at once. The call returned waits for the others."""
+        with watch("sync_weight"):
+            self.policy.sync_if_due(state)
+        pending = self.policy.job.start_on_generators(lambda: self._generate(state, scored))
+
+        def finish() -> Rollouts:
+            rollouts, seconds = pending()
+            watch.add(seconds)
+            return rollouts
+
+        return finish
+
+    def _generate(self, state: RunState, scored: bool) -> tuple[Rollouts, dict[str, float]]:
+        watch, version = Stopwatch("rollout", "reward"), state.generator_version or 0
         prompts = self.prompts.take(state.prompts_drawn, self.batch.grpo_prompts_per_step)
         samples = make_groups(prompts, self.batch.grpo_group_size, state.prompts_drawn)
-        state.prompts_drawn += len(prompts)
-        with watch("sync_weight"):
-            self.generator.sync_weights(state.policy_version)
         with watch("rollout"):
-            samples = self.generator.generate(samples, self.sampling)
+            samples = self.policy.generator.generate(samples, self.sampling)
         tokens = sum(len(sample.response_tokens) for sample in samples)
-        return Rollouts(
-            samples,
-            {"policy_version": state.policy_version, **self.provenance},
-            {
-                "rollout/model_version": state.policy_version,
-                "rollout/tokens_per_second": tokens / watch.seconds["rollout"],
-            },
-        )
+        metrics = {"model_version": version, "tokens_per_second": tokens / watch.seconds["rollout"]}
+        if scored:
+            with watch("reward"):
+                samples, means = self.scorer.score(samples)
+            metrics |= means
+        metadata = {"policy_version": version, **self.provenance}
+        named = {f"rollout/{name}": value for name, value in metrics.items()}
+        return Rollouts(samples, metadata, named, len(prompts)), watch.seconds
 
 
 @dataclass(frozen=True)
-class ReplayedRollouts:
+class ReplayedRollouts(RolloutSource):
     recordings: Recordings
 
     def collect(self, state: RunState, watch: Stopwatch) -> Rollouts:

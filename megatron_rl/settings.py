@@ -24,7 +24,7 @@ def setting(default: Any, parse: Callable[[str], Any], help: str, **options: Any
     return field(default=default, metadata={"flag": Flag(help, parse, **options)})
 
 
-def switch(default: bool, help: str, **options: Any) -> Any:
+def switch(default: bool | None, help: str, **options: Any) -> Any:
     return field(default=default, metadata={"flag": Flag(help, **options)})
 
 
@@ -51,6 +51,7 @@ def _number(kind: type, expected: str, holds: Callable[[Any], bool]) -> Callable
 
 positive_int = _number(int, "a whole number of 1 or more", lambda value: value >= 1)
 whole_number = _number(int, "a whole number of 0 or more", lambda value: value >= 0)
+zero_or_one = _number(int, "0 or 1", lambda value: value in (0, 1))
 top_k_count = _number(int, "a whole number, or -1 for off", lambda value: value >= -1)
 real = _number(float, "a number", lambda value: True)
 positive = _number(float, "a number above 0", lambda value: value > 0)

@@ -18,12 +18,23 @@ silence_libraries()
 torch.set_num_threads(1)  # Idle threads spin, and would starve the ranks under test.
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        mark = item.get_closest_marker("gpu")
-        needed = mark.kwargs.get("count", 1) if mark else 0
-        if torch.cuda.device_count() < needed:
-            item.add_marker(pytest.mark.skip(reason=f"needs {needed} GPU(s)"))
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail `gpu` tests without a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)("needs a GPU")
+
+
+@pytest.fixture(
+    params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda_te"))]
+)
+def device(request):
+    """Where a test's ranks run; on GPUs, with Megatron's own layers and with Transformer Engine's."""
+    if request.param == "cuda_te":
+        pytest.importorskip("transformer_engine")
+    return request.param
 
 
 @pytest.fixture(scope="module")

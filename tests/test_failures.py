@@ -57,3 +57,22 @@ def test_a_rank_that_notices_nothing_is_ended_too(run_flags):
 def test_more_replicas_than_samples(run_flags):
     flags = [*run_flags, "--grpo-prompts-per-step=1", "--grpo-group-size=2"]
     assert "step 2/2" in train(*flags, ranks=3).output
+
+
+TRAIN = "megatron_rl.loop:train_step"
+WRITE = "megatron_rl.backends.megatron.checkpoint_io:write_tensors"
+
+
+@pytest.mark.parametrize(
+    ("target", "rank"), [(REWARD, 1), (TRAIN, 0), (SYNC, 0), (SYNC, 1), (WRITE, 0), (WRITE, 1)]
+)
+def test_a_failure_in_one_role_ends_the_other(run_flags, tmp_path, target, rank):
+    flags = [*run_flags, "--rollout-num-gpus=1", "--rl-generation-lag=1", "--save", tmp_path]
+    outcome = try_train(*flags, ranks=2, prepare=partial(fail_in, target, rank))
+    assert outcome.statuses == [1, 1]
+    assert all("OSError: the original error" in output for output in outcome.outputs)
+
+
+def test_a_generating_rank_with_no_samples_finishes(run_flags):
+    flags = [*run_flags, "--grpo-prompts-per-step=1", "--grpo-group-size=2", "--rollout-num-gpus=3"]
+    assert "step 2/2" in train(*flags, ranks=4).output

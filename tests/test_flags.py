@@ -98,7 +98,7 @@ def test_a_bad_config_file_is_named(with_file, text, cause):
         ("--recompute-num-layers 1", "needs --recompute-granularity full"),
         ("--overlap-param-gather", "needs --use-distributed-optimizer"),
         ("--system-prompt hi --no-apply-chat-template", "needs the chat template"),
-        ("--no-colocate", "can only be on"),
+        ("--no-colocate", "needs --rollout-num-gpus"),
         ("--rm-weights 1 2", "2 values, for 1 rewards"),
         ("--context-parallel-size 2", "can only be 1"),
         ("--eval-prompt-data a x --eval-prompt-data a y", "must be unique"),

@@ -32,6 +32,7 @@ def test_torchrun_trains_without_library_noise(run_flags):
         *(
             "model:",
             "layout:",
+            "memory:",
             "prompts:",
             "example:",
             "reward:",

@@ -59,7 +59,7 @@ def test_spellings_are_megatron_lms():
     theirs = on_ranks(1, megatron_lm_switches)
     if theirs is None:
         pytest.skip("this megatron-core does not ship megatron.training")
-    from_slime = {"use_dynamic_batch_size", "colocate", "update_weights_interval"}
+    from_slime = {"use_dynamic_batch_size"}
     ours = {name: entry.parse for name, entry in {**PASS_THROUGH, **SETTLED}.items()} | ARCHITECTURE
     for section in (Config().layout, Config().optimizer):
         ours |= {item.name: item.metadata["flag"].parse for item in fields(section)}

@@ -41,10 +41,10 @@ def observe(folder, flags):
 
 
 @cache
-def observed(folder, layout, kernels=True, gpu=False, impl="local"):
+def observed(folder, layout, device, kernels=True):
     ranks, flags = LAYOUTS[layout]
-    env = {"MEGATRON_RL_KERNELS": str(int(kernels)), "NVIDIA_TF32_OVERRIDE": "0"}
-    return on_ranks(ranks, observe, folder, [*flags, "--transformer-impl", impl], env=env, gpu=gpu)
+    env = {"MEGATRON_RL_KERNELS": str(int(kernels))}
+    return on_ranks(ranks, observe, folder, flags, env=env, device=device)
 
 
 def check_logits(seen, model):
@@ -87,28 +87,31 @@ def responses(samples):
 @pytest.mark.parametrize("family", FAMILIES)
 class TestFamilyInLayout:
     @pytest.mark.parametrize("check", CHECKS)
-    def test_agrees_with_transformers(self, tiny, family, layout, check):
-        check(observed(tiny(family), layout), reference.load(tiny(family)))
+    def test_agrees_with_transformers(self, tiny, family, layout, check, device):
+        check(observed(tiny(family), layout, device), reference.load(tiny(family)))
 
-    def test_samples_do_not_depend_on_layout_or_batch(self, tiny, family, layout):
-        seen = observed(tiny(family), layout)
+    def test_samples_do_not_depend_on_layout_or_batch(self, tiny, family, layout, device):
+        seen = observed(tiny(family), layout, device)
         sampled = responses(seen["sampled"])
-        assert sampled == responses(observed(tiny(family), "one")["sampled"])
+        assert sampled == responses(observed(tiny(family), "one", "cpu")["sampled"])
         assert responses(seen["alone"]) == sampled[7:8]
         assert len(set(sampled)) > 15, "members of a group must draw different streams"
 
-    def test_weights_come_back_to_the_bit(self, tiny, family, layout):
+    def test_weights_come_back_to_the_bit(self, tiny, family, layout, device):
         stored = read_weights(tiny(family))
-        assert reference.largest_difference(observed(tiny(family), layout)["weights"], stored) == 0
+        assert (
+            reference.largest_difference(observed(tiny(family), layout, device)["weights"], stored)
+            == 0
+        )
 
 
 @pytest.mark.parametrize(("family", "layout"), [("llama", "one"), ("qwen3", "tp2_pp2")])
 def test_torch_references_give_the_same(tiny, family, layout):
     """This is the code that a GPU runs."""
-    seen = observed(tiny(family), layout, kernels=False)
+    seen = observed(tiny(family), layout, "cpu", kernels=False)
     for check in CHECKS:
         check(seen, reference.load(tiny(family)))
-    assert responses(seen["sampled"]) == responses(observed(tiny(family), "one")["sampled"])
+    assert responses(seen["sampled"]) == responses(observed(tiny(family), "one", "cpu")["sampled"])
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -117,18 +120,4 @@ def test_each_check_notices_swapped_gate_and_up(tiny, check):
     mlp = model.model.layers[1].mlp
     mlp.gate_proj.weight, mlp.up_proj.weight = mlp.up_proj.weight, mlp.gate_proj.weight
     with pytest.raises(AssertionError):
-        check(observed(tiny("llama"), "one"), model)
-
-
-@pytest.mark.parametrize("impl", ["local", "transformer_engine"])
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(
-    "layout", [pytest.param(k, marks=pytest.mark.gpu(count=n)) for k, (n, _) in LAYOUTS.items()]
-)
-def test_on_gpus(tiny, family, layout, impl):
-    if impl != "local":
-        pytest.importorskip(impl)
-    seen = observed(tiny(family), layout, gpu=True, impl=impl)
-    for check in CHECKS:
-        check(seen, reference.load(tiny(family)))
-    assert responses(seen["sampled"]) == responses(observed(tiny(family), "one")["sampled"])
+        check(observed(tiny("llama"), "one", "cpu"), model)

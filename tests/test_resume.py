@@ -93,7 +93,7 @@ def test_one_restart_at_an_epochs_end(flags, tmp_path, layout, extra):
 @pytest.mark.gpu
 @pytest.mark.parametrize("extra", [[], [DISTRIBUTED, "--async-save"]])
 def test_state_comes_back_on_a_gpu(flags, tmp_path, extra):
-    train(*flags, *extra, "--save", tmp_path / "a", "--exit-interval=2", gpu=True)
+    train(*flags, *extra, "--save", tmp_path / "a", "--exit-interval=2", device="cuda")
     train(
         *flags,
         *extra,
@@ -102,7 +102,7 @@ def test_state_comes_back_on_a_gpu(flags, tmp_path, extra):
         "--save",
         tmp_path / "b",
         prepare=save_at_once,
-        gpu=True,
+        device="cuda",
     )
     assert differing_state(iteration(tmp_path / "a", 2), iteration(tmp_path / "b", 2)) == []
 

@@ -50,7 +50,7 @@ def test_a_batch_too_large_for_the_cache_queues(tiny, ranks, flags):
 def tokens_through_the_model(folder):
     with open_backend(folder) as (backend, _):
         counts = []
-        backend.generator._model.register_forward_pre_hook(
+        backend.generator._decoder.model.register_forward_pre_hook(
             lambda module, arguments: counts.append(len(arguments[0].tokens))
         )
         backend.sync_weights(0)
@@ -124,11 +124,10 @@ def sync_twice(folder, flags):
     from megatron_rl.backends.megatron.hf_weights import gather_hf_tensors
 
     with open_backend(folder, "--lr", 1e-2, *flags) as (backend, config):
-        own, trainer, seen = backend.generator._model, backend.trainer, []
+        own, trainer, seen = backend.generator._decoder.model, backend.trainer, []
         for version in range(2):
             for parameter in own.parameters():
                 parameter.data = torch.full_like(parameter, torch.nan)
-            own.prepack()
             backend.sync_weights(version)
             synced = dict(gather_hf_tensors(own, own.architecture, trainer.topology))
             weights = dict(trainer.hf_tensors())
@@ -201,3 +200,21 @@ def test_the_mixin_needs_two_attributes_and_adds_none(tiny):
     assert [sample.policy_version for sample in samples] == [5, 5, 5]
     assert samples[0].metadata == {"topic": "sums"}
     assert samples[0].response_tokens != samples[1].response_tokens
+
+
+def with_another_setting(folder, setting):
+    with open_backend(folder) as (backend, _):
+        if setting == "rope":
+            backend.model.rotary_pos_emb.inv_freq = backend.model.rotary_pos_emb.inv_freq * 1.01
+        else:
+            backend.model.config.layernorm_epsilon = 0.5
+        with pytest.raises(megatron_rl.InputError) as caught:
+            megatron_rl.MegatronGenerator(backend.model, folder)
+        return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"), [("rope", "RoPE"), ("eps", "layernorm_epsilon is 0.5")]
+)
+def test_a_model_that_computes_otherwise_is_refused(tiny, setting, cause):
+    assert cause in on_ranks(1, with_another_setting, tiny("llama"), setting)

@@ -105,7 +105,8 @@ def test_greedy_takes_the_first_of_equal_logits(either_kernel):
 
 
 def draw_from_shards():
-    with joined(torch.device("cpu"), timedelta(minutes=1)) as world:
+    with joined(torch.device("cpu"), timedelta(minutes=1)) as job:
+        world = job.everyone
         first_id = 32 * world.rank  # The second shard is partly padding, and the third wholly.
         padded = torch.cat([LOGITS, torch.full((46,), 99.0)])[first_id : first_id + 32]
         shard = VocabShard(first_id, min(max(50 - first_id, 0), 32), world.group)

@@ -32,6 +32,8 @@ def add_up(reports: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 
 class Generator(Protocol):
+    """Every rank of the job calls `sync_weights`, and only those that generate call the rest."""
+
     def sync_weights(self, version: int) -> None:
         """On return, samples come from the trainer's present weights."""
 
@@ -40,6 +42,18 @@ class Generator(Protocol):
 
     def score(self, samples: Sequence[Sample], sampling: SamplingParams) -> list[list[float]]:
         """Likewise, the log-probability of each given response token."""
+
+    # The next four are for an off-policy run, whose generator has weights of its own.
+
+    def own_weights(self) -> dict[str, Tensor]:
+        """This rank's, live."""
+
+    def set_version(self, version: int) -> None:
+        """For weights that were put there by other means than a sync."""
+
+    def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]: ...
+
+    def load(self, folder: Path) -> None: ...
 
 
 class Trainer(Protocol):

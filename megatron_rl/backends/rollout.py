@@ -12,14 +12,14 @@ class ReplicaGenerator(Protocol):
     """One copy of the model, on however many ranks."""
 
     @property
-    def _codec(self) -> Codec: ...
+    def codec(self) -> Codec: ...
 
     @property
-    def _replicas(self) -> Ranks: ...
+    def replicas(self) -> Ranks: ...
 
-    def _complete(self, samples: Sequence[Sample], params: SamplingParams) -> list[Completion]: ...
+    def complete(self, samples: Sequence[Sample], params: SamplingParams) -> list[Completion]: ...
 
-    def _score(self, samples: Sequence[Sample], temperature: float) -> list[list[float]]: ...
+    def score(self, samples: Sequence[Sample], temperature: float) -> list[list[float]]: ...
 
 
 def generate_on_replicas(
@@ -27,19 +27,19 @@ def generate_on_replicas(
     rows: Iterable[Sample | Mapping[str, Any]],
     sampling: SamplingParams,
 ) -> list[Sample]:
-    prompts = generator._codec.tokenized(SampleMixin.to_samples(rows))
-    share = _share(prompts, generator._replicas)
-    completed = generator._complete([prompts[place] for place in share], sampling)
-    outputs = dict(generator._replicas.concatenate(list(zip(share, completed, strict=True))))
+    prompts = generator.codec.tokenized(SampleMixin.to_samples(rows))
+    share = _share(prompts, generator.replicas)
+    completed = generator.complete([prompts[place] for place in share], sampling)
+    outputs = dict(generator.replicas.concatenate(list(zip(share, completed, strict=True))))
     return SampleMixin.merge_outputs(prompts, [outputs[place] for place in range(len(prompts))])
 
 
 def score_on_replicas(
     generator: ReplicaGenerator, samples: Sequence[Sample], sampling: SamplingParams
 ) -> list[list[float]]:
-    replicas = generator._replicas
+    replicas = generator.replicas
     share = SampleMixin.split_evenly(samples, replicas.size)[replicas.rank]
-    return replicas.concatenate(generator._score(share, sampling.log_prob_temperature))
+    return replicas.concatenate(generator.score(share, sampling.log_prob_temperature))
 
 
 def _share(samples: Sequence[Sample], replicas: Ranks) -> list[int]:

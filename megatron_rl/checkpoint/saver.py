@@ -14,21 +14,23 @@ from megatron_rl.config import SavingConfig
 from megatron_rl.errors import RunError
 from megatron_rl.hub.codec import Codec
 from megatron_rl.hub.export import write_model_files
+from megatron_rl.rollouts import RolloutSource
 from megatron_rl.run_state import RunState
-from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.runtime.job import Job
 from megatron_rl.text import excerpt
 
 
 class Saver:
-    """`ranks` is a group of its own, since a background save talks while the run does."""
+    """`job` has groups of its own, since a background save talks while the run does."""
 
     def __init__(
         self,
         store: Store,
         config: SavingConfig,
-        trainer: Trainer,
+        trainer: Trainer | None,
+        source: RolloutSource,
         codec: Codec,
-        ranks: Ranks,
+        job: Job,
         *,
         identity: Mapping[str, Any],
         settings: Mapping[str, Any],
@@ -38,7 +40,9 @@ class Saver:
         self._config = config
         self._trainer = trainer
         self._codec = codec
-        self._ranks = ranks
+        self._source = source
+        self._job = job
+        self._ranks = job.everyone
         self._identity = dict(identity)
         self._settings = dict(settings)
         self._note = note
@@ -52,17 +56,17 @@ class Saver:
             run_state=deepcopy(state),
             identity=self._identity,
             settings=self._settings,
-            trainer=self._trainer.describe(),
+            trainer=self._trainer.describe() if self._trainer else {},
             metrics=dict(metrics),
             files={},
         )
-        write = self._guarded(state.step, self._prepare, state.step)
+        writes = self._guarded(state.step, self._prepare, state)
         if self._config.async_save:
             self._pending = self._thread.submit(
-                self._guarded, state.step, self._commit, write, manifest
+                self._guarded, state.step, self._commit, writes, manifest
             )
         else:
-            self._guarded(state.step, self._commit, write, manifest)
+            self._guarded(state.step, self._commit, writes, manifest)
 
     def raise_if_failed(self) -> None:
         if self._pending and self._pending.done():
@@ -73,18 +77,23 @@ class Saver:
         if pending:
             pending.result()
 
-    def _prepare(self, step: int) -> Callable[[], None]:
-        staging = self._store.staging(step)
-        if self._ranks.rank == 0:
+    def _prepare(self, state: RunState) -> list[Callable[[], None]]:
+        staging, copy = self._store.staging(state.step), self._config.async_save
+        if self._trainer and self._ranks.rank == 0:
             staging.mkdir()
             write_model_files(staging / MODEL_FILES, self._codec, self._trainer.dtype)
         self._ranks.barrier()
         if not staging.is_dir():
             raise RunError(f"--save {self._store.root} must be a folder that all nodes share")
-        return self._trainer.prepare_save(staging, self._ranks, copy=self._config.async_save)
+        writes = [self._source.prepare_save(state, staging, self._job, copy=copy)]
+        if self._trainer:
+            writes.append(self._trainer.prepare_save(staging, self._job.role, copy=copy))
+        return writes
 
-    def _commit(self, write: Callable[[], None], manifest: Manifest) -> None:
-        write()
+    def _commit(self, writes: list[Callable[[], None]], manifest: Manifest) -> None:
+        for write in writes:
+            write()
+        self._ranks.barrier()  # Each role has written its part.
         staging = self._store.staging(manifest.run_state.step)
         files = describe_files(staging, self._ranks)
         if self._ranks.rank == 0:

@@ -29,7 +29,14 @@ _MEGATRON_ONLY = (
     "transformer_impl",
     "make_vocab_size_divisible_by",
     "inference_dynamic_batching_buffer_size_gb",
+    "rollout_num_gpus",
+    "rl_inference_tensor_model_parallel_size",
+    "rl_inference_pipeline_model_parallel_size",
+    "check_weight_update_equal",
+    "weight_sync_bucket_mb",
+    "rl_offload_optimizer_during_inference",
 )
+_TRUNCATION_UNDER_LAG = 2.0
 _NEED_CHECKPOINTS = (
     "async_save",
     "max_checkpoints_to_keep",
@@ -50,7 +57,7 @@ def checked(config: Config) -> tuple[Config, list[str]]:
 def checked_for_evaluation(config: Config) -> tuple[Config, list[str]]:
     """What only training uses is named in a note, and put back to its default."""
     kept = {"load", "ckpt_step", "save", "save_debug_rollout_data", *_EVALUATION_LAYOUT}
-    sections = ("layout", "optimizer", "batch", "loss", "mix", "saving", "replay")
+    sections = ("layout", "optimizer", "batch", "loss", "mix", "placement", "saving", "replay")
     unused = [n for n in _names(*(getattr(config, s) for s in sections)) if n not in kept]
     unused += ["prompt_data", "rollout_shuffle", "eval_interval", "skip_eval_before_train"]
     given = [flag_name(name) for name in (*unused, *PASS_THROUGH) if _is_set(config, name)]
@@ -82,6 +89,12 @@ def _with_implied(config: Config) -> Config:
         config = replace(config, reward=replace(config.reward, rm_type="gsm8k"))
     if config.layout.recompute_activations and config.layout.recompute_granularity is None:
         config = replace(config, layout=replace(config.layout, recompute_granularity="selective"))
+    if (
+        config.placement.rl_generation_lag
+        and not config.loss.rl_importance_sampling_truncation_coef
+    ):
+        loss = replace(config.loss, rl_importance_sampling_truncation_coef=_TRUNCATION_UNDER_LAG)
+        config = replace(config, loss=loss)
     return config
 
 
@@ -121,6 +134,8 @@ def _conflicts(config: Config) -> Iterator[str]:
             if _is_set(config, name):
                 yield f"{flag_name(name)} is for Megatron, and cannot go with --train-backend hf"
 
+    if config.placement.colocate is False and not config.placement.rollout_num_gpus:
+        yield "--no-colocate needs --rollout-num-gpus"
     for name in ("min_lr", "lr_warmup_init"):
         if getattr(optimizer, name) > optimizer.lr:
             yield f"{flag_name(name)} {getattr(optimizer, name)} is above --lr {optimizer.lr}"
@@ -158,6 +173,7 @@ def _replay_conflicts(config: Config) -> Iterator[str]:
     for first, second in [
         *combinations(modes, 2),
         *(("debug_rollout_only", name) for name in weights),
+        *((mode, "rollout_num_gpus") for mode in modes[:2]),
     ]:
         if _is_set(config, first) and _is_set(config, second):
             yield f"{flag_name(first)} cannot go with {flag_name(second)}"
@@ -197,6 +213,11 @@ def _requirements(config: Config) -> dict[str, tuple[Any, str]]:
     return {
         **dict.fromkeys(_NEED_CHECKPOINTS, checkpoints),
         "save_interval": (saving.save or "{rollout_id}" in (saving.save_hf or ""), "--save"),
+        "rl_generation_lag": (config.placement.rollout_num_gpus, "--rollout-num-gpus"),
+        "rl_offload_optimizer_during_inference": (
+            not config.placement.rollout_num_gpus,
+            "--colocate",
+        ),
         "rm_dialect": (config.reward.custom_rm_path, "--custom-rm-path"),
         "wandb_exp_name": (saving.wandb_project, "--wandb-project"),
         "ckpt_step": resume,
@@ -252,6 +273,7 @@ def _notes(config: Config) -> Iterator[str]:
         idle |= dict.fromkeys(_names(config.evaluation), "there is no --eval-prompt-data")
     if config.replay.load_debug_rollout_data:
         unused = _names(config.data, config.sampling, config.reward, config.evaluation)
+        unused += _names(config.placement)
         used = [*_USED_IN_REPLAY, *(_USED_BY_EXPERTS if config.mix.expert_data else ())]
         unused = [name for name in unused if name not in used]
         unused += ["grpo_prompts_per_step", "grpo_group_size"]
@@ -261,6 +283,8 @@ def _notes(config: Config) -> Iterator[str]:
             *_names(optimizer, config.loss, config.mix),
             "global_batch_size",
             "grpo_iterations",
+            "update_weights_interval",
+            "rl_offload_optimizer_during_inference",
         ]
         idle |= dict.fromkeys(unused, "--debug-rollout-only trains nothing")
     for why in dict.fromkeys(idle.values()):
@@ -274,6 +298,13 @@ def _notes(config: Config) -> Iterator[str]:
         yield (
             f"a step has {batch.updates_per_step} optimizer updates; --train-iters and the "
             "learning-rate flags count steps, where Megatron-LM counts updates"
+        )
+    if config.placement.is_off_policy and not config.replay.load_debug_rollout_data:
+        cap = config.loss.rl_importance_sampling_truncation_coef
+        yield "samples may come from older weights than the trainer's; " + (
+            f"importance weights correct for that, up to {cap:g}"
+            if cap
+            else "--rl-importance-sampling-truncation-coef would correct for that"
         )
     sampling = config.train_sampling
     if batch.grpo_group_size == 1 or sampling.temperature == 0 or sampling.top_k == 1:

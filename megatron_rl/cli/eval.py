@@ -31,12 +31,12 @@ def _evaluate(config: Config, notes: Sequence[str]) -> None:
     device = claim_device()
     config, step = _with_checkpoint(config)
     plan = make_evaluation_plan(config, world_size())
-    with joined(device, timedelta(minutes=config.layout.distributed_timeout_minutes)) as world:
-        console = Console(step, enabled=world.rank == 0)
+    with joined(device, timedelta(minutes=config.layout.distributed_timeout_minutes)) as job:
+        console = Console(step, enabled=job.everyone.rank == 0)
         weights = config.model.pretrained_checkpoint or config.model.hf_checkpoint
         console.show_facts([("weights", weights), *plan.describe(), *(("note", n) for n in notes)])
-        backend, recorder = build_backend(plan, world), build_recorder(plan, world)
-        evaluator = build_evaluator(plan, backend, recorder, world, console.note)
+        backend, recorder = build_backend(plan, job), build_recorder(plan, job)
+        evaluator = build_evaluator(plan, backend, recorder, job)
         assert evaluator
         metrics = evaluator.evaluate(RunState(step=step, policy_version=step))
         console.show_results(evaluator.first, evaluator.latest)

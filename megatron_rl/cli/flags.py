@@ -26,12 +26,14 @@ _ALTERNATIVES = (
     ("bf16", "fp32"),
     ("train_iters", "num_epoch"),
     ("micro_batch_size", "max_tokens_per_gpu"),
+    ("colocate", "rollout_num_gpus"),
     ("accumulate_allreduce_grads_in_fp32", "grad_reduce_in_bf16"),
 )
 # Switches that upstream needs beside a coefficient. Here the coefficient is enough.
 _COMPANIONS = {
     "use_kl_loss": "grpo_kl_beta",
     "rl_inference_logprobs_is_correction": "rl_importance_sampling_truncation_coef",
+    "rl_partial_rollouts": "rl_generation_lag",
 }
 _MEGATRON_TABLES: dict[str, dict[str, Any]] = {
     "Passed through to megatron-core": {name: row.parse for name, row in PASS_THROUGH.items()},

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from megatron_rl.algorithms.mix import expert_count
 from megatron_rl.backends.megatron.architecture import Architecture
-from megatron_rl.backends.megatron.layout import check_layout
+from megatron_rl.backends.megatron.layout import check_placement
 from megatron_rl.backends.megatron.libraries import choose_transformer_impl
 from megatron_rl.cli.flags import to_settings
 from megatron_rl.config import Config
@@ -103,7 +103,7 @@ def _plan_model(config: Config, world_size: int) -> Plan:
     if config.model.train_backend == "megatron":
         architecture = Architecture.of(source)
         architecture.check_flags(config.megatron)
-        check_layout(architecture, config.layout, world_size)
+        check_placement(architecture, config, world_size)
         limit = architecture.length_limit
     codec = Codec(
         source,
@@ -180,6 +180,11 @@ def _with_hardware_choices(config: Config) -> Config:
     bf16 = config.model.bf16 or (not config.model.fp32 and has_native_bf16())
     if "grad_reduce_in_bf16" in config.megatron and not bf16:
         raise InputError("--grad-reduce-in-bf16 needs --bf16")
+    if config.placement.rl_offload_optimizer_during_inference and not bf16:
+        raise InputError(
+            "--rl-offload-optimizer-during-inference needs --bf16: in fp32, the optimizer holds "
+            "the very weights that generate"
+        )
     if not bf16:  # Transformer Engine would otherwise multiply in TF32.
         os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     impl = choose_transformer_impl(config) if config.model.train_backend == "megatron" else None

@@ -1,19 +1,18 @@
 """A training run from start to end: what comes before the loop, and after it."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-
-import torch
 
 from megatron_rl.backends.base import Trainer
 from megatron_rl.checkpoint.resume import Checkpoint, checkpoint_to_resume
 from megatron_rl.checkpoint.saver import Saver
 from megatron_rl.checkpoint.store import Store
 from megatron_rl.cli.assembly import assemble
+from megatron_rl.cli.facts import describe_end, describe_resume, describe_start
 from megatron_rl.cli.flags import to_settings, to_yaml
 from megatron_rl.cli.identity import run_identity
 from megatron_rl.cli.plan import Plan, make_plan
@@ -24,12 +23,10 @@ from megatron_rl.hub.export import check_export_folder, write_export
 from megatron_rl.loop import Loop
 from megatron_rl.metrics.console import Console
 from megatron_rl.metrics.sinks import METRICS_FILE, JsonlSink, Sink, TensorBoardSink, WandbSink
-from megatron_rl.ops.native import cpu_kernels
-from megatron_rl.runtime.device import claim_device, describe
-from megatron_rl.runtime.job import joined, separate_group, world_size
+from megatron_rl.runtime.device import claim_device
+from megatron_rl.runtime.job import joined, world_size
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.runtime.stopping import EarlyExit
-from megatron_rl.text import excerpt
 
 
 def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
@@ -38,7 +35,9 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
     config = plan.config
     store = Store(Path(config.saving.save)) if config.saving.save else None
     timeout = timedelta(minutes=config.layout.distributed_timeout_minutes)
-    with joined(device, timeout) as world, ExitStack() as cleanup:
+    rollout_ranks = config.placement.rollout_num_gpus or 0
+    with joined(device, timeout, rollout_ranks) as job, ExitStack() as cleanup:
+        world = job.everyone
         if store and world.rank == 0:
             cleanup.enter_context(store.locked())
         world.barrier()
@@ -48,35 +47,33 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
             _check_resume(checkpoint, config, plan.steps)
             checkpoint.check_identity(identity)
         console = cleanup.enter_context(closing(Console(plan.steps, enabled=world.rank == 0)))
-        console.show_facts([*_describe(plan, world, device), *(("note", note) for note in notes)])
+        console.show_facts(
+            [*describe_start(plan, world.size, device), *(("note", note) for note in notes)]
+        )
 
-        loop = assemble(plan, world, console.note)
+        loop = assemble(plan, job, console.note)
         loop.should_exit = partial(early_exit.is_due, ranks=world)
         if loop.trainer:
-            weights = {"the initial weights": loop.trainer.weights_fingerprint()}
-            if checkpoint:
-                checkpoint.check_identity(weights)
-                loop.trainer.load(
-                    checkpoint.folder,
-                    checkpoint.manifest.trainer,
-                    with_optimizer=checkpoint.with_optimizer,
-                )
-                loop.state = checkpoint.manifest.run_state
-                console.show_facts(_describe_resume(checkpoint, config))
-            if store:
-                loop.saver = Saver(
-                    store,
-                    config.saving,
-                    loop.trainer,
-                    plan.codec,
-                    separate_group(timeout),
-                    identity=identity | weights,
-                    settings=to_settings(config),
-                    note=console.note,
-                )
-                if world.size == 1:  # With more, a failure ends the process without cleaning up.
-                    cleanup.callback(loop.saver.wait)
+            identity["the initial weights"] = loop.trainer.weights_fingerprint()
             loop.export = partial(_export, plan, loop.trainer, world)
+        if checkpoint:
+            checkpoint.check_identity(identity)
+            console.show_facts(describe_resume(checkpoint, config))
+            _resume(loop, checkpoint, console.note)
+        if store and not config.replay.debug_rollout_only:
+            loop.saver = Saver(
+                store,
+                config.saving,
+                loop.trainer,
+                loop.source,
+                plan.codec,
+                job.apart(),
+                identity=identity,
+                settings=to_settings(config),
+                note=console.note,
+            )
+            if world.size == 1:  # With more, a failure ends the process without cleaning up.
+                cleanup.callback(loop.saver.wait)
 
         world.barrier()  # Every rank has looked at the output folders before any writes there.
         if world.rank == 0:
@@ -89,7 +86,7 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
         if loop.evaluator:
             console.show_results(loop.evaluator.first, loop.evaluator.latest)
         console.close()
-        console.show_facts(_describe_end(plan, loop, early_exit))
+        console.show_facts(describe_end(plan, loop, early_exit))
 
 
 def _check_resume(checkpoint: Checkpoint, config: Config, steps: int) -> None:
@@ -110,6 +107,14 @@ def _check_resume(checkpoint: Checkpoint, config: Config, steps: int) -> None:
             f"the optimizer in {checkpoint.folder} keeps {list(stored.moments)}, and this one "
             f"{list(config.optimizer.moments)}; pass --no-load-optim to start it afresh"
         )
+
+
+def _resume(loop: Loop, checkpoint: Checkpoint, note: Callable[[str], None]) -> None:
+    folder, manifest = checkpoint.folder, checkpoint.manifest
+    if loop.trainer:
+        loop.trainer.load(folder, manifest.trainer, with_optimizer=checkpoint.with_optimizer)
+    loop.state = manifest.run_state
+    loop.source.load(loop.state, folder, note)
 
 
 def _take_over(store: Store, checkpoint: Checkpoint | None) -> list[Path]:
@@ -159,48 +164,3 @@ def _export(plan: Plan, trainer: Trainer, world: Ranks, step: int) -> None:
         write_export(folder, trainer.hf_tensors(), plan.codec)
     else:
         deque(trainer.hf_tensors(), maxlen=0)
-
-
-def _describe(plan: Plan, world: Ranks, device: torch.device) -> Iterator[tuple[str, str]]:
-    model, layout = plan.config.model, plan.config.layout
-    tp, pp = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
-    precision = "bf16" if model.bf16 else "fp32"
-    yield (
-        "model",
-        f"{plan.source.name} in {precision}, {model.transformer_impl or 'transformers'} layers",
-    )
-    if model.pretrained_checkpoint:
-        yield "weights", model.pretrained_checkpoint
-    yield "layout", f"TP {tp} x PP {pp} x DP {world.size // (tp * pp)} on {describe(device)}"
-    yield from plan.describe()
-    if device.type == "cpu" and cpu_kernels().problem:
-        yield "note", f"generation is slower without the C++ kernels: {cpu_kernels().problem}"
-
-
-def _describe_resume(checkpoint: Checkpoint, config: Config) -> Iterator[tuple[str, str]]:
-    afresh = "" if checkpoint.with_optimizer else ", with a new optimizer and schedule"
-    yield (
-        "resume",
-        f"after step {checkpoint.manifest.run_state.step}, from {checkpoint.folder}{afresh}",
-    )
-    saving, step = config.saving, checkpoint.manifest.run_state.step
-    if (saving.no_load_optim and not afresh) or saving.ckpt_step not in (None, step):
-        yield "note", "--ckpt-step and --no-load-optim were applied at an earlier start of this run"
-    then, now = checkpoint.manifest.settings, to_settings(config)
-    changes = [
-        f"--{name} {excerpt(then.get(name), 40)} to {excerpt(now.get(name), 40)}"
-        for name in then | now
-        if then.get(name) != now.get(name)
-    ]
-    if changes:
-        yield "changed", "; ".join(changes)
-
-
-def _describe_end(plan: Plan, loop: Loop, early_exit: EarlyExit) -> Iterator[tuple[str, str]]:
-    saving, step = plan.config.saving, loop.state.step
-    if step < plan.steps:
-        yield "stopped", f"after step {step}, for {early_exit.reason}; run it again to go on"
-    if saving.save:
-        yield "run", saving.save
-    if saving.save_hf and step >= plan.steps:
-        yield "model", str(fill_template(saving.save_hf, step - 1))

@@ -1,7 +1,7 @@
 """The `time/` metrics."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 
@@ -17,6 +17,11 @@ class Stopwatch:
         self._started[phase] = time.perf_counter()
         yield
         self.seconds[phase] += time.perf_counter() - self._started.pop(phase)
+
+    def add(self, seconds: Mapping[str, float]) -> None:
+        """What another watch has timed, perhaps on another rank."""
+        for phase, more in seconds.items():
+            self.seconds[phase] += more
 
     def metrics(self) -> dict[str, float]:
         """A phase that is still running reports its time so far."""

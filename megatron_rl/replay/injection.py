@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 
 from megatron_rl.algorithms.packing import trained_places
@@ -16,6 +18,7 @@ from megatron_rl.replay.store import Recordings
 from megatron_rl.rollouts import GeneratedRollouts, Rollouts
 from megatron_rl.run_state import RunState
 from megatron_rl.runtime.device import current_device
+from megatron_rl.runtime.job import Job
 from megatron_rl.samples import Sample
 
 _NAMES = ("fresh", "recorded")
@@ -28,11 +31,22 @@ class InjectedRollouts:
     config: ReplayConfig
     note: Callable[[str], None]
 
+    def meanwhile(self, state: RunState, watch: Stopwatch) -> AbstractContextManager[None]:
+        return self.fresh.meanwhile(state, watch)
+
+    def prepare_save(
+        self, state: RunState, folder: Path, job: Job, *, copy: bool
+    ) -> Callable[[], None]:
+        return self.fresh.prepare_save(state, folder, job, copy=copy)
+
+    def load(self, state: RunState, folder: Path, note: Callable[[str], None]) -> None:
+        self.fresh.load(state, folder, note)
+
     def collect(self, state: RunState, watch: Stopwatch) -> Rollouts:
         if state.step < self.config.ci_inject_rollout_data_start_rollout_id:
             return self.fresh.collect(state, watch)
         recorded, metadata = self.recordings.load(state.step)
-        fresh = self.fresh.generate(state, watch)
+        fresh = self.fresh.collect(state, watch, scored=False)
         settings = list(differing_settings(fresh.metadata, metadata).values())
         comparison = Comparison.of(fresh.samples, recorded, current_device())
 
@@ -56,7 +70,10 @@ class InjectedRollouts:
     def _log_prob_difference(self, recorded: Sequence[Sample]) -> float | None:
         """The mean over trained tokens, between the generator as it is now and as it was."""
         known = [sample for sample in recorded if sample.rollout_log_probs]
-        scores = self.fresh.generator.score(known, self.fresh.sampling)
+        policy = self.fresh.policy
+        scores = policy.job.on_generators(
+            lambda: policy.generator.score(known, self.fresh.sampling)
+        )
         differences = [
             abs(now[place] - (sample.rollout_log_probs or ())[place])
             for sample, now in zip(known, scores, strict=True)

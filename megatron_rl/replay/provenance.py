@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 def provenance(
     config: Config, codec: "Codec", world_size: int, sampling: SamplingParams
 ) -> dict[str, Any]:
+    layout = config.generator_layout
     settings = asdict(sampling) | {"stop": list(sampling.stop)}
     return {
         "seed": settings.pop("seed"),
@@ -25,8 +26,8 @@ def provenance(
         "tokenizer_fingerprint": codec.fingerprint,
         "layout": {
             "world_size": world_size,
-            "tensor_model_parallel_size": config.layout.tensor_model_parallel_size,
-            "pipeline_model_parallel_size": config.layout.pipeline_model_parallel_size,
+            "tensor_model_parallel_size": layout.tensor_model_parallel_size,
+            "pipeline_model_parallel_size": layout.pipeline_model_parallel_size,
             "precision": "bf16" if config.model.bf16 else "fp32",
         },
         "versions": _versions(),

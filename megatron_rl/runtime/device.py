@@ -9,7 +9,7 @@ import torch
 from megatron_rl.errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_CPU_CACHE_BYTES = 2 * 2**30
+CPU_CACHE_BYTES = 2 * 2**30
 
 
 def current_device() -> torch.device:
@@ -60,7 +60,7 @@ def can_prepack_bf16() -> bool:
 def default_cache_bytes(device: torch.device) -> int:
     """On a GPU, half of what is free; the rest is for activations and logits."""
     if device.type == "cpu":
-        return _CPU_CACHE_BYTES
+        return CPU_CACHE_BYTES
     reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return (torch.cuda.mem_get_info(device)[0] + reusable) // 2
 

@@ -1,23 +1,64 @@
-"""Joins the job's other ranks, and ends all of them when one fails."""
+"""Joins the job's other ranks, and gives each its role.
+
+Megatron assumes that the default process group holds one model's ranks and no others. So under
+split placement each role has a default group of its own, and further groups bridge the two.
+"""
 
 import os
-import sys
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from itertools import count
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from megatron_rl.errors import RunError
+from megatron_rl.runtime.failure import FailureWatch
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.runtime.report import print_once, report, summarise
 
-_FAILURE_KEY = "megatron_rl/failure"
-_INFORMED_KEY = "megatron_rl/informed"
-_POLL_SECONDS = 0.5
-_LINGER_SECONDS = 3
+T = TypeVar("T")
+
+# A role waits for the other's whole phase. A hang inside that phase has its own timeout.
+_BRIDGE_TIMEOUT = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Job:
+    """Under split placement, the last `rollout_ranks` ranks generate and the others train."""
+
+    everyone: Ranks = field(default_factory=Ranks)  # Over gloo, as is `role`.
+    role: Ranks = field(default_factory=Ranks)
+    devices: Ranks = field(default_factory=Ranks)  # Everyone, over NCCL where there are GPUs.
+    rollout_ranks: int = 0
+    _connect: Callable[[], tuple[Ranks, Ranks]] = lambda: (Ranks(), Ranks())
+
+    @property
+    def trains(self) -> bool:
+        return self.everyone.rank < self.everyone.size - self.rollout_ranks
+
+    @property
+    def generates(self) -> bool:
+        return not (self.rollout_ranks and self.trains)
+
+    def apart(self) -> "Job":
+        """Collective. With gloo groups of its own, for a thread to talk over."""
+        everyone, role = self._connect()
+        return replace(self, everyone=everyone, role=role)
+
+    def start_on_generators(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Only the generator's ranks do the work. The call returned gives every rank its result."""
+        result: Any = work() if self.generates else None
+        if not self.rollout_ranks:
+            return lambda: result
+        return lambda: self.everyone.broadcast(result, self.everyone.size - 1)
+
+    def on_generators(self, work: Callable[[], T]) -> T:
+        return self.start_on_generators(work)()
 
 
 def world_size() -> int:
@@ -25,93 +66,95 @@ def world_size() -> int:
 
 
 @contextmanager
-def joined(device: torch.device, timeout: timedelta) -> Iterator[Ranks]:
-    """All ranks of the job. An exception inside ends every rank, each naming that exception."""
+def joined(device: torch.device, timeout: timedelta, rollout_ranks: int = 0) -> Iterator[Job]:
+    """An exception inside ends every rank, each naming that exception."""
     backend = "nccl" if device.type == "cuda" else "gloo"
     if world_size() == 1:
         dist.init_process_group(
             backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout
         )
         try:
-            yield Ranks()
+            yield Job()
         finally:
             dist.destroy_process_group()
         return
 
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    # torchrun's store outlives a restart, and must not hand this attempt the last one's keys.
-    store = dist.PrefixStore(f"attempt_{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    watch = _FailureWatch(store.clone(), rank, size)  # type: ignore[attr-defined]
+    store = _for_this_attempt(store, rank, size, timeout)
+    watch = FailureWatch(store.clone(), rank, size)  # type: ignore[attr-defined]
     try:
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        everyone = separate_group(timeout)
-        yield everyone
-        everyone.barrier()
+        job = _form_groups(store, rank, size, rollout_ranks, backend, timeout)
+        yield job
+        job.everyone.barrier()
     except Exception as error:
         watch.fail(error)
     watch.stop()
+    if rollout_ranks and backend == "nccl" and job.devices.group:
+        job.devices.group.shutdown()
     dist.destroy_process_group()
 
 
-def separate_group(timeout: timedelta) -> Ranks:
-    """Collective. All ranks, over gloo, which has no order to keep with any other group."""
-    return Ranks(dist.new_group(backend="gloo", timeout=timeout) if world_size() > 1 else None)
+def _for_this_attempt(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """torchrun's store outlives a restart, and must not hand this attempt the last one's keys.
+
+    Its count of restarts differs from node to node, so rank 0 names the attempt. Each other rank
+    draws a number that no earlier process had, and waits for the name under that.
+    """
+    if rank:
+        ticket = store.add("megatron_rl/tickets", 1)
+        own = dist.PrefixStore(store.get(f"megatron_rl/attempt/{ticket}").decode(), store)
+        own.add("arrived", 1)
+        return own
+    name, answered = uuid.uuid4().hex, 0
+    own, deadline = dist.PrefixStore(name, store), time.monotonic() + timeout.total_seconds()
+    while (arrived := 1 + own.add("arrived", 0)) < size:
+        if time.monotonic() > deadline:
+            raise RunError(f"only {arrived} of {size} ranks started within {timeout}")
+        drawn = store.add("megatron_rl/tickets", 0)
+        for ticket in range(answered + 1, drawn + 1):
+            store.set(f"megatron_rl/attempt/{ticket}", name)
+        answered = drawn
+        time.sleep(0.01)
+    return own
 
 
-class _FailureWatch:
-    """A rank that waits in a collective cannot see a peer's exception, so a thread looks for it."""
+def _form_groups(
+    store: dist.Store, rank: int, size: int, rollout_ranks: int, backend: str, timeout: timedelta
+) -> Job:
+    trainers, bridges = size - rollout_ranks, count()
+    first, members = (0, trainers) if rank < trainers else (trainers, rollout_ranks)
+    dist.init_process_group(
+        backend,
+        store=dist.PrefixStore(f"role_{first}", store),
+        rank=rank - first,
+        world_size=members,
+        timeout=timeout,
+    )
 
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self._size = size
-        self._store = store
-        self._rank = rank
-        self._stopped = threading.Event()
-        self._leaving = threading.Lock()
-        self._thread = threading.Thread(target=self._watch, daemon=True)
-        self._thread.start()
+    def bridge(kind: str, patience: timedelta) -> Ranks:
+        own = dist.PrefixStore(f"bridge_{next(bridges)}", store)
+        return Ranks(_unregistered_group(own, rank, size, kind, patience))
 
-    def stop(self) -> None:
-        self._stopped.set()
-        self._thread.join()
+    def connect() -> tuple[Ranks, Ranks]:
+        role = Ranks(dist.new_group(backend="gloo", timeout=timeout) if members > 1 else None)
+        return bridge("gloo", _BRIDGE_TIMEOUT) if rollout_ranks else role, role
 
-    def fail(self, error: Exception) -> None:
-        """Does not return: tearing down groups that peers still wait in could hang."""
-        with self._leaving:
-            # This error may be only the echo of a peer that has gone.
-            self._follow_failed_peer()
-            # Printed before peers hear of it, since torchrun ends a node when one rank exits.
-            status = report(error)
-            with suppress(dist.DistError):
-                notice = f"{status} {self._rank} {summarise(error)}"
-                self._store.compare_set(_FAILURE_KEY, "", notice)
-            self._leave(status)
+    devices = bridge(backend, timeout) if rollout_ranks else Ranks(dist.group.WORLD)
+    return Job(*connect(), devices, rollout_ranks, connect)
 
-    def _watch(self) -> None:
-        while not self._stopped.wait(_POLL_SECONDS):
-            with self._leaving:
-                self._follow_failed_peer()
 
-    def _follow_failed_peer(self) -> None:
-        try:
-            if not self._store.check([_FAILURE_KEY]):
-                return
-            status, rank, summary = self._store.get(_FAILURE_KEY).decode().split(" ", 2)
-        except dist.DistError:
-            return  # The store's host is gone, which the next collective reports.
-        if status == "2":
-            print_once(summary)
-        else:
-            print(f"rank {self._rank} stops, as rank {rank} failed: {summary}", file=sys.stderr)
-        self._leave(int(status))
-
-    def _leave(self, status: int) -> None:
-        """Lingers until the others have heard, as this process may be the store's host."""
-        sys.stdout.flush()
-        sys.stderr.flush()
-        deadline = time.monotonic() + _LINGER_SECONDS
-        with suppress(dist.DistError):
-            informed = self._store.add(_INFORMED_KEY, 1)
-            while informed < self._size and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS / 5)
-                informed = self._store.add(_INFORMED_KEY, 0)
-        os._exit(status)
+def _unregistered_group(
+    store: dist.Store, rank: int, size: int, backend: str, timeout: timedelta
+) -> dist.ProcessGroup:
+    """`new_group` only makes subsets of the default group."""
+    kinds, group = dist.ProcessGroup.BackendType, dist.ProcessGroup(store, rank, size)
+    transport: Any
+    if backend == "gloo":
+        kind, device = kinds.GLOO, "cpu"
+        transport = dist.ProcessGroupGloo(store, rank, size, timeout)
+    else:
+        kind, device = kinds.NCCL, "cuda"
+        transport = dist.ProcessGroupNCCL(store, rank, size, timeout)  # type: ignore[arg-type]
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device), kind, transport)
+    return group

@@ -1,5 +1,6 @@
 """Small collectives over an explicit group."""
 
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -32,6 +33,16 @@ class Ranks:
         parts: list[Any] = [None] * self.size
         dist.all_gather_object(parts, list(items), group=self.group)
         return [item for part in parts for item in part]
+
+    def broadcast(self, value: T, root: int) -> T:
+        """The root's value. Over gloo only."""
+        if self.group is None:
+            return value
+        content = bytearray(pickle.dumps(value) if self.rank == root else b"")
+        length = self.concatenate([len(content)])[root]
+        content = content or bytearray(length)
+        self.group.broadcast(torch.frombuffer(content, dtype=torch.uint8), root).wait()
+        return value if self.rank == root else pickle.loads(content)
 
     def barrier(self) -> None:
         self.concatenate([])

@@ -1,5 +1,6 @@
 """A backend on the present rank, for tests that look inside a step."""
 
+import os
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -34,9 +35,12 @@ def open_backend(folder, *flags, steps=3):
     """Both TP ranks hold real vocabulary rows, unless the flags ask for more padding."""
     from megatron_rl.backends.megatron.backend import MegatronBackend
 
-    config = parse_flags(["--make-vocab-size-divisible-by", "20", *map(str, flags)])
-    with joined(claim_device(), timedelta(minutes=2)):
-        yield MegatronBackend(config, Codec(ModelSource(folder)), steps), config
+    impl = f"--transformer-impl={os.environ['TEST_TRANSFORMER_IMPL']}"
+    config = parse_flags(["--make-vocab-size-divisible-by=20", impl, *map(str, flags)])
+    with joined(
+        claim_device(), timedelta(minutes=2), config.placement.rollout_num_gpus or 0
+    ) as job:
+        yield MegatronBackend(config, Codec(ModelSource(folder)), steps, job), config
 
 
 def gradients(backend):

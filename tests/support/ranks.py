@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 
 _FORK = multiprocessing.get_context("forkserver")
@@ -35,14 +36,19 @@ class Outcome:
 
 
 @contextmanager
-def started(world_size, function, *args, gpu=False, env=None):
+def started(world_size, function, *args, device="cpu", env=None):
     """Yields the processes, and a function that waits for their outcome."""
+    gpu = device != "cpu"
+    if gpu and world_size > torch.cuda.device_count():
+        pytest.skip(f"needs {world_size} GPUs")
     context = multiprocessing.get_context("spawn") if gpu else _FORK
     shared = {
         "WORLD_SIZE": str(world_size),
         "LOCAL_WORLD_SIZE": str(world_size),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
+        "NVIDIA_TF32_OVERRIDE": "0",
+        "TEST_TRANSFORMER_IMPL": "transformer_engine" if device == "cuda_te" else "local",
         **(env or {}),
     }
     with tempfile.TemporaryDirectory() as scratch:

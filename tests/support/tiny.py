@@ -2,6 +2,8 @@
 
 import json
 import string
+import sys
+from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
@@ -100,3 +102,8 @@ def write_prompts(path, count):
     rows = [{"prompt": f"{n}+{'1' * (n % 5 + 1)}=?", "label": str(n), "n": n} for n in range(count)]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+if __name__ == "__main__":
+    save_model(Path(sys.argv[1], "model"), {**SHAPE, **FAMILIES["qwen3"]})
+    write_prompts(Path(sys.argv[1], "prompts.jsonl"), 6)

@@ -22,4 +22,4 @@ class HFRolloutMixin(SampleMixin):
     def generate(
         self, samples: Iterable[Sample | Mapping[str, Any]], sampling: SamplingParams
     ) -> list[Sample]:
-        return generate_on_replicas(self.generator, samples, sampling)
+        return generate_on_replicas(self.generator._decoder, samples, sampling)

@@ -106,9 +106,7 @@ class HFTrainer:
     def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
         """Every rank has all of the state, and torch shares out the writing."""
         tensors = self._state(with_optimizer=True) | {self._rng_key: torch.get_rng_state()}
-        if copy:
-            tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-        return lambda: write_tensors(tensors, folder, ranks)
+        return prepare_write(tensors, folder, ranks, copy)
 
     def load(self, folder: Path, description: Mapping[str, Any], *, with_optimizer: bool) -> None:
         rng = torch.get_rng_state()
@@ -169,6 +167,14 @@ class HFTrainer:
             for moment in self._settings.moments:
                 tensors[f"optimizer.state.{moment}.{name}"] = self._optimizer.state[master][moment]
         return tensors
+
+
+def prepare_write(
+    tensors: dict[str, Tensor], folder: Path, ranks: Ranks, copy: bool
+) -> Callable[[], None]:
+    if copy:
+        tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+    return lambda: write_tensors(tensors, folder, ranks)
 
 
 def stored_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:

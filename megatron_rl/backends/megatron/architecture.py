@@ -84,6 +84,9 @@ class Architecture:
             return LengthLimit("sliding_window", self.sliding_window)
         return LengthLimit("max_position_embeddings", self.max_positions)
 
+    def padded_vocab_size(self, multiple: int) -> int:
+        return -(-self.vocab_size // multiple) * multiple
+
     def check_flags(self, given: Mapping[str, Any]) -> None:
         for name, actual in self.as_flags().items():
             says_nothing = given.get(name) is False and name in _TRUE_EITHER_WAY

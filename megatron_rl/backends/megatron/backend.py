@@ -1,51 +1,93 @@
-"""A trainer and a generator that share their ranks and their weights."""
+"""A rank's trainer, its generator, or both."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from megatron_rl.backends.megatron.architecture import Architecture
+from megatron_rl.backends.megatron.blocks import checkpoint_pieces
+from megatron_rl.backends.megatron.checkpoint_io import prepare_write, read_into
 from megatron_rl.backends.megatron.generator import MegatronGenerator
 from megatron_rl.backends.megatron.hf_weights import gather_hf_tensors, load_weights
 from megatron_rl.backends.megatron.initial_weights import load_torch_dist_weights
-from megatron_rl.backends.megatron.model import PolicyModel, for_inference, transformer_config
+from megatron_rl.backends.megatron.model import PolicyModel
+from megatron_rl.backends.megatron.model_config import (
+    for_inference,
+    padded_vocab_size,
+    transformer_config,
+)
+from megatron_rl.backends.megatron.parameters import local_parameters
 from megatron_rl.backends.megatron.rollout import MegatronRolloutMixin
 from megatron_rl.backends.megatron.topology import Topology
 from megatron_rl.backends.megatron.trainer import MegatronTrainer
 from megatron_rl.backends.rollout import score_on_replicas
 from megatron_rl.config import Config
 from megatron_rl.hub.codec import Codec
+from megatron_rl.runtime.job import Job
+from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Sample, SamplingParams
 
 
 class MegatronBackend(MegatronRolloutMixin):
     """`weights` is a torch_dist checkpoint to start from, in place of the model's safetensors."""
 
+    model: Any  # None on a rank that only generates.
+
     def __init__(
-        self, config: Config, codec: Codec, steps: int, weights: Path | None = None
+        self, config: Config, codec: Codec, steps: int, job: Job, weights: Path | None = None
     ) -> None:
-        topology = Topology.initialise(config.layout, config.model.seed)
-        self.model = _load_model(config, codec, topology, weights)
-        self.trainer = None
-        if not config.replay.debug_rollout_only:
+        self._job = job
+        self._offloads = config.placement.rl_offload_optimizer_during_inference
+        self.model = self.trainer = None
+        if job.trains:
+            topology = Topology.initialise(config.layout, config.model.seed)
+            self.model = _load_model(config, codec, topology, weights)
+        if job.trains and not config.replay.debug_rollout_only:
             reference = None
             if config.loss.grpo_kl_beta:
                 reference = _load_model(config, codec, topology, weights, frozen=True)
             self.trainer = MegatronTrainer(self.model, reference, topology, config, steps)
         if not config.replay.load_debug_rollout_data:
-            self.generator = MegatronGenerator(
-                self.model,
-                codec,
-                cache_gb=config.sampling.inference_dynamic_batching_buffer_size_gb,
-                max_requests=config.sampling.inference_dynamic_batching_max_requests,
+            job.everyone.barrier()  # Here and below: only gloo may wait long for the other role.
+            self.generator = MegatronGenerator._for_run(
+                self.model, config, codec, job.devices, generates=job.generates
             )
 
+    def sync_weights(self, version: int) -> None:
+        self._job.everyone.barrier()
+        super().sync_weights(version)
+
+    def generate(
+        self, samples: Iterable[Sample | Mapping[str, Any]], sampling: SamplingParams
+    ) -> list[Sample]:
+        with self.trainer.offloaded() if self.trainer and self._offloads else nullcontext():
+            return super().generate(samples, sampling)
+
     def score(self, samples: Sequence[Sample], sampling: SamplingParams) -> list[list[float]]:
-        return score_on_replicas(self.generator, samples, sampling)
+        return score_on_replicas(self.generator._decoder, samples, sampling)
 
     def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
-        self.generator._check_fits(prompt_tokens, response_tokens)
+        self.generator._decoder.check_fits(prompt_tokens, response_tokens)
+
+    def own_weights(self) -> dict[str, Tensor]:
+        return {name: p.data for name, p in local_parameters(self.generator._decoder.model).items()}
+
+    def set_version(self, version: int) -> None:
+        self.generator._decoder.version = version
+
+    def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
+        return prepare_write(self._pieces(), {}, folder, ranks, copy)
+
+    def load(self, folder: Path) -> None:
+        read_into(self._pieces(), folder)
+
+    def _pieces(self) -> list[Any]:
+        model = self.generator._decoder.model
+        tp = Topology.of(model).tp
+        return checkpoint_pieces(self.own_weights(), model.architecture, tp, self._job.role)
 
     @staticmethod
     def read_hf_tensors(
@@ -60,11 +102,11 @@ def _load_model(
     config: Config, codec: Codec, topology: Topology, weights: Path | None, frozen: bool = False
 ) -> PolicyModel:
     architecture = Architecture.of(codec.source)
-    multiple = config.model.make_vocab_size_divisible_by * topology.tp.size
-    padded_vocab_size = -(-architecture.vocab_size // multiple) * multiple
     model_config = transformer_config(architecture, config, topology)
     model_config = for_inference(model_config) if frozen else model_config
-    model = PolicyModel(model_config, architecture, topology, padded_vocab_size)
+    model = PolicyModel(
+        model_config, architecture, topology, padded_vocab_size(architecture, config, topology)
+    )
     if weights:
         load_torch_dist_weights(model, weights, topology)
     else:

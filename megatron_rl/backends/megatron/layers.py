@@ -93,9 +93,14 @@ class Prepacking:
 
     _packed: Tensor | None = None
 
-    def prepack(self, weight: Tensor) -> None:
+    def prepack(self, weight: Tensor | None) -> None:
         self._packed = None
-        if weight.is_cpu and weight.dtype == torch.bfloat16 and can_prepack_bf16():
+        if (
+            weight is not None
+            and weight.is_cpu
+            and weight.dtype == torch.bfloat16
+            and can_prepack_bf16()
+        ):
             self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
 
     def _multiply_packed(self, input: Tensor) -> Tensor:

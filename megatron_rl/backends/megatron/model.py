@@ -1,7 +1,7 @@
 """Megatron's GPTModel, with the one flat forward that training, prefill and decode share."""
 
-from dataclasses import replace
-from importlib.util import find_spec
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,8 +22,6 @@ from megatron_rl.backends.megatron import layers
 from megatron_rl.backends.megatron.architecture import Architecture
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
 from megatron_rl.backends.megatron.topology import Topology
-from megatron_rl.config import Config
-from megatron_rl.megatron_flags import overrides_for
 from megatron_rl.ops.log_probs import VocabShard
 from megatron_rl.ops.native import has_kernels
 
@@ -50,7 +48,7 @@ class PolicyModel(GPTModel):
             pg_collection=topology.groups,
         )
         self.architecture = architecture
-        self._frequencies = architecture.rope_frequencies.to(topology.device)
+        self.rotary_pos_emb.inv_freq = architecture.rope_frequencies.to(topology.device)
         self._first_layer = self.decoder.layers[0].layer_number - 1
         if self.post_process:
             self.output_layer = self._own_output_layer(topology)
@@ -59,7 +57,7 @@ class PolicyModel(GPTModel):
     def forward(self, batch: layers.FlatBatch, scoring: layers.Scoring | None = None) -> Any:
         """Hidden states [tokens, 1, hidden]; on the last stage, the scores if any are asked for."""
         hidden = self.embedding(batch.tokens[None], None) if self.pre_process else None
-        angles = torch.outer(batch.positions.float(), self._frequencies)
+        angles = torch.outer(batch.positions.float(), self.rotary_pos_emb.inv_freq)
         params = layers.FlatSeqParams(batch=batch, first_layer=self._first_layer)
         if has_kernels(angles):
             params.rotation, rotary = (angles.cos(), angles.sin()), None
@@ -78,13 +76,19 @@ class PolicyModel(GPTModel):
         """This rank's shard, padding included."""
         return self.output_layer(hidden, self._output_weight)
 
-    def prepack(self) -> None:
-        """Only for a model that is never trained, and again whenever its weights change."""
-        for module in self.decoder.modules():
-            if isinstance(module, layers.ColumnLinear | layers.RowLinear):
-                module.prepack(module.weight)
-        if self.post_process:
-            self.output_layer.prepack(self._output_weight)
+    @contextmanager
+    def prepacked(self) -> Iterator[None]:
+        """Speeds up inference for as long as the weights stay as they are."""
+        linears = [
+            m for m in self.modules() if isinstance(m, layers.ColumnLinear | layers.RowLinear)
+        ]
+        for linear in linears:
+            linear.prepack(self._output_weight if linear.weight is None else linear.weight)
+        try:
+            yield
+        finally:
+            for linear in linears:
+                linear.prepack(None)
 
     @property
     def _output_weight(self) -> Tensor:
@@ -115,67 +119,6 @@ class PolicyModel(GPTModel):
             axis = specs[name].axis
             if axis is not None and not hasattr(parameter, "tensor_model_parallel"):
                 set_tensor_model_parallel_attributes(parameter, True, axis, 1)
-
-
-def transformer_config(model: Architecture, config: Config, topology: Topology) -> Any:
-    layout = config.layout
-    dtype = torch.bfloat16 if config.model.bf16 else torch.float32
-    uses_te = config.model.transformer_impl == "transformer_engine"
-    on_gpu = topology.device.type == "cuda"
-    fusions = {
-        "bias_activation_fusion": on_gpu,
-        "use_te_activation_func": not on_gpu,  # Takes the activation from the layer spec.
-        "bias_dropout_fusion": on_gpu,
-        "apply_rope_fusion": uses_te,
-        # The output layer is Megatron's own under either impl, and asks for Apex's kernel.
-        "gradient_accumulation_fusion": on_gpu
-        and bool(find_spec("fused_weight_gradient_mlp_cuda")),
-    }
-    return TransformerConfig(
-        num_layers=model.layers,
-        hidden_size=model.hidden_size,
-        ffn_hidden_size=model.ffn_size,
-        num_attention_heads=model.heads,
-        num_query_groups=model.kv_heads,
-        kv_channels=model.head_dim,
-        normalization="RMSNorm",
-        layernorm_epsilon=model.norm_epsilon,
-        qk_layernorm=model.qk_norm,
-        gated_linear_unit=True,
-        activation_func=torch.nn.functional.silu,
-        add_bias_linear=model.other_biases,
-        add_qkv_bias=model.qkv_bias,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        bf16=config.model.bf16,
-        params_dtype=dtype,
-        pipeline_dtype=dtype,
-        perform_initialization=False,
-        transformer_impl="transformer_engine" if uses_te else "local",
-        tensor_model_parallel_size=topology.tp.size,
-        pipeline_model_parallel_size=topology.pp.size,
-        sequence_parallel=layout.sequence_parallel and topology.tp.size > 1,
-        recompute_granularity=layout.recompute_granularity,
-        recompute_method=layout.recompute_method,
-        recompute_num_layers=layout.recompute_num_layers,
-        recompute_modules=list(layout.recompute_modules or ["core_attn"]),
-        variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # Checked against variable lengths, even if dense.
-        calculate_per_token_loss=True,  # Megatron then sums gradients, and rescales nothing.
-        **fusions | overrides_for("transformer", config.megatron),
-    )
-
-
-def for_inference(config: TransformerConfig, **changes: Any) -> TransformerConfig:
-    return replace(
-        config,
-        recompute_granularity=None,
-        recompute_method=None,
-        recompute_num_layers=None,
-        distribute_saved_activations=False,
-        gradient_accumulation_fusion=False,
-        **changes,
-    )
 
 
 def _block_spec(config: TransformerConfig, topology: Topology) -> TransformerBlockSubmodules:

@@ -58,6 +58,8 @@ def build_schedule(
     optimizer: MegatronOptimizer, settings: OptimizerSettings, steps: int
 ) -> OptimizerParamScheduler:
     """Counts steps. It is also what keeps weight decay off the norms and biases."""
+    # Where nothing decays, the run's length stays out of the state, so a lengthened run is equal.
+    decay_steps = 0 if settings.lr_decay_style == "constant" else settings.lr_decay_iters or steps
     return OptimizerParamScheduler(
         optimizer,
         init_lr=settings.lr_warmup_init,
@@ -65,11 +67,11 @@ def build_schedule(
         min_lr=settings.min_lr,
         lr_warmup_steps=settings.lr_warmup_iters,
         # Megatron asks for a decay longer than the warm-up even where nothing decays.
-        lr_decay_steps=max(settings.lr_decay_iters or steps, settings.lr_warmup_iters + 1),
+        lr_decay_steps=max(decay_steps, settings.lr_warmup_iters + 1),
         lr_decay_style=settings.lr_decay_style,
         start_wd=settings.weight_decay,
         end_wd=settings.weight_decay,
-        wd_incr_steps=steps,
+        wd_incr_steps=1,
         wd_incr_style="constant",
     )
 

@@ -1,9 +1,9 @@
 """How each Megatron parameter is made of Hugging Face tensors."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,16 @@ _FUSED_NORMS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
 }
+
+
+class Box(NamedTuple):
+    """A rectangle of a Hugging Face tensor. A vector counts as one column."""
+
+    part: str
+    top: int
+    left: int
+    rows: int
+    columns: int
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,31 @@ class ParameterSpec:
             pieces.append(tensors[name][:, span] if self.axis else tensors[name][span])
         groups = self.groups // size if self.groups else 1
         return torch.cat([piece.unflatten(0, (groups, -1)) for piece in pieces], 1).flatten(0, 1)
+
+    def shard_shape(self, size: int, padded_vocab_size: int) -> tuple[int, ...]:
+        shapes = list(self.parts.values())
+        rows = padded_vocab_size if self.is_vocabulary else sum(shape[0] for shape in shapes)
+        whole = (rows, *shapes[0][1:])
+        return tuple(n // size if axis == self.axis else n for axis, n in enumerate(whole))
+
+    def real_rows(self, rank: int, size: int, rows: int) -> int:
+        """How many of the shard's rows are not padding."""
+        (height, *_), *_ = self.parts.values()
+        return min(max(height - rank * rows, 0), rows) if self.is_vocabulary else rows
+
+    def boxes(self, rank: int, size: int, rows: int) -> Iterator[Box]:
+        """What the shard's rows hold, from the first on. Any rows after those are padding."""
+        rank, size = (0, 1) if self.axis is None else (rank, size)
+        groups = self.groups or size
+        for group in range(groups // size * rank, groups // size * (rank + 1)):
+            for name, shape in self.parts.items():
+                height, width = (*shape, 1)[:2]
+                if self.axis == 1:
+                    yield Box(name, 0, width // size * rank, height, width // size)
+                    continue
+                step = rows if self.is_vocabulary else height // groups
+                if step * group < height:
+                    yield Box(name, step * group, 0, min(step, height - step * group), width)
 
     def split_shards(self, shards: Sequence[Tensor]) -> dict[str, Tensor]:
         """The inverse: from every TP rank's shard to the whole tensors, without padding."""

@@ -28,4 +28,4 @@ class MegatronRolloutMixin(SampleMixin):
         self, samples: Iterable[Sample | Mapping[str, Any]], sampling: SamplingParams
     ) -> list[Sample]:
         """Returns all the samples on every rank, in the order given, with their responses."""
-        return generate_on_replicas(self.generator, samples, sampling)
+        return generate_on_replicas(self.generator._decoder, samples, sampling)

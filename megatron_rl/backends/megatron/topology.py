@@ -1,15 +1,32 @@
 """This rank's place among Megatron's process groups."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+from megatron.core.utils import get_attr_wrapped_model
 
 from megatron_rl.config import LayoutConfig
 from megatron_rl.runtime.device import current_device
 from megatron_rl.runtime.ranks import Ranks
+
+_ORDER = "tp-cp-ep-dp-pp"
+_DENSE_GROUPS = {
+    **{name: name.replace("_", "-") for name in ("tp", "pp", "cp", "dp", "tp_cp", "dp_cp")},
+    "tp_dp_cp": "tp-dp-cp",
+    "mp": "tp-pp",
+}
+_EXPERT_GROUPS = {
+    "ep": "ep",
+    "expt_tp": "tp",
+    "expt_dp": "dp",
+    "tp_ep": "tp-ep",
+    "tp_ep_pp": "tp-ep-pp",
+}
 
 
 @dataclass(frozen=True)
@@ -18,7 +35,7 @@ class Topology:
 
     @classmethod
     def initialise(cls, layout: LayoutConfig, seed: int) -> "Topology":
-        """Collective over the whole job."""
+        """Collective over this rank's role."""
         if parallel_state.model_parallel_is_initialized():
             parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(
@@ -29,6 +46,30 @@ class Topology:
         torch.manual_seed(seed % 2**32)
         model_parallel_cuda_manual_seed(seed % 2**32)
         return cls(ProcessGroupCollection.use_mpu_process_groups())
+
+    @classmethod
+    def of(cls, model: torch.nn.Module) -> "Topology":
+        return cls(get_attr_wrapped_model(model, "pg_collection"))
+
+    @classmethod
+    def beside(cls, layout: LayoutConfig) -> "Topology":
+        """Collective. A second layout of the same ranks, since `parallel_state` holds only one."""
+        tp, pp = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
+        ep, size = 1, dist.get_world_size()
+        dense = parallel_state.RankGenerator(tp, 1, size // (tp * pp), pp, 1, _ORDER)
+        sparse = parallel_state.RankGenerator(1, ep, size // (ep * pp), pp, 1, _ORDER)
+        members = {name: dense.get_ranks(axes) for name, axes in _DENSE_GROUPS.items()}
+        members |= {name: sparse.get_ranks(axes) for name, axes in _EXPERT_GROUPS.items()}
+        members["embd"] = list(map(parallel_state.default_embedding_ranks, members["pp"]))
+        members["pos_embd"] = [stages[:1] for stages in members["pp"]]
+
+        timeout = timedelta(minutes=layout.distributed_timeout_minutes)
+        made: dict[str, dist.ProcessGroup | None] = {}
+        for lists in members.values():
+            if str(lists) not in made:
+                made[str(lists)] = dist.new_subgroups_by_enumeration(lists, timeout)[0]
+        groups = {name: made[str(lists)] for name, lists in members.items()}
+        return cls(ProcessGroupCollection(**groups, hcp=None))
 
     @property
     def device(self) -> torch.device:

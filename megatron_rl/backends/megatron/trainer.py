@@ -1,6 +1,7 @@
 """Updates through Megatron's pipeline schedules."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,16 @@ class MegatronTrainer:
         if self.ddp.ddp_config.overlap_param_gather:
             # The gather would wait for the next training pass, but the generator is next.
             self.ddp.start_param_sync(force_sync=True)
+
+    @contextmanager
+    def offloaded(self) -> Iterator[None]:
+        """Frees the device of the gradients, the masters and the moments."""
+        self.optimizer.zero_grad()
+        self.ddp.offload_grad_buffers()
+        self.optimizer.offload_to_cpu()
+        yield
+        self.optimizer.restore_from_cpu()
+        self.ddp.restore_grad_buffers()
 
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
         return gather_hf_tensors(self.model, self.model.architecture, self.topology)

@@ -1,0 +1,72 @@
+"""What the fullest rank will hold, worked out before anything is loaded."""
+
+import math
+from collections import Counter
+
+import torch
+
+from megatron_rl.backends.megatron.architecture import Architecture
+from megatron_rl.backends.megatron.parameters import OUTPUT, parameter_specs
+from megatron_rl.config import Config, LayoutConfig
+from megatron_rl.runtime.device import CPU_CACHE_BYTES
+
+
+def describe_memory(model: Architecture, config: Config, ranks: int, device: torch.device) -> str:
+    apart = config.placement.rollout_num_gpus
+    training, generation = expected_bytes(model, config, ranks)
+    given = config.sampling.inference_dynamic_batching_buffer_size_gb
+    cache = "half of what is free"
+    if given or device.type == "cpu":
+        cache = _gigabytes(given * 2**30 if given else CPU_CACHE_BYTES)
+    cache = f"a KV cache of up to {cache} while it generates"
+    if config.replay.load_debug_rollout_data:
+        return f"a rank holds {_itemised(training)}, and activations"
+    if apart:
+        return (
+            f"a training rank holds {_itemised(training)}, and activations; "
+            f"a generating rank {_gigabytes(generation)}, and {cache}"
+        )
+    held = _itemised(training | {"generator": generation})
+    return f"a rank holds {held}; also activations while it trains, or {cache}"
+
+
+def expected_bytes(model: Architecture, config: Config, ranks: int) -> tuple[dict[str, float], int]:
+    """The trainer's by kind, and the generator's own."""
+    layout, placement, width = config.layout, config.placement, 2 if config.model.bf16 else 4
+    count = _parameters_on_a_rank(model, config, layout)
+    held: dict[str, float] = {"weights": count * width}
+    if not config.replay.debug_rollout_only:
+        replicas = (ranks - (placement.rollout_num_gpus or 0)) // math.prod(layout.sizes.values())
+        states = len(config.optimizer.moments) + config.model.bf16
+        held["gradients"] = count * (2 if "grad_reduce_in_bf16" in config.megatron else 4)
+        held["optimizer"] = (
+            count * 4 * states / (replicas if layout.use_distributed_optimizer else 1)
+        )
+        held["KL reference"] = count * width * bool(config.loss.grpo_kl_beta)
+    generator = config.generator_layout
+    is_copy = (
+        placement.rollout_num_gpus or placement.is_off_policy or generator.sizes != layout.sizes
+    )
+    return held, _parameters_on_a_rank(model, config, generator) * width if is_copy else 0
+
+
+def _parameters_on_a_rank(model: Architecture, config: Config, layout: LayoutConfig) -> int:
+    tp, pp = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
+    padded = model.padded_vocab_size(config.model.make_vocab_size_divisible_by * tp)
+    stages: Counter[int] = Counter()
+    for name, spec in parameter_specs(model).items():
+        stage = 0 if name.startswith("embedding") else pp - 1
+        if name.startswith("decoder.layers."):
+            stage = int(name.split(".")[2]) * pp // model.layers
+        if not (name == OUTPUT and model.tied and pp == 1):
+            stages[stage] += math.prod(spec.shard_shape(tp, padded))
+    return max(stages.values())
+
+
+def _itemised(held: dict[str, float]) -> str:
+    parts = ", ".join(f"{name} {size / 2**30:.3g}" for name, size in held.items() if size)
+    return f"{_gigabytes(sum(held.values()))} ({parts})"
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 2**30:.3g} GB"

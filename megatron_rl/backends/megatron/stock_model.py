@@ -1,0 +1,85 @@
+"""A GPTModel that a user has built."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core.utils import get_attr_wrapped_model
+
+from megatron_rl.backends.megatron.architecture import Architecture
+from megatron_rl.backends.megatron.hf_weights import load_weights
+from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
+from megatron_rl.backends.megatron.topology import Topology
+from megatron_rl.config import Config, LayoutConfig, ModelConfig
+from megatron_rl.errors import InputError
+from megatron_rl.hub.source import ModelSource
+
+
+def load_hf_weights(model: torch.nn.Module, hf_checkpoint: str | Path) -> None:
+    """Fills this rank's part of a GPTModel. Call it before building the optimizer."""
+    source, trained = ModelSource(hf_checkpoint), unwrapped(model)
+    architecture = Architecture.of(source)
+    _check_agreement(trained, architecture)
+    load_weights(trained, architecture, source, Topology.of(trained))
+
+
+def unwrapped(model: torch.nn.Module) -> Any:
+    return get_attr_wrapped_model(model, "decoder", return_model_obj=True)
+
+
+def settings_of(model: Any, architecture: Architecture) -> Config:
+    """The flags that would have built a model like this one."""
+    _check_agreement(model, architecture)
+    topology = Topology.of(model)
+    uses_te = any("layer_norm_weight" in name for name, _ in model.named_parameters())
+    return Config(
+        model=ModelConfig(
+            bf16=model.config.params_dtype == torch.bfloat16,
+            transformer_impl="transformer_engine" if uses_te else "local",
+        ),
+        layout=LayoutConfig(
+            tensor_model_parallel_size=topology.tp.size,
+            pipeline_model_parallel_size=topology.pp.size,
+        ),
+    )
+
+
+def _check_agreement(model: Any, architecture: Architecture) -> None:
+    """The generator follows the Hugging Face config, so the two must compute the same."""
+    config, size = model.config, Topology.of(model).tp.size
+    needed = {
+        "num_layers": architecture.layers,
+        "num_attention_heads": architecture.heads,
+        "num_query_groups": architecture.kv_heads,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": architecture.norm_epsilon,
+        "layernorm_zero_centered_gamma": False,
+        "activation_func": torch.nn.functional.silu,
+        "rotary_interleaved": False,
+        "qk_layernorm": architecture.qk_norm,
+        "add_bias_linear": architecture.other_biases,
+        "fp16": False,
+    }
+    pairs = {name: (getattr(config, name), value) for name, value in needed.items()}
+    pairs["add_qkv_bias"] = (config.add_qkv_bias or config.add_bias_linear, architecture.qkv_bias)
+    pairs["position_embedding_type"] = (model.position_embedding_type, "rope")
+    tied = (model.share_embeddings_and_output_weights, architecture.tied)
+    pairs["share_embeddings_and_output_weights"] = tied
+    pairs["vocab_size"] = (model.vocab_size, max(model.vocab_size, architecture.vocab_size))
+    for name, (found, value) in pairs.items():
+        if found != value:
+            raise InputError(f"the GPTModel's {name} is {found}, but the checkpoint needs {value}")
+
+    rotary, expected = model.rotary_pos_emb, architecture.rope_frequencies
+    found = rotary.inv_freq.cpu() / (rotary.seq_len_interpolation_factor or 1)
+    if found.shape != expected.shape or not torch.allclose(found, expected, rtol=1e-4, atol=0):
+        raise InputError(
+            f"the GPTModel's RoPE is not the checkpoint's ({dict(architecture.rope)}); "
+            "check rotary_base, rotary_percent and the scaling"
+        )
+    specs = parameter_specs(architecture)
+    for name, parameter in local_parameters(model).items():
+        if name not in specs:
+            raise InputError(f"the GPTModel has {name}, for which the checkpoint has no place")
+        if parameter.shape != (shape := specs[name].shard_shape(size, model.vocab_size)):
+            raise InputError(f"the GPTModel's {name} is {tuple(parameter.shape)}, not {shape}")
