@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_rl.samples import SamplingParams
 from megatron_rl.settings import (
+    above_one,
     below_one,
     choice,
     fraction,
@@ -111,6 +112,12 @@ class BatchConfig:
     grpo_group_size: int = setting(
         8, positive_int, "samples of each prompt", aliases=("--n-samples-per-prompt",)
     )
+    dynamic_sampling_max_rounds: int | None = setting(
+        None, positive_int, "DAPO: replace groups of equal rewards, in up to so many rounds"
+    )
+    over_sampling_batch_size: int | None = setting(
+        None, positive_int, "prompts in such a round; default: a step's"
+    )
     global_batch_size: int | None = setting(
         None, positive_int, "samples in an update; default: the whole step"
     )
@@ -197,8 +204,18 @@ class RewardConfig:
 class LossConfig:
     """Loss"""
 
-    advantage_estimator: str = choice("grpo", ["grpo"], "rewards to advantages")
-    policy_loss: str = choice("ppo", ["ppo"], "the clipped surrogate")
+    advantage_estimator: str = choice(
+        "grpo",
+        ["grpo", "dr_grpo", "rloo", "reinforce_plus_plus_baseline", "gspo", "cispo"],
+        "gspo and cispo are grpo with that loss",
+    )
+    policy_loss: str | None = choice(None, ["ppo", "gspo", "cispo"], "default: ppo")
+    custom_advantage_function_path: str | None = setting(
+        None, path, "your own estimator, as FILE.py:NAME or package.module.name", metavar="PATH"
+    )
+    custom_loss_function_path: str | None = setting(
+        None, path, "your own policy loss, named likewise", metavar="PATH"
+    )
     loss_aggregation: str = choice(
         "token-mean",
         ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum-norm"],
@@ -207,6 +224,9 @@ class LossConfig:
     grpo_clamp_eps_lower: float = setting(0.2, fraction, "the ratio's clip below 1")
     grpo_clamp_eps_upper: float = setting(
         0.2, non_negative, "the ratio's clip above 1", aliases=("--eps-clip-high",)
+    )
+    eps_clip_c: float | None = setting(
+        None, above_one, "dual clip: the largest ratio that counts where the advantage is negative"
     )
     grpo_kl_beta: float = setting(
         0.0, non_negative, "the weight of KL to the initial model", aliases=("--kl-loss-coef",)
@@ -218,6 +238,29 @@ class LossConfig:
     rl_importance_sampling_truncation_coef: float | None = setting(
         None, positive, "weight tokens by trainer / generator probability, up to this"
     )
+    importance_sampling_level: str = choice(
+        "token", ["token", "sequence"], "sequence: the product of a sample's token weights"
+    )
+    importance_sampling_mode: str = choice(
+        "truncate", ["truncate", "mask"], "mask: a weight out of bounds becomes 0"
+    )
+    tis_clip_low: float = setting(0.0, fraction, "the importance weight's lower bound")
+    overlong_buffer_len: int | None = setting(
+        None, positive_int, "DAPO's penalty grows over so many of the last allowed tokens"
+    )
+    overlong_penalty_factor: float = setting(1.0, positive, "that penalty at the length limit")
+
+    @property
+    def loss_name(self) -> str:
+        implied = (
+            self.advantage_estimator if self.advantage_estimator in ("gspo", "cispo") else None
+        )
+        return self.policy_loss or implied or "ppo"
+
+    @property
+    def has_regularisers(self) -> bool:
+        """Whether any term has a gradient without a reward."""
+        return bool(self.grpo_kl_beta or self.grpo_entropy_term_weight)
 
 
 @dataclass(frozen=True)
@@ -291,6 +334,7 @@ class SavingConfig:
     exit_interval: int | None = setting(None, positive_int, "save and exit at multiples of this")
     exit_duration_in_mins: float | None = setting(None, positive, "save and exit after so long")
     exit_signal_handler: bool = switch(False, "on SIGTERM, finish the step, save and exit")
+    audit_trail: bool = switch(False, "keep the initial state, and every step's state and rollouts")
     save_hf: str | None = setting(None, path, "the final weights, for transformers", metavar="DIR")
     tensorboard_dir: str | None = setting(None, path, "default: under --save", metavar="DIR")
     wandb_project: str | None = setting(None, text, "also log to Weights & Biases", metavar="NAME")

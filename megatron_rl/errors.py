@@ -5,5 +5,9 @@ class InputError(ValueError):
     """Input that is refused. The message names the cause and the mend."""
 
 
+class NeverReadError(InputError):
+    """A file that is sound, perhaps, but that this release must not interpret."""
+
+
 class RunError(RuntimeError):
     """A check failed or the run cannot go on, for a cause that the message explains."""

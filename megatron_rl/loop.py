@@ -58,9 +58,7 @@ class Loop:
         config, state = self.config, self.state
         rollouts = self.source.collect(state, watch)
         self.recorder.record_step(state.step, rollouts.samples, rollouts.metadata)
-        experiences, metrics = build_experiences(
-            rollouts.samples, drop_constant_groups=config.loss.grpo_filter_groups_with_same_reward
-        )
+        experiences, metrics = build_experiences(rollouts.samples, config)
         if not config.replay.debug_rollout_only:
             experts = self._draw_experts(len(rollouts.samples))
             with self.source.meanwhile(state, watch):
@@ -96,14 +94,16 @@ class Loop:
         if self.saver:
             self.saver.raise_if_failed()
         interval = self.config.saving.save_interval
-        if not (is_last or (interval and self.state.step % interval == 0)):
+        is_due = is_last or (interval and self.state.step % interval == 0)
+        if not (is_due or self.config.saving.audit_trail):
             return
         with watch("save_checkpoint"):
             if self.saver:
                 self.saver.save(self.state, metrics | watch.metrics())
                 if is_last:
                     self.saver.wait()
-            self.export(self.state.step)
+            if is_due:
+                self.export(self.state.step)
 
     def _log(self, metrics: dict[str, float]) -> None:
         for sink in self.sinks:

@@ -4,11 +4,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Protocol
 
+from megatron_rl.algorithms.dynamic_sampling import is_filled, keep_best_groups
 from megatron_rl.behaviour import BehaviourPolicy
 from megatron_rl.config import BatchConfig
 from megatron_rl.data.stream import Stream
+from megatron_rl.metrics.rollout import rollout_metrics
 from megatron_rl.metrics.stopwatch import Stopwatch
 from megatron_rl.replay.recording import load_rollouts, save_rollouts
 from megatron_rl.replay.store import Recordings
@@ -105,19 +108,35 @@ class GeneratedRollouts(RolloutSource):
 
     def _generate(self, state: RunState, scored: bool) -> tuple[Rollouts, dict[str, float]]:
         watch, version = Stopwatch("rollout", "reward"), state.generator_version or 0
-        prompts = self.prompts.take(state.prompts_drawn, self.batch.grpo_prompts_per_step)
-        samples = make_groups(prompts, self.batch.grpo_group_size, state.prompts_drawn)
-        with watch("rollout"):
-            samples = self.policy.generator.generate(samples, self.sampling)
+        wanted, limit = self.batch.grpo_prompts_per_step, self.batch.dynamic_sampling_max_rounds
+        size = self.batch.over_sampling_batch_size or wanted
+        samples: list[Sample] = []
+        means: dict[str, list[float]] = {}
+        for rounds in range(1, (limit or 1) + 1):
+            first = state.prompts_drawn + (rounds - 1) * size
+            fresh = make_groups(self.prompts.take(first, size), self.batch.grpo_group_size, first)
+            with watch("rollout"):
+                fresh = self.policy.generator.generate(fresh, self.sampling)
+            if scored or limit:
+                with watch("reward"):
+                    fresh, by_function = self.scorer.score(fresh)
+                for name, mean in by_function.items():
+                    means.setdefault(name, []).append(mean)
+            samples += fresh
+            if is_filled(samples, wanted):
+                break
+
         tokens = sum(len(sample.response_tokens) for sample in samples)
-        metrics = {"model_version": version, "tokens_per_second": tokens / watch.seconds["rollout"]}
-        if scored:
-            with watch("reward"):
-                samples, means = self.scorer.score(samples)
-            metrics |= means
+        own = {"model_version": version, "tokens_per_second": tokens / watch.seconds["rollout"]}
+        metrics = {f"rollout/{name}": value for name, value in own.items()}
+        metrics |= {f"rollout/{name}": fmean(values) for name, values in means.items()}
+        if limit:
+            metrics |= rollout_metrics(samples)  # Of all, since those that are kept are biased.
+            metrics["experience_pipeline/sampling_rounds"] = rounds
+            metrics["experience_pipeline/discarded_groups"] = rounds * size - wanted
+            samples = keep_best_groups(samples, wanted)
         metadata = {"policy_version": version, **self.provenance}
-        named = {f"rollout/{name}": value for name, value in metrics.items()}
-        return Rollouts(samples, metadata, named, len(prompts)), watch.seconds
+        return Rollouts(samples, metadata, metrics, rounds * size), watch.seconds
 
 
 @dataclass(frozen=True)

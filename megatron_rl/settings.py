@@ -57,6 +57,7 @@ real = _number(float, "a number", lambda value: True)
 positive = _number(float, "a number above 0", lambda value: value > 0)
 non_negative = _number(float, "a number of 0 or more", lambda value: value >= 0)
 fraction = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
+above_one = _number(float, "a number above 1", lambda value: value > 1)
 below_one = _number(float, "a number from 0 to below 1", lambda value: 0 <= value < 1)
 
 

@@ -8,6 +8,7 @@ import torch
 
 from megatron_rl import load_rollouts
 from megatron_rl.algorithms.advantages import build_experiences
+from megatron_rl.config import Config
 from megatron_rl.rewards.scorer import Scorer
 from tests.support import reference
 from tests.support.backend import PP, TP, open_backend
@@ -89,7 +90,7 @@ def test_older_weights_sample_and_the_run_resumes(flags, tiny, prompt_file, tmp_
         version = max(0, step - 1 - lag) // interval * interval
         assert row["rollout/model_version"] == version == samples[0].policy_version
         assert_sampled_by(history[version], samples)
-        experiences, _ = build_experiences(samples, drop_constant_groups=False)
+        experiences, _ = build_experiences(samples, Config())
         reference.gradients(model, experiences, **({"cap": 2} if lag else {}))
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()

@@ -133,7 +133,7 @@ def plant(fault):
 
     def faulty_sync(generator, model, version):
         sync(generator, model, version)
-        own = local_parameters(generator._model)
+        own = local_parameters(generator._decoder.model)
         history.append({name: parameter.data.clone() for name, parameter in own.items()})
         wrong = {
             "stale": history[max(version - 1, 0)],
@@ -143,7 +143,6 @@ def plant(fault):
         }
         for name, value in wrong[fault].items() if version else ():
             own[name].data = value
-        generator._model.prepack()
 
     MegatronGenerator._sync = faulty_sync
 

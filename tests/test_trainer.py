@@ -2,59 +2,22 @@
 
 import copy
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 
 from megatron_rl import SamplingParams
 from megatron_rl.algorithms.advantages import Experience
-from megatron_rl.algorithms.packing import Packing
 from megatron_rl.algorithms.updates import train_step
 from megatron_rl.samples import make_groups
 from tests.support import batches, reference
-from tests.support.backend import EVERY_LAYOUT, LAYOUTS, gradients, open_backend
+from tests.support.backend import LAYOUTS, gradients, open_backend
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.megatron
 
 FROZEN = ["--lr", 0, "--clip-grad", 0]
-MODES = ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 FULL_RECOMPUTE = ["--recompute-granularity=full", "--recompute-method=uniform"]
-
-
-def gradients_by_packing(folder, flags):
-    found = {}
-    with open_backend(folder, *FROZEN, "--rollout-max-response-len", 13, *flags) as (backend, base):
-        trainer = backend.trainer
-        multiple = trainer.packing.length_multiple
-        for mode in MODES:
-            config = replace(base, loss=replace(base.loss, loss_aggregation=mode))
-            for limit in (
-                {"max_samples": 1},
-                {"max_samples": 3},
-                {"max_samples": 4},
-                {"max_tokens": 30},
-            ):
-                trainer.packing = Packing(**limit, length_multiple=multiple)
-                metrics = train_step(trainer, batches.experiences(), config)
-                found[mode, str(limit)] = (metrics["actor/loss"], gradients(backend))
-    return found
-
-
-@pytest.mark.parametrize("layout", EVERY_LAYOUT)
-def test_every_aggregation_and_micro_batch_gives_the_plain_gradient(tiny, layout):
-    ranks, flags = LAYOUTS[layout]
-    model = reference.load(tiny("qwen2"))
-    for (mode, _), (loss, found) in on_ranks(
-        ranks, gradients_by_packing, tiny("qwen2"), flags
-    ).items():
-        options = {"mode": mode, "max_len": 13}
-        expected = reference.gradients(model, batches.experiences(), **options)
-        assert reference.relative_error(found, expected) < 1e-4
-        assert loss == pytest.approx(reference.loss(model, batches.experiences(), **options).item())
-        halved = {name: gradient / 2 for name, gradient in found.items()}
-        assert reference.relative_error(halved, expected) > 0.1
 
 
 def one_gradient(folder, flags, count=None):
@@ -184,7 +147,8 @@ def bf16_steps(folder, flags):
         sampled = backend.generate(
             make_groups(batches.prompts(), 2), SamplingParams(max_new_tokens=24)
         )
-        on_policy = train_step(backend.trainer, [Experience(s, 0.0) for s in sampled], config)
+        on_policy = train_step(backend.trainer, [Experience(s, 1.0) for s in sampled], config)
+        assert on_policy["actor/computed_token_share"] == 1
         masters = backend.trainer.optimizer.get_parameters()
         before = [master.clone() for master in masters]
         train_step(backend.trainer, batches.experiences(), config)

@@ -1,7 +1,8 @@
 """Packs samples into flat micro-batches, with each shared prompt in once."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
@@ -71,15 +72,37 @@ def score_responses(
     return [list(islice(flat, len(sample.response_tokens))) for sample in samples]
 
 
-def _partition(samples: Sequence[Sample], packing: Packing) -> Iterator[list[int]]:
-    max_samples = packing.max_samples or math.inf
-    max_tokens = math.inf if packing.max_samples else _token_limit(samples, packing)
+def share_out(samples: Sequence[Sample], packing: Packing, parts: int) -> list[list[int]]:
+    """Runs of places, which keeps groups together, with as few tokens in the fullest as can be."""
+
+    def cut(limit: int) -> list[list[int]]:
+        return list(_fill(samples, packing.shares_prompts, max_tokens=limit))
+
+    most = sum(_added_tokens(sample, None) for sample in samples)
+    least = (
+        bisect_left(range(most), True, key=lambda n: len(cut(n)) <= parts) if parts > 1 else most
+    )
+    runs = cut(least)
+    return runs + [[] for _ in range(parts - len(runs))]
+
+
+def _partition(samples: Sequence[Sample], packing: Packing) -> Iterable[list[int]]:
+    if packing.max_samples:
+        return _fill(samples, packing.shares_prompts, max_samples=packing.max_samples)
+    full = list(_fill(samples, packing.shares_prompts, max_tokens=_token_limit(samples, packing)))
+    return filter(None, share_out(samples, packing, len(full))) if samples else full
+
+
+def _fill(
+    samples: Sequence[Sample],
+    shares_prompts: bool,
+    max_tokens: float = math.inf,
+    max_samples: float = math.inf,
+) -> Iterator[list[int]]:
     owners: list[int] = []
     tokens = 0
     for place, sample in enumerate(samples):
-        added = _added_tokens(
-            sample, samples[place - 1] if owners and packing.shares_prompts else None
-        )
+        added = _added_tokens(sample, samples[place - 1] if owners and shares_prompts else None)
         if owners and (len(owners) >= max_samples or tokens + added > max_tokens):
             yield owners
             owners, tokens, added = [], 0, _added_tokens(sample, None)

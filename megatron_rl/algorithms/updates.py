@@ -11,13 +11,11 @@ from megatron_rl.algorithms.advantages import Experience
 from megatron_rl.algorithms.aggregation import token_weights
 from megatron_rl.algorithms.losses import PolicyLoss
 from megatron_rl.algorithms.mix import ExpertLoss, expert_weight
-from megatron_rl.algorithms.packing import MicroBatch, pack, trained_places
-from megatron_rl.backends.base import Loss, Trainer, UpdateResult, add_up
-from megatron_rl.config import Config, MixConfig
+from megatron_rl.algorithms.packing import MicroBatch, pack, share_out, trained_places
+from megatron_rl.backends.base import Trainer, UpdateResult, Work, add_up
+from megatron_rl.config import Config, LossConfig, MixConfig
 from megatron_rl.errors import RunError
 from megatron_rl.samples import Sample, SampleMixin
-
-Work = list[tuple[MicroBatch, Loss]]
 
 
 def train_step(
@@ -32,22 +30,47 @@ def train_step(
     parts = [experiences[start : start + size] for start in range(0, len(experiences) or 1, size)]
     weights_move = len(parts) * config.batch.grpo_iterations > 1
     weight = expert_weight(config.mix, steps_done) if config.mix.expert_data else 0.0
-    updates = []
-    for part, expert_part in zip(parts, SampleMixin.split_evenly(experts, len(parts)), strict=True):
-        work = _policy_work(trainer, part, config, weights_move, 1 - weight)
-        work += _expert_work(trainer, expert_part, config.mix, weight)
+    updates = [
+        (
+            _policy_work(trainer, part, config, weights_move, 1 - weight),
+            _expert_work(trainer, expert_part, config.mix, weight),
+        )
+        for part, expert_part in zip(
+            parts, SampleMixin.split_evenly(experts, len(parts)), strict=True
+        )
+    ]
+    # Other terms would hide a policy gradient that is broken.
+    measures_apart = config.saving.audit_trail and (config.loss.has_regularisers or experts)
+    results, policy_norms = [], []
+    for policy, expert in updates * config.batch.grpo_iterations:
+        if measures_apart:
+            alone = [(batch, loss.without_regularisers()) for batch, loss in policy]
+            policy_norms.append(trainer.gradient_norm(alone))
         # An empty micro-batch is only there so that its rank joins the collectives.
-        updates.append([item for item in work if len(item[0].rows)] or work[:1])
-
-    results = []
-    for work in updates * config.batch.grpo_iterations:
-        results.append(trainer.update([batch for batch, _ in work], [loss for _, loss in work]))
+        work: Work = [*policy, *expert]
+        results.append(trainer.update([item for item in work if len(item[0].rows)] or work[:1]))
         if not math.isfinite(results[-1].grad_norm):
             raise RunError(
                 f"the gradient's norm is {results[-1].grad_norm}: training diverged; lower --lr"
             )
     trainer.end_step()
-    return _metrics(results, weight if config.mix.expert_data else None)
+
+    metrics = _metrics(results, weight if config.mix.expert_data else None)
+    computed = sum(_trained_tokens(e) for e in experiences if _has_gradient(e, config.loss))
+    metrics["computed_token_share"] = computed / max(sum(map(_trained_tokens, experiences)), 1)
+    if config.loss.rl_importance_sampling_truncation_coef is None:
+        del metrics["importance_weight"]
+    if config.saving.audit_trail:
+        metrics["policy_grad_norm"] = statistics.fmean(policy_norms or [metrics["grad_norm"]])
+    return {f"actor/{name}": value for name, value in metrics.items()}
+
+
+def _trained_tokens(experience: Experience) -> int:
+    return len(trained_places(experience.sample))
+
+
+def _has_gradient(experience: Experience, config: LossConfig) -> bool:
+    return bool(experience.advantage or config.has_regularisers or config.custom_loss_function_path)
 
 
 def _policy_work(
@@ -56,15 +79,17 @@ def _policy_work(
     config: Config,
     weights_move: bool,
     loss_share: float,
-) -> Work:
+) -> list[tuple[MicroBatch, PolicyLoss]]:
     """This replica's share of one update."""
     all_weights = token_weights(
         config.loss.loss_aggregation,
-        [len(trained_places(experience.sample)) for experience in experiences],
+        list(map(_trained_tokens, experiences)),
         config.sampling.rollout_max_response_len,
     )
     replicas, device = trainer.replicas, trainer.device
-    share = SampleMixin.split_evenly(range(len(experiences)), replicas.size)[replicas.rank]
+    needed = [place for place, e in enumerate(experiences) if _has_gradient(e, config.loss)]
+    samples = [experiences[place].sample for place in needed]
+    share = [needed[n] for n in share_out(samples, trainer.packing, replicas.size)[replicas.rank]]
     batches = pack(
         [experiences[place].sample for place in share],
         trainer.packing,
@@ -83,6 +108,7 @@ def _policy_work(
         PolicyLoss(
             config=config.loss,
             advantages=advantages[batch.owners],
+            sample_ids=batch.owners,
             weights=weights[batch.owners],
             rollout_log_probs=batch.rollout_log_probs,
             old_log_probs=old[place],
@@ -100,7 +126,8 @@ def _expert_work(
     """In micro-batches of their own, since they are scored at temperature 1."""
     tokens = sum(len(trained_places(expert)) for expert in experts)
     loss = ExpertLoss(weight, 1 / max(tokens, 1), config.expert_token_weighting == "chord")
-    share = SampleMixin.split_evenly(experts, trainer.replicas.size)[trainer.replicas.rank]
+    places = share_out(experts, trainer.packing, trainer.replicas.size)[trainer.replicas.rank]
+    share = [experts[place] for place in places]
     return [(batch, loss) for batch in pack(share, trainer.packing, trainer.device)]
 
 
@@ -119,7 +146,8 @@ def _metrics(results: Sequence[UpdateResult], weight: float | None) -> dict[str,
         for name in ("expert/nll", "expert/entropy"):
             metrics[name] = sums[name] / max(sums["expert/tokens"], 1)
         metrics["expert/weight"] = weight
+    metrics["importance_weight"] = sums["importance_weight"] / max(sums["tokens"], 1)
     metrics["updates"] = len(results)
     metrics["grad_norm"] = statistics.fmean(result.grad_norm for result in results)
     metrics["lr"] = results[0].lr
-    return {f"actor/{name}": value for name, value in metrics.items()}
+    return metrics

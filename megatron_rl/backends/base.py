@@ -15,6 +15,7 @@ from megatron_rl.samples import Sample, SamplingParams
 
 # From a micro-batch's log-probabilities and entropy to its loss, and to sums for the metrics.
 Loss = Callable[[Tensor, Tensor], tuple[Tensor, dict[str, Tensor]]]
+Work = Sequence[tuple[MicroBatch, Loss]]
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,10 @@ class Trainer(Protocol):
     def reference_log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
         """The same, under the initial weights."""
 
-    def update(self, batches: Sequence[MicroBatch], losses: Sequence[Loss]) -> UpdateResult:
+    def gradient_norm(self, work: Work) -> float:
+        """What `update` would report, with nothing changed."""
+
+    def update(self, work: Work) -> UpdateResult:
         """One optimizer step on the sum of the losses over micro-batches and replicas."""
 
     def end_step(self) -> None:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import Metadata
 
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, NeverReadError
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.text import excerpt
 
@@ -29,11 +29,13 @@ _ALLOWED = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class AllowListUnpickler(pickle.Unpickler):
+    allowed = _ALLOWED
+
     def find_class(self, module: str, name: str) -> Any:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if not (is_dtype or name in _ALLOWED.get(module, "").split()):
-            raise InputError(f"loading it would run code ({excerpt(f'{module}.{name}')})")
+        if not (is_dtype or name in self.allowed.get(module, "").split()):
+            raise NeverReadError(f"loading it would run code ({excerpt(f'{module}.{name}')})")
         return super().find_class(module, name)
 
 
@@ -41,12 +43,13 @@ def read_metadata(folder: Path) -> Metadata:
     path = folder / ".metadata"
     try:
         with path.open("rb") as file:
-            metadata = _Unpickler(file).load()
+            metadata = AllowListUnpickler(file).load()
         files = {place.relative_path for place in metadata.storage_data.values()}
     except FileNotFoundError:
         raise InputError(f"{folder} is not a torch_dist checkpoint: it has no .metadata") from None
     except Exception as error:  # A damaged pickle fails in nearly any way.
-        raise InputError(f"cannot read {path}: {excerpt(error, 200)}") from None
+        kind = NeverReadError if isinstance(error, NeverReadError) else InputError
+        raise kind(f"cannot read {path}: {excerpt(error, 200)}") from None
     for name in sorted(files):
         if Path(name).name != name or not (folder / name).is_file():
             raise InputError(f"{folder} lacks the file {excerpt(name)}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, NeverReadError
 from megatron_rl.files import atomic_write
 from megatron_rl.run_state import RunState
 from megatron_rl.runtime.ranks import Ranks
@@ -43,17 +43,11 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         try:
-            content = json.loads((folder / MANIFEST).read_bytes())
-            version = content["format_version"]
-            if version > FORMAT_VERSION:
-                raise InputError(
-                    f"{folder} has format version {version}, and this release reads up to "
-                    f"{FORMAT_VERSION}; upgrade megatron_rl"
-                )
+            content = read_content(folder)
             if content.pop("checksum") != _checksum(content):
                 raise DamageError(f"{folder} is damaged: {MANIFEST} has been changed")
             del content["format_version"]
-            return cls(**content | {"run_state": RunState(**content["run_state"])})
+            return cls(run_state=RunState(**content.pop("run_state")), **content)
         except InputError:
             raise
         except FileNotFoundError:
@@ -71,6 +65,17 @@ class Manifest:
                 problems.append(f"{name} has another size or checksum than was written")
         if problems := ranks.concatenate(problems):
             raise DamageError(f"{folder} is damaged: {problems[0]}")
+
+
+def read_content(folder: Path) -> dict[str, Any]:
+    """As it is stored, with nothing verified."""
+    content = json.loads((folder / MANIFEST).read_bytes())
+    if (version := content["format_version"]) > FORMAT_VERSION:
+        raise NeverReadError(
+            f"{folder} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade megatron_rl"
+        )
+    return content
 
 
 def describe_files(folder: Path, ranks: Ranks) -> dict[str, dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_rl.backends.base import Trainer
 from megatron_rl.checkpoint.manifest import MODEL_FILES, Manifest, describe_files
-from megatron_rl.checkpoint.store import Store
+from megatron_rl.checkpoint.store import TRAIL_MARK, Store
 from megatron_rl.config import SavingConfig
 from megatron_rl.errors import RunError
 from megatron_rl.hub.codec import Codec
@@ -81,6 +81,8 @@ class Saver:
         staging, copy = self._store.staging(state.step), self._config.async_save
         if self._trainer and self._ranks.rank == 0:
             staging.mkdir()
+            if self._config.audit_trail:
+                (staging / TRAIL_MARK).touch()
             write_model_files(staging / MODEL_FILES, self._codec, self._trainer.dtype)
         self._ranks.barrier()
         if not staging.is_dir():

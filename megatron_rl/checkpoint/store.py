@@ -23,6 +23,7 @@ from megatron_rl.text import excerpt
 
 TRACKER = "latest_checkpointed_iteration.txt"
 TRAINER_META = "trainer_meta.json"
+TRAIL_MARK = "audit_trail"  # An empty file. Retention leaves a checkpoint that has it alone.
 _HIDDEN = re.compile(r"\.iter_\d{7,}\.(partial|deleted)")
 
 
@@ -32,6 +33,11 @@ class Store:
 
     def folder(self, step: int) -> Path:
         return self.root / f"iter_{step:07}"
+
+    @property
+    def trail_template(self) -> str:
+        """Where an audit trail keeps its recordings."""
+        return str(self.root / "audit_rollouts" / "{rollout_id}.parquet")
 
     def steps(self) -> list[int]:
         """Of our own whole checkpoints. Links and other people's folders do not count."""
@@ -105,7 +111,8 @@ class Store:
 
     def prune(self, keep: int | None) -> None:
         for step in self.steps()[:-keep] if keep else []:
-            self.folder(step).rename(self.root / f".{self.folder(step).name}.deleted")
+            if not (self.folder(step) / TRAIL_MARK).exists():
+                self.folder(step).rename(self.root / f".{self.folder(step).name}.deleted")
         self.remove_leftovers()
 
     def remove_leftovers(self) -> None:

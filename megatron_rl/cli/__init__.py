@@ -14,6 +14,7 @@ COMMANDS = {
     "eval": "evaluate a model or a checkpoint, without training",
     "export": "write a checkpoint as a Hugging Face folder",
     "rollouts": "show a recording, or compare two",
+    "audit": "compare two runs' states, or check that updates came from the rewards",
     "doctor": "show what is installed and used, and how to mend what is not",
 }
 

@@ -7,6 +7,7 @@ from typing import Any
 from megatron_rl.backends.base import Generator
 from megatron_rl.behaviour import BehaviourPolicy
 from megatron_rl.checkpoint.resume import weights_folder
+from megatron_rl.checkpoint.store import Store
 from megatron_rl.cli.plan import Plan
 from megatron_rl.data.stream import Stream
 from megatron_rl.evaluation import Evaluator
@@ -59,10 +60,13 @@ def build_backend(plan: Plan, job: Job) -> Any:
 
 
 def build_recorder(plan: Plan, job: Job) -> Recorder:
-    config = plan.config
+    config, saving = plan.config, plan.config.saving
+    if job.everyone.rank:
+        return Recorder(None, {})
     return Recorder(
-        config.replay.save_debug_rollout_data if job.everyone.rank == 0 else None,
+        config.replay.save_debug_rollout_data,
         provenance(config, plan.codec, job.everyone.size, config.eval_sampling),
+        Store(Path(saving.save)).trail_template if saving.save and saving.audit_trail else None,
     )
 
 

@@ -1,5 +1,6 @@
 """Checks across settings. They need no model and no torch, so they answer at once."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -39,6 +40,7 @@ _MEGATRON_ONLY = (
 _TRUNCATION_UNDER_LAG = 2.0
 _NEED_CHECKPOINTS = (
     "async_save",
+    "audit_trail",
     "max_checkpoints_to_keep",
     "exit_interval",
     "exit_duration_in_mins",
@@ -148,6 +150,8 @@ def _conflicts(config: Config) -> Iterator[str]:
             f"{config.batch.samples_per_step} samples of a step; lower it or leave it out"
         )
 
+    yield from _algorithm_conflicts(config)
+
     is_full = layout.recompute_granularity == "full"
     if is_full and not (layout.recompute_method and layout.recompute_num_layers):
         yield "--recompute-granularity full needs --recompute-method and --recompute-num-layers"
@@ -165,6 +169,23 @@ def _conflicts(config: Config) -> Iterator[str]:
                 f"--eval-prompt-data takes NAME PATH, and the name {name!r} must be unique "
                 "and made of letters, digits, dots and dashes"
             )
+
+
+def _algorithm_conflicts(config: Config) -> Iterator[str]:
+    loss, batch = config.loss, config.batch
+    implied = replace(loss, policy_loss=None).loss_name
+    if implied != "ppo" and (loss.loss_name != implied or loss.custom_loss_function_path):
+        yield f"--advantage-estimator {implied} picks that loss; use grpo with another one"
+    if loss.custom_loss_function_path and loss.policy_loss:
+        yield "give --policy-loss or --custom-loss-function-path, not both"
+    if loss.custom_advantage_function_path and _is_set(config, "advantage_estimator"):
+        yield "give --advantage-estimator or --custom-advantage-function-path, not both"
+    if (loss.overlong_buffer_len or 0) > config.sampling.rollout_max_response_len:
+        yield "--overlong-buffer-len is above --rollout-max-response-len"
+    if loss.tis_clip_low > (loss.rl_importance_sampling_truncation_coef or 1):
+        yield "--tis-clip-low is above --rl-importance-sampling-truncation-coef"
+    if (batch.over_sampling_batch_size or math.inf) < batch.grpo_prompts_per_step:
+        yield "--over-sampling-batch-size is below --grpo-prompts-per-step"
 
 
 def _replay_conflicts(config: Config) -> Iterator[str]:
@@ -206,7 +227,7 @@ def _requirements(config: Config) -> dict[str, tuple[Any, str]]:
     overlap = ("overlap_grad_reduce" in megatron, "--overlap-grad-reduce")
     offload = ("optimizer_cpu_offload" in megatron, "--optimizer-cpu-offload")
     injection = (config.replay.ci_inject_rollout_data_path, "--ci-inject-rollout-data-path")
-    saving, mix = config.saving, config.mix
+    saving, mix, loss = config.saving, config.mix, config.loss
     checkpoints = (saving.save, "--save")
     resume = (saving.save or saving.load, "--load or --save")
     is_plain = not (saving.save or saving.load), "a run without --save and --load"
@@ -217,6 +238,19 @@ def _requirements(config: Config) -> dict[str, tuple[Any, str]]:
         "rl_offload_optimizer_during_inference": (
             not config.placement.rollout_num_gpus,
             "--colocate",
+        ),
+        **dict.fromkeys(
+            ["importance_sampling_level", "importance_sampling_mode", "tis_clip_low"],
+            (
+                loss.rl_importance_sampling_truncation_coef,
+                "--rl-importance-sampling-truncation-coef",
+            ),
+        ),
+        "eps_clip_c": (loss.loss_name != "cispo", "--policy-loss ppo or gspo"),
+        "overlong_penalty_factor": (loss.overlong_buffer_len, "--overlong-buffer-len"),
+        "over_sampling_batch_size": (
+            config.batch.dynamic_sampling_max_rounds,
+            "--dynamic-sampling-max-rounds",
         ),
         "rm_dialect": (config.reward.custom_rm_path, "--custom-rm-path"),
         "wandb_exp_name": (saving.wandb_project, "--wandb-project"),
@@ -269,6 +303,11 @@ def _notes(config: Config) -> Iterator[str]:
         idle["sequence_parallel"] = "TP is 1"
     if not (config.reward.custom_rm_path or config.reward.rm_type == "math"):
         idle |= dict.fromkeys(["rm_timeout", "rm_workers"], "this reward needs no worker")
+    if config.saving.audit_trail:
+        idle["max_checkpoints_to_keep"] = "retention leaves an audit trail alone"
+    if config.loss.custom_loss_function_path:
+        clips = ["grpo_clamp_eps_lower", "grpo_clamp_eps_upper", "eps_clip_c"]
+        idle |= dict.fromkeys(clips, "the loss is your own")
     if not config.evaluation.eval_prompt_data:
         idle |= dict.fromkeys(_names(config.evaluation), "there is no --eval-prompt-data")
     if config.replay.load_debug_rollout_data:
@@ -277,6 +316,7 @@ def _notes(config: Config) -> Iterator[str]:
         used = [*_USED_IN_REPLAY, *(_USED_BY_EXPERTS if config.mix.expert_data else ())]
         unused = [name for name in unused if name not in used]
         unused += ["grpo_prompts_per_step", "grpo_group_size"]
+        unused += ["dynamic_sampling_max_rounds", "over_sampling_batch_size"]
         idle |= dict.fromkeys(unused, "a replay generates and scores nothing")
     if config.replay.debug_rollout_only:
         unused = [

@@ -28,7 +28,9 @@ from megatron_rl.replay.store import Recordings
 from megatron_rl.rewards.suite import RewardSuite
 from megatron_rl.runtime.device import has_native_bf16
 from megatron_rl.samples import Sample, SamplingParams
+from megatron_rl.settings import flag_name
 from megatron_rl.text import counted, excerpt
+from megatron_rl.user_code import load_function
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,9 @@ def make_plan(config: Config, world_size: int) -> Plan:
     if path := config.mix.expert_data:
         experts = load_experts(path, config.data, plan.codec, plan.limit, plan.notes.append)
         plan = replace(plan, experts=experts)
+    for name in ("custom_advantage_function_path", "custom_loss_function_path"):
+        if function := getattr(config.loss, name):
+            load_function(function, flag_name(name))
     _check_schedule(config, plan.steps)
     _check_outputs(plan)
     return _with_recordings(plan)

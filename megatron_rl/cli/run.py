@@ -10,7 +10,7 @@ from pathlib import Path
 from megatron_rl.backends.base import Trainer
 from megatron_rl.checkpoint.resume import Checkpoint, checkpoint_to_resume
 from megatron_rl.checkpoint.saver import Saver
-from megatron_rl.checkpoint.store import Store
+from megatron_rl.checkpoint.store import TRAIL_MARK, Store
 from megatron_rl.cli.assembly import assemble
 from megatron_rl.cli.facts import describe_end, describe_resume, describe_start
 from megatron_rl.cli.flags import to_settings, to_yaml
@@ -81,6 +81,8 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
             console.show_facts(("note", f"a later checkpoint is now {path}") for path in moved)
             sinks = _open_sinks(config, checkpoint)
             loop.sinks = [*(cleanup.enter_context(closing(sink)) for sink in sinks), console]
+        if store and loop.saver and config.saving.audit_trail:
+            _start_trail(store, loop.saver, loop, checkpoint, world)
         loop.run()
 
         if loop.evaluator:
@@ -100,6 +102,13 @@ def _check_resume(checkpoint: Checkpoint, config: Config, steps: int) -> None:
             f"{checkpoint.folder} is past this run's {steps} steps, which count from its "
             "beginning; lengthen the run, or choose an earlier --ckpt-step"
         )
+    save = Path(config.saving.save or "").resolve()
+    is_in_place = checkpoint.folder.parent.resolve() == save
+    if config.saving.audit_trail and is_in_place and not checkpoint.with_optimizer:
+        raise InputError(
+            "--no-load-optim would break the --audit-trail in its folder; pass that folder as "
+            "--load, with a new --save"
+        )
     then = checkpoint.manifest.settings
     stored = OptimizerSettings(optimizer=then["optimizer"], sgd_momentum=then["sgd-momentum"])
     if stored.moments != config.optimizer.moments and checkpoint.with_optimizer:
@@ -117,6 +126,17 @@ def _resume(loop: Loop, checkpoint: Checkpoint, note: Callable[[str], None]) -> 
     loop.source.load(loop.state, folder, note)
 
 
+def _start_trail(
+    store: Store, saver: Saver, loop: Loop, checkpoint: Checkpoint | None, world: Ranks
+) -> None:
+    """The first step is audited against the state that it starts from."""
+    folder = store.folder(loop.state.step)
+    if not world.broadcast(loop.state.step in store.steps(), 0):
+        saver.save(loop.state, checkpoint.manifest.metrics if checkpoint else {})
+    elif world.rank == 0:
+        (folder / TRAIL_MARK).touch()
+
+
 def _take_over(store: Store, checkpoint: Checkpoint | None) -> list[Path]:
     """Tidies up after the last run there. Returns the checkpoints that it had to move."""
     store.remove_leftovers()
@@ -130,7 +150,8 @@ def _take_over(store: Store, checkpoint: Checkpoint | None) -> list[Path]:
 def _open_sinks(config: Config, checkpoint: Checkpoint | None) -> list[Sink]:
     """TensorBoard comes first, as metrics.jsonl is the record of what both have."""
     sinks: list[Sink] = []
-    step = checkpoint.manifest.run_state.step if checkpoint else -1
+    # A run that resumes from its initial state logs step 0 anew.
+    step = (checkpoint.manifest.run_state.step or -1) if checkpoint else -1
     logged = step
     save, tensorboard = config.saving.save, config.saving.tensorboard_dir
     if save:

@@ -11,16 +11,17 @@ from megatron_rl.samples import Sample
 
 @dataclass(frozen=True)
 class Recorder:
-    """Writes nothing without a template, which rank 0 alone is given."""
+    """Writes nothing without a template, which rank 0 alone is given. `trail` is for steps only."""
 
     template: str | None
     evaluation_metadata: Mapping[str, Any]
+    trail: str | None = None
 
     def record_step(
         self, rollout_id: int, samples: Sequence[Sample], metadata: Mapping[str, Any]
     ) -> None:
-        if self.template:
-            path = fill_template(self.template, rollout_id)
+        for template in filter(None, (self.template, self.trail)):
+            path = fill_template(template, rollout_id)
             save_rollouts(path, samples, rollout_id=rollout_id, metadata=metadata)
 
     def record_evaluation(self, step: int, sets: Mapping[str, Sequence[Sample]]) -> None:

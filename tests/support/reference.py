@@ -19,18 +19,28 @@ def log_probs(model, sample, temperature=1.0):
     return rows[torch.arange(len(rows)), list(sample.response_tokens)]
 
 
+def objective(new, before, advantage, policy, dual=None):
+    """Of one response's tokens, as the papers write it."""
+    ratio = (new - before).exp()
+    if policy == "cispo":
+        return ratio.clamp(0.8, 1.2).detach() * advantage * new
+    if policy == "gspo":
+        ratio = (ratio.prod() ** (1 / max(len(new), 1))).expand(len(new))
+    value = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+    return value.clamp(min=dual * advantage) if dual and advantage < 0 else value
+
+
 def loss(
     model, experiences, *, mode="token-mean", temperature=1.0, old=None, initial=None, **terms
 ):
-    """`old` and `initial` are models. `terms` may give beta, entropy, cap and max_len."""
+    """`old` and `initial` are models. `terms`: policy, dual, cap, beta, entropy and max_len."""
     rows = []
     for experience in experiences:
         sample, advantage = experience.sample, experience.advantage
         mask = torch.tensor(sample.loss_mask or [1] * len(sample.response_tokens)).bool()
         new = log_probs(model, sample, temperature)[mask]
         before = log_probs(old or model, sample, temperature)[mask].detach()
-        ratio = (new - before).exp()
-        row = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+        row = -objective(new, before, advantage, terms.get("policy", "ppo"), terms.get("dual"))
         if "cap" in terms:
             behaviour = torch.tensor(sample.rollout_log_probs)[mask]
             row = row * (before - behaviour).exp().clamp(max=terms["cap"])

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from megatron_rl.algorithms.packing import MicroBatch, Packing
-from megatron_rl.backends.base import Loss, UpdateResult, add_up
+from megatron_rl.backends.base import Loss, UpdateResult, Work, add_up
 from megatron_rl.backends.hf.model import lasting_tensors, score
 from megatron_rl.backends.hf.schedule import learning_rate
 from megatron_rl.checkpoint.dcp_io import read_tensors, write_tensors
@@ -50,13 +50,12 @@ class HFTrainer:
     def reference_log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
         return [score(self._reference, batch)[0] for batch in batches]
 
-    def update(self, batches: Sequence[MicroBatch], losses: Sequence[Loss]) -> UpdateResult:
-        self._gradients.zero_()
-        reports = [
-            self._accumulate(batch, loss) for batch, loss in zip(batches, losses, strict=True)
-        ]
-        if self.replicas.size > 1:
-            dist.all_reduce(self._gradients, group=self.replicas.group)
+    def gradient_norm(self, work: Work) -> float:
+        self._sum_gradients(work)
+        return float(accurate_norm(self._gradients))
+
+    def update(self, work: Work) -> UpdateResult:
+        reports = self._sum_gradients(work)
         norm = float(accurate_norm(self._gradients))
         if 0 < self._settings.clip_grad < norm + 1e-6:
             self._gradients *= self._settings.clip_grad / (norm + 1e-6)
@@ -96,6 +95,7 @@ class HFTrainer:
                 "kind": self._settings.optimizer,
                 "class": f"{kind.__module__}.{kind.__name__}",
                 "decoupled_weight_decay": kind is torch.optim.AdamW,
+                "amsgrad": any(group.get("amsgrad") for group in self._optimizer.param_groups),
                 "step": self._updates_done,
                 "groups": groups,
             },
@@ -127,6 +127,13 @@ class HFTrainer:
     @property
     def _rng_key(self) -> str:
         return f"rng_state.cpu.{self.replicas.rank}"
+
+    def _sum_gradients(self, work: Work) -> list[dict[str, float]]:
+        self._gradients.zero_()
+        reports = [self._accumulate(batch, loss) for batch, loss in work]
+        if self.replicas.size > 1:
+            dist.all_reduce(self._gradients, group=self.replicas.group)
+        return reports
 
     def _accumulate(self, batch: MicroBatch, loss_of: Loss) -> dict[str, float]:
         loss, sums = loss_of(*score(self.model, batch))

@@ -44,11 +44,11 @@ class MegatronBackend(MegatronRolloutMixin):
         self.model = self.trainer = None
         if job.trains:
             topology = Topology.initialise(config.layout, config.model.seed)
-            self.model = _load_model(config, codec, topology, weights)
+            self.model = load_model(config, codec, topology, weights)
         if job.trains and not config.replay.debug_rollout_only:
             reference = None
             if config.loss.grpo_kl_beta:
-                reference = _load_model(config, codec, topology, weights, frozen=True)
+                reference = load_model(config, codec, topology, weights, frozen=True)
             self.trainer = MegatronTrainer(self.model, reference, topology, config, steps)
         if not config.replay.load_debug_rollout_data:
             job.everyone.barrier()  # Here and below: only gloo may wait long for the other role.
@@ -94,11 +94,11 @@ class MegatronBackend(MegatronRolloutMixin):
         checkpoint: Path, config: Config, codec: Codec
     ) -> Iterator[tuple[str, Tensor]]:
         topology = Topology.initialise(config.layout, config.model.seed)
-        model = _load_model(config, codec, topology, checkpoint, frozen=True)
+        model = load_model(config, codec, topology, checkpoint, frozen=True)
         return gather_hf_tensors(model, model.architecture, topology)
 
 
-def _load_model(
+def load_model(
     config: Config, codec: Codec, topology: Topology, weights: Path | None, frozen: bool = False
 ) -> PolicyModel:
     architecture = Architecture.of(codec.source)

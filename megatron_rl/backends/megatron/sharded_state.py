@@ -78,6 +78,7 @@ def describe_optimizer(optimizer: MegatronOptimizer) -> dict[str, Any]:
         "kind": optimizer.config.optimizer,
         "class": f"{type(inner).__module__}.{type(inner).__name__}",
         "decoupled_weight_decay": bool(is_decoupled),
+        "amsgrad": any(group.get("amsgrad") for group in inner.param_groups),
         "step": read_optimizer_step(optimizer),
         "groups": [{k: group[k] for k in keys if k in group} for group in inner.param_groups],
     }

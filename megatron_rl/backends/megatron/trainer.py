@@ -10,7 +10,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from megatron_rl.algorithms.packing import MicroBatch, Packing
-from megatron_rl.backends.base import Loss, UpdateResult, add_up
+from megatron_rl.backends.base import UpdateResult, Work, add_up
 from megatron_rl.backends.megatron import sharded_state as state
 from megatron_rl.backends.megatron.checkpoint_io import prepare_write, read_into
 from megatron_rl.backends.megatron.hf_weights import gather_hf_tensors
@@ -59,14 +59,13 @@ class MegatronTrainer:
             raise RuntimeError("this trainer was built without a reference model")
         return self._score(self._reference, batches)
 
-    def update(self, batches: Sequence[MicroBatch], losses: Sequence[Loss]) -> UpdateResult:
-        def finish(place: int, scores: tuple[Tensor, Tensor]) -> tuple[Tensor, int, Any]:
-            loss, sums = losses[place](*scores)
-            return loss, 0, sums
+    def gradient_norm(self, work: Work) -> float:
+        self._sum_gradients(work)
+        self.optimizer.prepare_grads()
+        return float(self.optimizer.get_grad_norm())
 
-        self.ddp.zero_grad_buffer()
-        self.optimizer.zero_grad()
-        reports = self._run_schedule(self.ddp, batches, finish, forward_only=False)
+    def update(self, work: Work) -> UpdateResult:
+        reports = self._sum_gradients(work)
         lr = self.schedule.get_lr({})
         _, grad_norm, _ = self.optimizer.step()
 
@@ -136,6 +135,15 @@ class MegatronTrainer:
     def _layout(self) -> dict[str, Any]:
         sizes = {name: getattr(self.topology, name).size for name in ("tp", "pp", "dp")}
         return {"backend": "megatron", **sizes, "device": self.device.type}
+
+    def _sum_gradients(self, work: Work) -> list[dict[str, Tensor]]:
+        def finish(place: int, scores: tuple[Tensor, Tensor]) -> tuple[Tensor, int, Any]:
+            loss, sums = work[place][1](*scores)
+            return loss, 0, sums
+
+        self.ddp.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        return self._run_schedule(self.ddp, [b for b, _ in work], finish, forward_only=False)
 
     @torch.no_grad()
     def _score(self, model: PolicyModel, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:

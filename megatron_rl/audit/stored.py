@@ -1,0 +1,153 @@
+"""A torch_dist checkpoint's tensors, read a slab at a time whatever chunks they were cut into."""
+
+import io
+import math
+import os
+import struct
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import TensorStorageMetadata
+
+from megatron_rl.audit.pickles import load_plain
+from megatron_rl.checkpoint.dcp_io import read_metadata
+from megatron_rl.errors import InputError, NeverReadError
+from megatron_rl.text import excerpt
+
+SLAB_ELEMENTS = 2**19
+Slab = tuple[tuple[int, ...], tuple[int, ...]]  # Where it starts, and where it stops.
+
+
+class UnreadableError(InputError):
+    """A part of a checkpoint is missing or damaged."""
+
+
+def slabs(shape: tuple[int, ...]) -> Iterator[Slab]:
+    """Boxes that tile the shape, each contiguous in it."""
+    steps, room = [], SLAB_ELEMENTS
+    for size in reversed(shape):
+        steps.append(max(1, min(size, room)))
+        room = room // max(size, 1)
+    steps.reverse()
+    for start in product(*(range(0, size, step) for size, step in zip(shape, steps, strict=True))):
+        yield start, tuple(map(min, shape, map(sum, zip(start, steps, strict=True))))
+
+
+class _Window(io.RawIOBase):
+    """One item's bytes, as a file of its own."""
+
+    def __init__(self, descriptor: int, start: int, length: int) -> None:
+        self._descriptor, self._start, self._length, self._place = descriptor, start, length, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = offset + (0, self._place, self._length)[whence]
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = memoryview(buffer).cast("B")[: max(self._length - self._place, 0)]
+        count = os.preadv(self._descriptor, [wanted], self._start + self._place)
+        self._place += count
+        return count
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    form: Tensor  # Its shape, strides and type, with no data.
+    data_start: int
+    data_length: int
+
+
+class StoredTensors:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        metadata = read_metadata(folder)
+        entries = metadata.state_dict_metadata
+        self.tensors = {k: e for k, e in entries.items() if isinstance(e, TensorStorageMetadata)}
+        self.objects = [key for key in entries if key not in self.tensors]
+        self._places = {
+            (index.fqn, tuple(index.offset or ())): place
+            for index, place in metadata.storage_data.items()
+        }
+        self.files = {".metadata", *(place.relative_path for place in self._places.values())}
+        self._bounds: dict[str, np.ndarray] = {}
+        self._chunks: dict[tuple[str, tuple[int, ...]], _Chunk] = {}
+
+    def form(self, key: str) -> tuple[tuple[int, ...], torch.dtype]:
+        if key not in self.tensors:
+            raise UnreadableError(f"{self.folder} lacks the tensor {key}")
+        return tuple(self.tensors[key].size), self.tensors[key].properties.dtype
+
+    def read_object(self, key: str) -> Any:
+        with self._open(key, ()) as window:
+            return load_plain(window)
+
+    def read(self, key: str, slab: Slab) -> Tensor:
+        (_, dtype), (start, stop) = self.form(key), np.array(slab, dtype=np.int64)
+        if key not in self._bounds:
+            boxes = [(chunk.offsets, chunk.sizes) for chunk in self.tensors[key].chunks]
+            corners = np.array(boxes, dtype=np.int64).reshape(len(boxes), 2, len(start))
+            self._bounds[key] = corners.cumsum(axis=1)
+        bounds = self._bounds[key]
+        lows, highs = np.maximum(bounds[:, 0], start), np.minimum(bounds[:, 1], stop)
+        shape, parts = tuple(stop - start), []
+        for n in np.flatnonzero((lows < highs).all(axis=1)):
+            place = tuple(map(slice, lows[n] - start, highs[n] - start))
+            parts.append((place, self._read_part(key, bounds[n], lows[n], highs[n])))
+        if len(parts) == 1 and parts[0][1].shape == shape:
+            return parts[0][1].contiguous()
+        whole, covered = torch.empty(shape, dtype=dtype), np.zeros(shape, dtype=np.uint8)
+        for place, part in parts:
+            whole[place] = part
+            covered[place] += 1
+        if (covered != 1).any():
+            raise UnreadableError(f"{self.folder}: a part of {key} is missing, or stored twice")
+        return whole
+
+    def _read_part(self, key: str, bounds: np.ndarray, low: np.ndarray, high: np.ndarray) -> Tensor:
+        origin = tuple(bounds[0].tolist())
+        with self._open(key, origin) as window:
+            if (key, origin) not in self._chunks:
+                self._chunks[key, origin] = _locate(window, tuple(bounds[1] - bounds[0]))
+            chunk = self._chunks[key, origin]
+            form, strides = chunk.form, np.array(chunk.form.stride(), dtype=np.int64)
+            first = (form.storage_offset() + (low - bounds[0]) @ strides) * form.itemsize
+            flat = torch.empty(1 + int((high - low - 1) @ strides), dtype=form.dtype)
+            window.seek(chunk.data_start + int(first))
+            is_inside = first + flat.nbytes <= chunk.data_length and form.dtype == self.form(key)[1]
+            if not is_inside or window.readinto(flat.view(torch.uint8).numpy()) != flat.nbytes:
+                raise ValueError("its data is cut short, or of another type")
+        return flat.as_strided((high - low).tolist(), form.stride())
+
+    @contextmanager
+    def _open(self, key: str, origin: tuple[int, ...]) -> Iterator[Any]:
+        try:
+            place = self._places[key, origin]
+            with (self.folder / place.relative_path).open("rb", buffering=0) as file:
+                yield _Window(file.fileno(), place.offset, place.length)
+        except NeverReadError:
+            raise
+        except Exception as error:  # Damage shows as nearly any error.
+            raise UnreadableError(f"{self.folder}: cannot read {key}: {excerpt(error)}") from None
+
+
+def _locate(window: Any, shape: tuple[int, ...]) -> _Chunk:
+    """A chunk is an archive from `torch.save`, whose one record is the raw data."""
+    (record,) = (item for item in zipfile.ZipFile(window).infolist() if "/data/" in item.filename)
+    window.seek(0)
+    form = torch.load(window, map_location="meta", weights_only=True)
+    if record.compress_type != zipfile.ZIP_STORED or form.numel() != math.prod(shape):
+        raise ValueError("it is compressed, or not of the stated size")
+    window.seek(record.header_offset + 26)  # The lengths of the name and of the padding.
+    start = record.header_offset + 30 + sum(struct.unpack("<HH", window.read(4)))
+    return _Chunk(form.view(shape), start, record.file_size)

@@ -1,0 +1,182 @@
+"""Gathers the evidence on each step from a run's folder."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from megatron_rl.algorithms.advantages import build_experiences, rewards_vary
+from megatron_rl.algorithms.packing import trained_places
+from megatron_rl.audit.adamw import Group, Moments, Movement
+from megatron_rl.audit.state import Digests
+from megatron_rl.audit.stored import StoredTensors, slabs
+from megatron_rl.audit.verdicts import Signal, Span, judge
+from megatron_rl.checkpoint.manifest import MANIFEST, read_content
+from megatron_rl.checkpoint.store import TRAIL_MARK, Store
+from megatron_rl.config import Config, LossConfig, SamplingConfig
+from megatron_rl.errors import InputError, NeverReadError
+from megatron_rl.files import fill_template
+from megatron_rl.metrics.sinks import METRICS_FILE
+from megatron_rl.replay.recording import load_rollouts
+from megatron_rl.samples import by_group
+from megatron_rl.text import excerpt
+
+
+@dataclass(frozen=True)
+class _Point:
+    """One checkpoint of the trail."""
+
+    step: int
+    folder: Path
+    manifest: dict[str, Any]
+
+    @property
+    def optimizer(self) -> dict[str, Any]:
+        return self.manifest["trainer"]["optimizer"]
+
+
+class Trail:
+    """Construction refuses a run about which there can be no verdict."""
+
+    def __init__(self, root: Path, digests: Digests) -> None:
+        self._store, self._digests = Store(root), digests
+        points = [self._open(step) for step in self._store.steps()]
+        if not points:
+            is_foreign = any(root.glob("iter_*/.metadata"))
+            raise self._refusal(
+                "its checkpoints store no optimizer identity"
+                if is_foreign
+                else "it is not a run's --save folder with checkpoints"
+            )
+        self._points = [point for point in points if (point.folder / TRAIL_MARK).exists()]
+        for point in self._points or points:
+            if problem := _optimizer_problem(point.manifest):
+                raise self._refusal(f"{problem} ({point.folder.name})")
+        if len(self._points) < 2:
+            raise self._refusal("it has no step under --audit-trail")
+        self._logged = _read_metrics(root / METRICS_FILE)
+        digests.add([root / METRICS_FILE])
+
+    def steps(self) -> Iterator[dict[str, Any]]:
+        for before, after in pairwise(self._points):
+            self._digests.add(path for p in (before, after) for path in p.folder.rglob("*"))
+            span, config = _measure(before, after), _config(after.manifest["settings"])
+            steps = range(before.step + 1, after.step + 1)
+            # A run that was killed just after its save has the last line only there.
+            logged = [self._logged.get(step, {}) for step in steps]
+            logged[-1] = logged[-1] or after.manifest["metrics"]
+            for step, row in zip(steps, logged, strict=True):
+                yield {"step": step} | judge(span, logged, row, self._signal(step, config))
+
+    def _signal(self, step: int, config: Config) -> Signal:
+        path = fill_template(self._store.trail_template, step - 1)
+        self._digests.add([path])
+        try:
+            samples, _ = load_rollouts(path)
+        except InputError as error:
+            return Signal(problem=str(error))
+        experiences, counts = build_experiences(samples, config)
+        mixed = {
+            g[0].group_index for g in by_group(e.sample for e in experiences) if rewards_vary(g)
+        }
+        rewards = [sample.reward for sample in samples if sample.reward is not None]
+        return Signal(
+            mixed_groups=len(mixed),
+            tokens_with_advantage=sum(
+                len(trained_places(e.sample))
+                for e in experiences
+                if e.advantage and e.sample.group_index in mixed
+            ),
+            metrics=counts | {"rollout/reward/mean": fmean(rewards or [0])},
+        )
+
+    def _open(self, step: int) -> _Point:
+        folder = self._store.folder(step)
+        try:
+            manifest = read_content(folder)
+            if not all(isinstance(manifest[k], dict) for k in ("run_state", "settings", "metrics")):
+                raise TypeError
+        except NeverReadError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            raise self._refusal(f"{folder / MANIFEST} cannot be read") from None
+        return _Point(step, folder, manifest)
+
+    def _refusal(self, reason: str) -> InputError:
+        return InputError(f"cannot qualify {self._store.root}: {reason}")
+
+
+def _optimizer_problem(manifest: dict[str, Any]) -> str | None:
+    optimizer = (manifest.get("trainer") or {}).get("optimizer")
+    if not isinstance(optimizer, dict) or not {"kind", "groups", "step"} <= optimizer.keys():
+        return "it stores no optimizer identity"
+    if optimizer["kind"] != "adam":
+        return f"its optimizer is {excerpt(str(optimizer['kind']).upper())}, not AdamW"
+    if optimizer.get("amsgrad") or any(group.get("amsgrad") for group in optimizer["groups"]):
+        return "its optimizer is AMSGrad, not plain AdamW"
+    if not optimizer.get("decoupled_weight_decay"):
+        return "its Adam has coupled weight decay, which cannot be told from a gradient"
+    return None
+
+
+def _config(settings: dict[str, Any]) -> Config:
+    """Never with the user's own advantage function, since reading a run runs none of its code."""
+    given = {name.replace("-", "_"): value for name, value in settings.items()}
+    given.pop("custom_advantage_function_path", None)
+
+    def section(kind: Any) -> Any:
+        return kind(**{item.name: given[item.name] for item in fields(kind) if item.name in given})
+
+    return Config(loss=section(LossConfig), sampling=section(SamplingConfig))
+
+
+def _read_metrics(path: Path) -> dict[int, dict[str, float]]:
+    rows = {}
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        try:
+            row = json.loads(line)
+            rows[row["step"]] = row
+        except (ValueError, KeyError, TypeError, RecursionError):
+            continue  # Its step is then reported as not logged.
+    return rows
+
+
+def _measure(before: _Point, after: _Point) -> Span:
+    span = Span((before.step, after.step), after.manifest["settings"], Movement())
+    try:
+        earlier, later = (point.manifest["run_state"] for point in (before, after))
+        span.rates = later["learning_rates"][len(earlier["learning_rates"]) :]
+        span.updates = after.optimizer["step"] - before.optimizer["step"]
+        if (earlier["step"], later["step"]) != span.ends:
+            span.problems.append("a checkpoint's iteration is not its folder's")
+        _add_tensors(span, before, after)
+    except NeverReadError:
+        raise
+    except (InputError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        span.problems.append(f"the checkpoints cannot be read whole: {excerpt(error, 300)}")
+    return span
+
+
+def _add_tensors(span: Span, before: _Point, after: _Point) -> None:
+    stores = [StoredTensors(point.folder) for point in (before, after)]
+    groups = {
+        key: Group(tuple(group["betas"]), group["eps"], group["weight_decay"])
+        for group in after.optimizer["groups"]
+        for key in group["keys"]
+    }
+    prefix = "optimizer.state.exp_avg."
+    stored = {key.removeprefix(prefix) for key in stores[1].tensors if key.startswith(prefix)}
+    for key in sorted(stored | groups.keys()):
+        master = f"optimizer.state.fp32_param.{key}"
+        has_master = master in stores[1].tensors
+        names = (master if has_master else key, prefix + key, f"optimizer.state.exp_avg_sq.{key}")
+        shape, _ = stores[1].form(key)
+        for slab in slabs(shape):
+            old, new = (Moments(*(s.read(name, slab).float() for name in names)) for s in stores)
+            weights = [s.read(key, slab) for s in stores] if has_master else [old[0], new[0]]
+            rates = span.rates if span.updates else []
+            span.movement.add(old, new, groups[key], before.optimizer["step"], rates)
+            span.movement.add_weights(weights[0], weights[1], new.master)

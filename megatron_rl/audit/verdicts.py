@@ -1,0 +1,148 @@
+"""Joins the state, the recording and the log into a verdict on one step."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron_rl.audit.adamw import Movement
+
+USEFUL, INCONSISTENT = "useful", "inconsistent evidence"
+_NEEDED = ("actor/grad_norm", "actor/policy_grad_norm", "actor/updates", "actor/lr")
+_NORM_TOLERANCE = 1e-3
+Row = Mapping[str, Any]
+
+
+@dataclass
+class Span:
+    """From one checkpoint to the next: a step, unless some have been deleted."""
+
+    ends: tuple[int, int]
+    settings: Mapping[str, Any]
+    movement: Movement
+    updates: int = 0  # By the optimizer's own count.
+    rates: Sequence[float] = ()
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def is_fresh(self) -> bool:
+        return bool(self.movement.fresh_moments)
+
+    def clipped(self, norm: float) -> float:
+        limit = self.settings.get("clip-grad")
+        return norm * min(1, limit / (norm + 1e-6)) if limit else norm
+
+
+@dataclass(frozen=True)
+class Signal:
+    """What the step's recording gives the policy to learn from."""
+
+    mixed_groups: int = 0
+    tokens_with_advantage: int = 0
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    problem: str | None = None
+
+
+def judge(span: Span, span_log: Sequence[Row], log: Row, signal: Signal) -> dict[str, Any]:
+    """`span_log` has the metrics of all the span's steps, and `log` those of this one."""
+    problems = [*span.problems, *filter(None, [signal.problem])]
+    for name in _NEEDED:
+        if not all(_is_number(row.get(name)) for row in span_log):
+            problems.append(f"{name} is not logged as a finite number")
+    if not problems:
+        problems += [*_state_problems(span, span_log), *_signal_problems(span, log, signal)]
+    verdict = INCONSISTENT if problems else _reason(span, log, signal)
+    return {"verdict": verdict, "problems": problems, "evidence": _evidence(span, log, signal)}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _reason(span: Span, log: Row, signal: Signal) -> str:
+    if not span.updates:
+        return "skipped"
+    if not (span.is_fresh and log["actor/grad_norm"]):
+        return "old momentum" if span.movement.had_momentum else "decay only"
+    if log["actor/policy_grad_norm"]:
+        return USEFUL if signal.tokens_with_advantage else "no reward signal"
+    return "expert data only" if _has_experts(log) else "KL or entropy only"
+
+
+def _has_experts(log: Row) -> bool:
+    return bool(log.get("actor/expert/weight") and log.get("actor/expert/loss"))
+
+
+def _state_problems(span: Span, log: Sequence[Row]) -> Iterator[str]:
+    moved = span.movement
+    if moved.not_finite:
+        yield f"{moved.not_finite:,} elements of the state are not finite"
+    if moved.stale_weights:
+        yield f"{moved.stale_weights:,} weights are not their fp32 masters, rounded"
+    if not span.updates:
+        if moved.masters_changed or moved.moments_changed:
+            yield "the state changed, but the optimizer counts no update"
+        return
+    rates = [row["actor/lr"] for row in log for _ in range(int(row["actor/updates"]))]
+    if span.updates != len(rates) or rates != list(span.rates):
+        yield f"the optimizer's {span.updates} updates, or their learning rates, are not the logged"
+        return
+
+    norm = max(span.clipped(row["actor/grad_norm"]) for row in log)
+    resolution = math.sqrt(moved.resolution_squares)
+    if span.is_fresh and not norm:
+        yield "the moments took in a gradient, but its logged norm is 0"
+    if not span.is_fresh and norm > resolution * span.updates:
+        yield f"a gradient of norm {norm:.3g} is logged, but the moments took in none"
+    if moved.fresh_masters and not (span.is_fresh or norm):
+        yield f"{moved.fresh_masters:,} weights moved in a way that no update explains"
+    if moved.should_move and not moved.masters_changed:
+        yield "the moments call for a step, but no weight moved"
+    if span.updates > 1:
+        return
+    recovered = math.sqrt(moved.gradient_squares)
+    if abs(recovered - norm) > _NORM_TOLERANCE * norm + resolution:
+        yield f"the moments give a gradient norm of {recovered:.6g}, and the log {norm:.6g}"
+    if moved.unexplained_masters:
+        yield f"{moved.unexplained_masters:,} weights did not move as the new moments imply"
+    if moved.unexplained_second_moments:
+        yield f"{moved.unexplained_second_moments:,} second moments do not fit the first"
+
+
+def _signal_problems(span: Span, log: Row, signal: Signal) -> Iterator[str]:
+    settings, policy_norm = span.settings, log["actor/policy_grad_norm"]
+    for name, value in signal.metrics.items():
+        # Dynamic sampling logs the mean of more samples than it keeps.
+        is_of_more = name == "rollout/reward/mean" and "experience_pipeline/sampling_rounds" in log
+        if not (is_of_more or (_is_number(log.get(name)) and math.isclose(log[name], value))):
+            yield f"the recording gives {name} {value:.6g}, which is not what was logged"
+
+    is_custom = any(name.startswith(("custom-loss", "custom-advantage")) for name in settings)
+    if policy_norm and not (signal.tokens_with_advantage or is_custom):
+        yield "the policy term has a gradient, but the recording gives it no advantage"
+    is_muted = log.get("actor/expert/weight") == 1 or log.get("actor/importance_weight") == 0
+    if signal.tokens_with_advantage and not (policy_norm or is_muted or is_custom):
+        yield "the recording has advantages, but the policy term has no gradient"
+    has_others = settings.get("grpo-kl-beta") or settings.get("grpo-entropy-term-weight")
+    if log["actor/grad_norm"] and not (policy_norm or has_others or _has_experts(log)):
+        yield "there is a gradient, but no term of the loss could have given it"
+
+
+def _evidence(span: Span, log: Row, signal: Signal) -> dict[str, Any]:
+    moved, elements = span.movement, max(span.movement.elements, 1)
+    norm, policy_norm = (log[n] if _is_number(log.get(n)) else None for n in _NEEDED[:2])
+    recovered = math.sqrt(moved.gradient_squares)
+    return {
+        "checkpoints": list(span.ends),
+        "updates": span.updates,
+        "differs_from_counterfactual": span.is_fresh,
+        "fresh_moment_share": moved.fresh_moments / elements,
+        "fresh_master_share": moved.fresh_masters / elements,
+        "weights_changed_share": moved.weights_changed / elements,
+        "precision": "bf16" if span.settings.get("bf16") else "fp32",
+        "recovered_grad_norm": recovered if span.updates == 1 and _is_number(recovered) else None,
+        "clipped_grad_norm": None if norm is None else span.clipped(norm),
+        "policy_grad_norm": policy_norm,
+        "mixed_groups": signal.mixed_groups,
+        "tokens_with_advantage": signal.tokens_with_advantage,
+    }
