@@ -2,8 +2,7 @@
 
 import json
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -11,28 +10,35 @@ from typing import Any
 
 import torch
 
-from benchmarks.workload import Timing, Workload, reward
-from megatron_rl.runtime.device import current_device
+from benchmarks.workload import Timing, Workload, reward, synchronised_time
+from megatron_rl.runtime.device import claim_device, current_device
 
 Report = Callable[[Timing], None]
 
 
-def run_megatron_rl(work: Workload, report: Report) -> None:
+def run_megatron_rl(work: Workload, report: Report, extra_flags: Sequence[str] = ()) -> None:
     """The product's own loop, as `megatron-rl train` assembles it."""
     from megatron_rl.cli.assembly import assemble
     from megatron_rl.cli.flags import parse_flags
     from megatron_rl.cli.plan import make_plan
     from megatron_rl.rewards.scorer import Scorer
     from megatron_rl.rewards.suite import Reward
-    from megatron_rl.runtime.job import joined
+    from megatron_rl.runtime.job import joined, world_size
+
+    scored: list[Any] = []
+
+    def alternating(groups: Any) -> list[float]:
+        scored[:] = [sample for group in groups for sample in group]
+        return [reward(sample.index) for sample in scored]
 
     class Reporter:
         def write(self, step: int, metrics: Any) -> None:
-            report(Timing(metrics["time/step"], metrics["rollout/tokens_per_second"]))
+            names = ("time/step", "rollout/tokens_per_second", "time/rollout")
+            lengths = tuple(len(sample.response_tokens) for sample in scored)
+            prompts = sum(map(len, {sample.prompt_tokens for sample in scored}))
+            report(Timing(*(metrics[name] for name in names), lengths, prompts))
 
-        def close(self) -> None:
-            pass
-
+    device = claim_device()
     with tempfile.TemporaryDirectory() as folder:
         prompts = Path(folder, "prompts.jsonl")
         rows = [json.dumps({"prompt": prompt, "label": "-"}) for prompt in work.conversations()]
@@ -45,25 +51,13 @@ def run_megatron_rl(work: Workload, report: Report) -> None:
             f"--grpo-group-size={work.group_size}",
             f"--rollout-max-response-len={work.max_new_tokens}",
             f"--lr={work.lr}",
-            *("--no-rollout-shuffle", "--rm-type=exact", "--bf16"),
+            *("--no-rollout-shuffle", "--rm-type=exact", "--bf16", *extra_flags),
         ]
-        plan = make_plan(parse_flags(flags), world_size=1)
-    with joined(current_device(), timedelta(minutes=10)) as job:
+        plan = make_plan(parse_flags(flags), world_size())
+    with joined(device, timedelta(hours=1)) as job:
         loop = assemble(plan, job)
-        loop.source = replace(
-            loop.source,
-            scorer=Scorer(
-                [
-                    Reward(
-                        "alternating",
-                        1.0,
-                        lambda groups: [reward(s.index) for g in groups for s in g],
-                    )
-                ],
-                job.role,
-            ),
-        )
-        loop.sinks = [Reporter()]
+        scorer = Scorer([Reward("alternating", 1.0, alternating)], job.role)
+        loop.source, loop.sinks = replace(loop.source, scorer=scorer), [Reporter()]
         loop.run()
 
 
@@ -74,10 +68,10 @@ def run_trl(work: Workload, report: Report, micro_batch: int) -> None:
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-            self.start = _now()
+            self.start = synchronised_time()
 
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            report(Timing(step_seconds=_now() - self.start))
+            report(Timing(step_seconds=synchronised_time() - self.start))
 
     def alternating(completions: list[Any], **_: Any) -> list[float]:
         return [reward(place) for place in range(len(completions))]
@@ -127,7 +121,7 @@ def run_generate(work: Workload, report: Report) -> None:
             padding=True,
             return_tensors="pt",
         ).to(model.device)
-        start = _now()
+        start = synchronised_time()
         output = model.generate(
             **inputs,
             do_sample=True,
@@ -137,13 +131,8 @@ def run_generate(work: Workload, report: Report) -> None:
             num_return_sequences=work.group_size,
             max_new_tokens=work.max_new_tokens,
         )
-        seconds = _now() - start
-        is_end = (output[:, inputs["input_ids"].shape[1] :] == tokenizer.eos_token_id).int()
-        tokens = int((is_end.cumsum(dim=1) - is_end == 0).sum())  # Up to and with the first EOS.
-        report(Timing(tokens_per_second=tokens / seconds))
-
-
-def _now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
+        seconds = synchronised_time() - start
+        ends = torch.tensor(model.generation_config.eos_token_id, device=model.device)
+        is_end = torch.isin(output[:, inputs["input_ids"].shape[1] :], ends).int()
+        lengths = (is_end.cumsum(dim=1) - is_end == 0).sum(dim=1).tolist()  # With the first EOS.
+        report(Timing(None, sum(lengths) / seconds, seconds, tuple(lengths)))

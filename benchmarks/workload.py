@@ -1,10 +1,10 @@
 """The work that every contender does."""
 
 import json
+import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from statistics import median
 
@@ -15,12 +15,15 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @dataclass(frozen=True)
 class Workload:
+    """Without GSM8K, prompts are random words of its lengths, for `write_random_model`'s models."""
+
     model: str
-    gsm8k: Path
-    steps: int
+    gsm8k: Path | None
+    steps: int = 1000
     prompts_per_step: int = 4
     group_size: int = 8
     max_new_tokens: int = 64
+    prompt_tokens: int = 0  # Worked examples go first, until a prompt is about so long.
     lr: float = 1e-6
 
     @property
@@ -29,9 +32,48 @@ class Workload:
 
     def conversations(self) -> list[list[dict[str, str]]]:
         """The first problems, in order."""
-        with self.gsm8k.open(encoding="utf-8") as file:
-            rows = map(json.loads, islice(file, self.steps * self.prompts_per_step))
-            return [[{"role": "user", "content": row["question"]}] for row in rows]
+        from transformers import AutoTokenizer
+
+        rows, tokenizer = self._rows(), AutoTokenizer.from_pretrained(self.model)
+        examples = ""
+        for row in reversed(rows):
+            longer = f"{examples}{row['question']}\n{row['answer']}\n\n"
+            if len(tokenizer.encode(longer)) > self.prompt_tokens:
+                break
+            examples = longer
+        return [[{"role": "user", "content": examples + row["question"]}] for row in rows[:400]]
+
+    def _rows(self) -> list[dict[str, str]]:
+        if self.gsm8k:
+            with self.gsm8k.open(encoding="utf-8") as file:
+                return list(map(json.loads, file))
+        rng = random.Random(0)
+
+        def words() -> str:
+            return " ".join(f"w{rng.randrange(9, 49152)}" for _ in range(rng.randrange(50, 130)))
+
+        return [{"question": words(), "answer": words()} for _ in range(500)]
+
+
+def write_random_model(folder: Path, mean_length: int | None = None) -> str:
+    """Of SmolLM2-135M's shape. So many of its tokens end a response as give it `mean_length`."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    sizes |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
+    torch.manual_seed(0)
+    config = LlamaConfig(**sizes, max_position_embeddings=8192, tie_word_embeddings=True)
+    model = LlamaForCausalLM(config).bfloat16()
+    model.generation_config.eos_token_id = list(range(2, 49152, mean_length or 49152))
+    model.save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(49152)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    tokenizer.eos_token = tokenizer.pad_token = "w2"
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 @dataclass(frozen=True)
@@ -40,6 +82,9 @@ class Timing:
 
     step_seconds: float | None = None
     tokens_per_second: float | None = None
+    rollout_seconds: float | None = None
+    lengths: tuple[int, ...] = ()  # Of the responses.
+    prompt_tokens: int = 0  # Each prompt counted once.
 
 
 def reward(place_in_group: int) -> float:

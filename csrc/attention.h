@@ -29,8 +29,8 @@ struct Rows {
   Rows from(int64_t row, int64_t column = 0) const { return {data + row * stride + column, stride}; }
 };
 
-template <int kRows, int kVectors, typename T>
-INLINE void multiply_tile(Rows<float> c, Left a, Rows<T> b, int64_t depth) {
+template <int kRows, int kVectors, typename Right>
+INLINE void multiply_tile(Rows<float> c, Left a, const Right& b, int64_t depth) {
   Lanes sums[kRows][kVectors], right[kVectors];
   for (int r = 0; r < kRows; ++r) {
     for (int v = 0; v < kVectors; ++v) load(sums[r][v], c.from(r, v * kLanes).data);
@@ -52,8 +52,8 @@ INLINE void multiply_tile(Rows<float> c, Left a, Rows<T> b, int64_t depth) {
   }
 }
 
-template <int kVectors, typename T>
-INLINE void multiply_columns(Rows<float> c, Left a, Rows<T> b, int64_t rows, int64_t depth) {
+template <int kVectors, typename Right>
+INLINE void multiply_columns(Rows<float> c, Left a, const Right& b, int64_t rows, int64_t depth) {
   for (; rows >= 4; rows -= 4, c = c.from(4), a.data += 4 * a.row_stride) {
     multiply_tile<4, kVectors>(c, a, b, depth);
   }

@@ -10,6 +10,29 @@ struct Shape {
   int64_t kv_heads, queries, dim, page_count;
 };
 
+// The keys of several pages, side by side. One page alone gives too few sums to keep a core busy.
+template <typename T>
+struct KeyPages {
+  T* pages[4];
+  Rows<T> from(int64_t row, int64_t column) const { return {pages[column / kLanes] + row * kLanes, 0}; }
+};
+
+template <typename T>
+VECTORISED void score_pages(Rows<float> scores, Left queries, T* keys, const int32_t* pages,
+                            int64_t used, int64_t page_stride, int64_t rows, int64_t dim) {
+  const auto page = [&](int64_t p) { return keys + pages[p] * page_stride; };
+  int64_t p = 0;
+  for (; p + 4 <= used; p += 4) {
+    const KeyPages<T> four{{page(p), page(p + 1), page(p + 2), page(p + 3)}};
+    multiply_columns<4>(scores.from(0, p * kLanes), queries, four, rows, dim);
+  }
+  for (; p + 2 <= used; p += 2) {
+    const KeyPages<T> two{{page(p), page(p + 1)}};
+    multiply_columns<2>(scores.from(0, p * kLanes), queries, two, rows, dim);
+  }
+  if (p < used) multiply_columns<1>(scores.from(0, p * kLanes), queries, KeyPages<T>{{page(p)}}, rows, dim);
+}
+
 // One sequence's view of one KV head. Its query heads go through together.
 template <typename T>
 void attend(const T* query, const T* key, const T* value, T* keys, T* values, const int32_t* pages,
@@ -26,10 +49,9 @@ void attend(const T* query, const T* key, const T* value, T* keys, T* values, co
   float *scaled = scratch.data(), *sums = scaled + queries * dim, *scores = sums + queries * dim;
   float* totals = scores + queries * width;
   widen_scaled(scaled, query, queries * dim, 1 / std::sqrt(static_cast<float>(dim)));
+  score_pages({scores, width}, {scaled, dim, 1}, keys, pages, used, page_stride, queries, dim);
   for (int64_t p = 0; p < used; ++p) {
     const Rows<float> page{scores + p * kLanes, width};
-    multiply_add(page, {scaled, dim, 1}, Rows<T>{keys + pages[p] * page_stride, kLanes}, queries,
-                 kLanes, dim);
     for (int64_t h = 0; h < queries; ++h) {
       std::fill(page.from(h, fills[p]).data, page.from(h, kLanes).data, -INFINITY);
     }
@@ -58,7 +80,9 @@ EXPORT void paged_attention(void* query, void* key, void* value, void* keys, voi
   {
     std::vector<float> scratch;
 #pragma omp for schedule(dynamic, 4)
-    for (int64_t item = 0; item < rows * kv_heads; ++item) {
+    for (int64_t turn = 0; turn < rows * kv_heads; ++turn) {
+      // Head by head, so that a group's shared pages are read from memory once.
+      const int64_t item = turn % rows * kv_heads + turn / rows;
       const int64_t table = item / kv_heads * page_count, head = item % kv_heads * dim * kLanes;
       const int64_t q = item * queries * dim, kv = item * dim;
       dispatch(is_bfloat16, [&](auto t) {

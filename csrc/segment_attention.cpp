@@ -1,5 +1,7 @@
 // Causal attention over packed segments that may continue a shared prefix, forward and backward.
 // megatron_rl/ops/segment_attention.py is the reference.
+#include <atomic>
+#include <memory>
 #include <vector>
 
 #include "attention.h"
@@ -73,18 +75,28 @@ struct Tensors {
   float* log_totals;
 };
 
-// A root segment and all that continue it, for one KV head. No other task touches its gradients.
+// A root segment, or else all that continue it, for one KV head. Each sums its own gradient of
+// the root's keys and values, so that one long prompt and its group can occupy more cores.
 template <typename T>
 class Family {
  public:
   Family(const Tensors<T>& tensors, const Shape& shape, int64_t head, int64_t tokens)
       : t_(tensors), shape_(shape), head_(head), keys_(shape.dim, tokens), values_(shape.dim, tokens) {}
 
-  void run(const Segment& root, const std::vector<Segment>& continuations) {
-    attend(root, 0);
+  void run_root(const Segment& root) { attend(root, 0); }
+
+  void run_continuations(const Segment& root, const std::vector<Segment>& continuations) {
+    read(root, 0);
     for (const Segment& segment : continuations) {
       attend(segment, root.length);
       finish(segment, padded(root.length));
+    }
+  }
+
+  void finish_root(const Segment& root, const Family* continuations) {
+    for (int64_t i = 0; continuations && i < root.length * shape_.dim; ++i) {
+      keys_.gradient[i] += continuations->keys_.gradient[i];
+      values_.gradient[i] += continuations->values_.gradient[i];
     }
     finish(root, 0);
   }
@@ -92,6 +104,11 @@ class Family {
  private:
   Rows<T> kv_rows(T* tensor, const Segment& segment) const {
     return Rows<T>{tensor, shape_.kv_heads * shape_.dim}.from(segment.start, head_ * shape_.dim);
+  }
+
+  void read(const Segment& segment, int64_t offset) {
+    keys_.read(kv_rows(t_.key, segment), offset, segment.length);
+    values_.read(kv_rows(t_.value, segment), offset, segment.length);
   }
 
   void finish(const Segment& segment, int64_t offset) {
@@ -103,8 +120,7 @@ class Family {
   // A row is one query head of one token.
   void attend(const Segment& segment, int64_t shared) {
     const int64_t offset = padded(shared), queries = shape_.queries, dim = shape_.dim;
-    keys_.read(kv_rows(t_.key, segment), offset, segment.length);
-    values_.read(kv_rows(t_.value, segment), offset, segment.length);
+    read(segment, offset);
     for (int64_t first = 0; first < segment.length * queries; first += kBlockRows) {
       rows_ = std::min(kBlockRows, segment.length * queries - first);
       width_ = offset + padded((first + rows_ - 1) / queries + 1);
@@ -187,18 +203,31 @@ EXPORT void segment_attention(void* query, void* key, void* value, void* out, vo
   for (const Segment& segment : segments) {
     if (segment.prefix >= 0) continuations[segment.prefix].push_back(segment);
   }
+  dispatch(is_bfloat16, [&](auto t) {
+    using T = std::remove_pointer_t<decltype(t)>;
+    const Tensors<T> tensors{as(query, t),   as(key, t),   as(value, t),   as(out, t),
+                             as(d_query, t), as(d_key, t), as(d_value, t), log_totals};
+    std::vector<std::unique_ptr<Family<T>>> halves(2 * segment_count * kv_heads);
+    std::vector<std::atomic<int>> finished(segment_count * kv_heads);
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (int64_t item = 0; item < segment_count * kv_heads; ++item) {
-    const int64_t root = item / kv_heads;
-    if (segments[root].prefix >= 0) continue;
-    int64_t longest = 0;
-    for (const Segment& segment : continuations[root]) longest = std::max(longest, segment.length);
-    dispatch(is_bfloat16, [&](auto t) {
-      const Tensors<std::remove_pointer_t<decltype(t)>> tensors{
-          as(query, t),   as(key, t),   as(value, t),   as(out, t),
-          as(d_query, t), as(d_key, t), as(d_value, t), log_totals};
-      Family family(tensors, shape, item % kv_heads, padded(segments[root].length) + padded(longest));
-      family.run(segments[root], continuations[root]);
-    });
-  }
+    for (size_t task = 0; task < halves.size(); ++task) {
+      const int64_t item = task / 2, head = item % kv_heads;
+      const Segment& root = segments[item / kv_heads];
+      const std::vector<Segment>& later = continuations[item / kv_heads];
+      if (root.prefix >= 0) continue;
+      if (task % 2 == 0) {
+        halves[task] = std::make_unique<Family<T>>(tensors, shape, head, padded(root.length));
+        halves[task]->run_root(root);
+      } else if (!later.empty()) {
+        int64_t longest = 0;
+        for (const Segment& segment : later) longest = std::max(longest, segment.length);
+        halves[task] = std::make_unique<Family<T>>(tensors, shape, head, padded(root.length) + padded(longest));
+        halves[task]->run_continuations(root, later);
+      }
+      if (++finished[item] < 2) continue;
+      if (d_query) halves[2 * item]->finish_root(root, halves[2 * item + 1].get());
+      halves[2 * item] = nullptr;
+      halves[2 * item + 1] = nullptr;
+    }
+  });
 }

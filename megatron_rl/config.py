@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
-from megatron_rl.samples import SamplingParams
+from megatron_rl.samples import SampleMixin, SamplingParams
 from megatron_rl.settings import (
     above_one,
     below_one,
@@ -52,6 +53,17 @@ class LayoutConfig:
 
     tensor_model_parallel_size: int = setting(1, positive_int, "TP")
     pipeline_model_parallel_size: int = setting(1, positive_int, "PP")
+    context_parallel_size: int = setting(1, positive_int, "CP: splits a micro-batch's tokens")
+    expert_model_parallel_size: int = setting(1, positive_int, "EP: splits a layer's experts")
+    num_layers_per_virtual_pipeline_stage: int | None = setting(
+        None, positive_int, "interleave the pipeline, in chunks of so many layers"
+    )
+    decoder_first_pipeline_num_layers: int | None = setting(
+        None, positive_int, "the first stage's layers; default: as even as can be"
+    )
+    decoder_last_pipeline_num_layers: int | None = setting(
+        None, positive_int, "the last stage's layers"
+    )
     sequence_parallel: bool = switch(False, "split the norms' activations over TP")
     use_distributed_optimizer: bool = switch(False, "split the optimizer's state over DP")
     recompute_granularity: str | None = choice(None, ["full", "selective"], "what to recompute")
@@ -65,11 +77,39 @@ class LayoutConfig:
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {"TP": self.tensor_model_parallel_size, "PP": self.pipeline_model_parallel_size}
+        return {
+            "TP": self.tensor_model_parallel_size,
+            "PP": self.pipeline_model_parallel_size,
+            "CP": self.context_parallel_size,
+            "EP": self.expert_model_parallel_size,
+        }
+
+    def replicas(self, ranks: int) -> int:
+        """DP. Experts are spread over the same ranks, so EP takes none of its own."""
+        return ranks // math.prod(size for name, size in self.sizes.items() if name != "EP")
 
     def describe(self, ranks: int) -> str:
-        sizes = self.sizes | {"DP": ranks // math.prod(self.sizes.values())}
-        return " x ".join(f"{name} {size}" for name, size in sizes.items())
+        tp, pp, cp, ep = self.sizes.values()
+        dense = f"TP {tp} x PP {pp}{f' x CP {cp}' * (cp > 1)} x DP {self.replicas(ranks)}"
+        return dense + f" with EP {ep}" * (ep > 1)
+
+    def stages(self, layers: int) -> list[list[range]]:
+        """The layers of each pipeline rank: one run, or one for each of its virtual stages."""
+        depth = self.pipeline_model_parallel_size
+        if chunk := self.num_layers_per_virtual_pipeline_stage:
+            runs = [range(start, start + chunk) for start in range(0, layers, chunk)]
+            return [runs[rank::depth] for rank in range(depth)]
+        given = {0: self.decoder_first_pipeline_num_layers}
+        given[depth - 1] = self.decoder_last_pipeline_num_layers
+        counts = {rank: count for rank, count in given.items() if count}
+        # The ends also have the embedding and the output layer, so they are the last to get more.
+        free = [
+            rank for rank in dict.fromkeys([*range(1, depth - 1), *given]) if rank not in counts
+        ]
+        shares = SampleMixin.split_evenly(range(layers - sum(counts.values())), len(free) or 1)
+        counts |= dict(zip(free, map(len, shares), strict=False))
+        bounds = [0, *accumulate(counts[rank] for rank in range(depth))]
+        return [[range(start, stop)] for start, stop in pairwise(bounds)]
 
 
 @dataclass(frozen=True)
@@ -124,7 +164,7 @@ class BatchConfig:
     grpo_iterations: int = setting(1, positive_int, "passes over a step's samples")
     micro_batch_size: int | None = setting(None, positive_int, "samples in a micro-batch")
     max_tokens_per_gpu: int | None = setting(
-        None, positive_int, "tokens in a micro-batch; default: up to 4096"
+        None, positive_int, "tokens in a micro-batch; default: up to 4096, or 2048 on a CPU"
     )
 
     @property
@@ -184,6 +224,7 @@ class SamplingConfig:
     inference_dynamic_batching_max_requests: int = setting(
         256, positive_int, "the most sequences that a replica decodes at once"
     )
+    decode_graphs: bool = switch(True, "record decode steps and replay them: CUDA graphs on a GPU")
 
 
 @dataclass(frozen=True)
@@ -245,6 +286,7 @@ class LossConfig:
         "truncate", ["truncate", "mask"], "mask: a weight out of bounds becomes 0"
     )
     tis_clip_low: float = setting(0.0, fraction, "the importance weight's lower bound")
+    use_rollout_routing_replay: bool = switch(False, "train on the experts that generation chose")
     overlong_buffer_len: int | None = setting(
         None, positive_int, "DAPO's penalty grows over so many of the last allowed tokens"
     )
@@ -287,6 +329,9 @@ class PlacementConfig:
     )
     rl_inference_pipeline_model_parallel_size: int | None = setting(
         None, positive_int, "the generator's PP; default: the trainer's"
+    )
+    rl_inference_expert_model_parallel_size: int | None = setting(
+        None, positive_int, "the generator's EP; default: the trainer's"
     )
     update_weights_interval: int = setting(1, positive_int, "steps between weight syncs")
     rl_generation_lag: int = setting(
@@ -391,11 +436,16 @@ class Config:
     @property
     def generator_layout(self) -> LayoutConfig:
         placement, layout = self.placement, self.layout
+        depth = placement.rl_inference_pipeline_model_parallel_size
+        ends = layout if depth in (None, layout.pipeline_model_parallel_size) else LayoutConfig()
         return LayoutConfig(
             tensor_model_parallel_size=placement.rl_inference_tensor_model_parallel_size
             or layout.tensor_model_parallel_size,
-            pipeline_model_parallel_size=placement.rl_inference_pipeline_model_parallel_size
-            or layout.pipeline_model_parallel_size,
+            pipeline_model_parallel_size=depth or layout.pipeline_model_parallel_size,
+            expert_model_parallel_size=placement.rl_inference_expert_model_parallel_size
+            or layout.expert_model_parallel_size,
+            decoder_first_pipeline_num_layers=ends.decoder_first_pipeline_num_layers,
+            decoder_last_pipeline_num_layers=ends.decoder_last_pipeline_num_layers,
             distributed_timeout_minutes=layout.distributed_timeout_minutes,
         )
 

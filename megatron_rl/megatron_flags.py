@@ -21,6 +21,12 @@ class PassThrough:
     needs: Literal["transformer_engine", "cuda"] | None = None
 
 
+def _router_dtype(word: str) -> str:
+    if word not in ("fp32", "fp64"):
+        raise ValueError("fp32 or fp64")
+    return word
+
+
 _TRANSFORMER: tuple[Target, ...] = ("transformer",)
 _OPTIMIZER: tuple[Target, ...] = ("optimizer",)
 _DDP: tuple[Target, ...] = ("ddp",)
@@ -54,6 +60,12 @@ PASS_THROUGH = {
     "overlap_cpu_optimizer_d2h_h2d": PassThrough(
         _OPTIMIZER, "overlap_cpu_optimizer_d2h_h2d", needs="cuda"
     ),
+    # Mixture of experts
+    "moe_grouped_gemm": PassThrough(_TRANSFORMER, "moe_grouped_gemm", needs="transformer_engine"),
+    "moe_permute_fusion": PassThrough(
+        _TRANSFORMER, "moe_permute_fusion", needs="transformer_engine"
+    ),
+    "moe_router_dtype": PassThrough(_TRANSFORMER, "moe_router_dtype", _router_dtype),
     # Weight decay
     "apply_wd_to_qk_layernorm": PassThrough(_OPTIMIZER, "apply_wd_to_qk_layernorm"),
 }
@@ -86,6 +98,11 @@ ARCHITECTURE: dict[str, Parse] = {
     "rope_scaling_factor": real,
     "hidden_dropout": real,
     "attention_dropout": real,
+    "num_experts": positive_int,
+    "moe_ffn_hidden_size": positive_int,
+    "moe_router_topk": positive_int,
+    "moe_router_pre_softmax": None,
+    "moe_router_score_function": text,
 }
 
 
@@ -99,6 +116,7 @@ class Settled:
 
 
 _OWN_ATTENTION = "attention runs on PyTorch's kernels, with an fp32 softmax"
+_NO_AUXILIARY_LOSS = "the router has no auxiliary loss"
 _ALWAYS_PACKED = "sequences are always packed"
 
 SETTLED = {
@@ -112,9 +130,10 @@ SETTLED = {
     "use_mcore_models": Settled("the model is always megatron-core's"),
     "perform_rl_step": Settled("every step is an RL step"),
     "log_interval": Settled("every step is logged", positive_int, 1),
-    "context_parallel_size": Settled("there is no context parallelism", positive_int, 1),
-    "expert_model_parallel_size": Settled("only dense models are supported", positive_int, 1),
-    "expert_tensor_parallel_size": Settled("only dense models are supported", positive_int, 1),
+    "expert_tensor_parallel_size": Settled("an expert is never split", positive_int, 1),
+    "moe_token_dispatcher_type": Settled("it is the one for packed sequences", text, "alltoall"),
+    "moe_aux_loss_coeff": Settled(_NO_AUXILIARY_LOSS, real, 0.0),
+    "moe_router_load_balancing_type": Settled(_NO_AUXILIARY_LOSS, text, "none"),
 }
 
 

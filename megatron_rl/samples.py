@@ -5,13 +5,34 @@ from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from megatron_rl.data.rows import Prompt, split_row
 from megatron_rl.errors import InputError
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 T = TypeVar("T")
 FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Routes:
+    """The experts that each token went to. Only `array` is public."""
+
+    shape: tuple[int, ...]
+    data: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, array: "NDArray[Any]") -> "Routes":
+        return cls(tuple(array.shape), array.astype("<i2").tobytes())
+
+    def array(self) -> "NDArray[Any]":
+        """int16 [tokens, layers, experts a token], for every token but the response's last."""
+        import numpy  # Not at the top, which --help would pay for.
+
+        return numpy.frombuffer(self.data, "<i2").reshape(self.shape)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +56,12 @@ class Sample:
     finish_reason: FinishReason | None = None
     policy_version: int | None = None
     reward: float | None = None
+    routes: Routes | None = None
 
     def __post_init__(self) -> None:
+        inputs = len(self.prompt_tokens) + len(self.response_tokens) - 1
+        if self.routes and self.routes.shape[0] != inputs:
+            raise InputError(f"it has routes for {self.routes.shape[0]} tokens, not for {inputs}")
         for name in ("rollout_log_probs", "loss_mask"):
             values = getattr(self, name)
             if values is not None and len(values) != len(self.response_tokens):
@@ -55,6 +80,7 @@ class Completion:
     log_probs: tuple[float, ...]
     finish_reason: FinishReason
     policy_version: int
+    routes: Routes | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +151,7 @@ class SampleMixin:
             if system_prompt is None or any(m["role"] == "system" for m in messages):
                 return sample
             system = {"role": "system", "content": system_prompt}
-            return replace(sample, prompt=[system, *messages], prompt_tokens=())
+            return replace(sample, prompt=[system, *messages], prompt_tokens=(), routes=None)
 
         return [amended(sample) for sample in samples]
 
@@ -146,6 +172,7 @@ class SampleMixin:
                 rollout_log_probs=output.log_probs,
                 finish_reason=output.finish_reason,
                 policy_version=output.policy_version,
+                routes=output.routes,
                 loss_mask=None,
                 reward=None,
             )

@@ -100,7 +100,7 @@ def test_a_bad_config_file_is_named(with_file, text, cause):
         ("--system-prompt hi --no-apply-chat-template", "needs the chat template"),
         ("--no-colocate", "needs --rollout-num-gpus"),
         ("--rm-weights 1 2", "2 values, for 1 rewards"),
-        ("--context-parallel-size 2", "can only be 1"),
+        ("--expert-tensor-parallel-size 2", "can only be 1"),
         ("--eval-prompt-data a x --eval-prompt-data a y", "must be unique"),
     ],
 )

@@ -11,7 +11,6 @@ import torch
 from megatron_rl import load_rollouts
 from megatron_rl.algorithms.aggregation import token_weights
 from megatron_rl.algorithms.losses import PolicyLoss
-from megatron_rl.algorithms.packing import Packing
 from megatron_rl.algorithms.updates import train_step
 from megatron_rl.config import LossConfig
 from megatron_rl.samples import by_group
@@ -42,7 +41,7 @@ def gradients_off_policy(folder, old_folder, flags):
             for place, mode in enumerate(MODES):
                 loss = LossConfig(policy_loss=policy, eps_clip_c=dual, loss_aggregation=mode)
                 limit = limits[(turn + place) % 4]
-                trainer.packing = Packing(**limit, length_multiple=packing.length_multiple)
+                trainer.packing = replace(packing, **limit)
                 metrics = train_step(trainer, batches.experiences(), replace(base, loss=loss))
                 found[policy, dual, mode] = (metrics, gradients(backend))
     return found

@@ -33,7 +33,7 @@ def test_every_pass_through_flag_has_its_field():
 
 def live_settings(folder, flags):
     with open_backend(folder, *flags) as (backend, _):
-        ddp, optimizer = backend.trainer.ddp.ddp_config, backend.trainer.optimizer.config
+        ddp, optimizer = backend.trainer.wrapped[0].ddp_config, backend.trainer.optimizer.config
         return ddp.bucket_size, ddp.grad_reduce_in_fp32, optimizer.apply_wd_to_qk_layernorm
 
 

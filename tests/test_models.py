@@ -50,7 +50,7 @@ def edit_config(folder, changes):
         ({}, ["--recompute-activations", "--recompute-modules=layernorm"], "Transformer Engine"),
         ({}, ["--no-swiglu"], "turned off disagrees with the model, which needs it"),
         ({}, [TP, 4], "4 does not divide the model's 2 KV heads; use 1 or 2"),
-        ({}, [PP, 3], "3 does not divide the model's 2 layers; use 1 or 2"),
+        ({}, [PP, 3], "3 is above the model's 2 layers"),
         ({}, [TP, 2], "world size of 1; launch a multiple of 2 ranks"),
         (
             {

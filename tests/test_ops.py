@@ -1,23 +1,28 @@
 """Each kernel against plain torch in float64."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
+from torch.profiler import profile
 
 from megatron_rl.engine.batches import DecodeBatch, PrefillBatch
 from megatron_rl.engine.cache import CacheShape, KVCache, pages_for
 from megatron_rl.engine.sampler import noise_keys
 from megatron_rl.engine.sequences import Prefix, Request, Rollout
 from megatron_rl.ops import log_probs, logit_blocks, rowwise
+from megatron_rl.ops.frozen_linear import frozen_linear
 from megatron_rl.ops.gumbel_draw import gumbel_draw, gumbel_draw_reference
 from megatron_rl.ops.native import cpu_kernels
+from megatron_rl.ops.nucleus_floor import nucleus_floor, nucleus_floor_reference
 from megatron_rl.ops.segment_attention import (
     Segment,
     segment_attention,
     segment_attention_reference,
 )
+from megatron_rl.ops.varlen_attention import Runs, flash_attention
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
@@ -112,6 +117,54 @@ def test_segment_attention(attention, dtype, segments, heads):
     )
 
 
+def test_torchs_attention_holds_a_shared_prompt_once():
+    """Memory is then linear in the tokens, however large the group."""
+    segments = [Segment(500), *[Segment(1, 0)] * 40]
+    qkv = [t.requires_grad_() for t in randn(torch.float32, *[(540, 2, 16)] * 3)]
+    with profile(profile_memory=True) as seen:
+        out = segment_attention_reference(*qkv, segments)
+    kept = sum(event.self_cpu_memory_usage for event in seen.events())
+    assert out.requires_grad and 0 < kept < 20 * qkv[1].nbytes  # Copies would take 74 times.
+
+
+def test_the_gpus_kernel_takes_our_arguments():
+    runs = Runs.of([5, 2], [np.arange(5), np.arange(7)], torch.device("meta"))
+    query, key = (torch.empty(n, h, 64, device="meta").bfloat16() for n, h in ((7, 6), (12, 2)))
+    assert flash_attention(query, key, key, runs).shape == query.shape
+
+
+@pytest.mark.gpu
+@given(segment_lists(), HEADS)
+def test_the_gpus_kernel(segments, heads):
+    tokens, (queries, kv, dim) = sum(segment.length for segment in segments), heads
+    check_with_gradients(
+        lambda *tensors: segment_attention(*(t.cuda() for t in tensors), segments).cpu(),
+        lambda *tensors: dense_attention(*tensors, segments),
+        randn(torch.bfloat16, (tokens, queries, dim), (tokens, kv, dim), (tokens, kv, dim)),
+    )
+
+
+@given(st.integers(0, 140), st.sampled_from([2, 7, 48, 576, 1100]), st.sampled_from([8, 20, 72]))
+def test_frozen_linear(rows, width, outputs):
+    x, weight = randn(torch.bfloat16, (1, rows, width), (outputs, width))
+    if multiply := frozen_linear(weight):
+        expected = x.transpose(0, 1).double() @ weight.double().t()
+        torch.testing.assert_close(
+            multiply(x.transpose(0, 1)).double(), expected, rtol=2**-8, atol=1e-3
+        )
+
+
+@given(st.integers(1, 700), st.sampled_from([0.3, 1, 4]), st.sampled_from([0.01, 0.5, 0.9, 0.999]))
+def test_nucleus_floor(width, temperature, top_p):
+    (logits,) = randn(torch.float32, (5, width))
+    logits = functional.pad(3 * logits, (0, 3), value=-torch.inf)
+    probabilities = (logits.double() / temperature).softmax(dim=1)
+    for find in (nucleus_floor, nucleus_floor_reference):
+        floors = find(logits, temperature, top_p)[:, None]
+        assert ((probabilities * (logits >= floors)).sum(dim=1) > top_p - 1e-5).all()
+        assert ((probabilities * (logits > floors)).sum(dim=1) < top_p + 1e-5).all()
+
+
 @given(DTYPES, st.integers(1, 50), st.integers(1, 36), HEADS)
 def test_decoding_from_pages_gives_the_trainers_bits(dtype, shared, own, heads):
     tokens, (queries, kv, dim) = shared + own, heads
@@ -122,7 +175,7 @@ def test_decoding_from_pages_gives_the_trainers_bits(dtype, shared, own, heads):
     outputs = [PrefillBatch.of([prefix], cache).attend(0, *(t[:shared] for t in qkv))]
     for place in range(shared, tokens):
         new = (t[place : place + 1] for t in qkv)
-        outputs.append(DecodeBatch.of([rollout], cache).attend(0, *new))
+        outputs.append(DecodeBatch.of([rollout], cache, 0).attend(0, *new))
         rollout.tokens.append(0)
     trained = segment_attention(*qkv, [Segment(shared), Segment(own, 0)])
     if dim % 16 == 0:

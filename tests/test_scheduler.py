@@ -5,7 +5,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_rl import SamplingParams
 from megatron_rl.engine.cache import CacheShape, KVCache
 from megatron_rl.engine.decoding import run_to_end
 from megatron_rl.engine.scheduler import Scheduler, pages_to_run
@@ -24,12 +23,12 @@ class SummingRunner:
         self.prefilled = 0
         self.sizes = []
 
-    def prefill(self, batch):
+    def prefill(self, batch, prefixes):
         batch.cache.layers[0][0][batch.slots] = batch.tokens.double()[:, None, None]
         self.prefilled += len(batch.tokens)
         return self._pending([])
 
-    def decode(self, batch, keys, params):
+    def decode(self, batch, rollouts):
         stored, drawn = batch.cache.layers[0][0][:, :, 0, 0], []
         for token, position, pages, fills in zip(
             batch.tokens, batch.positions, batch.pages, batch.fills, strict=True
@@ -38,7 +37,7 @@ class SummingRunner:
             spans[-1][-1] = token
             assert sum(map(len, spans)) == position + 1
             drawn.append([float(torch.cat(spans).sum() % MODULUS), 0.0])
-        self.sizes.append(len(drawn))
+        self.sizes.append(len(rollouts))
         return self._pending(drawn)
 
     def _pending(self, result):
@@ -58,7 +57,7 @@ def run(requests, pages, max_running, lanes, is_stop=lambda tokens: tokens[-1] =
     )
     runner = SummingRunner(lanes)
     cache = KVCache(CacheShape(1, 1, 1, torch.float64), pages, torch.device("cpu"))
-    run_to_end(scheduler, runner, cache, SamplingParams(max_new_tokens=1))
+    run_to_end(scheduler, runner, cache, seed=0)
     return scheduler.rollouts, runner
 
 

@@ -73,11 +73,16 @@ def sync_perturb_sync(folder, flags):
 def test_every_tensor_arrives_twice(tiny, move, split, family, device):
     ranks, flags = placed(move, split)
     seen = on_ranks(ranks, sync_perturb_sync, tiny(family), flags, device=device)
-    model = reference.load(tiny(family))
+    check_both_syncs(tiny(family), seen)
+
+
+def check_both_syncs(folder, seen):
     for scale, (weights, samples) in zip((1, -0.5), seen, strict=True):
-        stored = {name: tensor * scale for name, tensor in read_weights(tiny(family)).items()}
+        stored = {name: tensor * scale for name, tensor in read_weights(folder).items()}
         assert reference.largest_difference(weights, stored) == 0
-        model.load_state_dict(stored, strict=False)
+        model = reference.load(folder)
+        for parameter in model.parameters():
+            parameter.data.mul_(scale)
         for sample in samples:  # They come from every replica.
             expected = reference.log_probs(model, sample).tolist()
             assert sample.rollout_log_probs == pytest.approx(expected, abs=1e-4)

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from megatron_rl.ops.segment_attention import Segment, segment_attention
-from megatron_rl.samples import Sample
+from megatron_rl.samples import Routes, Sample
 
-DEFAULT_MAX_TOKENS = 4096
+_CPU_TOKENS, _GPU_TOKENS = 2048, 4096  # In a micro-batch. On a CPU, more is no faster.
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Packing:
     max_tokens: int | None = None
     length_multiple: int = 1
     pipeline_depth: int = 1
+    context_ranks: int = 1  # They share a micro-batch, and the limit in tokens is for each.
+    with_routes: bool = False
     shares_prompts: bool = True  # Whether a repeated prompt counts once against the limit.
 
 
@@ -38,6 +42,7 @@ class MicroBatch:
     owners: Tensor  # Its sample's place in what was packed.
     rollout_log_probs: Tensor  # NaN where the sample has none.
     temperature: float  # Of the log-probabilities.
+    routes: Tensor | None = None  # The generator's, for each input token; -1 where it had none.
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return segment_attention(query, key, value, self.segments)
@@ -54,9 +59,22 @@ def pack(
 ) -> list[MicroBatch]:
     """At least one micro-batch, since a rank with no samples still joins the collectives."""
     return [
-        _flatten(samples, owners, packing.length_multiple, device, temperature)
-        for owners in _partition(samples, packing)
+        _flatten(samples, owners, packing, device, temperature)
+        for owners in _partition(samples, packing, device)
     ]
+
+
+def lengthened(batch: MicroBatch, length: int) -> MicroBatch:
+    """With padding that nothing else attends to."""
+    if not (more := length - len(batch.tokens)):
+        return batch
+    return replace(
+        batch,
+        tokens=pad(batch.tokens, (0, more)),
+        positions=pad(batch.positions, (0, more)),
+        segments=[*batch.segments, Segment(more)],
+        routes=None if batch.routes is None else pad(batch.routes, (0, 0, 0, 0, 0, more), value=-1),
+    )
 
 
 def score_responses(
@@ -86,10 +104,13 @@ def share_out(samples: Sequence[Sample], packing: Packing, parts: int) -> list[l
     return runs + [[] for _ in range(parts - len(runs))]
 
 
-def _partition(samples: Sequence[Sample], packing: Packing) -> Iterable[list[int]]:
+def _partition(
+    samples: Sequence[Sample], packing: Packing, device: torch.device
+) -> Iterable[list[int]]:
     if packing.max_samples:
         return _fill(samples, packing.shares_prompts, max_samples=packing.max_samples)
-    full = list(_fill(samples, packing.shares_prompts, max_tokens=_token_limit(samples, packing)))
+    limit = _token_limit(samples, packing, _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS)
+    full = list(_fill(samples, packing.shares_prompts, max_tokens=limit))
     return filter(None, share_out(samples, packing, len(full))) if samples else full
 
 
@@ -111,13 +132,14 @@ def _fill(
     yield owners
 
 
-def _token_limit(samples: Sequence[Sample], packing: Packing) -> int:
+def _token_limit(samples: Sequence[Sample], packing: Packing, default: int) -> int:
+    limit = (packing.max_tokens or default) * packing.context_ranks
     if packing.max_tokens or packing.pipeline_depth == 1:
-        return packing.max_tokens or DEFAULT_MAX_TOKENS
+        return limit
     # A pipeline idles unless it has a few micro-batches for each stage.
     total = sum(map(_added_tokens, samples, [None, *samples]))
     longest = max((_added_tokens(sample, None) for sample in samples), default=0)
-    return min(DEFAULT_MAX_TOKENS, total // (2 * packing.pipeline_depth) + longest)
+    return min(limit, total // (2 * packing.pipeline_depth) + longest)
 
 
 def _added_tokens(sample: Sample, previous: Sample | None) -> int:
@@ -128,7 +150,7 @@ def _added_tokens(sample: Sample, previous: Sample | None) -> int:
 def _flatten(
     samples: Sequence[Sample],
     members: Sequence[int],
-    length_multiple: int,
+    packing: Packing,
     device: torch.device,
     temperature: float,
 ) -> MicroBatch:
@@ -139,10 +161,15 @@ def _flatten(
     targets: list[int] = []
     owners: list[int] = []
     log_probs: list[float] = []
+    routes: list[tuple[int, np.ndarray]] = []
 
-    def add_segment(inputs: Sequence[int], start: int, prefix: int | None) -> int | None:
+    def add_segment(
+        inputs: Sequence[int], start: int, prefix: int | None, known: Routes | None = None
+    ) -> int | None:
         if not inputs:
             return None
+        if known and packing.with_routes:
+            routes.append((len(tokens), known.array()[start : start + len(inputs)]))
         tokens.extend(inputs)
         positions.extend(range(start, start + len(inputs)))
         segments.append(Segment(len(inputs), prefix))
@@ -156,15 +183,17 @@ def _flatten(
             continue
         if sample.prompt_tokens != prompt:
             prompt = sample.prompt_tokens
-            prefix = add_segment(prompt[:-1], 0, None)
+            prefix = add_segment(prompt[:-1], 0, None, sample.routes)
         rows += [len(tokens) + place for place in places]
         targets += [sample.response_tokens[place] for place in places]
         owners += [owner] * len(places)
         recorded = sample.rollout_log_probs
         log_probs += [recorded[place] if recorded else math.nan for place in places]
         # The one shift of labels: the prompt's last token predicts the response's first.
-        add_segment((prompt[-1], *sample.response_tokens[: places[-1]]), len(prompt) - 1, prefix)
-    add_segment([0] * (-len(tokens) % length_multiple if tokens else length_multiple), 0, None)
+        inputs = (prompt[-1], *sample.response_tokens[: places[-1]])
+        add_segment(inputs, len(prompt) - 1, prefix, sample.routes)
+    multiple = packing.length_multiple
+    add_segment([0] * (-len(tokens) % multiple if tokens else multiple), 0, None)
 
     def ids(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=device)
@@ -178,4 +207,12 @@ def _flatten(
         owners=ids(owners),
         rollout_log_probs=torch.tensor(log_probs, dtype=torch.float32, device=device),
         temperature=temperature,
+        routes=_lay_out(routes, len(tokens)).to(device) if routes else None,
     )
+
+
+def _lay_out(routes: Sequence[tuple[int, np.ndarray]], tokens: int) -> Tensor:
+    table = np.full((tokens, *routes[0][1].shape[1:]), -1, dtype=np.int16)
+    for start, part in routes:
+        table[start : start + len(part)] = part
+    return torch.from_numpy(table)

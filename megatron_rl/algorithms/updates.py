@@ -147,6 +147,8 @@ def _metrics(results: Sequence[UpdateResult], weight: float | None) -> dict[str,
             metrics[name] = sums[name] / max(sums["expert/tokens"], 1)
         metrics["expert/weight"] = weight
     metrics["importance_weight"] = sums["importance_weight"] / max(sums["tokens"], 1)
+    if sums["routes"]:
+        metrics["routing_disagreement"] = sums["other_routes"] / sums["routes"]
     metrics["updates"] = len(results)
     metrics["grad_norm"] = statistics.fmean(result.grad_norm for result in results)
     metrics["lr"] = results[0].lr

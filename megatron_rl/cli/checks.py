@@ -24,15 +24,21 @@ _USED_BY_EXPERTS = (
 _EVALUATION_LAYOUT = (
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
+    "expert_model_parallel_size",
+    "decoder_first_pipeline_num_layers",
+    "decoder_last_pipeline_num_layers",
     "distributed_timeout_minutes",
 )
 _MEGATRON_ONLY = (
     "transformer_impl",
     "make_vocab_size_divisible_by",
     "inference_dynamic_batching_buffer_size_gb",
+    "decode_graphs",
     "rollout_num_gpus",
     "rl_inference_tensor_model_parallel_size",
     "rl_inference_pipeline_model_parallel_size",
+    "rl_inference_expert_model_parallel_size",
+    "use_rollout_routing_replay",
     "check_weight_update_equal",
     "weight_sync_bucket_mb",
     "rl_offload_optimizer_during_inference",
@@ -222,6 +228,11 @@ def _requirements(config: Config) -> dict[str, tuple[Any, str]]:
     """What a flag cannot work without."""
     layout, megatron = config.layout, config.megatron
     full = (layout.recompute_granularity == "full", "--recompute-granularity full")
+    pipeline = (layout.pipeline_model_parallel_size > 1, "--pipeline-model-parallel-size above 1")
+    plain_pipeline = (
+        not layout.num_layers_per_virtual_pipeline_stage,
+        "a pipeline that is not virtual",
+    )
     template = (config.data.apply_chat_template, "the chat template, which is turned off")
     distributed = (layout.use_distributed_optimizer, "--use-distributed-optimizer")
     overlap = ("overlap_grad_reduce" in megatron, "--overlap-grad-reduce")
@@ -261,6 +272,9 @@ def _requirements(config: Config) -> dict[str, tuple[Any, str]]:
         "ci_inject_rollout_data_start_rollout_id": injection,
         "ci_inject_rollout_data_min_match_ratio": injection,
         "ci_inject_rollout_data_max_logprob_diff": injection,
+        "num_layers_per_virtual_pipeline_stage": pipeline,
+        "decoder_first_pipeline_num_layers": plain_pipeline if pipeline[0] else pipeline,
+        "decoder_last_pipeline_num_layers": plain_pipeline if pipeline[0] else pipeline,
         "recompute_method": full,
         "recompute_num_layers": full,
         "distribute_saved_activations": (

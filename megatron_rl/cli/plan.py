@@ -10,7 +10,7 @@ from pathlib import Path
 
 from megatron_rl.algorithms.mix import expert_count
 from megatron_rl.backends.megatron.architecture import Architecture
-from megatron_rl.backends.megatron.layout import check_placement
+from megatron_rl.backends.megatron.layout import check_experts, check_placement
 from megatron_rl.backends.megatron.libraries import choose_transformer_impl
 from megatron_rl.cli.flags import to_settings
 from megatron_rl.config import Config
@@ -104,18 +104,18 @@ def make_evaluation_plan(config: Config, world_size: int) -> Plan:
 
 def _plan_model(config: Config, world_size: int) -> Plan:
     source = ModelSource(config.model.hf_checkpoint)
-    limit = source.length_limit
+    limit, notes = source.length_limit, []
     if config.model.train_backend == "megatron":
         architecture = Architecture.of(source)
         architecture.check_flags(config.megatron)
         check_placement(architecture, config, world_size)
-        limit = architecture.length_limit
+        limit, notes = architecture.length_limit, check_experts(architecture, config)
     codec = Codec(
         source,
         apply_chat_template=config.data.apply_chat_template,
         template_kwargs=config.data.apply_chat_template_kwargs,
     )
-    return Plan(_with_hardware_choices(config), source, codec, limit)
+    return Plan(_with_hardware_choices(config), source, codec, limit, notes=notes)
 
 
 def _with_prompts(plan: Plan) -> Plan:
@@ -140,6 +140,8 @@ def _with_prompts(plan: Plan) -> Plan:
 def _with_recordings(plan: Plan) -> Plan:
     """All must be there, and the first is read."""
     replay = plan.config.replay
+    if plan.config.loss.use_rollout_routing_replay:
+        architecture = Architecture.of(plan.source)
 
     def check_sample(sample: Sample) -> None:
         plan.source.check_tokens(sample.prompt_tokens, "its prompt")
@@ -154,6 +156,8 @@ def _with_recordings(plan: Plan) -> Plan:
             require_log_probs(sample, "--ci-inject-rollout-data-max-logprob-diff")
         if plan.config.loss.rl_importance_sampling_truncation_coef:
             require_log_probs(sample, "--rl-importance-sampling-truncation-coef")
+        if plan.config.loss.use_rollout_routing_replay:
+            architecture.check_routes(sample)
 
     if replay.load_debug_rollout_data:
         template, flag = replay.load_debug_rollout_data, "--load-debug-rollout-data"

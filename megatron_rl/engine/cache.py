@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megatron_rl.ops.paged_attention import PAGE_SIZE, allocate_pages
+from megatron_rl.ops.paged_attention import PAGE_SIZE, allocate_pages, reads_in_place
 
 
 def pages_for(tokens: int) -> int:
@@ -28,7 +28,10 @@ class CacheShape:
 class KVCache:
     def __init__(self, shape: CacheShape, pages: int, device: torch.device) -> None:
         self.device = device
+        self.spare_page = pages
         self.layers = [
-            allocate_pages(pages, shape.kv_heads, shape.head_dim, shape.dtype, device)
+            allocate_pages(pages + 1, shape.kv_heads, shape.head_dim, shape.dtype, device)
             for _ in range(shape.layers)
         ]
+        # Page tables up to this wide all cost the same, and so need only one graph.
+        self.free_width = 128 if reads_in_place(self.layers[0][0]) else 1

@@ -4,21 +4,21 @@ A token's noise depends on the seed, the sample's id, the position in the respon
 token's id, and on nothing else: not the batch, the layout or what was sampled before.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import pad
 
 from megatron_rl.keys import derive_seed, mix
 from megatron_rl.ops.gumbel_draw import LOG_NORMALISER, LOGIT, SCORE, TOKEN, gumbel_draw
 from megatron_rl.ops.log_probs import VocabShard
+from megatron_rl.ops.nucleus_floor import nucleus_floor
 from megatron_rl.runtime.ranks import stack_over
 from megatron_rl.samples import SamplingParams
 
 
-def noise_keys(seed: int, sample_ids: Sequence[int], positions: Sequence[int]) -> Tensor:
+def noise_keys(seed: int, sample_ids: ArrayLike, positions: ArrayLike) -> Tensor:
     """int32 [rows, 2]."""
     keys = mix(mix(derive_seed(seed, "sampling"), sample_ids), positions)
     return torch.from_numpy(keys.astype("<u8").view("<i4").astype(np.int32).reshape(-1, 2))
@@ -48,19 +48,7 @@ def _cutoffs(logits: Tensor, shard: VocabShard, params: SamplingParams) -> Tenso
     pool = stack_over(shard.group, pool).transpose(0, 1).flatten(1)
     if uses_top_k:
         pool = _largest(pool, params.top_k)
-    return _nucleus_floor(pool, params) if uses_top_p else pool[:, -1]
-
-
-def _nucleus_floor(pool: Tensor, params: SamplingParams) -> Tensor:
-    log_total = (pool / params.temperature).logsumexp(dim=1, keepdim=True)
-    width = 256  # A nucleus is nearly always small, and sorting a whole vocabulary is slow.
-    while True:
-        top = _largest(pool, width)
-        mass = (top / params.temperature - log_total).exp().cumsum(dim=1)
-        if width >= pool.shape[1] or bool((mass[:, -1] >= params.top_p).all()):
-            last = (mass < params.top_p).sum(dim=1, keepdim=True).clamp(max=top.shape[1] - 1)
-            return top.gather(1, last)[:, 0]
-        width *= 16
+    return nucleus_floor(pool, params.temperature, params.top_p) if uses_top_p else pool[:, -1]
 
 
 def _largest(values: Tensor, count: int) -> Tensor:

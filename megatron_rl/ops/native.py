@@ -2,19 +2,23 @@
 
 import ctypes
 import os
+from collections.abc import Callable
+from contextvars import ContextVar
 from ctypes import c_char_p, c_double, c_int64, c_void_p
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 
 # Pointers, integers and doubles. `launch` adds the last two: is_bfloat16 and the threads.
 _CPU_SIGNATURES = {
     "differentiate_logits": "pppiid ii",
     "gumbel_draw": "ppppiiiidi ii",
+    "nucleus_floor": "ppiidd ii",
     "paged_attention": "ppppppppiiiii ii",
     "rms_norm": "pppiid ii",
     "rms_norm_backward": "pppppiid ii",
@@ -23,10 +27,14 @@ _CPU_SIGNATURES = {
     "summarise_logits": "pppiid ii",
     "swiglu": "ppii ii",
     "swiglu_backward": "pppii ii",
+    "thin_linear": "pppiii ii",
     "token_match": "pppppppiii",
 }
 _CUDA_SIGNATURES = {"token_match": "pppppppiiip"}
 _C_TYPES = {"p": c_void_p, "i": c_int64, "d": c_double}
+
+# Where a tape collects the kernels' calls, which torch does not see.
+launches: ContextVar[list[Callable[[], Any]] | None] = ContextVar("launches", default=None)
 
 
 @dataclass(frozen=True)
@@ -74,9 +82,13 @@ def has_kernels(tensor: torch.Tensor) -> bool:
 
 def launch(name: str, first: torch.Tensor, *others: torch.Tensor | float | None) -> None:
     """Runs a kernel for the dtype of `first`. The caller answers for shapes and strides."""
-    getattr(cpu_kernels().library, name)(
+    call = partial(
+        getattr(cpu_kernels().library, name),
         first.data_ptr(),
         *[value.data_ptr() if isinstance(value, torch.Tensor) else value for value in others],
         first.dtype == torch.bfloat16,
         torch.get_num_threads(),
     )
+    if (recorded := launches.get()) is not None:
+        recorded.append(call)
+    call()

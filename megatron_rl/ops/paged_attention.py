@@ -18,7 +18,7 @@ def allocate_pages(
     Zeros, since a masked place still takes part in a product and must not hold a NaN.
     """
     keys, values = torch.zeros(2, pages, PAGE_SIZE, kv_heads, dim, dtype=dtype, device=device)
-    if not _has_kernel(keys):
+    if not reads_in_place(keys):
         return keys, values
     return (
         keys.view(pages, kv_heads, dim, PAGE_SIZE).permute(0, 3, 1, 2),
@@ -33,9 +33,9 @@ def paged_attention(
 
     `cache` is from `allocate_pages`. Row r sees the first `fills[r, i]` places of page
     `pages[r, i]`, and the last of them is the new token's. Both tables are contiguous int32,
-    and end in zeros where a row has fewer pages.
+    and `fills` ends in zeros where a row has fewer pages.
     """
-    if not _has_kernel(new[0]):
+    if not reads_in_place(new[0]):
         return paged_attention_reference(new, cache, pages, fills)
     query, key, value = new[0].contiguous(), new[1].contiguous(), new[2].contiguous()
     rows, heads, dim = query.shape
@@ -63,5 +63,5 @@ def paged_attention_reference(
     return out.reshape(query.shape)
 
 
-def _has_kernel(tensor: Tensor) -> bool:
+def reads_in_place(tensor: Tensor) -> bool:
     return has_kernels(tensor) and tensor.shape[-1] % VECTOR_LANES == 0

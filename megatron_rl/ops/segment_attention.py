@@ -1,15 +1,16 @@
 """Causal attention over packed segments, each of which may continue a shared prefix."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
 
 from megatron_rl.ops.native import has_kernels, launch
+from megatron_rl.ops.varlen_attention import Runs, varlen_attention
 
 VECTOR_LANES = 16
 
@@ -33,20 +34,27 @@ def segment_attention(
 def segment_attention_reference(
     query: Tensor, key: Tensor, value: Tensor, segments: Sequence[Segment]
 ) -> Tensor:
-    lengths = [segment.length for segment in segments]
-    queries, keys, values = (
-        tensor.transpose(0, 1)[None].split(lengths, dim=2) for tensor in (query, key, value)
-    )
-    outputs = []
-    for (length, prefix), q, k, v in zip(segments, queries, keys, values, strict=True):
-        if prefix is None:
-            out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        else:
-            k, v = torch.cat([keys[prefix], k], dim=2), torch.cat([values[prefix], v], dim=2)
-            causal = causal_lower_right(length, k.shape[2])
-            out = scaled_dot_product_attention(q, k, v, causal, enable_gqa=True)
-        outputs.append(out[0].transpose(0, 1))
-    return torch.cat(outputs)
+    return varlen_attention(query, key, value, _whole_runs(tuple(segments), query.device))
+
+
+def visible_keys(
+    segments: Sequence[Segment], spans: Iterable[range]
+) -> Iterator[tuple[int, np.ndarray]]:
+    """For each segment's part in each span of tokens: its length, and the places that it sees."""
+    starts = [0, *accumulate(segment.length for segment in segments)]
+    for span in spans:
+        for (_, prefix), (start, end) in zip(segments, pairwise(starts), strict=True):
+            first, stop = max(start, span.start), min(end, span.stop)
+            if first < stop:
+                shared = (0, 0) if prefix is None else (starts[prefix], starts[prefix + 1])
+                yield stop - first, np.concatenate([np.arange(*shared), np.arange(start, stop)])
+
+
+@lru_cache(maxsize=32)  # Every layer asks for the same.
+def _whole_runs(segments: tuple[Segment, ...], device: torch.device) -> Runs:
+    everything = range(sum(segment.length for segment in segments))
+    lengths, keys = zip(*visible_keys(segments, [everything]), strict=True)
+    return Runs.of(lengths, keys, device)
 
 
 class _SegmentAttention(torch.autograd.Function):

@@ -13,6 +13,8 @@ import pyarrow.parquet as pq
 import torch
 
 from megatron_rl.errors import InputError
+from megatron_rl.replay.rows import ROUTES
+from megatron_rl.samples import Routes
 
 _FOOTER_KEY = b"megatron_rl"
 _JSON_COLUMNS = ("prompt", "label", "metadata")  # Their shape differs from row to row.
@@ -31,6 +33,8 @@ _SCHEMA = pa.schema(
         "status": pa.string(),
         "metadata": pa.large_string(),
         "policy_version": pa.int64(),
+        # Little-endian int16. Nested lists would take minutes to convert.
+        ROUTES: pa.struct({"shape": pa.list_(pa.int64()), "data": pa.large_binary()}),
     }
 )
 
@@ -48,6 +52,9 @@ def _write_parquet(content: dict[str, Any], file: BinaryIO) -> None:
     rows = [
         row | {key: json.dumps(row[key]) for key in _JSON_COLUMNS} for row in content["samples"]
     ]
+    for row in rows:
+        if row[ROUTES] is not None:
+            row[ROUTES] = vars(Routes.of(row[ROUTES].numpy()))
     table = pa.Table.from_pylist(rows, _SCHEMA.with_metadata({_FOOTER_KEY: json.dumps(header)}))
     pq.write_table(table, file, compression="zstd", write_page_checksum=True)
 
@@ -61,6 +68,9 @@ def _read_parquet(file: BinaryIO, check_header: Callable[[Any], None]) -> Any:
     check_header(header)
     rows = parquet.read(use_threads=False).to_pylist()
     decoded = [row | {key: json.loads(row[key]) for key in _JSON_COLUMNS} for row in rows]
+    for row in decoded:
+        if row.get(ROUTES):
+            row[ROUTES] = Routes(**row[ROUTES]).array()
     return {**header, "samples": decoded}
 
 

@@ -28,6 +28,7 @@ def provenance(
             "world_size": world_size,
             "tensor_model_parallel_size": layout.tensor_model_parallel_size,
             "pipeline_model_parallel_size": layout.pipeline_model_parallel_size,
+            "expert_model_parallel_size": layout.expert_model_parallel_size,
             "precision": "bf16" if config.model.bf16 else "fp32",
         },
         "versions": _versions(),

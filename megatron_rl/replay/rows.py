@@ -5,10 +5,14 @@ from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+import torch
+
 from megatron_rl.errors import InputError
-from megatron_rl.samples import FinishReason, Sample
+from megatron_rl.samples import FinishReason, Routes, Sample
 from megatron_rl.text import excerpt
 
+ROUTES = "rollout_routed_experts"
 _NEEDED = ("tokens", "response_length", "reward", "group_index")
 _REASONS: dict[str, FinishReason] = {"completed": "stop", "truncated": "length"}
 _STATUSES = {reason: status for status, reason in _REASONS.items()}
@@ -30,6 +34,7 @@ def to_row(sample: Sample) -> dict[str, Any]:
         "status": _STATUSES[sample.finish_reason] if sample.finish_reason else "pending",
         "metadata": plain(sample.metadata, "metadata"),
         "policy_version": plain(sample.policy_version, "policy_version"),
+        ROUTES: sample.routes and torch.tensor(sample.routes.array()),
     }
 
 
@@ -69,7 +74,18 @@ def from_row(row: Any, place: int) -> Sample:
         finish_reason=_REASONS.get(str(row.get("status"))),
         metadata=row.get("metadata") or {},
         policy_version=optional("policy_version", None),
+        routes=None if row.get(ROUTES) is None else _routes(row[ROUTES]),
     )
+
+
+def _routes(value: Any) -> Routes:
+    try:
+        array = np.asarray(value)
+        if array.ndim == 3 and array.dtype.kind in "iu" and (array == array.astype("<i2")).all():
+            return Routes.of(array)
+    except (ValueError, TypeError):
+        pass
+    raise InputError(f"{ROUTES!r} must be whole numbers, shaped [tokens, layers, experts a token]")
 
 
 def plain(value: Any, name: str) -> Any:

@@ -8,7 +8,7 @@ import torch
 
 from megatron_rl.errors import InputError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 CPU_CACHE_BYTES = 2 * 2**30
 
 
@@ -30,6 +30,10 @@ def claim_device() -> torch.device:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     else:
         keep_freed_memory()
+        # oneDNN keeps a kernel for each length that it has seen, and their small allocations chop
+        # up the freed memory, so that the heap would grow at every step.
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "24")
         # With several ranks, a 1 is torchrun's default rather than the user's choice.
         if local_ranks > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
             torch.set_num_threads(max(1, _usable_cores() // local_ranks))
@@ -41,6 +45,7 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_MXFAST, 0)  # Small free chunks would keep large ones from merging.
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 

@@ -14,6 +14,7 @@ from megatron_rl.runtime.device import claim_device
 from megatron_rl.runtime.job import joined
 
 TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+CP, EP = "--context-parallel-size", "--expert-model-parallel-size"
 LAYOUTS = {
     "one": (1, []),
     "dp2": (2, []),
@@ -28,6 +29,12 @@ EVERY_LAYOUT = [
     name if name in COMMON_LAYOUTS else pytest.param(name, marks=pytest.mark.slow)
     for name in LAYOUTS
 ]
+LAYOUTS |= {  # For models with experts.
+    "ep2": (2, [EP, 2]),
+    "tp2_ep2": (2, [TP, 2, EP, 2]),
+    "pp2_ep2": (4, [PP, 2, EP, 2]),
+    "tp2_dp2_ep2": (4, [TP, 2, EP, 2]),
+}
 
 
 @contextmanager
@@ -47,7 +54,9 @@ def gradients(backend):
     from megatron_rl.backends.megatron.hf_weights import gather_hf_tensors
 
     model, topology = backend.model, backend.trainer.topology
-    return dict(gather_hf_tensors(model, model.architecture, topology, lambda p: p.main_grad))
+    return dict(
+        gather_hf_tensors(model, backend.trainer.architecture, topology, lambda p: p.main_grad)
+    )
 
 
 @torch.no_grad()
@@ -57,7 +66,9 @@ def logits(backend, tokens):
     from megatron_rl.algorithms.packing import Packing, pack
     from megatron_rl.backends.megatron.pipeline import PipelineRunner
 
-    topology, model = backend.trainer.topology, backend.model
+    model = backend.model if backend.trainer.architecture.experts is None else None
+    model = model or backend.generator._decoder.model  # Which is not sequence-parallel.
+    topology = backend.trainer.topology
     sample = Sample(prompt_tokens=tokens[:1], response_tokens=(*tokens[1:], 0))
     (batch,) = pack([sample], Packing(), topology.device)
     hidden, transfers = PipelineRunner(model, topology)._forward(batch)

@@ -2,6 +2,7 @@
 
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 
 
 def load(folder):
@@ -62,7 +63,8 @@ def loss(
 def gradients(model, experiences, **options):
     model.zero_grad()
     loss(model, experiences, **options).backward()
-    return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+    found = {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+    return revert_weight_conversion(model, found)  # Experts are stored one by one.
 
 
 def adamw(model, lr, weight_decay=0.01):

@@ -53,6 +53,16 @@ FAMILIES = {
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": {"model_type": "qwen3"},
 }
+MIXTURES = {
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 24},
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 24,
+        "tie_word_embeddings": True,
+    },
+}
 
 
 class TinyModels:
@@ -65,7 +75,7 @@ class TinyModels:
         key = json.dumps([family, changes])
         if key not in self._folders:
             folder = self._root / f"{family}_{len(self._folders)}"
-            save_model(folder, {**SHAPE, **FAMILIES[family], **changes})
+            save_model(folder, {**SHAPE, **(FAMILIES | MIXTURES)[family], **changes})
             self._folders[key] = folder
         return self._folders[key]
 

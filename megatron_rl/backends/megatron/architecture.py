@@ -4,19 +4,23 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megatron_rl.errors import InputError
 from megatron_rl.hub.limits import LengthLimit
 from megatron_rl.hub.source import ModelSource
+from megatron_rl.samples import Sample
 from megatron_rl.settings import flag_name
 
 _FAMILIES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
+    "mixtral": "MixtralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
 }
 _TRUE_EITHER_WAY = (
     "group_query_attention",
@@ -24,6 +28,26 @@ _TRUE_EITHER_WAY = (
     "no_position_embedding",
 )
 _ROPE_TYPES = ("default", "linear", "llama3")
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    top_k: int
+    ffn_size: int
+    normalises: bool  # Whether the chosen experts' weights add up to 1.
+    block: str  # Hugging Face's name for the layer's MLP,
+    projections: tuple[str, str, str]  # and for an expert's gate, up and down.
+
+    @classmethod
+    def of(cls, config: Any) -> "Experts | None":
+        if config.model_type == "mixtral":
+            sizes = config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
+            return cls(*sizes, True, "block_sparse_moe", ("w1", "w3", "w2"))
+        if config.model_type == "qwen3_moe":
+            sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
+            return cls(*sizes, config.norm_topk_prob, "mlp", ("gate_proj", "up_proj", "down_proj"))
+        return None
 
 
 @dataclass(frozen=True)
@@ -42,6 +66,7 @@ class Architecture:
     qkv_bias: bool
     other_biases: bool
     qk_norm: bool
+    experts: Experts | None
     rope: Mapping[str, Any]
     rope_frequencies: torch.Tensor = field(compare=False, repr=False)
 
@@ -66,13 +91,14 @@ class Architecture:
             vocab_size=config.vocab_size,
             max_positions=config.max_position_embeddings,
             sliding_window=config.sliding_window
-            if slides or config.model_type == "mistral"
+            if slides or config.model_type in ("mistral", "mixtral", "qwen3_moe")
             else None,
             norm_epsilon=config.rms_norm_eps,
             tied=config.tie_word_embeddings,
             qkv_bias=attention_bias or config.model_type == "qwen2",
             other_biases=mlp_bias,
-            qk_norm=config.model_type == "qwen3",
+            qk_norm=config.model_type in ("qwen3", "qwen3_moe"),
+            experts=Experts.of(config),
             rope=dict(config.rope_parameters),
             rope_frequencies=_rope_frequencies(config, head_dim),
         )
@@ -88,6 +114,9 @@ class Architecture:
         return -(-self.vocab_size // multiple) * multiple
 
     def check_flags(self, given: Mapping[str, Any]) -> None:
+        for name in () if self.experts else given:
+            if name.startswith("moe_") or name == "num_experts":
+                raise InputError(f"{flag_name(name)} is for a model with experts; remove the flag")
         for name, actual in self.as_flags().items():
             says_nothing = given.get(name) is False and name in _TRUE_EITHER_WAY
             if name in given and given[name] != actual and not says_nothing:
@@ -101,8 +130,26 @@ class Architecture:
                     f"{claim} disagrees with the model, which {truth}; remove the flag"
                 )
 
+    def check_routes(self, sample: Sample) -> None:
+        assert self.experts
+        if sample.routes is None:
+            raise InputError("it has no rollout_routed_experts, which routing replay needs")
+        routes, wanted = sample.routes.array(), (self.layers, self.experts.top_k)
+        ranked = np.sort(routes)
+        is_valid = (routes >= 0) & (routes < self.experts.count)
+        if routes.shape[1:] != wanted or not (is_valid.all() and np.diff(ranked).all()):
+            raise InputError("its rollout_routed_experts are not this model's")
+
     def as_flags(self) -> dict[str, Any]:
+        sparse = self.experts and {
+            "num_experts": self.experts.count,
+            "moe_ffn_hidden_size": self.experts.ffn_size,
+            "moe_router_topk": self.experts.top_k,
+            "moe_router_pre_softmax": not self.experts.normalises,
+            "moe_router_score_function": "softmax",
+        }
         return {
+            **(sparse or {}),
             "num_layers": self.layers,
             "hidden_size": self.hidden_size,
             "ffn_hidden_size": self.ffn_size,
@@ -149,6 +196,16 @@ def _unsupported(config: Any) -> Iterator[str]:
     attention_bias, mlp_bias = _biases(config)
     if attention_bias != mlp_bias:
         yield f"its attention_bias is {attention_bias} while its mlp_bias is {mlp_bias}"
+    if experts := Experts.of(config):
+        if (
+            getattr(config, "mlp_only_layers", None)
+            or getattr(config, "decoder_sparse_step", 1) != 1
+        ):
+            yield "its mlp_only_layers or decoder_sparse_step leave some layers without experts"
+        if experts.top_k == 1 and experts.normalises:
+            yield "its num_experts_per_tok is 1, which leaves its router no gradient"
+        if getattr(config, "router_jitter_noise", 0):
+            yield "its router_jitter_noise is not 0; set it to 0 in config.json"
     rope = config.rope_parameters
     if rope["rope_type"] not in _ROPE_TYPES:
         yield f"its rope_type is {rope['rope_type']!r}, not one of {', '.join(_ROPE_TYPES)}"
@@ -159,7 +216,7 @@ def _unsupported(config: Any) -> Iterator[str]:
 def _biases(config: Any) -> tuple[bool, bool]:
     """Only where transformers heeds the setting: other families carry it and ignore it."""
     return (
-        config.model_type in ("llama", "qwen3") and config.attention_bias,
+        config.model_type in ("llama", "qwen3", "qwen3_moe") and config.attention_bias,
         config.model_type == "llama" and config.mlp_bias,
     )
 

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron_rl.backends.megatron.architecture import Architecture
@@ -43,7 +44,7 @@ class MegatronBackend(MegatronRolloutMixin):
         self._offloads = config.placement.rl_offload_optimizer_during_inference
         self.model = self.trainer = None
         if job.trains:
-            topology = Topology.initialise(config.layout, config.model.seed)
+            topology = _initialise(config, codec)
             self.model = load_model(config, codec, topology, weights)
         if job.trains and not config.replay.debug_rollout_only:
             reference = None
@@ -93,20 +94,30 @@ class MegatronBackend(MegatronRolloutMixin):
     def read_hf_tensors(
         checkpoint: Path, config: Config, codec: Codec
     ) -> Iterator[tuple[str, Tensor]]:
-        topology = Topology.initialise(config.layout, config.model.seed)
+        topology = _initialise(config, codec)
         model = load_model(config, codec, topology, checkpoint, frozen=True)
-        return gather_hf_tensors(model, model.architecture, topology)
+        return gather_hf_tensors(model, Architecture.of(codec.source), topology)
+
+
+def _initialise(config: Config, codec: Codec) -> Topology:
+    layers = codec.source.config.num_hidden_layers
+    return Topology.initialise(config.layout, layers, config.model.seed)
 
 
 def load_model(
     config: Config, codec: Codec, topology: Topology, weights: Path | None, frozen: bool = False
-) -> PolicyModel:
+) -> torch.nn.Module:
+    """One PolicyModel, or under a virtual pipeline a list of them."""
     architecture = Architecture.of(codec.source)
     model_config = transformer_config(architecture, config, topology)
     model_config = for_inference(model_config) if frozen else model_config
-    model = PolicyModel(
-        model_config, architecture, topology, padded_vocab_size(architecture, config, topology)
-    )
+    shared = model_config, architecture, topology, padded_vocab_size(architecture, config, topology)
+    runs = config.layout.stages(architecture.layers)[topology.pp.rank]
+    model: torch.nn.Module
+    if len(runs) == 1:
+        model = PolicyModel(*shared, runs[0])
+    else:
+        model = torch.nn.ModuleList(PolicyModel(*shared, run, n) for n, run in enumerate(runs))
     if weights:
         load_torch_dist_weights(model, weights, topology)
     else:

@@ -1,7 +1,7 @@
 """Lets unmodified megatron-core run without a GPU.
 
 Where CUDA is absent, each `megatron.core` module gets a stand-in for its global `torch`, in which
-CUDA means the CPU. No other code sees the stand-in, and on a GPU none of this is installed.
+CUDA means the CPU. No other code sees the stand-in, and a GPU needs only one missing name.
 """
 
 import sys
@@ -26,9 +26,8 @@ _FACTORIES = ("arange", "as_tensor", "empty", "empty_like", "full", "ones", "ten
 @cache
 def install() -> None:
     hide_unusable()
-    if torch.cuda.is_available():
-        return
-    _patch_tensor_methods()
+    if not torch.cuda.is_available():
+        _patch_tensor_methods()
     sys.meta_path.insert(0, _AdaptOnImport())
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and module is not None:
@@ -58,6 +57,9 @@ class _NoStream:
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         return _do_nothing
+
+    def record_event(self) -> "_NoStream":
+        return self
 
 
 class _DeviceType(type):
@@ -97,6 +99,10 @@ def _set_rng_state(state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
     torch.set_rng_state(state)
 
 
+def _already_on_cpu(value: Any, as_numpy: bool = False, **_: Any) -> Any:
+    return value.numpy() if as_numpy and isinstance(value, torch.Tensor) else value
+
+
 def _norm(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return torch.norm(tensor, *args, **kwargs) if args or kwargs else accurate_norm(tensor)
 
@@ -126,6 +132,12 @@ def _cpu_torch() -> _Overlay:
 
 def _adapt(module: ModuleType) -> None:
     names = vars(module)
+    if module.__name__ == "megatron.core.transformer.moe.moe_utils":
+        names.setdefault("te_general_gemm", None)  # Without Transformer Engine, 0.16 lacks it.
+    if torch.cuda.is_available():
+        return
+    if "maybe_move_tensor_to_cpu" in names:
+        names["maybe_move_tensor_to_cpu"] = _already_on_cpu
     if names.get("torch") is torch:
         names["torch"] = _cpu_torch()
     if module.__name__ == "megatron.core.jit":

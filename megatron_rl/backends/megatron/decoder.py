@@ -1,6 +1,8 @@
 """Generation on one replica, through a second instance of Megatron's layers."""
 
 from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
 
 import torch
 
@@ -8,7 +10,7 @@ from megatron_rl.algorithms.packing import Packing, score_responses
 from megatron_rl.backends.megatron.architecture import Architecture
 from megatron_rl.backends.megatron.model import PolicyModel
 from megatron_rl.backends.megatron.model_config import decoding_config, padded_vocab_size
-from megatron_rl.backends.megatron.pipeline import PipelineRunner
+from megatron_rl.backends.megatron.pipeline import GenerationRunner, PipelineRunner
 from megatron_rl.backends.megatron.topology import Topology
 from megatron_rl.config import Config
 from megatron_rl.engine.cache import CacheShape, KVCache, pages_for
@@ -34,11 +36,15 @@ class Decoder:
             architecture,
             topology,
             padded_vocab_size(architecture, config, topology),
+            config.generator_layout.stages(architecture.layers)[topology.pp.rank][0],
         )
         self.model.eval().requires_grad_(False)
         self._topology = topology
         self._cache_gb = config.sampling.inference_dynamic_batching_buffer_size_gb
         self._max_requests = config.sampling.inference_dynamic_batching_max_requests
+        # The count of an expert's tokens is read back, and changes from step to step.
+        self._graphed = config.sampling.decode_graphs and not architecture.experts
+        self._keeps_routes = config.loss.use_rollout_routing_replay
         self._cache_shape = CacheShape(
             layers=len(self.model.decoder.layers),
             kv_heads=architecture.kv_heads // topology.tp.size,
@@ -69,11 +75,20 @@ class Decoder:
         if self.version is None:
             raise RunError("call sync_weights before generate")
         if not samples:
+            PipelineRunner(self.model, self._topology).serve_experts()
             return []
         requests = [Request(s.index, s.prompt_tokens, params.max_new_tokens) for s in samples]
         allowed = self.check_fits(max(len(r.prompt) for r in requests), params.max_new_tokens)
         pages = min(allowed, pages_to_run(requests, self._max_requests))
-        codec, runner = self.codec, PipelineRunner(self.model, self._topology)
+        codec, cache = self.codec, KVCache(self._cache_shape, pages, self._topology.device)
+        runner = GenerationRunner(
+            self.model,
+            self._topology,
+            cache,
+            params,
+            graphed=self._graphed,
+            keeps_routes=self._keeps_routes,
+        )
         scheduler = Scheduler(
             requests,
             pages=pages,
@@ -81,23 +96,25 @@ class Decoder:
             lanes=runner.depth,
             is_stop=lambda tokens: codec.is_stop(tokens, params.stop),
         )
-        cache = KVCache(self._cache_shape, pages, self._topology.device)
-        with self.model.prepacked():
-            run_to_end(scheduler, runner, cache, params)
+        with self.model.frozen(), closing(runner):
+            run_to_end(scheduler, runner, cache, params.seed)
+            runner.serve_experts()
         return [
-            codec.completion(done.tokens, done.log_probs, params, self.version)
-            for done in scheduler.rollouts
+            replace(codec.completion(done.tokens, done.log_probs, params, self.version), routes=own)
+            for done, own in zip(scheduler.rollouts, runner.routes(scheduler.rollouts), strict=True)
         ]
 
     @torch.inference_mode()
     def score(self, samples: Sequence[Sample], temperature: float) -> list[list[float]]:
         """Collective over the replica."""
         runner = PipelineRunner(self.model, self._topology)
-        with self.model.prepacked():
-            return score_responses(
+        with self.model.frozen():
+            scores = score_responses(
                 samples,
                 Packing(),
                 self._topology.device,
                 temperature,
                 lambda batch: self._topology.pp.concatenate(runner.score(batch)),
             )
+            runner.serve_experts()
+        return scores

@@ -4,15 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from megatron_rl.backends.megatron.architecture import Architecture
+from megatron_rl.backends.megatron.chunks import Model, chunks_of
 from megatron_rl.backends.megatron.decoder import Decoder
 from megatron_rl.backends.megatron.layout import check_placement
-from megatron_rl.backends.megatron.stock_model import settings_of, unwrapped
+from megatron_rl.backends.megatron.stock_model import settings_of
 from megatron_rl.backends.megatron.topology import Topology
-from megatron_rl.backends.megatron.weight_sync import Model, SyncOptions, WeightSync
+from megatron_rl.backends.megatron.weight_sync import SyncOptions, WeightSync
 from megatron_rl.config import Config, PlacementConfig, SamplingConfig
 from megatron_rl.errors import InputError
 from megatron_rl.hub.codec import Codec
@@ -23,25 +23,26 @@ from megatron_rl.runtime.ranks import Ranks
 class MegatronGenerator:
     """What `MegatronRolloutMixin` generates with. Only its constructor is public.
 
-    `model` is the GPTModel under training, wrapped or not, and gives the precision and the default
-    layout. `hf_checkpoint` is the Hugging Face name or folder that has its config and tokenizer.
+    `model` is the GPTModel under training, or its list of chunks, and gives the precision and the
+    default layout. `hf_checkpoint` is the name or folder that has its config and tokenizer.
     Construction is collective. In the model's own layout, the weights are shared, not copied.
     """
 
     def __init__(
         self,
-        model: torch.nn.Module,
+        model: Model,
         hf_checkpoint: str | Path,
         *,
         cache_gb: float | None = None,
         max_requests: int = 256,
         tensor_model_parallel_size: int | None = None,
         pipeline_model_parallel_size: int | None = None,
+        expert_model_parallel_size: int | None = None,
         check_weights: bool = False,
     ) -> None:
         if max_requests < 1:
             raise InputError(f"max_requests={max_requests} must be 1 or more")
-        codec, trained = Codec(ModelSource(hf_checkpoint)), unwrapped(model)
+        codec, trained = Codec(ModelSource(hf_checkpoint)), chunks_of(model)
         architecture = Architecture.of(codec.source)
         config = replace(
             settings_of(trained, architecture),
@@ -52,11 +53,12 @@ class MegatronGenerator:
             placement=PlacementConfig(
                 rl_inference_tensor_model_parallel_size=tensor_model_parallel_size,
                 rl_inference_pipeline_model_parallel_size=pipeline_model_parallel_size,
+                rl_inference_expert_model_parallel_size=expert_model_parallel_size,
                 check_weight_update_equal=check_weights,
             ),
         )
         if config.generator_layout.sizes == config.layout.sizes:  # Then pad it alike, to share it.
-            rows = trained.vocab_size // config.layout.tensor_model_parallel_size
+            rows = trained[0].vocab_size // config.layout.tensor_model_parallel_size
             config = replace(config, model=replace(config.model, make_vocab_size_divisible_by=rows))
         check_placement(architecture, config, dist.get_world_size())
         self._build(trained, config, codec, Ranks(dist.group.WORLD), generates=True)
@@ -69,11 +71,11 @@ class MegatronGenerator:
         return generator
 
     def _build(
-        self, trained: Model, config: Config, codec: Codec, ranks: Ranks, *, generates: bool
+        self, trained: Model | None, config: Config, codec: Codec, ranks: Ranks, *, generates: bool
     ) -> None:
         self._own_decoder = None
         if generates:
-            self._own_decoder = Decoder(config, codec, _topology(trained, config))
+            self._own_decoder = Decoder(config, codec, _topology(trained, config, codec))
         placement = config.placement
         self._weight_sync = WeightSync(
             trained,
@@ -93,14 +95,14 @@ class MegatronGenerator:
             raise RuntimeError("this rank only trains")
         return self._own_decoder
 
-    def _sync(self, model: Model, version: int) -> None:
-        self._weight_sync.run(unwrapped(model) if model else None)
+    def _sync(self, model: Model | None, version: int) -> None:
+        self._weight_sync.run(chunks_of(model) if model else None)
         if self._own_decoder:
             self._own_decoder.version = version
 
 
-def _topology(trained: Model, config: Config) -> Topology:
+def _topology(trained: Model | None, config: Config, codec: Codec) -> Topology:
     layout = config.generator_layout
     if trained is None:
-        return Topology.initialise(layout, config.model.seed)
+        return Topology.initialise(layout, codec.source.config.num_hidden_layers, config.model.seed)
     return Topology.of(trained) if layout.sizes == config.layout.sizes else Topology.beside(layout)

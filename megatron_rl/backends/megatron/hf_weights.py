@@ -8,18 +8,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.backends.megatron.architecture import Architecture
+from megatron_rl.backends.megatron.chunks import Model
 from megatron_rl.backends.megatron.parameters import OUTPUT, local_parameters, parameter_specs
 from megatron_rl.backends.megatron.topology import Topology
 from megatron_rl.errors import InputError
 from megatron_rl.hub.source import ModelSource
-from megatron_rl.runtime.ranks import stack_over
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
 @torch.no_grad()
 def load_weights(
-    model: torch.nn.Module, architecture: Architecture, source: ModelSource, topology: Topology
+    model: Model, architecture: Architecture, source: ModelSource, topology: Topology
 ) -> None:
     specs, tp = parameter_specs(architecture), topology.tp
     with source.open_weights() as tensors:
@@ -38,36 +38,37 @@ def load_weights(
 
 
 def gather_hf_tensors(
-    model: torch.nn.Module,
+    model: Model,
     architecture: Architecture,
     topology: Topology,
     value_of: Callable[[Any], Tensor] = lambda parameter: parameter.detach(),
 ) -> Iterator[tuple[str, Tensor]]:
-    """Collective. Streams the first replica's tensors to its first rank, a parameter at a time."""
-    if topology.dp.rank != 0:
-        return
-    pp = topology.pp
+    """Collective over the role. Streams the tensors to its first rank, a parameter at a time."""
+    specs, ranks = parameter_specs(architecture), topology.everyone
     values = {name: value_of(parameter) for name, parameter in local_parameters(model).items()}
-    stages = dict(pp.concatenate([(name, pp.rank) for name in values]))
+    own = [
+        (name, 0 if specs[name].axis is None else topology.tp.rank, ranks.rank, value.shape)
+        for name, value in values.items()
+    ]
+    holders: dict[str, dict[int, tuple[int, torch.Size]]] = {}
+    for name, shard, rank, shape in ranks.concatenate(own):
+        holders.setdefault(name, {}).setdefault(shard, (rank, shape))
     like = next(iter(values.values()))
-    for name, spec in parameter_specs(architecture).items():
+    for name, spec in specs.items():
         if name == OUTPUT and architecture.tied:
             continue
-        if name not in stages:
-            raise RuntimeError(f"no pipeline stage holds {name}")
-        stage = stages[name]
-        if stage == pp.rank:
-            parts = spec.split_shards(stack_over(topology.tp.group, values[name]).unbind())
-        if topology.tp.rank != 0:
-            continue
-        for part, shape in spec.parts.items():
-            if pp.rank == 0:
-                tensor = parts[part] if stage == 0 else like.new_empty(shape)
-                if stage != 0:
-                    dist.recv(tensor, group=pp.group, group_src=stage)
-                yield part, tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-            elif pp.rank == stage:
-                dist.send(parts[part].contiguous(), group=pp.group, group_dst=0)
+        if name not in holders:
+            raise RuntimeError(f"no rank holds {name}")
+        shards = []
+        for _, (rank, shape) in sorted(holders[name].items()):
+            if ranks.rank == 0:
+                shards.append(like.new_empty(shape) if rank else values[name])
+                if rank:
+                    dist.recv(shards[-1], rank)
+            elif ranks.rank == rank:
+                dist.send(values[name].contiguous(), 0)
+        for part, tensor in spec.split_shards(shards).items() if shards else ():
+            yield part, tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
 def _check_tensors(tensors: dict[str, Any], architecture: Architecture, model: str) -> None:

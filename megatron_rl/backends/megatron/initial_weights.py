@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
+from megatron_rl.backends.megatron.architecture import Architecture
 from megatron_rl.backends.megatron.checkpoint_io import read_into
-from megatron_rl.backends.megatron.model import PolicyModel
+from megatron_rl.backends.megatron.chunks import Model
 from megatron_rl.backends.megatron.parameters import OUTPUT, local_parameters, parameter_specs
 from megatron_rl.backends.megatron.sharded_state import model_pieces
 from megatron_rl.backends.megatron.topology import Topology
@@ -17,9 +18,9 @@ _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.")
 
 
 @torch.no_grad()
-def load_torch_dist_weights(model: PolicyModel, folder: Path, topology: Topology) -> None:
+def load_torch_dist_weights(model: Model, folder: Path, topology: Topology) -> None:
     """From a checkpoint of ours or of Megatron-LM's, in any layout."""
-    for parameter in model.parameters():
+    for parameter in local_parameters(model).values():
         parameter.zero_()  # The vocabulary's padding is not stored.
     pieces = model_pieces(model)
     known = set(topology.replica.concatenate([piece.key for piece in pieces]))
@@ -29,15 +30,15 @@ def load_torch_dist_weights(model: PolicyModel, folder: Path, topology: Topology
     read_into(pieces, folder)
 
 
-def weights_fingerprint(model: PolicyModel, topology: Topology) -> str:
+def weights_fingerprint(model: Model, architecture: Architecture, topology: Topology) -> str:
     """Collective. From sums of bit patterns, which are the same in every layout."""
-    specs, sums = parameter_specs(model.architecture), []
+    specs, sums = parameter_specs(architecture), []
     for name, parameter in local_parameters(model).items():
-        is_copy = specs[name].axis is None and topology.tp.rank > 0
-        if not (is_copy or (name == OUTPUT and model.architecture.tied)):
+        if not (name == OUTPUT and architecture.tied):
             halves = parameter.detach().view(torch.int16).flatten()
-            sums.append((name, sum(int(chunk.sum()) for chunk in halves.split(2**22))))
+            shard = 0 if specs[name].axis is None else topology.tp.rank
+            sums.append((name, shard, sum(int(chunk.sum()) for chunk in halves.split(2**22))))
     totals = dict.fromkeys(specs, 0)
-    for name, value in topology.replica.concatenate(sums):
+    for name, _, value in set(topology.everyone.concatenate(sums)):  # Replicas count once.
         totals[name] += value
     return hashlib.sha256(repr(totals).encode()).hexdigest()[:16]

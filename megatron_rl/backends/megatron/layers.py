@@ -1,5 +1,6 @@
 """The few modules that go into Megatron's layer spec in place of its own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,9 +16,10 @@ from megatron.core.tensor_parallel import (
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 
+from megatron_rl.backends.megatron.routing import Routing
 from megatron_rl.ops.log_probs import VocabShard, log_probs_and_entropy
 from megatron_rl.ops.rowwise import rms_norm, rotate, swiglu
-from megatron_rl.runtime.device import can_prepack_bf16, current_device
+from megatron_rl.runtime.device import current_device
 
 
 class FlatBatch(Protocol):
@@ -38,6 +40,7 @@ class FlatSeqParams(PackedSeqParams):
 
     batch: Any = None
     first_layer: int = 0
+    routing: Routing | None = None
     rotation: tuple[Tensor, Tensor] | None = None  # cos and sin, unless Megatron applies RoPE.
 
 
@@ -85,40 +88,22 @@ class RMSNorm(torch.nn.RMSNorm):
         return rms_norm(x, self.weight, self.epsilon)
 
 
-class Prepacking:
-    """Lets a frozen linear layer multiply by a copy of its weight in oneDNN's own layout.
+class ColumnLinear(ColumnParallelLinear):
+    frozen: Callable[[Tensor], Tensor] | None = None  # Set while the weight cannot change.
 
-    Decoding on a CPU otherwise spends a third of each product repacking the weight.
-    """
-
-    _packed: Tensor | None = None
-
-    def prepack(self, weight: Tensor | None) -> None:
-        self._packed = None
-        if (
-            weight is not None
-            and weight.is_cpu
-            and weight.dtype == torch.bfloat16
-            and can_prepack_bf16()
-        ):
-            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
-
-    def _multiply_packed(self, input: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise.default(input, self._packed, None, "none", [], "")
-
-
-class ColumnLinear(Prepacking, ColumnParallelLinear):
     def forward(self, input: Tensor, *args: Any) -> tuple[Tensor, Tensor | None]:
-        if self._packed is None:
+        if self.frozen is None:
             return super().forward(input, *args)
-        return _with_bias(self, self._multiply_packed(input))
+        return _with_bias(self, self.frozen(input))
 
 
-class RowLinear(Prepacking, RowParallelLinear):
+class RowLinear(RowParallelLinear):
+    frozen: Callable[[Tensor], Tensor] | None = None
+
     def forward(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
-        if self._packed is None:
+        if self.frozen is None:
             return super().forward(input)
-        output = self._multiply_packed(input)
+        output = self.frozen(input)
         if self.tp_group.size() > 1:
             output = reduce_from_tensor_model_parallel_region(output, group=self.tp_group)
         return _with_bias(self, output)

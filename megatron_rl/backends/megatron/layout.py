@@ -28,41 +28,81 @@ def check_placement(model: Architecture, config: Config, world_size: int) -> Non
     _check_layout(model, generator, "--rl-inference-", apart or world_size, whole, launch)
 
 
+def check_experts(model: Architecture, config: Config) -> list[str]:
+    """Refuses what only a model with experts can do, or cannot. Returns notes for start-up."""
+    layout = config.layout
+    if not model.experts:
+        if config.loss.use_rollout_routing_replay:
+            raise InputError("--use-rollout-routing-replay is for a model with experts")
+        return []
+    if "mlp" in (layout.recompute_modules or ()):
+        raise InputError("--recompute-modules mlp is for dense models; use full recompute")
+    if layout.tensor_model_parallel_size > 1 and not layout.sequence_parallel:
+        return ["--sequence-parallel is turned on, as Megatron needs it for experts under TP"]
+    return []
+
+
 def _check_layout(
     model: Architecture, layout: LayoutConfig, flag: str, ranks: int, pool: str, mend: str
 ) -> None:
     """`flag` starts the flags' names, `pool` names the ranks, and `mend` says how to get more."""
-    tp, pp = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
-    split_by_tp = {
-        "attention heads": model.heads,
-        "KV heads": model.kv_heads,
-        "MLP columns": model.ffn_size,
-    }
-    valid_tp, valid_pp = _divisors(math.gcd(*split_by_tp.values())), _divisors(model.layers)
+    tp, pp, cp, ep = layout.sizes.values()
+    split_by_tp = {"attention heads": model.heads, "KV heads": model.kv_heads}
+    if not model.experts:
+        split_by_tp["MLP columns"] = model.ffn_size
+    valid_tp = _divisors(math.gcd(*split_by_tp.values()))
     for what, count in split_by_tp.items():
         if count % tp:
             raise InputError(
-                f"{flag}tensor-model-parallel-size {tp} does not divide the model's {count} {what}; "
-                f"use {_either(valid_tp)}"
+                f"{flag}tensor-model-parallel-size {tp} does not divide the model's {count} "
+                f"{what}; use {_either(valid_tp)}"
             )
-    if pp not in valid_pp:
+    _check_stages(model.layers, layout, flag)
+    if ranks % (tp * pp * cp):
+        depths = range(1, model.layers + 1)
+        fitting = [f"{t} x {p}" for t in valid_tp for p in depths if ranks % (t * p * cp) == 0]
+        sizes = f"{flag}tensor-model-parallel-size x {flag}pipeline-model-parallel-size"
         raise InputError(
-            f"{flag}pipeline-model-parallel-size {pp} does not divide the model's {model.layers} "
-            f"layers; use {_either(valid_pp)}"
+            f"TP {tp} x PP {pp}{f' x CP {cp}' * (cp > 1)} does not divide {pool}; {mend} a "
+            f"multiple of {tp * pp * cp} ranks, or "
+            + (f"set {sizes} to {_either(fitting)}" if fitting else "lower CP")
         )
-    if ranks % (tp * pp):
-        fitting = [f"{t} x {p}" for t in valid_tp for p in valid_pp if ranks % (t * p) == 0]
+    experts = model.experts.count if model.experts else 1
+    if ep not in (valid_ep := _divisors(math.gcd(experts, ranks // pp))):
+        why = f"must divide the model's {experts} experts and a stage's {ranks // pp} ranks"
         raise InputError(
-            f"TP {tp} x PP {pp} does not divide {pool}; {mend} a multiple of {tp * pp} ranks, or "
-            f"set {flag}tensor-model-parallel-size x {flag}pipeline-model-parallel-size to "
-            f"{_either(fitting)}"
+            f"{flag}expert-model-parallel-size {ep} "
+            f"{why if model.experts else 'is for a model with experts'}; use {_either(valid_ep)}"
         )
-    chunk, stage_layers = layout.recompute_num_layers or 1, model.layers // pp
-    valid_chunks = _divisors(stage_layers)
-    if layout.recompute_method == "uniform" and chunk not in valid_chunks:
+
+
+def _check_stages(layers: int, layout: LayoutConfig, flag: str) -> None:
+    depth, virtual = (
+        layout.pipeline_model_parallel_size,
+        layout.num_layers_per_virtual_pipeline_stage,
+    )
+    if depth > layers:
         raise InputError(
-            f"--recompute-num-layers {chunk} does not divide a stage's {stage_layers} layers; "
-            f"use {_either(valid_chunks)}"
+            f"{flag}pipeline-model-parallel-size {depth} is above the model's {layers} layers"
+        )
+    valid = [] if layers % depth else _divisors(layers // depth)[:-1]
+    if virtual and virtual not in valid:
+        raise InputError(
+            f"--num-layers-per-virtual-pipeline-stage {virtual} must cut the model's {layers} "
+            f"layers into two or more chunks for each of {depth} ranks; "
+            + (f"use {_either(valid)}" if valid else "no value does at this PP")
+        )
+    counts = [len(run) for runs in layout.stages(layers) for run in runs]
+    if sum(counts) != layers or not all(counts):
+        raise InputError(
+            "--decoder-first-pipeline-num-layers and --decoder-last-pipeline-num-layers must "
+            f"leave each of the {depth} stages a layer, and {layers} in all"
+        )
+    chunk, valid = layout.recompute_num_layers or 1, _divisors(math.gcd(*counts))
+    if layout.recompute_method == "uniform" and chunk not in valid:
+        raise InputError(
+            f"--recompute-num-layers {chunk} does not divide a stage's "
+            f"{_either(sorted(set(counts)))} layers; use {_either(valid)}"
         )
 
 

@@ -1,7 +1,6 @@
 """What the fullest rank will hold, worked out before anything is loaded."""
 
 import math
-from collections import Counter
 
 import torch
 
@@ -33,34 +32,42 @@ def describe_memory(model: Architecture, config: Config, ranks: int, device: tor
 def expected_bytes(model: Architecture, config: Config, ranks: int) -> tuple[dict[str, float], int]:
     """The trainer's by kind, and the generator's own."""
     layout, placement, width = config.layout, config.placement, 2 if config.model.bf16 else 4
-    count = _parameters_on_a_rank(model, config, layout)
+    dense, sparse = _parameters_on_a_rank(model, config, layout)
+    count = dense + sparse
     held: dict[str, float] = {"weights": count * width}
     if not config.replay.debug_rollout_only:
-        replicas = (ranks - (placement.rollout_num_gpus or 0)) // math.prod(layout.sizes.values())
         states = len(config.optimizer.moments) + config.model.bf16
         held["gradients"] = count * (2 if "grad_reduce_in_bf16" in config.megatron else 4)
-        held["optimizer"] = (
-            count * 4 * states / (replicas if layout.use_distributed_optimizer else 1)
-        )
+        held["optimizer"] = count * 4 * states
+        if layout.use_distributed_optimizer:
+            tp, pp, _, ep = layout.sizes.values()
+            in_a_stage = (ranks - (placement.rollout_num_gpus or 0)) // pp
+            held["optimizer"] = (dense * tp + sparse * ep) / in_a_stage * 4 * states
         held["KL reference"] = count * width * bool(config.loss.grpo_kl_beta)
     generator = config.generator_layout
-    is_copy = (
-        placement.rollout_num_gpus or placement.is_off_policy or generator.sizes != layout.sizes
+    is_alike = generator.stages(model.layers) == layout.stages(model.layers) and all(
+        generator.sizes[name] == layout.sizes[name] for name in ("TP", "EP")
     )
-    return held, _parameters_on_a_rank(model, config, generator) * width if is_copy else 0
+    is_copy = placement.rollout_num_gpus or placement.is_off_policy or not is_alike
+    return held, sum(_parameters_on_a_rank(model, config, generator)) * width if is_copy else 0
 
 
-def _parameters_on_a_rank(model: Architecture, config: Config, layout: LayoutConfig) -> int:
-    tp, pp = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
+def _parameters_on_a_rank(
+    model: Architecture, config: Config, layout: LayoutConfig
+) -> tuple[int, int]:
+    """The fullest one's: outside the experts, and in them."""
+    tp, pp, _, ep = layout.sizes.values()
     padded = model.padded_vocab_size(config.model.make_vocab_size_divisible_by * tp)
-    stages: Counter[int] = Counter()
+    stages = layout.stages(model.layers)
+    owners = {layer: rank for rank, runs in enumerate(stages) for run in runs for layer in run}
+    counts = [[0, 0] for _ in stages]
     for name, spec in parameter_specs(model).items():
         stage = 0 if name.startswith("embedding") else pp - 1
         if name.startswith("decoder.layers."):
-            stage = int(name.split(".")[2]) * pp // model.layers
+            stage = owners[int(name.split(".")[2])]
         if not (name == OUTPUT and model.tied and pp == 1):
-            stages[stage] += math.prod(spec.shard_shape(tp, padded))
-    return max(stages.values())
+            counts[stage][spec.is_expert] += math.prod(spec.shard_shape(tp, padded))
+    return max(((dense, sparse // ep) for dense, sparse in counts), key=sum)
 
 
 def _itemised(held: dict[str, float]) -> str:

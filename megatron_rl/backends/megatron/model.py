@@ -6,22 +6,17 @@ from typing import Any
 
 import torch
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import (
-    get_gpt_layer_local_spec,
-    get_gpt_layer_with_transformer_engine_spec,
-)
 from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.transformer_block import (
-    TransformerBlockSubmodules,
-    get_num_layers_to_build,
-)
 from torch import Tensor
 
 from megatron_rl.backends.megatron import layers
 from megatron_rl.backends.megatron.architecture import Architecture
+from megatron_rl.backends.megatron.layer_spec import block_spec
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
+from megatron_rl.backends.megatron.routing import RouterHook, Routing
 from megatron_rl.backends.megatron.topology import Topology
+from megatron_rl.ops.frozen_linear import frozen_linear
 from megatron_rl.ops.log_probs import VocabShard
 from megatron_rl.ops.native import has_kernels
 
@@ -35,30 +30,43 @@ class PolicyModel(GPTModel):
         architecture: Architecture,
         topology: Topology,
         padded_vocab_size: int,
+        own_layers: range,
+        virtual_stage: int | None = None,
     ) -> None:
         super().__init__(
             config,
-            _block_spec(config, topology),
+            block_spec(config, len(own_layers)),
             vocab_size=padded_vocab_size,
             max_sequence_length=architecture.max_positions,
-            pre_process=topology.is_first_stage,
-            post_process=topology.is_last_stage,
+            pre_process=own_layers.start == 0,
+            post_process=own_layers.stop == architecture.layers,
             share_embeddings_and_output_weights=architecture.tied,
             position_embedding_type="rope",
             pg_collection=topology.groups,
+            vp_stage=virtual_stage,
         )
         self.architecture = architecture
         self.rotary_pos_emb.inv_freq = architecture.rope_frequencies.to(topology.device)
-        self._first_layer = self.decoder.layers[0].layer_number - 1
+        if [layer.layer_number - 1 for layer in self.decoder.layers] != list(own_layers):
+            raise RuntimeError(f"Megatron numbers this stage's layers otherwise than {own_layers}")
+        self._first_layer = own_layers.start
+        for layer in self.decoder.layers if architecture.experts else ():
+            layer.mlp.router.to(topology.device)  # Megatron would move it at its first use.
+            RouterHook(layer)
         if self.post_process:
             self.output_layer = self._own_output_layer(topology)
         self._mark_sharded_parameters()
 
-    def forward(self, batch: layers.FlatBatch, scoring: layers.Scoring | None = None) -> Any:
+    def forward(
+        self,
+        batch: layers.FlatBatch,
+        scoring: layers.Scoring | None = None,
+        routing: Routing | None = None,
+    ) -> Any:
         """Hidden states [tokens, 1, hidden]; on the last stage, the scores if any are asked for."""
         hidden = self.embedding(batch.tokens[None], None) if self.pre_process else None
         angles = torch.outer(batch.positions.float(), self.rotary_pos_emb.inv_freq)
-        params = layers.FlatSeqParams(batch=batch, first_layer=self._first_layer)
+        params = layers.FlatSeqParams(batch=batch, first_layer=self._first_layer, routing=routing)
         if has_kernels(angles):
             params.rotation, rotary = (angles.cos(), angles.sin()), None
         else:
@@ -77,18 +85,19 @@ class PolicyModel(GPTModel):
         return self.output_layer(hidden, self._output_weight)
 
     @contextmanager
-    def prepacked(self) -> Iterator[None]:
+    def frozen(self) -> Iterator[None]:
         """Speeds up inference for as long as the weights stay as they are."""
         linears = [
             m for m in self.modules() if isinstance(m, layers.ColumnLinear | layers.RowLinear)
         ]
         for linear in linears:
-            linear.prepack(self._output_weight if linear.weight is None else linear.weight)
+            weight = self._output_weight if linear.weight is None else linear.weight
+            linear.frozen = frozen_linear(weight)
         try:
             yield
         finally:
             for linear in linears:
-                linear.prepack(None)
+                linear.frozen = None
 
     @property
     def _output_weight(self) -> Tensor:
@@ -117,34 +126,9 @@ class PolicyModel(GPTModel):
         specs = parameter_specs(self.architecture)
         for name, parameter in local_parameters(self).items():
             axis = specs[name].axis
-            if axis is not None and not hasattr(parameter, "tensor_model_parallel"):
+            if specs[name].is_expert:
+                # Each rank's differ from its TP peers' in their tokens, even at EP 1. Megatron
+                # 0.16 would then sum their gradients over DP alone.
+                parameter.allreduce, parameter.tensor_model_parallel = False, True  # type: ignore[attr-defined]
+            elif axis is not None and not hasattr(parameter, "tensor_model_parallel"):
                 set_tensor_model_parallel_attributes(parameter, True, axis, 1)
-
-
-def _block_spec(config: TransformerConfig, topology: Topology) -> TransformerBlockSubmodules:
-    if config.transformer_impl == "transformer_engine":
-        spec = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=config.qk_layernorm)
-    else:
-        spec = _local_layer_spec(config)
-    spec.submodules.self_attention.submodules.core_attention = layers.FlatAttention
-    count = get_num_layers_to_build(config, pp_rank=topology.pp.rank)
-    return TransformerBlockSubmodules(layer_specs=[spec] * count, layer_norm=layers.RMSNorm)
-
-
-def _local_layer_spec(config: TransformerConfig) -> Any:
-    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
-    layer = spec.submodules
-    attention = layer.self_attention.submodules
-    # megatron-core 0.16 describes the MLP by a ModuleSpec, and later releases by a partial.
-    mlp = (
-        layer.mlp.submodules
-        if hasattr(layer.mlp, "submodules")
-        else layer.mlp.keywords["submodules"]
-    )
-    layer.input_layernorm = layer.pre_mlp_layernorm = layers.RMSNorm
-    attention.linear_qkv = mlp.linear_fc1 = layers.ColumnLinear
-    attention.linear_proj = mlp.linear_fc2 = layers.RowLinear
-    mlp.activation_func = layers.SwiGLU
-    if config.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = layers.RMSNorm
-    return spec

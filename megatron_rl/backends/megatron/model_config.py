@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
 
 from megatron_rl.backends.megatron.architecture import Architecture
 from megatron_rl.backends.megatron.topology import Topology
@@ -30,7 +31,7 @@ def transformer_config(model: Architecture, config: Config, topology: Topology) 
     return TransformerConfig(
         num_layers=model.layers,
         hidden_size=model.hidden_size,
-        ffn_hidden_size=model.ffn_size,
+        ffn_hidden_size=(model.experts or model).ffn_size,
         num_attention_heads=model.heads,
         num_query_groups=model.kv_heads,
         kv_channels=model.head_dim,
@@ -50,16 +51,57 @@ def transformer_config(model: Architecture, config: Config, topology: Topology) 
         transformer_impl="transformer_engine" if uses_te else "local",
         tensor_model_parallel_size=topology.tp.size,
         pipeline_model_parallel_size=topology.pp.size,
-        sequence_parallel=layout.sequence_parallel and topology.tp.size > 1,
+        context_parallel_size=topology.cp.size,
+        sequence_parallel=bool(layout.sequence_parallel or model.experts) and topology.tp.size > 1,
         recompute_granularity=layout.recompute_granularity,
         recompute_method=layout.recompute_method,
         recompute_num_layers=layout.recompute_num_layers,
         recompute_modules=list(layout.recompute_modules or ["core_attn"]),
-        variable_seq_lengths=True,
+        variable_seq_lengths=not layout.num_layers_per_virtual_pipeline_stage,
         moe_token_dispatcher_type="alltoall",  # Checked against variable lengths, even if dense.
         calculate_per_token_loss=True,  # Megatron then sums gradients, and rescales nothing.
-        **fusions | overrides_for("transformer", config.megatron),
+        **_pipeline(layout.stages(model.layers), topology),
+        **fusions | _experts(model, topology) | overrides_for("transformer", config.megatron),
     )
+
+
+def _experts(model: Architecture, topology: Topology) -> dict[str, Any]:
+    if model.experts is None:
+        return {}
+    return {
+        "num_moe_experts": model.experts.count,
+        "moe_ffn_hidden_size": model.experts.ffn_size,
+        "moe_router_topk": model.experts.top_k,
+        "moe_router_pre_softmax": not model.experts.normalises,
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",
+        "expert_model_parallel_size": topology.ep.size,
+        "expert_tensor_parallel_size": 1,
+    }
+
+
+class _UnequalStages(PipelineParallelLayerLayout):
+    """Megatron's class asks `parallel_state` for the rank, which knows only the trainer's."""
+
+    first_layer = 0
+
+    def get_layer_offset(self, *args: Any, **kwargs: Any) -> int:
+        return self.first_layer
+
+
+def _pipeline(stages: list[list[range]], topology: Topology) -> dict[str, Any]:
+    if len(stages[0]) > 1:
+        # At PP 2, a batch of transfers swaps the two directions. Shapes always go in such a
+        # batch, so this pipeline's micro-batches all have one length.
+        return {"virtual_pipeline_model_parallel_size": len(stages[0]), "batch_p2p_comm": False}
+    parts = [["decoder"] * len(run) for (run,) in stages]
+    if len(set(map(len, parts))) == 1:
+        return {}
+    parts[0].insert(0, "embedding")
+    parts[-1].append("loss")
+    layout = _UnequalStages(parts, len(stages))
+    layout.first_layer = stages[topology.pp.rank][0].start
+    return {"pipeline_model_parallel_layout": layout}
 
 
 def for_inference(config: TransformerConfig, **changes: Any) -> TransformerConfig:
@@ -79,6 +121,7 @@ def decoding_config(model: Architecture, config: Config, topology: Topology) -> 
     # These two fusions compile anew for each batch size.
     return for_inference(
         transformer_config(model, generating, topology),
+        sequence_parallel=False,
         bias_activation_fusion=False,
         bias_dropout_fusion=False,
     )

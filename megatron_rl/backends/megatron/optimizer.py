@@ -1,5 +1,7 @@
 """Megatron's DDP wrapper, optimizer and learning-rate schedule, from a run's settings."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,19 +18,21 @@ from megatron_rl.config import Config, OptimizerSettings
 from megatron_rl.megatron_flags import overrides_for
 
 
-def wrap_in_ddp(model: PolicyModel, config: Config) -> DistributedDataParallel:
+def wrap_in_ddp(chunks: Sequence[PolicyModel], config: Config) -> list[DistributedDataParallel]:
     ddp_config = DistributedDataParallelConfig(
         use_distributed_optimizer=config.layout.use_distributed_optimizer,
         **{"grad_reduce_in_fp32": True} | overrides_for("ddp", config.megatron),
     )
-    ddp = DistributedDataParallel(model.config, ddp_config, model)
-    model.config.finalize_model_grads_func = _finalize_without_scaling
+    shared = chunks[0].config
+    wrapped = [DistributedDataParallel(shared, replace(ddp_config), chunk) for chunk in chunks]
+    shared.finalize_model_grads_func = _finalize_without_scaling
     if ddp_config.overlap_grad_reduce:
-        model.config.no_sync_func = ddp.no_sync
-    return ddp
+        pauses = [ddp.no_sync for ddp in wrapped]
+        shared.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
+    return wrapped
 
 
-def build_optimizer(ddp: DistributedDataParallel, config: Config) -> MegatronOptimizer:
+def build_optimizer(wrapped: list[DistributedDataParallel], config: Config) -> MegatronOptimizer:
     settings = config.optimizer
     optimizer_config = OptimizerConfig(
         optimizer=settings.optimizer,
@@ -41,11 +45,11 @@ def build_optimizer(ddp: DistributedDataParallel, config: Config) -> MegatronOpt
         sgd_momentum=settings.sgd_momentum,
         clip_grad=settings.clip_grad,
         bf16=config.model.bf16,
-        params_dtype=ddp.config.params_dtype,
+        params_dtype=wrapped[0].config.params_dtype,
         use_distributed_optimizer=config.layout.use_distributed_optimizer,
         **overrides_for("optimizer", config.megatron),
     )
-    optimizer = get_megatron_optimizer(optimizer_config, [ddp])
+    optimizer = get_megatron_optimizer(optimizer_config, wrapped)
     for part in optimizer.chained_optimizers:
         # Without Transformer Engine and Apex, Megatron takes torch's AdamW in its slowest form.
         if type(part.optimizer) is torch.optim.AdamW:

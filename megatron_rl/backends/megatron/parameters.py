@@ -1,14 +1,14 @@
 """How each Megatron parameter is made of Hugging Face tensors."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_rl.backends.megatron.architecture import Architecture
+from megatron_rl.backends.megatron.architecture import Architecture, Experts
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
@@ -18,6 +18,8 @@ _FUSED_NORMS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
 }
+_EXPERT = re.compile(r"mlp\.experts\.local_experts\.(?P<place>\d+)\.(?P<name>.+)")
+_GROUPED_EXPERT = re.compile(r"mlp\.experts\.(?P<name>linear_fc\d\.weight)(?P<place>\d+)")
 
 
 class Box(NamedTuple):
@@ -37,10 +39,11 @@ class ParameterSpec:
     With `groups`, the parts' rows interleave by query group, as Megatron lays out QKV.
     """
 
-    parts: dict[str, tuple[int, ...]]  # Hugging Face names and whole shapes.
+    parts: Mapping[str, tuple[int, ...]]  # Hugging Face names and whole shapes.
     axis: int | None = None  # None: every TP rank has all of it.
     groups: int | None = None
     is_vocabulary: bool = False  # Rows are padded before they are sharded.
+    is_expert: bool = False
 
     def read_shard(self, tensors: dict[str, Any], rank: int, size: int, rows: int) -> Tensor:
         """`tensors` may be lazy slices, of which only this rank's part is read."""
@@ -86,7 +89,7 @@ class ParameterSpec:
 
     def split_shards(self, shards: Sequence[Tensor]) -> dict[str, Tensor]:
         """The inverse: from every TP rank's shard to the whole tensors, without padding."""
-        if self.axis != 0 or self.is_vocabulary:
+        if len(self.parts) == 1:
             ((name, shape),) = self.parts.items()
             whole = shards[0] if self.axis is None else torch.cat(list(shards), self.axis)
             return {name: whole[: shape[0]]}
@@ -112,18 +115,29 @@ def parameter_specs(model: Architecture) -> dict[str, ParameterSpec]:
     }
 
 
-def local_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
-    """This rank's parameters of a GPTModel, under names that hold in every layout and impl."""
-    layers = model.get_submodule("decoder.layers").children()
-    numbers = [int(layer.layer_number) - 1 for layer in layers]  # type: ignore[arg-type]
-
-    def canonical(name: str) -> str:
-        for fused, plain in _FUSED_NORMS.items():
-            name = name.replace(fused, plain)
-        return re.sub(r"(?<=^decoder\.layers\.)\d+", lambda m: str(numbers[int(m[0])]), name)
-
+def local_parameters(model: Any) -> dict[str, torch.nn.Parameter]:
+    """This rank's, of a GPTModel or a list of them, under names that no layout or impl changes."""
+    chunks = model if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
     # Transformer Engine keeps an empty parameter where a layer has no bias.
-    return {canonical(name): value for name, value in model.named_parameters() if value.numel()}
+    return {
+        _canonical(name, chunk): value
+        for chunk in chunks
+        for name, value in chunk.named_parameters()
+        if value.numel()
+    }
+
+
+def _canonical(name: str, chunk: Any) -> str:
+    if not name.startswith("decoder.layers."):
+        return name
+    _, _, place, rest = name.split(".", 3)
+    layer = chunk.decoder.layers[int(place)]
+    for fused, plain in _FUSED_NORMS.items():
+        rest = rest.replace(fused, plain)
+    if expert := _EXPERT.fullmatch(rest) or _GROUPED_EXPERT.fullmatch(rest):
+        number = layer.mlp.local_expert_indices[int(expert["place"])]
+        rest = f"mlp.experts.{number}.{expert['name']}"
+    return f"decoder.layers.{layer.layer_number - 1}.{rest}"
 
 
 def _layer_specs(model: Architecture, prefix: str) -> dict[str, ParameterSpec]:
@@ -152,6 +166,20 @@ def _layer_specs(model: Architecture, prefix: str) -> dict[str, ParameterSpec]:
         norm("self_attention.k_layernorm", "self_attn.k_norm", model.head_dim)
     row("self_attention.linear_proj", "self_attn.o_proj", query)
     norm("pre_mlp_layernorm", "post_attention_layernorm", hidden)
+    if model.experts:
+        return specs | _expert_specs(model.experts, hidden, f"{prefix}{model.experts.block}.")
     column("mlp.linear_fc1", {"mlp.gate_proj": ffn, "mlp.up_proj": ffn}, model.other_biases)
     row("mlp.linear_fc2", "mlp.down_proj", ffn)
+    return specs
+
+
+def _expert_specs(experts: Experts, hidden: int, prefix: str) -> dict[str, ParameterSpec]:
+    specs = {"mlp.router.weight": ParameterSpec({f"{prefix}gate.weight": (experts.count, hidden)})}
+    for number in range(experts.count):
+        gate, up, down = (f"{prefix}experts.{number}.{name}.weight" for name in experts.projections)
+        for name, parts in [
+            ("linear_fc1", dict.fromkeys([gate, up], (experts.ffn_size, hidden))),
+            ("linear_fc2", {down: (hidden, experts.ffn_size)}),
+        ]:
+            specs[f"mlp.experts.{number}.{name}.weight"] = ParameterSpec(parts, is_expert=True)
     return specs

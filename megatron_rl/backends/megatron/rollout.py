@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-
+from megatron_rl.backends.megatron.chunks import Model
 from megatron_rl.backends.megatron.generator import MegatronGenerator
 from megatron_rl.backends.rollout import generate_on_replicas
 from megatron_rl.samples import Sample, SampleMixin, SamplingParams
@@ -17,7 +16,7 @@ class MegatronRolloutMixin(SampleMixin):
     rank calls them with the same arguments.
     """
 
-    model: torch.nn.Module
+    model: Model
     generator: MegatronGenerator
 
     def sync_weights(self, version: int) -> None:

@@ -5,6 +5,7 @@ and loading fills them in place. (Megatron's reshardable format gathers the dist
 optimizer's whole state over DP, and its restore shares one step counter among all parameters.)
 """
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,14 +16,16 @@ from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from torch import Tensor
 
-from megatron_rl.backends.megatron.model import PolicyModel
-from megatron_rl.backends.megatron.parameters import EMBEDDING, OUTPUT
+from megatron_rl.backends.megatron.chunks import Model, chunks_of
+from megatron_rl.backends.megatron.parameters import EMBEDDING, OUTPUT, local_parameters
 from megatron_rl.config import OptimizerSettings
+from megatron_rl.runtime.ranks import Ranks
 
 VOCABULARY_KEYS = (EMBEDDING, OUTPUT)
+_GROUP_SETTINGS = ("betas", "eps", "momentum", "weight_decay", "wd_mult", "max_lr", "min_lr")
 
 
-def model_pieces(model: PolicyModel) -> list[ShardedTensor]:
+def model_pieces(model: Model) -> list[ShardedTensor]:
     return [
         piece
         for parameter, blocks in _blocks(model).items()
@@ -30,7 +33,7 @@ def model_pieces(model: PolicyModel) -> list[ShardedTensor]:
     ]
 
 
-def optimizer_pieces(model: PolicyModel, optimizer: MegatronOptimizer) -> list[ShardedTensor]:
+def optimizer_pieces(model: Model, optimizer: MegatronOptimizer) -> list[ShardedTensor]:
     blocks, pieces = _blocks(model), []
     for part in optimizer.chained_optimizers:
         is_sharded = isinstance(part, DistributedOptimizer)
@@ -46,7 +49,7 @@ def optimizer_pieces(model: PolicyModel, optimizer: MegatronOptimizer) -> list[S
     return pieces
 
 
-def set_optimizer_step(model: PolicyModel, optimizer: MegatronOptimizer, step: int) -> None:
+def set_optimizer_step(model: Model, optimizer: MegatronOptimizer, step: int) -> None:
     """Also creates the moments, which an optimizer has only after its first update."""
     for part in optimizer.chained_optimizers:
         if part.config.use_precision_aware_optimizer:
@@ -69,26 +72,28 @@ def read_optimizer_step(optimizer: MegatronOptimizer) -> int | None:
     return next((int(counter["step"]) for counter in counters if "step" in counter), None)
 
 
-def describe_optimizer(optimizer: MegatronOptimizer) -> dict[str, Any]:
-    """From the live object, not from the flags that were meant to build it."""
+def describe_optimizer(model: Model, optimizer: MegatronOptimizer, ranks: Ranks) -> dict[str, Any]:
+    """Collective. From the live object, not from the flags that were meant to build it."""
+    blocks, own = _blocks(model), set()
+    for part in optimizer.chained_optimizers:
+        groups = {p: group for group in part.optimizer.param_groups for p in group["params"]}
+        for parameter, _, master in _masters(part, model):
+            settings = {k: groups[master][k] for k in _GROUP_SETTINGS if k in groups[master]}
+            own.add((json.dumps(settings), blocks[parameter][0].key))
+    # Groups with equal settings count as one, since layouts cut them up differently.
+    members: dict[str, list[str]] = {}
+    for settings_text, key in sorted(set(ranks.concatenate(list(own)))):
+        members.setdefault(settings_text, []).append(key)
     inner = optimizer.chained_optimizers[0].optimizer
     is_decoupled = isinstance(inner, torch.optim.AdamW) or getattr(inner, "adam_w_mode", False)
-    keys = ("betas", "eps", "momentum", "weight_decay", "wd_mult", "max_lr", "min_lr")
     return {
         "kind": optimizer.config.optimizer,
         "class": f"{type(inner).__module__}.{type(inner).__name__}",
         "decoupled_weight_decay": bool(is_decoupled),
         "amsgrad": any(group.get("amsgrad") for group in inner.param_groups),
         "step": read_optimizer_step(optimizer),
-        "groups": [{k: group[k] for k in keys if k in group} for group in inner.param_groups],
+        "groups": [json.loads(text) | {"keys": keys} for text, keys in members.items()],
     }
-
-
-def keys_by_group(model: PolicyModel, optimizer: MegatronOptimizer) -> list[tuple[int, str]]:
-    """The optimizer group of each key that this rank updates."""
-    blocks, part = _blocks(model), optimizer.chained_optimizers[0]
-    groups = {p: n for n, group in enumerate(part.optimizer.param_groups) for p in group["params"]}
-    return [(groups[master], blocks[p][0].key) for p, _, master in _masters(part, model)]
 
 
 def rng_pieces(rank: int, world_size: int) -> list[ShardedTensor]:
@@ -127,25 +132,33 @@ def _moments(part: MegatronOptimizer) -> tuple[str, ...]:
     return OptimizerSettings(optimizer=config.optimizer, sgd_momentum=config.sgd_momentum).moments
 
 
-def _masters(part: MegatronOptimizer, model: PolicyModel) -> Iterator[tuple[Tensor, int, Tensor]]:
+def _masters(part: MegatronOptimizer, model: Model) -> Iterator[tuple[Tensor, int, Tensor]]:
     """Each parameter that this rank updates, where its part starts, and that part in fp32."""
     if not isinstance(part, DistributedOptimizer):
-        yield from ((p, 0, getattr(p, "main_param", p)) for p in model.parameters() if p.numel())
+        updated = {master for group in part.optimizer.param_groups for master in group["params"]}
+        masters = ((p, 0, getattr(p, "main_param", p)) for p in local_parameters(model).values())
+        yield from (entry for entry in masters if entry[2] in updated)
         return
     for parameter, (group, place) in part.model_param_group_index_map.items():
         start = part._get_model_param_range_map(parameter)["param"].start
         yield parameter, start, part.optimizer.param_groups[group]["params"][place]
 
 
-def _blocks(model: PolicyModel) -> dict[Tensor, list[ShardedTensor]]:
+def _blocks(model: Model) -> dict[Tensor, list[ShardedTensor]]:
     """Each parameter as runs of rows: one, or two for the MLP's gate and up."""
-    parameters = {p.data_ptr(): p for p in model.parameters() if p.numel()}
-    entries = model.sharded_state_dict(metadata={"dp_cp_group": model.pg_collection.dp_cp})
-    blocks = {
+    parameters = {p.data_ptr(): p for p in local_parameters(model).values()}
+    entries = [
+        entry
+        for chunk in chunks_of(model)
+        for entry in chunk.sharded_state_dict(
+            metadata={"dp_cp_group": chunk.pg_collection.dp_cp}
+        ).values()
+    ]
+    blocks: dict[Tensor, list[ShardedTensor]] = {
         parameters[entry.data.data_ptr()]: (
             entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
         )
-        for entry in entries.values()
+        for entry in entries
         if isinstance(entry, ShardedTensor | ShardedTensorFactory) and entry.data.numel()
     }
     if len(blocks) != len(parameters):
@@ -154,7 +167,7 @@ def _blocks(model: PolicyModel) -> dict[Tensor, list[ShardedTensor]]:
 
 
 def _pieces(
-    blocks: list[ShardedTensor], flat: Tensor, start: int, model: PolicyModel
+    blocks: list[ShardedTensor], flat: Tensor, start: int, model: Model
 ) -> Iterator[ShardedTensor]:
     """`flat` holds a parameter's elements from `start` on. Padding rows are left out."""
     first = 0
@@ -162,7 +175,7 @@ def _pieces(
         lead, whole = block.prepend_axis_num, list(block.global_shape)
         rows, width = block.local_shape[0], block.data[0].numel()
         if block.key in VOCABULARY_KEYS:
-            whole[0] = model.architecture.vocab_size
+            whole[0] = chunks_of(model)[0].architecture.vocab_size
             rows = min(rows, whole[0] - block.global_offset[0])
         at, stop = max(start, first), min(start + len(flat), first + rows * width)
         for row, column, height, columns in flat_to_boxes(at - first, stop - first, width):

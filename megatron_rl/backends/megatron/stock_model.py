@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.core.utils import get_attr_wrapped_model
 
 from megatron_rl.backends.megatron.architecture import Architecture
+from megatron_rl.backends.megatron.chunks import Model, chunks_of
 from megatron_rl.backends.megatron.hf_weights import load_weights
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
 from megatron_rl.backends.megatron.topology import Topology
@@ -15,22 +15,20 @@ from megatron_rl.errors import InputError
 from megatron_rl.hub.source import ModelSource
 
 
-def load_hf_weights(model: torch.nn.Module, hf_checkpoint: str | Path) -> None:
+def load_hf_weights(model: Model, hf_checkpoint: str | Path) -> None:
     """Fills this rank's part of a GPTModel. Call it before building the optimizer."""
-    source, trained = ModelSource(hf_checkpoint), unwrapped(model)
+    source, chunks = ModelSource(hf_checkpoint), chunks_of(model)
     architecture = Architecture.of(source)
-    _check_agreement(trained, architecture)
-    load_weights(trained, architecture, source, Topology.of(trained))
+    for chunk in chunks:
+        _check_agreement(chunk, architecture)
+    load_weights(chunks, architecture, source, Topology.of(chunks))
 
 
-def unwrapped(model: torch.nn.Module) -> Any:
-    return get_attr_wrapped_model(model, "decoder", return_model_obj=True)
-
-
-def settings_of(model: Any, architecture: Architecture) -> Config:
+def settings_of(chunks: list[Any], architecture: Architecture) -> Config:
     """The flags that would have built a model like this one."""
-    _check_agreement(model, architecture)
-    topology = Topology.of(model)
+    for chunk in chunks:
+        _check_agreement(chunk, architecture)
+    model, topology = chunks[0], Topology.of(chunks)
     uses_te = any("layer_norm_weight" in name for name, _ in model.named_parameters())
     return Config(
         model=ModelConfig(
@@ -40,6 +38,8 @@ def settings_of(model: Any, architecture: Architecture) -> Config:
         layout=LayoutConfig(
             tensor_model_parallel_size=topology.tp.size,
             pipeline_model_parallel_size=topology.pp.size,
+            context_parallel_size=topology.cp.size,
+            expert_model_parallel_size=topology.ep.size,
         ),
     )
 
@@ -60,6 +60,10 @@ def _check_agreement(model: Any, architecture: Architecture) -> None:
         "add_bias_linear": architecture.other_biases,
         "fp16": False,
     }
+    if experts := architecture.experts:
+        needed |= {"moe_router_topk": experts.top_k, "expert_tensor_parallel_size": 1}
+        needed |= {"moe_router_pre_softmax": not experts.normalises}
+        needed |= {"moe_router_score_function": "softmax", "moe_expert_capacity_factor": None}
     pairs = {name: (getattr(config, name), value) for name, value in needed.items()}
     pairs["add_qkv_bias"] = (config.add_qkv_bias or config.add_bias_linear, architecture.qkv_bias)
     pairs["position_embedding_type"] = (model.position_embedding_type, "rope")

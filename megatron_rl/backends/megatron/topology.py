@@ -8,8 +8,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-from megatron.core.utils import get_attr_wrapped_model
 
+from megatron_rl.backends.megatron.chunks import Model, chunks_of
 from megatron_rl.config import LayoutConfig
 from megatron_rl.runtime.device import current_device
 from megatron_rl.runtime.ranks import Ranks
@@ -34,11 +34,16 @@ class Topology:
     groups: ProcessGroupCollection
 
     @classmethod
-    def initialise(cls, layout: LayoutConfig, seed: int) -> "Topology":
+    def initialise(cls, layout: LayoutConfig, layers: int, seed: int) -> "Topology":
         """Collective over this rank's role."""
         if parallel_state.model_parallel_is_initialized():
             parallel_state.destroy_model_parallel()
+        chunks = len(layout.stages(layers)[0])
         parallel_state.initialize_model_parallel(
+            virtual_pipeline_model_parallel_size=chunks if chunks > 1 else None,
+            context_parallel_size=layout.context_parallel_size,
+            expert_model_parallel_size=layout.expert_model_parallel_size,
+            expert_tensor_parallel_size=1,
             tensor_model_parallel_size=layout.tensor_model_parallel_size,
             pipeline_model_parallel_size=layout.pipeline_model_parallel_size,
             distributed_timeout_minutes=layout.distributed_timeout_minutes,
@@ -48,14 +53,14 @@ class Topology:
         return cls(ProcessGroupCollection.use_mpu_process_groups())
 
     @classmethod
-    def of(cls, model: torch.nn.Module) -> "Topology":
-        return cls(get_attr_wrapped_model(model, "pg_collection"))
+    def of(cls, model: Model) -> "Topology":
+        return cls(chunks_of(model)[0].pg_collection)
 
     @classmethod
     def beside(cls, layout: LayoutConfig) -> "Topology":
         """Collective. A second layout of the same ranks, since `parallel_state` holds only one."""
         tp, pp = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
-        ep, size = 1, dist.get_world_size()
+        ep, size = layout.expert_model_parallel_size, dist.get_world_size()
         dense = parallel_state.RankGenerator(tp, 1, size // (tp * pp), pp, 1, _ORDER)
         sparse = parallel_state.RankGenerator(1, ep, size // (ep * pp), pp, 1, _ORDER)
         members = {name: dense.get_ranks(axes) for name, axes in _DENSE_GROUPS.items()}
@@ -88,8 +93,21 @@ class Topology:
         return Ranks(self.groups.dp)
 
     @property
+    def cp(self) -> Ranks:
+        return Ranks(self.groups.cp)
+
+    @property
+    def ep(self) -> Ranks:
+        return Ranks(self.groups.ep)
+
+    @property
+    def everyone(self) -> Ranks:
+        """The ranks of this role."""
+        return Ranks(dist.group.WORLD)
+
+    @property
     def replica(self) -> Ranks:
-        """The ranks that together hold one copy of the model."""
+        """The ranks that together hold one copy of the model, but for other ranks' experts."""
         return Ranks(self.groups.mp)
 
     @property

@@ -6,18 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from megatron_rl.algorithms.packing import MicroBatch, Packing
 from megatron_rl.backends.base import UpdateResult, Work, add_up
 from megatron_rl.backends.megatron import sharded_state as state
 from megatron_rl.backends.megatron.checkpoint_io import prepare_write, read_into
+from megatron_rl.backends.megatron.chunks import Model, chunks_of
 from megatron_rl.backends.megatron.hf_weights import gather_hf_tensors
 from megatron_rl.backends.megatron.initial_weights import weights_fingerprint
-from megatron_rl.backends.megatron.layers import Scoring
-from megatron_rl.backends.megatron.model import PolicyModel
 from megatron_rl.backends.megatron.optimizer import build_optimizer, build_schedule, wrap_in_ddp
+from megatron_rl.backends.megatron.schedule import Pass, run_schedule
 from megatron_rl.backends.megatron.topology import Topology
 from megatron_rl.config import Config
 from megatron_rl.runtime.ranks import Ranks
@@ -28,8 +27,8 @@ _LENGTH_MULTIPLE = 16  # Fewer distinct shapes for the matrix kernels to tune or
 class MegatronTrainer:
     def __init__(
         self,
-        model: PolicyModel,
-        reference: PolicyModel | None,
+        model: Model,
+        reference: Model | None,
         topology: Topology,
         config: Config,
         steps: int,
@@ -37,16 +36,19 @@ class MegatronTrainer:
         self.model = model
         self.topology = topology
         self.device = topology.device
-        self.dtype = model.config.params_dtype
+        chunks = chunks_of(model)
+        self.architecture, self.dtype = chunks[0].architecture, chunks[0].config.params_dtype
         self.replicas = topology.dp
         self.packing = Packing(
             max_samples=config.batch.micro_batch_size,
             max_tokens=config.batch.max_tokens_per_gpu,
-            length_multiple=_LENGTH_MULTIPLE * topology.tp.size,
+            length_multiple=_LENGTH_MULTIPLE * topology.tp.size * topology.cp.size,
             pipeline_depth=topology.pp.size,
+            context_ranks=topology.cp.size,
+            with_routes=config.loss.use_rollout_routing_replay,
         )
-        self.ddp = wrap_in_ddp(model, config)
-        self.optimizer = build_optimizer(self.ddp, config)
+        self.wrapped = wrap_in_ddp(chunks, config)
+        self.optimizer = build_optimizer(self.wrapped, config)
         self.schedule = build_schedule(self.optimizer, config.optimizer, steps)
         self._reference = reference
         state.set_optimizer_step(model, self.optimizer, 0)
@@ -65,44 +67,47 @@ class MegatronTrainer:
         return float(self.optimizer.get_grad_norm())
 
     def update(self, work: Work) -> UpdateResult:
-        reports = self._sum_gradients(work)
+        done = self._sum_gradients(work)
         lr = self.schedule.get_lr({})
         _, grad_norm, _ = self.optimizer.step()
 
-        own = [{name: float(value) for name, value in report.items()} for report in reports]
-        sums = add_up(self.replicas.concatenate(self.topology.pp.concatenate(own)))
+        topology = self.topology
+        own = [routing.counts() for routing in done.routings]
+        if topology.tp.rank == topology.cp.rank == 0:  # The others have the same loss.
+            own += [{name: float(value) for name, value in sums.items()} for sums in done.reports]
+        sums = add_up(topology.everyone.concatenate(own))
         return UpdateResult(sums, float(grad_norm), lr)
 
     def end_step(self) -> None:
         self.schedule.step(1)
-        if self.ddp.ddp_config.overlap_param_gather:
-            # The gather would wait for the next training pass, but the generator is next.
-            self.ddp.start_param_sync(force_sync=True)
+        for ddp in self.wrapped:
+            if ddp.ddp_config.overlap_param_gather:
+                # The gather would wait for the next training pass, but the generator is next.
+                ddp.start_param_sync(force_sync=True)
 
     @contextmanager
     def offloaded(self) -> Iterator[None]:
         """Frees the device of the gradients, the masters and the moments."""
         self.optimizer.zero_grad()
-        self.ddp.offload_grad_buffers()
+        for ddp in self.wrapped:
+            ddp.offload_grad_buffers()
         self.optimizer.offload_to_cpu()
         yield
         self.optimizer.restore_from_cpu()
-        self.ddp.restore_grad_buffers()
+        for ddp in self.wrapped:
+            ddp.restore_grad_buffers()
 
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        return gather_hf_tensors(self.model, self.model.architecture, self.topology)
+        return gather_hf_tensors(self.model, self.architecture, self.topology)
 
     def weights_fingerprint(self) -> str:
-        return weights_fingerprint(self.model, self.topology)
+        return weights_fingerprint(self.model, self.architecture, self.topology)
 
     def describe(self) -> dict[str, Any]:
-        optimizer, topology = state.describe_optimizer(self.optimizer), self.topology
-        own = state.keys_by_group(self.model, self.optimizer)
-        members = set(topology.dp.concatenate(topology.replica.concatenate(own)))
-        for number, group in enumerate(optimizer["groups"]):
-            group["keys"] = sorted(key for place, key in members if place == number)
         return {
-            "optimizer": optimizer,
+            "optimizer": state.describe_optimizer(
+                self.model, self.optimizer, self.topology.everyone
+            ),
             "schedule": self.schedule.state_dict(),
             "layout": self._layout,
         }
@@ -133,50 +138,31 @@ class MegatronTrainer:
 
     @property
     def _layout(self) -> dict[str, Any]:
-        sizes = {name: getattr(self.topology, name).size for name in ("tp", "pp", "dp")}
+        sizes = {name: getattr(self.topology, name).size for name in ("tp", "pp", "dp", "cp", "ep")}
         return {"backend": "megatron", **sizes, "device": self.device.type}
 
-    def _sum_gradients(self, work: Work) -> list[dict[str, Tensor]]:
-        def finish(place: int, scores: tuple[Tensor, Tensor]) -> tuple[Tensor, int, Any]:
-            loss, sums = work[place][1](*scores)
-            return loss, 0, sums
-
-        self.ddp.zero_grad_buffer()
+    @torch.enable_grad()
+    def _sum_gradients(self, work: Work) -> Pass:
+        for ddp in self.wrapped:
+            ddp.zero_grad_buffer()
         self.optimizer.zero_grad()
-        return self._run_schedule(self.ddp, [b for b, _ in work], finish, forward_only=False)
+        return run_schedule(
+            self.wrapped,
+            [batch for batch, _ in work],
+            lambda place, *scores: work[place][1](*scores),
+            self.topology,
+            self.packing,
+            replays_routes=True,
+        )
 
     @torch.no_grad()
-    def _score(self, model: PolicyModel, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
-        def finish(place: int, scores: tuple[Tensor, Tensor]) -> tuple[Tensor, int, Tensor]:
-            return scores[0].new_zeros(()), 0, scores[0]
-
-        return self._run_schedule(model, batches, finish, forward_only=True) or [None] * len(
-            batches
+    def _score(self, model: Model, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
+        done = run_schedule(
+            chunks_of(model),
+            batches,
+            lambda place, log_probs, entropy: (log_probs.new_zeros(()), log_probs),
+            self.topology,
+            self.packing,
+            replays_routes=model is self.model,  # The initial model routes for itself.
         )
-
-    def _run_schedule(
-        self,
-        model: torch.nn.Module,
-        batches: Sequence[MicroBatch],
-        finish: Callable[[int, Any], tuple[Tensor, int, Any]],
-        *,
-        forward_only: bool,
-    ) -> list[Any]:
-        """On the last stage, the third value that `finish` gave for each micro-batch."""
-
-        def forward_step(places: Iterator[int], model: torch.nn.Module) -> tuple[Any, Any]:
-            place = next(places)
-            batch = batches[place]
-            output = model(batch, Scoring(batch.rows, batch.targets, batch.temperature))
-            return output, lambda scores: finish(place, scores)
-
-        return get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=iter(range(len(batches))),
-            model=model,
-            num_microbatches=len(batches),
-            # Unused: with variable lengths, each stage is sent the shape.
-            seq_length=self.packing.length_multiple,
-            micro_batch_size=1,
-            forward_only=forward_only,
-        )
+        return done.reports or [None] * len(batches)

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from megatron_rl.backends.megatron.architecture import Architecture
 from megatron_rl.backends.megatron.blocks import Parameters, blocks_of
+from megatron_rl.backends.megatron.chunks import Model
 from megatron_rl.backends.megatron.hf_weights import gather_hf_tensors
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
 from megatron_rl.backends.megatron.resharding import Resharding
 from megatron_rl.backends.megatron.topology import Topology
 from megatron_rl.errors import RunError
 from megatron_rl.runtime.ranks import Ranks
-
-Model = torch.nn.Module | None  # None on a rank of the other role.
 
 
 @dataclass(frozen=True)
@@ -27,12 +26,12 @@ class SyncOptions:
 
 
 class WeightSync:
-    """Collective over `ranks`, which has both models' ranks, the trained one's first."""
+    """Collective over `ranks`, the trained model's first. None is a model that a rank lacks."""
 
     def __init__(
         self,
-        trained: Model,
-        target: Model,
+        trained: Model | None,
+        target: Model | None,
         architecture: Architecture,
         ranks: Ranks,
         options: SyncOptions,
@@ -53,7 +52,7 @@ class WeightSync:
         dtype = ranks.concatenate([value.dtype for value in own.values()][:1])[0]
         self._resharding = Resharding(held, wanted, ranks, dtype, options.bucket_mb)
 
-    def run(self, trained: Model) -> None:
+    def run(self, trained: Model | None) -> None:
         source, own = _parameters(trained), _parameters(self._target)
         if (found := _shapes(source)) != self._expected:
             name = min(name for name, _ in found.items() ^ self._expected.items())
@@ -65,7 +64,7 @@ class WeightSync:
         if self._verifies:
             self._verify(trained, own)
 
-    def _verify(self, trained: Model, own: Parameters) -> None:
+    def _verify(self, trained: Model | None, own: Parameters) -> None:
         """By the code that exports and loads weights, and so by none of the plan's."""
         ranks, specs, held = self._ranks, parameter_specs(self._architecture), []
         if self._target:
@@ -87,7 +86,10 @@ class WeightSync:
             )
 
     def _digests(
-        self, trained: Model, shards: set[tuple[str, tuple[int, int, int]]], dtype: torch.dtype
+        self,
+        trained: Model | None,
+        shards: set[tuple[str, tuple[int, int, int]]],
+        dtype: torch.dtype,
     ) -> Iterator[tuple[tuple[str, tuple[int, int, int]], int]]:
         """On the first rank, what each of the generator's shards should hash to."""
         if trained is None:
@@ -105,7 +107,7 @@ class WeightSync:
                 tensors.clear()
 
 
-def _parameters(model: Model) -> Parameters:
+def _parameters(model: Model | None) -> Parameters:
     return local_parameters(model) if model else {}
 
 

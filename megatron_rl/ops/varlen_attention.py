@@ -1,0 +1,91 @@
+"""Causal attention for runs of queries of any lengths, in torch. On a GPU it is one kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Each run of queries has its own list of keys, whose last ones are the queries' own."""
+
+    query_lengths: list[int]
+    key_lengths: list[int]
+    key_places: Tensor
+    offsets: Tensor  # int32 [2, runs + 1]: of the queries, and in `key_places`.
+
+    @classmethod
+    @torch.inference_mode(False)  # They may be kept, and used again in training.
+    def of(cls, lengths: Sequence[int], keys: Sequence[np.ndarray], device: torch.device) -> "Runs":
+        sizes = list(lengths), list(map(len, keys))
+        offsets = [[0, *accumulate(values)] for values in sizes]
+        places = torch.as_tensor(np.concatenate(keys), device=device)
+        return cls(*sizes, places, torch.tensor(offsets, dtype=torch.int32, device=device))
+
+
+def varlen_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
+    """`query` and the result are [tokens, heads, dim]; `key` and `value` may have fewer heads."""
+    listed = [tensor.index_select(0, runs.key_places) for tensor in (key, value)]
+    sources = {_address(copy): t.detach() for copy, t in zip(listed, (key, value), strict=True)}
+
+    # Backward lists them anew, so a shared prompt is held once and not once a sample.
+    def pack(tensor: Tensor) -> Any:
+        source = sources.get(_address(tensor))
+        view = (tensor.shape, tensor.stride(), tensor.storage_offset())
+        return tensor.detach() if source is None else (source, view)
+
+    def unpack(saved: Any) -> Tensor:
+        if isinstance(saved, Tensor):
+            return saved
+        return saved[0].index_select(0, runs.key_places).as_strided(*saved[1])
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        attend = flash_attention if _has_flash(query) else _run_by_run
+        return attend(query, listed[0], listed[1], runs)
+
+
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
+    """The kernel behind `torch.nn.attention.varlen`, whose own arguments vary by release."""
+    longest = max(runs.query_lengths), max(runs.key_lengths)
+    no_dropout, is_causal, debugs = 0.0, True, False
+    return torch.ops.aten._flash_attention_forward(
+        query.contiguous(), key, value, *runs.offsets, *longest, no_dropout, is_causal, debugs
+    )[0]
+
+
+def _run_by_run(query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
+    outputs = [
+        scaled_dot_product_attention(
+            q, k, v, causal_lower_right(q.shape[2], k.shape[2]), enable_gqa=True
+        )[0].transpose(0, 1)
+        for q, k, v in zip(
+            _heads_first(query, runs.query_lengths),
+            _heads_first(key, runs.key_lengths),
+            _heads_first(value, runs.key_lengths),
+            strict=True,
+        )
+    ]
+    return torch.cat(outputs)
+
+
+def _heads_first(tensor: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+    return tensor.transpose(0, 1)[None].split(lengths, dim=2)
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _has_flash(query: Tensor) -> bool:
+    if not (query.is_cuda and query.dtype == torch.bfloat16):
+        return False
+    fits = query.shape[-1] % 8 == 0 and query.shape[-1] <= 192
+    is_built = torch.backends.cuda.is_flash_attention_available()
+    return fits and is_built and torch.cuda.get_device_capability(query.device) >= (8, 0)
