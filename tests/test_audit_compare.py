@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl.audit import stored
-from megatron_rl.checkpoint.manifest import Manifest
+from megatron_rl.checkpoint.manifest import MANIFEST, Manifest
 from megatron_rl.runtime.ranks import Ranks
 from tests.support.audits import audit, forge, refused, set_element
 from tests.support.backend import PP, TP, open_backend
@@ -25,8 +25,6 @@ from tests.support.checkpoints import iteration, read_tensors
 from tests.support.ranks import on_ranks
 from tests.support.runs import train
 from tests.test_resume import save_at_once
-
-pytestmark = pytest.mark.megatron
 
 FC1 = "decoder.layers.mlp.linear_fc1.weight"
 
@@ -56,6 +54,7 @@ def keys(a, b, *options):
     return [difference["key"] for difference in report["differences"]]
 
 
+@pytest.mark.megatron
 def test_a_resumed_run_is_equal_at_every_step(runs):
     status, report = audit("compare", *runs)
     assert (status, report["differences"], report["excluded"]) == (0, [], ["settings"])
@@ -123,6 +122,11 @@ def test_what_is_not_finite_fails_even_against_itself(runs, value):
     assert keys(runs[1], runs[1], "--atol=1") == [FC1]
 
 
+def misspell_the_metadata(folder):
+    path = folder / ".metadata"
+    path.write_bytes(path.read_bytes().replace(b"chunks", b"chunkz"))
+
+
 def drop_a_chunk(folder):
     metadata = pickle.loads((folder / ".metadata").read_bytes())
     metadata.state_dict_metadata[FC1].chunks.pop()
@@ -133,20 +137,28 @@ def drop_a_chunk(folder):
     ("damage", "key"),
     [
         (drop_a_chunk, FC1),
+        (misspell_the_metadata, ".metadata"),
+        (lambda folder: (folder / MANIFEST).unlink(), MANIFEST),
         (lambda folder: (folder / "__1_0.distcp").unlink(), "__1_0.distcp"),
         (
             lambda folder: os.truncate(folder / "__1_0.distcp", 100),
             f"optimizer.state.exp_avg.{FC1}",
         ),
         (
-            lambda folder: (folder / "megatron_rl_manifest.json").write_text("{"),
-            "megatron_rl_manifest.json",
+            lambda folder: (folder / MANIFEST).write_text("{"),
+            MANIFEST,
         ),
     ],
 )
 def test_a_missing_part_fails_even_against_itself(runs, damage, key):
     damage(iteration(runs[1], 1))
     assert key in keys(runs[1], runs[1])
+
+
+def test_a_run_that_is_loaded_into_a_new_folder_is_equal_from_there_on(runs, made, tmp_path):
+    train(*made["flags"], "--load", runs[0], "--ckpt-step=2", "--save", tmp_path / "c", ranks=2)
+    status, report = audit("compare", runs[0], tmp_path / "c")
+    assert (status, len(report["unpaired"]), len(report["compared"])) == (0, 2, 2)
 
 
 def test_a_missing_step_fails(runs):
@@ -156,6 +168,7 @@ def test_a_missing_step_fails(runs):
     assert "is neither" in refused("compare", runs[0], runs[0] / "tensorboard")
 
 
+@pytest.mark.megatron
 def test_across_layouts_by_logical_tensor(runs, made, tmp_path):
     flags = [*made["flags"], TP, 2, PP, 2, "--load", runs[0], "--ckpt-step=1", "--no-audit-trail"]
     train(*flags, "--save", tmp_path / "c", ranks=4, prepare=save_at_once)
@@ -199,6 +212,7 @@ def save_as_megatron_lm_does(model, out, tp, variants):
             dist_checkpointing.save(state, str(out / name))
 
 
+@pytest.mark.megatron
 def test_megatron_lms_own_checkpoints(tiny, tmp_path):
     variants = {"a": (0, 5), "same": (0, 5), "other": (1, 6)}
     on_ranks(1, save_as_megatron_lm_does, tiny("qwen3"), tmp_path, 1, variants)

@@ -90,6 +90,9 @@ def test_several_updates_a_schedule_and_a_deleted_checkpoint(flags, tmp_path):
     assert verdicts(run([*flags, "--async-save"], tmp_path, {1, 2}, 2)) == expected
     shutil.rmtree(iteration(tmp_path, 3))
     assert verdicts(tmp_path) == expected
+    for key in (FC2, f"optimizer.state.fp32_param.{FC2}"):
+        set_element(iteration(tmp_path, 2), key, 2.0)
+    assert verdicts(tmp_path)[:2] == ["useful", INCONSISTENT]
 
 
 @pytest.mark.megatron
@@ -176,6 +179,7 @@ def spoil(key, value):
         (halve_logged_norm, "the moments give a gradient norm of"),
         (lambda folder: (folder / "audit_rollouts" / "2.parquet").unlink(), "cannot read"),
         (lambda folder: (iteration(folder, 3) / "__0_0.distcp").write_bytes(b""), "read whole"),
+        (lambda folder: shutil.rmtree(iteration(folder, 3)), "its audit trail is missing"),
         (spoil(FC2, 9), "not their fp32 masters"),
         (spoil(f"optimizer.state.exp_avg_sq.{FC2}", 9), "second moments do not fit"),
         (spoil(f"optimizer.state.exp_avg.{FC2}", torch.nan), "not finite"),
@@ -209,6 +213,13 @@ def test_other_optimizers_cannot_qualify(trail, kept, change, reason):
         assert "cannot qualify" in message and reason in message
 
 
+def test_a_length_penalty_is_no_reward_and_a_rate_of_0_is_no_pass(flags, tmp_path):
+    flags += ["--train-iters=1", "--grpo-group-size=16"]
+    assert verdicts(run([*flags, "--overlong-buffer-len=8"], tmp_path / "a", ())) == ["no reward signal"]
+    status, report = audit("updates", run([*flags, "--lr=0"], tmp_path / "b", {1}))
+    assert (status, report["useful_steps"]) == (1, [1])
+
+
 def test_sgd_cannot_qualify(flags, tmp_path):
     assert "is SGD" in refused("updates", run([*flags, "--optimizer=sgd"], tmp_path, {1}))
 
@@ -227,6 +238,9 @@ def test_a_trail_may_start_late_and_outlives_retention(flags, tmp_path):
     )
     assert checkpoint_names(tmp_path) == [f"iter_{step:07}" for step in (1, 2, 3, 5)]
     assert audit("updates", tmp_path)[1]["useful_steps"] == [3]
+    train(*flags, "--train-iters=6")
+    status, report = audit("updates", tmp_path)
+    assert (status, [step["step"] for step in report["steps"]]) == (0, [2, 3, 6])
 
 
 def test_a_resume_from_the_initial_state_logs_step_0_once(flags, prompt_file, tmp_path):

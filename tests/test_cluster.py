@@ -38,6 +38,7 @@ def reward(completions, **_):
 """
 
 
+@pytest.mark.slow
 def test_two_nodes_pick_up_after_a_killed_worker(run_flags, tmp_path):
     (tmp_path / "reward.py").write_text(REWARD)
     flags = [flag for flag in run_flags if flag not in ("--rm-type", "exact")]
@@ -113,6 +114,7 @@ def test_a_recipe_fits_its_model_and_its_gpus(tmp_path, gpus):
     assert 10 < (sum(training.values()) + beside) / 2**30 < 56  # The rest is for activations.
 
 
+@pytest.mark.slow
 def test_without_a_gpu_the_gpu_checks_fail():
     assert "sees no GPU" in run(ROOT / "launch/ci_gpu.sh", env=ENV).stderr
     command = [BIN / "pytest", "-m", "gpu", "tests/test_token_match.py", "--require-gpu"]

@@ -12,7 +12,7 @@ from megatron_rl.engine.batches import DecodeBatch, PrefillBatch
 from megatron_rl.engine.cache import CacheShape, KVCache, pages_for
 from megatron_rl.engine.sampler import noise_keys
 from megatron_rl.engine.sequences import Prefix, Request, Rollout
-from megatron_rl.ops import log_probs, logit_blocks, rowwise
+from megatron_rl.ops import log_probs, logit_blocks, paged_attention, rowwise
 from megatron_rl.ops.frozen_linear import frozen_linear
 from megatron_rl.ops.gumbel_draw import gumbel_draw, gumbel_draw_reference
 from megatron_rl.ops.native import cpu_kernels
@@ -125,6 +125,15 @@ def test_torchs_attention_holds_a_shared_prompt_once():
         out = segment_attention_reference(*qkv, segments)
     kept = sum(event.self_cpu_memory_usage for event in seen.events())
     assert out.requires_grad and 0 < kept < 20 * qkv[1].nbytes  # Copies would take 74 times.
+
+
+def test_gathering_a_few_rows_at_a_time_changes_nothing(monkeypatch):
+    new = randn(torch.float32, (5, 4, 8), (5, 2, 8), (5, 2, 8))
+    cache = randn(torch.float32, (10, 16, 2, 8), (10, 16, 2, 8))
+    tables = torch.arange(10).view(5, 2), torch.tensor([[16, 1], [3, 0], [16, 16], [1, 0], [9, 4]])
+    whole = paged_attention.paged_attention_reference(new, cache, *tables)
+    monkeypatch.setattr(paged_attention, "GATHER_BYTES", 9000)
+    torch.testing.assert_close(paged_attention.paged_attention_reference(new, cache, *tables), whole)
 
 
 def test_the_gpus_kernel_takes_our_arguments():

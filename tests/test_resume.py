@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from megatron_rl import load_rollouts
 from megatron_rl.loop import Loop
 from tests.support import reference
+from tests.support.audits import audit
 from tests.support.backend import LAYOUTS, open_backend
 from tests.support.checkpoints import (
     checkpoint_names,
@@ -384,3 +385,14 @@ def test_a_checkpoint_of_format_1_resumes_whole(tmp_path, run):
     assert differing_state(iteration(fixture, 2), iteration(tmp_path / "again", 2)) == []
     train(*flags, "--save", tmp_path / "on", "--train-iters=3")
     assert json.loads((tmp_path / "on" / "trainer_meta.json").read_text())["latest_iteration"] == 3
+
+
+def test_a_split_runs_audit_trail_of_format_1_qualifies_and_resumes_whole(tmp_path):
+    inputs = FIXTURES / "checkpoint_v1"
+    fixture = inputs / "split_trail"
+    assert audit("updates", fixture)[1]["useful_steps"] == [1]
+    flags = ["--config", fixture / "config.yaml", "--hf-checkpoint", inputs / "model"]
+    flags += ["--prompt-data", inputs / "prompts.jsonl", "--load", fixture, "--save", tmp_path]
+    train(*flags, ranks=2)
+    found = audit("compare", iteration(fixture, 1), iteration(tmp_path, 1))[1]["differences"]
+    assert [item for item in found if not item["key"].startswith("hf/")] == []

@@ -3,6 +3,7 @@
 docs/audit.md derives the tolerances.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -33,6 +34,15 @@ class Group:
         first_bias, second_bias = (1 - beta**count for beta in self.betas)
         return first.mul(lr / first_bias).div_(second.div(second_bias).sqrt_().add_(self.eps))
 
+    def longest_step(self, count: int) -> float:
+        """Of update number `count`, in learning rates, by the Cauchy-Schwarz inequality."""
+        first, second = self.betas
+        if first**2 >= second:
+            return math.inf
+        ratio = first**2 / second
+        squares = (1 - ratio**count) / (1 - ratio) * (1 - second**count) / (1 - second)
+        return (1 - first) / (1 - first**count) * math.sqrt(squares)
+
     @property
     def slack(self) -> float:
         """A step's relative error, where an optimizer rounds the betas to fp32."""
@@ -51,8 +61,8 @@ class Movement:
     fresh_moments: int = 0  # Unlike the counterfactual, beyond rounding.
     fresh_masters: int = 0
     should_move: int = 0  # The last update's step is larger than rounding.
-    unexplained_masters: int = 0  # This and the next two are for a single update.
-    unexplained_second_moments: int = 0
+    unexplained_masters: int = 0
+    unexplained_second_moments: int = 0  # This and the next are for a single update.
     gradient_squares: float = 0.0
     resolution_squares: float = 0.0  # Of the largest gradient that rounding could hide.
     weights_changed: int = 0  # In the model's own precision.
@@ -83,11 +93,13 @@ class Movement:
         self.resolution_squares += _squares(blur)
 
         step = group.step(after.first, after.second, done + len(rates), rates[-1])
-        step_room = _master_room(before.master, after.master, step.abs(), group, 1)
+        # The last step is known. Of any before it, only how long they can have been.
+        unknown = sum(lr * group.longest_step(n) for n, lr in enumerate(rates[:-1], done + 1) if lr)
+        step_room = _master_room(before.master, after.master, step.abs(), group, len(rates))
         self.should_move += _count(step.abs() > step_room)
+        implied = before.master * math.prod(1 - lr * group.weight_decay for lr in rates) - step
+        self.unexplained_masters += _count(_beyond(after.master, implied, step_room + 1.01 * unknown))
         if len(rates) == 1:
-            implied = before.master * (1 - rates[0] * group.weight_decay) - step
-            self.unexplained_masters += _count(_beyond(after.master, implied, step_room))
             self._add_gradient(after, idle, room.second, blur, group)
 
     def add_weights(self, before: Tensor, after: Tensor, master: Tensor) -> None:

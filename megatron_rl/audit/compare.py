@@ -54,10 +54,12 @@ class Comparison:
 
     def _add_runs(self, roots: tuple[Path, Path], a: dict[str, Path], b: dict[str, Path]) -> None:
         are_trails = all(any((f / TRAIL_MARK).exists() for f in run.values()) for run in (a, b))
+        # A run that was loaded from another's checkpoint has none from before that.
+        starts = [min(run) for run in (a, b) if "settings.load" in State(run[min(run)]).values]
         for name in sorted(a | b):
             if name in a and name in b:
                 self._add_checkpoints(a[name], b[name], name)
-            elif are_trails or name == max(a | b):
+            elif (are_trails and name >= max(starts, default="")) or name == max(a | b):
                 self._note(name, [(name, {"detail": f"is missing from {roots[name in a]}"})])
             else:  # Runs may save at different steps.
                 self.unpaired.append(str((a | b)[name]))

@@ -12,7 +12,7 @@ from megatron_rl.audit.pickles import leaves, load_plain
 from megatron_rl.audit.stored import StoredTensors
 from megatron_rl.checkpoint.manifest import MANIFEST, MODEL_FILES, read_content
 from megatron_rl.checkpoint.store import TRAIL_MARK
-from megatron_rl.errors import NeverReadError
+from megatron_rl.errors import InputError, NeverReadError
 from megatron_rl.replay.recording import load_rollouts
 from megatron_rl.replay.rows import to_row
 from megatron_rl.text import excerpt
@@ -43,8 +43,11 @@ class Digests:
 
 
 def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 class State:
@@ -58,7 +61,8 @@ class State:
         files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
         self.paths = [folder / name for name in sorted(files)]
 
-        expected = {".metadata"}
+        is_ours = files & {TRAIL_MARK, f"{MODEL_FILES}/config.json"}
+        expected = {".metadata", MANIFEST} if is_ours else {".metadata"}
         if MANIFEST in files:
             expected |= self._read(MANIFEST, self._read_manifest) or set()
         for name in sorted(expected - files - {TRAIL_MARK}):

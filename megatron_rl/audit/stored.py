@@ -72,21 +72,25 @@ class StoredTensors:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         metadata = read_metadata(folder)
-        entries = metadata.state_dict_metadata
-        self.tensors = {k: e for k, e in entries.items() if isinstance(e, TensorStorageMetadata)}
+        try:
+            entries = metadata.state_dict_metadata
+            tensors = {k: e for k, e in entries.items() if isinstance(e, TensorStorageMetadata)}
+            self.tensors = {k: (tuple(e.size), e.properties.dtype) for k, e in tensors.items()}
+            self._bounds = {key: _bounds(entry) for key, entry in tensors.items()}
+            self._places = {
+                (index.fqn, tuple(index.offset or ())): place
+                for index, place in metadata.storage_data.items()
+            }
+        except (AttributeError, TypeError, ValueError) as error:
+            raise UnreadableError(f"{folder}/.metadata is damaged: {excerpt(error)}") from None
         self.objects = [key for key in entries if key not in self.tensors]
-        self._places = {
-            (index.fqn, tuple(index.offset or ())): place
-            for index, place in metadata.storage_data.items()
-        }
         self.files = {".metadata", *(place.relative_path for place in self._places.values())}
-        self._bounds: dict[str, np.ndarray] = {}
         self._chunks: dict[tuple[str, tuple[int, ...]], _Chunk] = {}
 
     def form(self, key: str) -> tuple[tuple[int, ...], torch.dtype]:
         if key not in self.tensors:
             raise UnreadableError(f"{self.folder} lacks the tensor {key}")
-        return tuple(self.tensors[key].size), self.tensors[key].properties.dtype
+        return self.tensors[key]
 
     def read_object(self, key: str) -> Any:
         with self._open(key, ()) as window:
@@ -94,10 +98,6 @@ class StoredTensors:
 
     def read(self, key: str, slab: Slab) -> Tensor:
         (_, dtype), (start, stop) = self.form(key), np.array(slab, dtype=np.int64)
-        if key not in self._bounds:
-            boxes = [(chunk.offsets, chunk.sizes) for chunk in self.tensors[key].chunks]
-            corners = np.array(boxes, dtype=np.int64).reshape(len(boxes), 2, len(start))
-            self._bounds[key] = corners.cumsum(axis=1)
         bounds = self._bounds[key]
         lows, highs = np.maximum(bounds[:, 0], start), np.minimum(bounds[:, 1], stop)
         shape, parts = tuple(stop - start), []
@@ -139,6 +139,12 @@ class StoredTensors:
             raise
         except Exception as error:  # Damage shows as nearly any error.
             raise UnreadableError(f"{self.folder}: cannot read {key}: {excerpt(error)}") from None
+
+
+def _bounds(entry: TensorStorageMetadata) -> np.ndarray:
+    """[chunks, 2, axes]: where each starts and stops."""
+    boxes = [(chunk.offsets, chunk.sizes) for chunk in entry.chunks]
+    return np.array(boxes, dtype=np.int64).reshape(len(boxes), 2, len(entry.size)).cumsum(axis=1)
 
 
 def _locate(window: Any, shape: tuple[int, ...]) -> _Chunk:

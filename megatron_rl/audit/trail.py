@@ -1,7 +1,7 @@
 """Gathers the evidence on each step from a run's folder."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from itertools import pairwise
 from pathlib import Path
@@ -55,41 +55,52 @@ class Trail:
         for point in self._points or points:
             if problem := _optimizer_problem(point.manifest):
                 raise self._refusal(f"{problem} ({point.folder.name})")
-        if len(self._points) < 2:
+        if not any(point.manifest["settings"].get("audit-trail") for point in self._points[1:]):
             raise self._refusal("it has no step under --audit-trail")
         self._logged = _read_metrics(root / METRICS_FILE)
         digests.add([root / METRICS_FILE])
 
-    def steps(self) -> Iterator[dict[str, Any]]:
+    def steps(self) -> list[dict[str, Any]]:
+        found = {}
         for before, after in pairwise(self._points):
-            self._digests.add(path for p in (before, after) for path in p.folder.rglob("*"))
-            span, config = _measure(before, after), _config(after.manifest["settings"])
-            steps = range(before.step + 1, after.step + 1)
-            # A run that was killed just after its save has the last line only there.
-            logged = [self._logged.get(step, {}) for step in steps]
-            logged[-1] = logged[-1] or after.manifest["metrics"]
-            for step, row in zip(steps, logged, strict=True):
-                yield {"step": step} | judge(span, logged, row, self._signal(step, config))
+            if after.manifest["settings"].get("audit-trail"):  # Or else a trail starts there anew.
+                found |= dict(self._judge_span(before, after))
+        first = self._points[0]
+        for step, row in self._logged.items():
+            is_loaded = step == first.step and first.manifest["settings"].get("load")
+            if "actor/policy_grad_norm" in row and not (step in found or is_loaded):
+                lost = Span((step - 1, step), first.manifest["settings"], Movement())
+                lost.problems.append("a checkpoint of its audit trail is missing")
+                found[step] = judge(lost, [row], row, Signal())
+        return [{"step": step} | found[step] for step in sorted(found)]
 
-    def _signal(self, step: int, config: Config) -> Signal:
+    def _judge_span(self, before: _Point, after: _Point) -> Iterator[tuple[int, dict[str, Any]]]:
+        self._digests.add(path for p in (before, after) for path in p.folder.rglob("*"))
+        span, steps = _measure(before, after), range(before.step + 1, after.step + 1)
+        # A run that was killed just after its save has the last line only there.
+        logged = [self._logged.get(step, {}) for step in steps]
+        logged[-1] = logged[-1] or after.manifest["metrics"]
+        for step, row in zip(steps, logged, strict=True):
+            yield step, judge(span, logged, row, self._signal(step, span.settings))
+
+    def _signal(self, step: int, settings: Mapping[str, Any]) -> Signal:
         path = fill_template(self._store.trail_template, step - 1)
         self._digests.add([path])
         try:
             samples, _ = load_rollouts(path)
-        except InputError as error:
-            return Signal(problem=str(error))
-        experiences, counts = build_experiences(samples, config)
-        mixed = {
-            g[0].group_index for g in by_group(e.sample for e in experiences) if rewards_vary(g)
-        }
+            experiences, counts = build_experiences(samples, _config(settings))
+        except (InputError, KeyError, TypeError) as error:
+            return Signal(problem=f"its advantages cannot be recomputed: {excerpt(error, 300)}")
+        # By the raw rewards: a length penalty also varies where the grader is stuck.
+        mixed = {group[0].group_index for group in by_group(samples) if rewards_vary(group)}
+        moving = [e.sample for e in experiences if e.advantage and trained_places(e.sample)]
         rewards = [sample.reward for sample in samples if sample.reward is not None]
         return Signal(
             mixed_groups=len(mixed),
             tokens_with_advantage=sum(
-                len(trained_places(e.sample))
-                for e in experiences
-                if e.advantage and e.sample.group_index in mixed
+                len(trained_places(sample)) for sample in moving if sample.group_index in mixed
             ),
+            has_any_advantage=bool(moving),
             metrics=counts | {"rollout/reward/mean": fmean(rewards or [0])},
         )
 
@@ -110,19 +121,22 @@ class Trail:
 
 
 def _optimizer_problem(manifest: dict[str, Any]) -> str | None:
-    optimizer = (manifest.get("trainer") or {}).get("optimizer")
-    if not isinstance(optimizer, dict) or not {"kind", "groups", "step"} <= optimizer.keys():
+    try:
+        optimizer = manifest["trainer"]["optimizer"]
+        kind, parts = optimizer["kind"].upper(), [optimizer, *optimizer["groups"]]
+        is_amsgrad = any(part.get("amsgrad") for part in parts)
+    except (KeyError, TypeError, AttributeError):
         return "it stores no optimizer identity"
-    if optimizer["kind"] != "adam":
-        return f"its optimizer is {excerpt(str(optimizer['kind']).upper())}, not AdamW"
-    if optimizer.get("amsgrad") or any(group.get("amsgrad") for group in optimizer["groups"]):
+    if kind != "ADAM":
+        return f"its optimizer is {excerpt(kind)}, not AdamW"
+    if is_amsgrad:
         return "its optimizer is AMSGrad, not plain AdamW"
     if not optimizer.get("decoupled_weight_decay"):
         return "its Adam has coupled weight decay, which cannot be told from a gradient"
     return None
 
 
-def _config(settings: dict[str, Any]) -> Config:
+def _config(settings: Mapping[str, Any]) -> Config:
     """Never with the user's own advantage function, since reading a run runs none of its code."""
     given = {name.replace("-", "_"): value for name, value in settings.items()}
     given.pop("custom_advantage_function_path", None)
@@ -138,8 +152,8 @@ def _read_metrics(path: Path) -> dict[int, dict[str, float]]:
     for line in path.read_bytes().splitlines() if path.is_file() else ():
         try:
             row = json.loads(line)
-            rows[row["step"]] = row
-        except (ValueError, KeyError, TypeError, RecursionError):
+            rows[int(row["step"])] = row
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             continue  # Its step is then reported as not logged.
     return rows
 

@@ -38,7 +38,8 @@ class Signal:
     """What the step's recording gives the policy to learn from."""
 
     mixed_groups: int = 0
-    tokens_with_advantage: int = 0
+    tokens_with_advantage: int = 0  # In those groups.
+    has_any_advantage: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)
     problem: str | None = None
 
@@ -98,13 +99,13 @@ def _state_problems(span: Span, log: Sequence[Row]) -> Iterator[str]:
         yield f"{moved.fresh_masters:,} weights moved in a way that no update explains"
     if moved.should_move and not moved.masters_changed:
         yield "the moments call for a step, but no weight moved"
+    if moved.unexplained_masters:
+        yield f"{moved.unexplained_masters:,} weights did not move as the new moments imply"
     if span.updates > 1:
         return
     recovered = math.sqrt(moved.gradient_squares)
     if abs(recovered - norm) > _NORM_TOLERANCE * norm + resolution:
         yield f"the moments give a gradient norm of {recovered:.6g}, and the log {norm:.6g}"
-    if moved.unexplained_masters:
-        yield f"{moved.unexplained_masters:,} weights did not move as the new moments imply"
     if moved.unexplained_second_moments:
         yield f"{moved.unexplained_second_moments:,} second moments do not fit the first"
 
@@ -118,9 +119,9 @@ def _signal_problems(span: Span, log: Row, signal: Signal) -> Iterator[str]:
             yield f"the recording gives {name} {value:.6g}, which is not what was logged"
 
     is_custom = any(name.startswith(("custom-loss", "custom-advantage")) for name in settings)
-    if policy_norm and not (signal.tokens_with_advantage or is_custom):
+    if policy_norm and not (signal.has_any_advantage or is_custom):
         yield "the policy term has a gradient, but the recording gives it no advantage"
-    is_muted = log.get("actor/expert/weight") == 1 or log.get("actor/importance_weight") == 0
+    is_muted = log.get("actor/expert/weight") == 1 or settings.get("importance-sampling-mode") == "mask"
     if signal.tokens_with_advantage and not (policy_norm or is_muted or is_custom):
         yield "the recording has advantages, but the policy term has no gradient"
     has_others = settings.get("grpo-kl-beta") or settings.get("grpo-entropy-term-weight")
@@ -138,6 +139,7 @@ def _evidence(span: Span, log: Row, signal: Signal) -> dict[str, Any]:
         "differs_from_counterfactual": span.is_fresh,
         "fresh_moment_share": moved.fresh_moments / elements,
         "fresh_master_share": moved.fresh_masters / elements,
+        "masters_changed_share": moved.masters_changed / elements,
         "weights_changed_share": moved.weights_changed / elements,
         "precision": "bf16" if span.settings.get("bf16") else "fp32",
         "recovered_grad_norm": recovered if span.updates == 1 and _is_number(recovered) else None,

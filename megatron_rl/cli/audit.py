@@ -94,9 +94,12 @@ def _updates(args: argparse.Namespace, digests: "Digests") -> Report:
     roots = [args.run, args.against] if args.against else [args.run]
     reports: list[Report] = []
     for root, trail in [(root, Trail(root, digests)) for root in roots]:
-        steps = list(trail.steps())
+        steps = trail.steps()
         useful = [step["step"] for step in steps if step["verdict"] == USEFUL]
-        passed = bool(useful) and all(step["verdict"] != INCONSISTENT for step in steps)
+        has_moved = any(
+            step["verdict"] == USEFUL and step["evidence"]["masters_changed_share"] for step in steps
+        )
+        passed = has_moved and all(step["verdict"] != INCONSISTENT for step in steps)
         reports.append({"run": str(root), "passed": passed, "useful_steps": useful, "steps": steps})
     report = reports[0]
     if args.against:
@@ -135,6 +138,8 @@ def _describe_updates(report: Report) -> Iterator[str]:
             yield "  ".join([f"{step['step']:>6}", *cells, step["verdict"]])
             yield from (f"{'':8}{problem}" for problem in step["problems"])
         yield f"useful: {len(run['useful_steps'])} of {counted(len(run['steps']), 'step')}"
+        if run["useful_steps"] and not any(s["problems"] for s in run["steps"]) and not run["passed"]:
+            yield "but none of them moved a weight; is the learning rate 0?"
         yield ""
     if "comparison" in report:
         yield from _describe_comparison(report["comparison"])

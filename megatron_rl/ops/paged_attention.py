@@ -8,6 +8,7 @@ from megatron_rl.ops.native import has_kernels, launch
 from megatron_rl.ops.segment_attention import VECTOR_LANES
 
 PAGE_SIZE = VECTOR_LANES
+GATHER_BYTES = 2**30
 
 
 def allocate_pages(
@@ -53,12 +54,20 @@ def paged_attention_reference(
     newest = (pages.gather(1, last)[:, 0], fills.gather(1, last)[:, 0] - 1)
     keys[newest], values[newest] = new[1], new[2]
 
+    # Every row's pages are gathered at the widest one's width, so a few rows go at a time.
+    step = max(1, GATHER_BYTES // (2 * pages.shape[1] * keys[0].nbytes))
+    parts = zip(query.split(step), pages.split(step), fills.split(step), strict=True)
+    return torch.cat([_attend_to_copies(cache, *part) for part in parts])
+
+
+def _attend_to_copies(
+    cache: tuple[Tensor, Tensor], query: Tensor, pages: Tensor, fills: Tensor
+) -> Tensor:
     rows, _, dim = query.shape
-    kv_heads = keys.shape[2]
     visible = torch.arange(PAGE_SIZE, device=query.device) < fills[:, :, None]
     key, value = (stored[pages].flatten(1, 2).transpose(1, 2) for stored in cache)
     # The heads that share a KV head go in as its queries, so no KV is repeated.
-    grouped = query.reshape(rows, kv_heads, -1, dim)
+    grouped = query.reshape(rows, key.shape[1], -1, dim)
     out = scaled_dot_product_attention(grouped, key, value, visible.view(rows, 1, 1, -1))
     return out.reshape(query.shape)
 

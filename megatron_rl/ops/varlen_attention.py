@@ -32,7 +32,7 @@ class Runs:
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
     """`query` and the result are [tokens, heads, dim]; `key` and `value` may have fewer heads."""
-    listed = [tensor.index_select(0, runs.key_places) for tensor in (key, value)]
+    listed = [_Listed.apply(tensor, runs.key_places) for tensor in (key, value)]
     sources = {_address(copy): t.detach() for copy, t in zip(listed, (key, value), strict=True)}
 
     # Backward lists them anew, so a shared prompt is held once and not once a sample.
@@ -49,6 +49,24 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> T
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         attend = flash_attention if _has_flash(query) else _run_by_run
         return attend(query, listed[0], listed[1], runs)
+
+
+class _Listed(torch.autograd.Function):
+    """`index_select`, whose backward would sum a shared prompt's gradients in bf16."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, places: Tensor) -> Tensor:
+        ctx.shape, ctx.places = tensor.shape, places
+        return tensor.index_select(0, places)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
+        sums = d_out.new_zeros(ctx.shape, dtype=torch.float32)
+        if d_out.is_cpu:  # Each device's choice is the one that sums in a fixed order.
+            sums.index_add_(0, ctx.places, d_out.float())
+        else:
+            sums.index_put_((ctx.places,), d_out.float(), accumulate=True)
+        return sums.to(d_out.dtype), None
 
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:

@@ -1,6 +1,9 @@
 """The content of the recordings in tests/fixtures."""
 
+import numpy as np
+
 from megatron_rl import Sample
+from megatron_rl.samples import Routes
 
 METADATA = {"policy_version": 3, "note": "é", "nested": {"rates": [0.5, None, True]}}
 SAMPLES = [
@@ -26,5 +29,6 @@ SAMPLES = [
         prompt_tokens=(5,),
         response_tokens=(6,),
         finish_reason="length",
+        routes=Routes.of(np.array([[[0, 3], [300, 1]]])),
     ),
 ]

@@ -24,6 +24,8 @@ def transformer_config(model: Architecture, config: Config, topology: Topology) 
         "use_te_activation_func": not on_gpu,  # Takes the activation from the layer spec.
         "bias_dropout_fusion": on_gpu,
         "apply_rope_fusion": uses_te,
+        # Unfused, a GPU adds up a token's experts in any order, and no two runs agree.
+        "moe_permute_fusion": uses_te and bool(model.experts),
         # The output layer is Megatron's own under either impl, and asks for Apex's kernel.
         "gradient_accumulation_fusion": on_gpu
         and bool(find_spec("fused_weight_gradient_mlp_cuda")),

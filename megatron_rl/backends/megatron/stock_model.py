@@ -63,7 +63,9 @@ def _check_agreement(model: Any, architecture: Architecture) -> None:
     if experts := architecture.experts:
         needed |= {"moe_router_topk": experts.top_k, "expert_tensor_parallel_size": 1}
         needed |= {"moe_router_pre_softmax": not experts.normalises}
-        needed |= {"moe_router_score_function": "softmax", "moe_expert_capacity_factor": None}
+        needed |= {"moe_router_score_function": "softmax", "moe_apply_probs_on_input": False}
+        unset = ["expert_capacity_factor", "router_topk_scaling_factor", "router_group_topk"]
+        needed |= {f"moe_{name}": None for name in unset}
     pairs = {name: (getattr(config, name), value) for name, value in needed.items()}
     pairs["add_qkv_bias"] = (config.add_qkv_bias or config.add_bias_linear, architecture.qkv_bias)
     pairs["position_embedding_type"] = (model.position_embedding_type, "rope")
