@@ -12,9 +12,12 @@ using Lanes = float __attribute__((vector_size(4 * kLanes)));
 
 INLINE void load(Lanes& lanes, const float* from) { std::memcpy(&lanes, from, sizeof lanes); }
 INLINE void load(Lanes& lanes, const bfloat16* from) {
-  uint32_t bits[kLanes];
-  for (int i = 0; i < kLanes; ++i) bits[i] = uint32_t{from[i]} << 16;
-  std::memcpy(&lanes, bits, sizeof lanes);
+  using Halves = bfloat16 __attribute__((vector_size(2 * kLanes)));
+  using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+  Halves halves;
+  std::memcpy(&halves, from, sizeof halves);
+  const Words bits = __builtin_convertvector(halves, Words) << 16;
+  std::memcpy(&lanes, &bits, sizeof lanes);
 }
 
 struct Left {

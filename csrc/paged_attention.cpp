@@ -11,26 +11,37 @@ struct Shape {
 };
 
 // The keys of several pages, side by side. One page alone gives too few sums to keep a core busy.
+// Pages lie anywhere, so it also fetches their values, and the keys that come next.
 template <typename T>
 struct KeyPages {
-  T* pages[4];
-  Rows<T> from(int64_t row, int64_t column) const { return {pages[column / kLanes] + row * kLanes, 0}; }
+  T *keys[4], *values[4], *next[4];
+
+  INLINE Rows<T> from(int64_t row, int64_t column) const {
+    __builtin_prefetch(values[column / kLanes] + row * kLanes, 0, 2);
+    __builtin_prefetch(next[column / kLanes] + row * kLanes);
+    return {keys[column / kLanes] + row * kLanes, 0};
+  }
 };
 
 template <typename T>
-VECTORISED void score_pages(Rows<float> scores, Left queries, T* keys, const int32_t* pages,
-                            int64_t used, int64_t page_stride, int64_t rows, int64_t dim) {
-  const auto page = [&](int64_t p) { return keys + pages[p] * page_stride; };
-  int64_t p = 0;
-  for (; p + 4 <= used; p += 4) {
-    const KeyPages<T> four{{page(p), page(p + 1), page(p + 2), page(p + 3)}};
-    multiply_columns<4>(scores.from(0, p * kLanes), queries, four, rows, dim);
+VECTORISED void score_pages(Rows<float> scores, Left queries, T* keys, T* values,
+                            const int32_t* pages, int64_t used, int64_t page_stride, int64_t rows,
+                            int64_t dim) {
+  const auto place = [&](int64_t p) { return pages[std::min(p, used - 1)] * page_stride; };
+  for (int64_t p = 0, count; p < used; p += count) {
+    KeyPages<T> right;
+    for (int i = 0; i < 4; ++i) {
+      right.keys[i] = keys + place(p + i);
+      right.values[i] = values + place(p + i);
+      right.next[i] = keys + place(p + i + 4);
+    }
+    const Rows<float> out = scores.from(0, p * kLanes);
+    count = std::min<int64_t>(used - p, 4);
+    if (count == 4) multiply_columns<4>(out, queries, right, rows, dim);
+    if (count == 3) multiply_columns<3>(out, queries, right, rows, dim);
+    if (count == 2) multiply_columns<2>(out, queries, right, rows, dim);
+    if (count == 1) multiply_columns<1>(out, queries, right, rows, dim);
   }
-  for (; p + 2 <= used; p += 2) {
-    const KeyPages<T> two{{page(p), page(p + 1)}};
-    multiply_columns<2>(scores.from(0, p * kLanes), queries, two, rows, dim);
-  }
-  if (p < used) multiply_columns<1>(scores.from(0, p * kLanes), queries, KeyPages<T>{{page(p)}}, rows, dim);
 }
 
 // One sequence's view of one KV head. Its query heads go through together.
@@ -49,7 +60,7 @@ void attend(const T* query, const T* key, const T* value, T* keys, T* values, co
   float *scaled = scratch.data(), *sums = scaled + queries * dim, *scores = sums + queries * dim;
   float* totals = scores + queries * width;
   widen_scaled(scaled, query, queries * dim, 1 / std::sqrt(static_cast<float>(dim)));
-  score_pages({scores, width}, {scaled, dim, 1}, keys, pages, used, page_stride, queries, dim);
+  score_pages({scores, width}, {scaled, dim, 1}, keys, values, pages, used, page_stride, queries, dim);
   for (int64_t p = 0; p < used; ++p) {
     const Rows<float> page{scores + p * kLanes, width};
     for (int64_t h = 0; h < queries; ++h) {

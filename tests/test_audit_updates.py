@@ -215,7 +215,9 @@ def test_other_optimizers_cannot_qualify(trail, kept, change, reason):
 
 def test_a_length_penalty_is_no_reward_and_a_rate_of_0_is_no_pass(flags, tmp_path):
     flags += ["--train-iters=1", "--grpo-group-size=16"]
-    assert verdicts(run([*flags, "--overlong-buffer-len=8"], tmp_path / "a", ())) == ["no reward signal"]
+    assert verdicts(run([*flags, "--overlong-buffer-len=8"], tmp_path / "a", ())) == [
+        "no reward signal"
+    ]
     status, report = audit("updates", run([*flags, "--lr=0"], tmp_path / "b", {1}))
     assert (status, report["useful_steps"]) == (1, [1])
 

@@ -133,7 +133,9 @@ def test_gathering_a_few_rows_at_a_time_changes_nothing(monkeypatch):
     tables = torch.arange(10).view(5, 2), torch.tensor([[16, 1], [3, 0], [16, 16], [1, 0], [9, 4]])
     whole = paged_attention.paged_attention_reference(new, cache, *tables)
     monkeypatch.setattr(paged_attention, "GATHER_BYTES", 9000)
-    torch.testing.assert_close(paged_attention.paged_attention_reference(new, cache, *tables), whole)
+    torch.testing.assert_close(
+        paged_attention.paged_attention_reference(new, cache, *tables), whole
+    )
 
 
 def test_the_gpus_kernel_takes_our_arguments():

@@ -98,7 +98,9 @@ class Movement:
         step_room = _master_room(before.master, after.master, step.abs(), group, len(rates))
         self.should_move += _count(step.abs() > step_room)
         implied = before.master * math.prod(1 - lr * group.weight_decay for lr in rates) - step
-        self.unexplained_masters += _count(_beyond(after.master, implied, step_room + 1.01 * unknown))
+        self.unexplained_masters += _count(
+            _beyond(after.master, implied, step_room + 1.01 * unknown)
+        )
         if len(rates) == 1:
             self._add_gradient(after, idle, room.second, blur, group)
 

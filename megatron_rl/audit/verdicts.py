@@ -121,7 +121,9 @@ def _signal_problems(span: Span, log: Row, signal: Signal) -> Iterator[str]:
     is_custom = any(name.startswith(("custom-loss", "custom-advantage")) for name in settings)
     if policy_norm and not (signal.has_any_advantage or is_custom):
         yield "the policy term has a gradient, but the recording gives it no advantage"
-    is_muted = log.get("actor/expert/weight") == 1 or settings.get("importance-sampling-mode") == "mask"
+    is_muted = (
+        log.get("actor/expert/weight") == 1 or settings.get("importance-sampling-mode") == "mask"
+    )
     if signal.tokens_with_advantage and not (policy_norm or is_muted or is_custom):
         yield "the recording has advantages, but the policy term has no gradient"
     has_others = settings.get("grpo-kl-beta") or settings.get("grpo-entropy-term-weight")

@@ -97,7 +97,8 @@ def _updates(args: argparse.Namespace, digests: "Digests") -> Report:
         steps = trail.steps()
         useful = [step["step"] for step in steps if step["verdict"] == USEFUL]
         has_moved = any(
-            step["verdict"] == USEFUL and step["evidence"]["masters_changed_share"] for step in steps
+            step["verdict"] == USEFUL and step["evidence"]["masters_changed_share"]
+            for step in steps
         )
         passed = has_moved and all(step["verdict"] != INCONSISTENT for step in steps)
         reports.append({"run": str(root), "passed": passed, "useful_steps": useful, "steps": steps})
@@ -138,7 +139,11 @@ def _describe_updates(report: Report) -> Iterator[str]:
             yield "  ".join([f"{step['step']:>6}", *cells, step["verdict"]])
             yield from (f"{'':8}{problem}" for problem in step["problems"])
         yield f"useful: {len(run['useful_steps'])} of {counted(len(run['steps']), 'step')}"
-        if run["useful_steps"] and not any(s["problems"] for s in run["steps"]) and not run["passed"]:
+        if (
+            run["useful_steps"]
+            and not any(s["problems"] for s in run["steps"])
+            and not run["passed"]
+        ):
             yield "but none of them moved a weight; is the learning rate 0?"
         yield ""
     if "comparison" in report:

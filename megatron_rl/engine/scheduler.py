@@ -43,7 +43,7 @@ class Scheduler:
         self._lanes = lanes
         self._is_stop = is_stop
         # A pipeline overlaps prefills only if there are several.
-        self._prefill_tokens = min(PREFILL_TOKENS, sum(map(len, groups)) // (2 * lanes - 1) + 1)
+        self._prefill_tokens = min(PREFILL_TOKENS, sum(map(len, groups)) // (4 * lanes - 3) + 1)
 
     @property
     def done(self) -> bool:

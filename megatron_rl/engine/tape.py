@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron_rl.ops.native import launches
 
 _ALLOCATIONS = ("aten::empty", "aten::empty_like", "aten::new_empty")
+_COPIES = ("aten::reshape", "aten::contiguous")
 
 
 class Tape(TorchDispatchMode):
@@ -43,9 +44,15 @@ class Tape(TorchDispatchMode):
             self._calls.append(partial(_communicate, call))
         elif not all(isinstance(output, Tensor) for output in outputs):
             raise RuntimeError(f"{schema.name} reads a tensor back, so it cannot be replayed")
+        elif schema.name == "aten::dropout_" and not args[2]:
+            pass  # Not training.
         elif schema.is_mutable:
             self._calls.append(call)
-        elif not (schema.name in _ALLOCATIONS or _is_view(outputs[0], args)):
+        elif schema.name in _ALLOCATIONS or _is_view(outputs[0], args):
+            pass
+        elif schema.name in _COPIES:
+            self._calls.append(partial(result.view(args[0].shape).copy_, args[0]))
+        else:
             self._calls.append(partial(_refill, call, outputs))
         return result
 
