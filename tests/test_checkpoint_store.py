@@ -7,6 +7,7 @@ import random
 import resource
 import signal
 import time
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from megatron_rl.checkpoint.manifest import MANIFEST
 from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.checkpoint.saver import Saver
 from megatron_rl.checkpoint.store import Store
+from megatron_rl.metrics.sinks import TensorBoardSink
 from megatron_rl.runtime.ranks import Ranks
 from tests.support.checkpoints import checkpoint_names, differing_state, iteration, timeless_metrics
 from tests.support.ranks import started
@@ -79,6 +81,14 @@ def assert_ends_as(unbroken, run, last):
     assert timeless_metrics(run) == timeless_metrics(unbroken)
     events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("actor/loss")
     assert [event.step for event in events] == list(range(1, last + 1))
+
+
+def test_tensorboard_reads_starts_in_order_however_close_they_are(tmp_path):
+    for step in range(1, 13):
+        with closing(TensorBoardSink(tmp_path, first_step=step)) as sink:
+            sink.write(step, {"loss": 0.0})
+    events = EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
+    assert [event.step for event in events] == list(range(1, 13))
 
 
 def test_a_kill_at_each_stage_of_a_save(flags, tmp_path):

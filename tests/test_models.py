@@ -29,7 +29,11 @@ def edit_config(folder, changes):
 @pytest.mark.parametrize(
     ("changes", "flags", "cause"),
     [
-        ({"model_type": "gemma"}, [], "'gemma', not one of llama, mistral, qwen2, qwen3"),
+        (
+            {"model_type": "gemma"},
+            [],
+            "'gemma', not one of llama, mistral, mixtral, qwen2, qwen3, qwen3_moe",
+        ),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Mine"}}, [], "never run"),
         ({"architectures": ["LlamaForSequenceClassification"]}, [], "SequenceClassification"),
         ({"hidden_act": "gelu"}, [], "hidden_act is 'gelu'"),

@@ -48,11 +48,16 @@ def test_a_batch_too_large_for_the_cache_queues(tiny, ranks, flags):
 
 
 def tokens_through_the_model(folder):
-    with open_backend(folder) as (backend, _):
+    with open_backend(folder, "--no-decode-graphs") as (backend, _):
         counts = []
-        backend.generator._decoder.model.register_forward_pre_hook(
-            lambda module, arguments: counts.append(len(arguments[0].tokens))
-        )
+
+        def count(module, arguments):
+            batch = arguments[0]
+            is_decode = hasattr(batch, "pages")  # Whose padding uses the spare page.
+            real = batch.pages[:, 0] != batch.cache.spare_page if is_decode else batch.tokens >= 0
+            counts.append(int(real.sum()))
+
+        backend.generator._decoder.model.register_forward_pre_hook(count)
         backend.sync_weights(0)
         return backend.generate(make_groups(batches.prompts(), 8), SAMPLING), sum(counts)
 
@@ -188,7 +193,7 @@ def own_host(folder, rows):
             self.generator = megatron_rl.MegatronGenerator(model, folder)
 
     with open_backend(folder) as (backend, _):
-        host = Host(backend.trainer.ddp)
+        host = Host(backend.trainer.wrapped[0])
         host.sync_weights(5)
         return host.generate(rows, SAMPLING), sorted(vars(host))
 

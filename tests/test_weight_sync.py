@@ -88,6 +88,18 @@ def check_both_syncs(folder, seen):
             assert sample.rollout_log_probs == pytest.approx(expected, abs=1e-4)
 
 
+def with_whole_rows_sent_as_they_lie(folder, flags):
+    with patch("megatron_rl.backends.megatron.resharding._DIRECT_BYTES", 1000):
+        return sync_perturb_sync(folder, flags)
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_large_blocks_need_no_bucket(tiny, split):
+    ranks, flags = placed("pp2_to_tp2", split)
+    seen = on_ranks(ranks, with_whole_rows_sent_as_they_lie, tiny("qwen2"), flags)
+    check_both_syncs(tiny("qwen2"), seen)
+
+
 def traffic(folder, flags):
     """For each rank: the elements that it needs, those it gets, and its largest message."""
     with open_backend(folder, "--weight-sync-bucket-mb=0.02", *flags) as (backend, _):

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megatron_rl.files import atomic_write
 from megatron_rl.keys import derive_seed
@@ -54,15 +54,23 @@ class TensorBoardSink:
     """Writes events itself, as torch's SummaryWriter would rewrite the `@` in `pass@k`."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        self._writer = EventFileWriter(str(folder))
+        # Readers go by the files' names, which must sort by start even within a second.
+        stamps = [path.name.split(".")[3] for path in folder.glob("events.out.tfevents.*")]
+        stamp = max([int(time.time()), *(int(word) + 1 for word in stamps if word.isdecimal())])
+        folder.mkdir(parents=True, exist_ok=True)
+        self._writer = RecordWriter(
+            (folder / f"events.out.tfevents.{stamp}.megatron_rl").open("ab")
+        )
+        self._add(file_version="brain.Event:2")
         # Readers drop what earlier starts wrote from this step on.
-        start = SessionLog(status=SessionLog.START)
-        self._writer.add_event(Event(wall_time=time.time(), step=first_step, session_log=start))
+        self._add(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
-        event = Event(wall_time=time.time(), step=step, summary=Summary(value=values))
-        self._writer.add_event(event)
+        self._add(step=step, summary=Summary(value=values))
+
+    def _add(self, **content: Any) -> None:
+        self._writer.write(Event(wall_time=time.time(), **content).SerializeToString())
         self._writer.flush()
 
     def close(self) -> None:

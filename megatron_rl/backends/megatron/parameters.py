@@ -131,7 +131,7 @@ def _canonical(name: str, chunk: Any) -> str:
     if not name.startswith("decoder.layers."):
         return name
     _, _, place, rest = name.split(".", 3)
-    layer = chunk.decoder.layers[int(place)]
+    layer = chunk.get_submodule(f"decoder.layers.{place}")
     for fused, plain in _FUSED_NORMS.items():
         rest = rest.replace(fused, plain)
     if expert := _EXPERT.fullmatch(rest) or _GROUPED_EXPERT.fullmatch(rest):

@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,8 @@ from megatron_rl.runtime.device import current_device
 from megatron_rl.runtime.ranks import Ranks
 
 _CPU_BUCKET_MB, _GPU_BUCKET_MB = 8, 256  # A CPU's is to stay in its cache.
+# On a CPU, packing takes half as long as sending. So whole rows of this size go as they lie.
+_DIRECT_BYTES = 2**15
 
 
 @dataclass
@@ -52,14 +55,28 @@ class Resharding:
         self._ranks, self._dtype = ranks, dtype
         own = {block.box: block for block in held}
         incoming = _choose_sources(wanted, ranks.concatenate([list(own)]), ranks.rank)
-        self._local = [(own[box].narrowed(to.box), to) for box, to in incoming.pop(ranks.rank, [])]
+        self._local = [
+            (own[box].narrowed(to.box), to) for box, to, _ in incoming.pop(ranks.rank, [])
+        ]
 
-        asked = {peer: [(box, to.box) for box, to in pairs] for peer, pairs in incoming.items()}
-        sends = {
-            peer: [own[box].narrowed(part) for box, part in requests.get(ranks.rank, ())]
-            for peer, requests in enumerate(ranks.concatenate([asked]))
-        }
-        receives = {peer: [to for _, to in pairs] for peer, pairs in incoming.items()}
+        least = _DIRECT_BYTES // dtype.itemsize if current_device().type == "cpu" else math.inf
+        receives, sends, asked = defaultdict(list), defaultdict(list), defaultdict(list)
+        self._direct_receives: list[tuple[int, Block]] = []
+        self._direct_sends: list[tuple[int, Block]] = []
+        for peer, parts in incoming.items():
+            for box, to, is_contiguous in parts:
+                is_direct = is_contiguous and _area(to.box) >= least
+                asked[peer].append((box, to.box, is_direct))
+                if is_direct:
+                    self._direct_receives.append((peer, to))
+                else:
+                    receives[peer].append(to)
+        for peer, requests in enumerate(ranks.concatenate([dict(asked)])):
+            for box, part, is_direct in requests.get(ranks.rank, ()):
+                if is_direct:
+                    self._direct_sends.append((peer, own[box].narrowed(part)))
+                else:
+                    sends[peer].append(own[box].narrowed(part))
         busiest = max(ranks.concatenate([_total(sends), _total(receives)]))
         default = _CPU_BUCKET_MB if current_device().type == "cpu" else _GPU_BUCKET_MB
         rounds = math.ceil(busiest * dtype.itemsize / ((bucket_mb or default) * 2**20))
@@ -70,6 +87,14 @@ class Resharding:
     def run(self, source: Parameters, target: Parameters) -> None:
         for origin, to in self._local:
             to.view(target).copy_(origin.view(source))
+        group: Any = self._ranks.group
+        direct = [group.recv([to.view(target)], peer, 0) for peer, to in self._direct_receives]
+        direct += [
+            group.send([origin.view(source).to(self._dtype)], peer, 0)
+            for peer, origin in self._direct_sends
+        ]
+        for transfer in direct:
+            transfer.wait()
         outbox, inbox = self._buffer(self._sends), self._buffer(self._receives)
         for sent, received in zip(self._sends, self._receives, strict=True):
             for place, weights in sent.beside(outbox, source):
@@ -91,8 +116,9 @@ class Resharding:
 
 def _choose_sources(
     wanted: Sequence[Block], boxes_by_rank: Sequence[Sequence[Box]], rank: int
-) -> dict[int, list[tuple[Box, Block]]]:
-    """By source rank: one of its boxes, and the part of a wanted block that comes from that."""
+) -> dict[int, list[tuple[Box, Block, bool]]]:
+    """By source rank: one of its boxes, the part of a wanted block that comes from that, and
+    whether that part is whole rows on both sides."""
     holders: dict[str, dict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
     for holder, boxes in enumerate(boxes_by_rank):
         for box in boxes:
@@ -104,7 +130,8 @@ def _choose_sources(
             if common := overlap(box, block.box):
                 # Replicas share out the sending.
                 source = rank if rank in candidates else candidates[rank % len(candidates)]
-                chosen[source].append((box, block.narrowed(common)))
+                is_contiguous = box.columns == common.columns == block.box.columns
+                chosen[source].append((box, block.narrowed(common), is_contiguous))
                 missing -= _area(common)
         if missing:
             raise RunError(f"cannot sync weights: the trained model has no {block.parameter}")

@@ -92,7 +92,7 @@ def describe_optimizer(model: Model, optimizer: MegatronOptimizer, ranks: Ranks)
         "decoupled_weight_decay": bool(is_decoupled),
         "amsgrad": any(group.get("amsgrad") for group in inner.param_groups),
         "step": read_optimizer_step(optimizer),
-        "groups": [json.loads(text) | {"keys": keys} for text, keys in members.items()],
+        "groups": [json.loads(text) | {"keys": keys} for text, keys in reversed(members.items())],
     }
 
 
