@@ -65,7 +65,9 @@ def test_weights_sync_across_differing_ep(tiny, family, ranks, flags, device):
 def routes_of(model, sample):
     tokens = torch.tensor([[*sample.prompt_tokens, *sample.response_tokens[:-1]]])
     logits = model(tokens, output_router_logits=True).router_logits
-    return torch.stack(logits, dim=1).topk(model.config.num_experts_per_tok).indices.numpy()
+    return np.sort(
+        torch.stack(logits, dim=1).topk(model.config.num_experts_per_tok).indices.numpy()
+    )
 
 
 def with_shifted_routes(folder, flags):

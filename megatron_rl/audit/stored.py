@@ -23,6 +23,7 @@ from megatron_rl.errors import InputError, NeverReadError
 from megatron_rl.text import excerpt
 
 SLAB_ELEMENTS = 2**19
+_OPEN_CHUNKS = 32  # Each one that is kept also pins some of the heap between slabs.
 Slab = tuple[tuple[int, ...], tuple[int, ...]]  # Where it starts, and where it stops.
 
 
@@ -118,6 +119,8 @@ class StoredTensors:
         origin = tuple(bounds[0].tolist())
         with self._open(key, origin) as window:
             if (key, origin) not in self._chunks:
+                if len(self._chunks) >= _OPEN_CHUNKS:
+                    self._chunks.clear()
                 self._chunks[key, origin] = _locate(window, tuple(bounds[1] - bounds[0]))
             chunk = self._chunks[key, origin]
             form, strides = chunk.form, np.array(chunk.form.stride(), dtype=np.int64)

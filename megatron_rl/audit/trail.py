@@ -61,7 +61,7 @@ class Trail:
         digests.add([root / METRICS_FILE])
 
     def steps(self) -> list[dict[str, Any]]:
-        found = {}
+        found: dict[int, dict[str, Any]] = {}
         for before, after in pairwise(self._points):
             if after.manifest["settings"].get("audit-trail"):  # Or else a trail starts there anew.
                 found |= dict(self._judge_span(before, after))
