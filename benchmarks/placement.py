@@ -1,4 +1,4 @@
-"""Split placement on two ranks: a weight sync beside a raw send, and a step with and without lag."""
+"""Split placement: a weight sync beside a raw send, and a step with and without lag."""
 
 import argparse
 import json

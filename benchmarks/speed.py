@@ -105,7 +105,8 @@ def ten_times(work: Workload, args: argparse.Namespace) -> Iterator[str]:
         f"{spread(t, 1)} s, {c.peak_gb:.1f} GB" for t, c in zip(times, (large, small), strict=True)
     ]
     ratio = median(times[0]) / median(times[1])
-    yield f"| Ten times the samples | {cells[0]} | The reference step: {cells[1]} | {ratio:.1f}x the time |"
+    peer = f"The reference step: {cells[1]}"
+    yield f"| Ten times the samples | {cells[0]} | {peer} | {ratio:.1f}x the time |"
 
 
 def best_rate(action: Callable[[], object], amount: float) -> float:

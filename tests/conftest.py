@@ -31,7 +31,7 @@ def pytest_runtest_setup(item):
     params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda_te"))]
 )
 def device(request):
-    """Where a test's ranks run; on GPUs, with Megatron's own layers and with Transformer Engine's."""
+    """Where a test's ranks run; on GPUs, with Megatron's layers and with Transformer Engine's."""
     if request.param == "cuda_te":
         pytest.importorskip("transformer_engine")
     return request.param
