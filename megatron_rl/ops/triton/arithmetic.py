@@ -1,0 +1,33 @@
+"""Arithmetic that several kernels share."""
+
+import triton
+import triton.language as tl
+
+from megatron_rl.ops.triton.launch import INTERPRETED
+
+_UPCASTS = tl.constexpr(INTERPRETED)
+
+# A running maximum starts here and not at -inf, so that subtracting it never gives a NaN.
+LOWEST = tl.constexpr(-3e38)
+
+
+@triton.jit
+def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Returns the fp32 `total + left @ right`. `total` may be None, and fp32 never uses TF32."""
+    if _UPCASTS:  # The interpreter multiplies the bits of bf16 as if they were integers.
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision="ieee")
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+# Triton's own versions of these two are slow on the host, where every launch needs them.
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()

@@ -1,0 +1,79 @@
+"""The running softmax over cached pages, which decoding and prefill share.
+
+A softmax is a tuple of fp32 tensors: each query's largest score [queries], its mass relative to
+that score [queries], and its weighted sum of values [queries, dim]. Scores are in base 2.
+"""
+
+import triton
+import triton.language as tl
+
+from megatron_rl.ops.triton.arithmetic import LOWEST, add_product
+
+PAGE = tl.constexpr(64)
+
+
+@triton.jit
+def find_cache(addresses: tl.tensor, like: tl.tensor) -> tuple:
+    """Returns pointers to the keys and the values, of the same type as the pointer `like`."""
+    keys = tl.load(addresses).to(like.dtype)
+    values = tl.load(addresses + 1).to(like.dtype)
+    # Without the alignment, the compiler would load one element at a time.
+    return tl.multiple_of(keys, 16), tl.multiple_of(values, 16)
+
+
+@triton.jit
+def start_softmax(QUERIES: tl.constexpr, PADDED_DIM: tl.constexpr) -> tuple:
+    return (
+        tl.full([QUERIES], LOWEST, tl.float32),
+        tl.full([QUERIES], 0, tl.float32),
+        tl.full([QUERIES, PADDED_DIM], 0, tl.float32),
+    )
+
+
+@triton.jit
+def attend(
+    softmax: tl.tuple,
+    query: tl.tensor,
+    scale: tl.tensor,
+    cache: tl.tuple,
+    page_list: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    positions: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    STEP: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple:
+    """Adds the places from `start` to `stop` of the pages in `page_list` to the softmax.
+
+    `cache` holds the keys, the values and the KV head. `start` is a multiple of STEP, and so is
+    `stop` unless MASKED. If `positions` [queries] is not None, a query sees no place after its own.
+    """
+    peak, mass, total = softmax
+    keys, values, kv_head = cache
+    steps, dims = tl.arange(0, STEP), tl.arange(0, query.shape[1])
+    within_step = steps[:, None] * DIM + dims[None, :]
+    for first in range(start, stop, STEP):
+        entry = first // PAGE
+        page = tl.load(page_list + entry).to(tl.int64)
+        offset = tl.multiple_of(((page * KV_HEADS + kv_head - entry) * PAGE + first) * DIM, 16)
+        places = first + steps
+        stored = dims[None, :] < DIM
+        if MASKED:  # Unused places may hold NaN, which a weight of zero would not remove.
+            stored = stored & (places[:, None] < stop)
+        key = tl.load(keys + offset + within_step, stored, other=0.0)
+        value = tl.load(values + offset + within_step, stored, other=0.0)
+
+        scores = add_product(None, query, tl.trans(key)) * scale
+        if MASKED:
+            if positions is None:
+                visible = places[None, :] < stop
+            else:
+                visible = places[None, :] <= positions[:, None]
+            scores = tl.where(visible, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+        total = add_product(total * decay[:, None], weights.to(value.dtype), value)
+    return peak, mass, total
