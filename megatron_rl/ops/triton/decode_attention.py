@@ -104,7 +104,9 @@ def _attend_to_part(
     exists = pairs < row_count * GROUP
     mask = exists[:, None] & (dims < DIM)
     tile = tl.load(query + (rows * token_stride + heads * head_stride)[:, None] + dims, mask, 0.0)
-    for split in range(first_split, (length + SPLIT - 1) // SPLIT, split_stride):
+    splits = (length + SPLIT - 1) // SPLIT
+    # Addresses hoisted out of this loop would crowd the inner one's registers.
+    for split in tl.range(first_split, splits, split_stride, disable_licm=True):
         start, stop = split * SPLIT, tl.minimum(length, (split + 1) * SPLIT)
         softmax = start_softmax(QUERIES, PADDED_DIM)
         peak, mass, total = attend(

@@ -20,6 +20,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
     run_as_one_call(partial(_without_warnings, call) if INTERPRETED else call)
 
 
+def has_warp_groups() -> bool:
+    """Says whether the GPU multiplies straight from shared memory, as an H100 or a B200 does."""
+    return INTERPRETED or triton.runtime.driver.active.get_current_target().arch // 10 in (9, 10)
+
+
 def _without_warnings(call: partial[Any]) -> None:
     # The interpreter computes with numpy, which warns of the infinities in masked lanes.
     with np.errstate(all="ignore"):

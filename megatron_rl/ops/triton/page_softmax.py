@@ -54,10 +54,14 @@ def attend(
     keys, values, kv_head = cache
     steps, dims = tl.arange(0, STEP), tl.arange(0, query.shape[1])
     within_step = steps[:, None] * DIM + dims[None, :]
+    # Each step looks up the next one's page. Were it to look up its own, the compiler would spend
+    # a stage of its pipeline on that, and fetch no keys while it computes.
+    page = tl.load(page_list + start // PAGE, start < stop, other=0)
     for first in range(start, stop, STEP):
-        entry = first // PAGE
-        page = tl.load(page_list + entry).to(tl.int64)
-        offset = tl.multiple_of(((page * KV_HEADS + kv_head - entry) * PAGE + first) * DIM, 16)
+        place_in_page = first - first // PAGE * PAGE
+        offset = ((page.to(tl.int64) * KV_HEADS + kv_head) * PAGE + place_in_page) * DIM
+        offset = tl.multiple_of(offset, 16)
+        page = tl.load(page_list + (first + STEP) // PAGE, first + STEP < stop, other=0)
         places = first + steps
         stored = dims[None, :] < DIM
         if MASKED:  # Unused places may hold NaN, which a weight of zero would not remove.

@@ -12,7 +12,7 @@ from torch import Tensor
 from megatron_rl.ops.pages import LayerPages, Spans
 from megatron_rl.ops.triton.arithmetic import ceil_div, power_of_two
 from megatron_rl.ops.triton.decode_attention import SPLIT, attend_to_splits, merge_splits
-from megatron_rl.ops.triton.launch import launch
+from megatron_rl.ops.triton.launch import has_warp_groups, launch
 from megatron_rl.ops.triton.page_softmax import PAGE
 from megatron_rl.ops.triton.page_store import store
 from megatron_rl.ops.triton.prefill_attention import attend_to_spans
@@ -50,7 +50,7 @@ def decode(
     log_masses = query.new_empty((rows, heads, most_splits), dtype=torch.float32)
     # Even a full batch gets two lanes, so that one long row does not finish far behind the rest.
     lanes = min(table_splits, max(2, _PROGRAMS_TO_FILL_A_GPU // max(1, rows * kv_heads)))
-    queries, step = _tile_shape(padded_dim, query.dtype)
+    queries, step = _decode_tile(padded_dim, query.dtype)
     launch(
         attend_to_splits,
         (kv_heads, rows, lanes),
@@ -60,7 +60,7 @@ def decode(
         GROUP=group,
         DIM=dim,
         PADDED_DIM=padded_dim,
-        SHARED_QUERIES=max(queries // 2, power_of_two(group)),
+        SHARED_QUERIES=max(queries, power_of_two(group)),
         OWN_QUERIES=max(16, power_of_two(group)),
         STEP=step,
         num_warps=4,
@@ -89,7 +89,7 @@ def prefill(
 
     (tokens, heads, dim), kv_heads, span_count = query.shape, key.shape[1], len(spans.rows)
     group, padded_dim = heads // kv_heads, max(16, power_of_two(dim))
-    queries, step = _tile_shape(padded_dim, query.dtype)
+    queries, step = _prefill_tile(padded_dim, query.dtype)
     out = query.new_empty(query.shape)
     launch(
         attend_to_spans,
@@ -102,17 +102,31 @@ def prefill(
         PADDED_DIM=padded_dim,
         QUERIES=queries,
         STEP=step,
-        num_warps=8 if queries == 128 else 4,
+        num_warps=8,
         num_stages=3,
     )
     return out
 
 
-def _tile_shape(padded_dim: int, dtype: torch.dtype) -> tuple[int, int]:
-    """Returns how many queries and places fit in a program's registers and shared memory."""
+def _decode_tile(padded_dim: int, dtype: torch.dtype) -> tuple[int, int]:
+    """Returns how many queries of siblings, and how many places, a program takes at a time."""
+    size = _register_cost(padded_dim, dtype)
+    return (64, 64) if size <= 128 else (32, 32) if size <= 256 else (16, 16)
+
+
+def _prefill_tile(padded_dim: int, dtype: torch.dtype) -> tuple[int, int]:
+    """Returns the most queries and places that eight warps can take at a time without spilling."""
+    size = _register_cost(padded_dim, dtype)
+    if size <= 128:
+        return 128, 64 if size <= 64 or has_warp_groups() else 32
+    if size <= 256:
+        return (128, 32) if has_warp_groups() and dtype != torch.float32 else (64, 16)
+    return 32, 16
+
+
+def _register_cost(padded_dim: int, dtype: torch.dtype) -> int:
     # Without tensor cores, a product in fp32 keeps far more in registers.
-    size = padded_dim * (4 if dtype == torch.float32 else 1)
-    return (128, 64) if size <= 128 else (64, 32) if size <= 256 else (32, 16)
+    return padded_dim * (4 if dtype == torch.float32 else 1)
 
 
 def _with_unit_stride(tensor: Tensor) -> Tensor:

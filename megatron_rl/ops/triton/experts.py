@@ -1,0 +1,219 @@
+"""A mixture's experts as grouped matrix products, with static shapes and no atomics.
+
+An assignment is one of a token's k choices, numbered `token * k + choice`. The assignments are
+sorted by expert and cut into tiles, each of one expert. A program multiplies one tile by some of
+that expert's rows, so an expert with no token is never read, and a busy one gets many programs.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megatron_rl.ops.triton.arithmetic import add_product, ceil_div, power_of_two, sigmoid
+from megatron_rl.ops.triton.launch import launch
+
+_ALIGNMENT = tl.constexpr(16)
+_ASSIGNMENTS_A_STEP = tl.constexpr(2048)
+
+
+class ExpertWeights:
+    """Finds this rank's experts where they lie, through tables of addresses on the device.
+
+    Each of `gate_up` is [2 * ffn, hidden] with the gate's rows first, and each of `down` is
+    [hidden, ffn]. Updates in place are seen. Build a new one if a tensor's storage moves.
+    """
+
+    def __init__(self, gate_up: Sequence[Tensor], down: Sequence[Tensor]) -> None:
+        if not down or len(gate_up) != len(down):
+            raise ValueError("There must be at least one expert, and two weights for each.")
+        self.hidden, self.ffn = down[0].shape
+        self.dtype, device = down[0].dtype, down[0].device
+        for weights, shape in ((gate_up, (2 * self.ffn, self.hidden)), (down, down[0].shape)):
+            for number, weight in enumerate(weights):
+                if (weight.shape, weight.dtype, weight.device) != (shape, self.dtype, device):
+                    raise ValueError(f"Expert {number} differs in shape, dtype or device.")
+                if not weight.is_contiguous() or weight.data_ptr() % _ALIGNMENT.value:
+                    raise ValueError(
+                        f"The weights of expert {number} must be contiguous and aligned to "
+                        f"{_ALIGNMENT.value} bytes."
+                    )
+        self._kept_alive = (*gate_up, *down)
+        self.gate_up_addresses, self.down_addresses = (
+            torch.tensor([weight.data_ptr() for weight in weights], device=device)
+            for weights in (gate_up, down)
+        )
+
+
+def grouped_experts(
+    x: Tensor, experts: Tensor, shares: Tensor, weights: ExpertWeights, first_expert: int
+) -> Tensor:
+    """Returns fp32 [tokens, hidden]: each token's sum of share * expert(x) over local experts.
+
+    `experts` is int64 [tokens, k] in global numbers, and `shares` is fp32 [tokens, k].
+    """
+    if x.dtype != weights.dtype or x.shape[1] != weights.hidden:
+        raise ValueError("The tokens must have the experts' dtype and hidden size.")
+    x, experts, shares = x.contiguous(), experts.contiguous(), shares.contiguous()
+    (tokens, k), hidden, ffn = experts.shape, weights.hidden, weights.ffn
+    assignments, local = tokens * k, len(weights.down_addresses)
+    out = x.new_empty((tokens, hidden), dtype=torch.float32)
+    if tokens == 0:
+        return out
+
+    rows, columns, depth, warps = _tile_shape(min(tokens, assignments // local), x.dtype)
+    most_tiles = min(assignments // rows + min(local, assignments), local * ceil_div(tokens, rows))
+    counts = experts.new_empty(local, dtype=torch.int32)
+    lists = experts.new_empty((local, tokens), dtype=torch.int32)
+    launch(_list_assignments, (local,), experts, counts, lists, tokens, first_expert, K=k)
+
+    activations = x.new_empty((assignments, ffn))
+    results = x.new_empty((assignments, hidden))
+    for source, addresses, target, gated in (
+        (x, weights.gate_up_addresses, activations, True),
+        (activations, weights.down_addresses, results, False),
+    ):
+        width = columns // 2 if gated else columns  # The gated product keeps two sums.
+        launch(
+            _multiply_tiles,
+            (most_tiles * ceil_div(target.shape[1], width),),
+            *(source, addresses, target, counts, lists, tokens),
+            GATED=gated,
+            K=k,
+            EXPERTS=local,
+            PADDED_EXPERTS=power_of_two(local),
+            INPUTS=source.shape[1],
+            OUTPUTS=target.shape[1],
+            ROWS=rows,
+            COLUMNS=width,
+            DEPTH=depth,
+            num_warps=warps,
+            num_stages=4,
+        )
+
+    width = min(1024, power_of_two(hidden))
+    launch(
+        _add_choices,
+        (ceil_div(tokens, 1024 // width), ceil_div(hidden, width)),
+        *(results, experts, shares, out, tokens, first_expert),
+        K=k,
+        EXPERTS=local,
+        HIDDEN=hidden,
+        ROWS=1024 // width,
+        COLUMNS=width,
+    )
+    return out
+
+
+def _tile_shape(tokens_an_expert: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
+    """Returns a tile's rows and columns, the depth of a step, and the warps."""
+    if dtype == torch.float32:
+        return 32, 128, 16, 8
+    if tokens_an_expert <= 8:
+        return 16, 64, 128, 4
+    return (64, 128, 64, 4) if tokens_an_expert <= 64 else (128, 128, 64, 8)
+
+
+@triton.jit(do_not_specialize=["tokens", "first_expert"])
+def _list_assignments(
+    experts: tl.tensor,
+    counts: tl.tensor,
+    lists: tl.tensor,
+    tokens: tl.tensor,
+    first_expert: tl.tensor,
+    K: tl.constexpr,
+) -> None:
+    """A program lists one expert's assignments, in order, in its row of `lists`."""
+    expert = tl.program_id(0)
+    own_list, count = lists + expert.to(tl.int64) * tokens, 0
+    for first in range(0, tokens * K, _ASSIGNMENTS_A_STEP):
+        numbers = first + tl.arange(0, _ASSIGNMENTS_A_STEP)
+        chosen = tl.load(experts + numbers, numbers < tokens * K, other=-1) == first_expert + expert
+        places = count + tl.cumsum(chosen.to(tl.int32), 0) - 1
+        # Only a token that names an expert twice could overrun the row.
+        tl.store(own_list + places, numbers, chosen & (places < tokens))
+        count += tl.sum(chosen.to(tl.int32))
+    tl.store(counts + expert, tl.minimum(count, tokens))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _multiply_tiles(
+    source: tl.tensor,
+    addresses: tl.tensor,
+    target: tl.tensor,
+    counts: tl.tensor,
+    lists: tl.tensor,
+    tokens: tl.tensor,
+    GATED: tl.constexpr,
+    K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Writes a row of `target` for each assignment. If GATED, reads tokens and applies SwiGLU."""
+    ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    tile, numbers = tl.program_id(0) // ACROSS, tl.arange(0, PADDED_EXPERTS)
+    tiles = (tl.load(counts + numbers, numbers < EXPERTS, other=0) + ROWS - 1) // ROWS
+    passed = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(passed.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+    places = (tile - tl.sum(tl.where(passed, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+    listed = places < tl.load(counts + expert)
+    assignments = tl.load(lists + expert.to(tl.int64) * tokens + places, listed, other=0)
+    rows = assignments // K if GATED else assignments
+
+    weight = tl.multiple_of(tl.load(addresses + expert).to(source.dtype), _ALIGNMENT)
+    columns = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    depths = tl.arange(0, DEPTH)
+    inputs = source + rows.to(tl.int64)[:, None] * INPUTS + depths[None, :]
+    weights = weight + columns * INPUTS + depths[:, None]
+    total = tl.full([ROWS, COLUMNS], 0, tl.float32)
+    up = tl.full([ROWS, COLUMNS], 0, tl.float32)
+    for first in range(0, INPUTS, DEPTH):
+        input_mask, weight_mask = listed[:, None], columns < OUTPUTS
+        if INPUTS % DEPTH != 0:
+            input_mask &= (first + depths < INPUTS)[None, :]
+            weight_mask &= (first + depths < INPUTS)[:, None]
+        block = tl.load(inputs + first, input_mask, other=0.0)
+        total = add_product(total, block, tl.load(weights + first, weight_mask, other=0.0))
+        if GATED:
+            up_weights = tl.load(weights + OUTPUTS * INPUTS + first, weight_mask, other=0.0)
+            up = add_product(up, block, up_weights)
+    if GATED:
+        total = total * sigmoid(total) * up
+    cells = target + assignments.to(tl.int64)[:, None] * OUTPUTS + columns
+    tl.store(cells, total, listed[:, None] & (columns < OUTPUTS))
+
+
+@triton.jit(do_not_specialize=["tokens", "first_expert"])
+def _add_choices(
+    results: tl.tensor,
+    experts: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    first_expert: tl.tensor,
+    K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Sums each token's results by their shares. Those of other ranks were never written."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    total = tl.full([ROWS, COLUMNS], 0, tl.float32)
+    for choice in tl.static_range(K):
+        assignments = rows * K + choice
+        expert = tl.load(experts + assignments, rows < tokens, other=-1) - first_expert
+        local = (expert >= 0) & (expert < EXPERTS)
+        result = tl.load(results + assignments * HIDDEN + columns, local & (columns < HIDDEN), 0.0)
+        total += tl.load(shares + assignments, local, other=0.0) * result.to(tl.float32)
+    tl.store(out + rows * HIDDEN + columns, total, (rows < tokens) & (columns < HIDDEN))
