@@ -91,6 +91,7 @@ def grouped_experts(
             DEPTH=depth,
             num_warps=warps,
             num_stages=4,
+            maxnreg=255,  # Left alone, the assembler spills to reach a round number of registers.
         )
 
     width = min(1024, power_of_two(hidden))

@@ -26,7 +26,8 @@ def rms_norm_backward(
     programs = min(_MOST_PARTIAL_SUMS, ceil_div(rows, shape["ROWS"]))
     d_weights = x.new_empty((programs, len(weight)), dtype=torch.float32)
     tensors = (x, weight, d_out, d_x, d_weights)
-    launch(_rms_norm_backward, (programs,), *tensors, rows, epsilon, **shape)
+    # Left alone, the assembler spills to reach a round number of registers.
+    launch(_rms_norm_backward, (programs,), *tensors, rows, epsilon, maxnreg=128, **shape)
     return d_x, d_weights.sum(dim=0).to(weight.dtype)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from megatron_rl.ops.triton.arithmetic import LOWEST, ceil_div, power_of_two
 from megatron_rl.ops.triton.launch import launch
 
-_CHUNK = 4096
+_CHUNK = 2048
 _DIGIT_BITS = tl.constexpr(4)
 _DIGITS = tl.constexpr(16)
 

@@ -1,0 +1,110 @@
+"""Compiles the launches that real models make, and prints what each kernel takes as JSON.
+
+Run `python -m tests.support.triton_launches 90` without `TRITON_INTERPRET`.
+"""
+
+import importlib
+import json
+import pkgutil
+import re
+import sys
+from pathlib import Path
+
+import torch
+import triton
+import triton.language as tl
+
+from megatron_rl.ops import triton as package
+from megatron_rl.ops.pages import SPAN_COLUMNS, LayerPages, Spans
+from megatron_rl.ops.triton import logit_blocks, paged_attention, rowwise
+from megatron_rl.ops.triton.experts import ExpertWeights, grouped_experts
+from megatron_rl.ops.triton.gumbel_draw import gumbel_draw
+from megatron_rl.ops.triton.launch import launch
+from megatron_rl.ops.triton.sampling_floor import sampling_floor
+from tests.support.triton_compiler import compiling_for, describe
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def launch_attention(tokens, heads, kv_heads, dim, dtype=torch.bfloat16):
+    fused = empty(tokens, heads + 2 * kv_heads, dim, dtype=dtype)
+    query, key, value = fused.split([heads, kv_heads, kv_heads], dim=1)
+    cache = paged_attention.allocate(9, kv_heads, dim, dtype, fused.device)
+    pages = LayerPages(*cache, empty(2, dtype=torch.int64))
+    table = empty(257, 512, dtype=torch.int32)
+    spans = Spans(table, empty(min(tokens, 256), SPAN_COLUMNS, dtype=torch.int32), 1)
+    attention = paged_attention.decode if tokens <= 256 else paged_attention.prefill
+    attention(query, key, value, pages, spans, dim**-0.5)
+    angles = empty(tokens, dim // 2, dtype=torch.float32)
+    rowwise.rotate(query, angles, angles)
+    rowwise.rotate(key, angles, angles)
+
+
+def launch_rowwise(tokens, norm_widths, ffn, dtype=torch.bfloat16):
+    for width in norm_widths:
+        x, weight = empty(tokens, width, dtype=dtype), empty(width, dtype=dtype)
+        rowwise.rms_norm(x, weight, 1e-6)
+        rowwise.rms_norm_backward(x, weight, x, 1e-6)
+    x = empty(tokens, 2 * ffn, dtype=dtype)
+    rowwise.swiglu_backward(x, rowwise.swiglu(x))
+
+
+def launch_vocabulary(rows, vocabulary, dtype=torch.bfloat16):
+    columns, terms = empty(rows, dtype=torch.int64), empty(rows, 4, dtype=torch.float32)
+    block = empty(rows, min(vocabulary, 16384), dtype=dtype)
+    logit_blocks.summarise_logits(block, columns, 1.0)
+    logit_blocks.differentiate_logits(block, columns, terms, 1.0)
+    logits = empty(rows, vocabulary, dtype=dtype)
+    floors = sampling_floor(logits, 0.7, 20, 0.95)
+    for temperature in (0, 0.7):
+        gumbel_draw(logits, empty(rows, 2, dtype=torch.int32), floors, 0, temperature)
+
+
+def launch_experts(tokens, hidden, ffn, experts, k, dtype=torch.bfloat16):
+    gate_up, down = empty(2 * ffn, hidden, dtype=dtype), empty(hidden, ffn, dtype=dtype)
+    weights = ExpertWeights([gate_up] * experts, [down] * experts)
+    routing = empty(tokens, k, dtype=torch.int64), empty(tokens, k, dtype=torch.float32)
+    grouped_experts(empty(tokens, hidden, dtype=dtype), *routing, weights, 0)
+
+
+def launch_models(tokens):
+    """Launches at the shapes of Qwen3-8B and Qwen3-30B-A3B, and with heads of size 256."""
+    for heads in ((32, 8, 128), (32, 4, 128), (16, 2, 256)):
+        launch_attention(tokens, *heads)
+    launch_rowwise(tokens, (4096, 2048, 128), 12288)
+    launch_vocabulary(tokens, 151936)
+    launch_experts(tokens, 2048, 768, 128, 8)
+
+
+def launched_kernels():
+    """Returns the names that the package's source passes to `launch`."""
+    modules = (f"{package.__name__}.{m.name}" for m in pkgutil.iter_modules(package.__path__))
+    sources = (Path(importlib.import_module(name).__file__).read_text() for name in modules)
+    return sorted(set(re.findall(r"(?<!def )\blaunch\(\s*(\w+)", "".join(sources))))
+
+
+@triton.jit
+def planted_spill(x, SIZE: tl.constexpr):
+    """Keeps more values than one warp has registers."""
+    values = tl.load(x + tl.arange(0, SIZE))
+    tl.store(x + tl.arange(0, SIZE), values / tl.sum(values))
+
+
+def main(architecture):
+    with compiling_for(architecture) as compiled:
+        for tokens in (1, 256, 8192):
+            launch_models(tokens)
+        count = len(compiled)
+        for tokens in (3, 250, 5001):
+            launch_models(tokens)
+        recompiled = [binary.name for binary in compiled[count:]]
+        launch(planted_spill, (1,), empty(1, dtype=torch.float32), SIZE=16384, num_warps=1)
+    *kernels, planted = map(describe, compiled)
+    report = {"kernels": kernels, "planted": planted, "recompiled": recompiled}
+    print(json.dumps(report | {"launched": launched_kernels()}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,88 @@
+"""Paged caches for the Triton kernels' tests, with plain float64 attention to compare with."""
+
+from dataclasses import dataclass
+
+import torch
+
+from megatron_rl.ops.pages import LayerPages, Spans
+from megatron_rl.ops.triton.paged_attention import PAGE_SIZE, allocate
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@dataclass
+class Run:
+    """Tokens that start on a fresh page: a prefix, or a sequence's own."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    pages: list[int]
+    prefix: "Run | None"
+
+
+class Cache:
+    """Hands out shuffled pages. Whatever no token has filled holds NaN."""
+
+    def __init__(self, heads, dtype, pages=128):
+        self.heads, self.dtype = heads, dtype
+        self.generator = torch.Generator().manual_seed(sum(heads))
+        self.free = torch.randperm(pages, generator=self.generator).tolist()
+        self.stale = self.free.pop()
+        keys, values = allocate(pages, *heads[1:], dtype, DEVICE)
+        addresses = torch.tensor([keys.data_ptr(), values.data_ptr()], device=DEVICE)
+        self.layer = LayerPages(keys.fill_(torch.nan), values.fill_(torch.nan), addresses)
+
+    def move(self):
+        """Copies the cache to a new address, and spoils the old one."""
+        old = self.layer.keys, self.layer.values
+        self.layer.keys, self.layer.values = new = [tensor.clone() for tensor in old]
+        self.layer.addresses.copy_(torch.tensor([tensor.data_ptr() for tensor in new]))
+        for tensor in old:
+            tensor.fill_(torch.nan)
+
+    def add(self, length, cached, prefix=None):
+        """Makes a run of `length` tokens, the first `cached` of which are in their pages."""
+        queries, kv_heads, dim = self.heads
+        drawn = torch.randn(length, queries + 2 * kv_heads, dim, generator=self.generator)
+        pages = [self.free.pop() for _ in range(0, length, PAGE_SIZE)]
+        run = Run(
+            *drawn.to(DEVICE, self.dtype).split([queries, kv_heads, kv_heads], 1), pages, prefix
+        )
+        places = torch.arange(cached)
+        where = torch.tensor(pages)[places // PAGE_SIZE], places % PAGE_SIZE
+        self.layer.keys[where], self.layer.values[where] = run.key[:cached], run.value[:cached]
+        return run
+
+    def attend(self, attention, batch, scale, spare_columns=0):
+        """Runs `attention` on (run, cached) pairs. The rest of each run's tokens are new."""
+        lists = [(run.prefix.pages if run.prefix else []) + run.pages for run, _ in batch]
+        width = max(map(len, lists)) + spare_columns
+        table = [pages + [self.stale] * (width - len(pages)) for pages in reversed(lists)]
+        rows, first, siblings = [], 0, 0
+        for number, (run, cached) in enumerate(batch):
+            follows = number and run.prefix and run.prefix is batch[number - 1][0].prefix
+            siblings = siblings + 1 if follows else 0
+            shared, count = len(run.prefix.key) if run.prefix else 0, len(run.key) - cached
+            rows.append([len(batch) - 1 - number, shared, cached, first, count, siblings])
+            first += count
+        tensors = (torch.tensor(t, dtype=torch.int32, device=DEVICE) for t in (table, rows))
+        spans = Spans(*tensors, max(row[4] for row in rows))
+        # The inputs are views of one projection, as they are in a model.
+        fused = torch.cat([torch.cat([r.query, r.key, r.value], 1)[n:] for r, n in batch])
+        queries, kv_heads, _ = self.heads
+        return attention(*fused.split([queries, kv_heads, kv_heads], 1), self.layer, spans, scale)
+
+
+def plain_attention(batch, scale):
+    results = []
+    for run, cached in batch:
+        parts = [run.prefix, run] if run.prefix else [run]
+        query, group = run.query[cached:].double(), run.query.shape[1] // run.key.shape[1]
+        key = torch.cat([part.key for part in parts]).double().repeat_interleave(group, 1)
+        value = torch.cat([part.value for part in parts]).double().repeat_interleave(group, 1)
+        scores = torch.einsum("qhd,khd->hqk", query, key) * scale
+        hidden = torch.ones_like(scores[0], dtype=torch.bool).triu(len(key) - len(query) + 1)
+        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        results.append(torch.einsum("hqk,khd->qhd", weights, value))
+    return torch.cat(results)
