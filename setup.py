@@ -65,7 +65,7 @@ cpu_kernels = Extension(
     sources=sources("*.cpp"),
     depends=sources("*.h"),
     language="c++",
-    extra_compile_args=["-std=c++17", "-O3", "-fopenmp-simd", "-fno-trapping-math"],
+    extra_compile_args=["-std=c++17", "-O3", "-g0", "-fopenmp-simd", "-fno-trapping-math"],
     optional=True,
 )
 cuda_kernels = Extension("megatron_rl.ops._cuda_kernels", sources=sources("*.cu"), optional=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.workload import Timing, Workload, reward, synchronised_time
+from benchmarks.workload import Timing, Workload, native_dtype, reward, synchronised_time
 from megatron_rl.runtime.device import claim_device, current_device
 
 Report = Callable[[Timing], None]
@@ -36,7 +36,8 @@ def run_megatron_rl(work: Workload, report: Report, extra_flags: Sequence[str] =
             names = ("time/step", "rollout/tokens_per_second", "time/rollout")
             lengths = tuple(len(sample.response_tokens) for sample in scored)
             prompts = sum(map(len, {sample.prompt_tokens for sample in scored}))
-            report(Timing(*(metrics[name] for name in names), lengths, prompts))
+            peak = metrics["perf/peak_memory_gb"] * 2**30
+            report(Timing(*(metrics[name] for name in names), lengths, prompts, peak))
 
     device = claim_device()
     with tempfile.TemporaryDirectory() as folder:
@@ -51,7 +52,7 @@ def run_megatron_rl(work: Workload, report: Report, extra_flags: Sequence[str] =
             f"--grpo-group-size={work.group_size}",
             f"--rollout-max-response-len={work.max_new_tokens}",
             f"--lr={work.lr}",
-            *("--no-rollout-shuffle", "--rm-type=exact", "--bf16", *extra_flags),
+            *("--no-rollout-shuffle", "--rm-type=exact", *extra_flags),
         ]
         plan = make_plan(parse_flags(flags), world_size())
     with joined(device, timedelta(hours=1)) as job:
@@ -79,8 +80,8 @@ def run_trl(work: Workload, report: Report, micro_batch: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             output_dir=folder,
-            model_init_kwargs={"dtype": torch.float32},  # The masters; bf16 is by autocast.
-            bf16=True,
+            model_init_kwargs={"dtype": torch.float32},  # The masters; any bf16 is by autocast.
+            bf16=native_dtype() == torch.bfloat16,
             use_cpu=current_device().type == "cpu",
             gradient_checkpointing=False,  # TRL's default, on, is slower.
             per_device_train_batch_size=micro_batch,
@@ -111,7 +112,7 @@ def run_generate(work: Workload, report: Report) -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(work.model, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.bfloat16)
+    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=native_dtype())
     model.to(current_device())
     conversations, size = work.conversations(), work.prompts_per_step
     for step in range(work.steps):

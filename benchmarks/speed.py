@@ -13,7 +13,14 @@ import torch
 
 from benchmarks.contenders import run_generate, run_megatron_rl, run_trl
 from benchmarks.turns import Contender, take_turns
-from benchmarks.workload import MODEL, Workload, spread, synchronised_time, write_random_model
+from benchmarks.workload import (
+    MODEL,
+    Workload,
+    native_dtype,
+    spread,
+    synchronised_time,
+    write_random_model,
+)
 from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.runtime.device import current_device, describe
 
@@ -128,7 +135,7 @@ def describe_floor(work: Workload, ours: Contender) -> str:
     whole = layers + model.lm_head.weight.numel()
     device = current_device()
     side = 2048 if device.type == "cpu" else 8192
-    matrix = torch.randn(side, side, device=device).bfloat16()
+    matrix = torch.randn(side, side, device=device).to(native_dtype())
     flops = best_rate(lambda: matrix @ matrix.t(), 2 * side**3)
     block = torch.ones(2**27, device=device)
     bandwidth = best_rate(block.sum, block.nbytes)
@@ -137,16 +144,25 @@ def describe_floor(work: Workload, ours: Contender) -> str:
         median(ours.measured("prompt_tokens")),
         median(map(sum, ours.measured("lengths"))),
     )
-    decode = max(2 * whole * response / flops, work.max_new_tokens * 2 * whole / bandwidth)
+    decode = max(
+        2 * whole * response / flops, work.max_new_tokens * matrix.itemsize * whole / bandwidth
+    )
     rollout, training = (
         2 * layers * prompt / flops + decode,
         6 * (layers * prompt + whole * response) / flops,
     )
     return (
-        f"Ceilings: {flops / 1e9:,.0f} GFLOP/s in bf16, and {bandwidth / 1e9:,.0f} GB/s. Floor: "
+        f"Ceilings: {flops / 1e9:,.0f} GFLOP/s, and {bandwidth / 1e9:,.0f} GB/s. Floor: "
         f"{rollout + training:.2f} s, of which rollout is {rollout:.2f} s; ours takes "
         f"{median(ours.measured('rollout_seconds')):.2f} s for rollout."
     )
+
+
+def describe_arithmetic() -> str:
+    vectors = (
+        "" if torch.cuda.is_available() else f" with {torch.backends.cpu.get_cpu_capability()}"
+    )
+    return f"in {str(native_dtype()).removeprefix('torch.')}{vectors}"
 
 
 ROWS = {f.__name__: f for f in (reference_step, long_prompts, varied_lengths, pipeline, ten_times)}
@@ -172,7 +188,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         args.scratch, args.notes = Path(scratch), []
         model = MODEL if args.gsm8k else write_random_model(args.scratch / "plain")
-        print(f"On {describe(current_device())}; median (range)\n")
+        print(f"On {describe(current_device())}, {describe_arithmetic()}; median (range)\n")
         print("| Work | megatron_rl | Peer | Gain |\n|---|---|---|---|", flush=True)
         for name in args.rows:
             for line in ROWS[name](Workload(model, args.gsm8k), args):

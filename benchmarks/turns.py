@@ -67,7 +67,9 @@ def _serve(
 ) -> None:
     def report(timing: Timing) -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak
+        # A run starts the GPU's peak anew at every step, and so reports its own.
+        on_gpu = max(torch.cuda.max_memory_allocated(), timing.peak_bytes)
+        peak = on_gpu if torch.cuda.is_available() else peak
         pipe.send((timing, peak / 1e9))
         pipe.recv()
 

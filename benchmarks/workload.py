@@ -10,6 +10,8 @@ from statistics import median
 
 import torch
 
+from megatron_rl.runtime.device import has_native_bf16
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -85,6 +87,12 @@ class Timing:
     rollout_seconds: float | None = None
     lengths: tuple[int, ...] = ()  # Of the responses.
     prompt_tokens: int = 0  # Each prompt counted once.
+    peak_bytes: float = 0
+
+
+def native_dtype() -> torch.dtype:
+    """Every contender runs in the precision that the processor does natively."""
+    return torch.bfloat16 if has_native_bf16() else torch.float32
 
 
 def reward(place_in_group: int) -> float:

@@ -8,17 +8,7 @@
 #include <type_traits>
 
 #include "abi.h"
-
-#define INLINE inline __attribute__((always_inline))
-
-// Compiles a function once for each vector width; the loader picks one for the processor.
-#if defined(__x86_64__) && defined(__linux__) && !defined(__clang__) && __GNUC__ >= 12
-#define VECTORISED __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
-#elif defined(__x86_64__) && defined(__linux__) && !defined(__clang__)
-#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define VECTORISED
-#endif
+#include "isa.h"
 
 using bfloat16 = uint16_t;
 
@@ -59,10 +49,24 @@ INLINE float exp_nonpositive(float x) {
   return x < kSmallest ? 0.0f : series * scale;
 }
 
+template <typename T>
+INLINE float largest(const T* values, int64_t count) {
+  float top = -INFINITY;
+#pragma omp simd reduction(max : top)
+  for (int64_t i = 0; i < count; ++i) top = widen(values[i]) > top ? widen(values[i]) : top;
+  return top;
+}
+
 // Calls `run` with a null pointer of the element type.
 template <typename Run>
-INLINE void dispatch(int64_t is_bfloat16, Run run) {
+INLINE void with_element_type(int64_t is_bfloat16, Run run) {
   is_bfloat16 ? run(static_cast<bfloat16*>(nullptr)) : run(static_cast<float*>(nullptr));
+}
+
+// The same, with `run` vectorised.
+template <typename Run>
+INLINE void dispatch(int64_t is_bfloat16, Run run) {
+  vectorised([&](auto) { with_element_type(is_bfloat16, run); });
 }
 
 template <typename T>

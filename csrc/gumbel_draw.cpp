@@ -27,11 +27,8 @@ INLINE float uniform(uint32_t id, uint32_t key_low, uint32_t key_high) {
 }
 
 template <typename T>
-VECTORISED void draw_row(const T* logits, const Row row, float* out) {
-  float top = -INFINITY;
-#pragma omp simd reduction(max : top)
-  for (int64_t i = 0; i < row.width; ++i) top = widen(logits[i]) > top ? widen(logits[i]) : top;
-  const float scaled_top = top * row.inverse_temperature;
+void draw_row(const T* logits, const Row row, float* out) {
+  const float top = largest(logits, row.width), scaled_top = top * row.inverse_temperature;
 
   // The noise -log(-log(1 - u)) is below -log(u), so a token can win only if its weight
   // exceeds u * bar. That spares the logarithms for all but a few tokens. The top token's

@@ -5,11 +5,9 @@
 namespace {
 
 template <typename T>
-VECTORISED void summarise_row(const T* logits, int64_t width, int64_t target, float scale,
-                              float* out) {
-  float top = -INFINITY, mass = 0, moment = 0;
-#pragma omp simd reduction(max : top)
-  for (int64_t i = 0; i < width; ++i) top = widen(logits[i]) > top ? widen(logits[i]) : top;
+void summarise_row(const T* logits, int64_t width, int64_t target, float scale, float* out) {
+  const float top = largest(logits, width);
+  float mass = 0, moment = 0;
 #pragma omp simd reduction(+ : mass, moment)
   for (int64_t i = 0; i < width; ++i) {
     const float below = (widen(logits[i]) - top) * scale, weight = exp_nonpositive(below);
@@ -22,8 +20,7 @@ VECTORISED void summarise_row(const T* logits, int64_t width, int64_t target, fl
 }
 
 template <typename T>
-VECTORISED void differentiate_row(T* logits, int64_t width, int64_t target, float scale,
-                                  const float* terms) {
+void differentiate_row(T* logits, int64_t width, int64_t target, float scale, const float* terms) {
   const float log_mass = terms[0], mean = terms[1], d_target = terms[2], d_entropy = terms[3];
   const int column = 0 <= target && target < width ? target : -1;
 #pragma omp simd

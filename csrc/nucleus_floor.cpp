@@ -1,14 +1,12 @@
-// The lowest logit that top-p keeps. megatron_rl/ops/nucleus_floor.py is the reference.
+// The lowest logit that top-p keeps. megatron_rl/ops/sampling_floor.py is the reference.
 #include <vector>
 
 #include "common.h"
 
 namespace {
 
-VECTORISED float floor_of_row(const float* logits, int64_t width, float scale, double top_p) {
-  float top = -INFINITY;
-#pragma omp simd reduction(max : top)
-  for (int64_t i = 0; i < width; ++i) top = logits[i] > top ? logits[i] : top;
+float floor_of_row(const float* logits, int64_t width, float scale, double top_p) {
+  const float top = largest(logits, width);
   double total = 0;
 #pragma omp simd reduction(+ : total)
   for (int64_t i = 0; i < width; ++i) total += exp_nonpositive((logits[i] - top) * scale);
@@ -35,5 +33,7 @@ VECTORISED float floor_of_row(const float* logits, int64_t width, float scale, d
 EXPORT void nucleus_floor(const float* logits, float* out, int64_t rows, int64_t width, double scale,
                           double top_p, int64_t /* is_bfloat16 */, int64_t threads) {
 #pragma omp parallel for num_threads(threads)
-  for (int64_t r = 0; r < rows; ++r) out[r] = floor_of_row(logits + r * width, width, scale, top_p);
+  for (int64_t r = 0; r < rows; ++r) {
+    out[r] = vectorised([=](auto) { return floor_of_row(logits + r * width, width, scale, top_p); });
+  }
 }

@@ -1,13 +1,29 @@
-// Attention of one new token a sequence over KV pages, read in place.
-// megatron_rl/ops/paged_attention.py is the reference.
+// Attention of new tokens over KV pages, read in place, for both prefill and decode.
+// megatron_rl/ops/paged_attention.py is the reference, and ops/pages.py describes the spans.
 #include <vector>
 
 #include "attention.h"
 
 namespace {
 
+struct Span {
+  int32_t slot, shared, cached, first, count, siblings;
+};
+
 struct Shape {
-  int64_t kv_heads, queries, dim, page_count;
+  int64_t kv_heads, queries, dim;
+  float scale;
+};
+
+// One sequence's pages, for one KV head.
+template <typename T>
+struct Pages {
+  T *keys, *values;
+  const int32_t* numbers;
+  int64_t stride;
+
+  INLINE T* keys_of(int64_t page) const { return keys + numbers[page] * stride; }
+  INLINE T* values_of(int64_t page) const { return values + numbers[page] * stride; }
 };
 
 // The keys of several pages, side by side. One page alone gives too few sums to keep a core busy.
@@ -16,90 +32,113 @@ template <typename T>
 struct KeyPages {
   T *keys[4], *values[4], *next[4];
 
+  INLINE KeyPages(const Pages<T>& pages, int64_t first, int64_t used) {
+    for (int i = 0; i < 4; ++i) {
+      keys[i] = pages.keys_of(std::min(first + i, used - 1));
+      values[i] = pages.values_of(std::min(first + i, used - 1));
+      next[i] = pages.keys_of(std::min(first + i + 4, used - 1));
+    }
+  }
+
   INLINE Rows<T> from(int64_t row, int64_t column) const {
-    __builtin_prefetch(values[column / kLanes] + row * kLanes, 0, 2);
-    __builtin_prefetch(next[column / kLanes] + row * kLanes);
-    return {keys[column / kLanes] + row * kLanes, 0};
+    if (column % kLanes == 0) {
+      __builtin_prefetch(values[column / kLanes] + row * kLanes, 0, 2);
+      __builtin_prefetch(next[column / kLanes] + row * kLanes);
+    }
+    return {keys[column / kLanes] + row * kLanes + column % kLanes, 0};
   }
 };
 
 template <typename T>
-VECTORISED void score_pages(Rows<float> scores, Left queries, T* keys, T* values,
-                            const int32_t* pages, int64_t used, int64_t page_stride, int64_t rows,
-                            int64_t dim) {
-  const auto place = [&](int64_t p) { return pages[std::min(p, used - 1)] * page_stride; };
-  for (int64_t p = 0, count; p < used; p += count) {
-    KeyPages<T> right;
-    for (int i = 0; i < 4; ++i) {
-      right.keys[i] = keys + place(p + i);
-      right.values[i] = values + place(p + i);
-      right.next[i] = keys + place(p + i + 4);
-    }
-    const Rows<float> out = scores.from(0, p * kLanes);
-    count = std::min<int64_t>(used - p, 4);
-    if (count == 4) multiply_columns<4>(out, queries, right, rows, dim);
-    if (count == 3) multiply_columns<3>(out, queries, right, rows, dim);
-    if (count == 2) multiply_columns<2>(out, queries, right, rows, dim);
-    if (count == 1) multiply_columns<1>(out, queries, right, rows, dim);
-  }
+void store_token(const T* key, const T* value, const Pages<T>& pages, int64_t place, int64_t dim) {
+  T* column = pages.keys_of(place / kLanes) + place % kLanes;
+  for (int64_t d = 0; d < dim; ++d) column[d * kLanes] = key[d];
+  std::copy(value, value + dim, pages.values_of(place / kLanes) + place % kLanes * dim);
 }
 
-// One sequence's view of one KV head. Its query heads go through together.
+// Attends with the span's rows from `first` on. `query` and `out` point at the span's first token
+// and this KV head's first query head.
 template <typename T>
-void attend(const T* query, const T* key, const T* value, T* keys, T* values, const int32_t* pages,
-            const int32_t* fills, T* out, const Shape& shape, std::vector<float>& scratch) {
-  const auto [kv_heads, queries, dim, page_count] = shape;
-  const int64_t page_stride = kv_heads * dim * kLanes;
-  const int64_t used = std::find(fills, fills + page_count, 0) - fills, width = used * kLanes;
+void attend(const T* query, T* out, const Pages<T>& pages, const Span& span, int64_t first,
+            const Shape& shape, std::vector<float>& scratch) {
+  const int64_t queries = shape.queries, dim = shape.dim;
+  const int64_t rows = std::min(kBlockRows, span.count * queries - first);
+  const auto visible_own = [&](int64_t r) { return span.cached + (first + r) / queries + 1; };
+  const auto place = [&](int64_t r) {
+    return ((first + r) / queries * shape.kv_heads * queries + (first + r) % queries) * dim;
+  };
+  const int64_t own_start = padded(span.shared), end = own_start + visible_own(rows - 1);
+  const int64_t width = padded(end), used = width / kLanes;
 
-  const int64_t last = pages[used - 1] * page_stride, place = fills[used - 1] - 1;
-  for (int64_t d = 0; d < dim; ++d) keys[last + d * kLanes + place] = key[d];
-  std::copy(value, value + dim, values + last + place * dim);
-
-  scratch.assign(queries * (2 * dim + width + 1), 0);
-  float *scaled = scratch.data(), *sums = scaled + queries * dim, *scores = sums + queries * dim;
-  float* totals = scores + queries * width;
-  widen_scaled(scaled, query, queries * dim, 1 / std::sqrt(static_cast<float>(dim)));
-  score_pages({scores, width}, {scaled, dim, 1}, keys, values, pages, used, page_stride, queries, dim);
-  for (int64_t p = 0; p < used; ++p) {
-    const Rows<float> page{scores + p * kLanes, width};
-    for (int64_t h = 0; h < queries; ++h) {
-      std::fill(page.from(h, fills[p]).data, page.from(h, kLanes).data, -INFINITY);
-    }
+  scratch.assign(rows * (2 * dim + width), 0);
+  float *scaled = scratch.data(), *sums = scaled + rows * dim, *scores = sums + rows * dim;
+  for (int64_t r = 0; r < rows; ++r) {
+    widen_scaled(scaled + r * dim, query + place(r), dim, shape.scale);
   }
-  for (int64_t h = 0; h < queries; ++h) totals[h] = exponentiate(scores + h * width, width).total;
-  for (int64_t p = 0; p < used; ++p) {
-    multiply_add({sums, dim}, {scores + p * kLanes, width, 1},
-                 Rows<T>{values + pages[p] * page_stride, dim}, queries, dim, fills[p]);
+  vectorised([=](auto isa) {
+    const auto keys = [=](int64_t column) { return KeyPages<T>(pages, column / kLanes, used); };
+    multiply_columns<decltype(isa)>({scores, width}, {scaled, dim, 1}, keys, rows, width, dim);
+  });
+  float totals[kBlockRows];
+  for (int64_t r = 0; r < rows; ++r) {
+    mask(scores + r * width, span.shared, visible_own(r), width);
+    totals[r] = exponentiate(scores + r * width, width).total;
   }
-  for (int64_t h = 0; h < queries; ++h) {
-    store_scaled(out + h * dim, sums + h * dim, dim, 1 / totals[h]);
+  for (int64_t start = 0; start < width; start += kLanes) {
+    // An empty place may hold anything, even a NaN, so it stays out of the product.
+    const int64_t filled = std::min(kLanes, (start < own_start ? span.shared : end) - start);
+    multiply_add({sums, dim}, {scores + start, width, 1},
+                 Rows<T>{pages.values_of(start / kLanes), dim}, rows, dim, filled);
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    store_scaled(out + place(r), sums + r * dim, dim, 1 / totals[r]);
   }
 }
 
 }  // namespace
 
-// query, out: [rows, kv_heads * queries, dim]. key, value: [rows, kv_heads, dim].
-// keys: [pages, kv_heads, dim, 16]. values: [pages, kv_heads, 16, dim].
-// pages, fills: [rows, page_count].
-EXPORT void paged_attention(void* query, void* key, void* value, void* keys, void* values,
-                            const int32_t* pages, const int32_t* fills, void* out, int64_t rows,
-                            int64_t kv_heads, int64_t queries, int64_t dim, int64_t page_count,
-                            int64_t is_bfloat16, int64_t threads) {
-  const Shape shape{kv_heads, queries, dim, page_count};
-#pragma omp parallel num_threads(threads)
-  {
-    std::vector<float> scratch;
-#pragma omp for schedule(dynamic, 4)
-    for (int64_t turn = 0; turn < rows * kv_heads; ++turn) {
-      // Head by head, so that a group's shared pages are read from memory once.
-      const int64_t item = turn % rows * kv_heads + turn / rows;
-      const int64_t table = item / kv_heads * page_count, head = item % kv_heads * dim * kLanes;
-      const int64_t q = item * queries * dim, kv = item * dim;
-      dispatch(is_bfloat16, [&](auto t) {
-        attend(as(query, t) + q, as(key, t) + kv, as(value, t) + kv, as(keys, t) + head,
-               as(values, t) + head, pages + table, fills + table, as(out, t) + q, shape, scratch);
-      });
+// query, out: [tokens, kv_heads * queries, dim]. key, value: [tokens, kv_heads, dim].
+// cache: the addresses of the keys [pages, kv_heads, dim, 16] and values [pages, kv_heads, 16, dim].
+// table: [slots, table_width].
+EXPORT void paged_attention(void* query, void* key, void* value, void* out, void* const* cache,
+                            const int32_t* table, const Span* spans, int64_t span_count,
+                            int64_t table_width, int64_t kv_heads, int64_t queries, int64_t dim,
+                            double scale, int64_t is_bfloat16, int64_t threads) {
+  const Shape shape{kv_heads, queries, dim, static_cast<float>(scale)};
+  std::vector<std::pair<const Span*, int64_t>> blocks;
+  for (const Span* span = spans; span < spans + span_count; ++span) {
+    for (int64_t row = 0; row < span->count * queries; row += kBlockRows) {
+      blocks.emplace_back(span, row);
     }
   }
+  const int64_t block_count = blocks.size();
+  with_element_type(is_bfloat16, [&](auto t) {
+    using T = std::remove_pointer_t<decltype(t)>;
+    const auto pages_of = [&](const Span& span, int64_t head) {
+      return Pages<T>{as(cache[0], t) + head * dim * kLanes, as(cache[1], t) + head * dim * kLanes,
+                      table + span.slot * table_width, kv_heads * dim * kLanes};
+    };
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for
+      for (int64_t item = 0; item < span_count * kv_heads; ++item) {
+        const Span& span = spans[item % span_count];
+        const int64_t head = item / span_count;
+        for (int64_t i = 0; i < span.count; ++i) {
+          const int64_t at = ((span.first + i) * kv_heads + head) * dim;
+          store_token(as(key, t) + at, as(value, t) + at, pages_of(span, head),
+                      padded(span.shared) + span.cached + i, dim);
+        }
+      }
+      std::vector<float> scratch;
+      // Head by head, so that a group's shared pages are read from memory once.
+#pragma omp for schedule(dynamic, 4) nowait
+      for (int64_t item = 0; item < block_count * kv_heads; ++item) {
+        const Span& span = *blocks[item % block_count].first;
+        const int64_t head = item / block_count, at = (span.first * kv_heads + head) * queries * dim;
+        attend(as(query, t) + at, as(out, t) + at, pages_of(span, head), span,
+               blocks[item % block_count].second, shape, scratch);
+      }
+    }
+  });
 }

@@ -8,17 +8,14 @@
 
 namespace {
 
-constexpr int64_t kBlockRows = 48;
-
 struct Segment {
   int64_t start, length, prefix;  // prefix: another segment's place, or -1.
 };
 
 struct Shape {
   int64_t kv_heads, queries, dim;
+  float scale;
 };
-
-int64_t padded(int64_t tokens) { return (tokens + kLanes - 1) / kLanes * kLanes; }
 
 // One KV head of a root segment, followed by that of one segment that continues it. Each starts
 // at a multiple of kLanes, as in the KV cache.
@@ -57,7 +54,7 @@ struct Context {
   }
 };
 
-VECTORISED void softmax_backward(float* scores, float* d_weights, int64_t count, float log_total) {
+INLINE void softmax_backward(float* scores, float* d_weights, int64_t count, float log_total) {
   float mean = 0;
 #pragma omp simd reduction(+ : mean)
   for (int64_t t = 0; t < count; ++t) {
@@ -117,7 +114,6 @@ class Family {
     values_.move_gradient(kv_rows(t_.d_value, segment), offset, segment.length);
   }
 
-  // A row is one query head of one token.
   void attend(const Segment& segment, int64_t shared) {
     const int64_t offset = padded(shared), queries = shape_.queries, dim = shape_.dim;
     read(segment, offset);
@@ -128,14 +124,12 @@ class Family {
       for (int64_t r = 0; r < rows_; ++r) {
         const int64_t token = segment.start + (first + r) / queries;
         places_[r] = (token * shape_.kv_heads + head_) * queries + (first + r) % queries;
-        widen_scaled(&scaled_[r * dim], t_.query + places_[r] * dim, dim, scale());
+        widen_scaled(&scaled_[r * dim], t_.query + places_[r] * dim, dim, shape_.scale);
       }
       scores_.assign(rows_ * width_, 0);
       multiply_add({scores_.data(), width_}, {scaled_.data(), dim, 1}, keys_.dims(), rows_, width_, dim);
       for (int64_t r = 0; r < rows_; ++r) {
-        float* row = &scores_[r * width_];
-        std::fill(row + shared, row + offset, -INFINITY);
-        std::fill(row + offset + (first + r) / queries + 1, row + width_, -INFINITY);
+        mask(&scores_[r * width_], shared, (first + r) / queries + 1, width_);
       }
       sums_.assign(rows_ * dim, 0);
       t_.d_query ? backward() : forward();
@@ -165,19 +159,19 @@ class Family {
     d_scores_.assign(rows_ * width_, 0);
     float *weights = scores_.data(), *d_scores = d_scores_.data();
     multiply_add({d_scores, width_}, {d_out_.data(), dim, 1}, values_.dims(), rows_, width_, dim);
-    for (int64_t r = 0; r < rows_; ++r) {
-      softmax_backward(weights + r * width_, d_scores + r * width_, width_, t_.log_totals[places_[r]]);
-    }
+    vectorised([&](auto) {
+      for (int64_t r = 0; r < rows_; ++r) {
+        softmax_backward(weights + r * width_, d_scores + r * width_, width_, t_.log_totals[places_[r]]);
+      }
+    });
     const Rows<float> d_out{d_out_.data(), dim}, scaled{scaled_.data(), dim};
     multiply_add(values_.gradients(), {weights, 1, width_}, d_out, width_, dim, rows_);
     multiply_add(keys_.gradients(), {d_scores, 1, width_}, scaled, width_, dim, rows_);
     multiply_add({sums_.data(), dim}, {d_scores, width_, 1}, keys_.tokens(), rows_, dim, width_);
     for (int64_t r = 0; r < rows_; ++r) {
-      store_scaled(t_.d_query + places_[r] * dim, &sums_[r * dim], dim, scale());
+      store_scaled(t_.d_query + places_[r] * dim, &sums_[r * dim], dim, shape_.scale);
     }
   }
-
-  float scale() const { return 1 / std::sqrt(static_cast<float>(shape_.dim)); }
 
   const Tensors<T> t_;
   const Shape shape_;
@@ -195,15 +189,15 @@ class Family {
 EXPORT void segment_attention(void* query, void* key, void* value, void* out, void* d_query,
                               void* d_key, void* d_value, float* log_totals, const int64_t* table,
                               int64_t segment_count, int64_t kv_heads, int64_t queries, int64_t dim,
-                              int64_t is_bfloat16, int64_t threads) {
-  const Shape shape{kv_heads, queries, dim};
+                              double scale, int64_t is_bfloat16, int64_t threads) {
+  const Shape shape{kv_heads, queries, dim, static_cast<float>(scale)};
   std::vector<Segment> segments(segment_count);
   std::memcpy(segments.data(), table, segment_count * sizeof(Segment));
   std::vector<std::vector<Segment>> continuations(segment_count);
   for (const Segment& segment : segments) {
     if (segment.prefix >= 0) continuations[segment.prefix].push_back(segment);
   }
-  dispatch(is_bfloat16, [&](auto t) {
+  with_element_type(is_bfloat16, [&](auto t) {
     using T = std::remove_pointer_t<decltype(t)>;
     const Tensors<T> tensors{as(query, t),   as(key, t),   as(value, t),   as(out, t),
                              as(d_query, t), as(d_key, t), as(d_value, t), log_totals};

@@ -71,7 +71,8 @@ WITH_BF16 void multiply_tile(const Product& p, int64_t row, int64_t first) {
 
 // With AMX, oneDNN is faster, and rounds otherwise.
 EXPORT int64_t has_thin_linear() {
-  return __builtin_cpu_supports("avx512bf16") && !__builtin_cpu_supports("amx-bf16");
+  return instruction_set == kAvx512 && __builtin_cpu_supports("avx512bf16") &&
+         !__builtin_cpu_supports("amx-bf16");
 }
 
 // x: [rows, width], with width even. weight: [outputs, width], with outputs a multiple of 8.

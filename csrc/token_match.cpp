@@ -38,7 +38,7 @@ INLINE int64_t compare_lines(const T* x, const T* y, int64_t count, int64_t& mat
 }
 
 template <typename T>
-VECTORISED void match_sample(Ragged<T> a, Ragged<T> b, int64_t sample, int64_t* out) {
+void match_sample(Ragged<T> a, Ragged<T> b, int64_t sample, int64_t* out) {
   const T *x = a.tokens + a.offsets[sample], *y = b.tokens + b.offsets[sample];
   const int64_t x_prompt = a.prompt_lengths[sample], y_prompt = b.prompt_lengths[sample];
   out[kPromptsEqual] = x_prompt == y_prompt && std::equal(x, x + x_prompt, y);
@@ -67,7 +67,9 @@ EXPORT void token_match(void* a_tokens, const int64_t* a_offsets, const int64_t*
     using T = std::remove_pointer_t<decltype(t)>;
     const Ragged<T> a{as(a_tokens, t), a_offsets, a_prompts}, b{as(b_tokens, t), b_offsets, b_prompts};
 #pragma omp parallel for num_threads(threads) schedule(dynamic, 32) if (a_offsets[samples] > kTokensForThreads)
-    for (int64_t i = 0; i < samples; ++i) match_sample(a, b, i, out + i * kColumns);
+    for (int64_t i = 0; i < samples; ++i) {
+      vectorised([&](auto) { match_sample(a, b, i, out + i * kColumns); });
+    }
   };
   token_bytes == 4 ? run(static_cast<int32_t*>(nullptr)) : run(static_cast<int64_t*>(nullptr));
 }

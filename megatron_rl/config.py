@@ -219,7 +219,7 @@ class SamplingConfig:
         (), text, "strings that end a response, and stay in it", metavar="TEXT", many=True
     )
     inference_dynamic_batching_buffer_size_gb: float | None = setting(
-        None, positive, "the most KV cache a rank takes; default: 2, or half a GPU's free memory"
+        None, positive, "the most KV cache a rank takes; default: 2, or most of a GPU's free memory"
     )
     inference_dynamic_batching_max_requests: int = setting(
         256, positive_int, "the most sequences that a replica decodes at once"

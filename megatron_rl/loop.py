@@ -11,12 +11,14 @@ from megatron_rl.checkpoint.saver import Saver
 from megatron_rl.config import Config
 from megatron_rl.data.stream import Stream
 from megatron_rl.evaluation import Evaluator
+from megatron_rl.metrics.performance import count_tokens, step_performance, training_performance
 from megatron_rl.metrics.rollout import rollout_metrics
 from megatron_rl.metrics.sinks import Sink
 from megatron_rl.metrics.stopwatch import Stopwatch
 from megatron_rl.replay.recorder import Recorder
 from megatron_rl.rollouts import RolloutSource
 from megatron_rl.run_state import RunState
+from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Sample
 
 _PHASES = ("step", "sync_weight", "rollout", "reward", "train", "save_checkpoint", "eval")
@@ -26,6 +28,7 @@ _PHASES = ("step", "sync_weight", "rollout", "reward", "train", "save_checkpoint
 class Loop:
     config: Config
     steps: int
+    ranks: Ranks
     source: RolloutSource
     experts: Stream | None
     recorder: Recorder
@@ -48,13 +51,15 @@ class Loop:
         while not is_last:
             watch = Stopwatch(*_PHASES)
             with watch("step"):
-                metrics = self._step(watch)
+                metrics, tokens = self._step(watch)
+                metrics |= step_performance(tokens, watch.metrics()["time/step"], self.ranks)
                 metrics |= self._evaluate_if_due(watch)
                 is_last = self.should_exit(self.state.step) or self.state.step >= self.steps
                 self._save_if_due(metrics, watch, is_last)
             self._log(metrics | watch.metrics())
 
-    def _step(self, watch: Stopwatch) -> dict[str, float]:
+    def _step(self, watch: Stopwatch) -> tuple[dict[str, float], int]:
+        """Returns the step's metrics, and the tokens in its samples."""
         config, state = self.config, self.state
         rollouts = self.source.collect(state, watch)
         self.recorder.record_step(state.step, rollouts.samples, rollouts.metadata)
@@ -65,7 +70,8 @@ class Loop:
                 metrics |= self._train(experiences, experts, watch)
             state.policy_version += 1
         state.step += 1
-        return rollout_metrics(rollouts.samples) | rollouts.metrics | metrics
+        metrics = rollout_metrics(rollouts.samples) | rollouts.metrics | metrics
+        return metrics, count_tokens(rollouts.samples)
 
     def _train(
         self, experiences: Sequence[Experience], experts: Sequence[Sample], watch: Stopwatch
@@ -75,7 +81,9 @@ class Loop:
         with watch("train"):
             metrics = train_step(self.trainer, experiences, self.config, experts, self.state.step)
         self.state.learning_rates += [metrics["actor/lr"]] * int(metrics["actor/updates"])
-        return metrics
+        trainer, seconds = self.trainer, watch.seconds["train"]
+        flops = trainer.take_flops()
+        return metrics | training_performance(flops, seconds, trainer.device, trainer.dtype)
 
     def _draw_experts(self, rollouts: int) -> list[Sample]:
         if self.experts is None:

@@ -115,7 +115,7 @@ class Settled:
     only: Any = None
 
 
-_OWN_ATTENTION = "attention runs on PyTorch's kernels, with an fp32 softmax"
+_OWN_ATTENTION = "attention runs on our own choice of kernels, with an fp32 softmax"
 _NO_AUXILIARY_LOSS = "the router has no auxiliary loss"
 _ALWAYS_PACKED = "sequences are always packed"
 

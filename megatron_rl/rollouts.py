@@ -11,7 +11,7 @@ from megatron_rl.algorithms.dynamic_sampling import is_filled, keep_best_groups
 from megatron_rl.behaviour import BehaviourPolicy
 from megatron_rl.config import BatchConfig
 from megatron_rl.data.stream import Stream
-from megatron_rl.metrics.rollout import rollout_metrics
+from megatron_rl.metrics.rollout import EngineCounts, rollout_metrics
 from megatron_rl.metrics.stopwatch import Stopwatch
 from megatron_rl.replay.recording import load_rollouts, save_rollouts
 from megatron_rl.replay.store import Recordings
@@ -112,11 +112,13 @@ class GeneratedRollouts(RolloutSource):
         size = self.batch.over_sampling_batch_size or wanted
         samples: list[Sample] = []
         means: dict[str, list[float]] = {}
+        counts = []
         for rounds in range(1, (limit or 1) + 1):
             first = state.prompts_drawn + (rounds - 1) * size
             fresh = make_groups(self.prompts.take(first, size), self.batch.grpo_group_size, first)
             with watch("rollout"):
                 fresh = self.policy.generator.generate(fresh, self.sampling)
+                counts.append(self.policy.generator.rollout_counts())
             if scored or limit:
                 with watch("reward"):
                     fresh, by_function = self.scorer.score(fresh)
@@ -128,6 +130,7 @@ class GeneratedRollouts(RolloutSource):
 
         tokens = sum(len(sample.response_tokens) for sample in samples)
         own = {"model_version": version, "tokens_per_second": tokens / watch.seconds["rollout"]}
+        own |= vars(EngineCounts.combined(counts))
         metrics = {f"rollout/{name}": value for name, value in own.items()}
         metrics |= {f"rollout/{name}": fmean(values) for name, values in means.items()}
         if limit:

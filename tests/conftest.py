@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -15,6 +17,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 silence_libraries()
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
 torch.set_num_threads(1)  # Idle threads spin, and would starve the ranks under test.
 
 

@@ -1,5 +1,6 @@
 """A decode step that is recorded once and replayed."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl import SamplingParams
-from megatron_rl.engine.batches import _bucket
+from megatron_rl.engine.batches import bucket, decode_inputs
 from megatron_rl.engine.graphs import Graphs
 from megatron_rl.samples import make_groups
 from tests.support import batches
@@ -25,7 +26,7 @@ def before_and_after_a_sync(folder, flags):
         decoder, seen = backend.generator._decoder, []
         for version in range(2):
             backend.sync_weights(version)
-            for decoder._graphed in (True, False):
+            for decoder.runner.graphed in (True, False):
                 with patch.object(decoder.model, "forward", wraps=decoder.model.forward) as python:
                     samples = backend.generate(make_groups(batches.prompts(), 3), SAMPLING)
                 seen.append((samples, python.call_count))
@@ -52,30 +53,69 @@ def test_graphed_and_eager_decoding_give_the_same(tiny, layout, precision, kerne
     assert [s.response_tokens for s in seen[0][0]] != [s.response_tokens for s in seen[2][0]]
 
 
+def rollouts_of_the_same_shapes(folder, flags):
+    """Between them the cache is freed, its memory is taken, and the weights change and move."""
+    with open_backend(folder, "--fp32", *flags) as (backend, _):
+        decoder, seen, in_the_way = backend.generator._decoder, [], []
+        decoder.codec.eos_ids = frozenset()
+        prompts = make_groups(batches.prompts()[3:], 2)
+        addresses, allocate = set(), decoder.cache.allocate
+
+        def allocate_elsewhere(pages):
+            allocate(pages)
+            addresses.add(decoder.cache.layers[0].keys.data_ptr())
+            in_the_way.extend(layer.keys for layer in decoder.cache.layers)
+
+        decoder.cache.allocate = allocate_elsewhere
+        for version in range(3):
+            backend.sync_weights(version)
+            before, results = decoder.runner.graphs.captures, []
+            for decoder.runner.graphed in (False, True):
+                results.append(backend.generate(prompts, replace(SAMPLING, max_new_tokens=4)))
+            seen.append((decoder.runner.graphs.captures - before, *results))
+            for parameter in backend.model.parameters():
+                parameter.data = parameter.data * 1.1 if version else parameter.data.mul_(1.1)
+        assert len(addresses) == 6
+        return seen
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "kernels"),
+    [
+        ("qwen3", "one", "1"),
+        ("qwen3", "pp2", "1"),
+        pytest.param("qwen3_moe", "ep2", "triton", marks=pytest.mark.triton),
+    ],
+)
+def test_graphs_last_until_the_weights_move(tiny, family, layout, kernels, device):
+    ranks, flags = LAYOUTS[layout]
+    options = {"device": device, "env": {"MEGATRON_RL_KERNELS": kernels}}
+    seen = on_ranks(ranks, rollouts_of_the_same_shapes, tiny(family), flags, **options)
+    first, second, after_a_move = (captures for captures, *_ in seen)
+    assert first > 0 and second == 0 and after_a_move == first
+    assert all(graphed == eager for _, eager, graphed in seen)
+    assert seen[0][1] != seen[1][1]
+
+
 def trace_with_fake_tensors(folder, reads_back):
     """They have no values, so a shape that depends on one, or a read, raises."""
     from torch._subclasses import fake_tensor
 
-    from megatron_rl.backends.megatron import pipeline
-    from megatron_rl.engine.batches import DecodeBatch
-    from megatron_rl.engine.cache import KVCache
-    from megatron_rl.engine.sequences import Prefix, Request, Rollout
+    from megatron_rl.backends.megatron import generation
 
     if reads_back:
-        pipeline.sample = lambda logits, *_: logits[logits > 0]
+        generation.sample = lambda logits, *_: logits[logits > 0]
     with open_backend(folder) as (backend, _), torch.no_grad():
         decoder = backend.generator._decoder
-        cache = KVCache(decoder._cache_shape, 4, torch.device("cpu"))
-        runner = pipeline.GenerationRunner(
-            decoder.model, decoder._topology, cache, SAMPLING, graphed=False, keeps_routes=False
-        )
-        batch = DecodeBatch.of(
-            [Rollout(Request(0, (1, 2), 4), Prefix((1,), 1, [0]), [1])] * 3, cache, 0
-        )
+        cache, decoder.runner.params = decoder.cache, SAMPLING
+        cache.allocate(4)
+        inputs = torch.from_numpy(decode_inputs([], 4))
         with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True) as mode:
-            cache.layers = [tuple(map(mode.from_tensor, pair)) for pair in cache.layers]
+            cache.last_drawn = mode.from_tensor(cache.last_drawn)
+            for layer in cache.layers:
+                layer.keys, layer.values = map(mode.from_tensor, (layer.keys, layer.values))
             try:
-                return tuple(runner.step(*map(mode.from_tensor, batch.tensors), None).shape)
+                return tuple(decoder.runner.step(1, mode.from_tensor(inputs), None)[0].shape)
             except fake_tensor.DynamicOutputShapeException:
                 return "dynamic"
 
@@ -87,13 +127,11 @@ def test_the_step_that_a_gpu_runs_is_static(tiny, reads_back, expected):
 
 
 def test_a_tape_refuses_a_step_that_reads_back():
-    graphs = Graphs(lambda x: x * x.sum().item())
-    graphs(torch.ones(2))
     with pytest.raises(RuntimeError, match="reads a tensor back"):
-        graphs(torch.ones(2))
+        Graphs().run(lambda x: (x * x.sum().item(),), None, torch.ones(2))
 
 
 @given(st.integers(1, 5000))
 def test_a_bucket_wastes_little(rows):
-    assert rows <= _bucket(rows, 8) <= max(rows + 7, 1.25 * rows)
-    assert len({_bucket(size, 8) for size in range(1, 257)}) == 19
+    assert rows <= bucket(rows) <= max(rows + 7, 1.25 * rows)
+    assert len({bucket(size) for size in range(1, 257)}) == 19

@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.profiler import profile
 
-from megatron_rl.engine.batches import DecodeBatch, PrefillBatch
-from megatron_rl.engine.cache import CacheShape, KVCache, pages_for
 from megatron_rl.engine.sampler import noise_keys
-from megatron_rl.engine.sequences import Prefix, Request, Rollout
 from megatron_rl.ops import log_probs, logit_blocks, paged_attention, rowwise
-from megatron_rl.ops.frozen_linear import frozen_linear
+from megatron_rl.ops.cpu import linear as cpu_linear
+from megatron_rl.ops.cpu import paged_attention as cpu_paged_attention
 from megatron_rl.ops.gumbel_draw import gumbel_draw, gumbel_draw_reference
-from megatron_rl.ops.native import cpu_kernels
-from megatron_rl.ops.nucleus_floor import nucleus_floor, nucleus_floor_reference
+from megatron_rl.ops.linear import frozen_linear
+from megatron_rl.ops.native import INSTRUCTION_SETS, cpu_kernels
+from megatron_rl.ops.pages import LayerPages, Spans
+from megatron_rl.ops.sampling_floor import sampling_floor, sampling_floor_reference
 from megatron_rl.ops.segment_attention import (
     Segment,
     segment_attention,
@@ -24,9 +24,21 @@ from megatron_rl.ops.segment_attention import (
 )
 from megatron_rl.ops.varlen_attention import Runs, flash_attention
 
-pytestmark = pytest.mark.usefixtures("two_threads")
+pytestmark = pytest.mark.usefixtures("two_threads", "each_instruction_set")
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
+SCALE = 0.17
+BEST_INSTRUCTIONS = INSTRUCTION_SETS.get(torch.backends.cpu.get_cpu_capability(), 0)
+
+
+@pytest.fixture(scope="module", params=range(BEST_INSTRUCTIONS + 1))
+def each_instruction_set(request):
+    """The portable code, and each wider version that this processor can run."""
+    cpu_kernels().library.use_instruction_set(request.param)
+    cpu_linear._ask.cache_clear()
+    yield
+    cpu_kernels().library.use_instruction_set(BEST_INSTRUCTIONS)
+    cpu_linear._ask.cache_clear()
 
 
 def randn(dtype, *shapes):
@@ -99,11 +111,11 @@ def dense_attention(query, key, value, segments):
     prefix = torch.tensor([-1 if s.prefix is None else s.prefix for s in segments])[owner]
     visible = (owner[:, None] == owner).tril() | (prefix[:, None] == owner)
     key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query, key) / query.shape[2] ** 0.5
+    scores = torch.einsum("qhd,khd->hqk", query, key) * SCALE
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
 
 
-HEADS = st.sampled_from([(1, 1, 16), (6, 2, 64), (5, 1, 80), (2, 2, 128), (4, 2, 8)])
+HEADS = st.sampled_from([(1, 1, 16), (6, 2, 64), (5, 1, 80), (2, 2, 128), (4, 2, 8), (8, 1, 256)])
 
 
 @pytest.mark.parametrize("attention", [segment_attention, segment_attention_reference])
@@ -111,7 +123,7 @@ HEADS = st.sampled_from([(1, 1, 16), (6, 2, 64), (5, 1, 80), (2, 2, 128), (4, 2,
 def test_segment_attention(attention, dtype, segments, heads):
     tokens, (queries, kv, dim) = sum(segment.length for segment in segments), heads
     check_with_gradients(
-        lambda *tensors: attention(*tensors, segments),
+        lambda *tensors: attention(*tensors, segments, SCALE),
         lambda *tensors: dense_attention(*tensors, segments),
         randn(dtype, (tokens, queries, dim), (tokens, kv, dim), (tokens, kv, dim)),
     )
@@ -122,26 +134,39 @@ def test_torchs_attention_holds_a_shared_prompt_once():
     segments = [Segment(500), *[Segment(1, 0)] * 40]
     qkv = [t.requires_grad_() for t in randn(torch.float32, *[(540, 2, 16)] * 3)]
     with profile(profile_memory=True) as seen:
-        out = segment_attention_reference(*qkv, segments)
+        out = segment_attention_reference(*qkv, segments, SCALE)
     kept = sum(event.self_cpu_memory_usage for event in seen.events())
     assert out.requires_grad and 0 < kept < 20 * qkv[1].nbytes  # Copies would take 74 times.
 
 
+def pages_of(attention, kv_heads, dim, dtype):
+    keys, values = attention.allocate(9, kv_heads, dim, dtype, torch.device("cpu"))
+    if attention is cpu_paged_attention:  # It must never use an empty place.
+        keys.fill_(torch.nan), values.fill_(torch.nan)
+    return LayerPages(keys, values, torch.tensor([keys.data_ptr(), values.data_ptr()]))
+
+
+def spans_of(table, *rows):
+    """Each row has a slot, and the counts of shared, cached and new tokens."""
+    firsts = np.cumsum([0] + [row[3] for row in rows])
+    spans = [(*row[:3], first, row[3], 0) for row, first in zip(rows, firsts, strict=False)]
+    tables = (torch.tensor(values, dtype=torch.int32) for values in (table, spans))
+    return Spans(*tables, max(row[3] for row in rows))
+
+
 def test_gathering_a_few_rows_at_a_time_changes_nothing(monkeypatch):
-    new = randn(torch.float32, (5, 4, 8), (5, 2, 8), (5, 2, 8))
-    cache = randn(torch.float32, (10, 16, 2, 8), (10, 16, 2, 8))
-    tables = torch.arange(10).view(5, 2), torch.tensor([[16, 1], [3, 0], [16, 16], [1, 0], [9, 4]])
-    whole = paged_attention.paged_attention_reference(new, cache, *tables)
+    new = randn(torch.float32, (3, 4, 8), (3, 2, 8), (3, 2, 8))
+    pages = LayerPages(*randn(torch.float32, (10, 16, 2, 8), (10, 16, 2, 8)), None)
+    spans = spans_of([[1, 2], [3, 99], [4, 5]], (0, 9, 3, 1), (1, 0, 15, 1), (2, 0, 20, 1))
+    whole = paged_attention.decode(*new, pages, spans, SCALE)
     monkeypatch.setattr(paged_attention, "GATHER_BYTES", 9000)
-    torch.testing.assert_close(
-        paged_attention.paged_attention_reference(new, cache, *tables), whole
-    )
+    torch.testing.assert_close(paged_attention.decode(*new, pages, spans, SCALE), whole)
 
 
 def test_the_gpus_kernel_takes_our_arguments():
     runs = Runs.of([5, 2], [np.arange(5), np.arange(7)], torch.device("meta"))
     query, key = (torch.empty(n, h, 64, device="meta").bfloat16() for n, h in ((7, 6), (12, 2)))
-    assert flash_attention(query, key, key, runs).shape == query.shape
+    assert flash_attention(query, key, key, runs, SCALE).shape == query.shape
 
 
 @pytest.mark.gpu
@@ -149,51 +174,76 @@ def test_the_gpus_kernel_takes_our_arguments():
 def test_the_gpus_kernel(segments, heads):
     tokens, (queries, kv, dim) = sum(segment.length for segment in segments), heads
     check_with_gradients(
-        lambda *tensors: segment_attention(*(t.cuda() for t in tensors), segments).cpu(),
+        lambda *tensors: segment_attention(*(t.cuda() for t in tensors), segments, SCALE).cpu(),
         lambda *tensors: dense_attention(*tensors, segments),
         randn(torch.bfloat16, (tokens, queries, dim), (tokens, kv, dim), (tokens, kv, dim)),
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @given(st.integers(0, 140), st.sampled_from([2, 7, 48, 576, 1100]), st.sampled_from([8, 20, 72]))
-def test_frozen_linear(rows, width, outputs):
-    x, weight = randn(torch.bfloat16, (1, rows, width), (outputs, width))
-    if multiply := frozen_linear(weight):
-        expected = x.transpose(0, 1).double() @ weight.double().t()
-        torch.testing.assert_close(
-            multiply(x.transpose(0, 1)).double(), expected, rtol=2**-8, atol=1e-3
-        )
+def test_frozen_linear(dtype, rows, width, outputs):
+    if frozen_linear(torch.empty(1, 1, dtype=dtype)) is None:
+        pytest.skip("this processor leaves these products to torch")
+    x, weight = randn(dtype, (1, rows, width), (outputs, width))
+    multiply = frozen_linear(weight)
+    multiply.prepare(weight)
+    expected = x.transpose(0, 1).double() @ weight.double().t()
+    torch.testing.assert_close(
+        multiply(x.transpose(0, 1)).double(), expected, rtol=torch.finfo(dtype).eps, atol=1e-3
+    )
 
 
-@given(st.integers(1, 700), st.sampled_from([0.3, 1, 4]), st.sampled_from([0.01, 0.5, 0.9, 0.999]))
-def test_nucleus_floor(width, temperature, top_p):
+@given(st.integers(0, 330), st.integers(0, 600), st.integers(0, 140), st.booleans(), st.booleans())
+def test_product(rows, depth, columns, turns_a, turns_b):
+    a, b = randn(torch.float32, (rows, depth), (depth, columns))
+    a, b = (t.t().contiguous().t() if turns else t for t, turns in ((a, turns_a), (b, turns_b)))
+    out = cpu_linear.product(a, b)
+    torch.testing.assert_close(out.double(), a.double() @ b.double(), rtol=0, atol=3e-4)
+    assert torch.equal(out[rows // 2 :], cpu_linear.product(a[rows // 2 :], b))
+
+
+@given(
+    st.integers(1, 700),
+    st.sampled_from([0.3, 1, 4]),
+    st.sampled_from([-1, 1, 20]),
+    st.sampled_from([0.01, 0.5, 0.9, 0.999]),
+)
+def test_sampling_floor(width, temperature, top_k, top_p):
     (logits,) = randn(torch.float32, (5, width))
     logits = functional.pad(3 * logits, (0, 3), value=-torch.inf)
-    probabilities = (logits.double() / temperature).softmax(dim=1)
-    for find in (nucleus_floor, nucleus_floor_reference):
-        floors = find(logits, temperature, top_p)[:, None]
+    ranks = (logits[:, None] > logits[:, :, None]).sum(dim=2)
+    kept = logits.masked_fill(ranks >= top_k, -torch.inf) if top_k > 0 else logits
+    probabilities = (kept.double() / temperature).softmax(dim=1)
+    for find in (sampling_floor, sampling_floor_reference):
+        floors = find(logits, temperature, top_k, top_p)[:, None]
         assert ((probabilities * (logits >= floors)).sum(dim=1) > top_p - 1e-5).all()
         assert ((probabilities * (logits > floors)).sum(dim=1) < top_p + 1e-5).all()
 
 
-@given(DTYPES, st.integers(1, 50), st.integers(1, 36), HEADS)
-def test_decoding_from_pages_gives_the_trainers_bits(dtype, shared, own, heads):
+@given(DTYPES, st.integers(2, 50), st.integers(2, 36), HEADS, st.floats(0, 1), st.booleans())
+def test_attention_over_pages_gives_the_trainers_bits(dtype, shared, own, heads, cut, in_torch):
+    """Prefill has two batches, of which the second ends the prefix and goes on past it."""
     tokens, (queries, kv, dim) = shared + own, heads
+    attention = paged_attention if in_torch or dim % 16 else cpu_paged_attention
     qkv = randn(dtype, (tokens, queries, dim), (tokens, kv, dim), (tokens, kv, dim))
-    cache = KVCache(CacheShape(1, kv, dim, dtype), 9, torch.device("cpu"))
-    prefix = Prefix((0,) * shared, pages=[7, 2, 5, 0][: pages_for(shared)])
-    rollout = Rollout(Request(0, (0,) * (shared + 1), own), prefix, pages=[8, 1, 4])
-    outputs = [PrefillBatch.of([prefix], cache).attend(0, *(t[:shared] for t in qkv))]
-    for place in range(shared, tokens):
-        new = (t[place : place + 1] for t in qkv)
-        outputs.append(DecodeBatch.of([rollout], cache, 0).attend(0, *new))
-        rollout.tokens.append(0)
-    trained = segment_attention(*qkv, [Segment(shared), Segment(own, 0)])
-    if dim % 16 == 0:
-        assert torch.equal(torch.cat(outputs), trained)
-    torch.testing.assert_close(
-        torch.cat(outputs), trained, atol=2e-2 if dtype.itemsize == 2 else 1e-5, rtol=0.02
-    )
+    pages, prefix = pages_of(attention, kv, dim, dtype), [7, 2, 5, 3][: -(-shared // 16)]
+    table = [[*prefix, 8, 1, 4, 99]]
+    early, given = (1 + int(cut * (length - 2)) for length in (shared, own))
+
+    def attend(function, start, *rows):
+        new = (t[start : start + sum(row[3] for row in rows)] for t in qkv)
+        return function(*new, pages, spans_of(table, *rows), SCALE)
+
+    outputs = [
+        attend(attention.prefill, 0, (0, 0, 0, early)),
+        attend(attention.prefill, early, (0, 0, early, shared - early), (0, shared, 0, given)),
+        *(attend(attention.decode, shared + n, (0, shared, n, 1)) for n in range(given, own)),
+    ]
+    trained = segment_attention(*qkv, [Segment(shared), Segment(own, 0)], SCALE)
+    tolerance = {"atol": 2e-2 if dtype.itemsize == 2 else 1e-5, "rtol": 0.02}
+    exact = {"atol": 0, "rtol": 0} if attention is cpu_paged_attention else {}
+    torch.testing.assert_close(torch.cat(outputs), trained, **tolerance | exact)
 
 
 @pytest.mark.parametrize("kernels", [True, False])
@@ -207,7 +257,8 @@ def test_log_probs_and_entropy(kernels, dtype, rows, vocabulary, temperature):
 
     hidden, weight = randn(dtype, (rows, 12), (vocabulary + 5, 12))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(logit_blocks, "has_kernels", lambda tensor: kernels)
+        if not kernels:
+            patch.setattr(logit_blocks, "kernels_for", lambda op, tensor: None)
         check_with_gradients(
             lambda *tensors: torch.stack(
                 log_probs.log_probs_and_entropy(*tensors, targets, shard, temperature)

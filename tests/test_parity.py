@@ -107,7 +107,6 @@ class TestFamilyInLayout:
 
 @pytest.mark.parametrize(("family", "layout"), [("llama", "one"), ("qwen3", "tp2_pp2")])
 def test_torch_references_give_the_same(tiny, family, layout):
-    """This is the code that a GPU runs."""
     seen = observed(tiny(family), layout, "cpu", kernels=False)
     for check in CHECKS:
         check(seen, reference.load(tiny(family)))

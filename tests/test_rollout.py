@@ -53,8 +53,8 @@ def tokens_through_the_model(folder):
 
         def count(module, arguments):
             batch = arguments[0]
-            is_decode = hasattr(batch, "pages")  # Whose padding uses the spare page.
-            real = batch.pages[:, 0] != batch.cache.spare_page if is_decode else batch.tokens >= 0
+            is_decode = hasattr(batch, "slots")  # Whose padding has the spare slot.
+            real = batch.slots != 0 if is_decode else batch.tokens >= 0
             counts.append(int(real.sum()))
 
         backend.generator._decoder.model.register_forward_pre_hook(count)

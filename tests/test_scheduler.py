@@ -1,44 +1,78 @@
+"""The engine's scheduling, with a model so simple that any wrong page shows in its tokens."""
+
+import math
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatron_rl.engine import scheduler
+from megatron_rl.engine.batches import DecodeBatch, PrefillBatch, bucket, decode_inputs
+from megatron_rl.engine.blocks import BlockManager, pages_for, pages_to_run
 from megatron_rl.engine.cache import CacheShape, KVCache
-from megatron_rl.engine.decoding import run_to_end
-from megatron_rl.engine.scheduler import Scheduler, pages_to_run
-from megatron_rl.engine.sequences import Request
+from megatron_rl.engine.engine import Engine
+from megatron_rl.engine.sampler import noise_keys
+from megatron_rl.engine.sequences import Turn
 
-MODULUS = 23
+MODULUS, PAGE, SEED = 47, 16, 5
+PROMPTS = [tuple(range(length, 2 * length)) for length in (1, 2, 16, 17, 18, 40)]
 
 
-class SummingRunner:
-    """A model whose next token is the sum of every token that the cache shows it."""
+def next_token(context, key):
+    """Depends on every token, on their order and on the noise."""
+    return (sum(place * token for place, token in enumerate(context, 1)) + key) % MODULUS
 
-    def __init__(self, depth):
-        self.depth = depth
+
+class Rules:
+    def __init__(self, eos_ids=(0,)):
+        self.eos_ids = eos_ids
+
+    def is_stop(self, tokens, stop):
+        return str(tokens[-1]) in stop
+
+
+class HashingRunner:
+    """Stores each token as its key, and draws from what the page tables show it."""
+
+    def __init__(self, cache, depth, ahead):
+        self.cache, self.depth, self.ahead = cache, depth, ahead
         self.in_flight = 0
         self.busy = Counter()
-        self.prefilled = 0
         self.sizes = []
+        self.chunk_tokens = []
 
-    def prefill(self, batch, prefixes):
-        batch.cache.layers[0][0][batch.slots] = batch.tokens.double()[:, None, None]
-        self.prefilled += len(batch.tokens)
+    def prefill(self, chunks):
+        batch = PrefillBatch.of(chunks, self.cache)
+        self._store_and_read(batch)
+        self.chunk_tokens.append(len(batch.tokens))
         return self._pending([])
 
-    def decode(self, batch, rollouts):
-        stored, drawn = batch.cache.layers[0][0][:, :, 0, 0], []
-        for token, position, pages, fills in zip(
-            batch.tokens, batch.positions, batch.pages, batch.fills, strict=True
-        ):
-            spans = [stored[page, :fill] for page, fill in zip(pages, fills, strict=True) if fill]
-            spans[-1][-1] = token
-            assert sum(map(len, spans)) == position + 1
-            drawn.append([float(torch.cat(spans).sum() % MODULUS), 0.0])
-        self.sizes.append(len(rollouts))
-        return self._pending(drawn)
+    def decode(self, sequences):
+        inputs = torch.from_numpy(decode_inputs(sequences, bucket(len(sequences))))
+        batch = DecodeBatch.of(inputs, self.cache, self.cache.table.shape[1])
+        keys = batch.keys[:, 0].tolist()
+        drawn = list(map(next_token, self._store_and_read(batch), keys))
+        batch.remember(torch.tensor(drawn))
+        for row, siblings in enumerate(batch.spans.rows[: len(sequences), 5].tolist()):
+            assert siblings == sum(s.prefix is sequences[row].prefix for s in sequences[:row])
+        self.sizes.append(len(sequences))
+        return self._pending([[token, -1.0] for token in drawn])
+
+    def _store_and_read(self, batch):
+        stored, contexts, written = self.cache.layers[0].keys.view(-1), [], []
+        for slot, shared, cached, first, count, _ in batch.spans.rows.tolist():
+            own = PAGE * math.ceil(shared / PAGE) + torch.arange(cached + count)
+            places = torch.cat([torch.arange(shared), own])
+            places = batch.spans.table[slot, places // PAGE] * PAGE + places % PAGE
+            assert batch.positions[first + count - 1] == len(places) - 1
+            stored[places[-count:]] = batch.tokens[first : first + count].double()
+            written += {int(place) // PAGE for place in places[-count:]} - {0}
+            contexts.append(places)
+        assert len(set(written)) == len(written), "a page has two writers"
+        return [stored[places].long().tolist() for places in contexts]
 
     def _pending(self, result):
         self.in_flight += 1
@@ -51,51 +85,202 @@ class SummingRunner:
         return wait
 
 
-def run(requests, pages, max_running, lanes, is_stop=lambda tokens: tokens[-1] == 0):
-    scheduler = Scheduler(
-        requests, pages=pages, max_running=max_running, lanes=lanes, is_stop=is_stop
-    )
-    runner = SummingRunner(lanes)
-    cache = KVCache(CacheShape(1, 1, 1, torch.float64), pages, torch.device("cpu"))
-    run_to_end(scheduler, runner, cache, seed=0)
-    return scheduler.rollouts, runner
+def open_engine(pages, max_running, depth=1, ahead=0, eos_ids=(0,)):
+    cache = KVCache(CacheShape(1, 1, 1, torch.float64), max_running, torch.device("cpu"))
+    runner = HashingRunner(cache, depth, ahead)
+    engine = Engine(runner, cache, Rules(eos_ids), max_running)
+    engine.allocate_cache(pages)
+    return engine, runner
 
 
-PROMPTS = [tuple(range(1, length + 1)) for length in (1, 2, 16, 17, 18, 40)]
+def submit(engine, prompt, limit, sample_id):
+    return engine.submit(prompt, Turn(max_new_tokens=limit), sample_id=sample_id, seed=SEED)
 
 
-@given(
-    st.lists(st.tuples(st.sampled_from(PROMPTS), st.integers(1, 35)), min_size=1, max_size=12),
-    st.integers(0, 12),
-    st.integers(1, 8),
-    st.integers(1, 4),
+def drain(engine):
+    finished = []
+    for _ in range(20_000):
+        if not engine.has_work:
+            return finished
+        finished += engine.step()
+    raise AssertionError("a request never ends")
+
+
+def plain_turn(prompt, response, turn, sample_id):
+    """Returns the response after one more turn, and why that ended."""
+    response = list(response)
+    for _ in range(turn.max_new_tokens):
+        key = int(noise_keys(SEED, [sample_id], [len(response)])[0, 0])
+        response.append(next_token([*prompt, *response], key))
+        if response[-1] == 0 or str(response[-1]) in turn.stop:
+            return response, "stop"
+    return response, "length"
+
+
+def check_pages(engine, sequences):
+    blocks = engine.scheduler.blocks
+    prefixes = {sequence.prefix for sequence in sequences}
+    taken = [page for owner in (*sequences, *prefixes) for page in owner.pages]
+    assert sorted(taken + blocks._unused) == list(range(1, blocks.total + 1)), "a page is lost"
+    held = {sequence.prefix for sequence in sequences if sequence.pages}
+    assert blocks.free == blocks.total - sum(len(owner.pages) for owner in (*sequences, *held))
+
+
+TURNS = st.builds(
+    Turn,
+    max_new_tokens=st.integers(1, 35),
+    stop=st.sampled_from([(), ("3", "7")]),
+    keeps_pages=st.booleans(),
 )
-def test_any_cache_size_and_depth_gives_each_request_its_own_context(rows, spare, running, lanes):
-    requests = [Request(place, *row) for place, row in enumerate(rows)]
-    pages = max(r.prefix_pages + r.own_pages for r in requests) + spare
-    rollouts, runner = run(requests, pages, running, lanes)
-    for request, rollout in zip(requests, rollouts, strict=True):
-        expected = []
-        while len(expected) < request.max_new_tokens and expected[-1:] != [0]:
-            expected.append((sum(request.prompt) + sum(expected)) % MODULUS)
-        assert rollout.tokens == expected
-        assert rollout.finish_reason == ("stop" if expected[-1] == 0 else "length")
-    assert runner.prefilled == sum(len(prompt) - 1 for prompt in {row[0] for row in rows})
-    assert max(runner.sizes) <= running and max(runner.busy) <= lanes and runner.in_flight == 0
+PICK = st.integers(0, 20)
+ACTIONS = st.one_of(
+    st.tuples(st.just("submit"), st.sampled_from(PROMPTS), TURNS, st.integers(1, 4)),
+    st.tuples(st.just("step"), st.integers(1, 60)),
+    st.tuples(st.just("extend"), PICK, st.lists(st.integers(1, 40), max_size=20), TURNS),
+    st.tuples(st.just("abort"), PICK),
+    st.tuples(st.just("new weights")),
+)
+PIPELINES = st.sampled_from([(1, 0), (1, 1), (2, 0), (4, 0)])
 
 
-def test_the_pipeline_stays_full():
-    requests = [Request(place, PROMPTS[place % 4], 30) for place in range(16)]
-    _, runner = run(requests, pages_to_run(requests, 256), 256, 4, is_stop=lambda tokens: False)
-    assert runner.busy[4] > 0.95 * runner.busy.total()
+def play(actions, pages, max_running, pipeline):
+    """Checks the pages after every step, and each turn's tokens as it ends."""
+    engine, runner = open_engine(pages, max_running, *pipeline)
+    prompts, expected, idle = {}, {}, []
+
+    def step():
+        for sequence in engine.step():
+            assert (sequence.response, sequence.finish_reason) == expected.pop(sequence)
+            assert len(sequence.log_probs) == len(sequence.response)
+            idle.append(sequence)
+        check_pages(engine, prompts)
+
+    for name, *arguments in actions:
+        if name == "submit":
+            prompt, turn, copies = arguments
+            for sample_id in range(len(prompts), len(prompts) + copies):
+                sequence = engine.submit(prompt, turn, sample_id=sample_id, seed=SEED)
+                prompts[sequence] = prompt
+                expected[sequence] = plain_turn(prompt, [], turn, sample_id)
+        elif name == "step":
+            for _ in range(arguments[0]):
+                step()
+        elif name == "extend" and idle:
+            (pick, given, turn), sequence = arguments, idle[arguments[0] % len(idle)]
+            so_far = sequence.response + given
+            if 3 + pages_for(PAGE, len(so_far) + turn.max_new_tokens) <= pages:
+                engine.extend(idle.pop(pick % len(idle)), given, turn)
+                expected[sequence] = plain_turn(prompts[sequence], so_far, turn, sequence.sample_id)
+        elif name == "abort" and (known := [*expected, *idle]):
+            engine.abort(sequence := known[arguments[0] % len(known)])
+            expected.pop(sequence, None)
+        elif name == "new weights":
+            engine.allocate_cache(pages)
+            assert not any(s.pages or s.cached or s.prefix.cached for s in prompts)
+    for _ in range(20_000):
+        if engine.has_work:
+            step()
+    assert not expected and not engine.has_work, "a request never ends"
+    for sequence in idle:
+        engine.abort(sequence)
+    assert engine.scheduler.blocks.free == pages
+    assert max(runner.sizes, default=0) <= max_running and runner.in_flight == 0
+    return engine.scheduler.counts
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(ACTIONS, min_size=4, max_size=16),
+    st.integers(6, 14),
+    st.integers(1, 8),
+    PIPELINES,
+    st.sampled_from([5, 4096]),
+)
+def test_no_page_leaks_or_has_two_writers_and_every_request_ends(
+    actions, pages, max_running, pipeline, chunk
+):
+    with patch.object(scheduler, "PREFILL_TOKENS", chunk):
+        play(actions, pages, max_running, pipeline)
+
+
+CROWD = [("submit", prompt, Turn(max_new_tokens=35, keeps_pages=True), 4) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("pipeline", [(1, 0), (1, 1), (3, 0)])
+def test_a_crowded_cache_preempts_and_changes_no_token(pipeline):
+    assert play(CROWD, 9, 8, pipeline).preemptions > 0
+
+
+def leak(blocks, sequence):
+    sequence.pages, sequence.cached = [], 0
+
+
+def give_away_twice(blocks, sequence, own_tokens, grow=BlockManager.grow):
+    grow(blocks, sequence, own_tokens)
+    sequence.pages[-1] = 1
+
+
+@pytest.mark.parametrize(("method", "fault"), [("take_back", leak), ("grow", give_away_twice)])
+def test_the_checks_find_a_planted_fault(method, fault):
+    with patch.object(BlockManager, method, fault), pytest.raises(AssertionError, match="a page"):
+        play(CROWD, 9, 8, (1, 0))
+
+
+@pytest.mark.parametrize("max_running", [1, 3, 256])
+def test_with_room_to_spare_each_prompt_is_prefilled_once(max_running):
+    prompts = [prompt for prompt in PROMPTS for _ in range(4)]
+    engine, _ = open_engine(pages_to_run(PAGE, prompts, 35, max_running), max_running)
+    for place, prompt in enumerate(prompts):
+        submit(engine, prompt, 35, place)
+    drain(engine)
+    counts = engine.scheduler.counts
+    assert counts.prefill_tokens == sum(len(prompt) - 1 for prompt in PROMPTS)
+    assert (counts.peak_running, counts.preemptions) == (min(max_running, 24), 0)
+
+
+def test_a_long_prompt_is_prefilled_in_chunks():
+    engine, runner = open_engine(700, 2)
+    submit(engine, (1,) * 10_001, 1, 0)
+    drain(engine)
+    assert runner.chunk_tokens == [4096, 4096, 1808]
+
+
+@pytest.mark.parametrize(("keeps_pages", "computed"), [(True, 3), (False, 23)])
+def test_a_next_turn_computes_only_what_was_added(keeps_pages, computed):
+    engine, runner = open_engine(20, 2, eos_ids=())
+    turn = Turn(max_new_tokens=20, keeps_pages=keeps_pages)
+    sequence = engine.submit(PROMPTS[-1], turn, sample_id=0, seed=SEED)
+    with pytest.raises(ValueError, match="has not finished"):
+        engine.extend(sequence, [1], turn)
+    drain(engine)
+    engine.extend(sequence, [1, 2, 3], turn)
+    drain(engine)
+    assert runner.chunk_tokens == [39, computed]
+    assert [math.isnan(p) for p in sequence.log_probs] == [False] * 20 + [True] * 3 + [False] * 20
+
+
+@pytest.mark.parametrize(("depth", "ahead"), [(4, 0), (1, 1)])
+def test_the_device_always_has_a_next_batch(depth, ahead):
+    engine, runner = open_engine(100, 256, depth, ahead, eos_ids=())
+    for place in range(16):
+        submit(engine, PROMPTS[place % 4], 60, place)
+    drain(engine)
+    assert runner.busy[depth + ahead] > 0.95 * runner.busy.total()
 
 
 def test_a_waiting_request_takes_a_finished_ones_place_at_once():
-    requests = [Request(place, (5,), length) for place, length in enumerate([9, 3, 3, 3])]
-    _, runner = run(requests, 8, 2, 1, is_stop=lambda tokens: False)
+    engine, runner = open_engine(8, 2, eos_ids=())
+    for place, limit in enumerate([9, 3, 3, 3]):
+        submit(engine, (5,), limit, place)
+    drain(engine)
     assert runner.sizes == [2] * 9
 
 
 def test_a_request_that_can_never_fit_is_not_queued_for_ever():
+    engine, _ = open_engine(4, 1)
     with pytest.raises(ValueError, match="never fit"):
-        run([Request(0, PROMPTS[-1], 20)], 4, 1, 1)
+        submit(engine, PROMPTS[-1], 20, 0)
+    submit(engine, PROMPTS[-1], 16, 0)
+    engine.free_cache()
+    with pytest.raises(RuntimeError, match="no cache"):
+        engine.step()

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -52,6 +53,30 @@ def test_memory_and_overlap_options_keep_the_gradient(tiny, family, layout, flag
     _, found = on_ranks(ranks, one_gradient, tiny(family), [*layout_flags, *flags])
     expected = reference.gradients(reference.load(tiny(family)), batches.experiences())
     assert reference.relative_error(found, expected) < 1e-4
+
+
+def with_our_own_products(folder, flags):
+    """As on a processor that MKL is not tuned for."""
+    from megatron_rl.ops.cpu import linear
+
+    linear.beats_mkl = lambda: True
+    with patch.object(linear, "product", wraps=linear.product) as product:
+        return one_gradient(folder, flags)[1], product.call_count
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "flags"),
+    [
+        ("llama_biased", "tp2", []),
+        ("llama_biased", "tp2", ["--sequence-parallel"]),
+        ("qwen3_moe", "tp2_ep2", []),
+    ],
+)
+def test_our_own_products_keep_the_gradient(tiny, family, layout, flags):
+    ranks, layout_flags = LAYOUTS[layout]
+    found, calls = on_ranks(ranks, with_our_own_products, tiny(family), [*layout_flags, *flags])
+    expected = reference.gradients(reference.load(tiny(family)), batches.experiences())
+    assert reference.relative_error(found, expected) < 1e-4 and calls >= 2 * 4 * 3 + 4
 
 
 def test_entropy_bonus_and_importance_weights(tiny):

@@ -44,8 +44,8 @@ class MicroBatch:
     temperature: float  # Of the log-probabilities.
     routes: Tensor | None = None  # The generator's, for each input token; -1 where it had none.
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return segment_attention(query, key, value, self.segments)
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        return segment_attention(query, key, value, self.segments, scale)
 
 
 def trained_places(sample: Sample) -> list[int]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.algorithms.packing import MicroBatch, Packing
+from megatron_rl.metrics.rollout import EngineCounts
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Sample, SamplingParams
 
@@ -43,6 +44,9 @@ class Generator(Protocol):
 
     def score(self, samples: Sequence[Sample], sampling: SamplingParams) -> list[list[float]]:
         """Likewise, the log-probability of each given response token."""
+
+    def rollout_counts(self) -> EngineCounts:
+        """Of the last call of `generate`, over all replicas."""
 
     # The next four are for an off-policy run, whose generator has weights of its own.
 
@@ -81,6 +85,9 @@ class Trainer(Protocol):
 
     def update(self, work: Work) -> UpdateResult:
         """One optimizer step on the sum of the losses over micro-batches and replicas."""
+
+    def take_flops(self) -> float | None:
+        """Returns a rank's mean FLOPs since the last call, or None if they are not counted."""
 
     def end_step(self) -> None:
         """Moves the learning-rate schedule, and leaves the weights whole on every rank."""

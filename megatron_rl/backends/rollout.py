@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from megatron_rl.hub.codec import Codec
+from megatron_rl.metrics.rollout import EngineCounts
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Completion, Sample, SampleMixin, SamplingParams
 
@@ -16,6 +17,10 @@ class ReplicaGenerator(Protocol):
 
     @property
     def replicas(self) -> Ranks: ...
+
+    @property
+    def counts(self) -> EngineCounts:
+        """Of the last call of `complete`."""
 
     def complete(self, samples: Sequence[Sample], params: SamplingParams) -> list[Completion]: ...
 
@@ -40,6 +45,10 @@ def score_on_replicas(
     replicas = generator.replicas
     share = SampleMixin.split_evenly(samples, replicas.size)[replicas.rank]
     return replicas.concatenate(generator.score(share, sampling.log_prob_temperature))
+
+
+def counts_on_replicas(generator: ReplicaGenerator) -> EngineCounts:
+    return EngineCounts.combined(generator.replicas.concatenate([generator.counts]))
 
 
 def _share(samples: Sequence[Sample], replicas: Ranks) -> list[int]:

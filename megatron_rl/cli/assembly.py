@@ -30,6 +30,7 @@ def assemble(plan: Plan, job: Job, note: Callable[[str], None] = print) -> Loop:
     return Loop(
         config=config,
         steps=plan.steps,
+        ranks=job.everyone,
         source=_rollout_source(plan, backend, job, note),
         experts=Stream(plan.experts, shuffle=shuffle, seed=seed) if plan.experts else None,
         recorder=recorder,

@@ -7,6 +7,7 @@ from importlib import import_module
 from megatron_rl import __version__
 from megatron_rl.cli.parser import Parser
 from megatron_rl.cli.quiet import silence_libraries
+from megatron_rl.errors import InputError
 from megatron_rl.text import excerpt
 
 
@@ -25,6 +26,7 @@ def main(argv: Sequence[str]) -> int:
         "devices": _devices,
         "C++ kernels": lambda: _kernels("cpu"),
         "CUDA kernels": lambda: _kernels("cuda"),
+        "ops": _ops,
         "Transformer Engine": lambda: _optional("transformer_engine"),
         "Apex": lambda: _optional("apex"),
     }
@@ -32,6 +34,8 @@ def main(argv: Sequence[str]) -> int:
     for name, check in checks.items():
         try:
             finding = check()
+        except InputError as error:
+            finding, status = str(error), 1
         except Exception as error:
             finding, status = f"BROKEN ({excerpt(repr(error), 200)}); reinstall it", 1
         print(f"{name:<20}{finding}", flush=True)
@@ -65,6 +69,20 @@ def _kernels(device: str) -> str:
     if problem:
         return f"the slower torch references stand in: {problem}"
     return "used" if device == "cpu" or torch.cuda.is_available() else "built, but there is no GPU"
+
+
+def _ops() -> str:
+    """Returns a line for each op, with its implementation on this rank's device."""
+    import torch
+
+    from megatron_rl.ops.selector import OPS, best_implementation, implementation
+    from megatron_rl.runtime.device import current_device
+
+    device = current_device()
+    lines = [f"{op}: {implementation(op, device, torch.float32)}" for op in OPS]
+    if problem := best_implementation(device)[1]:
+        lines.append(f"({problem})")
+    return f"\n{'':<20}".join(lines)
 
 
 def _optional(package: str) -> str:

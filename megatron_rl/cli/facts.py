@@ -12,7 +12,7 @@ from megatron_rl.cli.plan import Plan
 from megatron_rl.config import Config
 from megatron_rl.files import fill_template
 from megatron_rl.loop import Loop
-from megatron_rl.ops.native import cpu_kernels
+from megatron_rl.ops.selector import best_implementation
 from megatron_rl.runtime.device import describe
 from megatron_rl.runtime.stopping import EarlyExit
 from megatron_rl.text import excerpt
@@ -31,8 +31,9 @@ def describe_start(plan: Plan, ranks: int, device: torch.device) -> Iterator[tup
     if model.train_backend == "megatron":
         yield "memory", describe_memory(Architecture.of(plan.source), config, ranks, device)
     yield from plan.describe()
-    if device.type == "cpu" and cpu_kernels().problem:
-        yield "note", f"generation is slower without the C++ kernels: {cpu_kernels().problem}"
+    if problem := best_implementation(device)[1]:
+        kind = "C++" if device.type == "cpu" else "Triton"
+        yield "note", f"the run is slower without the {kind} kernels: {problem}"
 
 
 def describe_resume(checkpoint: Checkpoint, config: Config) -> Iterator[tuple[str, str]]:

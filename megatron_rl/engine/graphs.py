@@ -4,7 +4,7 @@ On a GPU the record is a CUDA graph. On a CPU it is a tape of the same kind: ker
 buffers. So the step must have static shapes and read nothing back, and CPU tests show that it does.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,54 +13,58 @@ from torch import Tensor
 
 from megatron_rl.engine.tape import Tape
 
-Step = Callable[..., Tensor]
-_CPU_GRAPHS = 4  # Each holds all of its step's activations, where CUDA's share one pool.
-_CPU_ROWS = 64  # Above this, Python is a small part of a step.
+Step = Callable[..., tuple[Tensor, ...]]
+# Above this, Python is a small part of a step. A tape also holds all of its step's activations,
+# where CUDA's graphs share one pool.
+_CPU_ROWS = 64
 
 
 @dataclass(frozen=True)
 class _Graph:
     inputs: Sequence[Tensor]
-    output: Tensor
+    outputs: tuple[Tensor, ...]
     replay: Callable[[], None]
 
 
 class Graphs:
-    """All else that the step reads, such as weights and the cache, must stay where it is."""
+    """All else that the step reads, such as weights and page tables, must stay where it is."""
 
-    def __init__(self, step: Step) -> None:
-        self._step = step
-        self._seen: set[tuple[torch.Size, ...]] = set()
-        self._graphs: dict[tuple[torch.Size, ...], _Graph] = {}
+    def __init__(self) -> None:
+        self.captures = 0
+        self._graphs: dict[Hashable, _Graph] = {}
         self._pool: Any = None
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        shapes, is_cpu = tuple(tensor.shape for tensor in inputs), inputs[0].is_cpu
-        if graph := self._graphs.get(shapes):
+    def clear(self) -> None:
+        self._graphs, self._pool = {}, None
+
+    def run(self, step: Step, variant: Hashable, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """`variant` tells apart the steps that differ in more than their inputs' shapes."""
+        key = (variant, *(tensor.shape for tensor in inputs))
+        if graph := self._graphs.get(key):
             for fixed, tensor in zip(graph.inputs, inputs, strict=True):
                 fixed.copy_(tensor)
             graph.replay()
-        elif shapes in self._seen and not (is_cpu and len(inputs[0]) > _CPU_ROWS):
-            if is_cpu and len(self._graphs) == _CPU_GRAPHS:
-                del self._graphs[next(iter(self._graphs))]
-            record = self._record_tape if is_cpu else self._record_cuda
-            graph = self._graphs[shapes] = record([tensor.clone() for tensor in inputs])
-        else:  # The first run also warms up cuBLAS and NCCL, which a capture cannot.
-            self._seen.add(shapes)
-            return self._step(*inputs)
-        return graph.output.clone()  # It may still be in flight at the next replay.
+            results = graph.outputs
+        elif inputs[0].is_cpu and len(inputs[0]) > _CPU_ROWS:
+            return step(*inputs)
+        else:
+            record = self._record_tape if inputs[0].is_cpu else self._record_cuda
+            self._graphs[key], results = record(step, [tensor.clone() for tensor in inputs])
+            self.captures += 1
+        return tuple(result.clone() for result in results)  # They outlive the next replay.
 
-    def _record_tape(self, inputs: list[Tensor]) -> _Graph:
+    def _record_tape(self, step: Step, inputs: list[Tensor]) -> tuple[_Graph, tuple[Tensor, ...]]:
         tape = Tape()
         with tape.recording():
-            output = self._step(*inputs)
-        return _Graph(inputs, output, tape.replay)
+            outputs = step(*inputs)
+        return _Graph(inputs, outputs, tape.replay), outputs
 
-    def _record_cuda(self, inputs: list[Tensor]) -> _Graph:
+    def _record_cuda(self, step: Step, inputs: list[Tensor]) -> tuple[_Graph, tuple[Tensor, ...]]:
+        # A capture runs nothing. This run also compiles kernels and warms up cuBLAS and NCCL.
+        results = step(*inputs)
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog and a background save make CUDA calls on threads of their own.
         with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            output = self._step(*inputs)
+            outputs = step(*inputs)
         self._pool = graph.pool()
-        graph.replay()  # A capture runs nothing.
-        return _Graph(inputs, output, graph.replay)
+        return _Graph(inputs, outputs, graph.replay), results

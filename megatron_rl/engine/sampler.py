@@ -1,8 +1,10 @@
 """Keyed sampling over a vocabulary that is split across ranks.
 
-A token's noise depends on the seed, the sample's id, the position in the response and the
+A token's noise depends on the seed, the sample's id, the place in the whole response and the
 token's id, and on nothing else: not the batch, the layout or what was sampled before.
 """
+
+import math
 
 import numpy as np
 import torch
@@ -10,18 +12,34 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import pad
 
+from megatron_rl.errors import RunError
 from megatron_rl.keys import derive_seed, mix
 from megatron_rl.ops.gumbel_draw import LOG_NORMALISER, LOGIT, SCORE, TOKEN, gumbel_draw
 from megatron_rl.ops.log_probs import VocabShard
-from megatron_rl.ops.nucleus_floor import nucleus_floor
+from megatron_rl.ops.sampling_floor import largest, sampling_floor
 from megatron_rl.runtime.ranks import stack_over
 from megatron_rl.samples import SamplingParams
 
 
-def noise_keys(seed: int, sample_ids: ArrayLike, positions: ArrayLike) -> Tensor:
-    """int32 [rows, 2]."""
-    keys = mix(mix(derive_seed(seed, "sampling"), sample_ids), positions)
-    return torch.from_numpy(keys.astype("<u8").view("<i4").astype(np.int32).reshape(-1, 2))
+def noise_stream(seed: int, sample_id: int) -> int:
+    return int(mix(derive_seed(seed, "sampling"), [sample_id])[0])
+
+
+def keys_at(streams: ArrayLike, places: ArrayLike) -> np.ndarray:
+    """Returns int32 [rows, 2]: each stream's key at a place in its response."""
+    return mix(streams, places).astype("<u8").view("<i4").reshape(-1, 2)
+
+
+def noise_keys(seed: int, sample_ids: ArrayLike, places: ArrayLike) -> Tensor:
+    return torch.from_numpy(keys_at(mix(derive_seed(seed, "sampling"), sample_ids), places))
+
+
+def check_finite(log_prob: float, sample_id: int) -> None:
+    if not math.isfinite(log_prob):
+        raise RunError(
+            f"the logits of sample {sample_id} are not finite; the weights are damaged, or "
+            "training has diverged (lower --lr)"
+        )
 
 
 def sample(logits: Tensor, keys: Tensor, shard: VocabShard, params: SamplingParams) -> Tensor:
@@ -37,19 +55,11 @@ def sample(logits: Tensor, keys: Tensor, shard: VocabShard, params: SamplingPara
 
 def _cutoffs(logits: Tensor, shard: VocabShard, params: SamplingParams) -> Tensor:
     """The lowest logit of each row that top-k, and then top-p, keep. Ties with it are kept."""
-    uses_top_k, uses_top_p = params.top_k > 0, 0 < params.top_p < 1
-    if params.temperature == 0 or not (uses_top_k or uses_top_p):
+    if params.temperature == 0 or not (params.top_k > 0 or 0 < params.top_p < 1):
         return logits.new_full((len(logits),), -torch.inf, dtype=torch.float32)
 
-    padding = logits.shape[1] - shard.size
-    pool = pad(logits[:, : shard.size].float(), (0, padding), value=-torch.inf)
-    if uses_top_k:
-        pool = _largest(pool, params.top_k)
-    pool = stack_over(shard.group, pool).transpose(0, 1).flatten(1)
-    if uses_top_k:
-        pool = _largest(pool, params.top_k)
-    return nucleus_floor(pool, params.temperature, params.top_p) if uses_top_p else pool[:, -1]
-
-
-def _largest(values: Tensor, count: int) -> Tensor:
-    return values.topk(min(count, values.shape[1]), dim=1).values
+    pool = logits[:, : shard.size]
+    if shard.group is not None and shard.group.size() > 1:
+        pool = largest(pad(pool, (0, logits.shape[1] - shard.size), value=-torch.inf), params.top_k)
+        pool = stack_over(shard.group, pool).transpose(0, 1).flatten(1)
+    return sampling_floor(pool, params.temperature, params.top_k, params.top_p)

@@ -1,101 +1,170 @@
 """Continuous batching over a fixed number of pages.
 
 The scheduler is deterministic, so each rank of a replica runs its own copy and no rank has to
-tell another what comes next.
+tell another what comes next. Batches run in the order in which they are scheduled, so a page may
+change hands while an earlier batch that uses it is still in flight.
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from megatron_rl.engine.sequences import Prefix, Request, Rollout
+from megatron_rl.engine.blocks import BlockManager, headroom
+from megatron_rl.engine.sequences import Prefix, Sequence
+from megatron_rl.metrics.rollout import EngineCounts
 
 PREFILL_TOKENS = 4096
 
 
+class Chunk(NamedTuple):
+    """The tokens from `start` to `stop` of a prefix, or of a sequence's own inputs."""
+
+    owner: Prefix | Sequence
+    start: int
+    stop: int
+
+
 class Scheduler:
-    """Admits a request once the pages for its longest response are free, so none is evicted."""
+    """A sequence waits, is prefilled, decodes, and when finished may be kept.
 
-    def __init__(
-        self,
-        requests: Sequence[Request],
-        *,
-        pages: int,
-        max_running: int,
-        lanes: int,
-        is_stop: Callable[[Sequence[int]], bool],
-    ) -> None:
-        groups: dict[tuple[int, ...], list[Rollout]] = {}
-        self.rollouts: list[Rollout] = []
-        for request in requests:
-            if request.prefix_pages + request.own_pages > pages:
-                raise ValueError(f"sample {request.sample_id} can never fit in {pages} pages")
-            group = groups.setdefault(request.prompt, [])
-            prefix = group[0].prefix if group else Prefix(request.prompt[:-1])
-            prefix.unfinished += 1
-            group.append(Rollout(request, prefix))
-            self.rollouts.append(group[-1])
+    Pages are taken as it grows. When they run out, kept sequences give theirs up, and then the
+    youngest running one. The oldest therefore always gets to its end.
+    """
 
-        self._waiting = deque(rollout for group in groups.values() for rollout in group)
-        self._ready: deque[Rollout] = deque()
-        self._running = 0
-        self._free_pages = list(range(pages))
-        self._max_running = max_running
-        self._lanes = lanes
-        self._is_stop = is_stop
-        # A pipeline overlaps prefills only if there are several.
-        self._prefill_tokens = min(PREFILL_TOKENS, sum(map(len, groups)) // (4 * lanes - 3) + 1)
+    def __init__(self, blocks: BlockManager, *, max_running: int, lanes: int, ahead: int) -> None:
+        """`lanes` batches share the sequences, and each sequence may be in `ahead` more batches."""
+        self.blocks = blocks
+        self.counts = EngineCounts()
+        self.table_updates: list[tuple[int, int, int]] = []  # Slot, column and page, in order.
+        self._waiting: deque[Sequence] = deque()
+        self._running: dict[Sequence, None] = {}  # The oldest first, and likewise below.
+        self._prefilling: dict[Sequence, None] = {}
+        self._decoding: dict[Sequence, None] = {}  # In the order of their next turns.
+        self._kept: dict[Sequence, None] = {}
+        self._free_slots = list(range(max_running, 0, -1))  # Slot 0 is for padding.
+        self._lanes, self._ahead = lanes, ahead
+        self._prefill_tokens = PREFILL_TOKENS
 
     @property
-    def done(self) -> bool:
-        return not (self._waiting or self._running)
+    def unfinished(self) -> list[Sequence]:
+        return [*self._running, *self._waiting]
 
-    def admit(self) -> list[Prefix]:
-        """Starts what fits, and returns the prefixes to compute before the next decode."""
-        fresh: list[Prefix] = []
-        budget = self._prefill_tokens
-        while self._waiting and self._running < self._max_running:
-            rollout = self._waiting[0]
-            request, prefix = rollout.request, rollout.prefix
-            is_new = prefix.pages is None
-            needed = request.own_pages + (request.prefix_pages if is_new else 0)
-            if needed > len(self._free_pages) or (is_new and budget <= 0):
-                break
-            if is_new:
-                prefix.pages = self._take_pages(request.prefix_pages)
-                budget -= len(prefix.tokens)
-                fresh.append(prefix)
-            rollout.pages = self._take_pages(request.own_pages)
-            self._ready.append(self._waiting.popleft())
-            self._running += 1
-        return [prefix for prefix in fresh if prefix.tokens]
+    @property
+    def has_work(self) -> bool:
+        return bool(self._running or self._waiting)
 
-    def next_decode(self) -> list[Rollout]:
-        """One lane's share of the running sequences, so that every pipeline stage has work."""
-        share = -(-self._running // self._lanes)
-        return [self._ready.popleft() for _ in range(min(share, len(self._ready)))]
+    def add(self, sequence: Sequence) -> None:
+        """A sequence that still has pages goes first, before it can lose them."""
+        (self._waiting.appendleft if sequence.pages else self._waiting.append)(sequence)
 
-    def commit(self, rollout: Rollout, token: int, log_prob: float) -> None:
-        rollout.tokens.append(token)
-        rollout.log_probs.append(log_prob)
-        if self._is_stop(rollout.tokens):
-            rollout.finish_reason = "stop"
-        elif len(rollout.tokens) == rollout.request.max_new_tokens:
-            rollout.finish_reason = "length"
+    def remove(self, sequence: Sequence, *, keeps_pages: bool = False) -> None:
+        if sequence.slot is not None:
+            self._free_slots.append(sequence.slot)
+            sequence.slot = None
+        elif sequence in self._waiting:
+            self._waiting.remove(sequence)
+        for stage in (self._running, self._prefilling, self._decoding, self._kept):
+            stage.pop(sequence, None)
+        if keeps_pages:
+            self._kept[sequence] = None
+            sequence.cached = min(sequence.cached, len(sequence.response))
         else:
-            self._ready.append(rollout)
-            return
-        self._running -= 1
-        self._free_pages += rollout.pages
-        rollout.prefix.unfinished -= 1
-        if not rollout.prefix.unfinished:
-            self._free_pages += rollout.prefix.pages or ()
+            self.blocks.take_back(sequence)
 
-    def _take_pages(self, count: int) -> list[int]:
-        return [self._free_pages.pop() for _ in range(count)]
+    def free_all_pages(self) -> None:
+        """Unfinished sequences wait again, and will be computed anew."""
+        while self._running:
+            self._send_back(next(reversed(self._running)))
+        while self._evict_kept():
+            pass
+        self.blocks.forget_idle_prefixes()
+        self.table_updates.clear()
+
+    def next_prefill(self) -> list[Chunk]:
+        """Admits what fits, and returns the next tokens to compute before they can decode."""
+        was_idle = not self._prefilling
+        while self._waiting and self._free_slots and self._admit(self._waiting[0]):
+            self._waiting.popleft()
+        if was_idle and self._prefilling:
+            self._prefill_tokens = self._prefill_budget()
+
+        chunks: list[Chunk] = []
+        budget = self._prefill_tokens
+        for sequence in list(self._prefilling):
+            for owner, length in _to_prefill(sequence):
+                if count := min(length - owner.cached, budget):
+                    chunks.append(Chunk(owner, owner.cached, owner.cached + count))
+                    owner.cached += count
+                    budget -= count
+            if any(owner.cached < length for owner, length in _to_prefill(sequence)):
+                break
+            self._decoding[sequence] = self._prefilling.pop(sequence)
+        self.counts.prefill_tokens += self._prefill_tokens - budget
+        return chunks
+
+    def next_decode(self) -> list[Sequence]:
+        """Returns one lane's share of the sequences, each with room for its next input.
+
+        That input is already counted in `cached`.
+        """
+        ahead, page_size = self._ahead, self.blocks.page_size
+        ready = [s for s in self._decoding if s.in_flight <= ahead and s.cached < s.longest]
+        chosen = ready[: -(-len(self._decoding) // self._lanes)]
+        for sequence in [s for s in chosen if s.cached == len(s.pages) * page_size]:
+            self._add_page(sequence)
+        chosen = [sequence for sequence in chosen if sequence.slot is not None]
+        for sequence in chosen:
+            sequence.cached += 1
+            sequence.in_flight += 1
+            if self._lanes > 1:
+                self._decoding[sequence] = self._decoding.pop(sequence)
+        return chosen
+
+    def _admit(self, sequence: Sequence) -> bool:
+        if sequence.in_flight:  # Its last batch must come back first, to be discarded.
+            return False
+        tokens = len(sequence.response) + 1
+        spare = headroom(len(self._running))
+        while self.blocks.missing(sequence, tokens) + spare > self.blocks.free:
+            if not self._evict_kept(but=sequence):
+                return False
+        self._kept.pop(sequence, None)
+        self.blocks.grow(sequence, tokens)
+        slot = sequence.slot = self._free_slots.pop()
+        pages = enumerate(sequence.prefix.pages + sequence.pages)
+        self.table_updates += [(slot, column, page) for column, page in pages]
+        self._running[sequence] = self._prefilling[sequence] = None
+        self.counts.peak_running = max(self.counts.peak_running, len(self._running))
+        return True
+
+    def _add_page(self, sequence: Sequence) -> None:
+        """The sequence may itself lose its pages here, or have lost them to an earlier one."""
+        while sequence.slot is not None and not self.blocks.free:
+            if not self._evict_kept():
+                self._send_back(next(reversed(self._running)))
+                self.counts.preemptions += 1
+        if sequence.slot is not None:
+            column = len(sequence.prefix.pages) + len(sequence.pages)
+            self.blocks.grow(sequence, sequence.cached + 1)
+            self.table_updates.append((sequence.slot, column, sequence.pages[-1]))
+
+    def _send_back(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self._waiting.appendleft(sequence)
+
+    def _evict_kept(self, but: Sequence | None = None) -> bool:
+        victim = next((sequence for sequence in self._kept if sequence is not but), None)
+        if victim is not None:
+            self.blocks.take_back(victim)
+            del self._kept[victim]
+        return victim is not None
+
+    def _prefill_budget(self) -> int:
+        """A pipeline overlaps prefills only if there are several."""
+        owners = dict(pair for sequence in self._prefilling for pair in _to_prefill(sequence))
+        tokens = sum(length - owner.cached for owner, length in owners.items())
+        return min(PREFILL_TOKENS, tokens // (3 * self._lanes - 2) + 1)
 
 
-def pages_to_run(requests: Sequence[Request], max_running: int) -> int:
-    """So many pages never make a request wait."""
-    own = sorted((request.own_pages for request in requests), reverse=True)
-    shared = sorted({r.prompt: r.prefix_pages for r in requests}.values(), reverse=True)
-    return sum(own[:max_running]) + sum(shared[: max_running + 1])
+def _to_prefill(sequence: Sequence) -> list[tuple[Prefix | Sequence, int]]:
+    """The last of its own inputs is left to a decode step, which draws from it."""
+    return [(sequence.prefix, len(sequence.prefix.tokens)), (sequence, len(sequence.response))]

@@ -1,4 +1,4 @@
-"""Sequences under generation.
+"""Requests, and the sequences that the engine makes of them.
 
 A prompt's last token starts the sequence's own pages, and the rest is a prefix that its group
 shares. So prefill samples nothing, and no page is ever both shared and written.
@@ -6,43 +6,58 @@ shares. So prefill samples nothing, and no page is ever both shared and written.
 
 from dataclasses import dataclass, field
 
-from megatron_rl.engine.cache import pages_for
 from megatron_rl.samples import FinishReason
 
 
-@dataclass(frozen=True)
-class Request:
-    """`sample_id` keys the noise."""
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """How far to sample. With `keeps_pages`, the finished sequence stays cached for a next turn."""
+
+    max_new_tokens: int
+    stop: tuple[str, ...] = ()
+    keeps_pages: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Prefix:
+    """All but the last token of a prompt."""
+
+    tokens: tuple[int, ...]
+    number: int  # In order of arrival.
+    pages: list[int] = field(default_factory=list)
+    cached: int = 0
+    holders: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """`response` has everything after the prompt: sampled tokens, and any given between turns.
+
+    Its own inputs are the prompt's last token and then the response. The input at place i draws
+    the response's token i, and that place keys the noise.
+    """
 
     sample_id: int
-    prompt: tuple[int, ...]
-    max_new_tokens: int
-
-    @property
-    def prefix_pages(self) -> int:
-        return pages_for(len(self.prompt) - 1)
-
-    @property
-    def own_pages(self) -> int:
-        return pages_for(self.max_new_tokens)
-
-
-@dataclass(eq=False)
-class Prefix:
-    tokens: tuple[int, ...]
-    unfinished: int = 0
-    pages: list[int] | None = None
-
-
-@dataclass(eq=False)
-class Rollout:
-    request: Request
+    noise_stream: int
     prefix: Prefix
-    pages: list[int] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
+    last_prompt_token: int
+    turn: Turn
+    turn_start: int = 0
+    response: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)  # NaN for a token that was given.
     finish_reason: FinishReason | None = None
 
+    # The rest is the scheduler's.
+    pages: list[int] = field(default_factory=list)
+    cached: int = 0  # The own inputs in the pages, once the batches in flight have run.
+    slot: int | None = None  # Its row of the page table, while it runs.
+    in_flight: int = 0
+
     @property
-    def next_input(self) -> int:
-        return self.tokens[-1] if self.tokens else self.request.prompt[-1]
+    def longest(self) -> int:
+        """The length at which this turn ends the response."""
+        return self.turn_start + self.turn.max_new_tokens
+
+    def inputs(self, start: int, stop: int) -> list[int]:
+        first = [] if start else [self.last_prompt_token]
+        return first + self.response[max(start - 1, 0) : stop - 1]

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_rl.ops.native import launches
+from megatron_rl.ops.recording import recorded_calls
 
 _ALLOCATIONS = ("aten::empty", "aten::empty_like", "aten::new_empty")
 _COPIES = ("aten::reshape", "aten::contiguous")
@@ -24,12 +24,12 @@ class Tape(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        token = launches.set(self._calls)
+        token = recorded_calls.set(self._calls)
         try:
             with self:
                 yield
         finally:
-            launches.reset(token)
+            recorded_calls.reset(token)
 
     def replay(self) -> None:
         for call in self._calls:
@@ -42,6 +42,8 @@ class Tape(TorchDispatchMode):
         outputs = result if isinstance(result, tuple | list) else [result]
         if schema.name.startswith("c10d::"):
             self._calls.append(partial(_communicate, call))
+        elif schema.name == "aten::_has_compatible_shallow_copy_type":
+            pass  # On a CPU, Megatron's router sets its weight's `data` to what it already is.
         elif not all(isinstance(output, Tensor) for output in outputs):
             raise RuntimeError(f"{schema.name} reads a tensor back, so it cannot be replayed")
         elif schema.name == "aten::dropout_" and not args[2]:

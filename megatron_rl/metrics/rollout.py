@@ -1,9 +1,25 @@
 """The `rollout/` metrics."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
 from megatron_rl.samples import Sample
+
+
+@dataclass
+class EngineCounts:
+    peak_running: int = 0
+    preemptions: int = 0
+    prefill_tokens: int = 0
+
+    @classmethod
+    def combined(cls, parts: Sequence["EngineCounts"]) -> "EngineCounts":
+        return cls(
+            peak_running=max(part.peak_running for part in parts),
+            preemptions=sum(part.preemptions for part in parts),
+            prefill_tokens=sum(part.prefill_tokens for part in parts),
+        )
 
 
 def rollout_metrics(samples: Sequence[Sample]) -> dict[str, float]:

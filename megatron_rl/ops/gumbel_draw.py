@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron_rl.ops.native import has_kernels, launch
+from megatron_rl.ops.selector import kernels_for
 
 # The columns of a draw. Logits are scaled by the temperature; an id is exact in fp32 below 2**24.
 SCORE, TOKEN, LOGIT, LOG_NORMALISER = range(4)
@@ -21,14 +21,11 @@ def gumbel_draw(
     rows, width = logits.shape
     if width == 0:
         return logits.new_full((rows, 4), -torch.inf, dtype=torch.float32)
-    if not has_kernels(logits) or logits.stride(1) != 1:
+    kernels = kernels_for("gumbel_draw", logits)
+    if kernels is None or logits.stride(1) != 1:
         return gumbel_draw_reference(logits, keys, cutoffs, first_id, temperature)
     keys, cutoffs = keys.int().contiguous(), cutoffs.float().contiguous()
-    draws = torch.empty(rows, 4, dtype=torch.float32)
-    shape = (rows, width, logits.stride(0), first_id)
-    noise = (1 / (temperature or 1), temperature > 0)
-    launch("gumbel_draw", logits, keys, cutoffs, draws, *shape, *noise)
-    return draws
+    return kernels.gumbel_draw(logits, keys, cutoffs, first_id, temperature)
 
 
 def gumbel_draw_reference(

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.ops.linear import multiply
 from megatron_rl.ops.logit_blocks import differentiate_logits, summarise_logits
 from megatron_rl.runtime.ranks import stack_over
 
@@ -40,7 +41,7 @@ class _BlockwiseLogProbs(torch.autograd.Function):
         parts = [hidden.new_tensor([-torch.inf, 0, 0], dtype=torch.float32).expand(len(hidden), 3)]
         for block in _blocks(hidden, shard):
             columns = targets - (shard.first_id + block.start)
-            parts.append(summarise_logits(hidden @ weight[block].t(), columns, scale))
+            parts.append(summarise_logits(multiply(hidden, weight[block].t()), columns, scale))
         local = _merge(torch.stack(parts))
         log_mass, mean, target = _merge(stack_over(shard.group, local)).unbind(dim=1)
 
@@ -57,9 +58,11 @@ class _BlockwiseLogProbs(torch.autograd.Function):
         d_weight[ctx.shard.size :] = 0
         for block in _blocks(hidden, ctx.shard):
             columns = targets - (ctx.shard.first_id + block.start)
-            d_logits = differentiate_logits(hidden @ weight[block].t(), columns, terms, ctx.scale)
-            d_hidden += d_logits @ weight[block]
-            torch.mm(d_logits.t(), hidden, out=d_weight[block])
+            d_logits = differentiate_logits(
+                multiply(hidden, weight[block].t()), columns, terms, ctx.scale
+            )
+            d_hidden += multiply(d_logits, weight[block])
+            multiply(d_logits.t(), hidden, out=d_weight[block])
         return d_hidden.to(hidden.dtype), d_weight, None, None, None
 
 

@@ -6,16 +6,15 @@
 import torch
 from torch import Tensor
 
-from megatron_rl.ops.native import has_kernels, launch
+from megatron_rl.ops.selector import kernels_for
 
 
 def summarise_logits(logits: Tensor, columns: Tensor, scale: float) -> Tensor:
     """fp32 [rows, 3]: the log of the block's mass, its mean logit, and the target's logit or 0."""
-    if not has_kernels(logits):
+    kernels = kernels_for("logit_blocks", logits)
+    if kernels is None:
         return summarise_logits_reference(logits, columns, scale)
-    out = logits.new_empty((len(logits), 3), dtype=torch.float32)
-    launch("summarise_logits", logits.contiguous(), columns.contiguous(), out, *logits.shape, scale)
-    return out
+    return kernels.summarise_logits(logits.contiguous(), columns.contiguous(), scale)
 
 
 def summarise_logits_reference(logits: Tensor, columns: Tensor, scale: float) -> Tensor:
@@ -31,11 +30,11 @@ def differentiate_logits(logits: Tensor, columns: Tensor, terms: Tensor, scale: 
     `terms` is fp32 [rows, 4]: over the whole vocabulary, the log of the mass and the mean logit;
     then the gradients of the target's log-probability and of the entropy.
     """
-    if not has_kernels(logits):
+    kernels = kernels_for("logit_blocks", logits)
+    if kernels is None:
         return differentiate_logits_reference(logits, columns, terms, scale)
     logits, columns, terms = logits.contiguous(), columns.contiguous(), terms.contiguous()
-    launch("differentiate_logits", logits, columns, terms, *logits.shape, scale)
-    return logits
+    return kernels.differentiate_logits(logits, columns, terms, scale)
 
 
 def differentiate_logits_reference(

@@ -2,39 +2,40 @@
 
 import ctypes
 import os
-from collections.abc import Callable
-from contextvars import ContextVar
 from ctypes import c_char_p, c_double, c_int64, c_void_p
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 
-ABI_VERSION = 3
+from megatron_rl.ops.recording import run_as_one_call
+
+ABI_VERSION = 4
 
 # Pointers, integers and doubles. `launch` adds the last two: is_bfloat16 and the threads.
 _CPU_SIGNATURES = {
     "differentiate_logits": "pppiid ii",
     "gumbel_draw": "ppppiiiidi ii",
     "nucleus_floor": "ppiidd ii",
-    "paged_attention": "ppppppppiiiii ii",
+    "pack_weight": "ppii ii",
+    "packed_linear": "pppiii ii",
+    "paged_attention": "pppppppiiiiid ii",
+    "product": "pppiiiiiii ii",
     "rms_norm": "pppiid ii",
     "rms_norm_backward": "pppppiid ii",
     "rotate": "ppppiiiii ii",
-    "segment_attention": "pppppppppiiii ii",
+    "segment_attention": "pppppppppiiiid ii",
     "summarise_logits": "pppiid ii",
     "swiglu": "ppii ii",
     "swiglu_backward": "pppii ii",
     "thin_linear": "pppiii ii",
     "token_match": "pppppppiii",
+    "use_instruction_set": "i",
 }
 _CUDA_SIGNATURES = {"token_match": "pppppppiiip"}
 _C_TYPES = {"p": c_void_p, "i": c_int64, "d": c_double}
-
-# Where a tape collects the kernels' calls, which torch does not see.
-launches: ContextVar[list[Callable[[], Any]] | None] = ContextVar("launches", default=None)
+INSTRUCTION_SETS = {"AVX2": 1, "AVX512": 2}  # InstructionSet in csrc/isa.h
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,12 @@ class Kernels:
 
 @cache
 def cpu_kernels() -> Kernels:
-    return _load("_cpu_kernels", "a C++ compiler", _CPU_SIGNATURES, None)
+    """They use the instruction set that torch does, which `ATEN_CPU_CAPABILITY` can lower."""
+    kernels = _load("_cpu_kernels", "a C++ compiler", _CPU_SIGNATURES, None)
+    if kernels.library:
+        capability = torch.backends.cpu.get_cpu_capability()
+        kernels.library.use_instruction_set(INSTRUCTION_SETS.get(capability, 0))
+    return kernels
 
 
 @cache
@@ -75,11 +81,6 @@ def _load(module: str, compiler: str, signatures: dict[str, str], result: type |
     return Kernels(library)
 
 
-def has_kernels(tensor: torch.Tensor) -> bool:
-    supported = tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)
-    return supported and cpu_kernels().library is not None
-
-
 def launch(name: str, first: torch.Tensor, *others: torch.Tensor | float | None) -> None:
     """Runs a kernel for the dtype of `first`. The caller answers for shapes and strides."""
     call = partial(
@@ -89,6 +90,4 @@ def launch(name: str, first: torch.Tensor, *others: torch.Tensor | float | None)
         first.dtype == torch.bfloat16,
         torch.get_num_threads(),
     )
-    if (recorded := launches.get()) is not None:
-        recorded.append(call)
-    call()
+    run_as_one_call(call)

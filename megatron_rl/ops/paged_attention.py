@@ -1,76 +1,118 @@
-"""Attention of one new token a sequence over the pages of a KV cache."""
+"""Attention of new tokens over the pages of a KV cache: the interface, and its torch reference."""
+
+import sys
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from megatron_rl.ops.native import has_kernels, launch
-from megatron_rl.ops.segment_attention import VECTOR_LANES
+from megatron_rl.ops.pages import CACHED, SHARED, SLOT, LayerPages, Spans
+from megatron_rl.ops.selector import implementation, module_of
 
-PAGE_SIZE = VECTOR_LANES
+PAGE_SIZE = 16
 GATHER_BYTES = 2**30
 
 
-def allocate_pages(
+class PagedAttention(Protocol):
+    """An implementation, which owns the size of a page and its layout.
+
+    `prefill` and `decode` store all the batch's keys and values [tokens, KV heads, dim], and then
+    attend with its queries [tokens, heads, dim]. `decode` takes one token a span, and reads
+    nothing back from the device.
+    """
+
+    PAGE_SIZE: int
+
+    def allocate(
+        self, pages: int, kv_heads: int, dim: int, dtype: torch.dtype, device: torch.device
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def prefill(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        pages: LayerPages,
+        spans: Spans,
+        scale: float,
+    ) -> Tensor: ...
+
+    def decode(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        pages: LayerPages,
+        spans: Spans,
+        scale: float,
+    ) -> Tensor: ...
+
+
+REFERENCE: Any = sys.modules[__name__]
+
+
+def paged_attention_for(device: torch.device, dtype: torch.dtype, head_size: int) -> PagedAttention:
+    chosen = implementation("paged_attention", device, dtype, head_size)
+    return module_of("paged_attention", chosen) or REFERENCE
+
+
+def allocate(
     pages: int, kv_heads: int, dim: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Keys and values, both indexed [page, place, KV head, dim], whatever their strides.
-
-    Zeros, since a masked place still takes part in a product and must not hold a NaN.
-    """
+    """Zeros, since a masked place still takes part in a product and must not hold a NaN."""
     keys, values = torch.zeros(2, pages, PAGE_SIZE, kv_heads, dim, dtype=dtype, device=device)
-    if not reads_in_place(keys):
-        return keys, values
-    return (
-        keys.view(pages, kv_heads, dim, PAGE_SIZE).permute(0, 3, 1, 2),
-        values.view(pages, kv_heads, PAGE_SIZE, dim).permute(0, 2, 1, 3),
-    )
+    return keys, values
 
 
-def paged_attention(
-    new: tuple[Tensor, Tensor, Tensor], cache: tuple[Tensor, Tensor], pages: Tensor, fills: Tensor
+def prefill(
+    query: Tensor, key: Tensor, value: Tensor, pages: LayerPages, spans: Spans, scale: float
 ) -> Tensor:
-    """Stores each row's new key and value, and attends with its new query [rows, heads, dim].
-
-    `cache` is from `allocate_pages`. Row r sees the first `fills[r, i]` places of page
-    `pages[r, i]`, and the last of them is the new token's. Both tables are contiguous int32,
-    and `fills` ends in zeros where a row has fewer pages.
-    """
-    if not reads_in_place(new[0]):
-        return paged_attention_reference(new, cache, pages, fills)
-    query, key, value = new[0].contiguous(), new[1].contiguous(), new[2].contiguous()
-    rows, heads, dim = query.shape
-    out = torch.empty_like(query)
-    sizes = (rows, key.shape[1], heads // key.shape[1], dim, pages.shape[1])
-    launch("paged_attention", query, key, value, *cache, pages, fills, out, *sizes)
-    return out
+    parts = []
+    for slot, shared, cached, first, count, _ in spans.rows.tolist():
+        own = _own_start(shared) + torch.arange(cached + count)
+        places = torch.cat([torch.arange(shared), own]).to(query.device)
+        seen = spans.table[slot, places // PAGE_SIZE], places % PAGE_SIZE
+        new, tokens = (seen[0][-count:], seen[1][-count:]), slice(first, first + count)
+        pages.keys[new], pages.values[new] = key[tokens], value[tokens]
+        parts.append((query[tokens], seen))
+    return torch.cat([_attend_causally(q, pages.keys[i], pages.values[i], scale) for q, i in parts])
 
 
-def paged_attention_reference(
-    new: tuple[Tensor, Tensor, Tensor], cache: tuple[Tensor, Tensor], pages: Tensor, fills: Tensor
+def decode(
+    query: Tensor, key: Tensor, value: Tensor, pages: LayerPages, spans: Spans, scale: float
 ) -> Tensor:
-    query, (keys, values) = new[0], cache
-    last = (fills > 0).sum(dim=1, keepdim=True) - 1
-    newest = (pages.gather(1, last)[:, 0], fills.gather(1, last)[:, 0] - 1)
-    keys[newest], values[newest] = new[1], new[2]
+    table, shared = spans.table[spans.rows[:, SLOT]], spans.rows[:, SHARED, None]
+    newest = (_own_start(shared) + spans.rows[:, CACHED, None]).long()
+    new = table.gather(1, newest // PAGE_SIZE)[:, 0], newest[:, 0] % PAGE_SIZE
+    pages.keys[new], pages.values[new] = key, value
+    places = torch.arange(table.shape[1] * PAGE_SIZE, device=query.device)
+    visible = (places < shared) | ((places >= _own_start(shared)) & (places <= newest))
+    table = table * visible[:, ::PAGE_SIZE]  # A stale entry may lie outside this cache.
 
-    # Every row's pages are gathered at the widest one's width, so a few rows go at a time.
-    step = max(1, GATHER_BYTES // (2 * pages.shape[1] * keys[0].nbytes))
-    parts = zip(query.split(step), pages.split(step), fills.split(step), strict=True)
-    return torch.cat([_attend_to_copies(cache, *part) for part in parts])
+    # Every row's pages are gathered at the table's width, so a few rows go at a time.
+    step = max(1, GATHER_BYTES // (2 * table.shape[1] * pages.keys[0].nbytes))
+    parts = zip(query.split(step), table.split(step), visible.split(step), strict=True)
+    return torch.cat([_attend_to_copies(pages, *part, scale) for part in parts])
+
+
+def _own_start(shared: Any) -> Any:
+    return (shared + PAGE_SIZE - 1) // PAGE_SIZE * PAGE_SIZE
+
+
+def _attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    visible = query.new_ones((len(query), len(key)), dtype=torch.bool).tril(len(key) - len(query))
+    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    out = scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+    return out[0].transpose(0, 1)
 
 
 def _attend_to_copies(
-    cache: tuple[Tensor, Tensor], query: Tensor, pages: Tensor, fills: Tensor
+    pages: LayerPages, query: Tensor, table: Tensor, visible: Tensor, scale: float
 ) -> Tensor:
     rows, _, dim = query.shape
-    visible = torch.arange(PAGE_SIZE, device=query.device) < fills[:, :, None]
-    key, value = (stored[pages].flatten(1, 2).transpose(1, 2) for stored in cache)
+    key, value = (t[table].flatten(1, 2).transpose(1, 2) for t in (pages.keys, pages.values))
     # The heads that share a KV head go in as its queries, so no KV is repeated.
     grouped = query.reshape(rows, key.shape[1], -1, dim)
-    out = scaled_dot_product_attention(grouped, key, value, visible.view(rows, 1, 1, -1))
+    out = scaled_dot_product_attention(grouped, key, value, visible[:, None, None], scale=scale)
     return out.reshape(query.shape)
-
-
-def reads_in_place(tensor: Tensor) -> bool:
-    return has_kernels(tensor) and tensor.shape[-1] % VECTOR_LANES == 0

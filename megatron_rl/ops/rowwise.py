@@ -1,4 +1,4 @@
-"""RMSNorm, SwiGLU and RoPE. On a CPU, torch makes several passes and fp32 copies of each."""
+"""RMSNorm, SwiGLU and RoPE. torch makes several passes and fp32 copies of each."""
 
 from typing import Any
 
@@ -6,96 +6,73 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from megatron_rl.ops.native import has_kernels, launch
-
-_ROWS_IN_CHUNK = 64  # kRowsInChunk in csrc/common.h
+from megatron_rl.ops.selector import kernels_for
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    if not has_kernels(x) or weight.dtype != x.dtype:
+    kernels = kernels_for("rowwise", x)
+    if kernels is None or weight.dtype != x.dtype:
         return functional.rms_norm(x, weight.shape, weight, epsilon)
-    run = _RMSNorm.apply if torch.is_grad_enabled() else _rms_norm
-    return run(x.contiguous(), weight, epsilon)
+    if not torch.is_grad_enabled():
+        return kernels.rms_norm(x.contiguous(), weight, epsilon)
+    return _RMSNorm.apply(kernels, x.contiguous(), weight, epsilon)
 
 
 def swiglu(x: Tensor) -> Tensor:
     """The last axis holds the gate, then the value."""
-    if not has_kernels(x):
+    kernels = kernels_for("rowwise", x)
+    if kernels is None:
         gate, value = x.chunk(2, dim=-1)
         return functional.silu(gate) * value
-    run = _SwiGLU.apply if torch.is_grad_enabled() else _swiglu
-    return run(x.contiguous())
+    if not torch.is_grad_enabled():
+        return kernels.swiglu(x.contiguous())
+    return _SwiGLU.apply(kernels, x.contiguous())
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE on [tokens, heads, dim], by contiguous fp32 [tokens, dim / 2].
+    """Applies RoPE to [tokens, heads, dim], by contiguous fp32 [tokens, dim / 2].
 
-    Only where `has_kernels(x)`. Elsewhere, Megatron's own RoPE runs.
+    It needs the kernels. The reference is Megatron's own RoPE, which the model runs without them.
     """
-    run = _Rotate.apply if torch.is_grad_enabled() else _rotate
-    return run(x, cos, sin)
-
-
-def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    out, width = torch.empty_like(x), x.shape[-1]
-    launch("rms_norm", x, weight, out, x.numel() // width, width, epsilon)
-    return out
-
-
-def _swiglu(x: Tensor) -> Tensor:
-    width = x.shape[-1] // 2
-    out = x.new_empty((*x.shape[:-1], width))
-    launch("swiglu", x, out, out.numel() // width, width)
-    return out
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    x = x if x.stride(2) == 1 else x.contiguous()
-    tokens, heads, dim = x.shape
-    out = x.new_empty(x.shape)
-    launch("rotate", x, cos, sin, out, tokens, heads, dim // 2, *x.stride()[:2])
-    return out
+    kernels = kernels_for("rowwise", x)
+    if not torch.is_grad_enabled():
+        return kernels.rotate(x, cos, sin)
+    return _Rotate.apply(kernels, x, cos, sin)
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def forward(ctx: Any, kernels: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.epsilon = epsilon
-        return _rms_norm(x, weight, epsilon)
+        ctx.kernels, ctx.epsilon = kernels, epsilon
+        return kernels.rms_norm(x, weight, epsilon)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, weight = ctx.saved_tensors
-        rows, width = x.numel() // len(weight), len(weight)
-        d_x = torch.empty_like(x)
-        d_weights = x.new_zeros((-(-rows // _ROWS_IN_CHUNK), width), dtype=torch.float32)
-        tensors = (x, weight, d_out.contiguous(), d_x, d_weights)
-        launch("rms_norm_backward", *tensors, rows, width, ctx.epsilon)
-        return d_x, d_weights.sum(dim=0).to(weight.dtype), None
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        grads = ctx.kernels.rms_norm_backward(*ctx.saved_tensors, d_out.contiguous(), ctx.epsilon)
+        return None, *grads, None
 
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Any, kernels: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
-        return _swiglu(x)
+        ctx.kernels = kernels
+        return kernels.swiglu(x)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> Tensor:
-        (x,) = ctx.saved_tensors
-        d_x, width = torch.empty_like(x), d_out.shape[-1]
-        launch("swiglu_backward", x, d_out.contiguous(), d_x, d_out.numel() // width, width)
-        return d_x
+    def backward(ctx: Any, d_out: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.kernels.swiglu_backward(*ctx.saved_tensors, d_out.contiguous())
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, kernels: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _rotate(x, cos, sin)
+        ctx.kernels = kernels
+        return kernels.rotate(x, cos, sin)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return _rotate(d_out, cos, -sin), None, None
+        return None, ctx.kernels.rotate(d_out, cos, -sin), None, None

@@ -3,16 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_rl.ops.native import has_kernels, launch
+from megatron_rl.ops.selector import kernels_for
 from megatron_rl.ops.varlen_attention import Runs, varlen_attention
-
-VECTOR_LANES = 16
 
 
 class Segment(NamedTuple):
@@ -23,18 +21,18 @@ class Segment(NamedTuple):
 
 
 def segment_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Sequence[Segment]
+    query: Tensor, key: Tensor, value: Tensor, segments: Sequence[Segment], scale: float
 ) -> Tensor:
     """`query` and the result are [tokens, heads, dim]; `key` and `value` may have fewer heads."""
-    if has_kernels(query) and query.shape[-1] % VECTOR_LANES == 0:
-        return _SegmentAttention.apply(query, key, value, segments)
-    return segment_attention_reference(query, key, value, segments)
+    kernels = kernels_for("segment_attention", query, head_size=query.shape[-1])
+    attend = kernels.segment_attention if kernels else segment_attention_reference
+    return attend(query, key, value, segments, scale)
 
 
 def segment_attention_reference(
-    query: Tensor, key: Tensor, value: Tensor, segments: Sequence[Segment]
+    query: Tensor, key: Tensor, value: Tensor, segments: Sequence[Segment], scale: float
 ) -> Tensor:
-    return varlen_attention(query, key, value, _whole_runs(tuple(segments), query.device))
+    return varlen_attention(query, key, value, _whole_runs(tuple(segments), query.device), scale)
 
 
 def visible_keys(
@@ -55,35 +53,3 @@ def _whole_runs(segments: tuple[Segment, ...], device: torch.device) -> Runs:
     everything = range(sum(segment.length for segment in segments))
     lengths, keys = zip(*visible_keys(segments, [everything]), strict=True)
     return Runs.of(lengths, keys, device)
-
-
-class _SegmentAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Sequence[Segment]
-    ) -> Tensor:
-        inputs = [tensor.contiguous() for tensor in (query, key, value)]
-        starts = [0, *accumulate(segment.length for segment in segments)]
-        if starts.pop() != len(query):
-            raise ValueError(f"the segments do not cover the {len(query)} tokens")
-        table = torch.tensor(
-            [
-                (start, length, -1 if prefix is None else prefix)
-                for start, (length, prefix) in zip(starts, segments, strict=True)
-            ]
-        )
-        _, heads, dim = query.shape
-        ctx.sizes = (len(table), key.shape[1], heads // key.shape[1], dim)
-        out = torch.empty_like(inputs[0])
-        log_totals = query.new_empty(query.shape[:2], dtype=torch.float32)
-        launch("segment_attention", *inputs, out, None, None, None, log_totals, table, *ctx.sizes)
-        ctx.save_for_backward(*inputs, log_totals, table)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, log_totals, table = ctx.saved_tensors
-        grads = [torch.empty_like(tensor) for tensor in inputs]
-        tensors = (*inputs, d_out.contiguous(), *grads, log_totals, table)
-        launch("segment_attention", *tensors, *ctx.sizes)
-        return *grads, None

@@ -30,7 +30,7 @@ class Runs:
         return cls(*sizes, places, torch.tensor(offsets, dtype=torch.int32, device=device))
 
 
-def varlen_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
+def varlen_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) -> Tensor:
     """`query` and the result are [tokens, heads, dim]; `key` and `value` may have fewer heads."""
     listed = [_Listed.apply(tensor, runs.key_places) for tensor in (key, value)]
     sources = {_address(copy): t.detach() for copy, t in zip(listed, (key, value), strict=True)}
@@ -48,7 +48,7 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> T
 
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         attend = flash_attention if _has_flash(query) else _run_by_run
-        return attend(query, listed[0], listed[1], runs)
+        return attend(query, listed[0], listed[1], runs, scale)
 
 
 class _Listed(torch.autograd.Function):
@@ -69,19 +69,27 @@ class _Listed(torch.autograd.Function):
         return sums.to(d_out.dtype), None
 
 
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) -> Tensor:
     """The kernel behind `torch.nn.attention.varlen`, whose own arguments vary by release."""
     longest = max(runs.query_lengths), max(runs.key_lengths)
     no_dropout, is_causal, debugs = 0.0, True, False
     return torch.ops.aten._flash_attention_forward(
-        query.contiguous(), key, value, *runs.offsets, *longest, no_dropout, is_causal, debugs
+        query.contiguous(),
+        key,
+        value,
+        *runs.offsets,
+        *longest,
+        no_dropout,
+        is_causal,
+        debugs,
+        scale=scale,
     )[0]
 
 
-def _run_by_run(query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
+def _run_by_run(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) -> Tensor:
     outputs = [
         scaled_dot_product_attention(
-            q, k, v, causal_lower_right(q.shape[2], k.shape[2]), enable_gqa=True
+            q, k, v, causal_lower_right(q.shape[2], k.shape[2]), scale=scale, enable_gqa=True
         )[0].transpose(0, 1)
         for q, k, v in zip(
             _heads_first(query, runs.query_lengths),
@@ -104,6 +112,7 @@ def _address(tensor: Tensor) -> int:
 def _has_flash(query: Tensor) -> bool:
     if not (query.is_cuda and query.dtype == torch.bfloat16):
         return False
-    fits = query.shape[-1] % 8 == 0 and query.shape[-1] <= 192
+    # Some cards lack the backward pass for the sizes between these two.
+    fits = query.shape[-1] % 8 == 0 and (query.shape[-1] <= 192 or query.shape[-1] == 256)
     is_built = torch.backends.cuda.is_flash_attention_available()
     return fits and is_built and torch.cuda.get_device_capability(query.device) >= (8, 0)

@@ -3,13 +3,30 @@
 import ctypes
 import os
 import platform
+import resource
+from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from megatron_rl.errors import InputError
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 CPU_CACHE_BYTES = 2 * 2**30
+_GPU_WORKING_BYTES = 3 * 2**30
+# Dense bf16 TFLOP/s from NVIDIA's data sheets, by words in the card's name. The first match holds.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "GH200": 989,
+    "A100": 312,
+    "L40S": 362,
+    "B200": 2250,
+    "GB200": 2500,
+}
 
 
 def current_device() -> torch.device:
@@ -54,7 +71,8 @@ def has_native_bf16() -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if platform.machine() in ("x86_64", "AMD64"):
         # oneDNN also reports bf16 on plain AVX-512, where it emulates it slowly.
-        return torch.cpu._is_avx512_bf16_supported()
+        uses_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return uses_avx512 and torch.cpu._is_avx512_bf16_supported()
     return can_prepack_bf16()
 
 
@@ -63,11 +81,55 @@ def can_prepack_bf16() -> bool:
 
 
 def default_cache_bytes(device: torch.device) -> int:
-    """On a GPU, half of what is free; the rest is for activations and logits."""
+    """On a GPU, most of what is free; the rest is for activations, logits and graphs."""
     if device.type == "cpu":
         return CPU_CACHE_BYTES
-    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return (torch.cuda.mem_get_info(device)[0] + reusable) // 2
+    release_cached_memory(device)
+    free = torch.cuda.mem_get_info(device)[0]
+    return max(int(0.95 * free) - _GPU_WORKING_BYTES, free // 2)
+
+
+def release_cached_memory(device: torch.device) -> None:
+    """Training would cut the KV cache's large blocks up, and the next cache could not use them."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """From pinned memory, the copy is queued behind the device's work without waiting for it."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def start_copy_to_host(*tensors: torch.Tensor) -> Callable[[], list[torch.Tensor]]:
+    """The call returned waits for these tensors alone, and not for work that was queued later."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    copied = None if tensors[0].is_cpu else torch.cuda.current_stream().record_event()
+
+    def wait() -> list[torch.Tensor]:
+        if copied:
+            copied.synchronize()
+        return copies
+
+    return wait
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """Returns None where the peak is not known."""
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return None
+    name = f" {torch.cuda.get_device_name(device).replace('-', ' ')} "
+    return next((peak * 1e12 for card, peak in _PEAK_TFLOPS.items() if f" {card} " in name), None)
+
+
+def take_peak_memory(device: torch.device) -> int:
+    """Returns a GPU's most bytes in tensors since the last call, or a CPU process's ever."""
+    if device.type == "cpu":
+        unit = 1 if platform.system() == "Darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak
 
 
 def describe(device: torch.device) -> str:

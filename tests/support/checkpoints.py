@@ -1,6 +1,7 @@
 """Reads checkpoints with torch alone."""
 
 import json
+import re
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -44,7 +45,7 @@ def differing_state(a, b, *, same_layout=True):
 
 def timeless_metrics(folder):
     return [
-        {key: value for key, value in row.items() if "time/" not in key and "second" not in key}
+        {key: value for key, value in row.items() if not re.search("time/|perf/|second", key)}
         for row in read_metrics(folder)
     ]
 

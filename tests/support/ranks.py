@@ -57,7 +57,8 @@ def started(world_size, function, *args, device="cpu", env=None):
             context.Process(target=_rank_main, args=(rank, folder, shared, function, args))
             for rank, folder in enumerate(folders)
         ]
-        with patch.dict(os.environ, {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}):
+        without_gpu = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+        with patch.dict(os.environ, {} if gpu else without_gpu):
             for folder, process in zip(folders, processes, strict=True):
                 folder.mkdir()
                 process.start()

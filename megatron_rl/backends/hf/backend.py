@@ -11,10 +11,11 @@ from megatron_rl.backends.hf.generator import HFGenerator
 from megatron_rl.backends.hf.model import lasting_tensors, load_model
 from megatron_rl.backends.hf.rollout import HFRolloutMixin
 from megatron_rl.backends.hf.trainer import HFTrainer, prepare_write, stored_tensors
-from megatron_rl.backends.rollout import score_on_replicas
+from megatron_rl.backends.rollout import counts_on_replicas, score_on_replicas
 from megatron_rl.checkpoint.dcp_io import read_tensors
 from megatron_rl.config import Config
 from megatron_rl.hub.codec import Codec
+from megatron_rl.metrics.rollout import EngineCounts
 from megatron_rl.runtime.job import Job
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Sample, SamplingParams
@@ -42,6 +43,9 @@ class HFBackend(HFRolloutMixin):
 
     def score(self, samples: Sequence[Sample], sampling: SamplingParams) -> list[list[float]]:
         return score_on_replicas(self.generator._decoder, samples, sampling)
+
+    def rollout_counts(self) -> EngineCounts:
+        return counts_on_replicas(self.generator._decoder)
 
     def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
         self.generator._decoder.check_fits(prompt_tokens, response_tokens)

@@ -11,10 +11,10 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from megatron_rl.algorithms.packing import Packing, score_responses
 from megatron_rl.backends.hf.model import score
-from megatron_rl.engine.decoding import check_finite
-from megatron_rl.engine.sampler import noise_keys, sample
+from megatron_rl.engine.sampler import check_finite, noise_keys, sample
 from megatron_rl.errors import RunError
 from megatron_rl.hub.codec import Codec
+from megatron_rl.metrics.rollout import EngineCounts
 from megatron_rl.ops.log_probs import VocabShard
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Completion, Sample, SamplingParams
@@ -26,6 +26,7 @@ class HFDecoder:
         self.replicas = replicas
         self.model: Any = None
         self.version = 0
+        self.counts = EngineCounts()
         self._max_requests = max_requests
 
     def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
@@ -36,6 +37,7 @@ class HFDecoder:
         if self.model is None:
             raise RunError("call sync_weights before generate")
         model, completions = self.model, []
+        self.counts = EngineCounts()
         # The model's own settings, such as a repetition penalty, would change the distribution.
         own, was_training = model.generation_config, model.training
         model.generation_config = GenerationConfig()
@@ -71,6 +73,8 @@ class HFDecoder:
         self.check_fits(width, params.max_new_tokens)
         padding = [[0] * (width - len(s.prompt_tokens)) for s in samples]
         inputs = [[*pad, *s.prompt_tokens] for pad, s in zip(padding, samples, strict=True)]
+        self.counts.peak_running = max(self.counts.peak_running, len(samples))
+        self.counts.prefill_tokens += width * len(samples)
         steering = _Steering(samples, params, self.codec)
         model.generate(
             input_ids=torch.tensor(inputs, device=model.device),

@@ -69,6 +69,9 @@ class HFTrainer:
             self._parameters[name].data.copy_(master)
         return UpdateResult(add_up(self.replicas.concatenate(reports)), norm, lr)
 
+    def take_flops(self) -> None:
+        """They are not known for a model of any architecture."""
+
     def end_step(self) -> None:
         self._steps_done += 1
 

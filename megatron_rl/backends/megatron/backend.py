@@ -24,9 +24,10 @@ from megatron_rl.backends.megatron.parameters import local_parameters
 from megatron_rl.backends.megatron.rollout import MegatronRolloutMixin
 from megatron_rl.backends.megatron.topology import Topology
 from megatron_rl.backends.megatron.trainer import MegatronTrainer
-from megatron_rl.backends.rollout import score_on_replicas
+from megatron_rl.backends.rollout import counts_on_replicas, score_on_replicas
 from megatron_rl.config import Config
 from megatron_rl.hub.codec import Codec
+from megatron_rl.metrics.rollout import EngineCounts
 from megatron_rl.runtime.job import Job
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Sample, SamplingParams
@@ -70,6 +71,9 @@ class MegatronBackend(MegatronRolloutMixin):
     def score(self, samples: Sequence[Sample], sampling: SamplingParams) -> list[list[float]]:
         return score_on_replicas(self.generator._decoder, samples, sampling)
 
+    def rollout_counts(self) -> EngineCounts:
+        return counts_on_replicas(self.generator._decoder)
+
     def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
         self.generator._decoder.check_fits(prompt_tokens, response_tokens)
 
@@ -77,7 +81,7 @@ class MegatronBackend(MegatronRolloutMixin):
         return {name: p.data for name, p in local_parameters(self.generator._decoder.model).items()}
 
     def set_version(self, version: int) -> None:
-        self.generator._decoder.version = version
+        self.generator._decoder.set_version(version)
 
     def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
         return prepare_write(self._pieces(), {}, folder, ranks, copy)

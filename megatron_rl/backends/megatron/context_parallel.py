@@ -36,9 +36,9 @@ class ContextShard:
         self._scored = ((rows >= 0) & (rows < len(own))).nonzero()[:, 0]
         self.scoring = Scoring(rows[self._scored], batch.targets[self._scored], batch.temperature)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self._group)
-        return varlen_attention(query, both[:, 0], both[:, 1], self._runs)
+        return varlen_attention(query, both[:, 0], both[:, 1], self._runs, scale)
 
     def join(self, scores: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
         """Every rank then has the whole loss, sums over samples included, and its own gradient."""

@@ -98,7 +98,7 @@ class MegatronGenerator:
     def _sync(self, model: Model | None, version: int) -> None:
         self._weight_sync.run(chunks_of(model) if model else None)
         if self._own_decoder:
-            self._own_decoder.version = version
+            self._own_decoder.set_version(version)
 
 
 def _topology(trained: Model | None, config: Config, codec: Codec) -> Topology:

@@ -1,6 +1,5 @@
 """The few modules that go into Megatron's layer spec in place of its own."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,6 +16,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 
 from megatron_rl.backends.megatron.routing import Routing
+from megatron_rl.ops.linear import FrozenLinear, has_faster_product, linear
 from megatron_rl.ops.log_probs import VocabShard, log_probs_and_entropy
 from megatron_rl.ops.rowwise import rms_norm, rotate, swiglu
 from megatron_rl.runtime.device import current_device
@@ -31,7 +31,9 @@ class FlatBatch(Protocol):
     @property
     def positions(self) -> Tensor: ...
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor: ...
 
 
 @dataclass
@@ -50,6 +52,7 @@ class FlatAttention(torch.nn.Module):
     def __init__(self, config: TransformerConfig, layer_number: int, **_: Any) -> None:
         super().__init__()
         self.layer = layer_number - 1
+        self.scale = config.softmax_scale or config.kv_channels**-0.5
 
     def forward(
         self,
@@ -65,7 +68,7 @@ class FlatAttention(torch.nn.Module):
         query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)
         if params.rotation is not None:
             query, key = rotate(query, *params.rotation), rotate(key, *params.rotation)
-        out = params.batch.attend(self.layer - params.first_layer, query, key, value)
+        out = params.batch.attend(self.layer - params.first_layer, query, key, value, self.scale)
         return out.reshape(out.shape[0], 1, -1)
 
 
@@ -88,18 +91,30 @@ class RMSNorm(torch.nn.RMSNorm):
         return rms_norm(x, self.weight, self.epsilon)
 
 
-class ColumnLinear(ColumnParallelLinear):
-    frozen: Callable[[Tensor], Tensor] | None = None  # Set while the weight cannot change.
+class _OwnProducts:
+    """Comes before a parallel linear layer of Megatron's, and changes only who multiplies."""
 
+    frozen: FrozenLinear | None = None  # Set while the weight cannot change.
+
+    def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+        if not has_faster_product(input):
+            return super()._forward_impl(input, weight, **options)  # type: ignore[misc]
+        if options["sequence_parallel"]:
+            input = gather_from_sequence_parallel_region(input, group=options["tp_group"])
+        elif options["allreduce_dgrad"]:
+            input = copy_to_tensor_model_parallel_region(input, group=options["tp_group"])
+        output, bias = linear(input, weight), options["bias"]
+        return output if bias is None else output + bias
+
+
+class ColumnLinear(_OwnProducts, ColumnParallelLinear):
     def forward(self, input: Tensor, *args: Any) -> tuple[Tensor, Tensor | None]:
         if self.frozen is None:
             return super().forward(input, *args)
         return _with_bias(self, self.frozen(input))
 
 
-class RowLinear(RowParallelLinear):
-    frozen: Callable[[Tensor], Tensor] | None = None
-
+class RowLinear(_OwnProducts, RowParallelLinear):
     def forward(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.frozen is None:
             return super().forward(input)

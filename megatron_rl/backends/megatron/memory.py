@@ -14,7 +14,7 @@ def describe_memory(model: Architecture, config: Config, ranks: int, device: tor
     apart = config.placement.rollout_num_gpus
     training, generation = expected_bytes(model, config, ranks)
     given = config.sampling.inference_dynamic_batching_buffer_size_gb
-    cache = "half of what is free"
+    cache = "most of what is free"
     if given or device.type == "cpu":
         cache = _gigabytes(given * 2**30 if given else CPU_CACHE_BYTES)
     cache = f"a KV cache of up to {cache} while it generates"

@@ -16,9 +16,9 @@ from megatron_rl.backends.megatron.layer_spec import block_spec
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
 from megatron_rl.backends.megatron.routing import RouterHook, Routing
 from megatron_rl.backends.megatron.topology import Topology
-from megatron_rl.ops.frozen_linear import frozen_linear
+from megatron_rl.ops.linear import FrozenLinear, frozen_linear
 from megatron_rl.ops.log_probs import VocabShard
-from megatron_rl.ops.native import has_kernels
+from megatron_rl.ops.selector import kernels_for
 
 
 class PolicyModel(GPTModel):
@@ -56,6 +56,7 @@ class PolicyModel(GPTModel):
         if self.post_process:
             self.output_layer = self._own_output_layer(topology)
         self._mark_sharded_parameters()
+        self._frozen: dict[Any, FrozenLinear | None] = {}
 
     def forward(
         self,
@@ -67,7 +68,7 @@ class PolicyModel(GPTModel):
         hidden = self.embedding(batch.tokens[None], None) if self.pre_process else None
         angles = torch.outer(batch.positions.float(), self.rotary_pos_emb.inv_freq)
         params = layers.FlatSeqParams(batch=batch, first_layer=self._first_layer, routing=routing)
-        if has_kernels(angles):
+        if kernels_for("rowwise", angles) and not self.config.apply_rope_fusion:
             params.rotation, rotary = (angles.cos(), angles.sin()), None
         else:
             rotary = angles.repeat(1, 2)[:, None, None]
@@ -92,11 +93,17 @@ class PolicyModel(GPTModel):
         ]
         for linear in linears:
             weight = self._output_weight if linear.weight is None else linear.weight
-            linear.frozen = frozen_linear(weight)
+            if linear not in self._frozen:  # It lasts, since a recorded step calls it.
+                self._frozen[linear] = frozen_linear(weight)
+            if frozen := self._frozen[linear]:
+                frozen.prepare(weight)
+            linear.frozen = frozen
         try:
             yield
         finally:
             for linear in linears:
+                if linear.frozen:
+                    linear.frozen.release()
                 linear.frozen = None
 
     @property

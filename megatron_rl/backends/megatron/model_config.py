@@ -20,8 +20,8 @@ def transformer_config(model: Architecture, config: Config, topology: Topology) 
     uses_te = config.model.transformer_impl == "transformer_engine"
     on_gpu = topology.device.type == "cuda"
     fusions = {
-        "bias_activation_fusion": on_gpu,
-        "use_te_activation_func": not on_gpu,  # Takes the activation from the layer spec.
+        "bias_activation_fusion": uses_te,
+        "use_te_activation_func": not uses_te,  # Takes the activation from the layer spec.
         "bias_dropout_fusion": on_gpu,
         "apply_rope_fusion": uses_te,
         # Unfused, a GPU adds up a token's experts in any order, and no two runs agree.

@@ -1,8 +1,7 @@
-"""Runs generation's batches through the pipeline's stages."""
+"""Takes a batch through this rank's stage of the generator's pipeline."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -11,65 +10,77 @@ from megatron_rl.algorithms.packing import MicroBatch, Packing, pack
 from megatron_rl.backends.megatron.layers import FlatBatch, Scoring
 from megatron_rl.backends.megatron.model import PolicyModel
 from megatron_rl.backends.megatron.routing import Routing
+from megatron_rl.backends.megatron.static_experts import StaticExperts
 from megatron_rl.backends.megatron.topology import Topology
-from megatron_rl.engine.batches import DecodeBatch, PrefillBatch
-from megatron_rl.engine.cache import KVCache
-from megatron_rl.engine.decoding import Pending
-from megatron_rl.engine.graphs import Graphs
-from megatron_rl.engine.sampler import sample
-from megatron_rl.engine.sequences import Prefix, Rollout
-from megatron_rl.samples import Routes, SamplingParams
 
 Transfers = list[dist.Work | None]
+
+
+class Pass(NamedTuple):
+    """What a replica wants of the next forward pass. All zeros mean that it has no work."""
+
+    rows: int = 0
+    needs_python: int = 0  # 1 for any pass but a decode step.
+    table_width: int = 0
 
 
 class PipelineRunner:
     """A stage hands each batch on and starts the next."""
 
     def __init__(self, model: PolicyModel, topology: Topology) -> None:
+        """Collective over the generating ranks."""
+        self.depth = topology.pp.size
         self._model = model
         self._topology = topology
         self._group = topology.pp.group
         self._stage = topology.pp.rank
         self._routing: Routing | None = None
-        self.depth = topology.pp.size
-
-    def serve_experts(self) -> None:
-        """Ends this replica's work. Its experts still get the tokens of those that have more."""
-        (idle,) = pack([], Packing(), self._topology.device)
-        config = self._model.config
-        hidden = idle.tokens.new_zeros((1, 1, config.hidden_size), dtype=config.params_dtype)
-        while self._anyone_works(False):
-            self._through_stage(idle, hidden)
-
-    def _anyone_works(self, works: bool) -> bool:
-        """Under EP, every replica makes each forward pass, so they agree on it first."""
-        if self._topology.ep.size == 1 or self._topology.dp.size == 1:
-            return works
-        votes = torch.tensor([int(works)], device=self._topology.device)
-        dist.all_reduce(votes, group=self._topology.dp.group)
-        return bool(votes)
+        self._experts: StaticExperts | None = None
+        shares_experts = topology.ep.size > 1 and topology.dp.size > 1
+        self._voters = topology.dp_on_host() if shares_experts else None
 
     def score(self, batch: MicroBatch) -> list[float]:
-        """The targets' log-probabilities on the last stage, and nothing on the others."""
+        """Returns the targets' log-probabilities on the last stage, and nothing on the others."""
         hidden, transfers = self._forward(batch)
+        wait_for(transfers)
         if not self._topology.is_last_stage:
-            _once_done(transfers, torch.empty(0))()
             return []
         scoring = Scoring(batch.rows, batch.targets, batch.temperature)
         return self._model.scores(hidden, scoring)[0].tolist()
 
+    def serve_experts(self) -> None:
+        """Ends this replica's work. Its experts still get the tokens of those that have more."""
+        while (agreed := self._agree(Pass())).rows:
+            self._idle_pass(agreed)
+
+    def _idle_pass(self, agreed: Pass) -> None:
+        (idle,) = pack([], Packing(), self._topology.device)
+        self._through_stage(idle, self._hidden(1).zero_())
+
+    def _agree(self, wanted: Pass) -> Pass:
+        """Under EP, every replica makes each forward pass, so they take the most that any wants."""
+        if self._voters:
+            votes = torch.tensor(wanted)
+            dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._voters)
+            wanted = Pass(*votes.tolist())
+        if self._experts:
+            self._experts.rows = wanted.rows
+        return wanted
+
     def _forward(self, batch: FlatBatch) -> tuple[Tensor, Transfers]:
-        hidden = self._through_stage(batch, self._receive(batch))
+        self._agree(Pass(len(batch.tokens), needs_python=1))
+        hidden = self._through_stage(batch, self._receive(len(batch.tokens)))
         return hidden, self._hand_on(hidden)
 
-    def _receive(self, batch: FlatBatch) -> Tensor:
-        """Starts a pass. The first stage gets nothing."""
-        self._anyone_works(True)
-        config, is_first = self._model.config, self._topology.is_first_stage
-        shape = (0 if is_first else len(batch.tokens), 1, config.hidden_size)
-        received = batch.tokens.new_empty(shape, dtype=config.params_dtype)
-        if not is_first:
+    def _hidden(self, rows: int) -> Tensor:
+        """Returns an empty input for this stage. The first stage takes none."""
+        config = self._model.config
+        shape = (0 if self._topology.is_first_stage else rows, 1, config.hidden_size)
+        return torch.empty(shape, dtype=config.params_dtype, device=self._topology.device)
+
+    def _receive(self, rows: int) -> Tensor:
+        received = self._hidden(rows)
+        if not self._topology.is_first_stage:
             dist.recv(received, group=self._group, group_src=self._stage - 1)
         return received
 
@@ -83,76 +94,6 @@ class PipelineRunner:
         return [dist.isend(hidden, group=self._group, group_dst=self._stage + 1)]
 
 
-class GenerationRunner(PipelineRunner):
-    """For one call of `generate`. The last stage samples, and tells the others."""
-
-    def __init__(
-        self,
-        model: PolicyModel,
-        topology: Topology,
-        cache: KVCache,
-        params: SamplingParams,
-        *,
-        graphed: bool,
-        keeps_routes: bool,
-    ) -> None:
-        super().__init__(model, topology)
-        self._cache, self._params = cache, params
-        self._graphs = Graphs(self.step) if graphed else None
-        self._routing = Routing() if keeps_routes else None
-        self._routes: dict[Prefix | Rollout, list[Tensor]] = {}
-
-    def prefill(self, batch: PrefillBatch, prefixes: Sequence[Prefix]) -> Pending:
-        _, transfers = self._forward(batch)
-        self._keep_routes(prefixes, [len(prefix.tokens) for prefix in prefixes])
-        return _once_done(transfers, torch.empty(0))
-
-    def decode(self, batch: DecodeBatch, rollouts: Sequence[Rollout]) -> Pending:
-        output = (self._graphs or self.step)(*batch.tensors, self._receive(batch))
-        self._keep_routes(rollouts, [1] * len(rollouts))
-        if self._topology.is_last_stage:
-            sends = [dist.isend(output, group=self._group, group_dst=n) for n in range(self._stage)]
-            return _once_done(sends, output)
-        transfers = self._hand_on(output)
-        drawn = output.new_empty((len(output), 2), dtype=torch.float32)
-        transfers.append(dist.irecv(drawn, group=self._group, group_src=self.depth - 1))
-        return _once_done(transfers, drawn)
-
-    def step(self, *tensors: Tensor) -> Tensor:
-        """This stage's part of a decode step: hidden states, or on the last stage the draws."""
-        tokens, positions, pages, fills, keys, received = tensors
-        batch = DecodeBatch(tokens, positions, pages, fills, keys, self._cache)
-        hidden = self._through_stage(batch, received)
-        if not self._topology.is_last_stage:
-            return hidden
-        return sample(
-            self._model.logits(hidden), keys, self._model.output_layer.shard, self._params
-        )
-
-    def routes(self, rollouts: Sequence[Rollout]) -> list[Routes | None]:
-        """Collective over the pipeline."""
-        if self._routing is None:
-            return [None] * len(rollouts)
-        kept = self._routes
-        own = [torch.cat([*kept.get(r.prefix, ()), *kept[r]]).numpy() for r in rollouts]
-        stages = self._topology.pp.concatenate([own])
-        return [Routes.of(np.concatenate(parts, axis=1)) for parts in zip(*stages, strict=True)]
-
-    def _keep_routes(self, owners: Sequence[Prefix | Rollout], lengths: list[int]) -> None:
-        if self._routing:
-            parts = self._routing.table()[: sum(lengths)].split(lengths)
-            for owner, part in zip(owners, parts, strict=True):
-                self._routes.setdefault(owner, []).append(part)
-
-    def close(self) -> None:
-        """The graphs refer back to this object, and would hold the cache until a collection."""
-        self._graphs = None
-
-
-def _once_done(transfers: Transfers, result: Tensor) -> Pending:
-    def wait() -> list[list[float]]:
-        for transfer in filter(None, transfers):
-            transfer.wait()
-        return result.tolist()
-
-    return wait
+def wait_for(transfers: Transfers) -> None:
+    for transfer in filter(None, transfers):
+        transfer.wait()

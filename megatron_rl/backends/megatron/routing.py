@@ -16,9 +16,9 @@ class Routing:
     chosen: dict[int, Tensor] = field(default_factory=dict)  # The routers' own, by layer.
 
     def table(self) -> Tensor:
-        """What this stage chose, as [tokens, its layers, top k] on the host, in rising order."""
+        """What this stage chose, as [tokens, its layers, top k], in rising order."""
         chosen = torch.stack(list(self.chosen.values()), dim=1)
-        return chosen.sort().values.to("cpu", torch.int16)
+        return chosen.sort().values.to(torch.int16)
 
     def counts(self) -> dict[str, float]:
         """The forced routes, one a token and layer, and those that the router would not take."""
@@ -26,7 +26,7 @@ class Routing:
             return {}
         forced = self.forced[:, list(self.chosen)].cpu()
         is_known = forced[:, :, 0] >= 0
-        differs = (forced.sort().values != self.table()).any(dim=2)
+        differs = (forced.sort().values != self.table().cpu()).any(dim=2)
         return {"routes": float(is_known.sum()), "other_routes": float((differs & is_known).sum())}
 
 

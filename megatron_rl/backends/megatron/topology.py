@@ -76,6 +76,12 @@ class Topology:
         groups = {name: made[str(lists)] for name, lists in members.items()}
         return cls(ProcessGroupCollection(**groups, hcp=None))
 
+    def dp_on_host(self) -> dist.ProcessGroup:
+        """Collective over this role. Returns DP over gloo, which never waits for the device."""
+        own = tuple(dist.get_process_group_ranks(self.groups.dp))
+        members = [list(ranks) for ranks in sorted(set(self.everyone.concatenate([own])))]
+        return dist.new_subgroups_by_enumeration(members, backend="gloo")[0]
+
     @property
     def device(self) -> torch.device:
         return current_device()

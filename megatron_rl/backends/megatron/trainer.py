@@ -13,6 +13,7 @@ from megatron_rl.backends.base import UpdateResult, Work, add_up
 from megatron_rl.backends.megatron import sharded_state as state
 from megatron_rl.backends.megatron.checkpoint_io import prepare_write, read_into
 from megatron_rl.backends.megatron.chunks import Model, chunks_of
+from megatron_rl.backends.megatron.flops import forward_flops
 from megatron_rl.backends.megatron.hf_weights import gather_hf_tensors
 from megatron_rl.backends.megatron.initial_weights import weights_fingerprint
 from megatron_rl.backends.megatron.optimizer import build_optimizer, build_schedule, wrap_in_ddp
@@ -51,6 +52,7 @@ class MegatronTrainer:
         self.optimizer = build_optimizer(self.wrapped, config)
         self.schedule = build_schedule(self.optimizer, config.optimizer, steps)
         self._reference = reference
+        self._flops = 0  # Of this replica.
         state.set_optimizer_step(model, self.optimizer, 0)
 
     def log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
@@ -77,6 +79,10 @@ class MegatronTrainer:
             own += [{name: float(value) for name, value in sums.items()} for sums in done.reports]
         sums = add_up(topology.everyone.concatenate(own))
         return UpdateResult(sums, float(grad_norm), lr)
+
+    def take_flops(self) -> float:
+        own, self._flops = self._flops, 0
+        return sum(self.replicas.concatenate([own])) / self.topology.everyone.size
 
     def end_step(self) -> None:
         self.schedule.step(1)
@@ -146,6 +152,7 @@ class MegatronTrainer:
         for ddp in self.wrapped:
             ddp.zero_grad_buffer()
         self.optimizer.zero_grad()
+        self._flops += 3 * sum(forward_flops(self.architecture, batch) for batch, _ in work)
         return run_schedule(
             self.wrapped,
             [batch for batch, _ in work],
@@ -157,6 +164,7 @@ class MegatronTrainer:
 
     @torch.no_grad()
     def _score(self, model: Model, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
+        self._flops += sum(forward_flops(self.architecture, batch) for batch in batches)
         done = run_schedule(
             chunks_of(model),
             batches,

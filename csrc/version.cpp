@@ -1,3 +1,0 @@
-#include "abi.h"
-
-EXPORT int64_t abi_version() { return kAbiVersion; }

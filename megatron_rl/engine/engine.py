@@ -1,0 +1,166 @@
+"""The generation loop, which stays open while sequences arrive and leave."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from itertools import count
+from operator import attrgetter
+from typing import Protocol
+
+from megatron_rl.engine.blocks import BlockManager, pages_for
+from megatron_rl.engine.cache import KVCache
+from megatron_rl.engine.sampler import check_finite, noise_stream
+from megatron_rl.engine.scheduler import Chunk, Scheduler
+from megatron_rl.engine.sequences import Prefix, Sequence, Turn
+from megatron_rl.metrics.rollout import EngineCounts
+
+# Waits for a batch, and returns a token and its log-probability for each row, padding too.
+Pending = Callable[[], list[list[float]]]
+
+
+class Runner(Protocol):
+    """Runs batches through a model in the order given."""
+
+    @property
+    def depth(self) -> int:
+        """The pipeline's stages, each of which wants a batch of its own."""
+
+    @property
+    def ahead(self) -> int:
+        """1 if a step can start before the host has seen the last step's tokens, and else 0."""
+
+    def prefill(self, chunks: list[Chunk]) -> Pending: ...
+
+    def decode(self, sequences: list[Sequence]) -> Pending: ...
+
+
+class StopRules(Protocol):
+    @property
+    def eos_ids(self) -> Collection[int]: ...
+
+    def is_stop(self, tokens: list[int], stop: tuple[str, ...]) -> bool: ...
+
+
+class Engine:
+    """Every rank of a replica makes the same calls, in the same order.
+
+    A sequence's tokens depend on its prompt, its noise and the weights, and not on what else runs.
+    """
+
+    def __init__(self, runner: Runner, cache: KVCache, rules: StopRules, max_running: int) -> None:
+        self._runner, self._cache, self._rules = runner, cache, rules
+        self.scheduler = Scheduler(
+            BlockManager(0, cache.page_size),
+            max_running=max_running,
+            lanes=runner.depth,
+            ahead=runner.ahead,
+        )
+        self._in_flight: deque[tuple[list[Sequence], Pending]] = deque()
+        self._prefixes: dict[tuple[int, ...], Prefix] = {}
+        self._prefix_numbers = count()
+
+    @property
+    def has_work(self) -> bool:
+        return self.scheduler.has_work or bool(self._in_flight)
+
+    def allocate_cache(self, pages: int) -> None:
+        """Also starts the counts anew."""
+        self.free_cache()
+        self.scheduler.counts = EngineCounts()
+        self.scheduler.blocks = BlockManager(pages, self._cache.page_size)
+        for sequence in self.scheduler.unfinished:
+            self._make_room(sequence.prefix, sequence.longest)
+        self._cache.allocate(pages)
+
+    def free_cache(self) -> None:
+        """Drops all KV, as a change of weights must. Sequences keep their tokens."""
+        self.scheduler.free_all_pages()
+        while self._in_flight:
+            self._collect()
+        self.scheduler.blocks = BlockManager(0, self._cache.page_size)
+        self._prefixes = {s.prefix.tokens: s.prefix for s in self.scheduler.unfinished}
+        self._cache.free()
+
+    def submit(self, prompt: tuple[int, ...], turn: Turn, *, sample_id: int, seed: int) -> Sequence:
+        shared = prompt[:-1]
+        prefix = self._prefixes.setdefault(shared, Prefix(shared, next(self._prefix_numbers)))
+        self._make_room(prefix, turn.max_new_tokens)
+        sequence = Sequence(sample_id, noise_stream(seed, sample_id), prefix, prompt[-1], turn)
+        self.scheduler.add(sequence)
+        return sequence
+
+    def extend(self, sequence: Sequence, tokens: Iterable[int], turn: Turn) -> None:
+        """Appends tokens to a finished sequence, and samples on from any pages that it kept."""
+        if sequence.finish_reason is None:
+            raise ValueError(f"sample {sequence.sample_id} has not finished its turn")
+        given = list(tokens)
+        self._make_room(sequence.prefix, len(sequence.response) + len(given) + turn.max_new_tokens)
+        sequence.response += given
+        sequence.log_probs += [math.nan] * len(given)
+        sequence.turn, sequence.turn_start = turn, len(sequence.response)
+        sequence.finish_reason = None
+        self.scheduler.add(sequence)
+
+    def abort(self, sequence: Sequence) -> None:
+        """Frees a sequence's pages, whether it waits, runs or is kept. It gets no more tokens."""
+        self.scheduler.remove(sequence)
+
+    def step(self) -> list[Sequence]:
+        """Starts a batch, or else waits for the oldest one. Returns the sequences that finished."""
+        has_room = len(self._in_flight) < self._runner.depth + self._runner.ahead
+        if has_room and self._start_batch():
+            return []
+        if self._in_flight:
+            return self._collect()
+        if self.has_work and not self._cache.layers:
+            raise RuntimeError("the engine has no cache; call allocate_cache first")
+        return []
+
+    def _start_batch(self) -> bool:
+        scheduler = self.scheduler
+        if chunks := scheduler.next_prefill():
+            self._in_flight.append(([], self._runner.prefill(chunks)))
+            return True
+        # Attention reads a shared prompt once for the rows that lie side by side.
+        if sequences := sorted(scheduler.next_decode(), key=attrgetter("prefix.number")):
+            self._cache.update_table(scheduler.table_updates)
+            scheduler.table_updates.clear()
+            self._in_flight.append((sequences, self._runner.decode(sequences)))
+        return bool(sequences)
+
+    def _collect(self) -> list[Sequence]:
+        sequences, pending = self._in_flight.popleft()
+        for sequence in sequences:
+            sequence.in_flight -= 1
+        finished, eos_ids = [], self._rules.eos_ids
+        for sequence, (drawn, log_prob) in zip(sequences, pending(), strict=False):
+            if sequence.slot is None:
+                continue  # It stopped running meanwhile. If it goes on, it draws the same again.
+            if not math.isfinite(log_prob):
+                check_finite(log_prob, sequence.sample_id)
+            response, turn = sequence.response, sequence.turn
+            response.append(token := int(drawn))
+            sequence.log_probs.append(log_prob)
+            if token in eos_ids or (turn.stop and self._ends_in_stop_string(sequence)):
+                sequence.finish_reason = "stop"
+            elif len(response) == sequence.longest:
+                sequence.finish_reason = "length"
+            else:
+                continue
+            self.scheduler.remove(sequence, keeps_pages=turn.keeps_pages)
+            finished.append(sequence)
+        return finished
+
+    def _ends_in_stop_string(self, sequence: Sequence) -> bool:
+        start, response = sequence.turn_start, sequence.response
+        return self._rules.is_stop(response[start:] if start else response, sequence.turn.stop)
+
+    def _make_room(self, prefix: Prefix, response_tokens: int) -> None:
+        blocks = self.scheduler.blocks
+        needed = pages_for(blocks.page_size, len(prefix.tokens), response_tokens)
+        if needed > blocks.total:
+            raise ValueError(
+                f"a prompt of {len(prefix.tokens) + 1} tokens and a response of {response_tokens} "
+                f"can never fit in {blocks.total} pages"
+            )
+        self._cache.widen_table(needed)

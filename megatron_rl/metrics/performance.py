@@ -1,0 +1,30 @@
+"""The `perf/` metrics."""
+
+from collections.abc import Sequence
+
+import torch
+
+from megatron_rl.runtime.device import current_device, peak_flops, take_peak_memory
+from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.samples import Sample
+
+
+def count_tokens(samples: Sequence[Sample]) -> int:
+    """Counts each sample's prompt and response, as other trainers do, shared or not."""
+    return sum(len(sample.prompt_tokens) + len(sample.response_tokens) for sample in samples)
+
+
+def step_performance(tokens: int, seconds: float, ranks: Ranks) -> dict[str, float]:
+    """Collective."""
+    peaks = ranks.concatenate([take_peak_memory(current_device())])
+    return {
+        "perf/tokens_per_gpu_per_second": tokens / seconds / ranks.size,
+        "perf/peak_memory_gb": max(peaks) / 2**30,
+    }
+
+
+def training_performance(
+    flops_a_rank: float | None, seconds: float, device: torch.device, dtype: torch.dtype
+) -> dict[str, float]:
+    peak = peak_flops(device, dtype)
+    return {"perf/mfu": flops_a_rank / seconds / peak} if peak and flops_a_rank is not None else {}

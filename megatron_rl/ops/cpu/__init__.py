@@ -1,0 +1,1 @@
+"""The calls of the C++ kernels in `csrc/`."""

@@ -1,0 +1,98 @@
+"""Products on a CPU. torch's repack the weight at every call, which is a third of a decode step."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_rl.ops.linear import FrozenLinear
+from megatron_rl.ops.native import cpu_kernels, launch
+from megatron_rl.ops.recording import run_as_one_call
+from megatron_rl.runtime.device import can_prepack_bf16
+
+_DECODE_ROWS = 128  # With more rows, packing the weight is a small part of a product.
+
+
+def frozen_linear(weight: Tensor) -> FrozenLinear | None:
+    outputs, width = weight.shape
+    if weight.dtype == torch.float32:
+        return _PackedFloats() if _ask("has_wide_vectors") and weight.is_contiguous() else None
+    if _ask("has_thin_linear") and outputs % 8 == width % 2 == 0 and weight.is_contiguous():
+        return _ThinBFloats()
+    return _PackedBFloats() if can_prepack_bf16() else None
+
+
+def beats_mkl() -> bool:
+    """MKL is a little faster than `product` on Intel's processors, and not tuned for others'."""
+    return _ask("has_wide_vectors") and not _ask("is_intel")
+
+
+def product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """Multiplies fp32 matrices of any strides. A row's bits do not depend on the other rows."""
+    out = a.new_empty((len(a), b.shape[1])) if out is None else out
+    if not (out.numel() and len(b)):
+        return out.zero_()
+    launch("product", a, b, out, *a.shape, b.shape[1], *a.stride(), *b.stride())
+    return out
+
+
+@cache
+def _ask(question: str) -> Any:
+    return getattr(cpu_kernels().library, question)()
+
+
+class _Frozen:
+    """A call finds the packed weight only as it runs, so a tape does not hold on to it."""
+
+    def prepare(self, weight: Tensor) -> None:
+        self._weight, self._packed = weight, self._pack(weight)
+
+    def release(self) -> None:
+        del self._packed
+
+    def __call__(self, x: Tensor) -> Tensor:
+        # Flat, since torch would take some strides for a batch, and copy the weight for each row.
+        flat = x.reshape(-1, x.shape[-1]).contiguous()
+        out = x.new_empty((len(flat), len(self._weight)))
+        if len(flat):  # An expert may have got no token.
+            run_as_one_call(partial(self._multiply, flat, out))
+        return out.view(*x.shape[:-1], len(self._weight))
+
+    def _pack(self, weight: Tensor) -> Tensor:
+        return weight
+
+    def _multiply(self, x: Tensor, out: Tensor) -> None:
+        raise NotImplementedError
+
+
+class _PackedFloats(_Frozen):
+    def _pack(self, weight: Tensor) -> Tensor:
+        panel = _ask("panel_width")
+        packed = weight.new_empty((-(-len(weight) // panel), weight.shape[1], panel))
+        launch("pack_weight", weight, packed, *weight.shape)
+        return packed
+
+    def _multiply(self, x: Tensor, out: Tensor) -> None:
+        if len(x) > _DECODE_ROWS:
+            product(x, self._weight.t(), out)
+        else:
+            launch("packed_linear", x, self._packed, out, *x.shape, out.shape[1])
+
+
+class _ThinBFloats(_Frozen):
+    """With AVX-512 BF16, the kernel reads the weight as it is stored."""
+
+    def _multiply(self, x: Tensor, out: Tensor) -> None:
+        if len(x) > _DECODE_ROWS:
+            torch.mm(x, self._weight.t(), out=out)
+        else:
+            launch("thin_linear", x, self._weight, out, *x.shape, out.shape[1])
+
+
+class _PackedBFloats(_Frozen):
+    def _pack(self, weight: Tensor) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+
+    def _multiply(self, x: Tensor, out: Tensor) -> None:
+        out.copy_(torch.ops.mkldnn._linear_pointwise.default(x, self._packed, None, "none", [], ""))

@@ -1,0 +1,124 @@
+"""The open engine on real layers: a small cache, further turns and a change of weights."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megatron_rl import Sample, SamplingParams
+from megatron_rl.engine.sequences import Turn
+from megatron_rl.samples import make_groups
+from tests.support import batches, reference
+from tests.support.backend import LAYOUTS, open_backend
+from tests.support.ranks import on_ranks
+
+pytestmark = pytest.mark.megatron
+
+SAMPLING = SamplingParams(max_new_tokens=240, seed=3)
+
+
+def with_a_small_cache_and_a_large_one(folder, flags):
+    with open_backend(folder, *flags) as (backend, _):
+        decoder, seen = backend.generator._decoder, []
+        backend.sync_weights(0)
+        samples = make_groups([Sample(prompt_tokens=(7, n, 9)) for n in range(10, 18)], 8)
+        two_longest = 2 * (1 + -(-SAMPLING.max_new_tokens // decoder.cache.page_size))
+        for decoder._cache_gb in (two_longest * decoder.cache.page_bytes / 2**30, 1):
+            seen.append((backend.generate(samples, SAMPLING), backend.rollout_counts()))
+        return seen
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "kernels"),
+    [("llama", "one", "1"), ("llama", "pp2", "1"), ("mixtral", "one", "0")],
+)
+def test_a_cache_for_two_longest_responses_runs_many_short_ones(tiny, family, layout, kernels):
+    ranks, flags = LAYOUTS[layout]
+    flags = [*flags, "--fp32", *["--use-rollout-routing-replay"] * (family == "mixtral")]
+    (crowded, counts), (roomy, roomy_counts) = on_ranks(
+        ranks,
+        with_a_small_cache_and_a_large_one,
+        tiny(family),
+        flags,
+        env={"MEGATRON_RL_KERNELS": kernels},
+    )
+    assert counts.peak_running >= 16 and counts.preemptions > 0
+    assert counts.prefill_tokens > roomy_counts.prefill_tokens == 16
+    assert (roomy_counts.peak_running, roomy_counts.preemptions) == (64, 0)
+    for a, b in zip(crowded, roomy, strict=True):
+        assert (a.response_tokens, a.routes) == (b.response_tokens, b.routes)
+        assert a.rollout_log_probs == pytest.approx(b.rollout_log_probs, abs=1e-5)
+
+
+def finish(engine):
+    while engine.has_work:
+        engine.step()
+
+
+def in_turns(folder, flags):
+    """Each sample has two turns of 9 tokens, with an observation of 20 between them or none."""
+    with open_backend(folder, "--fp32", *flags) as (backend, _):
+        decoder, turn = backend.generator._decoder, Turn(max_new_tokens=9, keeps_pages=True)
+        decoder.codec.eos_ids = frozenset()
+        backend.sync_weights(0)
+        prompts, seen = [sample.prompt_tokens for sample in batches.prompts()[::2]], []
+        for given in (range(5, 25), []):
+            with decoder.generating(SAMPLING, 30) as engine:
+                sequences = [engine.submit(p, turn, sample_id=0, seed=3) for p in prompts]
+                finish(engine)
+                for sequence in sequences:
+                    engine.extend(sequence, given, turn)
+                finish(engine)
+            seen.append([(p, s.response, s.log_probs) for p, s in zip(prompts, sequences)])  # noqa: B905
+            assert decoder.counts.prefill_tokens == sum(len(p) - 1 + len(given) for p in prompts)
+        samples = [Sample(prompt_tokens=prompt) for prompt in prompts]
+        return *seen, backend.generate(samples, replace(SAMPLING, max_new_tokens=18))
+
+
+@pytest.mark.parametrize(
+    ("layout", "kernels"),
+    [("one", "0"), ("tp2_pp2", "1"), pytest.param("one", "triton", marks=pytest.mark.triton)],
+)
+def test_a_second_turn_extends_the_cache_and_has_noise_of_its_own(tiny, layout, kernels, device):
+    (ranks, flags), env = LAYOUTS[layout], {"MEGATRON_RL_KERNELS": kernels}
+    observed, paused, unbroken = on_ranks(
+        ranks, in_turns, tiny("qwen3"), flags, device=device, env=env
+    )
+    model = reference.load(tiny("qwen3"))
+    for prompt, response, log_probs in observed:
+        sample = Sample(prompt_tokens=prompt, response_tokens=tuple(response))
+        expected = reference.log_probs(model, sample).detach()
+        expected[9:29] = torch.nan
+        torch.testing.assert_close(
+            torch.tensor(log_probs), expected, atol=1e-4, rtol=0, equal_nan=True
+        )
+    assert [tuple(response) for _, response, _ in paused] == [s.response_tokens for s in unbroken]
+
+
+def across_a_change_of_weights(folder):
+    with open_backend(folder, "--fp32") as (backend, _):
+        decoder, prompt = backend.generator._decoder, batches.prompts()[-1].prompt_tokens
+        decoder.codec.eos_ids = frozenset()
+        backend.sync_weights(0)
+        with decoder.generating(SAMPLING, 10) as engine:
+            sequence = engine.submit(prompt, Turn(max_new_tokens=12), sample_id=0, seed=0)
+            while len(sequence.response) < 5:
+                engine.step()
+        for parameter in backend.model.parameters():
+            parameter.data.mul_(1.2)
+        backend.sync_weights(1)
+        with decoder.generating(SAMPLING, 10) as engine:
+            finish(engine)
+        assert not decoder.cache.layers
+        return Sample(prompt_tokens=prompt, response_tokens=tuple(sequence.response)), sequence
+
+
+def test_no_kv_survives_a_change_of_weights(tiny):
+    sample, sequence = on_ranks(1, across_a_change_of_weights, tiny("qwen3"))
+    model = reference.load(tiny("qwen3"))
+    before = reference.log_probs(model, sample).tolist()
+    for parameter in model.parameters():
+        parameter.data.mul_(1.2)
+    after = reference.log_probs(model, sample).tolist()
+    assert sequence.log_probs == pytest.approx(before[:5] + after[5:], abs=1e-4)
+    assert before[5:] != pytest.approx(after[5:], abs=1e-2)

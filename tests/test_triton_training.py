@@ -1,0 +1,75 @@
+"""Whole runs on the GPU's kernels, beside the same runs on the torch references."""
+
+from functools import partial
+
+import pytest
+
+from megatron_rl import load_rollouts
+from tests.support import reference
+from tests.support.backend import LAYOUTS
+from tests.support.runs import read_metrics, read_weights, train
+
+pytestmark = [pytest.mark.megatron, pytest.mark.triton]
+
+FILTERS = ["--rl-default-temperature=0.8", "--rl-default-top-p=0.9", "--rl-default-top-k=30"]
+REPLAY = ["--use-rollout-routing-replay"]
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+def run(flags, folder, kernels, ranks, device, prepare=None):
+    """SGD, unlike Adam, shows a gradient of the wrong size."""
+    train(
+        *flags,
+        *("--optimizer=sgd", "--lr=0.1", "--make-vocab-size-divisible-by=20"),
+        *("--save", folder, "--save-hf", folder / "model"),
+        *("--save-debug-rollout-data", folder / "{rollout_id}.parquet"),
+        f"--transformer-impl={'transformer_engine' if device == 'cuda_te' else 'local'}",
+        ranks=ranks,
+        device=device,
+        prepare=prepare,
+        env={"MEGATRON_RL_KERNELS": kernels},
+    )
+    samples = [s for step in range(2) for s in load_rollouts(folder / f"{step}.parquet")[0]]
+    return [(s.response_tokens, s.routes) for s in samples], read_weights(folder / "model")
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "more"),
+    [
+        ("qwen3", "one", FILTERS),
+        ("llama_biased", "tp2", [*FILTERS, "--sequence-parallel"]),
+        ("qwen3_moe", "one", REPLAY),
+        ("mixtral", "tp2", []),
+        # One replica has two groups and the other has one, so each idles or prefills in turn.
+        ("qwen3_moe", "ep2", ["--grpo-prompts-per-step=3", "--grpo-group-size=3"]),
+        slow("llama", "pp2", []),
+        slow("qwen3_moe", "tp2_ep2", REPLAY),
+        slow("mixtral", "pp2_ep2", ["--grpo-prompts-per-step=3", *REPLAY]),
+        slow("mixtral", "tp2_dp2_ep2", ["--inference-dynamic-batching-max-requests=3"]),
+    ],
+)
+def test_a_run_samples_the_references_tokens_and_makes_its_update(
+    run_flags, tiny, tmp_path, family, layout, more, device
+):
+    ranks, layout_flags = LAYOUTS[layout]
+    flags = [*run_flags, "--hf-checkpoint", tiny(family), *layout_flags, *more]
+    tokens, weights = run(flags, tmp_path / "triton", "triton", ranks, device)
+    expected_tokens, expected = run(flags, tmp_path / "torch", "0", ranks, "cpu")
+    assert tokens == expected_tokens
+    assert reference.largest_difference(weights, expected) < 1e-5
+    assert reference.largest_difference(expected, read_weights(tiny(family))) > 1e-3
+    for row in read_metrics(tmp_path / "triton"):
+        assert row["actor/rollout_logprob_diff"] < 1e-5
+
+
+def spoil_a_kernel():
+    from megatron_rl.ops.triton import rowwise
+
+    backward = rowwise.swiglu_backward
+    rowwise.swiglu_backward = lambda x, d_out: backward(x, d_out) * 1.02
+
+
+def test_a_slightly_wrong_kernel_would_show(run_flags, tmp_path):
+    _, weights = run(run_flags, tmp_path / "triton", "triton", 1, "cpu", spoil_a_kernel)
+    _, expected = run(run_flags, tmp_path / "torch", "0", 1, "cpu")
+    assert reference.largest_difference(weights, expected) > 1e-5
