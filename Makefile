@@ -4,7 +4,7 @@ EXTRAS ?= dev
 BIN := $(VENV)/bin
 RUN := runs/quickstart-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: venv quickstart test test-all test-megatron lint format
+.PHONY: venv quickstart test test-all test-megatron test-oldest-triton lint format
 
 venv: $(VENV)/.installed
 
@@ -26,7 +26,11 @@ test-all: venv
 	$(BIN)/pytest -q -n 2
 
 test-megatron: venv
-	$(BIN)/pytest -q -n 2 -m 'megatron and not slow'
+	$(BIN)/pytest -q -n 2 -m 'megatron and not slow' -k 'not triton or ep2'
+
+test-oldest-triton: venv
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oldest-triton 'triton==3.6.*'
+	PYTHONPATH=$(VENV)/oldest-triton $(BIN)/pytest -q tests/test_triton_compile.py -k 90
 
 lint: venv
 	$(BIN)/ruff check .

@@ -2,13 +2,15 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from benchmarks.workload import Timing, Workload, native_dtype, reward, synchronised_time
 from megatron_rl.runtime.device import claim_device, current_device
@@ -37,7 +39,8 @@ def run_megatron_rl(work: Workload, report: Report, extra_flags: Sequence[str] =
             lengths = tuple(len(sample.response_tokens) for sample in scored)
             prompts = sum(map(len, {sample.prompt_tokens for sample in scored}))
             peak = metrics["perf/peak_memory_gb"] * 2**30
-            report(Timing(*(metrics[name] for name in names), lengths, prompts, peak))
+            training = metrics["time/train"], metrics.get("perf/mfu")
+            report(Timing(*(metrics[name] for name in names), lengths, prompts, peak, *training))
 
     device = claim_device()
     with tempfile.TemporaryDirectory() as folder:
@@ -109,11 +112,50 @@ def run_trl(work: Workload, report: Report, micro_batch: int) -> None:
 
 
 def run_generate(work: Workload, report: Report) -> None:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=native_dtype())
+    for _, _, timing in _generated(work, model.to(current_device())):
+        report(timing)
+
+
+def run_plain_loop(work: Workload, report: Report, micro_batch: int) -> None:
+    """`generate` on a copy in the native precision, and a policy gradient under autocast."""
+    from transformers import AutoModelForCausalLM
+
+    device, dtype = current_device(), native_dtype()
+    model, sampler = (
+        AutoModelForCausalLM.from_pretrained(work.model, dtype=own).to(device)
+        for own in (torch.float32, dtype)
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), lr=work.lr, fused=True)
+    advantages = torch.tensor([reward(n) - 0.5 for n in range(work.samples_per_step)]).to(device)
+    for tokens, mask, timing in _generated(work, sampler):
+        start, kept = synchronised_time(), max(timing.lengths)
+        parts = (tensor.split(micro_batch) for tensor in (tokens, mask, advantages))
+        for ids, visible, advantage in zip(*parts, strict=True):
+            with torch.autocast(device.type, enabled=dtype != torch.float32, dtype=torch.bfloat16):
+                logits = model(ids[:, :-1], visible[:, :-1], logits_to_keep=kept).logits
+            losses = cross_entropy(
+                logits.flatten(0, 1).float(), ids[:, -kept:].flatten(), reduction="none"
+            )
+            weights = advantage[:, None] * visible[:, -kept:] / sum(timing.lengths)
+            (losses * weights.flatten()).sum().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        sampler.load_state_dict(model.state_dict())
+        seconds = synchronised_time() - start
+        report(
+            replace(timing, train_seconds=seconds, step_seconds=timing.rollout_seconds + seconds)
+        )
+
+
+def _generated(work: Workload, model: Any) -> Iterator[tuple[Tensor, Tensor, Timing]]:
+    """Yields each step's padded tokens, their attention mask, and the rollout's timing."""
+    from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(work.model, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=native_dtype())
-    model.to(current_device())
     conversations, size = work.conversations(), work.prompts_per_step
     for step in range(work.steps):
         inputs = tokenizer.apply_chat_template(
@@ -135,5 +177,8 @@ def run_generate(work: Workload, report: Report) -> None:
         seconds = synchronised_time() - start
         ends = torch.tensor(model.generation_config.eos_token_id, device=model.device)
         is_end = torch.isin(output[:, inputs["input_ids"].shape[1] :], ends).int()
-        lengths = (is_end.cumsum(dim=1) - is_end == 0).sum(dim=1).tolist()  # With the first EOS.
-        report(Timing(None, sum(lengths) / seconds, seconds, tuple(lengths)))
+        sampled = is_end.cumsum(dim=1) - is_end == 0  # With the first EOS.
+        prompt_mask = inputs["attention_mask"].repeat_interleave(work.group_size, dim=0)
+        lengths = tuple(sampled.sum(dim=1).tolist())
+        timing = Timing(None, sum(lengths) / seconds, seconds, lengths)
+        yield output, torch.cat([prompt_mask, sampled], dim=1), timing

@@ -3,7 +3,7 @@
 import argparse
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,16 +11,11 @@ from statistics import median
 
 import torch
 
+from benchmarks.ceilings import best_bandwidth, best_flops
 from benchmarks.contenders import run_generate, run_megatron_rl, run_trl
+from benchmarks.random_models import write_random_model
 from benchmarks.turns import Contender, take_turns
-from benchmarks.workload import (
-    MODEL,
-    Workload,
-    native_dtype,
-    spread,
-    synchronised_time,
-    write_random_model,
-)
+from benchmarks.workload import MODEL, Workload, native_dtype, spread
 from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.runtime.device import current_device, describe
 
@@ -47,14 +42,19 @@ def reference_step(work: Workload, args: argparse.Namespace) -> Iterator[str]:
             candidate.stop()
     ours, generate = Contender(run_megatron_rl, work), Contender(run_generate, work)
     ours.step(), generate.step()  # All are then at the same prompts.
-    take_turns([ours, trl, generate], args.steps)
+    ceilings = []
+    for _ in range(args.steps):  # A shared machine's speed varies, so the ceilings take turns too.
+        ceilings.append((best_flops(), best_bandwidth()))
+        for contender in (ours, trl, generate):
+            contender.timings.append(contender.step())
+    take_turns([ours, trl, generate], 0)
     best = f"TRL at micro-batch {min(tried, key=tried.get)}"
     yield row("The reference step", ours, trl, SECONDS, best)
     share = ours.peak_gb / trl.peak_gb
     yield f"| Its peak memory | {ours.peak_gb:.1f} GB | {trl.peak_gb:.1f} GB | {share:.0%} |"
     yield row("Its rollout", ours, generate, RATE, "`generate`")
     trials = (f"{size}: {seconds:.1f} s, {peak:.1f} GB" for size, (seconds, peak) in tried.items())
-    args.notes += [f"TRL by micro-batch: {'; '.join(trials)}", describe_floor(work, ours)]
+    args.notes += [f"TRL by micro-batch: {'; '.join(trials)}", describe_floor(work, ours, ceilings)]
 
 
 def long_prompts(work: Workload, args: argparse.Namespace) -> Iterator[str]:
@@ -116,16 +116,7 @@ def ten_times(work: Workload, args: argparse.Namespace) -> Iterator[str]:
     yield f"| Ten times the samples | {cells[0]} | {peer} | {ratio:.1f}x the time |"
 
 
-def best_rate(action: Callable[[], object], amount: float) -> float:
-    rates = []
-    for _ in range(10):
-        start = synchronised_time()
-        action()
-        rates.append(amount / (synchronised_time() - start))
-    return max(rates)
-
-
-def describe_floor(work: Workload, ours: Contender) -> str:
+def describe_floor(work: Workload, ours: Contender, ceilings: list[tuple[float, float]]) -> str:
     """Matrix products at the best rate, and each decode step no faster than its weights' read."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -133,26 +124,24 @@ def describe_floor(work: Workload, ours: Contender) -> str:
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(work.model))
     layers = sum(parameter.numel() for parameter in model.model.layers.parameters())
     whole = layers + model.lm_head.weight.numel()
-    device = current_device()
-    side = 2048 if device.type == "cpu" else 8192
-    matrix = torch.randn(side, side, device=device).to(native_dtype())
-    flops = best_rate(lambda: matrix @ matrix.t(), 2 * side**3)
-    block = torch.ones(2**27, device=device)
-    bandwidth = best_rate(block.sum, block.nbytes)
+    flops, bandwidth = map(median, zip(*ceilings, strict=True))
 
     prompt, response = (
         median(ours.measured("prompt_tokens")),
         median(map(sum, ours.measured("lengths"))),
     )
     decode = max(
-        2 * whole * response / flops, work.max_new_tokens * matrix.itemsize * whole / bandwidth
+        2 * whole * response / flops,
+        work.max_new_tokens * native_dtype().itemsize * whole / bandwidth,
     )
     rollout, training = (
         2 * layers * prompt / flops + decode,
         6 * (layers * prompt + whole * response) / flops,
     )
+    rates = ", ".join(f"{rate / 1e9:,.0f}" for rate, _ in ceilings)
     return (
-        f"Ceilings: {flops / 1e9:,.0f} GFLOP/s, and {bandwidth / 1e9:,.0f} GB/s. Floor: "
+        f"Ceilings: {flops / 1e9:,.0f} GFLOP/s (the median of {rates}), and "
+        f"{bandwidth / 1e9:,.0f} GB/s. Floor: "
         f"{rollout + training:.2f} s, of which rollout is {rollout:.2f} s; ours takes "
         f"{median(ours.measured('rollout_seconds')):.2f} s for rollout."
     )

@@ -57,27 +57,6 @@ class Workload:
         return [{"question": words(), "answer": words()} for _ in range(500)]
 
 
-def write_random_model(folder: Path, mean_length: int | None = None) -> str:
-    """Of SmolLM2-135M's shape. So many of its tokens end a response as give it `mean_length`."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
-
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-    sizes |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
-    torch.manual_seed(0)
-    config = LlamaConfig(**sizes, max_position_embeddings=8192, tie_word_embeddings=True)
-    model = LlamaForCausalLM(config).bfloat16()
-    model.generation_config.eos_token_id = list(range(2, 49152, mean_length or 49152))
-    model.save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(49152)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
-    tokenizer.eos_token = tokenizer.pad_token = "w2"
-    tokenizer.save_pretrained(folder)
-    return str(folder)
-
-
 @dataclass(frozen=True)
 class Timing:
     """One step. A contender leaves out what it does not do, or does not time apart."""
@@ -88,6 +67,8 @@ class Timing:
     lengths: tuple[int, ...] = ()  # Of the responses.
     prompt_tokens: int = 0  # Each prompt counted once.
     peak_bytes: float = 0
+    train_seconds: float | None = None
+    mfu: float | None = None
 
 
 def native_dtype() -> torch.dtype:

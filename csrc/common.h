@@ -59,7 +59,7 @@ INLINE float largest(const T* values, int64_t count) {
 
 // Calls `run` with a null pointer of the element type.
 template <typename Run>
-INLINE void with_element_type(int64_t is_bfloat16, Run run) {
+void with_element_type(int64_t is_bfloat16, Run run) {
   is_bfloat16 ? run(static_cast<bfloat16*>(nullptr)) : run(static_cast<float*>(nullptr));
 }
 

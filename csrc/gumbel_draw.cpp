@@ -27,7 +27,7 @@ INLINE float uniform(uint32_t id, uint32_t key_low, uint32_t key_high) {
 }
 
 template <typename T>
-void draw_row(const T* logits, const Row row, float* out) {
+INLINE void draw_row(const T* logits, const Row row, float* out) {
   const float top = largest(logits, row.width), scaled_top = top * row.inverse_temperature;
 
   // The noise -log(-log(1 - u)) is below -log(u), so a token can win only if its weight

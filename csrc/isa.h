@@ -28,7 +28,8 @@ __attribute__((target("avx2,fma"), flatten)) auto with_avx2(Run run) {
   return run(Registers<8, 16>{});
 }
 
-// Calls run(Registers). All that it calls is inlined, so it must not open a parallel region.
+// Calls run(Registers). All that it calls is inlined, so it must not open a parallel region. GCC
+// stops that at an INLINE function, so one that takes a callback must not be marked INLINE.
 template <typename Run>
 INLINE auto vectorised(Run run) {
   if (instruction_set == kAvx512) return with_avx512(run);

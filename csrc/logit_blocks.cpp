@@ -5,7 +5,7 @@
 namespace {
 
 template <typename T>
-void summarise_row(const T* logits, int64_t width, int64_t target, float scale, float* out) {
+INLINE void summarise_row(const T* logits, int64_t width, int64_t target, float scale, float* out) {
   const float top = largest(logits, width);
   float mass = 0, moment = 0;
 #pragma omp simd reduction(+ : mass, moment)
@@ -20,7 +20,8 @@ void summarise_row(const T* logits, int64_t width, int64_t target, float scale, 
 }
 
 template <typename T>
-void differentiate_row(T* logits, int64_t width, int64_t target, float scale, const float* terms) {
+INLINE void differentiate_row(T* logits, int64_t width, int64_t target, float scale,
+                              const float* terms) {
   const float log_mass = terms[0], mean = terms[1], d_target = terms[2], d_entropy = terms[3];
   const int column = 0 <= target && target < width ? target : -1;
 #pragma omp simd

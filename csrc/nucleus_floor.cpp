@@ -5,7 +5,7 @@
 
 namespace {
 
-float floor_of_row(const float* logits, int64_t width, float scale, double top_p) {
+INLINE float floor_of_row(const float* logits, int64_t width, float scale, double top_p) {
   const float top = largest(logits, width);
   double total = 0;
 #pragma omp simd reduction(+ : total)

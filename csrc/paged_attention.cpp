@@ -27,8 +27,8 @@ struct Pages {
 };
 
 // The keys of several pages, side by side. One page alone gives too few sums to keep a core busy.
-// Pages lie anywhere, so it also fetches their values, and the keys that come next.
-template <typename T>
+// Pages lie anywhere, so in decoding it also fetches their values, and the keys that come next.
+template <typename T, bool kFetches>
 struct KeyPages {
   T *keys[4], *values[4], *next[4];
 
@@ -41,7 +41,7 @@ struct KeyPages {
   }
 
   INLINE Rows<T> from(int64_t row, int64_t column) const {
-    if (column % kLanes == 0) {
+    if (kFetches && column % kLanes == 0) {
       __builtin_prefetch(values[column / kLanes] + row * kLanes, 0, 2);
       __builtin_prefetch(next[column / kLanes] + row * kLanes);
     }
@@ -75,10 +75,15 @@ void attend(const T* query, T* out, const Pages<T>& pages, const Span& span, int
   for (int64_t r = 0; r < rows; ++r) {
     widen_scaled(scaled + r * dim, query + place(r), dim, shape.scale);
   }
-  vectorised([=](auto isa) {
-    const auto keys = [=](int64_t column) { return KeyPages<T>(pages, column / kLanes, used); };
-    multiply_columns<decltype(isa)>({scores, width}, {scaled, dim, 1}, keys, rows, width, dim);
-  });
+  const auto score = [=](auto fetches) {
+    vectorised([=](auto isa) {
+      const auto keys = [=](int64_t column) {
+        return KeyPages<T, decltype(fetches)::value>(pages, column / kLanes, used);
+      };
+      multiply_columns<decltype(isa)>({scores, width}, {scaled, dim, 1}, keys, rows, width, dim);
+    });
+  };
+  span.count == 1 ? score(std::true_type{}) : score(std::false_type{});
   float totals[kBlockRows];
   for (int64_t r = 0; r < rows; ++r) {
     mask(scores + r * width, span.shared, visible_own(r), width);

@@ -20,7 +20,7 @@ struct Strided {
 
 // to[depth, kCount] = the first `lanes` lanes of `from`, and zeros after them.
 template <int64_t kCount>
-INLINE void pack(float* __restrict to, Strided from, int64_t lanes, int64_t depth) {
+void pack(float* __restrict to, Strided from, int64_t lanes, int64_t depth) {
   if (lanes >= kCount && from.lane_stride == 1) {
     for (int64_t k = 0; k < depth; ++k) {
       std::memcpy(to + k * kCount, from.data + k * from.depth_stride, 4 * kCount);

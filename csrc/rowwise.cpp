@@ -13,15 +13,15 @@ INLINE float inverse_rms(const T* x, int64_t width, float epsilon) {
 }
 
 template <typename T>
-void norm_row(const T* x, const T* weight, T* out, int64_t width, float epsilon) {
+INLINE void norm_row(const T* x, const T* weight, T* out, int64_t width, float epsilon) {
   const float scale = inverse_rms(x, width, epsilon);
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) store(out + i, widen(x[i]) * scale * widen(weight[i]));
 }
 
 template <typename T>
-void norm_row_backward(const T* x, const T* weight, const T* d_out, T* d_x,
-                       float* d_weight, int64_t width, float epsilon) {
+INLINE void norm_row_backward(const T* x, const T* weight, const T* d_out, T* d_x,
+                              float* d_weight, int64_t width, float epsilon) {
   const float scale = inverse_rms(x, width, epsilon);
   float along = 0;
 #pragma omp simd reduction(+ : along)
@@ -41,7 +41,7 @@ INLINE float sigmoid(float x) {
 }
 
 template <typename T>
-void swiglu_row(const T* x, T* out, int64_t width) {
+INLINE void swiglu_row(const T* x, T* out, int64_t width) {
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) {
     store(out + i, widen(x[i]) * sigmoid(widen(x[i])) * widen(x[width + i]));
@@ -49,7 +49,7 @@ void swiglu_row(const T* x, T* out, int64_t width) {
 }
 
 template <typename T>
-void swiglu_row_backward(const T* x, const T* d_out, T* d_x, int64_t width) {
+INLINE void swiglu_row_backward(const T* x, const T* d_out, T* d_x, int64_t width) {
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) {
     const float gate = widen(x[i]), open = sigmoid(gate), d = widen(d_out[i]) * open;
@@ -59,8 +59,8 @@ void swiglu_row_backward(const T* x, const T* d_out, T* d_x, int64_t width) {
 }
 
 template <typename T>
-void rotate_token(const T* x, const float* cos, const float* sin, T* out, int64_t heads,
-                  int64_t head_stride, int64_t half) {
+INLINE void rotate_token(const T* x, const float* cos, const float* sin, T* out, int64_t heads,
+                         int64_t head_stride, int64_t half) {
   for (int64_t h = 0; h < heads; ++h, x += head_stride, out += 2 * half) {
 #pragma omp simd
     for (int64_t i = 0; i < half; ++i) {

@@ -3,6 +3,10 @@
 // Each sum runs through the depth in order, so no tiling, batch or thread count changes its bits.
 #pragma once
 
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
 #include "common.h"
 
 // Columns come in groups of this many. It is also the tokens in a KV page.
@@ -14,6 +18,30 @@ struct VectorOf {
   typedef T Unaligned __attribute__((vector_size(sizeof(T) * kWidth), aligned(4), may_alias));
 };
 
+template <typename Floats>
+INLINE void widen_vector(Floats& to, const bfloat16* from) {
+  constexpr int kWidth = sizeof(Floats) / sizeof(float);
+  typename VectorOf<bfloat16, kWidth>::Type halves;
+  std::memcpy(&halves, from, sizeof halves);
+  to = (Floats)(__builtin_convertvector(halves, typename VectorOf<uint32_t, kWidth>::Type) << 16);
+}
+
+#if defined(__x86_64__)
+// GCC would widen each half of a vector apart, and then join them.
+inline __attribute__((target("avx512f"))) void widen_vector(VectorOf<float, 16>::Type& to,
+                                                            const bfloat16* from) {
+  const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  using Words = VectorOf<uint32_t, 16>::Type;
+  to = (VectorOf<float, 16>::Type)((Words)_mm512_maskz_cvtepu16_epi32(0xFFFF, halves) << 16);
+}
+
+inline __attribute__((target("avx2"))) void widen_vector(VectorOf<float, 8>::Type& to,
+                                                         const bfloat16* from) {
+  const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  to = (VectorOf<float, 8>::Type)_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16);
+}
+#endif
+
 template <int kWidth>
 struct Vector {
   using Floats = typename VectorOf<float, kWidth>::Type;
@@ -22,12 +50,7 @@ struct Vector {
     to = *reinterpret_cast<const typename VectorOf<float, kWidth>::Unaligned*>(from);
   }
 
-  static INLINE void load(Floats& to, const bfloat16* from) {
-    using Words = typename VectorOf<uint32_t, kWidth>::Type;
-    typename VectorOf<bfloat16, kWidth>::Type halves;
-    std::memcpy(&halves, from, sizeof halves);
-    to = (Floats)(__builtin_convertvector(halves, Words) << 16);
-  }
+  static INLINE void load(Floats& to, const bfloat16* from) { widen_vector(to, from); }
 
   static INLINE void store(float* to, const Floats& from) {
     *reinterpret_cast<typename VectorOf<float, kWidth>::Unaligned*>(to) = from;
@@ -102,7 +125,7 @@ INLINE void multiply_tile(Rows<float> c, Left a, const Right& b, int64_t depth, 
 
 // Calls run(std::integral_constant of `count`), for a count from 1 to kMost.
 template <int kMost, typename Run>
-INLINE void with_constant(int64_t count, Run run) {
+void with_constant(int64_t count, Run run) {
   if constexpr (kMost > 1) {
     if (count < kMost) return with_constant<kMost - 1>(count, run);
   }
@@ -112,7 +135,7 @@ INLINE void with_constant(int64_t count, Run run) {
 // Calls run(rows as a constant, first row) for each tile. The last two tiles share their rows
 // evenly, since a tile of one or two rows has too few sums to keep a core busy.
 template <typename Isa, typename Run>
-INLINE void for_row_tiles(int64_t rows, Run run) {
+void for_row_tiles(int64_t rows, Run run) {
   constexpr int kMost = kTileRows<Isa>;
   for (int64_t first = 0, count; first < rows; first += count) {
     const int64_t left = rows - first;
@@ -124,7 +147,7 @@ INLINE void for_row_tiles(int64_t rows, Run run) {
 // c[rows, columns] += a[rows, depth] b[depth, columns], with columns a multiple of kLanes.
 // `columns_from(j)` gives b from its column j on.
 template <typename Isa, typename Columns>
-INLINE void multiply_columns(Rows<float> c, Left a, Columns columns_from, int64_t rows,
+void multiply_columns(Rows<float> c, Left a, Columns columns_from, int64_t rows,
                              int64_t columns, int64_t depth) {
   constexpr int64_t kStrip = 4 * kLanes;  // So much of b stays in the cache while all rows use it.
   for (int64_t strip = 0; strip < columns; strip += kStrip) {

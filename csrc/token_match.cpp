@@ -38,7 +38,7 @@ INLINE int64_t compare_lines(const T* x, const T* y, int64_t count, int64_t& mat
 }
 
 template <typename T>
-void match_sample(Ragged<T> a, Ragged<T> b, int64_t sample, int64_t* out) {
+INLINE void match_sample(Ragged<T> a, Ragged<T> b, int64_t sample, int64_t* out) {
   const T *x = a.tokens + a.offsets[sample], *y = b.tokens + b.offsets[sample];
   const int64_t x_prompt = a.prompt_lengths[sample], y_prompt = b.prompt_lengths[sample];
   out[kPromptsEqual] = x_prompt == y_prompt && std::equal(x, x + x_prompt, y);

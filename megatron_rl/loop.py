@@ -11,7 +11,7 @@ from megatron_rl.checkpoint.saver import Saver
 from megatron_rl.config import Config
 from megatron_rl.data.stream import Stream
 from megatron_rl.evaluation import Evaluator
-from megatron_rl.metrics.performance import count_tokens, step_performance, training_performance
+from megatron_rl.metrics.performance import step_performance, training_performance
 from megatron_rl.metrics.rollout import rollout_metrics
 from megatron_rl.metrics.sinks import Sink
 from megatron_rl.metrics.stopwatch import Stopwatch
@@ -51,15 +51,13 @@ class Loop:
         while not is_last:
             watch = Stopwatch(*_PHASES)
             with watch("step"):
-                metrics, tokens = self._step(watch)
-                metrics |= step_performance(tokens, watch.metrics()["time/step"], self.ranks)
+                metrics = self._step(watch)
                 metrics |= self._evaluate_if_due(watch)
                 is_last = self.should_exit(self.state.step) or self.state.step >= self.steps
                 self._save_if_due(metrics, watch, is_last)
             self._log(metrics | watch.metrics())
 
-    def _step(self, watch: Stopwatch) -> tuple[dict[str, float], int]:
-        """Returns the step's metrics, and the tokens in its samples."""
+    def _step(self, watch: Stopwatch) -> dict[str, float]:
         config, state = self.config, self.state
         rollouts = self.source.collect(state, watch)
         self.recorder.record_step(state.step, rollouts.samples, rollouts.metadata)
@@ -70,8 +68,8 @@ class Loop:
                 metrics |= self._train(experiences, experts, watch)
             state.policy_version += 1
         state.step += 1
-        metrics = rollout_metrics(rollouts.samples) | rollouts.metrics | metrics
-        return metrics, count_tokens(rollouts.samples)
+        metrics |= step_performance(rollouts.samples, watch.metrics()["time/step"], self.ranks)
+        return rollout_metrics(rollouts.samples) | rollouts.metrics | metrics
 
     def _train(
         self, experiences: Sequence[Experience], experts: Sequence[Sample], watch: Stopwatch

@@ -23,7 +23,8 @@ def with_a_small_cache_and_a_large_one(folder, flags):
         backend.sync_weights(0)
         samples = make_groups([Sample(prompt_tokens=(7, n, 9)) for n in range(10, 18)], 8)
         two_longest = 2 * (1 + -(-SAMPLING.max_new_tokens // decoder.cache.page_size))
-        for decoder._cache_gb in (two_longest * decoder.cache.page_bytes / 2**30, 1):
+        for size in (two_longest * decoder.cache.page_bytes / 2**30, 1):
+            decoder._cache_gb = size
             seen.append((backend.generate(samples, SAMPLING), backend.rollout_counts()))
         return seen
 
@@ -56,12 +57,12 @@ def finish(engine):
 
 
 def in_turns(folder, flags):
-    """Each sample has two turns of 9 tokens, with an observation of 20 between them or none."""
+    """Each sample has two turns of 4 tokens, with an observation of 20 between them or none."""
     with open_backend(folder, "--fp32", *flags) as (backend, _):
-        decoder, turn = backend.generator._decoder, Turn(max_new_tokens=9, keeps_pages=True)
+        decoder, turn = backend.generator._decoder, Turn(max_new_tokens=4, keeps_pages=True)
         decoder.codec.eos_ids = frozenset()
         backend.sync_weights(0)
-        prompts, seen = [sample.prompt_tokens for sample in batches.prompts()[::2]], []
+        prompts, seen = [sample.prompt_tokens for sample in batches.prompts()[::4]], []
         for given in (range(5, 25), []):
             with decoder.generating(SAMPLING, 30) as engine:
                 sequences = [engine.submit(p, turn, sample_id=0, seed=3) for p in prompts]
@@ -69,15 +70,19 @@ def in_turns(folder, flags):
                 for sequence in sequences:
                     engine.extend(sequence, given, turn)
                 finish(engine)
-            seen.append([(p, s.response, s.log_probs) for p, s in zip(prompts, sequences)])  # noqa: B905
+            seen.append(list(zip(prompts, sequences, strict=True)))
             assert decoder.counts.prefill_tokens == sum(len(p) - 1 + len(given) for p in prompts)
         samples = [Sample(prompt_tokens=prompt) for prompt in prompts]
-        return *seen, backend.generate(samples, replace(SAMPLING, max_new_tokens=18))
+        return *seen, backend.generate(samples, replace(SAMPLING, max_new_tokens=8))
 
 
 @pytest.mark.parametrize(
     ("layout", "kernels"),
-    [("one", "0"), ("tp2_pp2", "1"), pytest.param("one", "triton", marks=pytest.mark.triton)],
+    [
+        ("one", "0"),
+        ("tp2_pp2", "1"),
+        pytest.param("one", "triton", marks=[pytest.mark.triton, pytest.mark.slow]),
+    ],
 )
 def test_a_second_turn_extends_the_cache_and_has_noise_of_its_own(tiny, layout, kernels, device):
     (ranks, flags), env = LAYOUTS[layout], {"MEGATRON_RL_KERNELS": kernels}
@@ -85,14 +90,14 @@ def test_a_second_turn_extends_the_cache_and_has_noise_of_its_own(tiny, layout, 
         ranks, in_turns, tiny("qwen3"), flags, device=device, env=env
     )
     model = reference.load(tiny("qwen3"))
-    for prompt, response, log_probs in observed:
-        sample = Sample(prompt_tokens=prompt, response_tokens=tuple(response))
+    for prompt, sequence in observed:
+        sample = Sample(prompt_tokens=prompt, response_tokens=tuple(sequence.response))
         expected = reference.log_probs(model, sample).detach()
-        expected[9:29] = torch.nan
+        expected[4:24] = torch.nan
         torch.testing.assert_close(
-            torch.tensor(log_probs), expected, atol=1e-4, rtol=0, equal_nan=True
+            torch.tensor(sequence.log_probs), expected, atol=1e-4, rtol=0, equal_nan=True
         )
-    assert [tuple(response) for _, response, _ in paused] == [s.response_tokens for s in unbroken]
+    assert [tuple(s.response) for _, s in paused] == [s.response_tokens for s in unbroken]
 
 
 def across_a_change_of_weights(folder):

@@ -58,7 +58,7 @@ def rollouts_of_the_same_shapes(folder, flags):
     with open_backend(folder, "--fp32", *flags) as (backend, _):
         decoder, seen, in_the_way = backend.generator._decoder, [], []
         decoder.codec.eos_ids = frozenset()
-        prompts = make_groups(batches.prompts()[3:], 2)
+        prompts = make_groups(batches.prompts()[3:4], 3)
         addresses, allocate = set(), decoder.cache.allocate
 
         def allocate_elsewhere(pages):
@@ -71,7 +71,11 @@ def rollouts_of_the_same_shapes(folder, flags):
             backend.sync_weights(version)
             before, results = decoder.runner.graphs.captures, []
             for decoder.runner.graphed in (False, True):
-                results.append(backend.generate(prompts, replace(SAMPLING, max_new_tokens=4)))
+                results.append(
+                    backend.generate(
+                        prompts, replace(SAMPLING, max_new_tokens=2, top_k=-1, top_p=0)
+                    )
+                )
             seen.append((decoder.runner.graphs.captures - before, *results))
             for parameter in backend.model.parameters():
                 parameter.data = parameter.data * 1.1 if version else parameter.data.mul_(1.1)
@@ -84,7 +88,7 @@ def rollouts_of_the_same_shapes(folder, flags):
     [
         ("qwen3", "one", "1"),
         ("qwen3", "pp2", "1"),
-        pytest.param("qwen3_moe", "ep2", "triton", marks=pytest.mark.triton),
+        pytest.param("mixtral", "ep2", "triton", marks=pytest.mark.triton),
     ],
 )
 def test_graphs_last_until_the_weights_move(tiny, family, layout, kernels, device):

@@ -66,6 +66,8 @@ def test_both_sample_the_same_tokens_and_end_alike(
     assert reference.largest_difference(weights, read_weights(ours / "hf")) < 1e-5
     assert reference.largest_difference(weights, read_weights(tiny(family))) > 1e-4
     for a, b in zip(timeless_metrics(ours), timeless_metrics(theirs), strict=True):
+        # Only our own engine shares a prompt.
+        assert a.pop("rollout/prefill_tokens") < b.pop("rollout/prefill_tokens")
         assert a == pytest.approx(b, abs=1e-4, rel=1e-4)
         assert a["actor/lr"] == pytest.approx(b["actor/lr"])
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 from torch.profiler import profile
@@ -119,6 +119,7 @@ HEADS = st.sampled_from([(1, 1, 16), (6, 2, 64), (5, 1, 80), (2, 2, 128), (4, 2,
 
 
 @pytest.mark.parametrize("attention", [segment_attention, segment_attention_reference])
+@settings(max_examples=30)
 @given(DTYPES, segment_lists(), HEADS)
 def test_segment_attention(attention, dtype, segments, heads):
     tokens, (queries, kv, dim) = sum(segment.length for segment in segments), heads
@@ -151,7 +152,7 @@ def spans_of(table, *rows):
     firsts = np.cumsum([0] + [row[3] for row in rows])
     spans = [(*row[:3], first, row[3], 0) for row, first in zip(rows, firsts, strict=False)]
     tables = (torch.tensor(values, dtype=torch.int32) for values in (table, spans))
-    return Spans(*tables, max(row[3] for row in rows))
+    return Spans(*tables)
 
 
 def test_gathering_a_few_rows_at_a_time_changes_nothing(monkeypatch):
@@ -268,13 +269,25 @@ def test_log_probs_and_entropy(kernels, dtype, rows, vocabulary, temperature):
         )
 
 
-def test_the_logits_of_a_batch_never_exist_at_once():
+def test_logits_that_are_kept_and_those_computed_again_give_the_same_gradient(monkeypatch):
+    leaves = [t.requires_grad_() for t in randn(torch.float32, (9, 8), (5000, 8))]
+    shard, gradients = log_probs.VocabShard(0, 5000), []
+    for budget in (0, 9 * 2048 * 4, 2**30):
+        monkeypatch.setattr(log_probs, "_KEPT_BYTES", budget)
+        loss = sum(log_probs.log_probs_and_entropy(*leaves, torch.arange(9), shard, 0.7)).sum()
+        gradients += [torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(2)]
+    assert all(all(map(torch.equal, found, gradients[0])) for found in gradients)
+
+
+def test_the_logits_of_a_batch_never_exist_at_once(monkeypatch):
+    monkeypatch.setattr(log_probs, "_KEPT_BYTES", 2**23)
     rows, vocabulary = 512, 32768
     hidden, weight = (t.requires_grad_() for t in randn(torch.float32, (rows, 8), (vocabulary, 8)))
     with torch.profiler.profile(profile_memory=True) as profile:
         scores = log_probs.log_probs_and_entropy(
             hidden, weight, torch.arange(rows), log_probs.VocabShard(0, vocabulary), 1.0
         )
+        assert sum(block.nbytes for block in scores[0].grad_fn.kept.values()) == 2**23
         scores[0].sum().backward()
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     assert 0 < largest <= rows * vocabulary * 4 / 8

@@ -48,7 +48,7 @@ class HashingRunner:
         batch = PrefillBatch.of(chunks, self.cache)
         self._store_and_read(batch)
         self.chunk_tokens.append(len(batch.tokens))
-        return self._pending([])
+        return self._pending(([], []))
 
     def decode(self, sequences):
         inputs = torch.from_numpy(decode_inputs(sequences, bucket(len(sequences))))
@@ -59,7 +59,7 @@ class HashingRunner:
         for row, siblings in enumerate(batch.spans.rows[: len(sequences), 5].tolist()):
             assert siblings == sum(s.prefix is sequences[row].prefix for s in sequences[:row])
         self.sizes.append(len(sequences))
-        return self._pending([[token, -1.0] for token in drawn])
+        return self._pending((drawn, [-1.0] * len(drawn)))
 
     def _store_and_read(self, batch):
         stored, contexts, written = self.cache.layers[0].keys.view(-1), [], []

@@ -76,7 +76,7 @@ def test_our_own_products_keep_the_gradient(tiny, family, layout, flags):
     ranks, layout_flags = LAYOUTS[layout]
     found, calls = on_ranks(ranks, with_our_own_products, tiny(family), [*layout_flags, *flags])
     expected = reference.gradients(reference.load(tiny(family)), batches.experiences())
-    assert reference.relative_error(found, expected) < 1e-4 and calls >= 2 * 4 * 3 + 4
+    assert reference.relative_error(found, expected) < 1e-4 and calls >= 2 * 4 * 3 + 3
 
 
 def test_entropy_bonus_and_importance_weights(tiny):

@@ -147,7 +147,7 @@ def test_attention_takes_no_rows(attention):
     query, key = randn(torch.float32, (0, 4, 8), (0, 2, 8))
     table, rows = (torch.zeros(n, 6, dtype=torch.int32, device=DEVICE) for n in (1, 0))
     pages = Cache((4, 2, 8), torch.float32).layer
-    assert attention(query, key, key, pages, Spans(table, rows, 0), 1.0).shape == query.shape
+    assert attention(query, key, key, pages, Spans(table, rows), 1.0).shape == query.shape
 
 
 ROWS = st.sampled_from([0, 1, 3, 20])

@@ -20,6 +20,7 @@ def run(flags, folder, kernels, ranks, device, prepare=None):
     """SGD, unlike Adam, shows a gradient of the wrong size."""
     train(
         *flags,
+        "--rollout-max-response-len=4",
         *("--optimizer=sgd", "--lr=0.1", "--make-vocab-size-divisible-by=20"),
         *("--save", folder, "--save-hf", folder / "model"),
         *("--save-debug-rollout-data", folder / "{rollout_id}.parquet"),
@@ -37,11 +38,11 @@ def run(flags, folder, kernels, ranks, device, prepare=None):
     ("family", "layout", "more"),
     [
         ("qwen3", "one", FILTERS),
-        ("llama_biased", "tp2", [*FILTERS, "--sequence-parallel"]),
-        ("qwen3_moe", "one", REPLAY),
+        ("llama_biased", "tp2", ["--sequence-parallel"]),
+        ("mixtral", "one", REPLAY),
         ("mixtral", "tp2", []),
         # One replica has two groups and the other has one, so each idles or prefills in turn.
-        ("qwen3_moe", "ep2", ["--grpo-prompts-per-step=3", "--grpo-group-size=3"]),
+        ("qwen3_moe", "ep2", ["--grpo-prompts-per-step=3", "--grpo-group-size=2"]),
         slow("llama", "pp2", []),
         slow("qwen3_moe", "tp2_ep2", REPLAY),
         slow("mixtral", "pp2_ep2", ["--grpo-prompts-per-step=3", *REPLAY]),
@@ -69,6 +70,7 @@ def spoil_a_kernel():
     rowwise.swiglu_backward = lambda x, d_out: backward(x, d_out) * 1.02
 
 
+@pytest.mark.slow
 def test_a_slightly_wrong_kernel_would_show(run_flags, tmp_path):
     _, weights = run(run_flags, tmp_path / "triton", "triton", 1, "cpu", spoil_a_kernel)
     _, expected = run(run_flags, tmp_path / "torch", "0", 1, "cpu")

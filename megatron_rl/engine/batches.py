@@ -1,7 +1,7 @@
 """The two kinds of forward pass in generation, as flat tensors."""
 
+import struct
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from megatron_rl.runtime.device import to_device
 # A decode step's inputs have a row a sequence: its span, and then these columns.
 _TOKEN, _KEYS, _COLUMNS = SPAN_COLUMNS, slice(SPAN_COLUMNS + 1, None), SPAN_COLUMNS + 3
 _STILL_IN_FLIGHT = -1
+_pack_facts = struct.Struct("=5qQ").pack
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,7 @@ class PrefillBatch:
             entries[: len(pages)] = pages
         arrays = (np.array(tokens), np.concatenate(positions), table, np.array(spans, np.int32))
         ids, places, pages_of, rows = (to_device(array, cache.device) for array in arrays)
-        longest = max(stop - start for _, start, stop in chunks)
-        return cls(ids, places, Spans(pages_of, rows, longest), cache)
+        return cls(ids, places, Spans(pages_of, rows), cache)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         pages = self.cache.layers[layer]
@@ -57,21 +57,28 @@ class PrefillBatch:
 def decode_inputs(sequences: list[Sequence], rows: int) -> np.ndarray:
     """Returns all that a step needs from the host, as int32 with `rows` rows, for a single copy.
 
-    Rows past the sequences are padding, which has the spare slot.
+    The sequences are in the order of their prefixes' numbers. Rows past them are padding, which has
+    the spare slot.
     """
     inputs = np.zeros((rows, _COLUMNS), dtype=np.int32)
     inputs[:, FIRST], inputs[:, COUNT] = np.arange(rows), 1
-    facts = [
-        (s.slot, len(s.prefix.tokens), s.cached - 1, _next_input(s), s.prefix.number)
+    # numpy takes bytes several times as fast as it takes Python's numbers.
+    records = [
+        _pack_facts(
+            s.slot,
+            len(s.prefix.tokens),
+            s.cached - 1,
+            _STILL_IN_FLIGHT if s.in_flight > 1 else (s.response or s.first_input)[-1],
+            s.prefix.number,
+            s.noise_stream,
+        )
         for s in sequences
     ]
-    known = np.fromiter(chain.from_iterable(facts), np.int64).reshape(-1, 5)
-    used, places = inputs[: len(known)], np.arange(len(known))
-    used[:, [SLOT, SHARED, CACHED, _TOKEN]] = known[:, :4]
-    starts_group = np.diff(known[:, 4], prepend=-1) != 0
-    used[:, SIBLINGS] = places - np.maximum.accumulate(places * starts_group)
-    streams = np.fromiter([sequence.noise_stream for sequence in sequences], np.uint64)
-    used[:, _KEYS] = keys_at(streams, used[:, CACHED])
+    facts = np.frombuffer(b"".join(records), np.int64).reshape(-1, 6).T
+    used, groups, streams = inputs[: len(sequences)].T, facts[4], facts[5].view(np.uint64)
+    used[SLOT], used[SHARED], used[CACHED], used[_TOKEN] = facts[:4]
+    used[SIBLINGS] = used[FIRST] - groups.searchsorted(groups)
+    used[_KEYS] = keys_at(streams, facts[2]).T
     return inputs
 
 
@@ -100,7 +107,7 @@ class DecodeBatch:
         return cls(
             tokens=torch.where(given == _STILL_IN_FLIGHT, cache.last_drawn[slots], given),
             positions=inputs[:, SHARED] + inputs[:, CACHED],
-            spans=Spans(cache.table[:, :width], inputs[:, :SPAN_COLUMNS].contiguous(), 1),
+            spans=Spans(cache.table[:, :width], inputs[:, :SPAN_COLUMNS].contiguous()),
             keys=inputs[:, _KEYS].contiguous(),
             slots=slots,
             cache=cache,
@@ -120,9 +127,3 @@ def bucket(size: int, step: int = 8) -> int:
     power = 1 << (size - 1).bit_length()
     step = max(min(step, power), power // 8)
     return -(-size // step) * step
-
-
-def _next_input(sequence: Sequence) -> int:
-    if sequence.in_flight > 1:
-        return _STILL_IN_FLIGHT
-    return sequence.response[-1] if sequence.response else sequence.last_prompt_token

@@ -46,9 +46,12 @@ class BlockManager:
         prefix.holders += not sequence.pages
         for pages, tokens in ((prefix.pages, len(prefix.tokens)), (sequence.pages, own_tokens)):
             while len(pages) * self.page_size < tokens:
-                while not self._unused:
-                    self._forget(next(iter(self._idle)))
-                pages.append(self._unused.pop())
+                pages.append(self._take())
+
+    def add_page(self, sequence: Sequence) -> None:
+        """For a sequence that already has pages."""
+        self.free -= 1
+        sequence.pages.append(self._take())
 
     def take_back(self, sequence: Sequence) -> None:
         if not sequence.pages:
@@ -64,6 +67,11 @@ class BlockManager:
     def forget_idle_prefixes(self) -> None:
         for prefix in list(self._idle):
             self._forget(prefix)
+
+    def _take(self) -> int:
+        while not self._unused:
+            self._forget(next(iter(self._idle)))
+        return self._unused.pop()
 
     def _forget(self, prefix: Prefix) -> None:
         del self._idle[prefix]

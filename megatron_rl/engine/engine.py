@@ -14,8 +14,8 @@ from megatron_rl.engine.scheduler import Chunk, Scheduler
 from megatron_rl.engine.sequences import Prefix, Sequence, Turn
 from megatron_rl.metrics.rollout import EngineCounts
 
-# Waits for a batch, and returns a token and its log-probability for each row, padding too.
-Pending = Callable[[], list[list[float]]]
+# Waits for a batch, and returns each row's token and each row's log-probability, padding too.
+Pending = Callable[[], tuple[list[int], list[float]]]
 
 
 class Runner(Protocol):
@@ -85,7 +85,8 @@ class Engine:
         shared = prompt[:-1]
         prefix = self._prefixes.setdefault(shared, Prefix(shared, next(self._prefix_numbers)))
         self._make_room(prefix, turn.max_new_tokens)
-        sequence = Sequence(sample_id, noise_stream(seed, sample_id), prefix, prompt[-1], turn)
+        stream = noise_stream(seed, sample_id)
+        sequence = Sequence(sample_id, stream, prefix, [prompt[-1]], turn, turn.max_new_tokens)
         self.scheduler.add(sequence)
         return sequence
 
@@ -94,11 +95,12 @@ class Engine:
         if sequence.finish_reason is None:
             raise ValueError(f"sample {sequence.sample_id} has not finished its turn")
         given = list(tokens)
-        self._make_room(sequence.prefix, len(sequence.response) + len(given) + turn.max_new_tokens)
+        longest = len(sequence.response) + len(given) + turn.max_new_tokens
+        self._make_room(sequence.prefix, longest)
         sequence.response += given
         sequence.log_probs += [math.nan] * len(given)
         sequence.turn, sequence.turn_start = turn, len(sequence.response)
-        sequence.finish_reason = None
+        sequence.longest, sequence.finish_reason = longest, None
         self.scheduler.add(sequence)
 
     def abort(self, sequence: Sequence) -> None:
@@ -130,16 +132,17 @@ class Engine:
 
     def _collect(self) -> list[Sequence]:
         sequences, pending = self._in_flight.popleft()
-        for sequence in sequences:
-            sequence.in_flight -= 1
+        tokens, log_probs = pending()
+        if not math.isfinite(sum(log_probs)):
+            for sequence, log_prob in zip(sequences, log_probs, strict=False):
+                check_finite(log_prob, sequence.sample_id)
         finished, eos_ids = [], self._rules.eos_ids
-        for sequence, (drawn, log_prob) in zip(sequences, pending(), strict=False):
+        for sequence, token, log_prob in zip(sequences, tokens, log_probs, strict=False):
+            sequence.in_flight -= 1
             if sequence.slot is None:
                 continue  # It stopped running meanwhile. If it goes on, it draws the same again.
-            if not math.isfinite(log_prob):
-                check_finite(log_prob, sequence.sample_id)
             response, turn = sequence.response, sequence.turn
-            response.append(token := int(drawn))
+            response.append(token)
             sequence.log_probs.append(log_prob)
             if token in eos_ids or (turn.stop and self._ends_in_stop_string(sequence)):
                 sequence.finish_reason = "stop"

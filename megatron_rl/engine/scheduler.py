@@ -109,14 +109,15 @@ class Scheduler:
         ahead, page_size = self._ahead, self.blocks.page_size
         ready = [s for s in self._decoding if s.in_flight <= ahead and s.cached < s.longest]
         chosen = ready[: -(-len(self._decoding) // self._lanes)]
-        for sequence in [s for s in chosen if s.cached == len(s.pages) * page_size]:
-            self._add_page(sequence)
-        chosen = [sequence for sequence in chosen if sequence.slot is not None]
+        if full := [s for s in chosen if s.cached == len(s.pages) * page_size]:
+            for sequence in full:
+                self._add_page(sequence)
+            chosen = [sequence for sequence in chosen if sequence.slot is not None]
         for sequence in chosen:
             sequence.cached += 1
             sequence.in_flight += 1
-            if self._lanes > 1:
-                self._decoding[sequence] = self._decoding.pop(sequence)
+        for sequence in chosen if self._lanes > 1 else ():
+            self._decoding[sequence] = self._decoding.pop(sequence)
         return chosen
 
     def _admit(self, sequence: Sequence) -> bool:
@@ -144,7 +145,7 @@ class Scheduler:
                 self.counts.preemptions += 1
         if sequence.slot is not None:
             column = len(sequence.prefix.pages) + len(sequence.pages)
-            self.blocks.grow(sequence, sequence.cached + 1)
+            self.blocks.add_page(sequence)
             self.table_updates.append((sequence.slot, column, sequence.pages[-1]))
 
     def _send_back(self, sequence: Sequence) -> None:

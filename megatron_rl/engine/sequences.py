@@ -40,8 +40,9 @@ class Sequence:
     sample_id: int
     noise_stream: int
     prefix: Prefix
-    last_prompt_token: int
+    first_input: list[int]  # The prompt's last token.
     turn: Turn
+    longest: int  # The response's length at which this turn ends.
     turn_start: int = 0
     response: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)  # NaN for a token that was given.
@@ -53,11 +54,6 @@ class Sequence:
     slot: int | None = None  # Its row of the page table, while it runs.
     in_flight: int = 0
 
-    @property
-    def longest(self) -> int:
-        """The length at which this turn ends the response."""
-        return self.turn_start + self.turn.max_new_tokens
-
     def inputs(self, start: int, stop: int) -> list[int]:
-        first = [] if start else [self.last_prompt_token]
+        first = [] if start else self.first_input
         return first + self.response[max(start - 1, 0) : stop - 1]

@@ -9,13 +9,9 @@ from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Sample
 
 
-def count_tokens(samples: Sequence[Sample]) -> int:
-    """Counts each sample's prompt and response, as other trainers do, shared or not."""
-    return sum(len(sample.prompt_tokens) + len(sample.response_tokens) for sample in samples)
-
-
-def step_performance(tokens: int, seconds: float, ranks: Ranks) -> dict[str, float]:
-    """Collective."""
+def step_performance(samples: Sequence[Sample], seconds: float, ranks: Ranks) -> dict[str, float]:
+    """Collective. Every sample's prompt counts among the tokens, even where it is shared."""
+    tokens = sum(len(sample.prompt_tokens) + len(sample.response_tokens) for sample in samples)
     peaks = ranks.concatenate([take_peak_memory(current_device())])
     return {
         "perf/tokens_per_gpu_per_second": tokens / seconds / ranks.size,

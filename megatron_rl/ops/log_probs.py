@@ -13,6 +13,7 @@ from megatron_rl.ops.logit_blocks import differentiate_logits, summarise_logits
 from megatron_rl.runtime.ranks import stack_over
 
 _CPU_BLOCK_WIDTH, _GPU_BLOCK_WIDTH = 2048, 16384
+_KEPT_BYTES = 2**28  # So many logits wait for backward, and the rest are computed again.
 
 
 @dataclass(frozen=True)
@@ -28,20 +29,31 @@ def log_probs_and_entropy(
     hidden: Tensor, weight: Tensor, targets: Tensor, shard: VocabShard, temperature: float
 ) -> tuple[Tensor, Tensor]:
     """Both fp32 [rows]. The gradient of `hidden` is this shard's part; the caller sums them."""
-    return _BlockwiseLogProbs.apply(hidden, weight, targets, shard, 1 / temperature)
+    room = _KEPT_BYTES if torch.is_grad_enabled() else 0
+    return _BlockwiseLogProbs.apply(hidden, weight, targets, shard, 1 / temperature, room)
 
 
 class _BlockwiseLogProbs(torch.autograd.Function):
-    """Walks the vocabulary in blocks, forward and backward, so the logits never exist at once."""
+    """Walks the vocabulary in blocks, forward and backward, so logits take a bounded memory."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, shard: VocabShard, scale: float
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        shard: VocabShard,
+        scale: float,
+        room: int,
     ) -> tuple[Tensor, Tensor]:
         parts = [hidden.new_tensor([-torch.inf, 0, 0], dtype=torch.float32).expand(len(hidden), 3)]
+        ctx.kept = {}
         for block in _blocks(hidden, shard):
             columns = targets - (shard.first_id + block.start)
-            parts.append(summarise_logits(multiply(hidden, weight[block].t()), columns, scale))
+            logits = multiply(hidden, weight[block].t())
+            parts.append(summarise_logits(logits, columns, scale))
+            if len(hidden) * block.stop * hidden.itemsize <= room:
+                ctx.kept[block.start] = logits
         local = _merge(torch.stack(parts))
         log_mass, mean, target = _merge(stack_over(shard.group, local)).unbind(dim=1)
 
@@ -58,12 +70,13 @@ class _BlockwiseLogProbs(torch.autograd.Function):
         d_weight[ctx.shard.size :] = 0
         for block in _blocks(hidden, ctx.shard):
             columns = targets - (ctx.shard.first_id + block.start)
-            d_logits = differentiate_logits(
-                multiply(hidden, weight[block].t()), columns, terms, ctx.scale
-            )
+            logits = ctx.kept.pop(block.start, None)
+            if logits is None:
+                logits = multiply(hidden, weight[block].t())
+            d_logits = differentiate_logits(logits, columns, terms, ctx.scale)
             d_hidden += multiply(d_logits, weight[block])
             multiply(d_logits.t(), hidden, out=d_weight[block])
-        return d_hidden.to(hidden.dtype), d_weight, None, None, None
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None
 
 
 def _blocks(hidden: Tensor, shard: VocabShard) -> Iterator[slice]:

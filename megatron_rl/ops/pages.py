@@ -25,7 +25,6 @@ class Spans:
 
     table: Tensor  # Contiguous int32 [slots, pages a sequence].
     rows: Tensor  # Contiguous int32 [spans, SPAN_COLUMNS].
-    longest: int  # The largest COUNT.
 
 
 @dataclass

@@ -104,7 +104,8 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
 def start_copy_to_host(*tensors: torch.Tensor) -> Callable[[], list[torch.Tensor]]:
     """The call returned waits for these tensors alone, and not for work that was queued later."""
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-    copied = None if tensors[0].is_cpu else torch.cuda.current_stream().record_event()
+    on_gpu = any(tensor.is_cuda for tensor in tensors)
+    copied = torch.cuda.current_stream().record_event() if on_gpu else None
 
     def wait() -> list[torch.Tensor]:
         if copied:

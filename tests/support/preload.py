@@ -1,5 +1,6 @@
 """What the fork server imports once, for all the ranks that it starts."""
 
+import gc
 from importlib import import_module
 
 from megatron_rl.cli.quiet import silence_libraries
@@ -8,7 +9,10 @@ silence_libraries()
 for module in (
     "megatron_rl.backends.megatron.backend",
     "megatron_rl.backends.hf.backend",
+    "megatron_rl.cli.checks",
     "megatron_rl.cli.run",
+    "megatron_rl.cli.train",
+    "transformers.models.llama.modeling_llama",
     "tests.support.backend",
     "tests.support.reference",
     "tests.support.runs",
@@ -16,3 +20,4 @@ for module in (
     "pytest",
 ):
     import_module(module)
+gc.freeze()  # A rank's collector would otherwise walk, and so copy, all of this.

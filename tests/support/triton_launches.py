@@ -34,7 +34,7 @@ def launch_attention(tokens, heads, kv_heads, dim, dtype=torch.bfloat16):
     cache = paged_attention.allocate(9, kv_heads, dim, dtype, fused.device)
     pages = LayerPages(*cache, empty(2, dtype=torch.int64))
     table = empty(257, 512, dtype=torch.int32)
-    spans = Spans(table, empty(min(tokens, 256), SPAN_COLUMNS, dtype=torch.int32), 1)
+    spans = Spans(table, empty(min(tokens, 256), SPAN_COLUMNS, dtype=torch.int32))
     attention = paged_attention.decode if tokens <= 256 else paged_attention.prefill
     attention(query, key, value, pages, spans, dim**-0.5)
     angles = empty(tokens, dim // 2, dtype=torch.float32)

@@ -67,7 +67,7 @@ class Cache:
             rows.append([len(batch) - 1 - number, shared, cached, first, count, siblings])
             first += count
         tensors = (torch.tensor(t, dtype=torch.int32, device=DEVICE) for t in (table, rows))
-        spans = Spans(*tensors, max(row[4] for row in rows))
+        spans = Spans(*tensors)
         # The inputs are views of one projection, as they are in a model.
         fused = torch.cat([torch.cat([r.query, r.key, r.value], 1)[n:] for r, n in batch])
         queries, kv_heads, _ = self.heads

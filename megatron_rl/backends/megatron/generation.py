@@ -72,7 +72,7 @@ class GenerationRunner(PipelineRunner):
 
     def prefill(self, chunks: list[Chunk]) -> Pending:
         _, transfers = self._forward(PrefillBatch.of(chunks, self._cache))
-        return self._once_done(transfers, chunks, torch.empty(0), *self._chosen_experts())
+        return self._once_done(transfers, chunks, torch.empty(0, 2), *self._chosen_experts())
 
     def decode(self, sequences: list[Sequence]) -> Pending:
         rows = bucket(len(sequences))
@@ -129,14 +129,14 @@ class GenerationRunner(PipelineRunner):
         return [self._routing.table()] if self._routing else []
 
     def _once_done(self, transfers: Transfers, chunks: list[Chunk], *results: Tensor) -> Pending:
-        # Behind a transfer, the copy would hold up this stage's next batch.
-        copy = None if transfers else start_copy_to_host(*results)
+        # Other stages have yet to receive the draws, and waiting would hold up their next batch.
+        copy = start_copy_to_host(*results) if self._topology.is_last_stage else None
 
-        def wait() -> list[list[float]]:
+        def wait() -> tuple[list[int], list[float]]:
             wait_for(transfers)
             drawn, *routes = copy() if copy else [result.cpu() for result in results]
             if self.routes:
                 self.routes.add(chunks, routes[0].numpy())
-            return drawn.tolist()
+            return drawn[:, 0].long().tolist(), drawn[:, 1].tolist()
 
         return wait

@@ -8,16 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import (
-    gather_from_sequence_parallel_region,
-    reduce_scatter_to_sequence_parallel_region,
-)
+import torch.distributed as dist
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 from torch.nn.functional import pad
 
 from megatron_rl.backends.megatron.model import PolicyModel
 from megatron_rl.backends.megatron.parameters import local_parameters
 from megatron_rl.backends.megatron.topology import Topology
+from megatron_rl.ops.recording import run_as_one_call
 from megatron_rl.ops.selector import kernels_for
 
 
@@ -48,7 +47,7 @@ class StaticExperts:
 
     def _forward(self, mlp: Any, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         shares, experts = mlp.router(hidden)[0].float().topk(mlp.config.moe_router_topk)
-        tokens, group = hidden[:, 0], self._ranks.group
+        tokens = hidden[:, 0]
         if self._ranks.size > 1:
             # Counted from 1, so that the zeros of the padding choose no expert.
             choices = torch.stack([shares, experts + 1.0], dim=1)
@@ -57,9 +56,16 @@ class StaticExperts:
         first = mlp.local_expert_indices[0]
         output = self._kernels.grouped_experts(tokens, experts, shares, self._weights[mlp], first)
         if self._ranks.size > 1:
-            output = reduce_scatter_to_sequence_parallel_region(output, group=group)
+            output = self._own_sums(output)
         return output[: len(hidden), None].to(hidden.dtype), None
 
     def _from_all_ranks(self, tensor: Tensor) -> Tensor:
         padded = pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, self.rows - len(tensor)))
         return gather_from_sequence_parallel_region(padded, group=self._ranks.group)
+
+    def _own_sums(self, parts: Tensor) -> Tensor:
+        by_rank = list(parts.split(self.rows))
+        sums = torch.empty_like(by_rank[0])
+        # gloo ends this with a copy from a buffer of its own, which a tape must not see.
+        run_as_one_call(partial(dist.reduce_scatter, sums, by_rank, group=self._ranks.group))
+        return sums

@@ -1,5 +1,6 @@
 """Products on a CPU. torch's repack the weight at every call, which is a third of a decode step."""
 
+from abc import ABC, abstractmethod
 from functools import cache, partial
 from typing import Any
 
@@ -42,9 +43,7 @@ def _ask(question: str) -> Any:
     return getattr(cpu_kernels().library, question)()
 
 
-class _Frozen:
-    """A call finds the packed weight only as it runs, so a tape does not hold on to it."""
-
+class _Frozen(ABC):
     def prepare(self, weight: Tensor) -> None:
         self._weight, self._packed = weight, self._pack(weight)
 
@@ -56,14 +55,18 @@ class _Frozen:
         flat = x.reshape(-1, x.shape[-1]).contiguous()
         out = x.new_empty((len(flat), len(self._weight)))
         if len(flat):  # An expert may have got no token.
-            run_as_one_call(partial(self._multiply, flat, out))
+            self._run(flat, out)
         return out.view(*x.shape[:-1], len(self._weight))
 
-    def _pack(self, weight: Tensor) -> Tensor:
-        return weight
+    def _run(self, x: Tensor, out: Tensor) -> None:
+        """The call finds the packed weight only as it runs, so a tape does not hold on to that."""
+        run_as_one_call(partial(self._multiply, x, out))
 
-    def _multiply(self, x: Tensor, out: Tensor) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _pack(self, weight: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _multiply(self, x: Tensor, out: Tensor) -> None: ...
 
 
 class _PackedFloats(_Frozen):
@@ -80,8 +83,19 @@ class _PackedFloats(_Frozen):
             launch("packed_linear", x, self._packed, out, *x.shape, out.shape[1])
 
 
+class _PackedBFloats(_Frozen):
+    def _pack(self, weight: Tensor) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+
+    def _multiply(self, x: Tensor, out: Tensor) -> None:
+        out.copy_(torch.ops.mkldnn._linear_pointwise.default(x, self._packed, None, "none", [], ""))
+
+
 class _ThinBFloats(_Frozen):
     """With AVX-512 BF16, the kernel reads the weight as it is stored."""
+
+    def _pack(self, weight: Tensor) -> Tensor:
+        return weight
 
     def _multiply(self, x: Tensor, out: Tensor) -> None:
         if len(x) > _DECODE_ROWS:
@@ -89,10 +103,4 @@ class _ThinBFloats(_Frozen):
         else:
             launch("thin_linear", x, self._weight, out, *x.shape, out.shape[1])
 
-
-class _PackedBFloats(_Frozen):
-    def _pack(self, weight: Tensor) -> Tensor:
-        return torch.ops.mkldnn._reorder_linear_weight(weight, 32)
-
-    def _multiply(self, x: Tensor, out: Tensor) -> None:
-        out.copy_(torch.ops.mkldnn._linear_pointwise.default(x, self._packed, None, "none", [], ""))
+    _run = _multiply  # The weight never moves, so a tape can keep the kernel's own call.

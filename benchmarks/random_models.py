@@ -1,0 +1,80 @@
+"""Models of real shapes with random weights, for a machine that can download nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from megatron_rl.runtime.device import claim_device, current_device
+
+
+def _shape(family: str, *sizes: int, tied: bool) -> dict[str, Any]:
+    names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
+    names += ("num_key_value_heads", "head_dim", "vocab_size")
+    return dict(zip(names, sizes, strict=True), model_type=family, tie_word_embeddings=tied)
+
+
+SHAPES = {
+    "SmolLM2-135M": _shape("llama", 30, 576, 1536, 9, 3, 64, 49152, tied=True),
+    "Qwen3-1.7B": _shape("qwen3", 28, 2048, 6144, 16, 8, 128, 151936, tied=True),
+    "Qwen3-8B": _shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, tied=False),
+    "tiny": _shape("qwen3", 2, 32, 64, 4, 1, 16, 49152, tied=True),
+}
+
+
+def write_without_weights(folder: Path, shape: str, **changes: Any) -> Any:
+    """Writes a config, which it returns, and a tokenizer whose token n is the word `wn`."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoConfig, PreTrainedTokenizerFast
+
+    config = AutoConfig.for_model(**SHAPES[shape] | changes, max_position_embeddings=8192)
+    config.save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(config.vocab_size)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    tokenizer.eos_token = tokenizer.pad_token = "w2"
+    tokenizer.save_pretrained(folder)
+    return config
+
+
+def write_random_model(
+    folder: Path, mean_length: int | None = None, shape: str = "SmolLM2-135M"
+) -> str:
+    """So many of its tokens end a response as give it `mean_length`."""
+    from transformers import AutoModelForCausalLM
+
+    config = write_without_weights(folder, shape)
+    torch.manual_seed(0)
+    with current_device():
+        model = AutoModelForCausalLM.from_config(config).bfloat16()
+    ends = range(2, config.vocab_size, mean_length or config.vocab_size)
+    model.generation_config.eos_token_id = list(ends)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+@contextmanager
+def random_decoder(shape: str, *flags: str, **changes: Any) -> Iterator[Any]:
+    """Yields the product's generator alone, with no trainer, and with no token that ends a turn."""
+    from megatron_rl.backends.megatron.decoder import Decoder
+    from megatron_rl.backends.megatron.topology import Topology
+    from megatron_rl.cli.flags import parse_flags
+    from megatron_rl.hub.codec import Codec
+    from megatron_rl.hub.source import ModelSource
+    from megatron_rl.runtime.job import joined
+
+    config = parse_flags(["--transformer-impl=local", *flags])
+    with TemporaryDirectory() as folder, joined(claim_device(), timedelta(minutes=10)):
+        layers = write_without_weights(Path(folder), shape, **changes).num_hidden_layers
+        topology = Topology.initialise(config.layout, layers, seed=0)
+        decoder = Decoder(config, Codec(ModelSource(folder)), topology)
+        for parameter in decoder.model.parameters():
+            parameter.uniform_(-0.03, 0.03)
+        decoder.codec.eos_ids = frozenset()
+        decoder.set_version(0)
+        yield decoder
