@@ -13,11 +13,13 @@ $(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@
 
-# The two ranks need two GPUs. With fewer, they run on the CPU.
+# The two ranks need two GPUs. With fewer, they run on the CPU. The last stage has the output
+# layer, which costs as much as six others.
 quickstart: venv
 	[ "$$(nvidia-smi --list-gpus 2>/dev/null | wc -l)" -ge 2 ] || export CUDA_VISIBLE_DEVICES=; \
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 -m megatron_rl train \
-		--config launch/recipes/quickstart.yaml --save $(RUN) --save-hf $(RUN)/model
+		--config launch/recipes/quickstart.yaml --decoder-last-pipeline-num-layers 12 \
+		--save $(RUN) --save-hf $(RUN)/model
 
 test: venv
 	$(BIN)/pytest -q -n 2 -m 'not slow'

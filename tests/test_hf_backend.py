@@ -68,6 +68,7 @@ def test_both_sample_the_same_tokens_and_end_alike(
     for a, b in zip(timeless_metrics(ours), timeless_metrics(theirs), strict=True):
         # Only our own engine shares a prompt.
         assert a.pop("rollout/prefill_tokens") < b.pop("rollout/prefill_tokens")
+        assert a.pop("rollout/peak_running") == ranks * b.pop("rollout/peak_running")
         assert a == pytest.approx(b, abs=1e-4, rel=1e-4)
         assert a["actor/lr"] == pytest.approx(b["actor/lr"])
 

@@ -6,7 +6,7 @@ prompt-data: builtin:arithmetic
 rm-type: gsm8k
 rollout-max-response-len: 24
 
-train-iters: 40
+train-iters: 25
 grpo-prompts-per-step: 4
 grpo-group-size: 8
 lr: 2.0e-5
