@@ -101,6 +101,33 @@ def test_graphs_last_until_the_weights_move(tiny, family, layout, kernels, devic
     assert seen[0][1] != seen[1][1]
 
 
+def graphs_while_annealing(folder):
+    with open_backend(folder, "--fp32") as (backend, _):
+        backend.sync_weights(0)
+        graphs, seen = backend.generator._decoder.runner.graphs, []
+        for temperature in (0.9, 0.8, 0.7, 0.6, 0.7, 0.5, 0.9):
+            params = SamplingParams(max_new_tokens=1, temperature=temperature)
+            backend.generate(make_groups(batches.prompts()[3:4], 3), params)
+            seen.append((len(graphs), graphs.captures))
+        return seen
+
+
+def test_only_the_latest_sampling_settings_keep_their_graphs(tiny):
+    seen = on_ranks(1, graphs_while_annealing, tiny("qwen3"))
+    assert seen == [(1, 1), (2, 2), (3, 3), (3, 4), (3, 4), (3, 5), (3, 6)]
+
+
+def timeout_of_the_vote(folder):
+    flags = [*LAYOUTS["ep2"][1], "--distributed-timeout-minutes=3"]
+    with open_backend(folder, *flags) as (backend, _):
+        voters = backend.generator._decoder.runner._voters
+        return voters._get_backend(torch.device("cpu")).options._timeout.total_seconds()
+
+
+def test_ranks_that_share_experts_wait_no_longer_than_the_flag_says(tiny):
+    assert on_ranks(2, timeout_of_the_vote, tiny("mixtral")) == 180
+
+
 def trace_with_fake_tensors(folder, reads_back):
     """They have no values, so a shape that depends on one, or a read, raises."""
     from torch._subclasses import fake_tensor

@@ -7,6 +7,7 @@ from importlib import import_module
 
 from megatron_rl import __version__
 from megatron_rl.errors import InputError
+from megatron_rl.runtime.huge_pages import prefer_huge_pages
 from megatron_rl.runtime.report import report
 
 COMMANDS = {
@@ -24,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):  # A log in an ASCII locale must not end the run.
         sys.stdout.reconfigure(errors="backslashreplace")
+    prefer_huge_pages()
     try:
         if command in ("-h", "--help"):
             print(_usage())

@@ -83,7 +83,8 @@ class Engine:
 
     def submit(self, prompt: tuple[int, ...], turn: Turn, *, sample_id: int, seed: int) -> Sequence:
         shared = prompt[:-1]
-        prefix = self._prefixes.setdefault(shared, Prefix(shared, next(self._prefix_numbers)))
+        if (prefix := self._prefixes.get(shared)) is None:
+            prefix = self._prefixes[shared] = Prefix(shared, next(self._prefix_numbers))
         self._make_room(prefix, turn.max_new_tokens)
         stream = noise_stream(seed, sample_id)
         sequence = Sequence(sample_id, stream, prefix, [prompt[-1]], turn, turn.max_new_tokens)

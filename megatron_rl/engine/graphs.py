@@ -31,11 +31,19 @@ class Graphs:
 
     def __init__(self) -> None:
         self.captures = 0
-        self._graphs: dict[Hashable, _Graph] = {}
+        self._graphs: dict[tuple[Hashable, ...], _Graph] = {}
         self._pool: Any = None
+
+    def __len__(self) -> int:
+        return len(self._graphs)
 
     def clear(self) -> None:
         self._graphs, self._pool = {}, None
+
+    def forget(self, is_stale: Callable[[Any], bool]) -> None:
+        """Drops the graphs of the variants that `is_stale` picks."""
+        self._graphs = {key: graph for key, graph in self._graphs.items() if not is_stale(key[0])}
+        self._pool = self._pool if self._graphs else None
 
     def run(self, step: Step, variant: Hashable, *inputs: Tensor) -> tuple[Tensor, ...]:
         """`variant` tells apart the steps that differ in more than their inputs' shapes."""

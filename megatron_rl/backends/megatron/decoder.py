@@ -92,7 +92,7 @@ class Decoder:
         """Collective over the replica. Gives the engine a cache, and samples as `params` says."""
         if self._version is None:
             raise RunError("call sync_weights before generate")
-        self.runner.params = params
+        self.runner.sample_with(params)
         try:
             with self.runner.frozen():
                 self.engine.allocate_cache(pages)
@@ -103,6 +103,8 @@ class Decoder:
             # Batches in flight may never come back, so they are dropped with their engine.
             self.engine = Engine(self.runner, self.cache, self.codec, self._max_requests)
             self.cache.free()
+            if self.runner.routes:
+                self.runner.routes.clear()
             raise
 
     def complete(self, samples: Sequence[Sample], params: SamplingParams) -> list[Completion]:

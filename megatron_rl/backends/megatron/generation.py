@@ -26,6 +26,9 @@ from megatron_rl.ops.selector import Implementation, best_implementation
 from megatron_rl.runtime.device import start_copy_to_host, to_device
 from megatron_rl.samples import SamplingParams
 
+# Training and evaluation take two. A caller that anneals the temperature would take no end of them.
+_GRAPHED_SETTINGS = 3
+
 
 class GenerationRunner(PipelineRunner):
     """It lives as long as the run, and so do its graphs."""
@@ -53,6 +56,14 @@ class GenerationRunner(PipelineRunner):
         self._routing = Routing() if keeps_routes else None
         self._weight_addresses: list[int] = []
         self._graphed_table = cache.table
+        self._recent_settings: list[tuple[float, int, float]] = []
+
+    def sample_with(self, params: SamplingParams) -> None:
+        """A graph has its sampling settings built in, and only the latest few keep theirs."""
+        self.params, settings = params, (params.temperature, params.top_k, params.top_p)
+        older = [other for other in self._recent_settings if other != settings]
+        kept = self._recent_settings = [settings, *older][:_GRAPHED_SETTINGS]
+        self.graphs.forget(lambda variant: variant[1:] not in kept)
 
     @contextmanager
     def frozen(self) -> Iterator[None]:

@@ -80,7 +80,9 @@ class Topology:
         """Collective over this role. Returns DP over gloo, which never waits for the device."""
         own = tuple(dist.get_process_group_ranks(self.groups.dp))
         members = [list(ranks) for ranks in sorted(set(self.everyone.concatenate([own])))]
-        return dist.new_subgroups_by_enumeration(members, backend="gloo")[0]
+        # torch has no public way to ask a group for its timeout.
+        timeout = self.groups.dp._get_backend(self.device).options._timeout
+        return dist.new_subgroups_by_enumeration(members, timeout, backend="gloo")[0]
 
     @property
     def device(self) -> torch.device:
