@@ -23,15 +23,16 @@ def run_megatron_rl(work: Workload, report: Report, extra_flags: Sequence[str] =
     from megatron_rl.cli.assembly import assemble
     from megatron_rl.cli.flags import parse_flags
     from megatron_rl.cli.plan import make_plan
+    from megatron_rl.rewards.outcomes import Outcome
     from megatron_rl.rewards.scorer import Scorer
     from megatron_rl.rewards.suite import Reward
     from megatron_rl.runtime.job import joined, world_size
 
     scored: list[Any] = []
 
-    def alternating(groups: Any) -> list[float]:
+    def alternating(groups: Any, _: Any) -> list[Outcome]:
         scored[:] = [sample for group in groups for sample in group]
-        return [reward(sample.index) for sample in scored]
+        return [Outcome(reward(sample.index)) for sample in scored]
 
     class Reporter:
         def write(self, step: int, metrics: Any) -> None:

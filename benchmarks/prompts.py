@@ -25,7 +25,8 @@ def main() -> None:
     from megatron_rl.hub.source import ModelSource
     from megatron_rl.rewards.suite import RewardSuite
 
-    codec, rewards = Codec(ModelSource(args.model)), RewardSuite(RewardConfig("gsm8k"), {})
+    codec = Codec(ModelSource(args.model))
+    rewards = RewardSuite(RewardConfig("gsm8k"), {}, codec)
     problems = [
         json.loads(line) for line in args.gsm8k.read_text(encoding="utf-8").split("\n") if line
     ]

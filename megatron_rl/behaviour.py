@@ -33,11 +33,13 @@ class BehaviourPolicy:
         own = self.generator.own_weights() if version is not None and self.job.generates else {}
         kept = {name: tensor.to("cpu", copy=True) for name, tensor in own.items()}
         self.generator.sync_weights(state.policy_version)
-        yield
-        for name, tensor in own.items():
-            tensor.copy_(kept[name])
-        if own and version is not None:
-            self.generator.set_version(version)
+        try:
+            yield
+        finally:  # After a failed evaluation, the run still saves these weights.
+            for name, tensor in own.items():
+                tensor.copy_(kept[name])
+            if own and version is not None:
+                self.generator.set_version(version)
 
     def prepare_save(
         self, state: RunState, folder: Path, job: Job, *, copy: bool
@@ -50,6 +52,8 @@ class BehaviourPolicy:
     def load(self, state: RunState, folder: Path, note: Callable[[str], None]) -> None:
         version = state.generator_version
         if version is None or not self._still_needed(state):
+            if not self._is_sync_due(state):  # It was saved after the sync of a step that failed.
+                state.generator_version = None
             return
         if not (folder / GENERATOR_FOLDER).is_dir():
             note(f"the checkpoint has no weights of version {version}; the generator is synced now")

@@ -17,11 +17,13 @@ from megatron_rl.settings import (
     path,
     positive,
     positive_int,
-    real,
     setting,
     switch,
     text,
     top_k_count,
+    url,
+    wait,
+    weight,
     whole_number,
     zero_or_one,
 )
@@ -73,7 +75,7 @@ class LayoutConfig:
         None, ["core_attn", "layernorm", "mlp"], "for selective recompute", many=True
     )
     recompute_activations: bool = switch(False, "the same as --recompute-granularity selective")
-    distributed_timeout_minutes: float = setting(10, positive, "how long a rank waits for a peer")
+    distributed_timeout_minutes: float = setting(10, wait, "how long a rank waits for a peer")
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -190,6 +192,15 @@ class DataConfig:
     )
     input_key: str | None = setting(None, text, "the prompt's column; default: detected")
     label_key: str | None = setting(None, text, "the label's column; default: detected")
+    prompt_template: str | None = setting(
+        None, text, "builds the prompt from columns: 'Reach {target} with {nums}'", metavar="TEXT"
+    )
+    continue_final_message: bool = switch(
+        False, "a prompt's final assistant turn starts the response, and is not dropped"
+    )
+    chat_template: str | None = setting(
+        None, path, "a Jinja template in place of the model's; exports get it too", metavar="FILE"
+    )
     apply_chat_template: bool = switch(True, "render prompts with the model's template")
     apply_chat_template_kwargs: Mapping[str, Any] | None = setting(
         None, json_object, "passed to the template", metavar="JSON"
@@ -231,13 +242,31 @@ class SamplingConfig:
 class RewardConfig:
     """Reward"""
 
-    rm_type: str | None = choice(None, ["gsm8k", "math", "exact"], "a built-in grader")
+    rm_type: str | None = choice(
+        None, ["gsm8k", "math", "exact", "deepscaler", "remote_rm"], "a built-in reward"
+    )
+    rm_url: str | None = setting(None, url, "where remote_rm posts each sample", metavar="URL")
     custom_rm_path: tuple[str, ...] = setting(
         (), path, "FILE.py:NAME or package.module.name; repeatable", metavar="PATH", many=True
     )
-    rm_weights: tuple[float, ...] = setting((), real, "one a reward, --rm-type's first", many=True)
+    rm_weights: tuple[float, ...] = setting(
+        (), weight, "one a reward, --rm-type's first", many=True
+    )
     rm_dialect: str | None = choice(None, ["trl", "verl", "slime", "swift"], "default: detected")
-    rm_timeout: float = setting(60, positive, "seconds for one call of a function")
+    rm_kwargs: Mapping[str, Any] | None = setting(
+        None, json_object, "for a factory, class or function; by name for several", metavar="JSON"
+    )
+    reward_key: str | None = setting(
+        None, text, "where a function's dict has its reward; default: score, or reward"
+    )
+    rm_completions_as_messages: bool = switch(
+        False, "give TRL's functions messages even where the row's prompt is text"
+    )
+    rollout_skip_special_tokens: bool | None = switch(
+        None, "leave them out of the text that functions get; default: as their own trainer does"
+    )
+    rm_concurrency: int = setting(64, positive_int, "async calls in flight on a rank")
+    rm_timeout: float = setting(60, wait, "seconds for one call of a function")
     rm_workers: int = setting(1, positive_int, "processes for each function, on each rank")
 
 
@@ -361,6 +390,8 @@ class EvalConfig:
     eval_interval: int | None = setting(None, positive_int, "steps; the last is always evaluated")
     n_samples_per_eval_prompt: int = setting(1, positive_int, "the n of mean@n")
     eval_temperature: float | None = setting(None, non_negative, "default: training's")
+    eval_top_p: float | None = setting(None, fraction, "default: training's")
+    eval_top_k: int | None = setting(None, top_k_count, "default: training's")
     eval_max_response_len: int | None = setting(None, positive_int, "default: training's")
     skip_eval_before_train: bool = switch(False, "no evaluation at step 0")
 
@@ -462,9 +493,11 @@ class Config:
 
     @property
     def eval_sampling(self) -> SamplingParams:
-        train, temperature = self.train_sampling, self.evaluation.eval_temperature
-        return replace(
-            train,
-            max_new_tokens=self.evaluation.eval_max_response_len or train.max_new_tokens,
-            temperature=train.temperature if temperature is None else temperature,
-        )
+        own = self.evaluation
+        given: dict[str, Any] = {
+            "max_new_tokens": own.eval_max_response_len,
+            "temperature": own.eval_temperature,
+            "top_p": own.eval_top_p,
+            "top_k": own.eval_top_k,
+        }
+        return replace(self.train_sampling, **{k: v for k, v in given.items() if v is not None})

@@ -11,3 +11,15 @@ class NeverReadError(InputError):
 
 class RunError(RuntimeError):
     """A check failed or the run cannot go on, for a cause that the message explains."""
+
+
+class OnEveryRank(Exception):
+    """Marks a failure that all ranks of a role raise together, so that they can still save."""
+
+
+class SharedInputError(InputError, OnEveryRank):
+    pass
+
+
+class SharedRunError(RunError, OnEveryRank):
+    pass

@@ -7,6 +7,7 @@ from math import comb
 
 from megatron_rl.behaviour import BehaviourPolicy
 from megatron_rl.config import Config
+from megatron_rl.errors import SharedRunError
 from megatron_rl.keys import derive_seed
 from megatron_rl.replay.recorder import Recorder
 from megatron_rl.rewards.scorer import Scorer
@@ -47,20 +48,23 @@ class Evaluator:
 
     def evaluate(self, state: RunState) -> dict[str, float]:
         with self._policy.current(state):
-            scored, metrics = self._policy.job.on_generators(self._score_sets)
+            scored, metrics = self._policy.job.on_generators(lambda: self._score_sets(state.step))
         self._recorder.record_evaluation(state.step, scored)
         self.latest = Evaluation(state.step, scored)
         self.first = self.first or self.latest
         return metrics
 
-    def _score_sets(self) -> tuple[dict[str, list[Sample]], dict[str, float]]:
+    def _score_sets(self, step: int) -> tuple[dict[str, list[Sample]], dict[str, float]]:
         n = self._settings.n_samples_per_eval_prompt
         scored: dict[str, list[Sample]] = {}
         metrics: dict[str, float] = {}
         for name, prompts in self._sets.items():
             sampling = replace(self._sampling, seed=derive_seed(self._sampling.seed, "eval", name))
             samples = self._policy.generator.generate(make_groups(prompts, n), sampling)
-            scored[name], means = self._scorer.score(samples)
+            try:
+                scored[name], means = self._scorer.score(samples, step)
+            except SharedRunError as error:
+                raise SharedRunError(f"in the evaluation {name} at step {step}, {error}") from None
             metrics |= {
                 f"eval/{name}/{k}": v for k, v in (_summarise(scored[name], n) | means).items()
             }

@@ -1,5 +1,6 @@
 """Careful writing of files."""
 
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,8 +21,21 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno:  # A failed write names no file, and a failed open the hidden one.
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partial_files(template: str) -> None:
+    """Removes what a killed `atomic_write` left of the files that a path or its template names."""
+    path = Path(template).absolute()
+    pattern = glob.escape(str(path.with_name(f".{path.name}"))).replace("{rollout_id}", "*")
+    for leftover in glob.glob(f"{pattern}.[0-9]*.partial"):  # noqa: PTH207 - it is absolute
+        if Path(leftover).is_file():
+            Path(leftover).unlink(missing_ok=True)
 
 
 def flush_to_disk(path: Path) -> None:

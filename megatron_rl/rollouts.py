@@ -11,8 +11,10 @@ from megatron_rl.algorithms.dynamic_sampling import is_filled, keep_best_groups
 from megatron_rl.behaviour import BehaviourPolicy
 from megatron_rl.config import BatchConfig
 from megatron_rl.data.stream import Stream
+from megatron_rl.errors import OnEveryRank
 from megatron_rl.metrics.rollout import EngineCounts, rollout_metrics
 from megatron_rl.metrics.stopwatch import Stopwatch
+from megatron_rl.replay.recorder import recordable
 from megatron_rl.replay.recording import load_rollouts, save_rollouts
 from megatron_rl.replay.store import Recordings
 from megatron_rl.rewards.scorer import Scorer
@@ -59,8 +61,11 @@ class GeneratedRollouts(RolloutSource):
     scorer: Scorer
     provenance: Mapping[str, Any]
     ahead: Rollouts | None = None
+    _failure_ahead: OnEveryRank | None = None
 
     def collect(self, state: RunState, watch: Stopwatch, *, scored: bool = True) -> Rollouts:
+        if self._failure_ahead:
+            raise self._failure_ahead
         rollouts, self.ahead = self.ahead or self._start(state, watch, scored)(), None
         state.prompts_drawn += rollouts.prompts_drawn
         return rollouts
@@ -70,14 +75,17 @@ class GeneratedRollouts(RolloutSource):
         """After the last step too, so that a lengthened run is the same run."""
         finish = self._start(state, watch, True) if self.policy.config.rl_generation_lag else None
         yield
-        self.ahead = finish() if finish else None
+        try:
+            self.ahead = finish() if finish else None
+        except OnEveryRank as failure:
+            self._failure_ahead = failure  # It is the next step's, and this one is sound.
 
     def prepare_save(
         self, state: RunState, folder: Path, job: Job, *, copy: bool
     ) -> Callable[[], None]:
         if self.ahead and job.everyone.rank == 0:
             rest = {name: value for name, value in vars(self.ahead).items() if name != "samples"}
-            path, samples = folder / AHEAD_FILE, self.ahead.samples
+            path, samples = folder / AHEAD_FILE, recordable(self.ahead.samples)
             save_rollouts(path, samples, rollout_id=state.step, metadata=rest)
         return self.policy.prepare_save(state, folder, job, copy=copy)
 
@@ -121,7 +129,7 @@ class GeneratedRollouts(RolloutSource):
                 counts.append(self.policy.generator.rollout_counts())
             if scored or limit:
                 with watch("reward"):
-                    fresh, by_function = self.scorer.score(fresh)
+                    fresh, by_function = self.scorer.score(fresh, state.step)
                 for name, mean in by_function.items():
                     means.setdefault(name, []).append(mean)
             samples += fresh

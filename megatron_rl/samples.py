@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from megatron_rl.data.rows import Prompt, split_row
+from megatron_rl.data.rows import Prompt, RowReader
 from megatron_rl.errors import InputError
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 FinishReason = Literal["stop", "length"]
+MAX_REWARD = 1e100  # Far enough below a float's limit that sums and squares stay finite.
 
 
 @dataclass(frozen=True)
@@ -123,10 +124,12 @@ class SampleMixin:
         label_key: str | None = None,
     ) -> list[Sample]:
         """Samples pass through. A row is numbered by its place; its other columns are metadata."""
-        samples = []
+        samples, reader = [], RowReader(input_key, label_key)
         for place, row in enumerate(rows):
             if not isinstance(row, Sample):
-                prompt, label, rest = split_row(row, input_key, label_key)
+                read = reader.read_prompt(row)
+                prompt, label, used = read.prompt, read.label, (read.input_key, read.label_key)
+                rest = {key: value for key, value in row.items() if key not in used}
                 row = Sample(
                     prompt=prompt, label=label, metadata=rest, index=place, group_index=place
                 )

@@ -53,10 +53,13 @@ positive_int = _number(int, "a whole number of 1 or more", lambda value: value >
 whole_number = _number(int, "a whole number of 0 or more", lambda value: value >= 0)
 zero_or_one = _number(int, "0 or 1", lambda value: value in (0, 1))
 top_k_count = _number(int, "a whole number, or -1 for off", lambda value: value >= -1)
-real = _number(float, "a number", lambda value: True)
 positive = _number(float, "a number above 0", lambda value: value > 0)
 non_negative = _number(float, "a number of 0 or more", lambda value: value >= 0)
 fraction = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
+real = _number(float, "a number", lambda value: True)
+weight = _number(float, "a number within ±1e30", lambda value: abs(value) <= 1e30)
+# The system's timers take no more than about 2e6 seconds.
+wait = _number(float, "a number above 0, up to 1000000", lambda value: 0 < value <= 1e6)
 above_one = _number(float, "a number above 1", lambda value: value > 1)
 below_one = _number(float, "a number from 0 to below 1", lambda value: 0 <= value < 1)
 
@@ -70,6 +73,12 @@ def text(word: str) -> str:
 def path(word: str) -> str:
     """No shell expands a `~` in a config file, or after an equals sign."""
     return os.path.expanduser(text(word))  # noqa: PTH111 - Path would also drop a leading ./
+
+
+def url(word: str) -> str:
+    if not word.startswith(("http://", "https://")):
+        raise ValueError("a URL that starts with http:// or https://")
+    return word
 
 
 def json_object(word: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from megatron_rl.cli.quiet import silence_libraries
+from tests.support.rows import load_prompts, marked_demonstration, write_rows
 from tests.support.tiny import TinyModels, write_prompts
 
 settings.register_profile(
@@ -66,3 +67,23 @@ def run_flags(tiny, prompt_file):
         *("--train-iters", 2, "--grpo-prompts-per-step", 2, "--grpo-group-size", 4),
         *("--rollout-max-response-len", 8, "--lr", 1e-3, "--adam-eps", 1e-4, "--fp32"),
     ]
+
+
+@pytest.fixture
+def load(tiny, tmp_path):
+    """The prompts of a file with this content."""
+
+    def run(content, name="rows.jsonl", **settings):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_prompts(tiny, path, **settings)
+
+    return run
+
+
+@pytest.fixture
+def marked(tiny, tmp_path):
+    """A demonstration's tokens as text, with the trained ones in brackets."""
+    return lambda row, template=None, **settings: marked_demonstration(
+        tiny, write_rows(tmp_path / "e.jsonl", [row]), template, **settings
+    )

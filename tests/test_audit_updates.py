@@ -26,7 +26,7 @@ INCONSISTENT = "inconsistent evidence"
 def reward_only_in(steps):
     """Rewards vary within every group of those steps, and are constant in the others."""
 
-    def score(self, samples):
+    def score(self, samples, _):
         varies = samples[0].policy_version + 1 in steps
         return [replace(s, reward=float(s.index % 2) if varies else 0.35) for s in samples], {}
 

@@ -4,54 +4,25 @@ import io
 import json
 from collections import Counter
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl import InputError, Sample
-from megatron_rl.config import DataConfig, RewardConfig
 from megatron_rl.data.arithmetic import arithmetic_rows
-from megatron_rl.data.prompts import PromptSet
 from megatron_rl.data.stream import Stream
 from megatron_rl.hub.codec import Codec
 from megatron_rl.hub.source import ModelSource
 from megatron_rl.rewards.graders import GRADERS
-from megatron_rl.rewards.suite import RewardSuite
-from tests.support.tiny import BOS, TOKENS
+from tests.support.rows import load_prompts, parquet, spelled
+from tests.support.tiny import BOS
 
 ASK = [{"role": "user", "content": "1+1"}]
 GOOD = '{"prompt": "1+1", "label": "2"}\n'
 
 
-@pytest.fixture
-def load(tiny, tmp_path):
-    def run(content, name="rows.jsonl", **settings):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_prompts(tiny, path, **settings)
-
-    return run
-
-
-def load_prompts(tiny, *sources, **settings):
-    config = DataConfig(**settings)
-    codec = Codec(
-        ModelSource(tiny("llama")),
-        apply_chat_template=config.apply_chat_template,
-        template_kwargs=config.apply_chat_template_kwargs,
-    )
-    rewards = RewardSuite(RewardConfig(rm_type="gsm8k"), {})
-    return PromptSet(list(map(str, sources)), config, codec, rewards, codec.source.length_limit, 8)
-
-
 def content_of(prompts):
     return [(s.prompt_tokens, GRADERS["gsm8k"].read_label(s.label)) for s in prompts]
-
-
-def spelled(prompts):
-    return "".join(TOKENS[token] for token in prompts[0].prompt_tokens)
 
 
 @pytest.mark.parametrize(
@@ -183,12 +154,6 @@ def table(delimiter=",", header=("question", "answer")):
     return text.getvalue()
 
 
-def parquet(rows):
-    content = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist(rows), content)
-    return content.getvalue()
-
-
 FORMS = {
     "a.jsonl.gz": gzip.compress(LINES.encode()),
     "b.json": json.dumps(ROWS, indent=2),
@@ -229,7 +194,7 @@ def test_the_same_rows_in_any_form_give_the_same_samples(load, name):
         ("a.jsonl", '{"instruction": "add", "input": "1", "label": 1}', "split over"),
         ("a.jsonl", '{"prompt": "x", "images": ["a.png"], "label": 1}', "would not reach"),
         ("a.csv", "x,1\ny,2\n", "is a header"),
-        ("a.json", '[\n{"prompt": "x", "label": 1},\n{"prompt": 1}]', "line 3: 'prompt' must be"),
+        ("a.json", '[\n{"prompt": "x", "label": 1},\n{"prompt": 1}]', "row 2: 'prompt' must be"),
         ("a.json", '[\n{"prompt": "x", "label": 1}\n', "not valid JSON"),
         ("a.jsonl", GOOD + '{"a":' * 70 + "1" + "}" * 70, "line 2: nested too deeply"),
         ("a.jsonl", GOOD + '{"prompt": "' + "x" * 2**24 + '"}', "line 2: over the limit"),

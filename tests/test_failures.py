@@ -25,7 +25,7 @@ def replace_with(target, replacement):
 
 def fail_in(target, rank):
     def fail(*args, **kwargs):
-        raise OSError("the original error")
+        raise LookupError("the original error")
 
     if os.environ["RANK"] == str(rank):
         replace_with(target, fail)
@@ -36,7 +36,7 @@ def test_every_rank_exits_showing_the_original_error(run_flags, tmp_path, target
     flags = [*run_flags, PP, 2, "--save-hf", tmp_path]
     outcome = try_train(*flags, ranks=2, prepare=partial(fail_in, target, rank))
     assert outcome.statuses == [1, 1]
-    assert all("OSError: the original error" in output for output in outcome.outputs)
+    assert all("LookupError: the original error" in output for output in outcome.outputs)
     assert outcome.output.count("Traceback") == 1
     assert list(tmp_path.iterdir()) == []
 
@@ -70,7 +70,7 @@ def test_a_failure_in_one_role_ends_the_other(run_flags, tmp_path, target, rank)
     flags = [*run_flags, "--rollout-num-gpus=1", "--rl-generation-lag=1", "--save", tmp_path]
     outcome = try_train(*flags, ranks=2, prepare=partial(fail_in, target, rank))
     assert outcome.statuses == [1, 1]
-    assert all("OSError: the original error" in output for output in outcome.outputs)
+    assert all("LookupError: the original error" in output for output in outcome.outputs)
 
 
 def test_a_generating_rank_with_no_samples_finishes(run_flags):

@@ -177,7 +177,8 @@ def test_a_model_without_positions_is_not_padded_and_an_encoder_is_refused(run_f
         "--save",
         tmp_path / "run",
     )
-    assert read_metrics(tmp_path / "run")[0]["actor/rollout_logprob_diff"] < 1e-4
+    (first, _) = read_metrics(tmp_path / "run")
+    assert first["actor/rollout_logprob_diff"] < 1e-4 and first["actor/entropy"] > 0
     bert = save_other_family(tmp_path / "bert", "bert", **SIZES, initializer_range=0.3)
     assert "not a causal LM" in refusal(*run_flags, HF, "--hf-checkpoint", bert)
 

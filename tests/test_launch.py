@@ -97,7 +97,8 @@ def test_generator_and_trainer_agree_on_a_real_model_in_bf16(tmp_path, ranks, la
     launcher = [*TORCHRUN[:2], f"--nproc-per-node={ranks}", *TORCHRUN[3:]]
     done = run(*launcher, *flags, "--skip-eval-before-train", "--eval-max-response-len=2")
     assert done.returncode == 0, done.stderr
-    assert max(row["actor/rollout_logprob_diff"] for row in read_metrics(tmp_path)) < 0.03
+    for row in read_metrics(tmp_path):
+        assert row["actor/rollout_logprob_diff"] < 0.03 and row["actor/entropy"] > 0
 
 
 @pytest.mark.slow

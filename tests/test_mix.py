@@ -12,49 +12,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from megatron_rl import InputError
 from megatron_rl.algorithms.mix import expert_count, expert_weight
 from megatron_rl.algorithms.updates import train_step
-from megatron_rl.config import DataConfig, MixConfig
-from megatron_rl.data.experts import load_experts
-from megatron_rl.hub.codec import Codec
-from megatron_rl.hub.source import ModelSource
+from megatron_rl.config import MixConfig
 from tests.support import batches, reference
 from tests.support.backend import LAYOUTS, gradients, open_backend
 from tests.support.checkpoints import checkpoint_names, differing_state, iteration
 from tests.support.ranks import on_ranks
+from tests.support.rows import turns, write_rows
 from tests.support.runs import read_metrics, refusal, train
-from tests.support.tiny import TOKENS
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
-def turns(*texts):
-    return [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
-
-
-@pytest.fixture
-def marked(tiny, tmp_path):
-    """An expert row's tokens as text, with the trained ones in brackets."""
-
-    def load(row, template=None, **settings):
-        config = DataConfig(**settings)
-        codec = Codec(ModelSource(tiny("llama")), apply_chat_template=config.apply_chat_template)
-        codec.tokenizer.chat_template = template or codec.tokenizer.chat_template.replace(
-            "'A'", "'a'"
-        )
-        (sample,) = load_experts(
-            str(write_rows(tmp_path / "e.jsonl", [row])),
-            config,
-            codec,
-            codec.source.length_limit,
-            print,
-        )
-        pairs = zip(sample.response_tokens, sample.loss_mask, strict=True)
-        response = "".join(f"[{TOKENS[t]}]" if kept else TOKENS[t] for t, kept in pairs)
-        return "".join(TOKENS[t] for t in sample.prompt_tokens) + response.replace("][", "")
-
-    return load
 
 
 @pytest.mark.parametrize(

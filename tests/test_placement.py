@@ -151,8 +151,8 @@ def meet_halfway(folder):
 
     train_step, score = loop.train_step, Scorer.score
     loop.train_step = lambda *arguments: meet("train", "score") or train_step(*arguments)
-    Scorer.score = lambda self, samples: (
-        (samples[0].index and meet("score", "train")) or score(self, samples)
+    Scorer.score = lambda self, samples, step: (
+        (samples[0].index and meet("score", "train")) or score(self, samples, step)
     )
 
 

@@ -1,50 +1,14 @@
 """Users' reward functions: the four dialects, and every way to fail."""
 
-from pathlib import Path
-
 import pytest
 
-from megatron_rl import InputError, Sample
-from megatron_rl.config import RewardConfig
+from megatron_rl import InputError
 from megatron_rl.errors import RunError
-from megatron_rl.rewards.scorer import Scorer
-from megatron_rl.rewards.suite import RewardSuite
-from megatron_rl.runtime.ranks import Ranks
 from tests.support.backend import PP
+from tests.support.rewards import FILE, ROW, score, suite
 from tests.support.runs import read_metrics, refusal, train, try_train
 
-FILE = Path(__file__).parent / "fixtures" / "rewards.py"
-ROW = {
-    "answer": "4",
-    "Level": 1,
-    "data_source": "sums",
-    "extra_info": {"n": 1},
-    "metadata": {"n": 2},
-}
 MESSAGES = [{"role": "user", "content": "2+2"}]
-
-
-def suite(*names, **settings):
-    config = RewardConfig(custom_rm_path=tuple(f"{FILE}:{name}" for name in names), **settings)
-    return RewardSuite(config, {"seed": 5})
-
-
-def score(rewards, responses, prompt="2+2", label="4", group_size=99):
-    notes = []
-    samples = [
-        Sample(
-            prompt=prompt,
-            label=label,
-            metadata=ROW,
-            response=response,
-            prompt_tokens=(1, 2),
-            response_tokens=(3,),
-            group_index=place // group_size,
-        )
-        for place, response in enumerate(responses)
-    ]
-    scored, metrics = Scorer(rewards.rewards, Ranks(), notes.append).score(samples)
-    return [sample.reward for sample in scored], metrics, notes
 
 
 @pytest.mark.parametrize(
@@ -71,8 +35,8 @@ def test_the_flag_settles_a_function_that_fits_two_dialects():
 
 
 def test_a_function_by_module_path():
-    config = RewardConfig(custom_rm_path=("tests.fixtures.rewards.either",), rm_workers=3)
-    assert score(RewardSuite(config, {}), ["4", "5"] * 4, group_size=1)[0] == [1, 0] * 4
+    rewards = suite("tests.fixtures.rewards.either", rm_workers=3)
+    assert score(rewards, ["4", "5"] * 4, group_size=1)[0] == [1, 0] * 4
 
 
 def test_weighted_functions_each_have_a_metric_and_may_abstain():

@@ -17,6 +17,8 @@ from megatron_rl.config import Config, LossConfig, MixConfig
 from megatron_rl.errors import RunError
 from megatron_rl.samples import Sample, SampleMixin
 
+_PROBES = 4
+
 
 def train_step(
     trainer: Trainer,
@@ -24,19 +26,28 @@ def train_step(
     config: Config,
     experts: Sequence[Sample] = (),
     steps_done: int = 0,
+    sampled: Sequence[Sample] = (),
 ) -> dict[str, float]:
-    """Collective; every rank passes all of the step's experiences. Returns `actor/` metrics."""
+    """Collective; every rank passes all of the step's experiences. Returns `actor/` metrics.
+
+    `sampled` are the step's samples before any filtering.
+    """
     size = config.batch.global_batch_size or len(experiences) or 1
-    parts = [experiences[start : start + size] for start in range(0, len(experiences) or 1, size)]
+    parts = SampleMixin.split_evenly(experiences, math.ceil(len(experiences) / size) or 1)
+    # With nothing to learn, a few samples still show whether generator and trainer agree.
+    probes = []
+    if not any(_has_gradient(e, config.loss) and _trained_tokens(e) for e in experiences):
+        probes = [s for s in sampled or [e.sample for e in experiences] if trained_places(s)]
+        probes = probes[:: len(probes) // _PROBES or 1][:_PROBES]
     weights_move = len(parts) * config.batch.grpo_iterations > 1
     weight = expert_weight(config.mix, steps_done) if config.mix.expert_data else 0.0
     updates = [
         (
-            _policy_work(trainer, part, config, weights_move, 1 - weight),
+            _policy_work(trainer, part, [] if place else probes, config, weights_move, 1 - weight),
             _expert_work(trainer, expert_part, config.mix, weight),
         )
-        for part, expert_part in zip(
-            parts, SampleMixin.split_evenly(experts, len(parts)), strict=True
+        for place, (part, expert_part) in enumerate(
+            zip(parts, SampleMixin.split_evenly(experts, len(parts)), strict=True)
         )
     ]
     # Other terms would hide a policy gradient that is broken.
@@ -54,12 +65,18 @@ def train_step(
                 f"the gradient's norm is {results[-1].grad_norm}: training diverged; lower --lr"
             )
     trainer.end_step()
+    if not trainer.has_finite_weights():
+        raise RunError(
+            f"step {steps_done + 1} left weights that are not finite, so it is not saved; check "
+            "--lr and --adam-eps"
+        )
 
     metrics = _metrics(results, weight if config.mix.expert_data else None)
     computed = sum(_trained_tokens(e) for e in experiences if _has_gradient(e, config.loss))
-    metrics["computed_token_share"] = computed / max(sum(map(_trained_tokens, experiences)), 1)
+    if total := sum(map(_trained_tokens, experiences)):
+        metrics["computed_token_share"] = computed / total
     if config.loss.rl_importance_sampling_truncation_coef is None:
-        del metrics["importance_weight"]
+        metrics.pop("importance_weight", None)
     if config.saving.audit_trail:
         metrics["policy_grad_norm"] = statistics.fmean(policy_norms or [metrics["grad_norm"]])
     return {f"actor/{name}": value for name, value in metrics.items()}
@@ -76,11 +93,12 @@ def _has_gradient(experience: Experience, config: LossConfig) -> bool:
 def _policy_work(
     trainer: Trainer,
     experiences: Sequence[Experience],
+    probes: Sequence[Sample],
     config: Config,
     weights_move: bool,
     loss_share: float,
 ) -> list[tuple[MicroBatch, PolicyLoss]]:
-    """This replica's share of one update."""
+    """This replica's share of one update. Probes have a weight of 0, and so no gradient."""
     all_weights = token_weights(
         config.loss.loss_aggregation,
         list(map(_trained_tokens, experiences)),
@@ -88,6 +106,9 @@ def _policy_work(
     )
     replicas, device = trainer.replicas, trainer.device
     needed = [place for place, e in enumerate(experiences) if _has_gradient(e, config.loss)]
+    needed += range(len(experiences), len(experiences) + len(probes))
+    experiences = [*experiences, *(Experience(probe, 0.0) for probe in probes)]
+    all_weights = [*all_weights, *[0.0] * len(probes)]
     samples = [experiences[place].sample for place in needed]
     share = [needed[n] for n in share_out(samples, trainer.packing, replicas.size)[replicas.rank]]
     batches = pack(
@@ -132,21 +153,21 @@ def _expert_work(
 
 
 def _metrics(results: Sequence[UpdateResult], weight: float | None) -> dict[str, float]:
-    """Losses and the norm are means over updates; the rest are means over tokens."""
+    """Losses and the norm are means over updates. A mean over no tokens is left out."""
     sums = Counter(add_up(result.sums for result in results))  # A missing term reads as 0.
+
+    def means(count: str, *names: str) -> dict[str, float]:
+        return {name: sums[name] / sums[count] for name in names if sums[count]}
+
     metrics = {name: sums[name] / len(results) for name in ("loss", "pg_loss", "kl_loss")}
-    for name in ("pg_clipfrac", "ppo_kl", "entropy"):
-        metrics[name] = sums[name] / max(sums["tokens"], 1)
-    if sums["rollout_tokens"] or not sums["tokens"]:
-        tokens = max(sums["rollout_tokens"], 1)
-        metrics["rollout_logprob_diff"] = sums["rollout_logprob_diff"] / tokens
+    metrics |= means("tokens", "pg_clipfrac", "ppo_kl", "entropy")
+    metrics |= means("rollout_tokens", "rollout_logprob_diff")
     if weight is not None:
         metrics |= {f"usual/{name}": value for name, value in metrics.items()}
         metrics |= {name: sums[name] / len(results) for name in ("usual/loss", "expert/loss")}
-        for name in ("expert/nll", "expert/entropy"):
-            metrics[name] = sums[name] / max(sums["expert/tokens"], 1)
+        metrics |= means("expert/tokens", "expert/nll", "expert/entropy")
         metrics["expert/weight"] = weight
-    metrics["importance_weight"] = sums["importance_weight"] / max(sums["tokens"], 1)
+    metrics |= means("tokens", "importance_weight")
     if sums["routes"]:
         metrics["routing_disagreement"] = sums["other_routes"] / sums["routes"]
     metrics["updates"] = len(results)

@@ -10,7 +10,7 @@ from typing import Any
 
 from megatron_rl.audit.pickles import leaves, load_plain
 from megatron_rl.audit.stored import StoredTensors
-from megatron_rl.checkpoint.manifest import MANIFEST, MODEL_FILES, read_content
+from megatron_rl.checkpoint.manifest import MANIFEST, MODEL_FILES, RENDERING, read_content
 from megatron_rl.checkpoint.store import TRAIL_MARK
 from megatron_rl.errors import InputError, NeverReadError
 from megatron_rl.replay.recording import load_rollouts
@@ -93,6 +93,7 @@ class State:
 
     def _read_manifest(self) -> set[str]:
         content = read_content(self.folder)
+        content.get("identity", {}).pop(RENDERING, None)  # It tells releases apart, and not runs.
         self.values.update(leaves("", {k: v for k, v in content.items() if k not in _BOOKKEEPING}))
         return set(content["files"])
 

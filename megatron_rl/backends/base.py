@@ -92,6 +92,9 @@ class Trainer(Protocol):
     def end_step(self) -> None:
         """Moves the learning-rate schedule, and leaves the weights whole on every rank."""
 
+    def has_finite_weights(self) -> bool:
+        """Whether every rank's are. A finite gradient can still give a broken update."""
+
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yields the weights on rank 0 alone, under their Hugging Face names."""
 

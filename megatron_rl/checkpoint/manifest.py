@@ -16,6 +16,10 @@ from megatron_rl.runtime.ranks import Ranks
 MANIFEST = "megatron_rl_manifest.json"
 MODEL_FILES = "hf"  # The config and tokenizer, so that an export needs nothing else.
 FORMAT_VERSION = 1
+# Two keys of the identity. A checkpoint without the second is from before the chat template alone
+# rendered demonstrations.
+DEMONSTRATIONS = "the tokens of --expert-data"
+RENDERING = "the rendering of --expert-data"
 
 
 class DamageError(InputError):

@@ -1,11 +1,17 @@
 """Chooses the checkpoint to resume from, and refuses one that does not fit."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.checkpoint.manifest import MANIFEST, DamageError, Manifest
+from megatron_rl.checkpoint.manifest import (
+    DEMONSTRATIONS,
+    MANIFEST,
+    RENDERING,
+    DamageError,
+    Manifest,
+)
 from megatron_rl.checkpoint.store import TRACKER, Store, find_checkpoint
 from megatron_rl.config import SavingConfig
 from megatron_rl.errors import InputError
@@ -29,8 +35,15 @@ class Checkpoint:
             raise InputError(f"{damage}. {_sound_alternative(folder, ranks)}") from None
         return cls(folder, manifest)
 
-    def check_identity(self, identity: Mapping[str, Any]) -> None:
-        stored = self.manifest.identity
+    def check_identity(self, identity: Mapping[str, Any], note: Callable[[str], None]) -> None:
+        stored = dict(self.manifest.identity)
+        then, now = stored.get(DEMONSTRATIONS, ""), identity.get(DEMONSTRATIONS, "")
+        if RENDERING not in stored and then != now and then.split(",")[0] == now.split(",")[0]:
+            del stored[DEMONSTRATIONS]
+            note(
+                "--expert-data has as many rows as before, but other tokens. If the file is the "
+                "same, that is because this release renders them as the chat template does"
+            )
         changes = [
             f"{name} ({excerpt(stored[name], 60)} then, {excerpt(value, 60)} now)"
             for name, value in identity.items()

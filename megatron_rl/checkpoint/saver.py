@@ -13,7 +13,7 @@ from megatron_rl.checkpoint.store import TRAIL_MARK, Store
 from megatron_rl.config import SavingConfig
 from megatron_rl.errors import RunError
 from megatron_rl.hub.codec import Codec
-from megatron_rl.hub.export import write_model_files
+from megatron_rl.hub.model_files import write_model_files
 from megatron_rl.rollouts import RolloutSource
 from megatron_rl.run_state import RunState
 from megatron_rl.runtime.job import Job

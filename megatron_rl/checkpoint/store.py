@@ -74,7 +74,7 @@ class Store:
             return None
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, note: Callable[[str], None]) -> Iterator[None]:
         """The system lets go of the lock when its process ends, however that happens."""
         self.root.mkdir(parents=True, exist_ok=True)
         with (self.root / ".lock").open("a") as lock:
@@ -84,6 +84,11 @@ class Store:
                 raise InputError(
                     f"another run is using --save {self.root}; end it, or choose another folder"
                 ) from None
+            except OSError as error:
+                note(
+                    f"--save {self.root} cannot be locked ({error.strerror}), so nothing stops a "
+                    "second run from using it"
+                )
             yield
 
     def staging(self, step: int) -> Path:

@@ -62,12 +62,11 @@ def build_backend(plan: Plan, job: Job) -> Any:
 
 def build_recorder(plan: Plan, job: Job) -> Recorder:
     config, saving = plan.config, plan.config.saving
-    if job.everyone.rank:
-        return Recorder(None, {})
     return Recorder(
         config.replay.save_debug_rollout_data,
         provenance(config, plan.codec, job.everyone.size, config.eval_sampling),
         Store(Path(saving.save)).trail_template if saving.save and saving.audit_trail else None,
+        job.everyone,
     )
 
 
@@ -78,7 +77,9 @@ def build_evaluator(
         return None
     held_out = {name: [rows[n] for n in range(len(rows))] for name, rows in plan.eval_sets.items()}
     policy = BehaviourPolicy(generator, plan.config.placement, job)
-    return Evaluator(plan.config, held_out, policy, _scorer(plan.rewards, job), recorder)
+    return Evaluator(
+        plan.config, held_out, policy, _scorer(plan.rewards, plan.steps, job), recorder
+    )
 
 
 def _rollout_source(
@@ -93,7 +94,7 @@ def _rollout_source(
         batch=config.batch,
         sampling=config.train_sampling,
         policy=BehaviourPolicy(generator, config.placement, job),
-        scorer=_scorer(plan.rewards, job),
+        scorer=_scorer(plan.rewards, plan.steps, job),
         provenance=provenance(config, plan.codec, job.everyone.size, config.train_sampling),
     )
     if plan.recordings is None:
@@ -101,6 +102,6 @@ def _rollout_source(
     return InjectedRollouts(generated, plan.recordings, config.replay, note)
 
 
-def _scorer(suite: RewardSuite, job: Job) -> Scorer:
+def _scorer(suite: RewardSuite, steps: int, job: Job) -> Scorer:
     """It runs on the generator's ranks, so the first of those prints its notes."""
-    return Scorer(suite.rewards, job.role, Console(0, enabled=job.role.rank == 0).note)
+    return Scorer(suite.rewards, job.role, Console(0, enabled=job.role.rank == 0).note, steps)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.config import ARITHMETIC, Config
+from megatron_rl.data.prompt_template import PromptTemplate
 from megatron_rl.errors import InputError
 from megatron_rl.megatron_flags import ARCHITECTURE, PASS_THROUGH, SETTLED
 from megatron_rl.settings import flag_name
@@ -18,6 +19,8 @@ _USED_IN_REPLAY = ("rl_default_temperature", "rollout_max_response_len")
 _USED_BY_EXPERTS = (
     "apply_chat_template",
     "apply_chat_template_kwargs",
+    "chat_template",
+    "prompt_template",
     "system_prompt",
     "rollout_shuffle",
 )
@@ -125,6 +128,8 @@ def _reward_problems(config: Config) -> Iterator[str]:
     count = bool(reward.rm_type) + len(reward.custom_rm_path)
     if not count:
         yield "choose the reward with --rm-type gsm8k, math or exact, or with --custom-rm-path"
+    if reward.rm_type == "remote_rm" and not reward.rm_url:
+        yield "--rm-type remote_rm needs --rm-url"
     if reward.rm_weights and len(reward.rm_weights) != count:
         yield f"--rm-weights has {len(reward.rm_weights)} values, for {count} rewards"
 
@@ -142,6 +147,17 @@ def _conflicts(config: Config) -> Iterator[str]:
             if _is_set(config, name):
                 yield f"{flag_name(name)} is for Megatron, and cannot go with --train-backend hf"
 
+    if config.data.prompt_template:
+        PromptTemplate(config.data.prompt_template)
+        if config.data.input_key:
+            yield "give --input-key or --prompt-template, not both"
+    offloads = config.placement.rl_offload_optimizer_during_inference
+    if offloads and "use_precision_aware_optimizer" in megatron:
+        yield (
+            "--rl-offload-optimizer-during-inference cannot go with "
+            "--use-precision-aware-optimizer: the offload would cut that optimizer's views of the "
+            "model, which would then never train"
+        )
     if config.placement.colocate is False and not config.placement.rollout_num_gpus:
         yield "--no-colocate needs --rollout-num-gpus"
     for name in ("min_lr", "lr_warmup_init"):
@@ -239,6 +255,7 @@ def _requirements(config: Config) -> dict[str, tuple[Any, str]]:
     offload = ("optimizer_cpu_offload" in megatron, "--optimizer-cpu-offload")
     injection = (config.replay.ci_inject_rollout_data_path, "--ci-inject-rollout-data-path")
     saving, mix, loss = config.saving, config.mix, config.loss
+    is_remote = config.reward.rm_type == "remote_rm"
     checkpoints = (saving.save, "--save")
     resume = (saving.save or saving.load, "--load or --save")
     is_plain = not (saving.save or saving.load), "a run without --save and --load"
@@ -263,7 +280,12 @@ def _requirements(config: Config) -> dict[str, tuple[Any, str]]:
             config.batch.dynamic_sampling_max_rounds,
             "--dynamic-sampling-max-rounds",
         ),
-        "rm_dialect": (config.reward.custom_rm_path, "--custom-rm-path"),
+        **dict.fromkeys(
+            ["rm_dialect", "rm_kwargs", "rm_completions_as_messages"],
+            (config.reward.custom_rm_path, "--custom-rm-path"),
+        ),
+        # slime's own functions read it from `args`.
+        "rm_url": (is_remote or config.reward.custom_rm_path, "--rm-type remote_rm"),
         "wandb_exp_name": (saving.wandb_project, "--wandb-project"),
         "ckpt_step": resume,
         "no_load_optim": resume,
@@ -298,6 +320,8 @@ def _requirements(config: Config) -> dict[str, tuple[Any, str]]:
         "optimizer_offload_fraction": offload,
         "overlap_cpu_optimizer_d2h_h2d": offload,
         "system_prompt": template,
+        "chat_template": template,
+        "continue_final_message": template,
         "apply_chat_template_kwargs": template,
     }
 
@@ -315,8 +339,11 @@ def _notes(config: Config) -> Iterator[str]:
         idle["lr_warmup_init"] = "there is no warm-up"
     if config.layout.tensor_model_parallel_size == 1:
         idle["sequence_parallel"] = "TP is 1"
-    if not (config.reward.custom_rm_path or config.reward.rm_type == "math"):
-        idle |= dict.fromkeys(["rm_timeout", "rm_workers"], "this reward needs no worker")
+    if not (config.reward.custom_rm_path or config.reward.rm_type == "remote_rm"):
+        unused = ["rm_concurrency", "reward_key", "rollout_skip_special_tokens"]
+        idle |= dict.fromkeys(unused, "the reward is a built-in grader")
+        if config.reward.rm_type not in ("math", "deepscaler"):
+            idle |= dict.fromkeys(["rm_timeout", "rm_workers"], "this reward needs no worker")
     if config.saving.audit_trail:
         idle["max_checkpoints_to_keep"] = "retention leaves an audit trail alone"
     if config.loss.custom_loss_function_path:

@@ -13,12 +13,13 @@ from typing import Any
 
 import yaml
 
-from megatron_rl.cli.config_file import read_config_file
+from megatron_rl.cli.config_file import expand_variables, read_config_file
 from megatron_rl.cli.parser import Parser, explained
 from megatron_rl.config import Config
 from megatron_rl.errors import InputError
 from megatron_rl.megatron_flags import ARCHITECTURE, PASS_THROUGH, SETTLED
-from megatron_rl.settings import Flag, flag_name, fraction
+from megatron_rl.settings import Flag, flag_name, fraction, json_object
+from megatron_rl.text import excerpt
 
 _USAGE = "%(prog)s --hf-checkpoint NAME --prompt-data PATH --train-iters N [FLAGS]"
 # Of each pair, the command line's choice also overrides the other one in --config.
@@ -35,6 +36,17 @@ _COMPANIONS = {
     "rl_inference_logprobs_is_correction": "rl_importance_sampling_truncation_coef",
     "rl_partial_rollouts": "rl_generation_lag",
 }
+# What peers' reward functions call these settings, beyond the aliases that the flags have.
+_PEER_NAMES = {
+    "rollout_max_response_len": ("max_completion_length",),
+    "grpo_group_size": ("num_generations",),
+    "rl_default_temperature": ("temperature",),
+    "grpo_clamp_eps_lower": ("eps_clip",),
+    "hf_checkpoint": ("model",),
+    "save": ("output_dir",),
+}
+_FREE_TEXT = ("--system-prompt", "--prompt-template", "--rollout-stop")
+_PATH_WORDS = ("PATH", "DIR", "FILE", "TEMPLATE", "NAME_OR_DIR", ("NAME", "PATH"))
 _MEGATRON_TABLES: dict[str, dict[str, Any]] = {
     "Passed through to megatron-core": {name: row.parse for name, row in PASS_THROUGH.items()},
     "Checked against the model's config": ARCHITECTURE,
@@ -59,7 +71,22 @@ def parse_flags(
 
 def to_yaml(config: Config) -> str:
     """Valid as --config."""
-    return yaml.safe_dump(to_settings(config), sort_keys=False, allow_unicode=True)
+    settings = to_settings(config)
+    for name, flag in _own_flags():
+        if flag.metavar in _PATH_WORDS and (key := flag_name(name)[2:]) in settings:
+            settings[key] = json.loads(json.dumps(settings[key]).replace("$", "$$"))
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+
+
+def to_reward_arguments(config: Config) -> dict[str, Any]:
+    """Returns every setting, unset ones too, under our name and under slime's and ms-swift's."""
+    given = {name.replace("-", "_"): value for name, value in to_settings(config).items()}
+    spellings = {name: flag.aliases + _PEER_NAMES.get(name, ()) for name, flag in _own_flags()}
+    return given | {
+        spelling.lstrip("-").replace("-", "_"): given.get(name)
+        for name, others in spellings.items()
+        for spelling in (name, *others)
+    }
 
 
 def to_settings(config: Config) -> dict[str, Any]:
@@ -79,6 +106,10 @@ def to_settings(config: Config) -> dict[str, Any]:
 
 def _sections() -> Iterator[tuple[str, Any]]:
     return ((item.name, item.default_factory) for item in fields(Config) if item.name != "megatron")
+
+
+def _own_flags() -> Iterator[tuple[str, Flag]]:
+    return ((item.name, item.metadata["flag"]) for _, kind in _sections() for item in fields(kind))
 
 
 def _to_config(given: dict[str, Any]) -> Config:
@@ -142,7 +173,7 @@ class _FlagParser:
 
     def read_file(self, path: Path) -> dict[str, Any]:
         try:
-            entries = read_config_file(path)
+            entries = read_config_file(path, _FREE_TEXT)
             for (first, _), (second, _) in combinations(entries, 2):
                 if first in self._flags and self._flags[first] is self._flags.get(second):
                     raise InputError(f"{first[2:]} and {second[2:]} are the same setting; give one")
@@ -166,12 +197,9 @@ class _FlagParser:
             if not isinstance(pairs, list):
                 raise InputError(f"{name[2:]} must be a list of [{', '.join(flag.metavar)}]")
             pairs = pairs if all(isinstance(pair, list | tuple) for pair in pairs) else [pairs]
-            return [word for pair in pairs for word in (name, *map(str, pair))]
+            return [w for pair in pairs for w in (name, *(_word(name, flag, i) for i in pair))]
         items = value if flag.many and isinstance(value, list) else [value]
-        if any(isinstance(item, list | bool) for item in items):
-            raise InputError(f"{name[2:]} cannot be {value!r}; quote it if it is text")
-        words = (json.dumps(i, default=str) if isinstance(i, dict) else str(i) for i in items)
-        return [f"{name}={word}" for word in words]
+        return [f"{name}={_word(name, flag, item)}" for item in items]
 
     def _add(self, group: Any, name: str, flag: Flag, help: str, default: Any = None) -> None:
         names = [flag_name(name), *flag.aliases]
@@ -210,6 +238,15 @@ class _HelpFormatter(argparse.HelpFormatter):
 
         paragraphs = (part.strip() for part in text.strip().split("\n"))
         return "\n\n".join(textwrap.fill(p, width, break_on_hyphens=False) for p in paragraphs)
+
+
+def _word(name: str, flag: Flag, value: Any) -> str:
+    if isinstance(value, dict) and flag.parse is json_object:
+        return json.dumps(value, default=str)
+    is_number_for_a_name = isinstance(flag.metavar, tuple) and type(value) is int
+    if not (isinstance(value, str) or is_number_for_a_name):
+        raise InputError(f"{name[2:]} cannot be {excerpt(repr(value))}; quote it if it is text")
+    return expand_variables(str(value)) if flag.metavar in _PATH_WORDS else str(value)
 
 
 def _help(item: Field[Any]) -> str:

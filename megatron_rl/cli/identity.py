@@ -7,6 +7,7 @@ from typing import Any
 import xxhash
 
 from megatron_rl.backends.megatron.architecture import Architecture
+from megatron_rl.checkpoint.manifest import DEMONSTRATIONS, RENDERING
 from megatron_rl.cli.plan import Plan
 from megatron_rl.samples import Sample
 
@@ -31,7 +32,8 @@ def run_identity(plan: Plan) -> dict[str, Any]:
         "the tokens or labels of --prompt-data": plan.prompts.fingerprint
         if plan.prompts
         else "none",
-        "the tokens of --expert-data": _fingerprint(plan.experts),
+        DEMONSTRATIONS: _fingerprint(plan.experts),
+        RENDERING: 2,
         "--rollout-shuffle": config.data.rollout_shuffle,
         "--seed": config.model.seed,
     }

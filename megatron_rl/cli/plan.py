@@ -11,11 +11,12 @@ from pathlib import Path
 from megatron_rl.algorithms.mix import expert_count
 from megatron_rl.backends.megatron.architecture import Architecture
 from megatron_rl.backends.megatron.layout import check_experts, check_placement
-from megatron_rl.backends.megatron.libraries import choose_transformer_impl
-from megatron_rl.cli.flags import to_settings
+from megatron_rl.backends.megatron.libraries import choose_transformer_impl, library_notes
+from megatron_rl.cli.flags import to_reward_arguments
 from megatron_rl.config import Config
-from megatron_rl.data.experts import load_experts
+from megatron_rl.data.demonstrations import load_demonstrations
 from megatron_rl.data.prompts import PromptSet
+from megatron_rl.data.text_files import TextFile
 from megatron_rl.errors import InputError
 from megatron_rl.files import check_writable, fill_template
 from megatron_rl.hub.codec import Codec
@@ -27,7 +28,7 @@ from megatron_rl.replay.provenance import differing_settings, provenance
 from megatron_rl.replay.store import Recordings
 from megatron_rl.rewards.suite import RewardSuite
 from megatron_rl.runtime.device import has_native_bf16
-from megatron_rl.samples import Sample, SamplingParams
+from megatron_rl.samples import MAX_REWARD, Sample, SamplingParams
 from megatron_rl.settings import flag_name
 from megatron_rl.text import counted, excerpt
 from megatron_rl.user_code import load_function
@@ -88,7 +89,7 @@ def make_plan(config: Config, world_size: int) -> Plan:
     if not config.replay.load_debug_rollout_data:
         plan = _with_prompts(plan)
     if path := config.mix.expert_data:
-        experts = load_experts(path, config.data, plan.codec, plan.limit, plan.notes.append)
+        experts = load_demonstrations(path, config.data, plan.codec, plan.limit, plan.notes.append)
         plan = replace(plan, experts=experts)
     for name in ("custom_advantage_function_path", "custom_loss_function_path"):
         if function := getattr(config.loss, name):
@@ -110,18 +111,32 @@ def _plan_model(config: Config, world_size: int) -> Plan:
         architecture.check_flags(config.megatron)
         check_placement(architecture, config, world_size)
         limit, notes = architecture.length_limit, check_experts(architecture, config)
+        notes += library_notes()
     codec = Codec(
         source,
         apply_chat_template=config.data.apply_chat_template,
         template_kwargs=config.data.apply_chat_template_kwargs,
+        chat_template=_read_template(config.data.chat_template, notes),
+        continues_final_message=config.data.continue_final_message,
     )
     return Plan(_with_hardware_choices(config), source, codec, limit, notes=notes)
 
 
+def _read_template(path: str | None, notes: list[str]) -> str | None:
+    if path is None:
+        return None
+    try:
+        template = "".join(TextFile.of(Path(path), notes.append).lines())
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot read --chat-template {path}: {excerpt(error)}") from None
+    if "{{" not in template or path.endswith(".json"):
+        raise InputError(f"--chat-template {path} must hold the text of a Jinja template")
+    return template
+
+
 def _with_prompts(plan: Plan) -> Plan:
     config = plan.config
-    settings = {name.replace("-", "_"): value for name, value in to_settings(config).items()}
-    rewards = RewardSuite(config.reward, settings)
+    rewards = RewardSuite(config.reward, to_reward_arguments(config), plan.codec)
 
     def load(sources: Sequence[str], sampling: SamplingParams, held_out: bool) -> PromptSet:
         room = (plan.limit, sampling.max_new_tokens)
@@ -152,6 +167,8 @@ def _with_recordings(plan: Plan) -> Plan:
             len(sample.response_tokens),
             "use the model that it was recorded with",
         )
+        if abs(sample.reward or 0) > MAX_REWARD:
+            raise InputError(f"its reward of {sample.reward:g} is beyond ±{MAX_REWARD:g}")
         if replay.ci_inject_rollout_data_max_logprob_diff is not None:
             require_log_probs(sample, "--ci-inject-rollout-data-max-logprob-diff")
         if plan.config.loss.rl_importance_sampling_truncation_coef:

@@ -18,8 +18,8 @@ from megatron_rl.cli.identity import run_identity
 from megatron_rl.cli.plan import Plan, make_plan
 from megatron_rl.config import Config, OptimizerSettings
 from megatron_rl.errors import InputError
-from megatron_rl.files import atomic_write, fill_template
-from megatron_rl.hub.export import check_export_folder, write_export
+from megatron_rl.files import atomic_write, fill_template, remove_partial_files
+from megatron_rl.hub.export import check_export_folder, remove_unfinished_export, write_export
 from megatron_rl.loop import Loop
 from megatron_rl.metrics.console import Console
 from megatron_rl.metrics.sinks import METRICS_FILE, JsonlSink, Sink, TensorBoardSink, WandbSink
@@ -38,14 +38,15 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
     rollout_ranks = config.placement.rollout_num_gpus or 0
     with joined(device, timeout, rollout_ranks) as job, ExitStack() as cleanup:
         world = job.everyone
+        notes = list(notes)
         if store and world.rank == 0:
-            cleanup.enter_context(store.locked())
+            cleanup.enter_context(store.locked(notes.append))
         world.barrier()
         identity = run_identity(plan)
         checkpoint = checkpoint_to_resume(config.saving, world)
         if checkpoint:
             _check_resume(checkpoint, config, plan.steps)
-            checkpoint.check_identity(identity)
+            checkpoint.check_identity(identity, notes.append)
         console = cleanup.enter_context(closing(Console(plan.steps, enabled=world.rank == 0)))
         console.show_facts(
             [*describe_start(plan, world.size, device), *(("note", note) for note in notes)]
@@ -57,7 +58,7 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
             identity["the initial weights"] = loop.trainer.weights_fingerprint()
             loop.export = partial(_export, plan, loop.trainer, world)
         if checkpoint:
-            checkpoint.check_identity(identity)
+            checkpoint.check_identity(identity, lambda _: None)  # The notes are out already.
             console.show_facts(describe_resume(checkpoint, config))
             _resume(loop, checkpoint, console.note)
         if store and not config.replay.debug_rollout_only:
@@ -76,11 +77,15 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
                 cleanup.callback(loop.saver.wait)
 
         world.barrier()  # Every rank has looked at the output folders before any writes there.
+        logged = None
         if world.rank == 0:
+            _remove_partial_writes(plan, store)
             moved = _take_over(store, checkpoint) if store else []
             console.show_facts(("note", f"a later checkpoint is now {path}") for path in moved)
-            sinks = _open_sinks(config, checkpoint)
+            sinks, logged = _open_sinks(config, checkpoint)
             loop.sinks = [*(cleanup.enter_context(closing(sink)) for sink in sinks), console]
+        if checkpoint and (world.broadcast(logged, 0) or 0) < checkpoint.manifest.run_state.step:
+            loop.unlogged = checkpoint.manifest.metrics
         if store and loop.saver and config.saving.audit_trail:
             _start_trail(store, loop.saver, loop, checkpoint, world)
         loop.run()
@@ -137,6 +142,17 @@ def _start_trail(
         (folder / TRAIL_MARK).touch()
 
 
+def _remove_partial_writes(plan: Plan, store: Store | None) -> None:
+    """Only of this run's own files, since another run may be writing beside them."""
+    templates = [plan.config.replay.save_debug_rollout_data]
+    templates += [str(store.root / "{rollout_id}"), store.trail_template] if store else []
+    for template in filter(None, templates):
+        remove_partial_files(template)
+    if export := plan.config.saving.save_hf:
+        for step in range(plan.steps) if "{rollout_id}" in export else [0]:
+            remove_unfinished_export(fill_template(export, step))
+
+
 def _take_over(store: Store, checkpoint: Checkpoint | None) -> list[Path]:
     """Tidies up after the last run there. Returns the checkpoints that it had to move."""
     store.remove_leftovers()
@@ -147,8 +163,8 @@ def _take_over(store: Store, checkpoint: Checkpoint | None) -> list[Path]:
     return moved
 
 
-def _open_sinks(config: Config, checkpoint: Checkpoint | None) -> list[Sink]:
-    """TensorBoard comes first, as metrics.jsonl is the record of what both have."""
+def _open_sinks(config: Config, checkpoint: Checkpoint | None) -> tuple[list[Sink], int]:
+    """Also returns the last step that they have. metrics.jsonl, the record of that, goes last."""
     sinks: list[Sink] = []
     # A run that resumes from its initial state logs step 0 anew.
     step = (checkpoint.manifest.run_state.step or -1) if checkpoint else -1
@@ -168,19 +184,12 @@ def _open_sinks(config: Config, checkpoint: Checkpoint | None) -> list[Sink]:
         sinks.insert(
             0, WandbSink(project, config.saving.wandb_exp_name, folder, to_settings(config))
         )
-    if checkpoint and logged < step:
-        for sink in sinks:
-            sink.write(step, checkpoint.manifest.metrics)
-    return sinks
+    return sinks, logged
 
 
 def _export(plan: Plan, trainer: Trainer, world: Ranks, step: int) -> None:
-    """At the end of the run; and where the path has a place for the step, at every save."""
-    template = plan.config.saving.save_hf
-    if not template or (step < plan.steps and "{rollout_id}" not in template):
-        return
     if world.rank == 0:
-        folder = fill_template(template, step - 1)
+        folder = fill_template(plan.config.saving.save_hf or "", step - 1)
         check_export_folder(folder, "--save-hf")
         write_export(folder, trainer.hf_tensors(), plan.codec)
     else:

@@ -1,26 +1,33 @@
 """A set of prompts, checked once and then kept on disk, and tokenized as they are drawn."""
 
-import marshal
 import math
 import os
+import pickle
+import re
 import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import xxhash
 
 from megatron_rl.config import ARITHMETIC, DataConfig
 from megatron_rl.data.arithmetic import arithmetic_rows
-from megatron_rl.data.rows import INPUT_KEYS, Prompt, column_name, find_keys, read_columns
+from megatron_rl.data.columns import column_name
+from megatron_rl.data.rows import Prompt, Row, RowReader
 from megatron_rl.data.sources import RowSource, open_sources
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, SharedInputError
 from megatron_rl.hub.codec import Codec
 from megatron_rl.hub.limits import LengthLimit
-from megatron_rl.samples import Sample, SampleMixin
+from megatron_rl.samples import Sample, SampleMixin, as_messages
 from megatron_rl.text import counted
 
 _SPARE_TOKENS = 16  # For tokens that merge otherwise at the template's seams.
+_TEMPLATED_TWICE = (
+    "the prompt already has the chat template's special tokens, and gets the template again; "
+    "pass --no-apply-chat-template to use it as it is"
+)
 
 
 class RowNeeds(Protocol):
@@ -53,15 +60,23 @@ class PromptSet:
         self._spool = tempfile.TemporaryFile(buffering=2**20)  # noqa: SIM115
         self._ends = array("q", [0])
         self._digest = xxhash.xxh3_64()
-        self._columns: dict[tuple[str, str | None], None] = {}
+        self._columns: dict[tuple[str | None, str | None], None] = {}
         self._too_long: list[int] = []
         self._widest = (0, 0)  # The most bytes in a prompt, and its place.
         self._overheads: dict[tuple[str, ...], int] = {}  # The template's tokens, by roles.
         self._plain_bytes = 0.0  # A text prompt of so many bytes surely fits.
         self.notes: list[str] = []
+        self._sources: list[tuple[RowSource, RowReader]] = []
         for name in sources:
-            for source in self._open(name, held_out):
-                self._read(source, (None, None) if name == ARITHMETIC else config.keys)
+            reader = RowReader(
+                *((None, None) if name == ARITHMETIC else config.keys),
+                template=config.prompt_template,
+                keeps_final_answer=config.continue_final_message,
+            )
+            for source in self._open(name, reader, held_out):
+                self._sources.append((source, reader))
+                self._read(source, reader)
+            self.notes += reader.notes(name)
         self._spool.flush()
 
         names, most = ", ".join(sources), config.rollout_max_prompt_len
@@ -70,7 +85,10 @@ class PromptSet:
                 f"every prompt in {names} is longer than --rollout-max-prompt-len {most}; "
                 f"the shortest has {min(self._too_long)} tokens"
             )
-        found = "; ".join(f"prompt {keys[0]!r}, label {keys[1]!r}" for keys in self._columns)
+        found = "; ".join(
+            f"prompt {repr(prompt) if prompt else 'by --prompt-template'}, label {label!r}"
+            for prompt, label in self._columns
+        )
         self.description = f"{counted(len(self), 'prompt')} from {names} ({found})"
         if self._too_long:
             self.description += f"; left out {len(self._too_long):,} of over {most} tokens"
@@ -84,28 +102,32 @@ class PromptSet:
 
     def __getitem__(self, place: int) -> Sample:
         start, end = self._ends[place], self._ends[place + 1]
-        row, *keys = marshal.loads(os.pread(self._spool.fileno(), end - start, start))
-        prompt, label = read_columns(row, *keys)
-        if column_name(keys[0]) in ("prompt", "messages"):
-            del row[keys[0]]  # Every dialect passes it already.
-        return Sample(prompt=prompt, label=label, metadata=row, prompt_tokens=self._encode(prompt))
+        stored, origin, number = pickle.loads(os.pread(self._spool.fileno(), end - start, start))
+        source, reader = self._sources[origin]
+        row = reader.read_prompt(stored)
+        if column_name(row.input_key) in ("prompt", "messages"):
+            del stored[row.input_key]  # Every dialect passes it already.
+        try:
+            tokens = self._encode(row)
+        except InputError as error:
+            raise SharedInputError(str(source.refusal(number, error))) from None
+        return Sample(prompt=row.prompt, label=row.label, metadata=stored, prompt_tokens=tokens)
 
-    def _open(self, name: str, held_out: bool) -> Iterator[RowSource]:
+    def _open(self, name: str, reader: RowReader, held_out: bool) -> Iterator[RowSource]:
         if name == ARITHMETIC:
             return iter([RowSource(name, "row", enumerate(arithmetic_rows(held_out=held_out), 1))])
         if name.startswith("builtin:"):
             raise InputError(f"unknown data set {name}; the built-in one is {ARITHMETIC}")
-        key = self._config.input_key
-        return open_sources(name, [column_name(key)] if key else INPUT_KEYS, self.notes.append)
+        return open_sources(name, reader.prompt_columns, self.notes.append)
 
-    def _read(self, source: RowSource, given: tuple[str | None, str | None]) -> None:
+    def _read(self, source: RowSource, reader: RowReader) -> None:
         columns: set[str] = set()
-        for number, row in source.rows:
+        for number, stored in source.rows:
             try:
-                self._add(row, find_keys(row, *given))
+                self._add(stored, number, reader)
             except InputError as error:
                 raise source.refusal(number, error) from None
-            columns.update(row)
+            columns.update(stored)
         if not columns:
             raise InputError(f"{source.name} has no rows")
         try:
@@ -113,43 +135,70 @@ class PromptSet:
         except InputError as error:
             raise InputError(f"{source.name}: {error}") from None
 
-    def _add(self, row: Any, keys: tuple[str, str | None]) -> None:
-        prompt, label = read_columns(row, *keys)
-        self._needs.check_label(label)
-        text = _as_bytes(prompt)
+    def _add(self, stored: Any, number: int, reader: RowReader) -> None:
+        row = reader.read_prompt(stored)
+        self._needs.check_label(row.label)
+        text = _as_bytes(row.prompt) + (repr(row.options).encode() if row.options else b"")
         size = len(text)
-        is_plainly_short = type(prompt) is str and size <= self._plain_bytes
-        if not is_plainly_short and self._is_too_long(prompt, size):
+        is_plainly_short = type(row.prompt) is str and size <= self._plain_bytes and not row.options
+        if not is_plainly_short and self._is_too_long(row, size):
             return
-        self._columns[keys] = None
+        if self._template_tokens and self._template_tokens.search(text):
+            reader.remarks[_TEMPLATED_TWICE] += 1
+        self._columns[row.input_key, row.label_key] = None
         if size > self._widest[0]:
             self._widest = (size, len(self))
-        self._digest.update(b"%b\0%b\0" % (text, str(label).encode("utf-8", "replace")))
-        self._ends.append(self._ends[-1] + self._spool.write(marshal.dumps((row, *keys), 2)))
+        self._digest.update(b"%b\0%b\0" % (text, str(row.label).encode("utf-8", "replace")))
+        # This file has no name, and only this process writes it.
+        entry = pickle.dumps((stored, len(self._sources) - 1, number))
+        self._ends.append(self._ends[-1] + self._spool.write(entry))
 
-    def _is_too_long(self, prompt: Prompt, size: int) -> bool:
+    def _is_too_long(self, row: Row, size: int) -> bool:
         """A token takes at least a byte, so few prompts have to be tokenized to know."""
-        roles = () if isinstance(prompt, str) else tuple([turn["role"] for turn in prompt])
-        if roles not in self._overheads:
-            # This also shows, before the run starts, whether the template takes these roles.
-            blank = [{"role": role, "content": "."} for role in roles] or "."
-            self._overheads[roles] = len(self._encode(blank)) + _SPARE_TOKENS
-            if not roles:
-                self._plain_bytes = self._surely_fits - self._overheads[roles]
-        if size + self._overheads[roles] <= self._surely_fits:
+        if size + self._overhead(row) <= self._surely_fits:
             return False
-        tokens = len(self._encode(prompt))
+        tokens = len(self._encode(row))
         if tokens > (self._config.rollout_max_prompt_len or math.inf):
             self._too_long.append(tokens)
             return True
         self._limit.check(tokens, self._response_tokens)
         return False
 
-    def _encode(self, prompt: Prompt) -> tuple[int, ...]:
-        (sample,) = SampleMixin.with_system_prompt(
-            [Sample(prompt=prompt)], self._config.system_prompt
-        )
-        return self._codec.encode(sample.prompt)
+    def _overhead(self, row: Row) -> float:
+        """Returns the most tokens that the template adds, and checks that it shows every turn."""
+        messages = [] if isinstance(row.prompt, str) else row.prompt
+        if row.options or any(len(message) > 2 for message in messages):
+            self._check_shown(row)
+            return math.inf  # Tool calls and the like can become text of any length.
+        roles = tuple([message["role"] for message in messages])
+        if roles not in self._overheads:
+            blank = Row([{"role": role, "content": "."} for role in roles] or ".", {})
+            self._overheads[roles] = len(self._encode(blank)) + _SPARE_TOKENS
+            self._check_shown(blank)
+            if not roles:
+                self._plain_bytes = self._surely_fits - self._overheads[roles]
+        return self._overheads[roles]
+
+    def _check_shown(self, row: Row) -> None:
+        if self._codec.applies_chat_template:
+            self._codec.chat.check_shows(as_messages(self._whole(row)), row.options)
+
+    @cached_property
+    def _template_tokens(self) -> re.Pattern[bytes] | None:
+        """Prompts often mention the thinking tags, so those do not count."""
+        if not self._codec.applies_chat_template:
+            return None
+        added, blank = self._codec.added_tokens, self._codec.encode(".")
+        texts = {added[token].content.strip() for token in blank if token in added}
+        texts = {text for text in texts if len(text) > 2 and "think" not in text}
+        return re.compile("|".join(map(re.escape, sorted(texts))).encode()) if texts else None
+
+    def _whole(self, row: Row) -> Prompt:
+        sample = Sample(prompt=row.prompt)
+        return SampleMixin.with_system_prompt([sample], self._config.system_prompt)[0].prompt
+
+    def _encode(self, row: Row) -> tuple[int, ...]:
+        return self._codec.encode(self._whole(row), row.options)
 
 
 def _as_bytes(prompt: Prompt) -> bytes:

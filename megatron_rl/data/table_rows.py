@@ -1,33 +1,32 @@
 """Reads CSV and TSV. The header is the first line that names a known column."""
 
-import ast
 import csv
-import json
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from megatron_rl.data.rows import LABEL_KEYS, column_name
-from megatron_rl.data.text_files import MAX_ROW_CHARACTERS, numbered_lines
+from megatron_rl.data.cells import looks_nested, read_nested
+from megatron_rl.data.columns import column_name
+from megatron_rl.data.rows import LABEL_KEYS, SYSTEM_KEYS
+from megatron_rl.data.text_files import MAX_ROW_CHARACTERS, TextFile
 from megatron_rl.errors import InputError
 from megatron_rl.text import excerpt
 
-_DELIMITERS = ",;\t|"
+_DELIMITERS = "\t|;,"  # A comma is the likeliest to be part of a name, so it comes last.
 _LINES_FOR_HEADER = 20
-_NESTED = re.compile(r"""(\[\s*)?\{\s*["']""")
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+")
 
 
-def read_table_rows(file: TextIO, path: Path, known: Collection[str]) -> Iterator[tuple[int, Any]]:
+def read_table_rows(file: TextFile, known: Collection[str]) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    header_line, delimiter = _find_header(file, path, known)
-    file.seek(0)
-    lines = (line for _, line in islice(numbered_lines(file, path), header_line - 1, None))
+    known = set(map(column_name, known))
+    header_line, header = _find_header(file, known)
+    delimiter = _delimiter(header, "\t" if ".tsv" in file.path.suffixes else ",")
+    lines = islice(file.lines(), header_line - 1, None)
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-    line = header_line
+    line, texts = header_line, {*known, *SYSTEM_KEYS, "input"}
     try:
         names = [name.strip() for name in next(reader)]
         named = [column_name(name) for name in names if name]
@@ -36,7 +35,7 @@ def read_table_rows(file: TextIO, path: Path, known: Collection[str]) -> Iterato
         line = header_line + reader.line_num
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                row = _to_row(names, cells)
+                row = _to_row(names, cells, texts)
                 if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
                     raise csv.Error("a quote opens here, and takes in the next rows; double it")
                 if delimiter == ";":
@@ -44,31 +43,36 @@ def read_table_rows(file: TextIO, path: Path, known: Collection[str]) -> Iterato
                 yield line, row
             line = header_line + reader.line_num
     except csv.Error as error:
-        raise InputError(f"{path}, line {line}: {error}") from None
+        raise InputError(f"{file.path}, line {line}: {error}") from None
 
 
-def _find_header(file: TextIO, path: Path, known: Collection[str]) -> tuple[int, str]:
-    head = list(islice(numbered_lines(file, path), _LINES_FOR_HEADER))
-    # A title may be a column's name on its own, so a line of several names wins.
+def _find_header(file: TextFile, known: Collection[str]) -> tuple[int, str]:
+    """A title may be a column's name on its own, so a line of several names wins."""
     found = []
-    for number, line in head:
-        for delimiter in _DELIMITERS:
-            cells = [
-                column_name(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])
-            ]
-            if any(cell in known for cell in cells):
-                names = sum(cell in known or cell in LABEL_KEYS for cell in cells)
-                found.append((names, sum(map(bool, cells)) > 1, -number, len(cells), delimiter))
+    for number, line in enumerate(islice(file.lines(), _LINES_FOR_HEADER), 1):
+        line = line.replace('"', "").strip("\n")
+        cells = [column_name(cell) for cell in re.split(f"[{_DELIMITERS}]", line)]
+        if any(cell in known for cell in cells):
+            names = sum(cell in known or cell in LABEL_KEYS for cell in cells)
+            found.append((names, sum(map(bool, cells)) > 1, -number, line))
     if not found:
         raise InputError(
-            f"{path}: none of its first {_LINES_FOR_HEADER} lines is a header with one of "
+            f"{file.path}: none of its first {_LINES_FOR_HEADER} lines is a header with one of "
             f"{', '.join(sorted(known))}; add one, or name the column with --input-key"
         )
-    *_, number, width, delimiter = max(found)
-    return -number, delimiter if width > 1 else "\t" if ".tsv" in path.suffixes else ","
+    *_, number, line = max(found)
+    return -number, line
 
 
-def _to_row(names: list[str], cells: list[str]) -> dict[str, Any]:
+def _delimiter(header: str, of_one_column: str) -> str:
+    if not set(header) & set(_DELIMITERS):
+        return of_one_column
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    return sniffer.sniff(header, _DELIMITERS).delimiter
+
+
+def _to_row(names: list[str], cells: list[str], texts: Collection[str]) -> dict[str, Any]:
     if len(cells) < len(names) and any(names[len(cells) :]) or any(cells[len(names) :]):  # noqa: RUF021
         raise csv.Error(
             f"{len(cells)} fields under a header of {len(names)}, in {excerpt(cells, 80)}; "
@@ -76,7 +80,12 @@ def _to_row(names: list[str], cells: list[str]) -> dict[str, Any]:
         )
     if [cell.strip() for cell in cells] == names:
         raise csv.Error("the header appears again; remove it")
-    return {name: _value(cell) for name, cell in zip(names, cells, strict=False) if name}
+    # What the model reads stays as it was typed. The row's reader finds any messages in it.
+    return {
+        name: (cell if column_name(name) in texts else _value(cell)) or None
+        for name, cell in zip(names, cells, strict=False)
+        if name
+    }
 
 
 def _check_points(row: dict[str, Any]) -> None:
@@ -87,11 +96,10 @@ def _check_points(row: dict[str, Any]) -> None:
 
 
 def _value(cell: str) -> Any:
-    """A cell cannot nest, so messages and objects come as JSON, or as pandas prints them."""
-    if _NESTED.match(cell):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return json.loads(json.dumps(parse(cell)))
+    """Returns the object that a cell spells out. Text that only starts like one stays text."""
+    if looks_nested(cell):
+        with suppress(InputError):
+            return read_nested(cell)
         if cell.startswith("["):
             raise csv.Error(f"cannot read the list {excerpt(cell, 60)}; write it as JSON")
-    return cell or None
+    return cell

@@ -1,84 +1,62 @@
-"""Opens text files as people save them: gzipped or not, and in the usual encodings."""
+"""Reads the lines of text files as people save them: compressed or not, in the usual encodings."""
 
-import codecs
-import gzip
-import io
-import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+
+import chardet
+from xopen import xopen
 
 from megatron_rl.errors import InputError
 
 MAX_ROW_CHARACTERS = 2**24
-MAX_FILE_BYTES = 2**36  # Once unpacked.
+MAX_FILE_CHARACTERS = 2**36
 MAX_PACKING_RATIO = 500  # Text packs about 5 times; deflate's limit, for a bomb, is near 1000.
 
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-)
-_UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
-_CHUNK = 2**20
+_SAMPLE_BYTES = 2**24
+_WINDOWS = "Windows-1252"
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
-@contextmanager
-def open_text(path: Path, note: Callable[[str], None]) -> Iterator[TextIO]:
-    """Any line ending reads as a newline."""
-    with path.open("rb") as raw:
-        is_packed = raw.read(2) == b"\x1f\x8b"
-        raw.seek(0)
-        file: Any = gzip.GzipFile(fileobj=raw) if is_packed else raw
-        encoding = _encoding(file, path)
-        if encoding == "cp1252":
-            note(f"{path} is not UTF-8, and was read as Windows-1252")
-        file.seek(0)
-        yield io.TextIOWrapper(file, encoding)
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    encoding: str
 
+    @classmethod
+    def of(cls, path: Path, note: Callable[[str], None]) -> "TextFile":
+        with xopen(path, "rb", threads=0) as file:
+            start = file.read(_SAMPLE_BYTES)
+        found = chardet.detect(start, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS)
+        encoding = found["encoding"] or "ascii"
+        # A code page would garble the UTF-8 of a mixed file, so its other lines are to be refused.
+        is_mixed = encoding == _WINDOWS and not start.decode("utf-8", "ignore").isascii()
+        if encoding == "ascii" or is_mixed:
+            return cls(path, "utf-8")
+        if encoding == _WINDOWS:
+            note(f"{path} is not UTF-8, and was read as {_WINDOWS}")
+        return cls(path, encoding)
 
-def numbered_lines(file: TextIO, path: Path) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise InputError(
-                f"{path}, line {number}: over the limit of {MAX_ROW_CHARACTERS:,} characters"
-            )
-        yield number, line
-
-
-def _encoding(file: Any, path: Path) -> str:
-    start = file.read(4)
-    marked = next((name for marks, name in _MARKS if start.startswith(marks)), None)
-    if marked is None and len(start) == 4 and 0 in start[:2]:
-        marked = "utf-16-be" if start[0] == 0 else "utf-16-le"
-    line = _first_bad_line(file, path, marked or "utf-8")
-    if line is None:
-        return marked or "utf-8"
-    # A file with any UTF-8 in it is damaged or mixed, and a code page would garble that part.
-    is_other = marked is None and not any(map(_UTF8_SEQUENCE.search, _chunks(file, path)))
-    if is_other and _first_bad_line(file, path, "cp1252") is None:
-        return "cp1252"
-    raise InputError(f"{path}, line {line}: not {marked or 'utf-8'} text; save it as UTF-8")
-
-
-def _first_bad_line(file: Any, path: Path, encoding: str) -> int | None:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    try:
-        for chunk in _chunks(file, path):
-            line += decoder.decode(chunk).count("\n")
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        return line + error.object[: error.start].count(b"\n")
-    return None
-
-
-def _chunks(file: Any, path: Path) -> Iterator[bytes]:
-    limit = min(MAX_FILE_BYTES, MAX_PACKING_RATIO * path.stat().st_size + 2**26)
-    file.seek(0)
-    while chunk := file.read(_CHUNK):
-        if file.tell() > limit:
-            raise InputError(f"{path} holds over {limit:,} bytes, the limit; unpack or split it")
-        yield chunk
+    def lines(self, longest: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
+        """Any line ending reads as a newline. Joined files have a byte-order mark at each seam."""
+        path = self.path
+        left = limit = min(MAX_FILE_CHARACTERS, MAX_PACKING_RATIO * path.stat().st_size + 2**26)
+        # Undecodable bytes come through as surrogates, so that their line can be named.
+        with xopen(path, "rt", threads=0, encoding=self.encoding, errors="surrogateescape") as file:
+            for number, line in enumerate(iter(partial(file.readline, longest + 1), ""), 1):
+                if len(line) > longest:
+                    raise InputError(
+                        f"{path}, line {number}: over the limit of {longest:,} characters"
+                    )
+                if (left := left - len(line)) < 0:
+                    raise InputError(
+                        f"{path} holds over {limit:,} characters, the limit; unpack or split it"
+                    )
+                try:
+                    line.encode()
+                except UnicodeEncodeError:
+                    raise InputError(
+                        f"{path}, line {number}: not {self.encoding} text; save it as UTF-8"
+                    ) from None
+                yield line.lstrip("\ufeff")

@@ -2,67 +2,76 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from megatron_rl.data.rows import Prompt
+from megatron_rl.data.messages import Message, reasoning_of, tool_calls_of
+from megatron_rl.data.rows import Prompt, template_options
 from megatron_rl.errors import InputError
+from megatron_rl.hub.chat import ChatTemplate, Options
+from megatron_rl.hub.conversation import ConversationRenderer, Span, last_trained_turn
 from megatron_rl.hub.source import ModelSource
 from megatron_rl.samples import Completion, Sample, SamplingParams, as_messages
 from megatron_rl.text import excerpt
 
-_MARK = "\ue000answer\ue000"
-_OPEN_TAG = re.compile(r"(<\w+>)\s*$")
-_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_TEMPLATE_DATE = datetime(2024, 7, 26)
-
 
 class Codec:
+    """`chat_template` is the text of a template that replaces the model's."""
+
     def __init__(
         self,
         source: ModelSource,
         *,
         apply_chat_template: bool = True,
         template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        continues_final_message: bool = False,
     ) -> None:
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot load the tokenizer of {source.name}: {error}") from None
+        except Exception as error:  # The tokenizers library raises a bare Exception.
+            cause = excerpt(f"{type(error).__name__}: {error}", 400)
+            raise InputError(f"cannot load the tokenizer of {source.name} ({cause})") from None
         # Given no files, transformers builds a tokenizer of special tokens alone.
         if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
             raise InputError(f"{source.name} has no tokenizer; add its tokenizer.json")
         self.source = source
-        self._apply_chat_template = apply_chat_template
-        self._template_kwargs = dict(template_kwargs or {})
+        self.own_chat_template = chat_template
+        self.tokenizer.chat_template = chat_template or self.tokenizer.chat_template
+        self.chat = ChatTemplate(self.tokenizer, source.name, template_kwargs or {})
+        self.applies_chat_template = apply_chat_template
+        self._continues_final_message = continues_final_message
         self.eos_ids = frozenset(source.eos_ids | {self.tokenizer.eos_token_id} - {None})
 
-    def render(self, prompt: Prompt) -> str:
-        if not self._apply_chat_template:
-            if not isinstance(prompt, str):
-                raise InputError("a prompt of messages cannot go with --no-apply-chat-template")
+    def render(self, prompt: Prompt, options: Options | None = None) -> str:
+        if not self.applies_chat_template:
+            if not isinstance(prompt, str) or options:
+                raise InputError(
+                    "messages, a system column and chat_template_kwargs cannot go with "
+                    "--no-apply-chat-template"
+                )
             return prompt
-        if self.tokenizer.chat_template is None:
-            raise InputError(
-                f"{self.source.name} has no chat template; pass --no-apply-chat-template"
-            )
-        return self._apply_template(as_messages(prompt), add_generation_prompt=True)
+        messages = as_messages(prompt)
+        if self.is_begun(messages):
+            return self.chat.render(messages, options, "open turn")
+        return self.chat.render(messages, options, "new turn")
 
-    def encode(self, prompt: Prompt) -> tuple[int, ...]:
-        return tuple(self._tokenize(self.render(prompt))["input_ids"])
+    def is_begun(self, messages: list[Message]) -> bool:
+        """Whether the response goes on from the prompt's last message."""
+        return self._continues_final_message and messages[-1]["role"] == "assistant"
+
+    def encode(self, prompt: Prompt, options: Options | None = None) -> tuple[int, ...]:
+        return tuple(self._tokenize(self.render(prompt, options))["input_ids"])
 
     def encode_conversation(
-        self, messages: list[dict[str, Any]]
+        self, messages: list[Message], options: Options
     ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The tokens, and a mask of the assistant's turns, each with the EOS that ends it."""
-        text, spans = self._render_conversation(messages)
+        """Returns the tokens, and a mask of the trained turns, each with the EOS that ends it."""
+        text, spans = self._render_conversation(messages, options)
         encoding = self._tokenize(text, return_offsets_mapping=True)
         mask = [
             int(any(start < last and first < end for start, end in spans))
@@ -74,7 +83,9 @@ class Codec:
         """Encodes the prompts that have no tokens yet, and checks those that have."""
         ready = []
         for sample in samples:
-            tokens = tuple(sample.prompt_tokens) or self.encode(sample.prompt)
+            tokens = tuple(sample.prompt_tokens) or self.encode(
+                sample.prompt, template_options(sample.metadata)
+            )
             self.source.check_tokens(tokens, f"the prompt of sample {sample.index}")
             ready.append(replace(sample, prompt_tokens=tokens))
         return ready
@@ -116,15 +127,9 @@ class Codec:
         vocabulary = json.dumps(sorted(self.tokenizer.get_vocab().items()))
         return hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
 
-    def _apply_template(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        try:
-            chosen = map(self._template_kwargs.get, ("chat_template", "tools"))
-            options["chat_template"] = _with_fixed_date(self.tokenizer.get_chat_template(*chosen))
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, **self._template_kwargs | options
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"the chat template refuses these messages: {error}") from None
+    @cached_property
+    def added_tokens(self) -> dict[int, Any]:
+        return self.tokenizer.added_tokens_decoder
 
     def _tokenize(self, text: str, **options: Any) -> Any:
         try:
@@ -133,58 +138,27 @@ class Codec:
             raise InputError(f"the text is not valid Unicode: {excerpt(text)}") from None
         # A template writes its own special tokens, and so does text that was rendered beforehand.
         bos = self.tokenizer.bos_token
-        rendered = self._apply_chat_template or (bos is not None and text.startswith(bos))
+        rendered = self.applies_chat_template or (bos is not None and text.startswith(bos))
         encoding = self.tokenizer(text, add_special_tokens=not rendered, **options)
         self.source.check_tokens(encoding["input_ids"], "the prompt")
         return encoding
 
     def _render_conversation(
-        self, messages: list[dict[str, Any]]
-    ) -> tuple[str, list[tuple[int, int]]]:
-        """The text, and where in it the assistant speaks."""
+        self, messages: list[Message], options: Options
+    ) -> tuple[str, list[Span]]:
         eos = self.tokenizer.eos_token or ""
-        if not self._apply_chat_template:
-            if len(messages) != 2:
-                raise InputError("more than a prompt and its answer needs the chat template")
-            text = messages[0]["content"] + messages[1]["content"] + eos
-            return text, [(len(messages[0]["content"]), len(text))]
-
-        # Templates rewrite past turns, so each answer goes behind the very prompt that generation
-        # would have had, and marks show what the template puts between the turns.
-        turns = [place for place, turn in enumerate(messages) if turn["role"] == "assistant"]
-        marked = [
-            {**turn, "content": _MARK} if place in turns else turn
-            for place, turn in enumerate(messages[: turns[-1] + 1])
-        ]
-        around = self._apply_template(marked, add_generation_prompt=False).split(_MARK)
-        if len(around) != len(turns) + 1:
-            raise InputError("the chat template leaves out or repeats an assistant's turn")
-        endings = [re.escape(self.decode([i], special_tokens=True)) for i in sorted(self.eos_ids)]
-        ending = re.compile(rf"\s*(?:{'|'.join(filter(None, endings))})")
-        text, spans = "", []
-        for number, place in enumerate(turns):
-            prompt = self.render(marked[:place]).rpartition(_MARK)[2]
-            answer = messages[place]["content"]
-            if (tag := _OPEN_TAG.search(prompt)) and answer.startswith(tag[1]):
-                answer = answer.removeprefix(tag[1]).lstrip()  # Such as <think>, already opened.
-            if around[number].endswith(" ") and not prompt.endswith(" "):
-                answer = " " + answer.lstrip(" ")
-            start = len(text) + len(prompt)
-            text += prompt + answer
-            closed = ending.match(around[number + 1])
-            if place == turns[-1]:
-                text += closed[0] if closed else eos
-            spans.append(
-                (start, len(text) + (len(closed[0]) if closed and place < turns[-1] else 0))
-            )
-        return text, spans
+        if self.applies_chat_template:
+            endings = [self.decode([i], special_tokens=True) for i in sorted(self.eos_ids)]
+            system = [message for message in messages[:1] if message["role"] == "system"]
+            endings = list(filter(None, endings))
+            return ConversationRenderer(self.chat, options, endings, eos, system).render(messages)
+        last_trained_turn(messages)
+        answer = messages[-1]
+        if len(messages) != 2 or options or reasoning_of(answer) or tool_calls_of(answer):
+            raise InputError("more than a prompt and its answer needs the chat template")
+        text = messages[0]["content"] + answer["content"] + eos
+        return text, [(len(messages[0]["content"]), len(text))]
 
     @cached_property
     def _size(self) -> int:
         return max(self.tokenizer.get_vocab().values()) + 1
-
-
-@lru_cache(maxsize=4)
-def _with_fixed_date(template: str) -> str:
-    """Llama 3.2's writes the date into every prompt, which would change the data each day."""
-    return _DATE_CALL.sub(lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), template)

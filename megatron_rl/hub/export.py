@@ -1,19 +1,20 @@
 """Writes a folder that transformers loads."""
 
-import copy
 import json
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
-from transformers import GenerationConfig
 
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, RunError
 from megatron_rl.files import check_writable
 from megatron_rl.hub.codec import Codec
+from megatron_rl.hub.model_files import write_model_files
 from megatron_rl.hub.source import WEIGHTS_FILE, WEIGHTS_INDEX
+from megatron_rl.text import excerpt
 
 MANIFEST = "megatron_rl_export.json"
 FORMAT_VERSION = 1
@@ -37,34 +38,30 @@ def check_export_folder(folder: Path, flag: str) -> None:
 def write_export(folder: Path, tensors: NamedTensors, codec: Codec) -> None:
     """An earlier export stays whole until the new one is written. Other files are left alone."""
     staging = folder / _STAGING
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
+    remove_unfinished_export(folder)
     try:
+        staging.mkdir(parents=True)
         write_model_files(staging, codec, _write_weights(staging, tensors))
         _publish(staging, folder)
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or excerpt(error, 200)
+        raise RunError(f"cannot write the export {folder}: {cause}") from None
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        remove_unfinished_export(folder)
 
 
-def write_model_files(folder: Path, codec: Codec, dtype: torch.dtype) -> None:
-    """Everything but the weights."""
-    config = copy.deepcopy(codec.source.config)
-    config.dtype = dtype
-    config.save_pretrained(folder)
-    codec.tokenizer.save_pretrained(folder)
-    # Written as it came: transformers refuses to save settings that it loads with a warning.
-    generation = codec.source.generation_config
-    generation = generation or GenerationConfig.from_model_config(config).to_diff_dict()
-    _write_json(folder / "generation_config.json", generation)
+def remove_unfinished_export(folder: Path) -> None:
+    shutil.rmtree(folder / _STAGING, ignore_errors=True)
 
 
 def _write_weights(staging: Path, tensors: NamedTensors) -> torch.dtype:
-    shards, total_bytes = [], 0
+    """Returns the first tensor's type, since the trained ones come first."""
+    shards, dtypes, total_bytes = [], [], 0
     for number, shard in enumerate(_in_shards(tensors)):
         save_file(shard, staging / str(number), metadata={"format": "pt"})
         shards.append(list(shard))
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
-        dtype = next(iter(shard.values())).dtype
+        dtypes.append(next(iter(shard.values())).dtype)
 
     weight_map = {}
     for number, names in enumerate(shards):
@@ -75,7 +72,7 @@ def _write_weights(staging: Path, tensors: NamedTensors) -> torch.dtype:
     if len(shards) > 1:
         index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
         _write_json(staging / WEIGHTS_INDEX, index)
-    return dtype
+    return dtypes[0]
 
 
 def _in_shards(tensors: NamedTensors) -> Iterator[dict[str, torch.Tensor]]:

@@ -14,10 +14,38 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from megatron_rl.errors import InputError
 from megatron_rl.hub.limits import LengthLimit
+from megatron_rl.text import excerpt
 
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer*.model*"]
+_SMALL_FILES = [
+    "*.json",
+    "*.jinja",
+    "*.txt",
+    "*.model*",
+    "*.tiktoken",
+    "*.py",
+    "LICENSE*",
+    "NOTICE*",
+]
+# What an export keeps. A model card or a trainer's state would describe other weights.
+_KEPT_FILES = [
+    "config.json",
+    "generation_config.json",
+    "*processor_config.json",
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tekken.json",
+    "*.model",
+    "*.tiktoken",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "LICENSE*",
+    "NOTICE*",
+]
 
 
 class ModelSource:
@@ -37,6 +65,8 @@ class ModelSource:
             self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except (OSError, ValueError, KeyError, TypeError, StrictDataclassError) as error:
             raise InputError(f"{self.name}: config.json is not valid: {error}") from None
+        # Read now, so that a folder which is moved during the run costs it no checkpoint.
+        self.small_files = self._read_small_files()
 
     def read_json(self, file: str) -> dict[str, Any]:
         try:
@@ -68,11 +98,17 @@ class ModelSource:
     @property
     def eos_ids(self) -> set[int]:
         found: set[int] = set()
-        for ids in (
-            getattr(self.config, "eos_token_id", None),
-            self.generation_config.get("eos_token_id"),
+        for file, given in (
+            ("config.json", getattr(self.config, "eos_token_id", None)),
+            ("generation_config.json", self.generation_config.get("eos_token_id")),
         ):
-            found.update([ids] if isinstance(ids, int) else ids or [])
+            ids = given if isinstance(given, list) else [] if given is None else [given]
+            if not all(type(token) is int for token in ids):
+                raise InputError(
+                    f"{self.name}: eos_token_id in {file} must be a token id or a list of them, "
+                    f"not {excerpt(repr(given), 60)}"
+                )
+            found.update(ids)
         return found
 
     def check_tokens(self, tokens: Sequence[int], what: str) -> None:
@@ -98,6 +134,25 @@ class ModelSource:
                 names = file.keys()
                 slices.update({name: file.get_slice(name) for name in names})
             yield slices
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether they are here, or can be downloaded."""
+        names = (WEIGHTS_FILE, WEIGHTS_INDEX)
+        return not self._is_local or any((self.folder / name).exists() for name in names)
+
+    def _read_small_files(self) -> dict[str, bytes]:
+        def read(patterns: Sequence[str]) -> dict[str, bytes]:
+            paths = [p for pattern in patterns for p in self.folder.glob(pattern) if p.is_file()]
+            return {str(p.relative_to(self.folder)): p.read_bytes() for p in sorted(paths)}
+
+        try:
+            files = read(_KEPT_FILES)
+            # Code that a config points to is never run here, but other loaders ask for it.
+            has_code = any(b'"auto_map"' in v for k, v in files.items() if "config" in k)
+            return files | read(["*.py"] if has_code else [])
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
     def _weight_files(self) -> list[Path]:
         names = [WEIGHTS_FILE]

@@ -1,5 +1,6 @@
 """The two file formats. Each maps to and from a dict of the header's keys and `samples`."""
 
+import io
 import json
 import pickle
 import re
@@ -74,6 +75,13 @@ def _read_parquet(file: BinaryIO, check_header: Callable[[Any], None]) -> Any:
     return {**header, "samples": decoded}
 
 
+def _write_pt(content: dict[str, Any], file: BinaryIO) -> None:
+    """Through memory, since torch reports a failed write without its cause."""
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    file.write(buffer.getbuffer())
+
+
 def _read_pt(file: BinaryIO, check_header: Callable[[Any], None]) -> Any:
     # torch does not look at the archive's checksums, and would read a flipped token as sound.
     if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():
@@ -92,4 +100,4 @@ def _read_pt(file: BinaryIO, check_header: Callable[[Any], None]) -> Any:
     return content
 
 
-FORMATS = {".parquet": Format(_write_parquet, _read_parquet), ".pt": Format(torch.save, _read_pt)}
+FORMATS = {".parquet": Format(_write_parquet, _read_parquet), ".pt": Format(_write_pt, _read_pt)}

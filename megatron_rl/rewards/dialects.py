@@ -1,135 +1,126 @@
 """Calls a reward function the way the trainer that it was written for would."""
 
-import inspect
-from argparse import Namespace
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from enum import StrEnum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from megatron_rl.data.rows import column_name
-from megatron_rl.samples import Sample, as_messages
+from megatron_rl.data.columns import column_name
+from megatron_rl.rewards.functions import VERL, RewardFunction
+from megatron_rl.rewards.slime_samples import slime_sample
+from megatron_rl.rewards.texts import Shown
+from megatron_rl.samples import as_messages
 
-BATCHED = ("trl", "swift")
-_SUPPLIED = {
-    "trl": ("prompts", "completions", "completion_ids"),
-    "swift": ("completions", "messages"),
-    "verl": ("solution_str", "ground_truth", "extra_info"),
-}
+_VERL_TURNS = 2  # It counts the prompt and the response.
 
 
 @dataclass(frozen=True)
-class RewardFunction:
-    function: Callable[..., Any]
-    dialect: str
-    settings: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, target: Any, dialect: str | None, settings: Mapping[str, Any]) -> "RewardFunction":
-        is_class = inspect.isclass(target)
-        function = target
-        if is_class:
-            takes_args = "args" in inspect.signature(target).parameters
-            function = target(Namespace(**settings)) if takes_args else target()
-        if not callable(function):
-            raise TypeError("it is not a function or a class whose instances can be called")
-        names = list(inspect.signature(function).parameters)
-        parameter = inspect.signature(function).parameters.get("trainer_state")
-        if parameter and parameter.default is parameter.empty:
-            raise TypeError("it needs TRL's trainer_state, which is not passed; give it a default")
-        return cls(function, dialect or _detect(names, is_class), settings)
-
-    @property
-    def columns(self) -> list[str]:
-        """Those that the function cannot be called without."""
-        if self.dialect == "slime":
-            return []
-        named = self._named()[self.dialect == "swift" :]
-        return [
-            p.name for p in named if p.default is p.empty and p.name not in _SUPPLIED[self.dialect]
-        ]
-
-    def call(self, samples: Sequence[Sample]) -> Any:
-        """Whatever the function returns, which may be awaitable. Unbatched dialects take one."""
-        first = samples[0]
-        if self.dialect == "slime":
-            return self.function(Namespace(**self.settings), _slime_sample(first))
-        if self.dialect == "verl":
-            row = {column_name(name): value for name, value in first.metadata.items()}
-            given = {name: row.get(name) for name in ("data_source", "extra_info", *self.columns)}
-            given |= {"solution_str": first.response, "ground_truth": first.label}
-            return self.function(
-                **self._accepted(given | {"extra_info": row.get("extra_info") or {}})
-            )
-
-        names = dict.fromkeys([*(name for s in samples for name in s.metadata)])
-        columns: dict[str, Any] = {name: [s.metadata.get(name) for s in samples] for name in names}
-        # Rows of one file may lack a column that others have.
-        columns = {name: [None] * len(samples) for name in self.columns} | self._accepted(columns)
-        if self.dialect == "swift":
-            chats = [[*as_messages(s.prompt), _answer(s)] for s in samples]
-            columns.pop("completions", None)
-            return self.function(
-                [s.response for s in samples], **self._accepted(columns | {"messages": chats})
-            )
-        columns["prompts"] = [s.prompt for s in samples]
-        columns["completions"] = [
-            s.response if isinstance(s.prompt, str) else [_answer(s)] for s in samples
-        ]
-        columns["completion_ids"] = [list(s.response_tokens) for s in samples]
-        return self.function(**self._accepted(columns))
-
-    def _named(self) -> list[inspect.Parameter]:
-        parameters = inspect.signature(self.function).parameters.values()
-        return [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-
-    def _accepted(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Under the function's own spelling, and only what it takes."""
-        parameters = inspect.signature(self.function).parameters.values()
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        own = {column_name(p.name): p.name for p in self._named()}
-        return {
-            own.get(column_name(name), name): value
-            for name, value in arguments.items()
-            if takes_any or column_name(name) in own
-        }
+class Progress:
+    steps_done: int = 0
+    steps: int = 0
 
 
-class _Status(StrEnum):
-    COMPLETED = "completed"
-    TRUNCATED = "truncated"
+@dataclass(frozen=True)
+class Call:
+    """One call's samples: a group for a batched function, and otherwise one."""
+
+    shown: Sequence[Shown]
+    progress: Progress
+    # What the function logs through TRL's callbacks, with a value for each sample.
+    logged: dict[str, Sequence[Any]] = field(default_factory=dict)
 
 
-def _detect(names: list[str], is_class: bool) -> str:
-    if "solution_str" in names:
-        return "verl"
-    if names[:2] == ["args", "sample"]:
-        return "slime"
-    if is_class and not {"prompts", "completion_ids"} & set(names):
-        return "swift"
-    if set(_SUPPLIED["trl"]) & set(names):
-        return "trl"
-    raise TypeError(
-        f"its parameters ({', '.join(names)}) fit no dialect; say which with --rm-dialect"
-    )
+def call_function(reward: RewardFunction, call: Call) -> Any:
+    """Returns whatever the function does, which may be awaitable."""
+    positional, named = _DIALECTS[reward.dialect](reward, call)
+    return reward.function(*positional, **reward.accepted(named) | reward.kwargs)
 
 
-def _answer(sample: Sample) -> dict[str, str]:
-    return {"role": "assistant", "content": sample.response}
+Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 
-def _slime_sample(sample: Sample) -> SimpleNamespace:
-    own = sample.metadata.get("metadata")
-    return SimpleNamespace(
-        prompt=sample.prompt,
-        response=sample.response,
-        label=sample.label,
-        metadata=own if isinstance(own, dict) else dict(sample.metadata),
-        tokens=[*sample.prompt_tokens, *sample.response_tokens],
-        response_length=len(sample.response_tokens),
-        status=_Status.TRUNCATED if sample.finish_reason == "length" else _Status.COMPLETED,
-        Status=_Status,
-        index=sample.index,
-        group_index=sample.group_index,
-    )
+def _trl(reward: RewardFunction, call: Call) -> Arguments:
+    # TRL's own functions take messages only, and their annotations say so.
+    annotation = getattr(reward.named.get("completions"), "annotation", "")
+    wants_messages = "list[list[dict" in str(annotation).lower().replace("typing.", "")
+    wants_messages |= bool(getattr(reward.args, "rm_completions_as_messages", False))
+    prompts = [as_messages(s.asked) if wants_messages else s.asked for s in call.shown]
+    return (), _columns(reward, call) | {
+        "prompts": prompts,
+        "completions": [
+            s.response if isinstance(prompt, str) else [_reply(s)]
+            for s, prompt in zip(call.shown, prompts, strict=True)
+        ],
+        "completion_ids": [list(s.sample.response_tokens) for s in call.shown],
+        "trainer_state": _trainer_state(call.progress),
+        "log_extra": lambda column, values: call.logged.update({column: list(values)}),
+        "log_metric": lambda name, value: call.logged.update({name: [value] * len(call.shown)}),
+    }
+
+
+def _swift(reward: RewardFunction, call: Call) -> Arguments:
+    samples = [shown.sample for shown in call.shown]
+    defaults = {
+        "response_token_ids": [list(sample.response_tokens) for sample in samples],
+        "finish_reason": [sample.finish_reason for sample in samples],
+        "is_truncated": [sample.finish_reason == "length" for sample in samples],
+        "prompt_id": [f"prompt_{sample.group_index}" for sample in samples],
+        "request_id": [f"sample_{sample.index}" for sample in samples],
+        "rollout_infos": [{} for _ in samples],
+        "trainer_state": _trainer_state(call.progress),
+    }
+    chats = [[*as_messages(shown.asked), _reply(shown)] for shown in call.shown]
+    named = defaults | _columns(reward, call) | {"messages": chats}
+    named.pop(reward.response_parameter or "", None)
+    return [[shown.response for shown in call.shown]], named
+
+
+def _verl(reward: RewardFunction, call: Call) -> Arguments:
+    each = [_verl_arguments(reward, shown) for shown in call.shown]
+    if reward.is_batched:
+        plural = {f"{name}s": [arguments[name] for arguments in each] for name in VERL}
+        return (), {
+            name: [arguments[name] for arguments in each] for name in reward.columns
+        } | plural
+    if alias := reward.response_parameter:
+        each[0][alias] = each[0].pop("solution_str")
+    return (), each[0]
+
+
+def _verl_arguments(reward: RewardFunction, shown: Shown) -> dict[str, Any]:
+    row = {column_name(name): value for name, value in shown.sample.metadata.items()}
+    extra = row.get("extra_info") or {}
+    if isinstance(extra, dict):
+        extra = {"num_turns": _VERL_TURNS, "rollout_reward_scores": {}} | extra
+    columns = {name: row.get(column_name(name)) for name in ("data_source", *reward.columns)}
+    given = {"solution_str": shown.response, "ground_truth": shown.sample.label}
+    return columns | given | {"extra_info": extra}
+
+
+def _slime(reward: RewardFunction, call: Call) -> Arguments:
+    samples = [slime_sample(shown) for shown in call.shown]
+    return [reward.args, samples if reward.is_batched else samples[0]], {}
+
+
+def _columns(reward: RewardFunction, call: Call) -> dict[str, Any]:
+    """Rows of one file may lack a column that others have."""
+    rows = [shown.sample.metadata for shown in call.shown]
+    names = dict.fromkeys(name for row in rows for name in row)
+    found = reward.accepted({name: [row.get(name) for row in rows] for name in names})
+    return {name: [None] * len(rows) for name in reward.columns} | found
+
+
+def _trainer_state(progress: Progress) -> SimpleNamespace:
+    return SimpleNamespace(global_step=progress.steps_done, max_steps=progress.steps)
+
+
+def _reply(shown: Shown) -> dict[str, str]:
+    return {"role": "assistant", "content": shown.response}
+
+
+_DIALECTS: dict[str, Callable[[RewardFunction, Call], Arguments]] = {
+    "trl": _trl,
+    "swift": _swift,
+    "verl": _verl,
+    "slime": _slime,
+}

@@ -1,24 +1,64 @@
-"""`--rm-type math`. It runs in a worker, since sympy can take without bound."""
+"""`--rm-type math` and `deepscaler`. They run in a worker, since sympy can take without bound."""
 
-from decimal import Decimal
+import cmath
+import re
 from functools import lru_cache
 from typing import Any
 
 from math_verify import parse, verify
 
+from megatron_rl.rewards.final_answer import Answer, final_answer
+from megatron_rl.rewards.graders import label_text
+
+_SMALL = 0.01
+_PROSE = re.compile(r"(?<!\\)\$.*\$|\\[(\[]|(?<![\\{\w])[A-Za-z]{3,}\b(?![({}])")
+
 
 def math(solution_str: str, ground_truth: Any) -> float:
-    is_float = isinstance(ground_truth, float)
-    label = f"{Decimal(str(ground_truth)):f}" if is_float else str(ground_truth)
-    return float(verify(_gold(label), parse(solution_str)))
+    answer = final_answer(solution_str)
+    gold = _gold(label_text(ground_truth) or str(ground_truth))
+    return float(answer is not None and _are_equal(gold, _parsed(answer)))
+
+
+def deepscaler(solution_str: str, ground_truth: Any) -> float:
+    """As in slime, only a box counts, and only after `</think>` or `###Response`."""
+    mark = "</think>" if "</think>" in solution_str else "###Response"
+    _, found, reply = solution_str.rpartition(mark)
+    answer = final_answer(reply)
+    return math(reply, ground_truth) if found and answer and answer.form == "box" else 0.0
+
+
+def _parsed(answer: Answer) -> Any:
+    """math-verify looks for LaTeX only between delimiters, so a bare formula gets a box."""
+    is_prose = answer.form == "prose" or (answer.form != "box" and _PROSE.search(answer.text))
+    return parse(answer.text if is_prose else f"\\boxed{{{answer.text}}}")
 
 
 @lru_cache(maxsize=1024)
 def _gold(label: str) -> Any:
     """A label is bare LaTeX, unless it is a worked solution."""
     label = label.rpartition("####")[2].strip()
-    is_marked = "\\boxed" in label or label.replace("\\$", "").count("$") > 1
-    gold = parse(label if is_marked else f"\\boxed{{{label}}}")
+    answer = final_answer(label)
+    if answer and answer.form == "prose" and label.replace("\\$", "").count("$") < 2:
+        answer = Answer(label, "box")
+    gold = answer and _parsed(answer)
     if not gold:
         raise ValueError(f"math-verify finds no answer in the label {label!r}")
     return gold
+
+
+def _are_equal(gold: Any, found: Any) -> bool:
+    """math-verify rounds to six decimal places, which makes all small numbers equal."""
+    if not verify(gold, found):
+        return False
+    pairs = zip(_numbers(gold[0]), _numbers(found[0]), strict=False)
+    return all(max(abs(a), abs(b)) >= _SMALL or cmath.isclose(a, b, rel_tol=1e-3) for a, b in pairs)
+
+
+def _numbers(value: Any) -> list[complex]:
+    """Returns the value of a number, of an equation's right side, or of a tuple's members."""
+    value = getattr(value, "rhs", value)
+    members = value.args if type(value).__name__ == "Tuple" else [value]
+    if not all(getattr(member, "is_number", False) for member in members):
+        return []
+    return [complex(member.evalf(chop=False)) for member in members]

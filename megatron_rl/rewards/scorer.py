@@ -1,46 +1,58 @@
 """Scores a batch, each sample on one rank only."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from statistics import fmean
 
-from megatron_rl.errors import RunError
+from megatron_rl.errors import SharedRunError
+from megatron_rl.rewards.dialects import Progress
+from megatron_rl.rewards.outcomes import Outcome
 from megatron_rl.rewards.suite import Reward
-from megatron_rl.rewards.workers import Outcome
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Sample, SampleMixin
 
 
 @dataclass(frozen=True)
 class Scorer:
+    """`steps` is the run's length, which some functions ask for."""
+
     rewards: Sequence[Reward]
     ranks: Ranks
     note: Callable[[str], None] = print
+    steps: int = 0
 
-    def score(self, samples: Sequence[Sample]) -> tuple[list[Sample], dict[str, float]]:
-        """Collective. All the samples with their rewards, and each function's own mean."""
+    def score(
+        self, samples: Sequence[Sample], steps_done: int = 0
+    ) -> tuple[list[Sample], dict[str, float]]:
+        """Collective. Returns all the samples with their rewards, and each function's own means."""
         groups = [list(group) for _, group in groupby(samples, lambda sample: sample.group_index)]
         share = SampleMixin.split_evenly(groups, self.ranks.size)[self.ranks.rank]
-        own = list(zip(*(reward.run(share) for reward in self.rewards), strict=True))
+        progress = Progress(steps_done, self.steps)
+        own = list(zip(*(reward.run(share, progress) for reward in self.rewards), strict=True))
         outcomes = self.ranks.concatenate(own)
         scored = [
             replace(s, reward=self._total(row)) for s, row in zip(samples, outcomes, strict=True)
         ]
         self._report_failures(scored, outcomes)
-
-        metrics = {}
-        for place, reward in enumerate(self.rewards):
-            if values := [value for row in outcomes if isinstance(value := row[place], float)]:
-                metrics[f"rewards/{reward.name}/mean"] = fmean(values)
-        return scored, metrics
+        return scored, self._means(outcomes)
 
     def _total(self, row: Sequence[Outcome]) -> float | None:
         """A function that abstains is left out. One that fails leaves the sample unscored."""
-        terms = [
-            r.weight * v for r, v in zip(self.rewards, row, strict=True) if isinstance(v, float)
-        ]
-        return sum(terms) if terms and not any(isinstance(value, str) for value in row) else None
+        pairs = zip(self.rewards, row, strict=True)
+        terms = [r.weight * outcome.reward for r, outcome in pairs if outcome.reward is not None]
+        return sum(terms) if terms and not any(outcome.failure for outcome in row) else None
+
+    def _means(self, outcomes: Sequence[Sequence[Outcome]]) -> dict[str, float]:
+        values = defaultdict(list)
+        for row in outcomes:
+            for reward, outcome in zip(self.rewards, row, strict=True):
+                if outcome.reward is not None:
+                    values[reward.name].append(outcome.reward)
+                for key, value in outcome.details.items():
+                    values[f"{reward.name}/{key}"].append(value)
+        return {f"rewards/{name}/mean": fmean(found) for name, found in values.items()}
 
     def _report_failures(
         self, scored: Sequence[Sample], outcomes: Sequence[Sequence[Outcome]]
@@ -49,12 +61,12 @@ class Scorer:
         if not unscored:
             return
         causes = (
-            f"{reward.name} {'' if value[0].islower() else 'raised '}{value}"
+            f"{reward.name} {outcome.failure}"
             for row in outcomes
-            for reward, value in zip(self.rewards, row, strict=True)
-            if isinstance(value, str)
+            for reward, outcome in zip(self.rewards, row, strict=True)
+            if outcome.failure
         )
         cause = next(causes, "every reward function returned None")
         if unscored == len(scored):
-            raise RunError(f"no sample got a reward: {cause}")
+            raise SharedRunError(f"no sample got a reward: {cause}")
         self.note(f"{unscored} of {len(scored)} samples got no reward and are left out: {cause}")

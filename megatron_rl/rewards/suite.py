@@ -3,45 +3,64 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from megatron_rl.config import RewardConfig
-from megatron_rl.data.rows import column_name
+from megatron_rl.data.columns import column_name
 from megatron_rl.errors import InputError
-from megatron_rl.rewards.graders import GRADERS
-from megatron_rl.rewards.workers import Outcome, WorkerPool
+from megatron_rl.hub.codec import Codec
+from megatron_rl.rewards.dialects import Call, Progress
+from megatron_rl.rewards.functions import RewardSpec
+from megatron_rl.rewards.graders import GRADERS, label_text
+from megatron_rl.rewards.outcomes import Outcome
+from megatron_rl.rewards.texts import GRADER, Texts
+from megatron_rl.rewards.workers import WorkerPool
 from megatron_rl.samples import Sample
 from megatron_rl.text import excerpt
 
-_MATH = "megatron_rl.rewards.math_answer.math"
+Groups = Sequence[Sequence[Sample]]
+
+# The built-in rewards that need a worker, and the dialect of the text that each is shown.
+_IN_WORKERS = {
+    "math": ("megatron_rl.rewards.math_answer.math", GRADER),
+    "deepscaler": ("megatron_rl.rewards.math_answer.deepscaler", GRADER),
+    "remote_rm": ("megatron_rl.rewards.remote.remote_rm", "slime"),
+}
 
 
 @dataclass(frozen=True)
 class Reward:
     name: str
     weight: float
-    run: Callable[[Sequence[Sequence[Sample]]], list[Outcome]]  # Takes groups.
+    run: Callable[[Groups, Progress], list[Outcome]]
     dialect: str | None = None
     columns: Sequence[str] = ()
 
 
 class RewardSuite:
-    def __init__(self, config: RewardConfig, settings: Mapping[str, Any]) -> None:
+    """`settings` are what a function finds in its `args`."""
+
+    def __init__(self, config: RewardConfig, settings: Mapping[str, Any], codec: Codec) -> None:
         self.rewards: list[Reward] = []
+        self._config, self._texts = config, Texts(codec, config.rollout_skip_special_tokens)
         self._grader = GRADERS.get(config.rm_type or "")
-        self._needs_label = config.rm_type is not None
+        self._needs_label = config.rm_type not in (None, "remote_rm")
         weights = iter(config.rm_weights or [1.0] * (1 + len(config.custom_rm_path)))
         if self._grader:
             self.rewards.append(Reward(self._grader.name, next(weights), self._grade))
-        elif config.rm_type == "math":
-            self.rewards.append(Reward("math", next(weights), WorkerPool(_MATH, None, config, {})))
-        for path in config.custom_rm_path:
-            pool = WorkerPool(path, config.rm_dialect, config, settings)
-            name = re.split("[:.]", path)[-1]
-            if any(reward.name == name for reward in self.rewards):
-                name += f"_{len(self.rewards) + 1}"
-            self.rewards.append(Reward(name, next(weights), pool, pool.dialect, pool.columns))
-            self._needs_label |= pool.dialect == "verl"
+        elif config.rm_type:
+            path, dialect = _IN_WORKERS[config.rm_type]
+            run = partial(self._run, self._pool(RewardSpec(path, None, settings)), dialect)
+            self.rewards.append(Reward(config.rm_type, next(weights), run))
+        names = _names(config)
+        kwargs = _kwargs_by_name(config.rm_kwargs or {}, names)
+        for path, name in zip(config.custom_rm_path, names, strict=True):
+            pool = self._pool(RewardSpec(path, config.rm_dialect, settings, kwargs.get(name, {})))
+            dialect, columns = pool.description.dialect, pool.description.columns
+            run = partial(self._run, pool, dialect)
+            self.rewards.append(Reward(name, next(weights), run, dialect, columns))
+            self._needs_label |= dialect == "verl"
 
     @property
     def description(self) -> str:
@@ -53,10 +72,17 @@ class RewardSuite:
         )
 
     def check_label(self, label: Any) -> None:
-        if label in (None, "") and self._needs_label:
-            raise InputError("the reward needs a label, and this row has none; see --label-key")
+        if self._needs_label and (label is None or (isinstance(label, str) and not label.strip())):
+            raise InputError(
+                "the reward needs a label, and this row's is missing or empty; see --label-key"
+            )
         if self._grader:
             self._grader.read_label(label)
+        elif self._config.rm_type in ("math", "deepscaler") and label_text(label) is None:
+            raise InputError(
+                f"--rm-type {self._config.rm_type} takes text or a number as its label, "
+                f"not {excerpt(repr(label), 60)}"
+            )
 
     def check_columns(self, columns: set[str]) -> None:
         present = set(map(column_name, columns))
@@ -68,6 +94,45 @@ class RewardSuite:
                         f"among {excerpt(sorted(columns), 200)}"
                     )
 
-    def _grade(self, groups: Sequence[Sequence[Sample]]) -> list[Outcome]:
+    def _pool(self, spec: RewardSpec) -> WorkerPool:
+        config = self._config
+        return WorkerPool(
+            spec,
+            workers=config.rm_workers,
+            concurrency=config.rm_concurrency,
+            seconds=config.rm_timeout,
+        )
+
+    def _run(
+        self, pool: WorkerPool, dialect: str, groups: Groups, progress: Progress
+    ) -> list[Outcome]:
+        """A batched function gets a group a call, so that a failure costs no more than that."""
+        shown = [[self._texts.show(sample, dialect) for sample in group] for group in groups]
+        if not pool.description.is_batched:
+            shown = [[one] for group in shown for one in group]
+        return pool.run([Call(batch, progress) for batch in shown])
+
+    def _grade(self, groups: Groups, _: Progress) -> list[Outcome]:
         assert self._grader
-        return [self._grader(sample) for group in groups for sample in group]
+        shown = (self._texts.show(sample, GRADER) for group in groups for sample in group)
+        return [Outcome(self._grader(one.response, one.sample.label)) for one in shown]
+
+
+def _names(config: RewardConfig) -> list[str]:
+    """A name that is taken gets the function's place among all the rewards."""
+    names = [config.rm_type] if config.rm_type else []
+    for path in config.custom_rm_path:
+        name = re.split("[:.]", path)[-1]
+        names.append(f"{name}_{len(names) + 1}" if name in names else name)
+    return names[bool(config.rm_type) :]
+
+
+def _kwargs_by_name(given: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any]:
+    if all(name in names and isinstance(value, dict) for name, value in given.items()):
+        return given
+    if len(names) == 1:
+        return {names[0]: given}
+    raise InputError(
+        "with several reward functions, --rm-kwargs takes an object for each name, as in "
+        f'{{"{names[0]}": {{…}}}}; the names are {", ".join(names)}'
+    )

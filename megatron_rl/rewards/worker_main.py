@@ -2,68 +2,94 @@
 
 import asyncio
 import inspect
-import math
 import os
 import signal
 import sys
-import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from megatron_rl.rewards.dialects import BATCHED, RewardFunction
-from megatron_rl.samples import Sample
-from megatron_rl.text import excerpt
+from megatron_rl.rewards.dialects import Call, call_function
+from megatron_rl.rewards.functions import RewardFunction
+from megatron_rl.rewards.outcomes import Outcome, read_batch, read_one
 from megatron_rl.user_code import describe_error, load_named
 
 
 def serve(pipe: Connection) -> None:
-    """Answers with the function's dialect and columns, then with a list of outcomes a request.
-
-    An outcome is a number, None for an abstention, or the text of a failure.
-    """
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    path, dialect, settings = pipe.recv()
+    """Answers with the function's description, and then with each call's outcomes as it ends."""
+    spec = pipe.recv()
+    # One loop serves all calls, since a client's session belongs to its loop.
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
     try:
-        reward = RewardFunction.of(load_named(path), dialect, settings)
+        reward = RewardFunction(load_named(spec.path, registry="orms"), spec)
     except BaseException as error:
         pipe.send(describe_error(error))
         return
-    pipe.send((reward.dialect, reward.columns))
-    # One for all calls, since a client session belongs to its loop.
-    loop = asyncio.new_event_loop()
+    pipe.send(reward.description)
     while True:
-        samples = pipe.recv()
-        try:
-            result = reward.call(samples)
-            result = loop.run_until_complete(result) if inspect.isawaitable(result) else result
-            outcomes = _outcomes(result, samples, reward.dialect in BATCHED)
-        except BaseException as error:
-            outcomes = [describe_error(error)] * len(samples)
+        calls, at_once, seconds = pipe.recv()
+        if reward.description.is_async:
+            loop.run_until_complete(_run_together(reward, calls, at_once, seconds, pipe))
+        else:
+            for place, call in calls:
+                pipe.send((place, _run(reward, call, loop)))
+
+
+def _run(reward: RewardFunction, call: Call, loop: asyncio.AbstractEventLoop) -> list[Outcome]:
+    """No loop is running here, since a plain function may start one of its own."""
+    try:
+        result = call_function(reward, call)
+        result = loop.run_until_complete(result) if inspect.isawaitable(result) else result
+        return _outcomes(reward, call, result)
+    except BaseException as error:
+        return [Outcome(failure=f"raised {describe_error(error)}")] * len(call.shown)
+    finally:
         signal.alarm(0)  # One that the function left set would fall on a later sample.
-        pipe.send(outcomes)
 
 
-def _outcomes(result: Any, samples: Sequence[Sample], is_batched: bool) -> list[float | str | None]:
-    if not is_batched:
-        return [_number(result["score"] if isinstance(result, dict) else result)]
-    if not hasattr(result, "__len__") or isinstance(result, str | dict):
-        return [f"returned {excerpt(repr(result), 60)}, not a list"] * len(samples)
-    if len(result) != len(samples):
-        return [f"returned {len(result)} rewards for {len(samples)} samples"] * len(samples)
-    return [None if value is None else _number(value) for value in result]
+async def _run_together(
+    reward: RewardFunction,
+    calls: Sequence[tuple[int, Call]],
+    at_once: int,
+    seconds: float,
+    pipe: Connection,
+) -> None:
+    waiting = iter(calls)
+
+    async def take_calls() -> None:
+        for place, call in waiting:
+            pipe.send((place, await _run_async(reward, call, seconds)))
+
+    await asyncio.gather(*(take_calls() for _ in range(min(at_once, len(calls)))))
+    signal.alarm(0)
 
 
-def _number(value: Any) -> float | str:
-    if hasattr(value, "__float__") and math.isfinite(float(value)):
-        return float(value)
-    return f"returned {excerpt(repr(value), 60)}, not a finite number"
+async def _run_async(reward: RewardFunction, call: Call, seconds: float) -> list[Outcome]:
+    limit = asyncio.timeout(seconds)
+    try:
+        async with limit:
+            return _outcomes(reward, call, await call_function(reward, call))
+    except BaseException as error:
+        stopped = f"was stopped after {seconds:g} s (--rm-timeout)"
+        failure = stopped if limit.expired() else f"raised {describe_error(error)}"
+        return [Outcome(failure=failure)] * len(call.shown)
 
 
-def _die_with_parent() -> None:
-    os.read(0, 1)  # The parent never writes, so this returns when it is gone.
-    _end_process_group()
+def _outcomes(reward: RewardFunction, call: Call, result: Any) -> list[Outcome]:
+    key = getattr(reward.args, "reward_key", None)
+    if reward.is_batched:
+        return read_batch(result, len(call.shown), call.logged, key)
+    return [read_one(result, key)]
+
+
+def _watch_parent(pipe_number: int) -> None:
+    """The watcher is a process, since a thread would never run beside a long call in C."""
+    if os.fork() == 0:
+        os.close(pipe_number)
+        os.read(0, 1)  # The parent never writes, so this returns when it is gone.
+        _end_process_group()
 
 
 def _end_process_group() -> None:
@@ -71,6 +97,7 @@ def _end_process_group() -> None:
 
 
 if __name__ == "__main__":
+    _watch_parent(int(sys.argv[1]))
     with suppress(EOFError, ConnectionError):  # The run is over.
         serve(Connection(int(sys.argv[1])))
     _end_process_group()

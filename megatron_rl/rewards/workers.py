@@ -4,93 +4,164 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import Pipe
 from queue import LifoQueue
 from typing import Any
+from weakref import WeakSet
 
-from megatron_rl.config import RewardConfig
 from megatron_rl.errors import InputError
-from megatron_rl.rewards.dialects import BATCHED
-from megatron_rl.samples import Sample
+from megatron_rl.rewards.dialects import Call
+from megatron_rl.rewards.functions import Description, RewardSpec
+from megatron_rl.rewards.outcomes import Outcome
 
-Outcome = float | str | None  # A reward, the text of a failure, or an abstention.
+Numbered = Sequence[tuple[int, Call]]
 
 _START_SECONDS = 600  # Loading may import torch, or a model.
+_GRACE_SECONDS = 2  # For an async call to be cancelled, before its process is killed.
+_FAILED_STARTS = 3  # After so many in a row, the batch's other calls fail without a try.
 
 
 class WorkerPool:
     """Loads the function at once, so that a wrong path is refused before the model loads."""
 
-    def __init__(
-        self, path: str, dialect: str | None, config: RewardConfig, settings: Mapping[str, Any]
-    ) -> None:
-        self._start = (path, dialect, dict(settings))
-        self._config = config
-        first = _Worker(self._start)
-        self.dialect, self.columns = first.description
+    def __init__(self, spec: RewardSpec, *, workers: int, concurrency: int, seconds: float) -> None:
+        self._spec, self._size = spec, workers
+        self._concurrency, self._seconds = concurrency, seconds
+        self._all: WeakSet[_Worker] = WeakSet()
+        self._failed_starts: list[str] = []
+        self._is_interrupted = False
+        try:
+            first = self._start()
+        except ChildProcessError as failure:
+            raise InputError(f"cannot load the reward {spec.path}: {failure}") from None
+        self.description: Description = first.description
         # The last in goes out first, so further workers start only when calls overlap.
         self._idle: LifoQueue[_Worker | None] = LifoQueue()
-        for worker in [*[None] * (config.rm_workers - 1), first]:
+        for worker in [*[None] * (workers - 1), first]:
             self._idle.put(worker)
 
-    def __call__(self, groups: Sequence[Sequence[Sample]]) -> list[Outcome]:
-        """A batched function gets a group a call, so that a failure costs no more than that."""
-        calls = groups if self.dialect in BATCHED else [[s] for group in groups for s in group]
-        with ThreadPoolExecutor(self._config.rm_workers) as threads:
-            return [outcome for outcomes in threads.map(self._call, calls) for outcome in outcomes]
+    def run(self, calls: Sequence[Call]) -> list[Outcome]:
+        """Returns an outcome for each sample, in order."""
+        done: dict[int, list[Outcome]] = {}
+        numbered = list(enumerate(calls))
+        shares = [([call], 1) for call in numbered]
+        if self.description.is_async:
+            count = min(self._size, self._concurrency)
+            shares = [
+                (numbered[n::count], len(range(n, self._concurrency, count))) for n in range(count)
+            ]
+        self._failed_starts, self._is_interrupted = [], False
+        with ThreadPoolExecutor(self._size) as threads:
+            try:
+                for part in threads.map(lambda share: self._run_share(*share), shares):
+                    done |= part
+            except BaseException:  # Such as Ctrl-C, which must not wait for the calls to end.
+                self._is_interrupted = True
+                for worker in list(self._all):
+                    worker.kill()
+                raise
+        return [outcome for place in range(len(calls)) for outcome in done[place]]
 
-    def _call(self, samples: Sequence[Sample]) -> list[Outcome]:
+    def _run_share(self, calls: Numbered, at_once: int) -> dict[int, list[Outcome]]:
+        done: dict[int, list[Outcome]] = {}
+        while calls and (failure := self._try(calls, at_once, done)):
+            left = [item for item in calls if item[0] not in done]
+            suspects, calls = left[:at_once], left[at_once:]
+            if len(suspects) == 1:
+                ((place, call),) = suspects
+                done[place] = [Outcome(failure=failure)] * len(call.shown)
+                continue
+            # Any call in flight may have stalled or ended the process, so each runs again alone.
+            for suspect in suspects:
+                done |= self._run_share([suspect], 1)
+        return done
+
+    def _try(self, calls: Numbered, at_once: int, done: dict[int, list[Outcome]]) -> str | None:
+        """Adds to `done`. Returns the cause if the worker was lost."""
         worker = self._idle.get()
         try:
-            worker = worker or _Worker(self._start)
-            return worker.ask(samples, self._config.rm_timeout)
+            worker = worker or self._restart()
+            for place, outcomes in worker.run(calls, at_once, self._seconds):
+                done[place] = outcomes
         except ChildProcessError as failure:
             worker = None
-            return [str(failure)] * len(samples)
+            return str(failure)
         finally:
             self._idle.put(worker)
+        return None
+
+    def _restart(self) -> "_Worker":
+        if self._is_interrupted:
+            raise ChildProcessError("was interrupted")
+        if len(self._failed_starts) < _FAILED_STARTS:
+            try:
+                worker, self._failed_starts = self._start(), []
+                return worker
+            except ChildProcessError as failure:
+                self._failed_starts.append(str(failure))
+        raise ChildProcessError(f"could not be loaded again: {self._failed_starts[-1]}")
+
+    def _start(self) -> "_Worker":
+        worker = _Worker()
+        self._all.add(worker)
+        worker.load(self._spec)
+        return worker
 
 
 class _Worker:
     """It ends, with all that it started, when this process closes its standard input or dies."""
 
-    def __init__(self, start: tuple[str, str | None, dict[str, Any]]) -> None:
-        self._pipe, theirs = Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-u",
-                    "-m",
-                    "megatron_rl.rewards.worker_main",
-                    str(theirs.fileno()),
-                ],
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        try:
-            self.description = self.ask(start, _START_SECONDS)
-        except ChildProcessError as failure:
-            self.description = str(failure)
-        if isinstance(self.description, str):
-            raise InputError(f"cannot load the reward {start[0]}: {self.description}")
+    description: Description
 
-    def ask(self, request: Any, seconds: float) -> Any:
+    def __init__(self) -> None:
+        self._pipe, theirs = Pipe()
+        command = [sys.executable, "-u", "-m", "megatron_rl.rewards.worker_main"]
+        with theirs:
+            try:
+                self._process = subprocess.Popen(
+                    [*command, str(theirs.fileno())],
+                    stdin=subprocess.PIPE,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise ChildProcessError(f"no process started ({error.strerror})") from None
+
+    def load(self, spec: RewardSpec) -> None:
+        self._send(spec)
+        answer = self._receive(_START_SECONDS, f"did not load within {_START_SECONDS} s")
+        if isinstance(answer, str):
+            self.kill()
+            raise ChildProcessError(answer)
+        self.description = answer
+
+    def run(
+        self, calls: Numbered, at_once: int, seconds: float
+    ) -> Iterator[tuple[int, list[Outcome]]]:
+        """Every call has a time limit, so a longer silence means that the process is stuck."""
+        self._send((calls, at_once, seconds))
+        patience = seconds + _GRACE_SECONDS * self.description.is_async
+        for _ in calls:
+            yield self._receive(patience, f"was stopped after {seconds:g} s (--rm-timeout)")
+
+    def kill(self) -> int:
+        if self._process.returncode is None:  # Once it is reaped, its id may be another's.
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        return self._process.wait()
+
+    def _send(self, message: Any) -> None:
+        with suppress(OSError):  # The wait for the answer then finds that the process has gone.
+            self._pipe.send(message)
+
+    def _receive(self, seconds: float, if_late: str) -> Any:
         try:
-            self._pipe.send(request)
             if self._pipe.poll(seconds):
                 return self._pipe.recv()
-            self._kill()
-            cause = f"was stopped after {seconds:g} s (--rm-timeout)"
         except (EOFError, OSError):
-            cause = f"ended its process, with status {self._kill()}"
-        raise ChildProcessError(cause)
-
-    def _kill(self) -> int:
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        return self._process.wait()
+            raise ChildProcessError(f"ended its process, with status {self.kill()}") from None
+        self.kill()
+        raise ChildProcessError(if_late)

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from megatron_rl.errors import RunError
+from megatron_rl.errors import OnEveryRank, RunError
 from megatron_rl.runtime.failure import FailureWatch
 from megatron_rl.runtime.ranks import Ranks
 
@@ -52,10 +52,20 @@ class Job:
 
     def start_on_generators(self, work: Callable[[], T]) -> Callable[[], T]:
         """Only the generator's ranks do the work. The call returned gives every rank its result."""
-        result: Any = work() if self.generates else None
-        if not self.rollout_ranks:
-            return lambda: result
-        return lambda: self.everyone.broadcast(result, self.everyone.size - 1)
+        result: Any
+        try:
+            result = work() if self.generates else None
+        except OnEveryRank as failure:
+            result = failure
+
+        def finish() -> T:
+            last = self.everyone.size - 1
+            shared = self.everyone.broadcast(result, last) if self.rollout_ranks else result
+            if isinstance(shared, OnEveryRank):
+                raise shared
+            return shared
+
+        return finish
 
     def on_generators(self, work: Callable[[], T]) -> T:
         return self.start_on_generators(work)()

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer, decoders, models, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 BOS, EOS, EOT = 0, 1, 2
@@ -106,6 +106,23 @@ def build_tokenizer():
         additional_special_tokens=["<eot>"],
         chat_template=TEMPLATE,
     )
+
+
+def save_byte_tokenizer(folder, template, special, added=()):
+    """Makes a folder without weights, whose tokenizer spells any text. The first special is EOS."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: place for place, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens(list(added))
+    wrapped = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=special[0], bos_token="<bos>", chat_template=template
+    )
+    wrapped.save_pretrained(folder)
+    shape = SHAPE | {"vocab_size": 320, "max_position_embeddings": 8192, "eos_token_id": 256}
+    AutoConfig.for_model("llama", **shape).save_pretrained(folder)
+    return folder
 
 
 def write_prompts(path, count):

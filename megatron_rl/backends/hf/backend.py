@@ -10,7 +10,8 @@ import torch.distributed as dist
 from megatron_rl.backends.hf.generator import HFGenerator
 from megatron_rl.backends.hf.model import lasting_tensors, load_model
 from megatron_rl.backends.hf.rollout import HFRolloutMixin
-from megatron_rl.backends.hf.trainer import HFTrainer, prepare_write, stored_tensors
+from megatron_rl.backends.hf.stored_form import StoredForm
+from megatron_rl.backends.hf.trainer import HFTrainer, prepare_write
 from megatron_rl.backends.rollout import counts_on_replicas, score_on_replicas
 from megatron_rl.checkpoint.dcp_io import read_tensors
 from megatron_rl.config import Config
@@ -31,7 +32,9 @@ class HFBackend(HFRolloutMixin):
         self.trainer = None
         if not config.replay.debug_rollout_only:
             reference = _load(config, codec, weights) if config.loss.grpo_kl_beta else None
-            self.trainer = HFTrainer(self.model, reference, replicas, config, steps)
+            is_writer = replicas.rank == 0
+            form = StoredForm.of(self.model, codec.source, weights) if is_writer else StoredForm()
+            self.trainer = HFTrainer(self.model, reference, form, replicas, config, steps)
         most = config.sampling.inference_dynamic_batching_max_requests
         self.generator = HFGenerator(codec, group=replicas.group, max_requests=most)
         self._older = deepcopy(self.model) if config.placement.is_off_policy else None
@@ -66,7 +69,8 @@ class HFBackend(HFRolloutMixin):
     def read_hf_tensors(
         checkpoint: Path, config: Config, codec: Codec
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        return stored_tensors(_load(config, codec, checkpoint))
+        model = _load(config, codec, checkpoint)
+        return StoredForm.of(model, codec.source, checkpoint).tensors(model)
 
 
 def _load(config: Config, codec: Codec, weights: Path | None) -> torch.nn.Module:

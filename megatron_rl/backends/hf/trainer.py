@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 import xxhash
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
+from torch.nn.utils import get_total_norm
 
 from megatron_rl.algorithms.packing import MicroBatch, Packing
 from megatron_rl.backends.base import Loss, UpdateResult, Work, add_up
 from megatron_rl.backends.hf.model import lasting_tensors, score
 from megatron_rl.backends.hf.schedule import learning_rate
+from megatron_rl.backends.hf.stored_form import StoredForm
 from megatron_rl.checkpoint.dcp_io import read_tensors, write_tensors
 from megatron_rl.config import Config
 from megatron_rl.ops.norm import accurate_norm
@@ -22,9 +23,15 @@ from megatron_rl.runtime.ranks import Ranks
 
 class HFTrainer:
     def __init__(
-        self, model: Any, reference: Any, replicas: Ranks, config: Config, steps: int
+        self,
+        model: Any,
+        reference: Any,
+        form: StoredForm,
+        replicas: Ranks,
+        config: Config,
+        steps: int,
     ) -> None:
-        self.model, self._reference = model, reference
+        self.model, self._reference, self._form = model, reference, form
         self.device, self.dtype, self.replicas = model.device, model.dtype, replicas
         batch = config.batch
         self.packing = Packing(
@@ -75,8 +82,11 @@ class HFTrainer:
     def end_step(self) -> None:
         self._steps_done += 1
 
+    def has_finite_weights(self) -> bool:
+        return bool(get_total_norm(self._parameters.values()).isfinite())
+
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        return stored_tensors(self.model) if self.replicas.rank == 0 else iter(())
+        return self._form.tensors(self.model) if self.replicas.rank == 0 else iter(())
 
     def weights_fingerprint(self) -> str:
         digest = xxhash.xxh3_64()
@@ -109,6 +119,8 @@ class HFTrainer:
     def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
         """Every rank has all of the state, and torch shares out the writing."""
         tensors = self._state(with_optimizer=True) | {self._rng_key: torch.get_rng_state()}
+        if ranks.rank == 0:
+            self._form.save(folder)
         return prepare_write(tensors, folder, ranks, copy)
 
     def load(self, folder: Path, description: Mapping[str, Any], *, with_optimizer: bool) -> None:
@@ -185,9 +197,3 @@ def prepare_write(
     if copy:
         tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
     return lambda: write_tensors(tensors, folder, ranks)
-
-
-def stored_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
-    """Under the checkpoint's own names, which transformers changes in memory for some models."""
-    for name, tensor in revert_weight_conversion(model, lasting_tensors(model)).items():
-        yield name, tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)

@@ -59,6 +59,7 @@ class Architecture:
     kv_heads: int
     head_dim: int
     vocab_size: int
+    padding_id: int | None  # transformers gives this token's embedding no gradient as an input.
     max_positions: int
     sliding_window: int | None
     norm_epsilon: float
@@ -89,6 +90,9 @@ class Architecture:
             kv_heads=config.num_key_value_heads,
             head_dim=head_dim,
             vocab_size=config.vocab_size,
+            padding_id=None
+            if config.pad_token_id is None
+            else config.pad_token_id % config.vocab_size,
             max_positions=config.max_position_embeddings,
             sliding_window=config.sliding_window
             if slides or config.model_type in ("mistral", "mixtral", "qwen3_moe")

@@ -25,6 +25,7 @@ _PACKAGES = {
         "name is unrelated), or use NVIDIA's PyTorch container",
     ),
 }
+_BROKEN = "it fails to import"
 
 
 @cache
@@ -39,17 +40,24 @@ def problem_with(package: str) -> str:
         for module in modules:
             import_module(module)
     except Exception as error:  # A build for another CUDA fails in many ways, OSError among them.
-        return f"it fails to import ({excerpt(repr(error))}); {mend}"
+        return f"{_BROKEN} ({excerpt(repr(error))}); {mend}"
     return ""
 
 
 def hide_unusable() -> None:
     """Megatron survives a missing package, but not a broken one, nor one without its GPU."""
-    for package in _PACKAGES:
+    for package, (modules, _) in _PACKAGES.items():
         if problem_with(package):
             for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
                 del sys.modules[name]
-            sys.modules[package] = None  # type: ignore[assignment]
+            for module in modules:  # Megatron imports Apex's amp_C on its own.
+                sys.modules[module.partition(".")[0]] = None  # type: ignore[assignment]
+
+
+def library_notes() -> list[str]:
+    """A package that is absent was left out on purpose, but a broken one was meant to be used."""
+    problems = {package: problem_with(package) for package in _PACKAGES}
+    return [f"{name} is not used: {why}" for name, why in problems.items() if _BROKEN in why]
 
 
 def choose_transformer_impl(config: Config) -> str:

@@ -65,7 +65,7 @@ class PolicyModel(GPTModel):
         routing: Routing | None = None,
     ) -> Any:
         """Hidden states [tokens, 1, hidden]; on the last stage, the scores if any are asked for."""
-        hidden = self.embedding(batch.tokens[None], None) if self.pre_process else None
+        hidden = self._embed(batch.tokens) if self.pre_process else None
         angles = torch.outer(batch.positions.float(), self.rotary_pos_emb.inv_freq)
         params = layers.FlatSeqParams(batch=batch, first_layer=self._first_layer, routing=routing)
         if kernels_for("rowwise", angles) and not self.config.apply_rope_fusion:
@@ -105,6 +105,14 @@ class PolicyModel(GPTModel):
                 if linear.frozen:
                     linear.frozen.release()
                 linear.frozen = None
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        hidden, padding_id = self.embedding(tokens[None], None), self.architecture.padding_id
+        if padding_id is None or not hidden.requires_grad:
+            return hidden
+        if len(hidden) < len(tokens):  # Sequence parallelism has left this rank its share.
+            tokens = tokens.split(len(hidden))[self.pg_collection.tp.rank()]
+        return torch.where(tokens[:, None, None] == padding_id, hidden.detach(), hidden)
 
     @property
     def _output_weight(self) -> Tensor:

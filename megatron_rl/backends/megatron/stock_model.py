@@ -1,5 +1,6 @@
 """A GPTModel that a user has built."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,18 @@ from megatron_rl.backends.megatron.topology import Topology
 from megatron_rl.config import Config, LayoutConfig, ModelConfig
 from megatron_rl.errors import InputError
 from megatron_rl.hub.source import ModelSource
+
+# Options that change what a layer computes, at the values that turn them off. Some are newer than
+# the oldest megatron-core that is supported.
+_OFF = {
+    **dict.fromkeys(["activation_func_clamp_value", "moe_latent_size", "mtp_num_layers"]),
+    **dict.fromkeys(["experimental_attention_variant", "moe_input_jitter_eps", "fp8", "fp4"]),
+    **dict.fromkeys(["apply_residual_connection_post_layernorm", "attention_output_gate"], False),
+    **dict.fromkeys(["multi_latent_attention", "qk_l2_norm", "use_mup"], False),
+    **dict.fromkeys(["moe_router_enable_expert_bias", "moe_router_force_load_balancing"], False),
+    "glu_linear_offset": 0,
+    "softmax_type": "vanilla",
+}
 
 
 def load_hf_weights(model: Model, hf_checkpoint: str | Path) -> None:
@@ -67,6 +80,15 @@ def _check_agreement(model: Any, architecture: Architecture) -> None:
         unset = ["expert_capacity_factor", "router_topk_scaling_factor", "router_group_topk"]
         needed |= {f"moe_{name}": None for name in unset}
     pairs = {name: (getattr(config, name), value) for name, value in needed.items()}
+    pairs |= {name: (getattr(config, name, off), off) for name, off in _OFF.items()}
+    pairs["mtp_num_layers"] = (config.mtp_num_layers or None, None)
+    pairs["no_rope_freq"] = (config.no_rope_freq if any(config.no_rope_freq or ()) else None, None)
+    scale = architecture.head_dim**-0.5
+    if not math.isclose(config.softmax_scale or scale, scale, rel_tol=1e-6):
+        pairs["softmax_scale"] = (config.softmax_scale, scale)
+    # No sequence is longer than the model's limit, so a window that covers it changes nothing.
+    if config.window_size and 0 <= config.window_size[0] < architecture.length_limit.tokens - 1:
+        pairs["window_size"] = (config.window_size, None)
     pairs["add_qkv_bias"] = (config.add_qkv_bias or config.add_bias_linear, architecture.qkv_bias)
     pairs["position_embedding_type"] = (model.position_embedding_type, "rope")
     tied = (model.share_embeddings_and_output_weights, architecture.tied)

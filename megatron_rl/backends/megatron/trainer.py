@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from megatron_rl.algorithms.packing import MicroBatch, Packing
 from megatron_rl.backends.base import UpdateResult, Work, add_up
@@ -90,6 +91,12 @@ class MegatronTrainer:
             if ddp.ddp_config.overlap_param_gather:
                 # The gather would wait for the next training pass, but the generator is next.
                 ddp.start_param_sync(force_sync=True)
+
+    @torch.no_grad()
+    def has_finite_weights(self) -> bool:
+        own = [parameter for chunk in chunks_of(self.model) for parameter in chunk.parameters()]
+        is_finite = bool(get_total_norm(own).isfinite())
+        return all(self.topology.everyone.concatenate([is_finite]))
 
     @contextmanager
     def offloaded(self) -> Iterator[None]:

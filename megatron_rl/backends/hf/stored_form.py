@@ -1,0 +1,71 @@
+"""How the model's own folder stores it, so that an export is the same model with new weights."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from megatron_rl.backends.hf.model import lasting_tensors
+from megatron_rl.hub.source import ModelSource
+
+FILE = "untrained.safetensors"
+
+
+@dataclass(frozen=True)
+class StoredForm:
+    """`untrained` are the folder's tensors that the causal LM lacks, such as a vision tower's."""
+
+    names: list[str] = field(default_factory=list)  # Of all the folder's tensors.
+    untrained: dict[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: Any, source: ModelSource, checkpoint: Path | None) -> "StoredForm":
+        if checkpoint and (checkpoint / FILE).exists():
+            with safe_open(checkpoint / FILE, "pt") as file:
+                untrained, names = file.keys(), json.loads(file.metadata()["names"])
+                return cls(names, {name: file.get_tensor(name) for name in untrained})
+        if not source.has_weights:
+            return cls()
+        with source.open_weights() as stored:
+            untrained = _untrained_names(model, stored)
+            return cls(list(stored), {name: stored[name][...].clone() for name in untrained})
+
+    def save(self, checkpoint: Path) -> None:
+        """An export from the checkpoint then needs nothing else."""
+        save_file(self.untrained, checkpoint / FILE, {"names": json.dumps(self.names)})
+
+    def tensors(self, model: Any) -> Iterator[tuple[str, Tensor]]:
+        stored, by_inner_name = set(self.names), {_inner(n, model): n for n in self.names}
+        for name, tensor in _as_saved(model).items():
+            copy = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            yield name if name in stored else by_inner_name.get(_inner(name, model), name), copy
+        yield from self.untrained.items()
+
+
+def _as_saved(model: Any) -> dict[str, Tensor]:
+    """transformers renames and fuses some models' tensors in memory."""
+    return revert_weight_conversion(model, lasting_tensors(model))
+
+
+def _inner(name: str, model: Any) -> str:
+    """Returns the name without the wrappers, in which a folder and a causal LM may differ."""
+    return re.sub(rf"^((model|language_model|{re.escape(model.base_model_prefix)})\.)+", "", name)
+
+
+def _untrained_names(model: Any, stored: Collection[str]) -> list[str]:
+    saved = {_inner(name, model) for name in _as_saved(model)}
+    own = saved | {_inner(name, model) for name in model.state_dict()}  # Tied copies are not new.
+    others = [name for name in stored if _inner(name, model) not in own]
+    if saved <= {_inner(name, model) for name in stored}:
+        return others
+    # Some of the others may then be trained tensors in another form.
+    unused = model._keys_to_ignore_on_load_unexpected or ()
+    return [name for name in others if any(re.search(pattern, name) for pattern in unused)]

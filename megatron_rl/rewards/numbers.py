@@ -1,0 +1,71 @@
+"""Reads the number in an answer whole, so that 3/4 or 3 million is never taken for 3."""
+
+import re
+import unicodedata
+from decimal import Decimal
+from fractions import Fraction
+
+from megatron_rl.rewards.final_answer import Answer
+
+_SCALES = {"k": 3, "thousand": 3, "million": 6, "billion": 9, "bn": 9, "trillion": 12}
+_SCALES |= {"K": 3, "M": 6, "B": 9}
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+# A dash after a word or a bracket is a subtraction or a hyphen, not a sign.
+QUANTITY = re.compile(
+    r"(?P<sign>(?<![\w)])[-\u2212\u2013])?(?:\\?\$)?(?P<root>√|\\sqrt\{)?"
+    rf"(?P<digits>{_DIGITS})"
+    r"(?P<tail>"
+    rf"(?: (?P<numerator>\d+))?(?:/| / )(?P<denominator>{_DIGITS})"
+    r"| ?(?P<vulgar>[¼-¾⅐-⅞])"
+    r"|[eE](?P<exponent>[-+]?\d{1,3})(?!\d)"
+    r"|(?P<scale>(?:[kKMB]|bn)\b| ?(?i:thousand|million|billion|trillion)\b)"
+    r"|(?P<power>[⁰¹²³⁴-⁹]+|\^\{?-?\d+| ?\\pi\b|π)"
+    r")?"
+)
+_LATEX_SEPARATOR = re.compile(r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})")
+_LATEX_FRACTION = re.compile(r"(?:(?<=\d)( ?))?\\[dt]?frac\{([\d.,]+)\}\{([\d.,]+)\}")
+_LATEX_WORDS = re.compile(r"\\(?:text|math)\w*\{([^{}]*)\}")
+_OTHER_LATEX = re.compile(r"\\(?!text|math)[a-z]|\^")
+
+
+def read_number(answer: Answer) -> Fraction | None:
+    """A box holds one number and a marker's line starts with it. Prose ends with it."""
+    text = plain(answer.text)
+    if answer.form in ("box", "marker"):
+        text = text.rpartition("=")[2]
+    found = list(QUANTITY.finditer(text))
+    if not found or (answer.form == "box" and is_more_than_a_number(text)):
+        return None
+    return _value(found[0 if answer.form == "marker" else -1])
+
+
+def plain(text: str) -> str:
+    """Rewrites LaTeX's separators, words and simple fractions as people type them."""
+    if "\\" not in text and "{" not in text:
+        return text
+    text = _LATEX_WORDS.sub(r"\1", _LATEX_SEPARATOR.sub(",", text))
+    return _LATEX_FRACTION.sub(lambda m: f"{'' if m[1] is None else ' '}{m[2]}/{m[3]}", text)
+
+
+def is_more_than_a_number(text: str) -> bool:
+    return len(QUANTITY.findall(text)) > 1 or bool(_OTHER_LATEX.search(text))
+
+
+def _value(found: re.Match[str]) -> Fraction | None:
+    def part(name: str) -> Fraction:
+        return Fraction(Decimal(found[name].replace(",", "")))
+
+    if found["root"] or found["power"] or (found["denominator"] and not part("denominator")):
+        return None
+    value = part("digits")
+    if found["numerator"]:
+        value += part("numerator") / part("denominator")
+    elif found["denominator"]:
+        value /= part("denominator")
+    elif found["vulgar"]:
+        value += Fraction(unicodedata.numeric(found["vulgar"])).limit_denominator(10)
+    elif scale := (found["scale"] or "").strip():
+        value *= 10 ** (_SCALES.get(scale) or _SCALES[scale.lower()])
+    elif found["exponent"]:
+        value *= Fraction(10) ** int(found["exponent"])
+    return -value if found["sign"] else value

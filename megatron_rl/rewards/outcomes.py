@@ -1,0 +1,60 @@
+"""Turns what a reward function returned into an outcome for each sample."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron_rl.samples import MAX_REWARD
+from megatron_rl.text import excerpt
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Without a reward or a failure, the function abstained. `details` are logged only."""
+
+    reward: float | None = None
+    failure: str | None = None
+    details: Mapping[str, float] = field(default_factory=dict)
+
+
+def read_batch(
+    result: Any, count: int, logged: Mapping[str, Sequence[Any]], key: str | None
+) -> list[Outcome]:
+    if not hasattr(result, "__len__") or isinstance(result, str | dict):
+        return [Outcome(failure=f"returned {excerpt(repr(result), 60)}, not a list")] * count
+    if len(result) != count:
+        return [Outcome(failure=f"returned {len(result)} rewards for {count} samples")] * count
+    columns = {name: values for name, values in logged.items() if len(values) == count}
+    return [
+        Outcome() if value is None else read_one(value, key, {k: v[n] for k, v in columns.items()})
+        for n, value in enumerate(result)
+    ]
+
+
+def read_one(result: Any, key: str | None, logged: Mapping[str, Any] | None = None) -> Outcome:
+    """`key` is --reward-key. Some of verl's scorers return a tuple, with the score first."""
+    details = dict(logged or {})
+    if isinstance(result, Mapping):
+        keys = [name for name in (key, "score", "reward") if name in result]
+        if not keys:
+            names = excerpt(list(result), 60)
+            return Outcome(
+                failure=f"returned the keys {names}; name the reward's with --reward-key"
+            )
+        details |= {name: value for name, value in result.items() if name != keys[0]}
+        result = result[keys[0]]
+    elif isinstance(result, tuple) and result:
+        result = result[0]
+    if (reward := _number(result)) is None:
+        limit = f"a finite number within ±{MAX_REWARD:g}"
+        return Outcome(failure=f"returned {excerpt(repr(result), 60)}, not {limit}")
+    numbers = {str(name): _number(value) for name, value in details.items()}
+    return Outcome(reward, details={k: v for k, v in numbers.items() if v is not None})
+
+
+def _number(value: Any) -> float | None:
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if hasattr(value, "__float__") and abs(float(value)) <= MAX_REWARD:
+            return float(value)
+    return None

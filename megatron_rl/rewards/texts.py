@@ -1,0 +1,76 @@
+"""The text of a sample as each kind of reward function expects it."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from megatron_rl.data.rows import Prompt
+from megatron_rl.rewards.final_answer import TAGS, THINKING
+from megatron_rl.samples import Sample
+
+if TYPE_CHECKING:
+    from megatron_rl.hub.codec import Codec
+
+GRADER = "grader"  # The built-in graders' own dialect.
+
+_OPENINGS = "|".join(map(re.escape, THINKING))
+_OPEN_THINKING = re.compile(rf"(?:{_OPENINGS})\s*(?:</think>\s*)?\Z")
+_OPENING_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A sample with its texts. `asked` is its prompt, less any turn that the response continues."""
+
+    sample: Sample
+    asked: Prompt
+    response: str
+    rendered_prompt: str = ""
+
+
+@dataclass(frozen=True)
+class Texts:
+    """`skips_special_tokens` is the flag. With None, each dialect does as its own trainer does."""
+
+    codec: "Codec"
+    skips_special_tokens: bool | None = None
+
+    def show(self, sample: Sample, dialect: str) -> Shown:
+        asked, begun = sample.prompt, ""
+        if not isinstance(asked, str) and self.codec.is_begun(asked):
+            asked, begun = asked[:-1], asked[-1]["content"]
+        response = self._response(sample, dialect)
+        if dialect == "slime":  # Its functions join the prompt and the response themselves.
+            rendered = self.codec.decode(sample.prompt_tokens, special_tokens=True)
+            return Shown(sample, sample.prompt, response, rendered)
+        # ms-swift too puts back the <think> that its template wrote.
+        opening = self._opening(sample, begun) if dialect in (GRADER, "swift") else ""
+        return Shown(sample, asked, opening + begun + response)
+
+    def _response(self, sample: Sample, dialect: str) -> str:
+        tokens = sample.response_tokens
+        tokens = tokens[:-1] if tokens and tokens[-1] in self.codec.eos_ids else tokens
+        if dialect == GRADER:
+            tokens = tuple(token for token in tokens if token not in self._ungraded_ids)
+        else:
+            skips = self.skips_special_tokens
+            if dialect in ("trl", "verl") if skips is None else skips:
+                return sample.response
+        return self.codec.decode(tokens, special_tokens=True)
+
+    def _opening(self, sample: Sample, begun: str) -> str:
+        """Returns the thinking tag that the prompt ends in, if it does."""
+        tokens = sample.prompt_tokens if begun else sample.prompt_tokens[-_OPENING_TOKENS:]
+        text = self.codec.decode(tokens, special_tokens=True)
+        found = _OPEN_THINKING.search(text.rstrip().removesuffix(begun.strip()) if begun else text)
+        return found[0] if found else ""
+
+    @cached_property
+    def _ungraded_ids(self) -> frozenset[int]:
+        """The special tokens, but for those that tell the thinking from the answer."""
+        return frozenset(
+            token
+            for token, added in self.codec.added_tokens.items()
+            if added.special and not any(added.content in tag for tag in TAGS)
+        )
