@@ -60,7 +60,8 @@ class Loop:
 
     def _catch_up(self) -> None:
         """Does what comes before the first step, or what the last run left undone after a save."""
-        if self.state.step >= self.steps and self._exports_at(self.state.step):
+        is_unfinished = self.state.step >= self.steps or self.unlogged is not None
+        if is_unfinished and self._exports_at(self.state.step):
             self.export(self.state.step)
         if self.state.step == 0 or self.unlogged is not None:
             watch = Stopwatch("eval")

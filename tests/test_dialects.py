@@ -164,6 +164,37 @@ def test_trl(written):
     assert metrics["rewards/logs/progress/mean"] == pytest.approx(1 / 3)
 
 
+def test_a_function_may_name_the_prompts_own_column(written):
+    code = """
+        def trl(completions, prompt, messages):
+            return [prompt == ["2+2"] and messages[0][0]["content"] == "2+2"]
+
+        def verl(prompt, solution_str):
+            return (prompt, solution_str) == ("2+2", "4")
+    """
+    assert rewards_of(suite(written(code, "trl"), written(code, "verl")), ["4"]) == [2]
+    with pytest.raises(InputError, match="'question', would get the response"):
+        suite(written("def f(question, response, ground_truth): return 0"))
+
+
+def test_a_class_gets_its_arguments_through_its_kwargs(written):
+    path = written("""
+        class f:
+            def __init__(self, args=None, **options):
+                self.bonus = options.get("bonus", 0)
+
+            def __call__(self, completions):
+                return [self.bonus]
+    """)
+    assert rewards_of(suite(path, rm_kwargs={"bonus": 2}), ["4"]) == [2]
+
+
+def test_no_other_key_stands_in_for_the_reward_key(written):
+    code = "def f(solution_str): return {'score': 1, solution_str: 2}"
+    found, _, (note,) = score(suite(written(code), reward_key="acc"), ["acc", "other"])
+    assert found == [2, None] and "--reward-key is 'acc'" in note
+
+
 def test_a_continued_turn_goes_with_the_completion(written):
     path = written("""
         def f(prompts, completions):
@@ -221,7 +252,7 @@ def test_an_import_that_fails_shows_its_own_error(written, tmp_path, monkeypatch
 
 
 ASYNC = """
-    import asyncio, os
+    import asyncio, os, time
 
     running, gate = 0, asyncio.Event()
 
@@ -231,6 +262,8 @@ ASYNC = """
             pass
         if sample.response == "exit":
             os._exit(3)
+        if sample.response == "block":
+            time.sleep(0.4)
         if sample.response == "wait":
             await asyncio.sleep(99)
         if sample.response == "meet":
@@ -258,6 +291,10 @@ def test_an_async_call_that_fails_costs_only_its_own_sample(written, response, c
     rewards = suite(written(ASYNC), rm_timeout=1, rm_concurrency=3)
     found, _, (note,) = score(rewards, ["a", response, "b", "c", "d"])
     assert found == [1, None, 1, 1, 1] and cause in note
+
+
+def test_async_calls_that_block_do_not_use_up_each_others_time(written):
+    assert rewards_of(suite(written(ASYNC), rm_timeout=1), ["block"] * 4) == [1] * 4
 
 
 def test_a_remote_reward():

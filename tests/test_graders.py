@@ -170,3 +170,32 @@ def test_math_reads_a_formula_or_a_sentence_in_a_tag(graders):
 def test_deepscaler_wants_a_box_after_the_thinking(graders):
     responses = [r"a</think>\boxed{4}", r"###Response \boxed{4}", r"\boxed{4}", "a</think>4"]
     assert score(graders["deepscaler"], responses)[0] == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "exact", "math"])
+@pytest.mark.parametrize("heading", ["Verification", "2. **Check it**", "**2. Check**", "2: Check"])
+def test_a_heading_is_no_answer(graders, name, heading):
+    response = [f"\\boxed{{18}}\n\n#### {heading}"]
+    assert [score(graders[name], response, label=label)[0] for label in (18, 2)] == [[1], [0]]
+
+
+def test_a_marker_without_a_number_starts_the_last_line():
+    assert grade("exact", "It is this:\n#### Paris\n", "Paris") == 1
+    assert grade("exact", "x = 1  #### set it", "y = 2  #### set it") == 0
+
+
+@pytest.mark.parametrize(
+    ("label", "right", "wrong"),
+    [
+        (r"50\%", r"\boxed{50\%}", r"\boxed{5\%}"),
+        (r"2\sqrt{3}", r"<answer>2\sqrt{3} meters</answer>", "<answer>2 meters</answer>"),
+        ("2", "<answer>It is 2 meters</answer>", r"<answer>2\sqrt{3} meters</answer>"),
+        (r"\text{Yes}", "<answer>Yes</answer>", "<answer>No</answer>"),
+        (r"So $\boxed{1}$ and $\boxed{2}$", r"\boxed{2, 1}", r"\boxed{2}"),
+        ("1, 2", r"$\boxed{1}$ and $\boxed{2}$", r"$\boxed{3}$ and $\boxed{2}$"),
+        ("[0.0000001, 1]", r"\boxed{[10^{-7}, 1]}", r"\boxed{[0.0000003, 1]}"),
+        (r"\{0.0000001, 1\}", r"\boxed{\{1, 0.0000001\}}", r"\boxed{\{1, 0.0000003\}}"),
+    ],
+)
+def test_math_reads_an_answer_whole(graders, label, right, wrong):
+    assert score(graders["math"], [right, wrong], label=label)[0] == [1, 0]

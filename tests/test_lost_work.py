@@ -172,6 +172,18 @@ def test_a_recording_that_cannot_be_written_keeps_the_steps_before_it(run_flags,
     assert differing_state(*(iteration(tmp_path / name, 2) for name in ("run", "unbroken"))) == []
 
 
+def test_an_export_that_failed_in_mid_run_is_made_up(run_flags, tmp_path):
+    (tmp_path / "hf_0").mkdir()
+    (tmp_path / "hf_0" / "notes.txt").touch()
+    flags = [*run_flags, "--save", tmp_path / "run", "--save-interval=1", "--train-backend=hf"]
+    flags += ["--save-hf", tmp_path / "hf_{rollout_id}"]
+    assert try_train(*flags).statuses != [0]
+    assert checkpoint_names(tmp_path / "run") == ["iter_0000001"]
+    shutil.rmtree(tmp_path / "hf_0")
+    train(*flags)
+    assert [len(list((tmp_path / f"hf_{n}").glob("*.safetensors"))) for n in (0, 1)] == [1, 1]
+
+
 @pytest.mark.parametrize("flag", ["--rm-timeout", "--distributed-timeout-minutes"])
 def test_a_wait_that_no_timer_takes_is_refused(run_flags, flag):
     assert "up to 1000000" in refusal(*run_flags, flag, 9999999)

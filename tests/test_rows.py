@@ -24,6 +24,7 @@ from tests.support.runs import read_metrics, refusal, train
 
 SYSTEM = {"role": "system", "content": "hi"}
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+MISNAMED_ARGUMENTS = json.dumps({"name": "f", "params": {"a": 1}})
 
 
 def line(**row):
@@ -38,6 +39,11 @@ def line(**row):
         ({"system_prompt": "hi", "query": "1"}, "s:hi<eot>u:1<eot>"),
         ({"query": "1", "history": [["2", "3"]]}, "u:2<eot>a:3<eot>u:1<eot>"),
         ({"query": "1", "history": "of rome"}, "u:1<eot>"),
+        ({"query": "1", "history": '[\n ["2", "3"]\n]'}, "u:2<eot>a:3<eot>u:1<eot>"),
+        ({"query": "1", "system": "", "system_prompt": "hi"}, "s:hi<eot>u:1<eot>"),
+        ({"query": "1", "system": [{"type": "text", "text": "hi"}]}, "s:hi<eot>u:1<eot>"),
+        ({"prompt": json.dumps([{"name": "x", "Role": "user", "Content": "1"}])}, "u:1<eot>"),
+        ({"prompt": "1", "extra_info": {"tools_kwargs": {"f": None}}}, "u:1<eot>"),
         (
             {"prompt": [{"role": "User", "content": "1"}, {"role": "Assistant", "content": "2"}]},
             "u:1<eot>",
@@ -70,6 +76,8 @@ def test_a_prompt_is_read_as_meant(load, row, text):
         ({"prompt": "1", "agent_name": "tool_agent"}, "'agent_name' asks for an episode"),
         ({"prompt": "1", "extra_info": {"tools_kwargs": {"f": {}}}}, "'tools_kwargs' asks for"),
         ({"prompt": [SYSTEM, *turns(" ")]}, "is empty"),
+        ({"prompt": "1", "system": float("nan")}, "must be text"),
+        ({"prompt": r'[{"role": "user", "content": "\boxed{\pi}"}]'}, "write it as JSON"),
         ({"prompt": "1", "label": None, "answer": None, "solution": "so 3"}, "missing or empty"),
         ({"prompt": "1", "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "may not set"),
         (
@@ -224,6 +232,16 @@ def test_a_turn_that_is_marked_wrong_is_context_only(marked, mark):
         ({"messages": [*turns("1"), turns("", "2")[1] | {"weight": 0.5}]}, "must be 0 or 1"),
         ({"messages": [*turns("1"), turns("", "2")[1] | {"thinking": "hm"}]}, "leaves out 'hm'"),
         ({"messages": [*turns("1"), {"role": "tool_call", "content": "{f"}]}, "valid JSON"),
+        ({"prompt": "1", "completion": "2", "label": False}, "an answer to avoid"),
+        ({"messages": turns("1", "2", "3"), "chosen": "4", "rejected": "5"}, "a preference"),
+        (
+            {"messages": [*turns("1", "2"), {"role": "tool_call", "content": "{}", "loss": False}]},
+            "only part of a turn",
+        ),
+        (
+            {"messages": [*turns("1"), {"role": "tool_call", "content": MISNAMED_ARGUMENTS}]},
+            "belong under 'arguments'",
+        ),
     ],
 )
 def test_a_demonstration_that_cannot_be_honoured_is_refused(marked, row, cause):
@@ -236,3 +254,40 @@ def test_the_headers_case_changes_no_demonstration(tiny, tmp_path):
     same = write_rows(tmp_path / "e.jsonl", [{"system": "hi", "query": "1", "response": "2"}])
     for path in (tmp_path / "e.csv", same):
         assert marked_demonstration(tiny, path) == "<s>s:hi<eot>u:1<eot>a:[2<eot>]"
+
+
+@pytest.mark.parametrize("key", ["prompt", "messages"])
+def test_only_the_answer_to_a_prompt_of_several_turns_is_trained_on(marked, key):
+    for answer in ("4", [turns("", "4")[1]]):
+        row = {key: turns("1", "2", "3"), "response": answer}
+        assert marked(row) == "<s>u:1<eot>a:2<eot>u:3<eot>a:[4<eot>]"
+
+
+@pytest.mark.parametrize("text", ['[{"value": 3}] sum it', '[{"role": "admin", "name": "x"}]'])
+def test_json_that_holds_no_messages_is_text(load, text):
+    assert load(line(prompt=text))[0].prompt == text
+
+
+@pytest.mark.parametrize("through_parquet", [False, True])
+def test_a_history_that_pandas_wrote(load, tmp_path, through_parquet):
+    rows = [{"query": "5", "label": 2, "history": [["what's 1?", "2"], ["3", "4"]]}]
+    (tmp_path / "a.parquet").write_bytes(parquet(rows))
+    table = (
+        pandas.read_parquet(tmp_path / "a.parquet") if through_parquet else pandas.DataFrame(rows)
+    )
+    assert load(table.to_csv(), "a.csv")[0].prompt == turns("what's 1?", "2", "3", "4", "5")
+
+
+def test_what_the_model_does_not_see_is_counted(load):
+    (note,) = load(line(prompt="1", history=[{"user": "2", "assistant": "3"}])).notes
+    assert "'history' holds no turns" in note
+    (note,) = load(line(a="1", b=None), prompt_template="{a} {b}").notes
+    assert "'b' is empty" in note
+    with pytest.raises(InputError, match="line 1: every column"):
+        load(line(a=" ", b=None), prompt_template="Add {a} {b}")
+
+
+@pytest.mark.parametrize("name", ["a|b", '"a; b"', "a;b;c"])
+def test_a_columns_name_may_hold_another_delimiter(load, name):
+    (sample,) = load(f"prompt,label,{name}\n1,2,3\n", "a.csv")
+    assert (sample.prompt, sample.label, sample.metadata[name.strip('"')]) == ("1", "2", "3")

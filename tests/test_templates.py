@@ -26,6 +26,8 @@ ENDINGS = {
     "deepseekv3": [END],
     "llama3_1": ["<|eot_id|>", "<|eom_id|>"],
     "gemma3": ["<eos>", "<end_of_turn>"],
+    "gemma4": ["<turn|>", "<|tool_response>"],
+    "deepseekv3_v5": [END],
 }
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "A"}}}
 FUNCTION = {"name": "add", "description": "Adds.", "parameters": PARAMETERS}
@@ -157,6 +159,23 @@ def test_calls_that_a_template_would_lose_are_refused(render):
         render("gptoss", messages=messages)
 
 
+def test_a_result_that_a_template_puts_inside_the_turn_is_never_trained_on(render):
+    text, trained = render("gemma4", messages=with_call({"a": 1}))
+    assert "RESULT" in text and "RESULT" not in "".join(trained)
+    with pytest.raises(InputError, match="a tool's result inside the turn"):
+        render("gemma4", messages=with_call({"a": 1}, "WAIT"))
+
+
+def test_reasoning_is_refused_where_the_template_has_closed_the_thinking(render):
+    messages = [*turns("ASK"), turns("", "ONE")[1] | {"reasoning_content": "HM"}]
+    with pytest.raises(InputError, match="closes the thinking"):
+        render("deepseekv3_v5", messages=messages)
+    _, (trained,) = render(
+        "deepseekv3_v5", messages=messages, chat_template_kwargs={"thinking": True}
+    )
+    assert trained == f"HM\n</think>\n\nONE{END}"
+
+
 def test_other_trainers_spellings_of_a_call(render):
     call = json.dumps({"name": "add", "arguments": {"a": 1}})
     texts = ["ASK", call, "RESULT", "DONE"]
@@ -167,6 +186,9 @@ def test_other_trainers_spellings_of_a_call(render):
     roles = zip(["user", "tool_call", "tool_response", "assistant"], texts, strict=True)
     swift = [{"role": role, "content": text} for role, text in roles]
     assert render("qwen3", messages=swift, tools=json.dumps(TOOLS)) == expected
+    langchain = with_call({})
+    langchain[1]["tool_calls"] = [{"name": "add", "args": {"a": 1}, "type": "tool_call"}]
+    assert render("qwen3", messages=langchain, tools=TOOLS) == expected
 
 
 def test_parquet_gives_a_call_none_of_the_other_rows_arguments(render, codecs, tmp_path):

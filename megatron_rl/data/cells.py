@@ -8,11 +8,13 @@ from typing import Any
 from megatron_rl.errors import InputError
 from megatron_rl.text import excerpt
 
-_START = re.compile(r"""\s*(?:\[\s*)?\{\s*(["'])""")
+_START = re.compile(r"""\s*(?:\[\s*)?\{\s*["']""")
+# Only Python opens a text with a single quote. Broken JSON must not pass for Python.
+_PYTHON = re.compile(r"""(?:"(?:[^"\\]|\\.)*+"|[^"'])*+'|\s*\[\s*(?:\(|array\()""")
 # NumPy prints no commas between an array's objects, and wraps an inner array in array(…).
 _NUMPY_MARKS = re.compile(
     r"""(?P<text>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-    r"|(?P<gap>(?<=\})\s+(?=\{))|\barray(?=\()|,\s*dtype=\w+"
+    r"|(?P<gap>(?<=\})\s+(?=\{)|(?<=\))\s+(?=array\())|\barray(?=\()|,\s*dtype=\w+"
 )
 
 
@@ -21,10 +23,8 @@ def looks_nested(text: str) -> bool:
 
 
 def read_nested(text: str) -> Any:
-    """Parses an object or a list of them. The quotes of its first key tell JSON from Python."""
-    start = _START.match(text)
     try:
-        if start and start[1] == "'":
+        if _PYTHON.match(text):
             literal = _NUMPY_MARKS.sub(lambda m: m["text"] or ("," if m["gap"] else ""), text)
             text = json.dumps(ast.literal_eval(literal.strip()))
         return json.loads(text)

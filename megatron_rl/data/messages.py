@@ -24,13 +24,16 @@ _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 # Each trainer has its own word for "train on this turn". torchtune's `masked` is the opposite.
 _LOSS_KEYS = ("loss", "step_loss_mask", "weight", "loss_scale", "loss_mask", "train", "masked")
 _MEDIA_KEYS = ("images", "image", "audio", "video")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_MESSAGE_KEY = re.compile(r"""["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
 
 
 def holds_messages(value: Any) -> bool:
-    """A table's cell has them as text."""
-    if isinstance(value, str):
-        return _MESSAGES_AS_TEXT.match(value) is not None
+    """A table's cell has them as text. Other JSON is text that the model should see."""
+    if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
+        keys = set(map(str.lower, _MESSAGE_KEY.findall(value)))
+        return keys >= {"role", "content"} or keys >= {"from", "value"}
     return isinstance(value, list | tuple)
 
 
@@ -44,6 +47,10 @@ def read_messages(value: Any) -> list[Message]:
             continue
         if not messages or messages[-1]["role"] != "assistant":
             messages.append(message | {"role": "assistant", "content": ""})
+        if _marks(message) and is_trained(message | {"role": "assistant"}) != is_trained(
+            messages[-1]
+        ):
+            raise InputError("only part of a turn is marked as trained on; mark its calls alike")
         calls = _parsed(message["content"], "a tool call")
         calls = calls if isinstance(calls, list) else [calls]
         messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", []), *calls]
@@ -78,13 +85,23 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
 
 def is_trained(message: Mapping[str, Any]) -> bool:
     """Whether a demonstration's turn is trained on, and not context only."""
-    marks = {key: message[key] for key in _LOSS_KEYS if key in message}
+    marks = _marks(message)
     for key, value in marks.items():
         if value not in (0, 1):
             raise InputError(f"a turn's {key!r} must be 0 or 1, not {excerpt(repr(value), 40)}")
     return message["role"] == "assistant" and all(
         bool(value) != (key == "masked") for key, value in marks.items()
     )
+
+
+def as_context(message: Message) -> Message:
+    """Marks an assistant's turn as not trained on, unless it has a mark of its own."""
+    is_unmarked = message["role"] == "assistant" and not _marks(message)
+    return message | {"loss": False} if is_unmarked else message
+
+
+def _marks(message: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: message[key] for key in _LOSS_KEYS if key in message}
 
 
 def _read_message(item: Any) -> Message:
@@ -130,7 +147,9 @@ def _read_call(call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise InputError(f"a tool call needs a name, and {excerpt(call, 80)} has none")
-    given = function.get("arguments") or function.get("parameters") or {}
+    given: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
+    if not given and any(value and isinstance(value, Mapping) for value in function.values()):
+        raise InputError(f"a tool call's arguments belong under 'arguments': {excerpt(call, 80)}")
     arguments = _parsed(given, "a tool call's arguments")
     if not isinstance(arguments, dict):
         raise InputError(f"a tool call's arguments must be an object, not {excerpt(given, 60)}")

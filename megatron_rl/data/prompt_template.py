@@ -28,10 +28,10 @@ class PromptTemplate:
         return len(columns.find(self.columns)) == len(self.columns)
 
     def fill(self, row: Mapping[str, Any], columns: Columns) -> str:
-        return "".join(
-            text + ("" if name is None else _column_text(row, columns, name))
-            for text, name, _, _ in self._parts
-        )
+        texts = {name: _column_text(row, columns, name) for name in self.columns}
+        if not any(map(str.strip, texts.values())):
+            raise InputError("every column that --prompt-template names is empty")
+        return "".join(text + texts.get(name or "", "") for text, name, _, _ in self._parts)
 
 
 def _column_text(row: Mapping[str, Any], columns: Columns, name: str) -> str:

@@ -4,16 +4,19 @@ A column that changes what the model should see is honoured or refused. Any othe
 the reward functions.
 """
 
+import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_rl.data.cells import as_text, looks_nested, read_nested
+from megatron_rl.data.cells import as_text, read_nested
 from megatron_rl.data.columns import Columns, column_name
 from megatron_rl.data.messages import (
     KNOWN_ROLES,
     Message,
+    as_context,
     holds_messages,
     read_messages,
     read_tools,
@@ -35,8 +38,10 @@ PAIRS = {
     "query": ("response",),
 }
 CONVERSATION_KEYS = ("messages", "conversations")
-ANSWER_KEYS = ("output", "response", "completion", "answer")
+_REPLY_KEYS = ("output", "response", "completion")
+ANSWER_KEYS = (*_REPLY_KEYS, "answer")
 
+_NESTED_LIST = re.compile(r"\s*\[\s*(?:[\[({\]]|array\()")
 _MEDIA_KEYS = ("images", "image", "image_url", "videos", "video", "audios", "audio")
 _AGENT_KEYS = ("tools_kwargs", "interaction_kwargs")
 _CONTEXT_KEYS = (
@@ -102,7 +107,7 @@ class RowReader:
     def read_prompt(self, row: Any) -> Row:
         columns = Columns.of(row)
         key = None if self.template else self._find_input(row, columns)
-        value = self.template.fill(row, columns) if self.template else row[key]
+        value = self._filled(self.template, row, columns) if self.template else row[key]
         found = Row(self._as_prompt(value, key), {}, None, key, self._find_label(row, columns))
         if found.label_key:
             label = row[found.label_key]
@@ -120,6 +125,11 @@ class RowReader:
     def read_demonstration(self, row: Any) -> Row:
         """The row's prompt is then the whole conversation, answers included."""
         columns = Columns.of(row)
+        if str(columns.value(row, "label")).lower() == "false":  # As in KTO's data.
+            raise InputError(
+                "'label' is false, which marks an answer to avoid; remove this row, or if the "
+                "column means something else, rename it"
+            )
         found = Row(self._conversation(row, columns), {})
         self._add_context(found, row, columns)
         messages = _as_turns("user", found.prompt)
@@ -127,6 +137,8 @@ class RowReader:
         roles = [message["role"] for message in messages]
         if "assistant" not in roles:
             raise InputError("a demonstration needs an assistant's turn")
+        if roles[-1] != "assistant":
+            self.remarks["what follows the last assistant's turn is left out"] += 1
         _check_asks(messages[: roles.index("assistant")], "a demonstration needs a prompt, and it")
         return found
 
@@ -184,10 +196,10 @@ class RowReader:
         if (value := columns.value(row, *CONVERSATION_KEYS)) is not None:
             if not holds_messages(value):
                 raise InputError(f"expected a list of messages, not {excerpt(value, 80)}")
-            return self._untemplated(read_messages(value))
+            return self._untemplated(_answered(read_messages(value), row, columns))
         answer = columns.value(row, *ANSWER_KEYS)
         if self.template and self.template.fits(columns) and answer is not None:
-            return _exchange(self.template.fill(row, columns), answer)
+            return _exchange(self._filled(self.template, row, columns), answer)
         for ask_key, answer_keys in PAIRS.items():
             ask, answer = columns.value(row, ask_key), columns.value(row, *answer_keys)
             if ask is not None and answer is not None:
@@ -200,6 +212,13 @@ class RowReader:
         raise InputError(
             f"no expert columns among {excerpt(filled)}; expected messages, conversations, {pairs}"
         )
+
+    def _filled(self, template: PromptTemplate, row: Mapping[str, Any], columns: Columns) -> str:
+        text = template.fill(row, columns)
+        for name in dict.fromkeys(template.columns):
+            if columns.value(row, name) is None:
+                self.remarks[f"{name!r} is empty, and leaves a gap in --prompt-template"] += 1
+        return text
 
     def _count_odd_roles(self, messages: list[Message]) -> None:
         """Some templates write any role, so a misspelled one would pass unseen."""
@@ -216,15 +235,18 @@ class RowReader:
         found.options = template_options(row)
         if tools := columns.value(row, "tools"):
             found.options |= {"tools": tools} if (tools := read_tools(tools)) else {}
-        history, system = _history(columns.value(row, "history")), columns.value(row, *SYSTEM_KEYS)
+        history = _history(columns.value(row, "history"))
+        if history is None:
+            self.remarks["'history' holds no turns, so the model does not see it"] += 1
+        system = next((row[name] for name in columns.find(SYSTEM_KEYS) if row[name]), None)
         if not (history or system):
             return
         messages = _as_turns("user", found.prompt)
         own = messages[:1] if messages and messages[0]["role"] == "system" else []
-        given = [{"role": "system", "content": as_text(system)}] if system else []
+        given = [_turn("system", system)] if system else []
         if own and given and own[0]["content"] != given[0]["content"]:
             self.remarks["the system column is left out, as the messages have their own"] += 1
-        found.prompt = [*(own or given), *history, *messages[len(own) :]]
+        found.prompt = [*(own or given), *(history or []), *messages[len(own) :]]
 
 
 def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -250,7 +272,8 @@ def _refuse_unsupported(row: Mapping[str, Any], columns: Columns) -> None:
     asked = [
         name
         for name in _AGENT_KEYS
-        if columns.value(row, name) or (isinstance(extra, Mapping) and extra.get(name))
+        if _is_set(columns.value(row, name))
+        or (isinstance(extra, Mapping) and _is_set(extra.get(name)))
     ]
     if columns.value(row, "agent_name") not in (None, "", "single_turn_agent"):
         asked.insert(0, "agent_name")
@@ -261,30 +284,55 @@ def _refuse_unsupported(row: Mapping[str, Any], columns: Columns) -> None:
         )
 
 
-def _history(value: Any) -> list[Message]:
-    """Alpaca's and ms-swift's earlier exchanges. A `history` of plain text is just a column."""
-    if isinstance(value, str) and (value.startswith("[[") or looks_nested(value)):
+def _is_set(value: Any) -> bool:
+    """Parquet fills in a None for each key that only other rows have."""
+    if isinstance(value, Mapping):
+        return any(member is not None for member in value.values())
+    return bool(value)
+
+
+def _history(value: Any) -> list[Message] | None:
+    """Alpaca's and ms-swift's earlier exchanges. Returns None for any other `history`."""
+    if isinstance(value, str) and _NESTED_LIST.match(value):
         value = read_nested(value)
     if not isinstance(value, list):
-        return []
+        return None if value else []
     if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in value):
         return [turn for pair in value for turn in _exchange(*pair)]
-    if all(isinstance(turn, Mapping) and {"role", "from"} & turn.keys() for turn in value):
+    if all(isinstance(turn, Mapping) and _has_role(turn) for turn in value):
         return read_messages(value)
     if any(isinstance(item, list) for item in value):
         raise InputError("'history' must be a list of [question, answer]")
-    return []
+    return None
+
+
+def _has_role(turn: Mapping[str, Any]) -> bool:
+    return any(column_name(key) in ("role", "from") for key in turn)
+
+
+def _answered(messages: list[Message], row: Mapping[str, Any], columns: Columns) -> list[Message]:
+    """Messages that end in a question may have their answer in a column."""
+    if messages and messages[-1]["role"] != "assistant":
+        if reply := columns.value(row, *_REPLY_KEYS):
+            return _exchange(messages, reply)
+        if columns.value(row, "chosen"):
+            raise InputError("this row is a preference; to train on 'chosen', rename it 'response'")
+    return messages
 
 
 def _exchange(ask: Any, answer: Any) -> list[Message]:
-    return _as_turns("user", ask) + _as_turns("assistant", answer)
+    """As in TRL, the turns inside a prompt are not trained on."""
+    return [*map(as_context, _as_turns("user", ask)), *_as_turns("assistant", answer)]
 
 
 def _as_turns(role: str, value: Any) -> list[Message]:
-    if holds_messages(value):
-        return read_messages(value)
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return read_messages([{"role": role, "content": str(value) if is_number else value}])
+    value = [value] if isinstance(value, Mapping) and _has_role(value) else value
+    return read_messages(value) if holds_messages(value) else [_turn(role, value)]
+
+
+def _turn(role: str, content: Any) -> Message:
+    is_number = type(content) is int or (type(content) is float and math.isfinite(content))
+    return read_messages([{"role": role, "content": str(content) if is_number else content}])[0]
 
 
 def _check_asks(messages: list[Message], what: str) -> None:

@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 from megatron_rl.data.cells import looks_nested, read_nested
@@ -14,7 +14,7 @@ from megatron_rl.data.text_files import MAX_ROW_CHARACTERS, TextFile
 from megatron_rl.errors import InputError
 from megatron_rl.text import excerpt
 
-_DELIMITERS = "\t|;,"  # A comma is the likeliest to be part of a name, so it comes last.
+_DELIMITERS = ",;\t|"
 _LINES_FOR_HEADER = 20
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+")
 
@@ -22,8 +22,7 @@ _GROUPED = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+")
 def read_table_rows(file: TextFile, known: Collection[str]) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     known = set(map(column_name, known))
-    header_line, header = _find_header(file, known)
-    delimiter = _delimiter(header, "\t" if ".tsv" in file.path.suffixes else ",")
+    header_line, delimiter = _find_header(file, known)
     lines = islice(file.lines(), header_line - 1, None)
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
     line, texts = header_line, {*known, *SYSTEM_KEYS, "input"}
@@ -47,29 +46,25 @@ def read_table_rows(file: TextFile, known: Collection[str]) -> Iterator[tuple[in
 
 
 def _find_header(file: TextFile, known: Collection[str]) -> tuple[int, str]:
-    """A title may be a column's name on its own, so a line of several names wins."""
+    """Returns its line, and the delimiter that sets its known names apart.
+
+    A title may be a column's name on its own, so a line of several names wins.
+    """
     found = []
-    for number, line in enumerate(islice(file.lines(), _LINES_FOR_HEADER), 1):
-        line = line.replace('"', "").strip("\n")
-        cells = [column_name(cell) for cell in re.split(f"[{_DELIMITERS}]", line)]
+    head = enumerate(islice(file.lines(), _LINES_FOR_HEADER), 1)
+    for (number, line), delimiter in product(head, _DELIMITERS):
+        (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+        cells = list(map(column_name, cells))
         if any(cell in known for cell in cells):
             names = sum(cell in known or cell in LABEL_KEYS for cell in cells)
-            found.append((names, sum(map(bool, cells)) > 1, -number, line))
+            found.append((names, sum(map(bool, cells)) > 1, -number, len(cells), delimiter))
     if not found:
         raise InputError(
             f"{file.path}: none of its first {_LINES_FOR_HEADER} lines is a header with one of "
             f"{', '.join(sorted(known))}; add one, or name the column with --input-key"
         )
-    *_, number, line = max(found)
-    return -number, line
-
-
-def _delimiter(header: str, of_one_column: str) -> str:
-    if not set(header) & set(_DELIMITERS):
-        return of_one_column
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list(_DELIMITERS)
-    return sniffer.sniff(header, _DELIMITERS).delimiter
+    *_, number, width, delimiter = max(found)
+    return -number, delimiter if width > 1 else "\t" if ".tsv" in file.path.suffixes else ","
 
 
 def _to_row(names: list[str], cells: list[str], texts: Collection[str]) -> dict[str, Any]:

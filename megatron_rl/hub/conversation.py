@@ -25,6 +25,7 @@ Span = tuple[int, int]
 _ASK = {"role": "user", "content": "."}
 _OPEN_TAG = re.compile(r"(<\w+>)\s*$")
 _THINK_TAG = re.compile(r"</?think>")
+_RESULT = MARK[::-1]  # Stands in for what a tool returned.
 _CUT_TAG = re.compile(r"<[^<>\s]*$")
 
 
@@ -83,6 +84,7 @@ class ConversationRenderer:
         written = self._in_front_of(turn, later)
         if not is_trained(turn):
             return written
+        self._check_ends_before_results(turn, later)
         if later and _left_out(turn, written.text):
             written = self._in_front_of(turn, [])
         if not (missing := _left_out(turn, written.text)):
@@ -94,11 +96,27 @@ class ConversationRenderer:
                 f"the chat template leaves out {excerpt(repr(missing), 60)} of an assistant's "
                 "turn; remove that, move it into the turn's content, or see --chat-template"
             )
+        if context.rstrip().endswith("</think>"):
+            raise InputError(
+                "this turn thinks, and the chat template closes the thinking before it; turn the "
+                "template's thinking on, with --apply-chat-template-kwargs"
+            )
         if reasoning:
             content = f"<think>\n{reasoning.strip()}\n</think>\n\n{content}"
         if (tag := _OPEN_TAG.search(context)) and content.startswith(tag[1]):
             content = content.removeprefix(tag[1]).lstrip()
         return _Written(content)
+
+    def _check_ends_before_results(self, turn: Message, later: Sequence[Message]) -> None:
+        """Gemma 4's template writes the text beside a call after the call's result."""
+        if not (later and tool_calls_of(turn)):
+            return
+        marked = [m if m["role"] == "assistant" else m | {"content": _RESULT} for m in later]
+        if _RESULT in self._in_front_of(turn, marked).text:
+            raise InputError(
+                "the chat template puts a tool's result inside the turn that calls it; remove the "
+                "text beside the call, or see --chat-template"
+            )
 
     def _in_front_of(self, turn: Message, later: Sequence[Message]) -> _Written:
         ask = {"role": "user", "content": MARK}

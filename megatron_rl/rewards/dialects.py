@@ -88,7 +88,7 @@ def _verl(reward: RewardFunction, call: Call) -> Arguments:
 
 
 def _verl_arguments(reward: RewardFunction, shown: Shown) -> dict[str, Any]:
-    row = {column_name(name): value for name, value in shown.sample.metadata.items()}
+    row = {column_name(name): value for name, value in _row(reward, shown).items()}
     extra = row.get("extra_info") or {}
     if isinstance(extra, dict):
         extra = {"num_turns": _VERL_TURNS, "rollout_reward_scores": {}} | extra
@@ -104,10 +104,18 @@ def _slime(reward: RewardFunction, call: Call) -> Arguments:
 
 def _columns(reward: RewardFunction, call: Call) -> dict[str, Any]:
     """Rows of one file may lack a column that others have."""
-    rows = [shown.sample.metadata for shown in call.shown]
+    rows = [_row(reward, shown) for shown in call.shown]
     names = dict.fromkeys(name for row in rows for name in row)
     found = reward.accepted({name: [row.get(name) for row in rows] for name in names})
     return {name: [None] * len(rows) for name in reward.columns} | found
+
+
+def _row(reward: RewardFunction, shown: Shown) -> dict[str, Any]:
+    """A sample's metadata lacks the prompt's own column, which a function may still name."""
+    prompts = {"prompt": shown.asked, "messages": as_messages(shown.asked)}
+    row = dict(shown.sample.metadata)
+    lacking = (set(map(column_name, reward.named)) & prompts.keys()) - set(map(column_name, row))
+    return row | {name: prompts[name] for name in lacking}
 
 
 def _trainer_state(progress: Progress) -> SimpleNamespace:

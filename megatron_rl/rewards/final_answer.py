@@ -19,8 +19,10 @@ _CLOSING = re.compile("|".join(map(re.escape, THINKING.values())))
 # Markdown's headings, such as "#### 1. Add them", are no markers.
 _START = re.compile(
     r"(?P<tag><answer>)|(?P<box>\\(?:boxed|fbox)\s*\{)"
-    r"|(?P<marker>####(?!#)(?![ \t]*\d+[.)] +\w)(?=[ \t*$\\\u2212\u2013.-]*\d|[^\n]*\S\s*\Z))"
+    r"|####(?![ \t*]*\d+[.):]\** +\S)(?=[ \t*$\\\u2212\u2013.-]*\d)"
 )
+# Without a number it may be a heading too, so it counts only where nothing else does.
+_LAST_LINE_MARKER = re.compile(r"^[ \t]*####(?!#)(?![ \t*]*\d)([^\n]*\S)\s*\Z", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,13 @@ def final_answer(response: str) -> Answer | None:
 
     Thinking or a box that never closes has no answer.
     """
-    text = _CLOSING.split(response)[-1]
+    text = after_thinking(response)
     if any(opening in text for opening in THINKING):
         return None
     *_, start = None, *_START.finditer(text)
     if start is None:
-        return Answer(text.strip(), "prose")
+        line = _LAST_LINE_MARKER.search(text)
+        return Answer(line[1].strip(), "marker") if line else Answer(text.strip(), "prose")
     rest = text[start.end() :].partition("</answer>")[0]
     if start["box"]:
         inside = _up_to_closing_brace(rest)
@@ -47,6 +50,10 @@ def final_answer(response: str) -> Answer | None:
     if start["tag"]:
         return Answer(rest.strip(), "tag")
     return Answer(rest.partition("\n")[0].strip(), "marker")
+
+
+def after_thinking(response: str) -> str:
+    return _CLOSING.split(response)[-1]
 
 
 def _up_to_closing_brace(text: str) -> str | None:

@@ -8,6 +8,7 @@ from inspect import Parameter
 from typing import Any
 
 from megatron_rl.data.columns import column_name
+from megatron_rl.data.rows import INPUT_KEYS
 
 VERL = ("solution_str", "ground_truth", "extra_info", "data_source")
 VERL_BATCHED = tuple(f"{name}s" for name in VERL)
@@ -56,6 +57,11 @@ class RewardFunction:
                 "--rm-dialect, or for a factory, give its arguments with --rm-kwargs"
             )
         self.dialect = dialect
+        if dialect == "verl" and self.response_parameter in (*INPUT_KEYS, "instruction"):
+            raise TypeError(
+                f"its first parameter, {self.response_parameter!r}, would get the response; name "
+                "the response's parameter 'solution_str', and the others after their columns"
+            )
         if dialect == "slime":  # Its functions read their options from `args`.
             self.kwargs = self.accepted(self.kwargs)
         for name in self.kwargs.keys() - self.accepted(self.kwargs).keys():
@@ -108,7 +114,9 @@ def _build(target: Any, spec: RewardSpec, args: Namespace) -> tuple[Callable[...
     parameters, kwargs = inspect.signature(target).parameters, dict(spec.kwargs)
     if isinstance(target, type) and "args" in parameters and _is_named(parameters["args"]):
         # ms-swift's classes read their options from `args`.
-        built = target(**{k: v for k, v in (kwargs | {"args": args}).items() if k in parameters})
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        taken = {name: value for name, value in kwargs.items() if takes_any or name in parameters}
+        built = target(**taken | {"args": args})
     elif inspect.isclass(target) or _is_factory(parameters, kwargs):
         built = target(**kwargs)
     else:

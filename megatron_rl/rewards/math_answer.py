@@ -2,22 +2,33 @@
 
 import cmath
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from math_verify import parse, verify
 
-from megatron_rl.rewards.final_answer import Answer, final_answer
+from megatron_rl.rewards.final_answer import Answer, after_thinking, final_answer
 from megatron_rl.rewards.graders import label_text
 
 _SMALL = 0.01
-_PROSE = re.compile(r"(?<!\\)\$.*\$|\\[(\[]|(?<![\\{\w])[A-Za-z]{3,}\b(?![({}])")
+_DELIMITED = re.compile(r"(?<!\\)\$.*\$|\\[(\[]")
+_WORD = re.compile(r"(?<![\\{\w])[A-Za-z]{3,}\b(?![({}])")
+_LATEX = re.compile(r"\\[A-Za-z]|\^")
+_COLLECTIONS = ("Tuple", "Interval", "FiniteSet")
 
 
 def math(solution_str: str, ground_truth: Any) -> float:
     answer = final_answer(solution_str)
     gold = _gold(label_text(ground_truth) or str(ground_truth))
-    return float(answer is not None and _are_equal(gold, _parsed(answer)))
+    if answer is None:
+        return 0.0
+    # A set's members may have a box each, which math-verify joins.
+    is_spread = answer.form == "box" and type(gold[0]).__name__ == "FiniteSet"
+    return float(
+        _are_equal(gold, _parsed(answer))
+        or (is_spread and _are_equal(gold, parse(after_thinking(solution_str))))
+    )
 
 
 def deepscaler(solution_str: str, ground_truth: Any) -> float:
@@ -30,8 +41,14 @@ def deepscaler(solution_str: str, ground_truth: Any) -> float:
 
 def _parsed(answer: Answer) -> Any:
     """math-verify looks for LaTeX only between delimiters, so a bare formula gets a box."""
-    is_prose = answer.form == "prose" or (answer.form != "box" and _PROSE.search(answer.text))
+    is_prose = answer.form == "prose" or (answer.form != "box" and _is_sentence(answer.text))
     return parse(answer.text if is_prose else f"\\boxed{{{answer.text}}}")
+
+
+def _is_sentence(text: str) -> bool:
+    """Read as a sentence, a bare formula with a unit would be cut to one of its numbers."""
+    has_plain_number = re.search(r"\d", text) and not _LATEX.search(text)
+    return bool(_DELIMITED.search(text) or (has_plain_number and _WORD.search(text)))
 
 
 @lru_cache(maxsize=1024)
@@ -41,7 +58,8 @@ def _gold(label: str) -> Any:
     answer = final_answer(label)
     if answer and answer.form == "prose" and label.replace("\\$", "").count("$") < 2:
         answer = Answer(label, "box")
-    gold = answer and _parsed(answer)
+    has_several_boxes = after_thinking(label).count("\\boxed") > 1
+    gold = answer and (parse(after_thinking(label)) if has_several_boxes else _parsed(answer))
     if not gold:
         raise ValueError(f"math-verify finds no answer in the label {label!r}")
     return gold
@@ -56,9 +74,11 @@ def _are_equal(gold: Any, found: Any) -> bool:
 
 
 def _numbers(value: Any) -> list[complex]:
-    """Returns the value of a number, of an equation's right side, or of a tuple's members."""
-    value = getattr(value, "rhs", value)
-    members = value.args if type(value).__name__ == "Tuple" else [value]
-    if not all(getattr(member, "is_number", False) for member in members):
-        return []
-    return [complex(member.evalf(chop=False)) for member in members]
+    """Returns the value of a number, of an equation's right side, or of a collection's members."""
+    value, numbers = getattr(value, "rhs", value), []
+    kind = type(value).__name__
+    for member in value.args if kind in _COLLECTIONS else [value]:
+        if getattr(member, "is_number", False):
+            with suppress(TypeError):  # Sympy cannot evaluate it, so math-verify's word stands.
+                numbers.append(complex(member.doit().evalf(chop=False)))
+    return sorted(numbers, key=lambda z: (z.real, z.imag)) if kind == "FiniteSet" else numbers

@@ -36,12 +36,11 @@ def read_one(result: Any, key: str | None, logged: Mapping[str, Any] | None = No
     """`key` is --reward-key. Some of verl's scorers return a tuple, with the score first."""
     details = dict(logged or {})
     if isinstance(result, Mapping):
-        keys = [name for name in (key, "score", "reward") if name in result]
+        keys = [name for name in ([key] if key else ["score", "reward"]) if name in result]
         if not keys:
             names = excerpt(list(result), 60)
-            return Outcome(
-                failure=f"returned the keys {names}; name the reward's with --reward-key"
-            )
+            mend = f"--reward-key is {key!r}" if key else "name the reward's with --reward-key"
+            return Outcome(failure=f"returned the keys {names}; {mend}")
         details |= {name: value for name, value in result.items() if name != keys[0]}
         result = result[keys[0]]
     elif isinstance(result, tuple) and result:

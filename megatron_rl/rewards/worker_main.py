@@ -5,6 +5,7 @@ import inspect
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -14,6 +15,25 @@ from megatron_rl.rewards.dialects import Call, call_function
 from megatron_rl.rewards.functions import RewardFunction
 from megatron_rl.rewards.outcomes import Outcome, read_batch, read_one
 from megatron_rl.user_code import describe_error, load_named
+
+_BEAT_SECONDS = 0.05
+_FAIR_STALL = 0.1  # The share of a call's time limit that other calls may take from it.
+
+
+class _Stalls:
+    """Adds up the time for which calls held the event loop, and so kept the others waiting."""
+
+    def __init__(self) -> None:
+        self._earlier, self._due = 0.0, time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return self._earlier + max(0.0, time.monotonic() - self._due)
+
+    async def watch(self) -> None:
+        while True:
+            self._earlier, self._due = self.seconds, time.monotonic() + _BEAT_SECONDS
+            await asyncio.sleep(_BEAT_SECONDS)
 
 
 def serve(pipe: Connection) -> None:
@@ -56,18 +76,26 @@ async def _run_together(
     seconds: float,
     pipe: Connection,
 ) -> None:
-    waiting = iter(calls)
+    """Sends None for a call that may have run out of time by another's fault."""
+    waiting, stalls = iter(calls), _Stalls()
+    at_once = min(at_once, len(calls))
 
     async def take_calls() -> None:
         for place, call in waiting:
-            pipe.send((place, await _run_async(reward, call, seconds)))
+            limit, stalled = asyncio.timeout(seconds), stalls.seconds
+            outcomes = await _run_async(reward, call, limit, seconds)
+            was_held_up = at_once > 1 and stalls.seconds - stalled > _FAIR_STALL * seconds
+            pipe.send((place, None if limit.expired() and was_held_up else outcomes))
 
-    await asyncio.gather(*(take_calls() for _ in range(min(at_once, len(calls)))))
+    watcher = asyncio.create_task(stalls.watch())
+    await asyncio.gather(*(take_calls() for _ in range(at_once)))
+    watcher.cancel()
     signal.alarm(0)
 
 
-async def _run_async(reward: RewardFunction, call: Call, seconds: float) -> list[Outcome]:
-    limit = asyncio.timeout(seconds)
+async def _run_async(
+    reward: RewardFunction, call: Call, limit: asyncio.Timeout, seconds: float
+) -> list[Outcome]:
     try:
         async with limit:
             return _outcomes(reward, call, await call_function(reward, call))

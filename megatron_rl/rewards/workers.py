@@ -18,6 +18,7 @@ from megatron_rl.rewards.functions import Description, RewardSpec
 from megatron_rl.rewards.outcomes import Outcome
 
 Numbered = Sequence[tuple[int, Call]]
+Answers = dict[int, list[Outcome] | None]  # None is a call that has to run again alone.
 
 _START_SECONDS = 600  # Loading may import torch, or a model.
 _GRACE_SECONDS = 2  # For an async call to be cancelled, before its process is killed.
@@ -66,20 +67,21 @@ class WorkerPool:
         return [outcome for place in range(len(calls)) for outcome in done[place]]
 
     def _run_share(self, calls: Numbered, at_once: int) -> dict[int, list[Outcome]]:
-        done: dict[int, list[Outcome]] = {}
-        while calls and (failure := self._try(calls, at_once, done)):
-            left = [item for item in calls if item[0] not in done]
-            suspects, calls = left[:at_once], left[at_once:]
-            if len(suspects) == 1:
-                ((place, call),) = suspects
-                done[place] = [Outcome(failure=failure)] * len(call.shown)
-                continue
+        done: Answers = {}
+        left = calls
+        while left and (failure := self._try(left, at_once, done)):
+            left = [item for item in left if item[0] not in done]
+            suspects, left = left[:at_once], left[at_once:]
             # Any call in flight may have stalled or ended the process, so each runs again alone.
-            for suspect in suspects:
-                done |= self._run_share([suspect], 1)
-        return done
+            for place, call in suspects:
+                is_guilty = len(suspects) == 1
+                done[place] = [Outcome(failure=failure)] * len(call.shown) if is_guilty else None
+        return {
+            place: done[place] or self._run_share([(place, call)], 1)[place]
+            for place, call in calls
+        }
 
-    def _try(self, calls: Numbered, at_once: int, done: dict[int, list[Outcome]]) -> str | None:
+    def _try(self, calls: Numbered, at_once: int, done: Answers) -> str | None:
         """Adds to `done`. Returns the cause if the worker was lost."""
         worker = self._idle.get()
         try:
@@ -140,7 +142,7 @@ class _Worker:
 
     def run(
         self, calls: Numbered, at_once: int, seconds: float
-    ) -> Iterator[tuple[int, list[Outcome]]]:
+    ) -> Iterator[tuple[int, list[Outcome] | None]]:
         """Every call has a time limit, so a longer silence means that the process is stuck."""
         self._send((calls, at_once, seconds))
         patience = seconds + _GRACE_SECONDS * self.description.is_async
