@@ -76,6 +76,7 @@ def test_a_prompt_is_read_as_meant(load, row, text):
         ({"prompt": "1", "agent_name": "tool_agent"}, "'agent_name' asks for an episode"),
         ({"prompt": "1", "extra_info": {"tools_kwargs": {"f": {}}}}, "'tools_kwargs' asks for"),
         ({"prompt": [SYSTEM, *turns(" ")]}, "is empty"),
+        ({"prompt": '[{"role": "user", "text": "1"}]'}, "needs a role and content"),
         ({"prompt": "1", "system": float("nan")}, "must be text"),
         ({"prompt": r'[{"role": "user", "content": "\boxed{\pi}"}]'}, "write it as JSON"),
         ({"prompt": "1", "label": None, "answer": None, "solution": "so 3"}, "missing or empty"),

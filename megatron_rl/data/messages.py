@@ -27,13 +27,15 @@ _MEDIA_KEYS = ("images", "image", "audio", "video")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _MESSAGE_KEY = re.compile(r"""["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
+_ASKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](?:system|user|human)["']""", re.IGNORECASE)
 
 
 def holds_messages(value: Any) -> bool:
     """A table's cell has them as text. Other JSON is text that the model should see."""
     if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
         keys = set(map(str.lower, _MESSAGE_KEY.findall(value)))
-        return keys >= {"role", "content"} or keys >= {"from", "value"}
+        is_whole = keys >= {"role", "content"} or keys >= {"from", "value"}
+        return is_whole or bool(_ASKER.search(value))
     return isinstance(value, list | tuple)
 
 
@@ -45,11 +47,10 @@ def read_messages(value: Any) -> list[Message]:
         if message["role"] not in _CALL_ROLES:
             messages.append(message)
             continue
+        own_turn = message | {"role": "assistant", "content": ""}
         if not messages or messages[-1]["role"] != "assistant":
-            messages.append(message | {"role": "assistant", "content": ""})
-        if _marks(message) and is_trained(message | {"role": "assistant"}) != is_trained(
-            messages[-1]
-        ):
+            messages.append(own_turn)
+        if _marks(message) and is_trained(own_turn) != is_trained(messages[-1]):
             raise InputError("only part of a turn is marked as trained on; mark its calls alike")
         calls = _parsed(message["content"], "a tool call")
         calls = calls if isinstance(calls, list) else [calls]

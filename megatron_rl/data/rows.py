@@ -4,8 +4,6 @@ A column that changes what the model should see is honoured or refused. Any othe
 the reward functions.
 """
 
-import math
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,12 +14,12 @@ from megatron_rl.data.columns import Columns, column_name
 from megatron_rl.data.messages import (
     KNOWN_ROLES,
     Message,
-    as_context,
     holds_messages,
     read_messages,
     read_tools,
 )
 from megatron_rl.data.prompt_template import PromptTemplate
+from megatron_rl.data.turns import as_turn, as_turns, exchange, read_history
 from megatron_rl.errors import InputError
 from megatron_rl.text import counted, excerpt
 
@@ -41,7 +39,6 @@ CONVERSATION_KEYS = ("messages", "conversations")
 _REPLY_KEYS = ("output", "response", "completion")
 ANSWER_KEYS = (*_REPLY_KEYS, "answer")
 
-_NESTED_LIST = re.compile(r"\s*\[\s*(?:[\[({\]]|array\()")
 _MEDIA_KEYS = ("images", "image", "image_url", "videos", "video", "audios", "audio")
 _AGENT_KEYS = ("tools_kwargs", "interaction_kwargs")
 _CONTEXT_KEYS = (
@@ -132,7 +129,7 @@ class RowReader:
             )
         found = Row(self._conversation(row, columns), {})
         self._add_context(found, row, columns)
-        messages = _as_turns("user", found.prompt)
+        messages = as_turns("user", found.prompt)
         self._count_odd_roles(messages)
         roles = [message["role"] for message in messages]
         if "assistant" not in roles:
@@ -199,14 +196,14 @@ class RowReader:
             return self._untemplated(_answered(read_messages(value), row, columns))
         answer = columns.value(row, *ANSWER_KEYS)
         if self.template and self.template.fits(columns) and answer is not None:
-            return _exchange(self._filled(self.template, row, columns), answer)
+            return exchange(self._filled(self.template, row, columns), answer)
         for ask_key, answer_keys in PAIRS.items():
             ask, answer = columns.value(row, ask_key), columns.value(row, *answer_keys)
             if ask is not None and answer is not None:
                 if ask_key == "instruction":  # Alpaca's, which has its data in a second column.
                     parts = (ask, columns.value(row, "input"))
                     ask = "\n\n".join(as_text(part) for part in parts if part not in (None, ""))
-                return self._untemplated(_exchange(ask, answer))
+                return self._untemplated(exchange(ask, answer))
         pairs = ", ".join(f"{ask} + {' or '.join(answers)}" for ask, answers in PAIRS.items())
         filled = [name for name, value in row.items() if value is not None]
         raise InputError(
@@ -235,15 +232,15 @@ class RowReader:
         found.options = template_options(row)
         if tools := columns.value(row, "tools"):
             found.options |= {"tools": tools} if (tools := read_tools(tools)) else {}
-        history = _history(columns.value(row, "history"))
+        history = read_history(columns.value(row, "history"))
         if history is None:
             self.remarks["'history' holds no turns, so the model does not see it"] += 1
         system = next((row[name] for name in columns.find(SYSTEM_KEYS) if row[name]), None)
         if not (history or system):
             return
-        messages = _as_turns("user", found.prompt)
+        messages = as_turns("user", found.prompt)
         own = messages[:1] if messages and messages[0]["role"] == "system" else []
-        given = [_turn("system", system)] if system else []
+        given = [as_turn("system", system)] if system else []
         if own and given and own[0]["content"] != given[0]["content"]:
             self.remarks["the system column is left out, as the messages have their own"] += 1
         found.prompt = [*(own or given), *(history or []), *messages[len(own) :]]
@@ -291,48 +288,14 @@ def _is_set(value: Any) -> bool:
     return bool(value)
 
 
-def _history(value: Any) -> list[Message] | None:
-    """Alpaca's and ms-swift's earlier exchanges. Returns None for any other `history`."""
-    if isinstance(value, str) and _NESTED_LIST.match(value):
-        value = read_nested(value)
-    if not isinstance(value, list):
-        return None if value else []
-    if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in value):
-        return [turn for pair in value for turn in _exchange(*pair)]
-    if all(isinstance(turn, Mapping) and _has_role(turn) for turn in value):
-        return read_messages(value)
-    if any(isinstance(item, list) for item in value):
-        raise InputError("'history' must be a list of [question, answer]")
-    return None
-
-
-def _has_role(turn: Mapping[str, Any]) -> bool:
-    return any(column_name(key) in ("role", "from") for key in turn)
-
-
 def _answered(messages: list[Message], row: Mapping[str, Any], columns: Columns) -> list[Message]:
     """Messages that end in a question may have their answer in a column."""
     if messages and messages[-1]["role"] != "assistant":
         if reply := columns.value(row, *_REPLY_KEYS):
-            return _exchange(messages, reply)
+            return exchange(messages, reply)
         if columns.value(row, "chosen"):
             raise InputError("this row is a preference; to train on 'chosen', rename it 'response'")
     return messages
-
-
-def _exchange(ask: Any, answer: Any) -> list[Message]:
-    """As in TRL, the turns inside a prompt are not trained on."""
-    return [*map(as_context, _as_turns("user", ask)), *_as_turns("assistant", answer)]
-
-
-def _as_turns(role: str, value: Any) -> list[Message]:
-    value = [value] if isinstance(value, Mapping) and _has_role(value) else value
-    return read_messages(value) if holds_messages(value) else [_turn(role, value)]
-
-
-def _turn(role: str, content: Any) -> Message:
-    is_number = type(content) is int or (type(content) is float and math.isfinite(content))
-    return read_messages([{"role": role, "content": str(content) if is_number else content}])[0]
 
 
 def _check_asks(messages: list[Message], what: str) -> None:
