@@ -51,7 +51,7 @@ def test_a_rank_that_notices_nothing_is_ended_too(run_flags):
     """As under NCCL, where a dead peer breaks no connection."""
     outcome = try_train(*run_flags, ranks=2, prepare=one_fails_while_the_other_is_stuck)
     assert outcome.statuses == [1, 1]
-    assert "rank 1 failed: OSError: the original error" in outcome.outputs[0]
+    assert "rank 1 failed: LookupError: the original error" in outcome.outputs[0]
 
 
 def test_more_replicas_than_samples(run_flags):

@@ -73,6 +73,8 @@ def test_decode(dtype, heads, groups, scale, spare_columns):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_rows_bits_do_not_depend_on_its_batch(dtype, monkeypatch):
+    # The interpreter multiplies in NumPy, whose BLAS for AVX2 rounds a row by its place in a tile.
+    monkeypatch.setattr("numpy.matmul", lambda a, b, dtype: (a[:, :, None] * b).sum(1, dtype))
     cache = Cache((16, 1, 16), dtype)
     batch = decoding_batch(cache, [(0, [5]), (2100, [3, 1, 1, 2, 1100]), (70, [9])])
     alone = {row: cache.attend(decode, [batch[row]], 0.3, 30)[0] for row in (0, 3, 5, 6)}
