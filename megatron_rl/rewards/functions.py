@@ -2,7 +2,7 @@
 
 import inspect
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any
@@ -49,7 +49,7 @@ class RewardFunction:
         self.function, self.kwargs = _build(target, spec, self.args)
         parameters = inspect.signature(self.function).parameters.values()
         self.named = {p.name: p for p in parameters if _is_named(p)}
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._takes_any = _takes_any(parameters)
         dialect = spec.dialect or _detect(list(self.named), inspect.isclass(target))
         if dialect is None:
             raise TypeError(
@@ -114,7 +114,7 @@ def _build(target: Any, spec: RewardSpec, args: Namespace) -> tuple[Callable[...
     parameters, kwargs = inspect.signature(target).parameters, dict(spec.kwargs)
     if isinstance(target, type) and "args" in parameters and _is_named(parameters["args"]):
         # ms-swift's classes read their options from `args`.
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        takes_any = _takes_any(parameters.values())
         taken = {name: value for name, value in kwargs.items() if takes_any or name in parameters}
         built = target(**taken | {"args": args})
     elif inspect.isclass(target) or _is_factory(parameters, kwargs):
@@ -132,6 +132,10 @@ def _is_factory(parameters: Mapping[str, Parameter], kwargs: Mapping[str, Any]) 
         _is_named(p) and (p.default is not p.empty or name in kwargs)
         for name, p in parameters.items()
     )
+
+
+def _takes_any(parameters: Iterable[Parameter]) -> bool:
+    return any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)
 
 
 def _is_named(parameter: Parameter) -> bool:

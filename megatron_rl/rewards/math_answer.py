@@ -58,8 +58,8 @@ def _gold(label: str) -> Any:
     answer = final_answer(label)
     if answer and answer.form == "prose" and label.replace("\\$", "").count("$") < 2:
         answer = Answer(label, "box")
-    has_several_boxes = after_thinking(label).count("\\boxed") > 1
-    gold = answer and (parse(after_thinking(label)) if has_several_boxes else _parsed(answer))
+    solution = after_thinking(label)
+    gold = answer and (parse(solution) if solution.count("\\boxed") > 1 else _parsed(answer))
     if not gold:
         raise ValueError(f"math-verify finds no answer in the label {label!r}")
     return gold
