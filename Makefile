@@ -32,12 +32,14 @@ test-megatron: venv
 
 test-oldest-triton: venv
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oldest-triton 'triton==3.6.*'
-	PYTHONPATH=$(VENV)/oldest-triton $(BIN)/pytest -q tests/test_triton_compile.py -k 90
+	PYTHONPATH=$(VENV)/oldest-triton $(BIN)/pytest -q tests/ops/test_triton_compile.py -k 90
 
 lint: venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
+	! grep -rnE '^ *(from|import) tests\..*\btest_' tests --include '*.py'
 
 format: venv
 	$(BIN)/ruff check --fix-only .

@@ -24,12 +24,12 @@ def plain_write(path: Path, size: int) -> None:
 
 def measure(model: str, root: Path, rounds: int) -> tuple[int, dict[str, list[float]]]:
     from megatron_rl.checkpoint.resume import Checkpoint
-    from megatron_rl.checkpoint.saver import Saver
     from megatron_rl.checkpoint.store import Store
-    from megatron_rl.cli.assembly import assemble
-    from megatron_rl.cli.checks import checked
-    from megatron_rl.cli.flags import parse_flags
-    from megatron_rl.cli.plan import make_plan
+    from megatron_rl.config.checks import checked
+    from megatron_rl.config.flags import parse_flags
+    from megatron_rl.run.assembly import assemble
+    from megatron_rl.run.plan import make_plan
+    from megatron_rl.run.saver import Saver
     from megatron_rl.runtime.device import claim_device
     from megatron_rl.runtime.job import joined
 

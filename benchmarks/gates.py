@@ -48,13 +48,13 @@ def harmless_scores(flags: list[str], template: str, folder: Path) -> Iterator[S
 def fault_scores(flags: list[str], template: str) -> Iterator[Score]:
     import torch
 
-    from megatron_rl.cli.assembly import assemble
-    from megatron_rl.cli.flags import parse_flags
-    from megatron_rl.cli.plan import make_plan
     from megatron_rl.config import ReplayConfig
+    from megatron_rl.config.flags import parse_flags
     from megatron_rl.metrics.stopwatch import Stopwatch
-    from megatron_rl.replay.injection import InjectedRollouts
     from megatron_rl.replay.store import Recordings
+    from megatron_rl.rollout.injection import InjectedRollouts
+    from megatron_rl.run.assembly import assemble
+    from megatron_rl.run.plan import make_plan
     from megatron_rl.runtime.device import claim_device
     from megatron_rl.runtime.job import joined
 

@@ -25,9 +25,9 @@ def measure_sync(model: str, rounds: int) -> None:
     from torch.profiler import ProfilerActivity, profile
 
     from megatron_rl.backends.megatron.backend import MegatronBackend
-    from megatron_rl.cli.flags import parse_flags
-    from megatron_rl.hub.codec import Codec
-    from megatron_rl.hub.source import ModelSource
+    from megatron_rl.config.flags import parse_flags
+    from megatron_rl.models.codec import Codec
+    from megatron_rl.models.source import ModelSource
     from megatron_rl.runtime.device import claim_device
     from megatron_rl.runtime.job import joined
 

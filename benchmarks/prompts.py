@@ -21,8 +21,8 @@ def main() -> None:
     from megatron_rl.config import DataConfig, RewardConfig
     from megatron_rl.data.prompts import PromptSet
     from megatron_rl.data.stream import Stream
-    from megatron_rl.hub.codec import Codec
-    from megatron_rl.hub.source import ModelSource
+    from megatron_rl.models.codec import Codec
+    from megatron_rl.models.source import ModelSource
     from megatron_rl.rewards.suite import RewardSuite
 
     codec = Codec(ModelSource(args.model))

@@ -61,11 +61,11 @@ def write_random_model(
 @contextmanager
 def random_decoder(shape: str, *flags: str, **changes: Any) -> Iterator[Any]:
     """Yields the product's generator alone, with no trainer, and with no token that ends a turn."""
-    from megatron_rl.backends.megatron.decoder import Decoder
-    from megatron_rl.backends.megatron.topology import Topology
-    from megatron_rl.cli.flags import parse_flags
-    from megatron_rl.hub.codec import Codec
-    from megatron_rl.hub.source import ModelSource
+    from megatron_rl.backends.megatron.generate.decoder import Decoder
+    from megatron_rl.backends.megatron.model.topology import Topology
+    from megatron_rl.config.flags import parse_flags
+    from megatron_rl.models.codec import Codec
+    from megatron_rl.models.source import ModelSource
     from megatron_rl.runtime.job import joined
 
     config = parse_flags(["--transformer-impl=local", *flags])

@@ -15,10 +15,10 @@ from aiohttp import web
 from benchmarks.random_models import write_random_model
 from benchmarks.workload import spread
 from megatron_rl import Sample
-from megatron_rl.cli.flags import parse_flags, to_reward_arguments
 from megatron_rl.cli.quiet import silence_libraries
-from megatron_rl.hub.codec import Codec
-from megatron_rl.hub.source import ModelSource
+from megatron_rl.config.flags import parse_flags, to_reward_arguments
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.source import ModelSource
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rewards.suite import RewardSuite
 from megatron_rl.runtime.ranks import Ranks

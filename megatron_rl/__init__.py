@@ -10,10 +10,10 @@ from megatron_rl.samples import Completion, Sample, SampleMixin, SamplingParams
 
 if TYPE_CHECKING:
     from megatron_rl.backends.hf.generator import HFGenerator
-    from megatron_rl.backends.hf.rollout import HFRolloutMixin
+    from megatron_rl.backends.hf.mixin import HFRolloutMixin
     from megatron_rl.backends.megatron.generator import MegatronGenerator
-    from megatron_rl.backends.megatron.rollout import MegatronRolloutMixin
-    from megatron_rl.backends.megatron.stock_model import load_hf_weights
+    from megatron_rl.backends.megatron.mixin import MegatronRolloutMixin
+    from megatron_rl.backends.megatron.model.stock_model import load_hf_weights
     from megatron_rl.ops.token_match import token_match
     from megatron_rl.replay.recording import load_rollouts, save_rollouts
 
@@ -37,10 +37,10 @@ __all__ = [
 # Loaded on first use: torch and Megatron take seconds to import.
 _LAZY = {
     "HFGenerator": "megatron_rl.backends.hf.generator",
-    "HFRolloutMixin": "megatron_rl.backends.hf.rollout",
+    "HFRolloutMixin": "megatron_rl.backends.hf.mixin",
     "MegatronGenerator": "megatron_rl.backends.megatron.generator",
-    "MegatronRolloutMixin": "megatron_rl.backends.megatron.rollout",
-    "load_hf_weights": "megatron_rl.backends.megatron.stock_model",
+    "MegatronRolloutMixin": "megatron_rl.backends.megatron.mixin",
+    "load_hf_weights": "megatron_rl.backends.megatron.model.stock_model",
     "load_rollouts": "megatron_rl.replay.recording",
     "save_rollouts": "megatron_rl.replay.recording",
     "token_match": "megatron_rl.ops.token_match",

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from megatron_rl.data.rows import Prompt, RowReader
 from megatron_rl.errors import InputError
+from megatron_rl.rows.reader import Prompt, RowReader
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -8,6 +8,7 @@ from megatron_rl.cli.quiet import silence_libraries
 from tests.support.rows import load_prompts, marked_demonstration, write_rows
 from tests.support.tiny import TinyModels, write_prompts
 
+pytest.register_assert_rewrite("tests.support.parity", "tests.support.syncs")
 settings.register_profile(
     "seeded",
     derandomize=True,

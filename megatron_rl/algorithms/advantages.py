@@ -9,8 +9,8 @@ from functools import partial
 from megatron_rl.config import Config
 from megatron_rl.errors import RunError
 from megatron_rl.samples import Sample, by_group
-from megatron_rl.text import excerpt
-from megatron_rl.user_code import load_function
+from megatron_rl.util.text import excerpt
+from megatron_rl.util.user_code import load_function
 
 ADVANTAGE_FLAG = "--custom-advantage-function-path"
 Groups = Sequence[Sequence[float]]

@@ -16,7 +16,7 @@ from megatron_rl.audit.stored import UnreadableError, slabs
 from megatron_rl.checkpoint.manifest import MANIFEST
 from megatron_rl.checkpoint.store import TRACKER, TRAIL_MARK, TRAINER_META
 from megatron_rl.errors import InputError
-from megatron_rl.text import excerpt
+from megatron_rl.util.text import excerpt
 
 _ARGUMENTS = ("settings", "args")
 _OF_A_LAYOUT = ("trainer.layout", "rng_state", "rerun_state_machine")

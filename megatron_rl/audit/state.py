@@ -15,7 +15,7 @@ from megatron_rl.checkpoint.store import TRAIL_MARK
 from megatron_rl.errors import InputError, NeverReadError
 from megatron_rl.replay.recording import load_rollouts
 from megatron_rl.replay.rows import to_row
-from megatron_rl.text import excerpt
+from megatron_rl.util.text import excerpt
 
 NOT_STATE = "logged metrics, timestamps, checksums, and the versions and paths of libraries"
 _BOOKKEEPING = ("metrics", "files", "checksum")

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint import TensorStorageMetadata
 from megatron_rl.audit.pickles import load_plain
 from megatron_rl.checkpoint.dcp_io import read_metadata
 from megatron_rl.errors import InputError, NeverReadError
-from megatron_rl.text import excerpt
+from megatron_rl.util.text import excerpt
 
 SLAB_ELEMENTS = 2**19
 _OPEN_CHUNKS = 32  # Each one that is kept also pins some of the heap between slabs.

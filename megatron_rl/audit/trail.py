@@ -9,20 +9,20 @@ from statistics import fmean
 from typing import Any
 
 from megatron_rl.algorithms.advantages import build_experiences, rewards_vary
-from megatron_rl.algorithms.packing import trained_places
 from megatron_rl.audit.adamw import Group, Moments, Movement
 from megatron_rl.audit.state import Digests
 from megatron_rl.audit.stored import StoredTensors, slabs
 from megatron_rl.audit.verdicts import Signal, Span, judge
+from megatron_rl.batch.packing import trained_places
 from megatron_rl.checkpoint.manifest import MANIFEST, read_content
 from megatron_rl.checkpoint.store import TRAIL_MARK, Store
 from megatron_rl.config import Config, LossConfig, SamplingConfig
 from megatron_rl.errors import InputError, NeverReadError
-from megatron_rl.files import fill_template
 from megatron_rl.metrics.sinks import METRICS_FILE
 from megatron_rl.replay.recording import load_rollouts
 from megatron_rl.samples import by_group
-from megatron_rl.text import excerpt
+from megatron_rl.util.files import fill_template
+from megatron_rl.util.text import excerpt
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from megatron_rl.hub.codec import Codec
 from megatron_rl.metrics.rollout import EngineCounts
+from megatron_rl.models.codec import Codec
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Completion, Sample, SampleMixin, SamplingParams
 

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import Metadata
 
 from megatron_rl.errors import InputError, NeverReadError
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.text import excerpt
+from megatron_rl.util.text import excerpt
 
 _ALLOWED = {
     "builtins": "set frozenset",

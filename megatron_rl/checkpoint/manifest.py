@@ -8,10 +8,10 @@ from typing import Any
 
 import xxhash
 
+from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.errors import InputError, NeverReadError
-from megatron_rl.files import atomic_write
-from megatron_rl.run_state import RunState
 from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.util.files import atomic_write
 
 MANIFEST = "megatron_rl_manifest.json"
 MODEL_FILES = "hf"  # The config and tokenizer, so that an export needs nothing else.

@@ -16,7 +16,7 @@ from megatron_rl.checkpoint.store import TRACKER, Store, find_checkpoint
 from megatron_rl.config import SavingConfig
 from megatron_rl.errors import InputError
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.text import excerpt
+from megatron_rl.util.text import excerpt
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from itertools import count
 from pathlib import Path
 
 from megatron_rl.checkpoint.manifest import MANIFEST
+from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.errors import InputError
-from megatron_rl.files import atomic_write, flush_to_disk
-from megatron_rl.run_state import RunState
-from megatron_rl.text import excerpt
+from megatron_rl.util.files import atomic_write, flush_to_disk
+from megatron_rl.util.text import excerpt
 
 TRACKER = "latest_checkpointed_iteration.txt"
 TRAINER_META = "trainer_meta.json"

@@ -7,11 +7,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_rl.cli.parser import Parser, explained
 from megatron_rl.cli.quiet import silence_libraries
+from megatron_rl.config.parser import Parser, explained
+from megatron_rl.config.settings import non_negative
 from megatron_rl.errors import InputError
-from megatron_rl.settings import non_negative
-from megatron_rl.text import counted, printable
+from megatron_rl.util.text import counted, printable
 
 if TYPE_CHECKING:
     from megatron_rl.audit.state import Digests

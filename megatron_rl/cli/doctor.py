@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from megatron_rl import __version__
-from megatron_rl.cli.parser import Parser
 from megatron_rl.cli.quiet import silence_libraries
+from megatron_rl.config.parser import Parser
 from megatron_rl.errors import InputError
-from megatron_rl.text import excerpt
+from megatron_rl.util.text import excerpt
 
 
 def main(argv: Sequence[str]) -> int:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-from megatron_rl.cli.checks import checked_for_evaluation
-from megatron_rl.cli.flags import parse_flags
 from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.config import Config
+from megatron_rl.config.checks import checked_for_evaluation
+from megatron_rl.config.flags import parse_flags
 
 _USAGE = "%(prog)s {--hf-checkpoint NAME | --load DIR} --eval-prompt-data NAME PATH [FLAGS]"
 
@@ -21,17 +21,17 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _evaluate(config: Config, notes: Sequence[str]) -> None:
-    from megatron_rl.cli.assembly import build_backend, build_evaluator, build_recorder
-    from megatron_rl.cli.plan import make_evaluation_plan
-    from megatron_rl.metrics.console import Console
-    from megatron_rl.run_state import RunState
+    from megatron_rl.checkpoint.run_state import RunState
+    from megatron_rl.run.assembly import build_backend, build_evaluator, build_recorder
+    from megatron_rl.run.console import Console
+    from megatron_rl.run.plan import make_evaluation_plan
     from megatron_rl.runtime.device import claim_device
     from megatron_rl.runtime.job import joined, world_size
 
     device = claim_device()
     config, step = _with_checkpoint(config)
-    plan = make_evaluation_plan(config, world_size())
     with joined(device, timedelta(minutes=config.layout.distributed_timeout_minutes)) as job:
+        plan = make_evaluation_plan(config, world_size(), job)
         console = Console(step, enabled=job.everyone.rank == 0)
         weights = config.model.pretrained_checkpoint or config.model.hf_checkpoint
         console.show_facts([("weights", weights), *plan.describe(), *(("note", n) for n in notes)])

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
-from megatron_rl.cli.parser import Parser, explained
 from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.config import Config, ModelConfig
+from megatron_rl.config.parser import Parser, explained
+from megatron_rl.config.settings import whole_number
 from megatron_rl.errors import InputError
-from megatron_rl.settings import whole_number
-from megatron_rl.text import printable
+from megatron_rl.util.text import printable
 
 
 def main(argv: Sequence[str]) -> int:
@@ -40,10 +40,10 @@ def _export(path: Path, step: int | None, hf_checkpoint: str | None, out: Path) 
     from megatron_rl.checkpoint.dcp_io import read_metadata
     from megatron_rl.checkpoint.manifest import MANIFEST, MODEL_FILES, Manifest
     from megatron_rl.checkpoint.resume import weights_folder
-    from megatron_rl.cli.assembly import backend_class
-    from megatron_rl.hub.codec import Codec
-    from megatron_rl.hub.export import check_export_folder, write_export
-    from megatron_rl.hub.source import ModelSource
+    from megatron_rl.models.codec import Codec
+    from megatron_rl.models.export import check_export_folder, write_export
+    from megatron_rl.models.source import ModelSource
+    from megatron_rl.run.assembly import backend_class
     from megatron_rl.runtime.job import joined
     from megatron_rl.runtime.ranks import Ranks
 

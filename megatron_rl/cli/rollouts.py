@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import fmean
 
-from megatron_rl.cli.parser import Parser, explained
 from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.config import ReplayConfig
+from megatron_rl.config.parser import Parser, explained
+from megatron_rl.config.settings import fraction, whole_number
 from megatron_rl.errors import InputError
-from megatron_rl.settings import fraction, whole_number
-from megatron_rl.text import counted, excerpt, printable
+from megatron_rl.util.text import counted, excerpt, printable
 
 
 def main(argv: Sequence[str]) -> int:

@@ -3,7 +3,7 @@
 from itertools import product
 
 from megatron_rl.config import ARITHMETIC
-from megatron_rl.keys import derive_seed, permutation
+from megatron_rl.util.keys import derive_seed, permutation
 
 HELD_OUT_ROWS = 100
 

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from megatron_rl.errors import InputError
-from megatron_rl.text import excerpt
+from megatron_rl.util.text import excerpt
 
 HUB_PREFIX = "hf:"
 _BATCH_ROWS = 1024

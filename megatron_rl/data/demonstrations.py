@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from megatron_rl.config import DataConfig
-from megatron_rl.data.rows import ANSWER_KEYS, CONVERSATION_KEYS, PAIRS, Row, RowReader
 from megatron_rl.data.sources import open_sources
 from megatron_rl.errors import InputError
-from megatron_rl.hub.codec import Codec
-from megatron_rl.hub.limits import LengthLimit
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.limits import LengthLimit
+from megatron_rl.rows.reader import ANSWER_KEYS, CONVERSATION_KEYS, PAIRS, Row, RowReader
 from megatron_rl.samples import Sample, SampleMixin, as_messages
 
 

@@ -14,14 +14,14 @@ import xxhash
 
 from megatron_rl.config import ARITHMETIC, DataConfig
 from megatron_rl.data.arithmetic import arithmetic_rows
-from megatron_rl.data.columns import column_name
-from megatron_rl.data.rows import Prompt, Row, RowReader
 from megatron_rl.data.sources import RowSource, open_sources
 from megatron_rl.errors import InputError, SharedInputError
-from megatron_rl.hub.codec import Codec
-from megatron_rl.hub.limits import LengthLimit
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.limits import LengthLimit
+from megatron_rl.rows.columns import column_name
+from megatron_rl.rows.reader import Prompt, Row, RowReader
 from megatron_rl.samples import Sample, SampleMixin, as_messages
-from megatron_rl.text import counted
+from megatron_rl.util.text import counted
 
 _SPARE_TOKENS = 16  # For tokens that merge otherwise at the template's seams.
 _TEMPLATED_TWICE = (

@@ -13,7 +13,7 @@ from megatron_rl.data.json_rows import MAX_DOCUMENT_CHARACTERS, read_json_docume
 from megatron_rl.data.table_rows import read_table_rows
 from megatron_rl.data.text_files import TextFile
 from megatron_rl.errors import InputError
-from megatron_rl.text import excerpt
+from megatron_rl.util.text import excerpt
 
 Rows = Iterable[tuple[int, Any]]
 

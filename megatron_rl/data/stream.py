@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_rl.keys import derive_seed, permutation
 from megatron_rl.samples import Sample
+from megatron_rl.util.keys import derive_seed, permutation
 
 
 class Rows(Protocol):

@@ -7,12 +7,12 @@ from contextlib import suppress
 from itertools import islice, product
 from typing import Any
 
-from megatron_rl.data.cells import looks_nested, read_nested
-from megatron_rl.data.columns import column_name
-from megatron_rl.data.rows import LABEL_KEYS, SYSTEM_KEYS
 from megatron_rl.data.text_files import MAX_ROW_CHARACTERS, TextFile
 from megatron_rl.errors import InputError
-from megatron_rl.text import excerpt
+from megatron_rl.rows.cells import looks_nested, read_nested
+from megatron_rl.rows.columns import column_name
+from megatron_rl.rows.reader import LABEL_KEYS, SYSTEM_KEYS
+from megatron_rl.util.text import excerpt
 
 _DELIMITERS = ",;\t|"
 _LINES_FOR_HEADER = 20

@@ -12,8 +12,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from megatron_rl.files import atomic_write
-from megatron_rl.keys import derive_seed
+from megatron_rl.util.files import atomic_write
+from megatron_rl.util.keys import derive_seed
 
 METRICS_FILE = "metrics.jsonl"
 

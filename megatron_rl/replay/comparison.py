@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_rl.ops.token_match import token_match
 from megatron_rl.samples import Sample
-from megatron_rl.text import excerpt, printable
+from megatron_rl.util.text import excerpt, printable
 
 _CONTEXT_CHARACTERS, _CONTEXT_TOKENS = 40, 6
 

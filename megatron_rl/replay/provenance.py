@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from megatron_rl import __version__
 from megatron_rl.config import Config
 from megatron_rl.samples import SamplingParams
-from megatron_rl.text import excerpt
+from megatron_rl.util.text import excerpt
 
 if TYPE_CHECKING:
-    from megatron_rl.hub.codec import Codec
+    from megatron_rl.models.codec import Codec
 
 
 def provenance(

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.errors import InputError
-from megatron_rl.files import atomic_write
 from megatron_rl.replay.formats import FORMATS, Format
 from megatron_rl.replay.rows import from_row, plain, to_row
 from megatron_rl.samples import Sample
-from megatron_rl.text import excerpt
+from megatron_rl.util.files import atomic_write
+from megatron_rl.util.text import excerpt
 
 FORMAT_VERSION = 1
 

@@ -10,7 +10,7 @@ import torch
 
 from megatron_rl.errors import InputError
 from megatron_rl.samples import FinishReason, Routes, Sample
-from megatron_rl.text import excerpt
+from megatron_rl.util.text import excerpt
 
 ROUTES = "rollout_routed_experts"
 _NEEDED = ("tokens", "response_length", "reward", "group_index")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_rl.errors import InputError
-from megatron_rl.files import fill_template
 from megatron_rl.replay.recording import load_rollouts
 from megatron_rl.samples import Sample
+from megatron_rl.util.files import fill_template
 
 
 @dataclass(frozen=True)

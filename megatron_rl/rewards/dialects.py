@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from megatron_rl.data.columns import column_name
 from megatron_rl.rewards.functions import VERL, RewardFunction
 from megatron_rl.rewards.slime_samples import slime_sample
 from megatron_rl.rewards.texts import Shown
+from megatron_rl.rows.columns import column_name
 from megatron_rl.samples import as_messages
 
 _VERL_TURNS = 2  # It counts the prompt and the response.

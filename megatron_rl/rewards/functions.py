@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any
 
-from megatron_rl.data.columns import column_name
-from megatron_rl.data.rows import INPUT_KEYS
+from megatron_rl.rows.columns import column_name
+from megatron_rl.rows.reader import INPUT_KEYS
 
 VERL = ("solution_str", "ground_truth", "extra_info", "data_source")
 VERL_BATCHED = tuple(f"{name}s" for name in VERL)

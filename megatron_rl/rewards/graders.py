@@ -10,7 +10,7 @@ from typing import Any
 from megatron_rl.errors import InputError
 from megatron_rl.rewards.final_answer import final_answer
 from megatron_rl.rewards.numbers import QUANTITY, is_more_than_a_number, plain, read_number
-from megatron_rl.text import excerpt
+from megatron_rl.util.text import excerpt
 
 _SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 # Accountants' ways to write a negative number, and a dash that is no minus.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_rl.samples import MAX_REWARD
-from megatron_rl.text import excerpt
+from megatron_rl.util.text import excerpt
 
 
 @dataclass(frozen=True)

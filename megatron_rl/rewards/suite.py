@@ -7,17 +7,17 @@ from functools import partial
 from typing import Any
 
 from megatron_rl.config import RewardConfig
-from megatron_rl.data.columns import column_name
 from megatron_rl.errors import InputError
-from megatron_rl.hub.codec import Codec
+from megatron_rl.models.codec import Codec
 from megatron_rl.rewards.dialects import Call, Progress
 from megatron_rl.rewards.functions import RewardSpec
 from megatron_rl.rewards.graders import GRADERS, label_text
 from megatron_rl.rewards.outcomes import Outcome
 from megatron_rl.rewards.texts import GRADER, Texts
 from megatron_rl.rewards.workers import WorkerPool
+from megatron_rl.rows.columns import column_name
 from megatron_rl.samples import Sample
-from megatron_rl.text import excerpt
+from megatron_rl.util.text import excerpt
 
 Groups = Sequence[Sequence[Sample]]
 

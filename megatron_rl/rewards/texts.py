@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from megatron_rl.data.rows import Prompt
 from megatron_rl.rewards.final_answer import TAGS, THINKING
+from megatron_rl.rows.reader import Prompt
 from megatron_rl.samples import Sample
 
 if TYPE_CHECKING:
-    from megatron_rl.hub.codec import Codec
+    from megatron_rl.models.codec import Codec
 
 GRADER = "grader"  # The built-in graders' own dialect.
 

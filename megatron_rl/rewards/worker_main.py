@@ -14,7 +14,7 @@ from typing import Any
 from megatron_rl.rewards.dialects import Call, call_function
 from megatron_rl.rewards.functions import RewardFunction
 from megatron_rl.rewards.outcomes import Outcome, read_batch, read_one
-from megatron_rl.user_code import describe_error, load_named
+from megatron_rl.util.user_code import describe_error, load_named
 
 _BEAT_SECONDS = 0.05
 _FAIR_STALL = 0.1  # The share of a call's time limit that other calls may take from it.

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from megatron_rl.errors import OnEveryRank, RunError
+from megatron_rl.errors import InputError, OnEveryRank, RunError
 from megatron_rl.runtime.failure import FailureWatch
 from megatron_rl.runtime.ranks import Ranks
 
@@ -71,13 +71,25 @@ class Job:
         return self.start_on_generators(work)()
 
 
+ALONE = Job()
+
+
 def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def check_roles(rollout_ranks: int, ranks: int) -> None:
+    if rollout_ranks >= ranks:
+        raise InputError(
+            f"--rollout-num-gpus {rollout_ranks} leaves none of the job's {ranks} ranks to train; "
+            "launch more (torchrun --nproc-per-node)"
+        )
 
 
 @contextmanager
 def joined(device: torch.device, timeout: timedelta, rollout_ranks: int = 0) -> Iterator[Job]:
     """An exception inside ends every rank, each naming that exception."""
+    check_roles(rollout_ranks, world_size())
     backend = "nccl" if device.type == "cuda" else "gloo"
     if world_size() == 1:
         dist.init_process_group(

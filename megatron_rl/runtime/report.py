@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron_rl.errors import InputError, RunError
-from megatron_rl.text import printable_lines
+from megatron_rl.util.text import printable_lines
 
 # The machine's storage fails in these ways, and no fault of the program's causes them.
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)

@@ -7,9 +7,9 @@ from datetime import timedelta
 import pytest
 import torch
 
-from megatron_rl.cli.flags import parse_flags
-from megatron_rl.hub.codec import Codec
-from megatron_rl.hub.source import ModelSource
+from megatron_rl.config.flags import parse_flags
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.source import ModelSource
 from megatron_rl.runtime.device import claim_device
 from megatron_rl.runtime.job import joined
 
@@ -51,7 +51,7 @@ def open_backend(folder, *flags, steps=3):
 
 
 def gradients(backend):
-    from megatron_rl.backends.megatron.hf_weights import gather_hf_tensors
+    from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
 
     model, topology = backend.model, backend.trainer.topology
     return dict(
@@ -63,8 +63,8 @@ def gradients(backend):
 def logits(backend, tokens):
     """Of the trainer's model, over the whole vocabulary, on every rank."""
     from megatron_rl import Sample
-    from megatron_rl.algorithms.packing import Packing, pack
-    from megatron_rl.backends.megatron.pipeline import PipelineRunner
+    from megatron_rl.backends.megatron.generate.pipeline import PipelineRunner
+    from megatron_rl.batch.packing import Packing, pack
 
     model = backend.model if backend.trainer.architecture.experts is None else None
     model = model or backend.generator._decoder.model  # Which is not sequence-parallel.
@@ -78,3 +78,6 @@ def logits(backend, tokens):
     if topology.is_last_stage:
         shards = [model.logits(hidden)[:, : model.output_layer.shard.size].cpu()]
     return torch.cat(topology.replica.concatenate(shards), dim=1)
+
+
+GTP, GPP = (f"--rl-inference-{flag[2:]}" for flag in (TP, PP))

@@ -9,8 +9,8 @@ silence_libraries()
 for module in (
     "megatron_rl.backends.megatron.backend",
     "megatron_rl.backends.hf.backend",
-    "megatron_rl.cli.checks",
-    "megatron_rl.cli.run",
+    "megatron_rl.config.checks",
+    "megatron_rl.run.training",
     "megatron_rl.cli.train",
     "transformers.models.llama.modeling_llama",
     "tests.support.backend",

@@ -11,6 +11,7 @@ import socket
 import sys
 import tempfile
 import time
+from collections import deque
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ import torch
 
 _FORK = multiprocessing.get_context("forkserver")
 _FORK.set_forkserver_preload(["tests.support.preload"])
+_HELD_PORTS = deque(maxlen=32)
 
 
 @dataclass
@@ -82,9 +84,12 @@ def on_ranks(world_size, function, *args, **options):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays bound, or another test's connection could take it before its server starts."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # So that the server may bind too.
+    holder.bind(("127.0.0.1", 0))
+    _HELD_PORTS.append(holder)
+    return holder.getsockname()[1]
 
 
 def _wait(processes, folders, timeout):

@@ -5,10 +5,10 @@ from functools import cache
 from pathlib import Path
 
 from megatron_rl import Sample
-from megatron_rl.cli.flags import to_reward_arguments
 from megatron_rl.config import Config, ModelConfig, RewardConfig
-from megatron_rl.hub.codec import Codec
-from megatron_rl.hub.source import ModelSource
+from megatron_rl.config.flags import to_reward_arguments
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.source import ModelSource
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rewards.suite import RewardSuite
 from megatron_rl.runtime.ranks import Ranks

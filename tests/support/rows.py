@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 from megatron_rl.config import DataConfig, RewardConfig
 from megatron_rl.data.demonstrations import load_demonstrations
 from megatron_rl.data.prompts import PromptSet
-from megatron_rl.hub.codec import Codec
-from megatron_rl.hub.source import ModelSource
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.source import ModelSource
 from megatron_rl.rewards.suite import RewardSuite
 from tests.support.tiny import TEMPLATE, TOKENS
 

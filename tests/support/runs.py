@@ -2,11 +2,14 @@
 
 import json
 import zlib
+from dataclasses import replace
 
 from safetensors.torch import load_file
 
 from megatron_rl.cli import main
 from megatron_rl.rewards.graders import GRADERS, Grader
+from megatron_rl.rewards.scorer import Scorer
+from megatron_rl.run.loop import Loop
 from tests.support.ranks import launch
 
 
@@ -46,3 +49,26 @@ def read_metrics(folder):
 
 def read_weights(folder):
     return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+def save_at_once():
+    def run(loop):
+        loop.saver.save(loop.state, {})
+        loop.saver.wait()
+
+    Loop.run = run
+
+
+def export(*words):
+    outcome = launch(1, command, ["export", *words])
+    return outcome.statuses[0], outcome.output
+
+
+def reward_only_in(steps):
+    """Rewards vary within every group of those steps, and are constant in the others."""
+
+    def score(self, samples, _):
+        varies = samples[0].policy_version + 1 in steps
+        return [replace(s, reward=float(s.index % 2) if varies else 0.35) for s in samples], {}
+
+    Scorer.score = score

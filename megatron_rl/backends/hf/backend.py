@@ -8,15 +8,15 @@ import torch
 import torch.distributed as dist
 
 from megatron_rl.backends.hf.generator import HFGenerator
+from megatron_rl.backends.hf.mixin import HFRolloutMixin
 from megatron_rl.backends.hf.model import lasting_tensors, load_model
-from megatron_rl.backends.hf.rollout import HFRolloutMixin
 from megatron_rl.backends.hf.stored_form import StoredForm
 from megatron_rl.backends.hf.trainer import HFTrainer, prepare_write
 from megatron_rl.backends.rollout import counts_on_replicas, score_on_replicas
 from megatron_rl.checkpoint.dcp_io import read_tensors
 from megatron_rl.config import Config
-from megatron_rl.hub.codec import Codec
 from megatron_rl.metrics.rollout import EngineCounts
+from megatron_rl.models.codec import Codec
 from megatron_rl.runtime.job import Job
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Sample, SamplingParams

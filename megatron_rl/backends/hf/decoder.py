@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from megatron_rl.algorithms.packing import Packing, score_responses
 from megatron_rl.backends.hf.model import score
+from megatron_rl.batch.packing import Packing, score_responses
 from megatron_rl.engine.sampler import check_finite, noise_keys, sample
 from megatron_rl.errors import RunError
-from megatron_rl.hub.codec import Codec
 from megatron_rl.metrics.rollout import EngineCounts
+from megatron_rl.models.codec import Codec
 from megatron_rl.ops.log_probs import VocabShard
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Completion, Sample, SamplingParams

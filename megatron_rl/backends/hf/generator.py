@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from megatron_rl.backends.hf.decoder import HFDecoder
-from megatron_rl.hub.codec import Codec
-from megatron_rl.hub.source import ModelSource
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.source import ModelSource
 from megatron_rl.runtime.ranks import Ranks
 
 

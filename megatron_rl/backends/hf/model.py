@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from megatron_rl.algorithms.packing import MicroBatch
+from megatron_rl.batch.packing import MicroBatch
 from megatron_rl.checkpoint.dcp_io import read_tensors
 from megatron_rl.errors import InputError
-from megatron_rl.hub.source import ModelSource
+from megatron_rl.models.source import ModelSource
 from megatron_rl.runtime.device import current_device
-from megatron_rl.text import excerpt
+from megatron_rl.util.text import excerpt
 
 
 def load_model(source: ModelSource, dtype: torch.dtype, checkpoint: Path | None = None) -> Any:

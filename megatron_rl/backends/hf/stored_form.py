@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from megatron_rl.backends.hf.model import lasting_tensors
-from megatron_rl.hub.source import ModelSource
+from megatron_rl.models.source import ModelSource
 
 FILE = "untrained.safetensors"
 

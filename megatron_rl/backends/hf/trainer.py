@@ -10,11 +10,11 @@ import xxhash
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from megatron_rl.algorithms.packing import MicroBatch, Packing
-from megatron_rl.backends.base import Loss, UpdateResult, Work, add_up
 from megatron_rl.backends.hf.model import lasting_tensors, score
 from megatron_rl.backends.hf.schedule import learning_rate
 from megatron_rl.backends.hf.stored_form import StoredForm
+from megatron_rl.backends.protocols import Loss, UpdateResult, Work, add_up
+from megatron_rl.batch.packing import MicroBatch, Packing
 from megatron_rl.checkpoint.dcp_io import read_tensors, write_tensors
 from megatron_rl.config import Config
 from megatron_rl.ops.norm import accurate_norm

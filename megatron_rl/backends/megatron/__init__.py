@@ -1,6 +1,5 @@
-"""The Megatron-Core backend: the only package that imports `megatron`."""
+"""The Megatron-Core backend.
 
-from megatron_rl.backends.megatron import compat
-
-# Here, so that it comes before any module of this package imports megatron.
-compat.install()
+Only the subpackages import `megatron`, and each installs the compatibility layer first. So a run
+can be planned, or use the other backend, without it.
+"""

@@ -8,26 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_rl.backends.megatron.architecture import Architecture
-from megatron_rl.backends.megatron.blocks import checkpoint_pieces
-from megatron_rl.backends.megatron.checkpoint_io import prepare_write, read_into
 from megatron_rl.backends.megatron.generator import MegatronGenerator
-from megatron_rl.backends.megatron.hf_weights import gather_hf_tensors, load_weights
-from megatron_rl.backends.megatron.initial_weights import load_torch_dist_weights
-from megatron_rl.backends.megatron.model import PolicyModel
-from megatron_rl.backends.megatron.model_config import (
+from megatron_rl.backends.megatron.mixin import MegatronRolloutMixin
+from megatron_rl.backends.megatron.model.model_config import (
     for_inference,
     padded_vocab_size,
     transformer_config,
 )
+from megatron_rl.backends.megatron.model.policy import PolicyModel
+from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.parameters import local_parameters
-from megatron_rl.backends.megatron.rollout import MegatronRolloutMixin
-from megatron_rl.backends.megatron.topology import Topology
-from megatron_rl.backends.megatron.trainer import MegatronTrainer
+from megatron_rl.backends.megatron.state.checkpoint_io import prepare_write, read_into
+from megatron_rl.backends.megatron.train.trainer import MegatronTrainer
+from megatron_rl.backends.megatron.weights.blocks import checkpoint_pieces
+from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors, load_weights
+from megatron_rl.backends.megatron.weights.initial_weights import load_torch_dist_weights
 from megatron_rl.backends.rollout import counts_on_replicas, score_on_replicas
 from megatron_rl.config import Config
-from megatron_rl.hub.codec import Codec
 from megatron_rl.metrics.rollout import EngineCounts
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.codec import Codec
 from megatron_rl.runtime.job import Job
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Sample, SamplingParams

@@ -35,6 +35,7 @@ def install() -> None:
 
 
 def megatron_version() -> str:
+    install()
     return import_module("megatron.core").__version__
 
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_rl.backends.megatron.architecture import Architecture
-from megatron_rl.backends.megatron.chunks import Model, chunks_of
-from megatron_rl.backends.megatron.decoder import Decoder
+from megatron_rl.backends.megatron.generate.decoder import Decoder
 from megatron_rl.backends.megatron.layout import check_placement
-from megatron_rl.backends.megatron.stock_model import settings_of
-from megatron_rl.backends.megatron.topology import Topology
-from megatron_rl.backends.megatron.weight_sync import SyncOptions, WeightSync
+from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
+from megatron_rl.backends.megatron.model.stock_model import settings_of
+from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.backends.megatron.weights.weight_sync import SyncOptions, WeightSync
 from megatron_rl.config import Config, PlacementConfig, SamplingConfig
 from megatron_rl.errors import InputError
-from megatron_rl.hub.codec import Codec
-from megatron_rl.hub.source import ModelSource
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.source import ModelSource
 from megatron_rl.runtime.ranks import Ranks
 
 

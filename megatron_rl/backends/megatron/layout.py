@@ -3,18 +3,15 @@
 import math
 from collections.abc import Iterable
 
-from megatron_rl.backends.megatron.architecture import Architecture
 from megatron_rl.config import Config, LayoutConfig
 from megatron_rl.errors import InputError
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.runtime.job import check_roles
 
 
 def check_placement(model: Architecture, config: Config, world_size: int) -> None:
     apart = config.placement.rollout_num_gpus or 0
-    if apart >= world_size:
-        raise InputError(
-            f"--rollout-num-gpus {apart} leaves none of the job's {world_size} ranks to train; "
-            "launch more (torchrun --nproc-per-node)"
-        )
+    check_roles(apart, world_size)
     whole, launch = f"the world size of {world_size}", "launch"
     if apart:
         trainers = world_size - apart

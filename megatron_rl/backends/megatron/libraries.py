@@ -8,10 +8,10 @@ from importlib.util import find_spec
 import torch
 
 from megatron_rl.config import Config
+from megatron_rl.config.megatron_flags import PASS_THROUGH
+from megatron_rl.config.settings import flag_name
 from megatron_rl.errors import InputError
-from megatron_rl.megatron_flags import PASS_THROUGH
-from megatron_rl.settings import flag_name
-from megatron_rl.text import excerpt
+from megatron_rl.util.text import excerpt
 
 # What must import for each to be of use, and how to get it.
 _PACKAGES = {

@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from megatron_rl.backends.megatron.architecture import Architecture
 from megatron_rl.backends.megatron.parameters import OUTPUT, parameter_specs
 from megatron_rl.config import Config, LayoutConfig
+from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.device import CPU_CACHE_BYTES
 
 

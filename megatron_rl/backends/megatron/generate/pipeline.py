@@ -1,0 +1,99 @@
+"""Takes a batch through this rank's stage of the generator's pipeline."""
+
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_rl.backends.megatron.generate.static_experts import StaticExperts
+from megatron_rl.backends.megatron.model.layers import FlatBatch, Scoring
+from megatron_rl.backends.megatron.model.policy import PolicyModel
+from megatron_rl.backends.megatron.model.routing import Routing
+from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.batch.packing import MicroBatch, Packing, pack
+
+Transfers = list[dist.Work | None]
+
+
+class Pass(NamedTuple):
+    """What a replica wants of the next forward pass. All zeros mean that it has no work."""
+
+    rows: int = 0
+    needs_python: int = 0  # 1 for any pass but a decode step.
+    table_width: int = 0
+
+
+class PipelineRunner:
+    """A stage hands each batch on and starts the next."""
+
+    def __init__(self, model: PolicyModel, topology: Topology) -> None:
+        """Collective over the generating ranks."""
+        self.depth = topology.pp.size
+        self._model = model
+        self._topology = topology
+        self._group = topology.pp.group
+        self._stage = topology.pp.rank
+        self._routing: Routing | None = None
+        self._experts: StaticExperts | None = None
+        shares_experts = topology.ep.size > 1 and topology.dp.size > 1
+        self._voters = topology.dp_on_host() if shares_experts else None
+
+    def score(self, batch: MicroBatch) -> list[float]:
+        """Returns the targets' log-probabilities on the last stage, and nothing on the others."""
+        hidden, transfers = self._forward(batch)
+        wait_for(transfers)
+        if not self._topology.is_last_stage:
+            return []
+        scoring = Scoring(batch.rows, batch.targets, batch.temperature)
+        return self._model.scores(hidden, scoring)[0].tolist()
+
+    def serve_experts(self) -> None:
+        """Ends this replica's work. Its experts still get the tokens of those that have more."""
+        while (agreed := self._agree(Pass())).rows:
+            self._idle_pass(agreed)
+
+    def _idle_pass(self, agreed: Pass) -> None:
+        (idle,) = pack([], Packing(), self._topology.device)
+        self._through_stage(idle, self._hidden(1).zero_())
+
+    def _agree(self, wanted: Pass) -> Pass:
+        """Under EP, every replica makes each forward pass, so they take the most that any wants."""
+        if self._voters:
+            votes = torch.tensor(wanted)
+            dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._voters)
+            wanted = Pass(*votes.tolist())
+        if self._experts:
+            self._experts.rows = wanted.rows
+        return wanted
+
+    def _forward(self, batch: FlatBatch) -> tuple[Tensor, Transfers]:
+        self._agree(Pass(len(batch.tokens), needs_python=1))
+        hidden = self._through_stage(batch, self._receive(len(batch.tokens)))
+        return hidden, self._hand_on(hidden)
+
+    def _hidden(self, rows: int) -> Tensor:
+        """Returns an empty input for this stage. The first stage takes none."""
+        config = self._model.config
+        shape = (0 if self._topology.is_first_stage else rows, 1, config.hidden_size)
+        return torch.empty(shape, dtype=config.params_dtype, device=self._topology.device)
+
+    def _receive(self, rows: int) -> Tensor:
+        received = self._hidden(rows)
+        if not self._topology.is_first_stage:
+            dist.recv(received, group=self._group, group_src=self._stage - 1)
+        return received
+
+    def _through_stage(self, batch: FlatBatch, received: Tensor) -> Tensor:
+        self._model.set_input_tensor(received)
+        return self._model(batch, None, self._routing).contiguous()
+
+    def _hand_on(self, hidden: Tensor) -> Transfers:
+        if self._topology.is_last_stage:
+            return []
+        return [dist.isend(hidden, group=self._group, group_dst=self._stage + 1)]
+
+
+def wait_for(transfers: Transfers) -> None:
+    for transfer in filter(None, transfers):
+        transfer.wait()

@@ -1,0 +1,30 @@
+"""Rollout across every parallel dimension."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from megatron_rl.backends.megatron.generator import MegatronGenerator
+from megatron_rl.backends.megatron.model.chunks import Model
+from megatron_rl.backends.rollout import generate_on_replicas
+from megatron_rl.samples import Sample, SampleMixin, SamplingParams
+
+
+class MegatronRolloutMixin(SampleMixin):
+    """Gives a Megatron trainer generation and weight sync.
+
+    It holds no state, and needs two attributes from its host. Both methods are collective: every
+    rank calls them with the same arguments.
+    """
+
+    model: Model
+    generator: MegatronGenerator
+
+    def sync_weights(self, version: int) -> None:
+        """Call it before the first `generate`, and after the model's weights change."""
+        self.generator._sync(self.model, version)
+
+    def generate(
+        self, samples: Iterable[Sample | Mapping[str, Any]], sampling: SamplingParams
+    ) -> list[Sample]:
+        """Returns all the samples on every rank, in the order given, with their responses."""
+        return generate_on_replicas(self.generator._decoder, samples, sampling)

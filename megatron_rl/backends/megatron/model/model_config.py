@@ -1,0 +1,133 @@
+"""Megatron's TransformerConfig, from a model's architecture and a run's settings."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
+
+from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.config import Config
+from megatron_rl.config.megatron_flags import overrides_for
+from megatron_rl.models.architecture import Architecture
+
+
+def transformer_config(model: Architecture, config: Config, topology: Topology) -> Any:
+    layout = config.layout
+    dtype = torch.bfloat16 if config.model.bf16 else torch.float32
+    uses_te = config.model.transformer_impl == "transformer_engine"
+    on_gpu = topology.device.type == "cuda"
+    fusions = {
+        "bias_activation_fusion": uses_te,
+        "use_te_activation_func": not uses_te,  # Takes the activation from the layer spec.
+        "bias_dropout_fusion": on_gpu,
+        "apply_rope_fusion": uses_te,
+        # Unfused, a GPU adds up a token's experts in any order, and no two runs agree.
+        "moe_permute_fusion": uses_te and bool(model.experts),
+        # The output layer is Megatron's own under either impl, and asks for Apex's kernel.
+        "gradient_accumulation_fusion": on_gpu
+        and bool(find_spec("fused_weight_gradient_mlp_cuda")),
+    }
+    return TransformerConfig(
+        num_layers=model.layers,
+        hidden_size=model.hidden_size,
+        ffn_hidden_size=(model.experts or model).ffn_size,
+        num_attention_heads=model.heads,
+        num_query_groups=model.kv_heads,
+        kv_channels=model.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=model.norm_epsilon,
+        qk_layernorm=model.qk_norm,
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=model.other_biases,
+        add_qkv_bias=model.qkv_bias,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bf16=config.model.bf16,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        perform_initialization=False,
+        transformer_impl="transformer_engine" if uses_te else "local",
+        tensor_model_parallel_size=topology.tp.size,
+        pipeline_model_parallel_size=topology.pp.size,
+        context_parallel_size=topology.cp.size,
+        sequence_parallel=bool(layout.sequence_parallel or model.experts) and topology.tp.size > 1,
+        recompute_granularity=layout.recompute_granularity,
+        recompute_method=layout.recompute_method,
+        recompute_num_layers=layout.recompute_num_layers,
+        recompute_modules=list(layout.recompute_modules or ["core_attn"]),
+        variable_seq_lengths=not layout.num_layers_per_virtual_pipeline_stage,
+        moe_token_dispatcher_type="alltoall",  # Checked against variable lengths, even if dense.
+        calculate_per_token_loss=True,  # Megatron then sums gradients, and rescales nothing.
+        **_pipeline(layout.stages(model.layers), topology),
+        **fusions | _experts(model, topology) | overrides_for("transformer", config.megatron),
+    )
+
+
+def _experts(model: Architecture, topology: Topology) -> dict[str, Any]:
+    if model.experts is None:
+        return {}
+    return {
+        "num_moe_experts": model.experts.count,
+        "moe_ffn_hidden_size": model.experts.ffn_size,
+        "moe_router_topk": model.experts.top_k,
+        "moe_router_pre_softmax": not model.experts.normalises,
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",
+        "expert_model_parallel_size": topology.ep.size,
+        "expert_tensor_parallel_size": 1,
+    }
+
+
+class _UnequalStages(PipelineParallelLayerLayout):
+    """Megatron's class asks `parallel_state` for the rank, which knows only the trainer's."""
+
+    first_layer = 0
+
+    def get_layer_offset(self, *args: Any, **kwargs: Any) -> int:
+        return self.first_layer
+
+
+def _pipeline(stages: list[list[range]], topology: Topology) -> dict[str, Any]:
+    if len(stages[0]) > 1:
+        # At PP 2, a batch of transfers swaps the two directions. Shapes always go in such a
+        # batch, so this pipeline's micro-batches all have one length.
+        return {"virtual_pipeline_model_parallel_size": len(stages[0]), "batch_p2p_comm": False}
+    parts = [["decoder"] * len(run) for (run,) in stages]
+    if len(set(map(len, parts))) == 1:
+        return {}
+    parts[0].insert(0, "embedding")
+    parts[-1].append("loss")
+    layout = _UnequalStages(parts, len(stages))
+    layout.first_layer = stages[topology.pp.rank][0].start
+    return {"pipeline_model_parallel_layout": layout}
+
+
+def for_inference(config: TransformerConfig, **changes: Any) -> TransformerConfig:
+    return replace(
+        config,
+        recompute_granularity=None,
+        recompute_method=None,
+        recompute_num_layers=None,
+        distribute_saved_activations=False,
+        gradient_accumulation_fusion=False,
+        **changes,
+    )
+
+
+def decoding_config(model: Architecture, config: Config, topology: Topology) -> TransformerConfig:
+    generating = replace(config, layout=config.generator_layout)
+    # These two fusions compile anew for each batch size.
+    return for_inference(
+        transformer_config(model, generating, topology),
+        sequence_parallel=False,
+        bias_activation_fusion=False,
+        bias_dropout_fusion=False,
+    )
+
+
+def padded_vocab_size(model: Architecture, config: Config, topology: Topology) -> int:
+    return model.padded_vocab_size(config.model.make_vocab_size_divisible_by * topology.tp.size)

@@ -1,0 +1,149 @@
+"""Megatron's GPTModel, with the one flat forward that training, prefill and decode share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+from megatron_rl.backends.megatron.model import layers
+from megatron_rl.backends.megatron.model.layer_spec import block_spec
+from megatron_rl.backends.megatron.model.routing import RouterHook, Routing
+from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.ops.linear import FrozenLinear, frozen_linear
+from megatron_rl.ops.log_probs import VocabShard
+from megatron_rl.ops.selector import kernels_for
+
+
+class PolicyModel(GPTModel):
+    """Its weights are unset until they are loaded or synced."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        architecture: Architecture,
+        topology: Topology,
+        padded_vocab_size: int,
+        own_layers: range,
+        virtual_stage: int | None = None,
+    ) -> None:
+        super().__init__(
+            config,
+            block_spec(config, len(own_layers)),
+            vocab_size=padded_vocab_size,
+            max_sequence_length=architecture.max_positions,
+            pre_process=own_layers.start == 0,
+            post_process=own_layers.stop == architecture.layers,
+            share_embeddings_and_output_weights=architecture.tied,
+            position_embedding_type="rope",
+            pg_collection=topology.groups,
+            vp_stage=virtual_stage,
+        )
+        self.architecture = architecture
+        self.rotary_pos_emb.inv_freq = architecture.rope_frequencies.to(topology.device)
+        if [layer.layer_number - 1 for layer in self.decoder.layers] != list(own_layers):
+            raise RuntimeError(f"Megatron numbers this stage's layers otherwise than {own_layers}")
+        self._first_layer = own_layers.start
+        for layer in self.decoder.layers if architecture.experts else ():
+            layer.mlp.router.to(topology.device)  # Megatron would move it at its first use.
+            RouterHook(layer)
+        if self.post_process:
+            self.output_layer = self._own_output_layer(topology)
+        self._mark_sharded_parameters()
+        self._frozen: dict[Any, FrozenLinear | None] = {}
+
+    def forward(
+        self,
+        batch: layers.FlatBatch,
+        scoring: layers.Scoring | None = None,
+        routing: Routing | None = None,
+    ) -> Any:
+        """Hidden states [tokens, 1, hidden]; on the last stage, the scores if any are asked for."""
+        hidden = self._embed(batch.tokens) if self.pre_process else None
+        angles = torch.outer(batch.positions.float(), self.rotary_pos_emb.inv_freq)
+        params = layers.FlatSeqParams(batch=batch, first_layer=self._first_layer, routing=routing)
+        if kernels_for("rowwise", angles) and not self.config.apply_rope_fusion:
+            params.rotation, rotary = (angles.cos(), angles.sin()), None
+        else:
+            rotary = angles.repeat(1, 2)[:, None, None]
+        hidden = self.decoder(hidden, None, rotary_pos_emb=rotary, packed_seq_params=params)
+        if scoring is None or not self.post_process:
+            return hidden
+        return self.scores(hidden, scoring)
+
+    def scores(self, hidden: Tensor, scoring: layers.Scoring) -> tuple[Tensor, Tensor]:
+        """Log-probabilities and entropy."""
+        return self.output_layer(hidden, self._output_weight, scoring)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """This rank's shard, padding included."""
+        return self.output_layer(hidden, self._output_weight)
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Speeds up inference for as long as the weights stay as they are."""
+        linears = [
+            m for m in self.modules() if isinstance(m, layers.ColumnLinear | layers.RowLinear)
+        ]
+        for linear in linears:
+            weight = self._output_weight if linear.weight is None else linear.weight
+            if linear not in self._frozen:  # It lasts, since a recorded step calls it.
+                self._frozen[linear] = frozen_linear(weight)
+            if frozen := self._frozen[linear]:
+                frozen.prepare(weight)
+            linear.frozen = frozen
+        try:
+            yield
+        finally:
+            for linear in linears:
+                if linear.frozen:
+                    linear.frozen.release()
+                linear.frozen = None
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        hidden, padding_id = self.embedding(tokens[None], None), self.architecture.padding_id
+        if padding_id is None or not hidden.requires_grad:
+            return hidden
+        if len(hidden) < len(tokens):  # Sequence parallelism has left this rank its share.
+            tokens = tokens.split(len(hidden))[self.pg_collection.tp.rank()]
+        return torch.where(tokens[:, None, None] == padding_id, hidden.detach(), hidden)
+
+    @property
+    def _output_weight(self) -> Tensor:
+        weight = self.output_layer.weight
+        return self.shared_embedding_or_output_weight() if weight is None else weight
+
+    def _own_output_layer(self, topology: Topology) -> layers.OutputLayer:
+        layer = layers.OutputLayer(
+            self.config.hidden_size,
+            self.vocab_size,
+            config=self.config,
+            init_method=self.config.init_method,
+            bias=False,
+            skip_weight_param_allocation=True,
+            tp_group=topology.groups.tp,
+        )
+        layer.weight = self.output_layer.weight
+        width = self.vocab_size // topology.tp.size
+        first_id = width * topology.tp.rank
+        size = min(max(self.architecture.vocab_size - first_id, 0), width)
+        layer.shard = VocabShard(first_id, size, topology.groups.tp)
+        return layer
+
+    def _mark_sharded_parameters(self) -> None:
+        """Megatron marks them as it initialises them, and its gradient norm relies on the mark."""
+        specs = parameter_specs(self.architecture)
+        for name, parameter in local_parameters(self).items():
+            axis = specs[name].axis
+            if specs[name].is_expert:
+                # Each rank's differ from its TP peers' in their tokens, even at EP 1. Megatron
+                # 0.16 would then sum their gradients over DP alone.
+                parameter.allreduce, parameter.tensor_model_parallel = False, True  # type: ignore[attr-defined]
+            elif axis is not None and not hasattr(parameter, "tensor_model_parallel"):
+                set_tensor_model_parallel_attributes(parameter, True, axis, 1)

@@ -1,0 +1,113 @@
+"""A GPTModel that a user has built."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
+from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
+from megatron_rl.backends.megatron.weights.hf_weights import load_weights
+from megatron_rl.config import Config, LayoutConfig, ModelConfig
+from megatron_rl.errors import InputError
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.source import ModelSource
+
+# Options that change what a layer computes, at the values that turn them off. Some are newer than
+# the oldest megatron-core that is supported.
+_OFF = {
+    **dict.fromkeys(["activation_func_clamp_value", "moe_latent_size", "mtp_num_layers"]),
+    **dict.fromkeys(["experimental_attention_variant", "moe_input_jitter_eps", "fp8", "fp4"]),
+    **dict.fromkeys(["apply_residual_connection_post_layernorm", "attention_output_gate"], False),
+    **dict.fromkeys(["multi_latent_attention", "qk_l2_norm", "use_mup"], False),
+    **dict.fromkeys(["moe_router_enable_expert_bias", "moe_router_force_load_balancing"], False),
+    "glu_linear_offset": 0,
+    "softmax_type": "vanilla",
+}
+
+
+def load_hf_weights(model: Model, hf_checkpoint: str | Path) -> None:
+    """Fills this rank's part of a GPTModel. Call it before building the optimizer."""
+    source, chunks = ModelSource(hf_checkpoint), chunks_of(model)
+    architecture = Architecture.of(source)
+    for chunk in chunks:
+        _check_agreement(chunk, architecture)
+    load_weights(chunks, architecture, source, Topology.of(chunks))
+
+
+def settings_of(chunks: list[Any], architecture: Architecture) -> Config:
+    """The flags that would have built a model like this one."""
+    for chunk in chunks:
+        _check_agreement(chunk, architecture)
+    model, topology = chunks[0], Topology.of(chunks)
+    uses_te = any("layer_norm_weight" in name for name, _ in model.named_parameters())
+    return Config(
+        model=ModelConfig(
+            bf16=model.config.params_dtype == torch.bfloat16,
+            transformer_impl="transformer_engine" if uses_te else "local",
+        ),
+        layout=LayoutConfig(
+            tensor_model_parallel_size=topology.tp.size,
+            pipeline_model_parallel_size=topology.pp.size,
+            context_parallel_size=topology.cp.size,
+            expert_model_parallel_size=topology.ep.size,
+        ),
+    )
+
+
+def _check_agreement(model: Any, architecture: Architecture) -> None:
+    """The generator follows the Hugging Face config, so the two must compute the same."""
+    config, size = model.config, Topology.of(model).tp.size
+    needed = {
+        "num_layers": architecture.layers,
+        "num_attention_heads": architecture.heads,
+        "num_query_groups": architecture.kv_heads,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": architecture.norm_epsilon,
+        "layernorm_zero_centered_gamma": False,
+        "activation_func": torch.nn.functional.silu,
+        "rotary_interleaved": False,
+        "qk_layernorm": architecture.qk_norm,
+        "add_bias_linear": architecture.other_biases,
+        "fp16": False,
+    }
+    if experts := architecture.experts:
+        needed |= {"moe_router_topk": experts.top_k, "expert_tensor_parallel_size": 1}
+        needed |= {"moe_router_pre_softmax": not experts.normalises}
+        needed |= {"moe_router_score_function": "softmax", "moe_apply_probs_on_input": False}
+        unset = ["expert_capacity_factor", "router_topk_scaling_factor", "router_group_topk"]
+        needed |= {f"moe_{name}": None for name in unset}
+    pairs = {name: (getattr(config, name), value) for name, value in needed.items()}
+    pairs |= {name: (getattr(config, name, off), off) for name, off in _OFF.items()}
+    pairs["mtp_num_layers"] = (config.mtp_num_layers or None, None)
+    pairs["no_rope_freq"] = (config.no_rope_freq if any(config.no_rope_freq or ()) else None, None)
+    scale = architecture.head_dim**-0.5
+    if not math.isclose(config.softmax_scale or scale, scale, rel_tol=1e-6):
+        pairs["softmax_scale"] = (config.softmax_scale, scale)
+    # No sequence is longer than the model's limit, so a window that covers it changes nothing.
+    if config.window_size and 0 <= config.window_size[0] < architecture.length_limit.tokens - 1:
+        pairs["window_size"] = (config.window_size, None)
+    pairs["add_qkv_bias"] = (config.add_qkv_bias or config.add_bias_linear, architecture.qkv_bias)
+    pairs["position_embedding_type"] = (model.position_embedding_type, "rope")
+    tied = (model.share_embeddings_and_output_weights, architecture.tied)
+    pairs["share_embeddings_and_output_weights"] = tied
+    pairs["vocab_size"] = (model.vocab_size, max(model.vocab_size, architecture.vocab_size))
+    for name, (found, value) in pairs.items():
+        if found != value:
+            raise InputError(f"the GPTModel's {name} is {found}, but the checkpoint needs {value}")
+
+    rotary, expected = model.rotary_pos_emb, architecture.rope_frequencies
+    found = rotary.inv_freq.cpu() / (rotary.seq_len_interpolation_factor or 1)
+    if found.shape != expected.shape or not torch.allclose(found, expected, rtol=1e-4, atol=0):
+        raise InputError(
+            f"the GPTModel's RoPE is not the checkpoint's ({dict(architecture.rope)}); "
+            "check rotary_base, rotary_percent and the scaling"
+        )
+    specs = parameter_specs(architecture)
+    for name, parameter in local_parameters(model).items():
+        if name not in specs:
+            raise InputError(f"the GPTModel has {name}, for which the checkpoint has no place")
+        if parameter.shape != (shape := specs[name].shard_shape(size, model.vocab_size)):
+            raise InputError(f"the GPTModel's {name} is {tuple(parameter.shape)}, not {shape}")

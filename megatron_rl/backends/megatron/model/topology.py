@@ -1,0 +1,127 @@
+"""This rank's place among Megatron's process groups."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+
+from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
+from megatron_rl.config import LayoutConfig
+from megatron_rl.runtime.device import current_device
+from megatron_rl.runtime.ranks import Ranks
+
+_ORDER = "tp-cp-ep-dp-pp"
+_DENSE_GROUPS = {
+    **{name: name.replace("_", "-") for name in ("tp", "pp", "cp", "dp", "tp_cp", "dp_cp")},
+    "tp_dp_cp": "tp-dp-cp",
+    "mp": "tp-pp",
+}
+_EXPERT_GROUPS = {
+    "ep": "ep",
+    "expt_tp": "tp",
+    "expt_dp": "dp",
+    "tp_ep": "tp-ep",
+    "tp_ep_pp": "tp-ep-pp",
+}
+
+
+@dataclass(frozen=True)
+class Topology:
+    groups: ProcessGroupCollection
+
+    @classmethod
+    def initialise(cls, layout: LayoutConfig, layers: int, seed: int) -> "Topology":
+        """Collective over this rank's role."""
+        if parallel_state.model_parallel_is_initialized():
+            parallel_state.destroy_model_parallel()
+        chunks = len(layout.stages(layers)[0])
+        parallel_state.initialize_model_parallel(
+            virtual_pipeline_model_parallel_size=chunks if chunks > 1 else None,
+            context_parallel_size=layout.context_parallel_size,
+            expert_model_parallel_size=layout.expert_model_parallel_size,
+            expert_tensor_parallel_size=1,
+            tensor_model_parallel_size=layout.tensor_model_parallel_size,
+            pipeline_model_parallel_size=layout.pipeline_model_parallel_size,
+            distributed_timeout_minutes=layout.distributed_timeout_minutes,
+        )
+        torch.manual_seed(seed % 2**32)
+        model_parallel_cuda_manual_seed(seed % 2**32)
+        return cls(ProcessGroupCollection.use_mpu_process_groups())
+
+    @classmethod
+    def of(cls, model: Model) -> "Topology":
+        return cls(chunks_of(model)[0].pg_collection)
+
+    @classmethod
+    def beside(cls, layout: LayoutConfig) -> "Topology":
+        """Collective. A second layout of the same ranks, since `parallel_state` holds only one."""
+        tp, pp = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
+        ep, size = layout.expert_model_parallel_size, dist.get_world_size()
+        dense = parallel_state.RankGenerator(tp, 1, size // (tp * pp), pp, 1, _ORDER)
+        sparse = parallel_state.RankGenerator(1, ep, size // (ep * pp), pp, 1, _ORDER)
+        members = {name: dense.get_ranks(axes) for name, axes in _DENSE_GROUPS.items()}
+        members |= {name: sparse.get_ranks(axes) for name, axes in _EXPERT_GROUPS.items()}
+        members["embd"] = list(map(parallel_state.default_embedding_ranks, members["pp"]))
+        members["pos_embd"] = [stages[:1] for stages in members["pp"]]
+
+        timeout = timedelta(minutes=layout.distributed_timeout_minutes)
+        made: dict[str, dist.ProcessGroup | None] = {}
+        for lists in members.values():
+            if str(lists) not in made:
+                made[str(lists)] = dist.new_subgroups_by_enumeration(lists, timeout)[0]
+        groups = {name: made[str(lists)] for name, lists in members.items()}
+        return cls(ProcessGroupCollection(**groups, hcp=None))
+
+    def dp_on_host(self) -> dist.ProcessGroup:
+        """Collective over this role. Returns DP over gloo, which never waits for the device."""
+        own = tuple(dist.get_process_group_ranks(self.groups.dp))
+        members = [list(ranks) for ranks in sorted(set(self.everyone.concatenate([own])))]
+        # torch has no public way to ask a group for its timeout.
+        timeout = self.groups.dp._get_backend(self.device).options._timeout
+        return dist.new_subgroups_by_enumeration(members, timeout, backend="gloo")[0]
+
+    @property
+    def device(self) -> torch.device:
+        return current_device()
+
+    @property
+    def tp(self) -> Ranks:
+        return Ranks(self.groups.tp)
+
+    @property
+    def pp(self) -> Ranks:
+        return Ranks(self.groups.pp)
+
+    @property
+    def dp(self) -> Ranks:
+        return Ranks(self.groups.dp)
+
+    @property
+    def cp(self) -> Ranks:
+        return Ranks(self.groups.cp)
+
+    @property
+    def ep(self) -> Ranks:
+        return Ranks(self.groups.ep)
+
+    @property
+    def everyone(self) -> Ranks:
+        """The ranks of this role."""
+        return Ranks(dist.group.WORLD)
+
+    @property
+    def replica(self) -> Ranks:
+        """The ranks that together hold one copy of the model, but for other ranks' experts."""
+        return Ranks(self.groups.mp)
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.pp.rank == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pp.rank == self.pp.size - 1

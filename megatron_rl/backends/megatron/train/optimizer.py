@@ -1,0 +1,85 @@
+"""Megatron's DDP wrapper, optimizer and learning-rate schedule, from a run's settings."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+
+from megatron_rl.backends.megatron.model.policy import PolicyModel
+from megatron_rl.config import Config, OptimizerSettings
+from megatron_rl.config.megatron_flags import overrides_for
+
+
+def wrap_in_ddp(chunks: Sequence[PolicyModel], config: Config) -> list[DistributedDataParallel]:
+    ddp_config = DistributedDataParallelConfig(
+        use_distributed_optimizer=config.layout.use_distributed_optimizer,
+        **{"grad_reduce_in_fp32": True} | overrides_for("ddp", config.megatron),
+    )
+    shared = chunks[0].config
+    wrapped = [DistributedDataParallel(shared, replace(ddp_config), chunk) for chunk in chunks]
+    shared.finalize_model_grads_func = _finalize_without_scaling
+    if ddp_config.overlap_grad_reduce:
+        pauses = [ddp.no_sync for ddp in wrapped]
+        shared.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
+    return wrapped
+
+
+def build_optimizer(wrapped: list[DistributedDataParallel], config: Config) -> MegatronOptimizer:
+    settings = config.optimizer
+    optimizer_config = OptimizerConfig(
+        optimizer=settings.optimizer,
+        lr=settings.lr,
+        min_lr=settings.min_lr,
+        weight_decay=settings.weight_decay,
+        adam_beta1=settings.adam_beta1,
+        adam_beta2=settings.adam_beta2,
+        adam_eps=settings.adam_eps,
+        sgd_momentum=settings.sgd_momentum,
+        clip_grad=settings.clip_grad,
+        bf16=config.model.bf16,
+        params_dtype=wrapped[0].config.params_dtype,
+        use_distributed_optimizer=config.layout.use_distributed_optimizer,
+        **overrides_for("optimizer", config.megatron),
+    )
+    optimizer = get_megatron_optimizer(optimizer_config, wrapped)
+    for part in optimizer.chained_optimizers:
+        # Without Transformer Engine and Apex, Megatron takes torch's AdamW in its slowest form.
+        if type(part.optimizer) is torch.optim.AdamW:
+            for group in part.optimizer.param_groups:
+                group["fused"] = True
+    return optimizer
+
+
+def build_schedule(
+    optimizer: MegatronOptimizer, settings: OptimizerSettings, steps: int
+) -> OptimizerParamScheduler:
+    """Counts steps. It is also what keeps weight decay off the norms and biases."""
+    # Where nothing decays, the run's length stays out of the state, so a lengthened run is equal.
+    decay_steps = 0 if settings.lr_decay_style == "constant" else settings.lr_decay_iters or steps
+    return OptimizerParamScheduler(
+        optimizer,
+        init_lr=settings.lr_warmup_init,
+        max_lr=settings.lr,
+        min_lr=settings.min_lr,
+        lr_warmup_steps=settings.lr_warmup_iters,
+        # Megatron asks for a decay longer than the warm-up even where nothing decays.
+        lr_decay_steps=max(decay_steps, settings.lr_warmup_iters + 1),
+        lr_decay_style=settings.lr_decay_style,
+        start_wd=settings.weight_decay,
+        end_wd=settings.weight_decay,
+        wd_incr_steps=1,
+        wd_incr_style="constant",
+    )
+
+
+def _finalize_without_scaling(model: list[torch.nn.Module], _tokens: Any, **options: Any) -> None:
+    """Each loss term already has its own denominator."""
+    finalize_model_grads(model, None, **options)

@@ -1,0 +1,187 @@
+"""Updates through Megatron's pipeline schedules."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import get_total_norm
+
+from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
+from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.backends.megatron.state import sharded_state as state
+from megatron_rl.backends.megatron.state.checkpoint_io import prepare_write, read_into
+from megatron_rl.backends.megatron.train.flops import forward_flops
+from megatron_rl.backends.megatron.train.optimizer import (
+    build_optimizer,
+    build_schedule,
+    wrap_in_ddp,
+)
+from megatron_rl.backends.megatron.train.schedule import Pass, run_schedule
+from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
+from megatron_rl.backends.megatron.weights.initial_weights import weights_fingerprint
+from megatron_rl.backends.protocols import UpdateResult, Work, add_up
+from megatron_rl.batch.packing import MicroBatch, Packing
+from megatron_rl.config import Config
+from megatron_rl.runtime.ranks import Ranks
+
+_LENGTH_MULTIPLE = 16  # Fewer distinct shapes for the matrix kernels to tune or compile for.
+
+
+class MegatronTrainer:
+    def __init__(
+        self,
+        model: Model,
+        reference: Model | None,
+        topology: Topology,
+        config: Config,
+        steps: int,
+    ) -> None:
+        self.model = model
+        self.topology = topology
+        self.device = topology.device
+        chunks = chunks_of(model)
+        self.architecture, self.dtype = chunks[0].architecture, chunks[0].config.params_dtype
+        self.replicas = topology.dp
+        self.packing = Packing(
+            max_samples=config.batch.micro_batch_size,
+            max_tokens=config.batch.max_tokens_per_gpu,
+            length_multiple=_LENGTH_MULTIPLE * topology.tp.size * topology.cp.size,
+            pipeline_depth=topology.pp.size,
+            context_ranks=topology.cp.size,
+            with_routes=config.loss.use_rollout_routing_replay,
+        )
+        self.wrapped = wrap_in_ddp(chunks, config)
+        self.optimizer = build_optimizer(self.wrapped, config)
+        self.schedule = build_schedule(self.optimizer, config.optimizer, steps)
+        self._reference = reference
+        self._flops = 0  # Of this replica.
+        state.set_optimizer_step(model, self.optimizer, 0)
+
+    def log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
+        return self._score(self.model, batches)
+
+    def reference_log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
+        if self._reference is None:
+            raise RuntimeError("this trainer was built without a reference model")
+        return self._score(self._reference, batches)
+
+    def gradient_norm(self, work: Work) -> float:
+        self._sum_gradients(work)
+        self.optimizer.prepare_grads()
+        return float(self.optimizer.get_grad_norm())
+
+    def update(self, work: Work) -> UpdateResult:
+        done = self._sum_gradients(work)
+        lr = self.schedule.get_lr({})
+        _, grad_norm, _ = self.optimizer.step()
+
+        topology = self.topology
+        own = [routing.counts() for routing in done.routings]
+        if topology.tp.rank == topology.cp.rank == 0:  # The others have the same loss.
+            own += [{name: float(value) for name, value in sums.items()} for sums in done.reports]
+        sums = add_up(topology.everyone.concatenate(own))
+        return UpdateResult(sums, float(grad_norm), lr)
+
+    def take_flops(self) -> float:
+        own, self._flops = self._flops, 0
+        return sum(self.replicas.concatenate([own])) / self.topology.everyone.size
+
+    def end_step(self) -> None:
+        self.schedule.step(1)
+        for ddp in self.wrapped:
+            if ddp.ddp_config.overlap_param_gather:
+                # The gather would wait for the next training pass, but the generator is next.
+                ddp.start_param_sync(force_sync=True)
+
+    @torch.no_grad()
+    def has_finite_weights(self) -> bool:
+        own = [parameter for chunk in chunks_of(self.model) for parameter in chunk.parameters()]
+        is_finite = bool(get_total_norm(own).isfinite())
+        return all(self.topology.everyone.concatenate([is_finite]))
+
+    @contextmanager
+    def offloaded(self) -> Iterator[None]:
+        """Frees the device of the gradients, the masters and the moments."""
+        self.optimizer.zero_grad()
+        for ddp in self.wrapped:
+            ddp.offload_grad_buffers()
+        self.optimizer.offload_to_cpu()
+        yield
+        self.optimizer.restore_from_cpu()
+        for ddp in self.wrapped:
+            ddp.restore_grad_buffers()
+
+    def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return gather_hf_tensors(self.model, self.architecture, self.topology)
+
+    def weights_fingerprint(self) -> str:
+        return weights_fingerprint(self.model, self.architecture, self.topology)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "optimizer": state.describe_optimizer(
+                self.model, self.optimizer, self.topology.everyone
+            ),
+            "schedule": self.schedule.state_dict(),
+            "layout": self._layout,
+        }
+
+    def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
+        pieces = state.model_pieces(self.model) + state.optimizer_pieces(self.model, self.optimizer)
+        pieces += state.rng_pieces(ranks.rank, ranks.size)
+        # Megatron-LM wants this version, and would otherwise reorder QKV as it loads.
+        return prepare_write(pieces, {"checkpoint_version": 3.0}, folder, ranks, copy)
+
+    @torch.no_grad()
+    def load(self, folder: Path, description: Mapping[str, Any], *, with_optimizer: bool) -> None:
+        pieces, rng = state.model_pieces(self.model), []
+        if with_optimizer:
+            pieces += state.optimizer_pieces(self.model, self.optimizer)
+        if description["layout"] == self._layout:  # A rank's RNG means nothing in another layout.
+            rng = state.rng_pieces(torch.distributed.get_rank(), torch.distributed.get_world_size())
+        read_into(pieces + rng, folder)
+        if rng:
+            state.set_rng_states(rng)
+        if with_optimizer:
+            state.set_optimizer_step(
+                self.model, self.optimizer, description["optimizer"]["step"] or 0
+            )
+            self.schedule.step(description["schedule"]["num_steps"] - self.schedule.num_steps)
+        else:
+            self.optimizer.reload_model_params()
+
+    @property
+    def _layout(self) -> dict[str, Any]:
+        sizes = {name: getattr(self.topology, name).size for name in ("tp", "pp", "dp", "cp", "ep")}
+        return {"backend": "megatron", **sizes, "device": self.device.type}
+
+    @torch.enable_grad()
+    def _sum_gradients(self, work: Work) -> Pass:
+        for ddp in self.wrapped:
+            ddp.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        self._flops += 3 * sum(forward_flops(self.architecture, batch) for batch, _ in work)
+        return run_schedule(
+            self.wrapped,
+            [batch for batch, _ in work],
+            lambda place, *scores: work[place][1](*scores),
+            self.topology,
+            self.packing,
+            replays_routes=True,
+        )
+
+    @torch.no_grad()
+    def _score(self, model: Model, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
+        self._flops += sum(forward_flops(self.architecture, batch) for batch in batches)
+        done = run_schedule(
+            chunks_of(model),
+            batches,
+            lambda place, log_probs, entropy: (log_probs.new_zeros(()), log_probs),
+            self.topology,
+            self.packing,
+            replays_routes=model is self.model,  # The initial model routes for itself.
+        )
+        return done.reports or [None] * len(batches)

@@ -1,0 +1,90 @@
+"""Moves weights between a Hugging Face folder and the ranks that hold them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_rl.backends.megatron.model.chunks import Model
+from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.backends.megatron.parameters import OUTPUT, local_parameters, parameter_specs
+from megatron_rl.errors import InputError
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.source import ModelSource
+
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+@torch.no_grad()
+def load_weights(
+    model: Model, architecture: Architecture, source: ModelSource, topology: Topology
+) -> None:
+    specs, tp = parameter_specs(architecture), topology.tp
+    with source.open_weights() as tensors:
+        _check_tensors(tensors, architecture, source.name)
+        for name, parameter in local_parameters(model).items():
+            spec, place = specs[name], (tp.rank, tp.size, len(parameter))
+            shard = spec.read_shard(tensors, *place)
+            if spec.is_vocabulary and architecture.tied and "lm_head.weight" in tensors:
+                head = spec.read_shard(dict.fromkeys(spec.parts, tensors["lm_head.weight"]), *place)
+                if not torch.equal(shard, head):
+                    raise InputError(
+                        f"{source.name} sets tie_word_embeddings, but its lm_head.weight differs "
+                        "from its embedding; set tie_word_embeddings to false in config.json"
+                    )
+            parameter.copy_(shard)
+
+
+def gather_hf_tensors(
+    model: Model,
+    architecture: Architecture,
+    topology: Topology,
+    value_of: Callable[[Any], Tensor] = lambda parameter: parameter.detach(),
+) -> Iterator[tuple[str, Tensor]]:
+    """Collective over the role. Streams the tensors to its first rank, a parameter at a time."""
+    specs, ranks = parameter_specs(architecture), topology.everyone
+    values = {name: value_of(parameter) for name, parameter in local_parameters(model).items()}
+    own = [
+        (name, 0 if specs[name].axis is None else topology.tp.rank, ranks.rank, value.shape)
+        for name, value in values.items()
+    ]
+    holders: dict[str, dict[int, tuple[int, torch.Size]]] = {}
+    for name, shard, rank, shape in ranks.concatenate(own):
+        holders.setdefault(name, {}).setdefault(shard, (rank, shape))
+    like = next(iter(values.values()))
+    for name, spec in specs.items():
+        if name == OUTPUT and architecture.tied:
+            continue
+        if name not in holders:
+            raise RuntimeError(f"no rank holds {name}")
+        shards = []
+        for _, (rank, shape) in sorted(holders[name].items()):
+            if ranks.rank == 0:
+                shards.append(like.new_empty(shape) if rank else values[name])
+                if rank:
+                    dist.recv(shards[-1], rank)
+            elif ranks.rank == rank:
+                dist.send(values[name].contiguous(), 0)
+        for part, tensor in spec.split_shards(shards).items() if shards else ():
+            yield part, tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+
+def _check_tensors(tensors: dict[str, Any], architecture: Architecture, model: str) -> None:
+    """From the files' headers, so that every rank refuses alike."""
+    specs = parameter_specs(architecture).values()
+    expected = {name: shape for spec in specs for name, shape in spec.parts.items()}
+    for name, shape in expected.items():
+        if name not in tensors:
+            raise InputError(f"{model} lacks the tensor {name}")
+        found, dtype = tuple(tensors[name].get_shape()), tensors[name].get_dtype()
+        if found != shape:
+            raise InputError(
+                f"{model}: {name} has the shape {found}, but config.json gives {shape}"
+            )
+        if dtype not in _FLOAT_TYPES:
+            raise InputError(f"{model}: {name} is stored as {dtype}; use unquantized weights")
+    for name in sorted(tensors.keys() - expected.keys()):
+        if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):
+            raise InputError(f"{model} has the tensor {name}, for which config.json has no place")

@@ -1,0 +1,124 @@
+"""Gives the generator's model the weights of the trained one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import xxhash
+from torch import Tensor
+
+from megatron_rl.backends.megatron.model.chunks import Model
+from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
+from megatron_rl.backends.megatron.weights.blocks import Parameters, blocks_of
+from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
+from megatron_rl.backends.megatron.weights.resharding import Resharding
+from megatron_rl.errors import RunError
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.runtime.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class SyncOptions:
+    may_alias: bool = True  # Not if the generator is to keep older weights.
+    verifies: bool = False
+    bucket_mb: float | None = None
+
+
+class WeightSync:
+    """Collective over `ranks`, the trained model's first. None is a model that a rank lacks."""
+
+    def __init__(
+        self,
+        trained: Model | None,
+        target: Model | None,
+        architecture: Architecture,
+        ranks: Ranks,
+        options: SyncOptions,
+    ) -> None:
+        self._target, self._architecture, self._ranks = target, architecture, ranks
+        self._verifies = options.verifies
+        held, wanted = (
+            blocks_of(_parameters(model), architecture, Topology.of(model).tp) if model else []
+            for model in (trained, target)
+        )
+        source, own = _parameters(trained), _parameters(target)
+        self._expected = _shapes(source)
+        is_alike = set(held) == set(wanted) and self._expected == _shapes(own)
+        self.aliases = all(ranks.concatenate([is_alike and options.may_alias]))
+        if self.aliases:
+            _alias(source, own)
+            return
+        dtype = ranks.concatenate([value.dtype for value in own.values()][:1])[0]
+        self._resharding = Resharding(held, wanted, ranks, dtype, options.bucket_mb)
+
+    def run(self, trained: Model | None) -> None:
+        source, own = _parameters(trained), _parameters(self._target)
+        if (found := _shapes(source)) != self._expected:
+            name = min(name for name, _ in found.items() ^ self._expected.items())
+            raise RunError(f"cannot sync weights: {name} has changed its shape or type, or is gone")
+        if self.aliases:
+            _alias(source, own)  # Again, since wrapping a model can move its parameters.
+        else:
+            self._resharding.run(source, own)
+        if self._verifies:
+            self._verify(trained, own)
+
+    def _verify(self, trained: Model | None, own: Parameters) -> None:
+        """By the code that exports and loads weights, and so by none of the plan's."""
+        ranks, specs, held = self._ranks, parameter_specs(self._architecture), []
+        if self._target:
+            tp = Topology.of(self._target).tp
+            held = [(name, (tp.rank, tp.size, len(value))) for name, value in own.items()]
+        shards = set(ranks.concatenate(held))
+        dtype = ranks.concatenate([value.dtype for value in own.values()][:1])[0]
+        expected = dict(ranks.concatenate(list(self._digests(trained, shards, dtype))))
+        wrong = [
+            f"{name} on rank {ranks.rank}"
+            for name, shard in held
+            if _digest(own[name][: specs[name].real_rows(*shard)]) != expected.get((name, shard))
+        ]
+        if wrong := ranks.concatenate(wrong):
+            others = f", and so do {len(wrong) - 1} more" if len(wrong) > 1 else ""
+            raise RunError(
+                f"--check-weight-update-equal: after the sync, the generator's {wrong[0]} "
+                f"differs from the trainer's{others}"
+            )
+
+    def _digests(
+        self,
+        trained: Model | None,
+        shards: set[tuple[str, tuple[int, int, int]]],
+        dtype: torch.dtype,
+    ) -> Iterator[tuple[tuple[str, tuple[int, int, int]], int]]:
+        """On the first rank, what each of the generator's shards should hash to."""
+        if trained is None:
+            return
+        specs, tensors = parameter_specs(self._architecture), {}
+        ending_in: dict[str, list[tuple[str, tuple[int, int, int]]]] = {}
+        for name, shard in shards:
+            ending_in.setdefault([*specs[name].parts][-1], []).append((name, shard))
+        for part, tensor in gather_hf_tensors(trained, self._architecture, Topology.of(trained)):
+            tensors[part] = tensor.to(dtype)
+            for name, shard in ending_in.get(part, ()):
+                values = specs[name].read_shard(tensors, *shard)
+                yield (name, shard), _digest(values[: specs[name].real_rows(*shard)])
+            if part in ending_in:
+                tensors.clear()
+
+
+def _parameters(model: Model | None) -> Parameters:
+    return local_parameters(model) if model else {}
+
+
+def _shapes(parameters: Parameters) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {name: (value.shape, value.dtype) for name, value in parameters.items()}
+
+
+def _alias(source: Parameters, target: Parameters) -> None:
+    for name, parameter in target.items():
+        parameter.data = source[name].data
+
+
+def _digest(tensor: Tensor) -> int:
+    return xxhash.xxh3_128_intdigest(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)

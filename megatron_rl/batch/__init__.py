@@ -1,0 +1,1 @@
+"""A step's samples: the table on every rank, the exchange, and packing."""

@@ -1,0 +1,116 @@
+"""Reads --config, and refuses what YAML would read otherwise than it was meant."""
+
+import os
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import yaml
+
+from megatron_rl.config.settings import flag_name
+from megatron_rl.errors import InputError
+
+MAX_BYTES = 2**20
+MAX_VALUES = 10_000  # With every alias written out.
+
+# In double quotes, the start of a LaTeX command is a control character.
+_LATEX_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:[abefv][a-z]+|text|times|theta|right|neq\b))")
+_CUT_TEXT = re.compile(r"[ \t]*#(?=\S)")
+
+
+def read_config_file(path: Path, free_text: Collection[str]) -> list[tuple[str, Any]]:
+    """Returns each entry's flag and value. `free_text` are the flags whose values may hold a #."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise InputError(f"it is over the limit of {MAX_BYTES:,} bytes")
+        root = yaml.compose(content, yaml.SafeLoader)
+        nodes = _all_nodes(root)  # Before loading, which can take as long as writing aliases out.
+        values = yaml.safe_load(content)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror}") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"not valid YAML: {error}") from None
+    if root is None or values is None:
+        return []
+    if not isinstance(values, dict):
+        raise InputError("expected lines of `flag-name: value`")
+    for node in nodes:
+        _check_keys(node, _flag if node is root else str)
+        _check_escapes(node)
+    for key, node in root.value:
+        for inner in _all_nodes(node) if _flag(key.value) in free_text else ():
+            _check_not_cut(inner)
+    pairs = zip(values.items(), root.value, strict=True)
+    return [(_flag(key), _as_written(value, node)) for (key, value), (_, node) in pairs]
+
+
+def expand_variables(path: str) -> str:
+    """Does for a path in the file what the shell does on the command line. $$ is a dollar sign."""
+    for name in Template(path).get_identifiers():
+        if not os.environ.get(name):
+            raise InputError(f"${name} in {path} is not set; for a dollar sign, write $$")
+    return Template(path).safe_substitute(os.environ)
+
+
+def _all_nodes(root: yaml.Node | None) -> list[yaml.Node]:
+    nodes = [root] if root else []
+    for node in nodes:
+        if isinstance(node, yaml.MappingNode):
+            nodes += [part for pair in node.value for part in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            nodes += node.value
+        if len(nodes) > MAX_VALUES:
+            raise InputError(f"with its aliases written out, it has over {MAX_VALUES:,} values")
+    return nodes
+
+
+def _check_keys(node: yaml.Node, meaning: Callable[[Any], str]) -> None:
+    """YAML loaders keep the last of a repeated key, which would ignore the first in silence."""
+    seen = set()
+    for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+        if key.value == "<<" and meaning is _flag:
+            raise _refusal(key, "merge keys are not supported")
+        if meaning(key.value) in seen:
+            raise _refusal(key, f"{key.value} is set twice")
+        seen.add(meaning(key.value))
+
+
+def _check_escapes(node: yaml.Node) -> None:
+    if getattr(node, "style", None) == '"' and (found := _LATEX_ESCAPE.search(_source(node)[0])):
+        raise _refusal(
+            node, f"in double quotes, {found[1]} starts with a control character; use single quotes"
+        )
+
+
+def _check_not_cut(node: yaml.Node) -> None:
+    is_plain = isinstance(node, yaml.ScalarNode) and node.style is None
+    if is_plain and _CUT_TEXT.match(_source(node)[1]):
+        raise _refusal(node, "YAML takes a # and all after it for a comment; quote the text")
+
+
+def _source(node: yaml.Node) -> tuple[str, str]:
+    """Returns the node as it was typed, and what follows it."""
+    text, start, end = node.start_mark.buffer or "", node.start_mark.pointer, node.end_mark.pointer
+    return text[start:end], text[end : end + 200]
+
+
+def _refusal(node: yaml.Node, cause: str) -> InputError:
+    return InputError(f"line {node.start_mark.line + 1}: {cause}")
+
+
+def _as_written(value: Any, node: yaml.Node) -> Any:
+    """Each flag parses its own numbers. YAML would make 750 of 12:30, and 8 of 010."""
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_written(item, inner) for item, inner in zip(value, node.value, strict=True)]
+    is_text = isinstance(node, yaml.ScalarNode) and not isinstance(value, bool | None)
+    return node.value if is_text else value
+
+
+def _flag(key: object) -> str:
+    return flag_name(str(key).lstrip("-"))

@@ -1,0 +1,122 @@
+"""A model's chat template, given messages in the form that it was written for."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property, lru_cache
+from itertools import product
+from typing import Any, Literal
+
+from megatron_rl.errors import InputError
+from megatron_rl.rows.messages import REASONING_KEYS, Message, reasoning_of, tool_calls_of
+from megatron_rl.util.text import excerpt
+
+# Stands in for a message's text, to see where the template puts that. No filter changes it.
+MARK = "zq7mark7qz"
+Options = Mapping[str, Any]
+Ending = Literal["closed", "new turn", "open turn"]
+
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_TEMPLATE_DATE = datetime(2024, 7, 26)
+_ASK = {"role": "user", "content": "."}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"k": MARK}}}
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, model_name: str, defaults: Options) -> None:
+        self._tokenizer, self._model_name, self._defaults = tokenizer, model_name, dict(defaults)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        options: Options | None = None,
+        ending: Ending = "closed",
+    ) -> str:
+        return self._apply([self._adapted(message) for message in messages], options, ending)
+
+    def check_shows(self, messages: Sequence[Message], options: Options | None = None) -> None:
+        """Most templates skip a role that they do not know, and say nothing."""
+        marked, expected = [], {}
+        for place, message in enumerate(messages):
+            mark, calls = f"{MARK}{place}x", tool_calls_of(message)
+            for number, call in enumerate(calls):
+                call["function"]["name"] = f"{mark}{number}x"
+                expected[f"{mark}{number}x"] = f"a tool call of message {place + 1}"
+            if not calls:
+                expected[mark] = f"message {place + 1}, whose role is {message['role']!r}"
+            marked.append(message | ({"tool_calls": calls} if calls else {"content": mark}))
+        # Mistral's template writes the system message only into a prompt that awaits an answer.
+        is_answered = marked[-1]["role"] == "assistant"
+        text = self.render(marked[:-1] if is_answered else marked, options, "new turn")
+        text += self.render(marked, options) if is_answered else ""
+        for mark, what in expected.items():
+            if mark not in text:
+                raise InputError(f"the chat template leaves out {excerpt(what)}")
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        parameters = {"type": "object", "properties": {}}
+        function = {"name": MARK, "description": ".", "parameters": parameters}
+        tools = [{"type": "function", "function": function}]
+        return MARK in self._apply([_ASK], {"tools": tools}, "new turn")
+
+    def source(self, options: Options | None = None) -> str:
+        chosen = {**self._defaults, **(options or {})}
+        if self._tokenizer.chat_template is None and "chat_template" not in chosen:
+            raise InputError(
+                f"{self._model_name} has no chat template; give one with --chat-template, or pass "
+                "--no-apply-chat-template"
+            )
+        return self._tokenizer.get_chat_template(chosen.get("chat_template"), chosen.get("tools"))
+
+    def _adapted(self, message: Message) -> Message:
+        if len(message) == 2:
+            return message
+        if reasoning := reasoning_of(message):  # Each template looks under one of these.
+            message = message | dict.fromkeys(REASONING_KEYS, reasoning)
+        if calls := tool_calls_of(message):
+            return _with_calls(message, calls, *self._call_form)
+        return {key: value for key, value in message.items() if key != "tool_calls"}
+
+    @cached_property
+    def _call_form(self) -> tuple[bool, str | None]:
+        """Whether the template wants arguments as text, and what it wants for no content."""
+        for form in product((False, True), ("", None)):
+            turn = _with_calls({"role": "assistant", "content": ""}, [_CALL], *form)
+            with suppress(InputError):
+                if MARK in self._apply([_ASK, turn], None, "closed"):
+                    return form
+        raise InputError("the chat template has no place for tool calls; see --chat-template")
+
+    def _apply(self, messages: list[Message], options: Options | None, ending: Ending) -> str:
+        try:
+            arguments = {**self._defaults, **(options or {})} | {
+                "chat_template": _with_fixed_date(self.source(options)),
+                "add_generation_prompt": ending == "new turn",
+                "continue_final_message": ending == "open turn",
+            }
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
+        except InputError:
+            raise
+        except Exception as error:  # A template is a program, and can fail in any way.
+            cause = excerpt(error, 300)
+            raise InputError(f"the chat template refuses these messages: {cause}") from None
+
+
+def _with_calls(
+    message: Message, calls: list[Any], as_text: bool, no_content: str | None
+) -> Message:
+    def written(function: dict[str, Any]) -> dict[str, Any]:
+        text = json.dumps(function["arguments"], ensure_ascii=False, default=str)
+        return function | {"arguments": text} if as_text else function
+
+    calls = [call | {"function": written(call["function"])} for call in calls]
+    return message | {"content": message.get("content") or no_content, "tool_calls": calls}
+
+
+@lru_cache(maxsize=4)
+def _with_fixed_date(template: str) -> str:
+    """Llama 3.2's writes the date into every prompt, which would change the data each day."""
+    return _DATE_CALL.sub(lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), template)

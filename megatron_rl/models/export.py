@@ -1,0 +1,123 @@
+"""Writes a folder that transformers loads."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from megatron_rl.errors import InputError, RunError
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.model_files import write_model_files
+from megatron_rl.models.source import WEIGHTS_FILE, WEIGHTS_INDEX
+from megatron_rl.util.files import check_writable
+from megatron_rl.util.text import excerpt
+
+MANIFEST = "megatron_rl_export.json"
+FORMAT_VERSION = 1
+SHARD_BYTES = 4 * 2**30
+_STAGING = ".megatron_rl_staging"
+
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
+
+
+def check_export_folder(folder: Path, flag: str) -> None:
+    """Refuses a folder that holds anything, unless it holds an export of ours."""
+    check_writable(folder, flag)
+    if (folder / MANIFEST).exists():
+        _exported_files(folder)
+    elif folder.exists() and any(path.name != _STAGING for path in folder.iterdir()):
+        raise InputError(
+            f"{flag} {folder} is not empty and is not an earlier export; choose a new folder"
+        )
+
+
+def write_export(folder: Path, tensors: NamedTensors, codec: Codec) -> None:
+    """An earlier export stays whole until the new one is written. Other files are left alone."""
+    staging = folder / _STAGING
+    remove_unfinished_export(folder)
+    try:
+        staging.mkdir(parents=True)
+        write_model_files(staging, codec, _write_weights(staging, tensors))
+        _publish(staging, folder)
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or excerpt(error, 200)
+        raise RunError(f"cannot write the export {folder}: {cause}") from None
+    finally:
+        remove_unfinished_export(folder)
+
+
+def remove_unfinished_export(folder: Path) -> None:
+    shutil.rmtree(folder / _STAGING, ignore_errors=True)
+
+
+def _write_weights(staging: Path, tensors: NamedTensors) -> torch.dtype:
+    """Returns the first tensor's type, since the trained ones come first."""
+    shards, dtypes, total_bytes = [], [], 0
+    for number, shard in enumerate(_in_shards(tensors)):
+        save_file(shard, staging / str(number), metadata={"format": "pt"})
+        shards.append(list(shard))
+        total_bytes += sum(tensor.nbytes for tensor in shard.values())
+        dtypes.append(next(iter(shard.values())).dtype)
+
+    weight_map = {}
+    for number, names in enumerate(shards):
+        numbered = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        file = numbered if len(shards) > 1 else WEIGHTS_FILE
+        (staging / str(number)).rename(staging / file)
+        weight_map.update(dict.fromkeys(names, file))
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        _write_json(staging / WEIGHTS_INDEX, index)
+    return dtypes[0]
+
+
+def _in_shards(tensors: NamedTensors) -> Iterator[dict[str, torch.Tensor]]:
+    shard: dict[str, torch.Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor
+        size += tensor.nbytes
+    yield shard
+
+
+def _publish(staging: Path, folder: Path) -> None:
+    new = sorted(str(p.relative_to(staging)) for p in staging.rglob("*") if p.is_file())
+    old = _exported_files(folder)
+    for name in new:
+        if name not in old and (folder / name).exists():
+            raise InputError(f"the export would replace {folder / name}, which it did not write")
+    # Old files go first, so that a kill here leaves files missing, never two models mixed.
+    for name in old:
+        (folder / name).unlink(missing_ok=True)
+    _write_json(staging / MANIFEST, {"format_version": FORMAT_VERSION, "files": new})
+    for name in [MANIFEST, *new]:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (staging / name).replace(folder / name)
+
+
+def _exported_files(folder: Path) -> list[str]:
+    path = folder / MANIFEST
+    if not path.exists():
+        return []
+    try:
+        manifest = json.loads(path.read_bytes())
+        version, files = manifest["format_version"], manifest["files"]
+        inside = all(
+            not Path(name).is_absolute() and ".." not in Path(name).parts for name in files
+        )
+    except (ValueError, KeyError, TypeError):
+        version, inside = None, False
+    if version != FORMAT_VERSION or not inside:
+        raise InputError(f"{path} is damaged or from a newer release; choose a new folder")
+    return files
+
+
+def _write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

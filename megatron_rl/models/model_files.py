@@ -1,0 +1,57 @@
+"""A model's files other than its weights, as they came, with only what training changed edited.
+
+Saving them through transformers would rewrite them in its own release's form, which older releases
+and other servers then misread.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from megatron_rl.models.codec import Codec
+
+
+def write_model_files(folder: Path, codec: Codec, dtype: torch.dtype) -> None:
+    source, files = codec.source, dict(codec.source.small_files)
+
+    def edit(name: str, edited: dict[str, Any]) -> None:
+        if name not in files or edited != json.loads(files[name]):
+            files[name] = (json.dumps(edited, indent=2) + "\n").encode()
+
+    edit("config.json", _with_dtype(json.loads(files["config.json"]), dtype))
+    generation = source.generation_config
+    generation = generation or GenerationConfig.from_model_config(source.config).to_diff_dict()
+    edit("generation_config.json", _with_eos_ids(generation, codec.eos_ids))
+    if template := codec.own_chat_template:
+        files = {name: data for name, data in files.items() if "chat_template" not in name}
+        files["chat_template.jinja"] = template.encode()
+        for name in ("tokenizer_config.json", "processor_config.json"):
+            if "chat_template" in (settings := json.loads(files.get(name, "{}"))):
+                edit(name, settings | {"chat_template": template})
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """The key was renamed in transformers 4.56, and the config keeps the one that it has."""
+
+    def changed(part: dict[str, Any], otherwise: list[str]) -> dict[str, Any]:
+        keys = [key for key in ("torch_dtype", "dtype") if key in part] or otherwise
+        return part | dict.fromkeys(keys, str(dtype).removeprefix("torch."))
+
+    config = changed(config, ["torch_dtype"])
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = changed(config["text_config"], [])
+    return config
+
+
+def _with_eos_ids(generation: dict[str, Any], ids: frozenset[int]) -> dict[str, Any]:
+    """`generate` must stop wherever a response stopped in training."""
+    listed = generation.get("eos_token_id")
+    listed = [listed] if isinstance(listed, int) else list(listed or [])
+    missing = sorted(ids - set(listed))
+    return generation | {"eos_token_id": listed + missing} if missing else generation

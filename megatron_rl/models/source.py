@@ -1,0 +1,187 @@
+"""Finds a model by hub name or folder, and reads its files."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError, safe_open
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from megatron_rl.errors import InputError
+from megatron_rl.models.limits import LengthLimit
+from megatron_rl.util.text import excerpt
+
+WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    "*.json",
+    "*.jinja",
+    "*.txt",
+    "*.model*",
+    "*.tiktoken",
+    "*.py",
+    "LICENSE*",
+    "NOTICE*",
+]
+# What an export keeps. A model card or a trainer's state would describe other weights.
+_KEPT_FILES = [
+    "config.json",
+    "generation_config.json",
+    "*processor_config.json",
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tekken.json",
+    "*.model",
+    "*.tiktoken",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "LICENSE*",
+    "NOTICE*",
+]
+
+
+class ModelSource:
+    """Fetches the weights last, so that a refusal never waits for a large download."""
+
+    def __init__(self, name: str | Path) -> None:
+        self.name = str(name)
+        self._is_local = Path(name).is_dir()
+        self.folder = Path(name) if self._is_local else self._download(_SMALL_FILES)
+        model_type = self.read_json("config.json").get("model_type")
+        if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+            raise InputError(
+                f"{self.name} has the model_type {model_type!r}, which transformers does not "
+                "know; code that comes with a model is never run"
+            )
+        try:
+            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except (OSError, ValueError, KeyError, TypeError, StrictDataclassError) as error:
+            raise InputError(f"{self.name}: config.json is not valid: {error}") from None
+        # Read now, so that a folder which is moved during the run costs it no checkpoint.
+        self.small_files = self._read_small_files()
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.folder / file).read_bytes())
+        except FileNotFoundError:
+            raise InputError(f"{self.name} has no {file}; is it a Hugging Face model?") from None
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self.name}: cannot read {file}: {error}") from None
+        if not isinstance(content, dict):
+            raise InputError(f"{self.name}: {file} must hold a JSON object")
+        return content
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        file = "generation_config.json"
+        return self.read_json(file) if (self.folder / file).exists() else {}
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    @property
+    def length_limit(self) -> LengthLimit:
+        for name in ("max_position_embeddings", "max_seq_len"):
+            if (tokens := getattr(self.config.get_text_config(), name, None) or 0) > 0:
+                return LengthLimit(name, tokens)
+        return LengthLimit()
+
+    @property
+    def eos_ids(self) -> set[int]:
+        found: set[int] = set()
+        for file, given in (
+            ("config.json", getattr(self.config, "eos_token_id", None)),
+            ("generation_config.json", self.generation_config.get("eos_token_id")),
+        ):
+            ids = given if isinstance(given, list) else [] if given is None else [given]
+            if not all(type(token) is int for token in ids):
+                raise InputError(
+                    f"{self.name}: eos_token_id in {file} must be a token id or a list of them, "
+                    f"not {excerpt(repr(given), 60)}"
+                )
+            found.update(ids)
+        return found
+
+    def check_tokens(self, tokens: Sequence[int], what: str) -> None:
+        if not tokens:
+            raise InputError(f"{what} has no tokens")
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < self.vocab_size:
+                raise InputError(
+                    f"{what} has the token id {token}, outside the model's vocabulary "
+                    f"of {self.vocab_size}"
+                )
+
+    @contextmanager
+    def open_weights(self) -> Iterator[dict[str, Any]]:
+        """Each tensor's name, and a lazy slice that reads only what it is indexed with."""
+        with ExitStack() as stack:
+            slices = {}
+            for path in self._weight_files():
+                try:
+                    file = stack.enter_context(safe_open(path, framework="pt"))
+                except (OSError, SafetensorError) as error:
+                    raise InputError(f"cannot read {path}: {error}") from None
+                names = file.keys()
+                slices.update({name: file.get_slice(name) for name in names})
+            yield slices
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether they are here, or can be downloaded."""
+        names = (WEIGHTS_FILE, WEIGHTS_INDEX)
+        return not self._is_local or any((self.folder / name).exists() for name in names)
+
+    def _read_small_files(self) -> dict[str, bytes]:
+        def read(patterns: Sequence[str]) -> dict[str, bytes]:
+            paths = [p for pattern in patterns for p in self.folder.glob(pattern) if p.is_file()]
+            return {str(p.relative_to(self.folder)): p.read_bytes() for p in sorted(paths)}
+
+        try:
+            files = read(_KEPT_FILES)
+            # Code that a config points to is never run here, but other loaders ask for it.
+            has_code = any(b'"auto_map"' in v for k, v in files.items() if "config" in k)
+            return files | read(["*.py"] if has_code else [])
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+
+    def _weight_files(self) -> list[Path]:
+        names = [WEIGHTS_FILE]
+        # transformers too prefers the single file where a folder has both.
+        if (self.folder / WEIGHTS_INDEX).exists() and not (self.folder / WEIGHTS_FILE).exists():
+            weight_map = self.read_json(WEIGHTS_INDEX).get("weight_map")
+            if not isinstance(weight_map, dict) or not weight_map:
+                raise InputError(f"{self.name}: {WEIGHTS_INDEX} has no weight_map")
+            names = sorted({str(name) for name in weight_map.values()})
+        for name in names:
+            if Path(name).name != name:
+                raise InputError(f"{self.name}: {WEIGHTS_INDEX} points outside the folder: {name}")
+        if not self._is_local and not all((self.folder / name).exists() for name in names):
+            self._download(names, revision=self.folder.name)
+        for name in names:
+            if not (self.folder / name).exists():
+                raise InputError(
+                    f"{self.name} has no {name}; weights are read from safetensors only, "
+                    "since loading a pickle can run code"
+                )
+        return [self.folder / name for name in names]
+
+    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+        if self.name.startswith((".", "/", "~")) or Path(self.name).exists():
+            raise InputError(f"--hf-checkpoint {self.name} is not a folder")
+        try:
+            return Path(snapshot_download(self.name, revision=revision, allow_patterns=patterns))
+        except Exception as error:  # The hub's errors and its HTTP client's share no base class.
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"--hf-checkpoint {self.name} is no folder, and the hub did not serve it: {cause}"
+            ) from None

@@ -1,0 +1,124 @@
+"""Generates as usual, checks the result against a recording, and then trains on the recording."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from megatron_rl.batch.packing import trained_places
+from megatron_rl.checkpoint.run_state import RunState
+from megatron_rl.config import ReplayConfig
+from megatron_rl.errors import InputError, RunError
+from megatron_rl.metrics.stopwatch import Stopwatch
+from megatron_rl.replay.comparison import Comparison
+from megatron_rl.replay.provenance import differing_settings
+from megatron_rl.replay.store import Recordings
+from megatron_rl.rollout.sources import GeneratedRollouts, Rollouts
+from megatron_rl.runtime.device import current_device
+from megatron_rl.runtime.job import Job
+from megatron_rl.samples import Sample
+from megatron_rl.util.files import fill_template
+
+_NAMES = ("fresh", "recorded")
+
+
+@dataclass(frozen=True)
+class InjectedRollouts:
+    fresh: GeneratedRollouts
+    recordings: Recordings
+    config: ReplayConfig
+    note: Callable[[str], None]
+
+    def meanwhile(self, state: RunState, watch: Stopwatch) -> AbstractContextManager[None]:
+        return self.fresh.meanwhile(state, watch)
+
+    def prepare_save(
+        self, state: RunState, folder: Path, job: Job, *, copy: bool
+    ) -> Callable[[], None]:
+        return self.fresh.prepare_save(state, folder, job, copy=copy)
+
+    def load(self, state: RunState, folder: Path, note: Callable[[str], None]) -> None:
+        self.fresh.load(state, folder, note)
+
+    def collect(self, state: RunState, watch: Stopwatch) -> Rollouts:
+        if state.step < self.config.ci_inject_rollout_data_start_rollout_id:
+            return self.fresh.collect(state, watch)
+        recorded, metadata = self.recordings.load(state.step)
+        fresh = self.fresh.collect(state, watch, scored=False)
+        settings = list(differing_settings(fresh.metadata, metadata).values())
+        comparison = Comparison.of(fresh.samples, recorded, current_device())
+
+        if mismatch := comparison.mismatch_of_inputs(_NAMES):
+            suspect = "The data, its order, the chat template or the batch size has changed."
+            raise self._failure(state, [mismatch, _cause(settings, suspect)])
+        metrics = {"ci/token_match/mean": comparison.mean_match}
+        metrics["ci/token_match/min"] = comparison.min_match
+        difference = self._log_prob_difference(recorded)
+        if difference is not None:
+            metrics["ci/logprob_diff"] = difference
+        if failed := list(self._failed_gates(comparison, difference)):
+            cause = _cause(settings, _suspect_weights(fresh, metadata))
+            raise self._failure(state, [*failed, cause, *comparison.worst_samples(_NAMES)])
+        if settings:
+            self.note(
+                f"the gates passed, but settings differ from the recording's: {'; '.join(settings)}"
+            )
+        return Rollouts(recorded, metadata, fresh.metrics | metrics)
+
+    def _log_prob_difference(self, recorded: Sequence[Sample]) -> float | None:
+        """The mean over trained tokens, between the generator as it is now and as it was."""
+        known = [sample for sample in recorded if sample.rollout_log_probs]
+        policy = self.fresh.policy
+        scores = policy.job.on_generators(
+            lambda: policy.generator.score(known, self.fresh.sampling)
+        )
+        differences = [
+            abs(now[place] - (sample.rollout_log_probs or ())[place])
+            for sample, now in zip(known, scores, strict=True)
+            for place in trained_places(sample)
+        ]
+        return fmean(differences) if differences else None
+
+    def _failed_gates(self, comparison: Comparison, difference: float | None) -> Iterator[str]:
+        least = self.config.ci_inject_rollout_data_min_match_ratio
+        if not comparison.passes(least):
+            yield (
+                f"the mean token match is {comparison.mean_match:.4f}, against "
+                f"--ci-inject-rollout-data-min-match-ratio {least}"
+            )
+        most = self.config.ci_inject_rollout_data_max_logprob_diff
+        # Written so that a NaN fails.
+        if most is not None and difference is not None and not difference <= most:
+            yield (
+                f"the recorded tokens' log-probs differ by {difference:.3g} on average, against "
+                f"--ci-inject-rollout-data-max-logprob-diff {most}"
+            )
+
+    def _failure(self, state: RunState, lines: Sequence[str]) -> RunError:
+        path = fill_template(self.recordings.template, state.step)
+        return RunError("\n".join([f"step {state.step + 1} does not match {path}:", *lines]))
+
+
+def require_log_probs(sample: Sample, flag: str) -> None:
+    log_probs = sample.rollout_log_probs
+    if sample.response_tokens and (log_probs is None or any(map(math.isnan, log_probs))):
+        raise InputError(f"it has no rollout_log_probs, which {flag} needs")
+
+
+def _cause(settings: Sequence[str], otherwise: str) -> str:
+    if not settings:
+        return otherwise
+    return (
+        f"This run's settings differ from the recording's: {'; '.join(settings)}. Match them first."
+    )
+
+
+def _suspect_weights(fresh: Rollouts, metadata: object) -> str:
+    if not (isinstance(metadata, dict) and "sampling" in metadata):
+        return "The recording does not say how it was sampled, so check those settings first."
+    suspect = "The sampling settings and tokenizer are the same, so suspect the generator's weights"
+    if metadata.get("layout") != fresh.metadata["layout"]:
+        return f"{suspect}, or rounding, since the layout or precision differs."
+    return f"{suspect}."

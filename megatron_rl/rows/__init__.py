@@ -1,0 +1,1 @@
+"""What a row of data says: its prompt, its messages and its label."""

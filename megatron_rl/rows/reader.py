@@ -1,0 +1,306 @@
+"""What a row means. Prompts, evaluation sets and demonstrations are all read here.
+
+A column that changes what the model should see is honoured or refused. Any other is passed on to
+the reward functions.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_rl.errors import InputError
+from megatron_rl.rows.cells import as_text, read_nested
+from megatron_rl.rows.columns import Columns, column_name
+from megatron_rl.rows.messages import (
+    KNOWN_ROLES,
+    Message,
+    holds_messages,
+    read_messages,
+    read_tools,
+)
+from megatron_rl.rows.prompt_template import PromptTemplate
+from megatron_rl.rows.turns import as_turn, as_turns, exchange, read_history
+from megatron_rl.util.text import counted, excerpt
+
+Prompt = str | list[Message]
+
+INPUT_KEYS = ("prompt", "messages", "question", "problem", "input", "query", "conversations")
+LABEL_KEYS = ("reward_model", "label", "answer", "solution", "ground_truth")
+SYSTEM_KEYS = ("system", "system_prompt")
+# A demonstration's question, and the columns that may hold its answer.
+PAIRS = {
+    "instruction": ("output",),
+    "prompt": ("response", "completion"),
+    "question": ("answer", "response"),
+    "query": ("response",),
+}
+CONVERSATION_KEYS = ("messages", "conversations")
+_REPLY_KEYS = ("output", "response", "completion")
+ANSWER_KEYS = (*_REPLY_KEYS, "answer")
+
+_MEDIA_KEYS = ("images", "image", "image_url", "videos", "video", "audios", "audio")
+_AGENT_KEYS = ("tools_kwargs", "interaction_kwargs")
+_CONTEXT_KEYS = (
+    *SYSTEM_KEYS,
+    *_MEDIA_KEYS,
+    *_AGENT_KEYS,
+    *("history", "tools", "agent_name", "extra_info", "chat_template_kwargs"),
+)
+# These would have the row choose the template's code, or what kind of result rendering gives.
+_RESERVED_OPTIONS = frozenset(
+    [
+        "chat_template",
+        "conversation",
+        "messages",
+        "tools",
+        "tokenize",
+        "add_generation_prompt",
+        "continue_final_message",
+        "return_assistant_tokens_mask",
+        "return_dict",
+        "return_tensors",
+    ]
+)
+
+
+@dataclass(slots=True)
+class Row:
+    """`options` are this row's own arguments to the chat template."""
+
+    prompt: Prompt
+    options: dict[str, Any]
+    label: Any = None
+    input_key: str | None = None
+    label_key: str | None = None
+
+
+class RowReader:
+    """Counts whatever it leaves out of a row, for start-up's notes."""
+
+    def __init__(
+        self,
+        input_key: str | None = None,
+        label_key: str | None = None,
+        *,
+        template: str | None = None,
+        keeps_final_answer: bool = False,
+    ) -> None:
+        self._input_key, self._label_key = input_key, label_key
+        self.template = PromptTemplate(template) if template else None
+        self._keeps_final_answer = keeps_final_answer
+        self.remarks: Counter[str] = Counter()
+
+    @property
+    def prompt_columns(self) -> tuple[str, ...]:
+        if self.template:
+            return self.template.columns
+        return (self._input_key,) if self._input_key else INPUT_KEYS
+
+    def notes(self, source: str) -> Iterator[str]:
+        for remark, count in self.remarks.items():
+            yield f"in {counted(count, 'row')} of {source}, {remark}"
+
+    def read_prompt(self, row: Any) -> Row:
+        columns = Columns.of(row)
+        key = None if self.template else self._find_input(row, columns)
+        value = self._filled(self.template, row, columns) if self.template else row[key]
+        found = Row(self._as_prompt(value, key), {}, None, key, self._find_label(row, columns))
+        if found.label_key:
+            label = row[found.label_key]
+            is_wrapped = isinstance(label, dict) and "ground_truth" in label
+            found.label = label["ground_truth"] if is_wrapped else label
+        if columns.find(_CONTEXT_KEYS):
+            self._add_context(found, row, columns)
+            if "tools" in found.options:
+                raise InputError(
+                    "the column 'tools' would not reach the prompt, as this run calls no tools; "
+                    "remove it, or move it into the text"
+                )
+        return found
+
+    def read_demonstration(self, row: Any) -> Row:
+        """The row's prompt is then the whole conversation, answers included."""
+        columns = Columns.of(row)
+        if str(columns.value(row, "label")).lower() == "false":  # As in KTO's data.
+            raise InputError(
+                "'label' is false, which marks an answer to avoid; remove this row, or if the "
+                "column means something else, rename it"
+            )
+        found = Row(self._conversation(row, columns), {})
+        self._add_context(found, row, columns)
+        messages = as_turns("user", found.prompt)
+        self._count_odd_roles(messages)
+        roles = [message["role"] for message in messages]
+        if "assistant" not in roles:
+            raise InputError("a demonstration needs an assistant's turn")
+        if roles[-1] != "assistant":
+            self.remarks["what follows the last assistant's turn is left out"] += 1
+        _check_asks(messages[: roles.index("assistant")], "a demonstration needs a prompt, and it")
+        return found
+
+    def _find_input(self, row: Mapping[str, Any], columns: Columns) -> str:
+        names, given = columns.find(self.prompt_columns), self._input_key
+        if not names:
+            wanted = f"no prompt column ({', '.join(INPUT_KEYS)})"
+            wanted = f"no column {given!r} (--input-key)" if given else wanted
+            raise InputError(
+                f"{wanted} among {excerpt(list(row), 200)}; name it with --input-key, or build "
+                "the prompt with --prompt-template"
+            )
+        name = next((name for name in names if row[name] is not None), names[0])
+        if not given and column_name(name) == "input" and columns.value(row, "instruction"):
+            raise InputError(
+                "the prompt is split over 'instruction' and 'input'; join them with "
+                "--prompt-template '{instruction} {input}', or choose one with --input-key"
+            )
+        return name
+
+    def _find_label(self, row: Mapping[str, Any], columns: Columns) -> str | None:
+        given = self._label_key
+        names = columns.find((given,) if given else LABEL_KEYS)
+        if given and not names:
+            raise InputError(f"no column {given!r} (--label-key) among {excerpt(list(row), 200)}")
+        for place, name in enumerate(names):
+            if row[name] is not None:
+                # A worked solution is no stand-in for a missing answer: its last number may be any.
+                follows_answer = place and column_name(names[place - 1]) in ("label", "answer")
+                return None if follows_answer and column_name(name) == "solution" else name
+        return None
+
+    def _as_prompt(self, value: Any, key: str | None) -> Prompt:
+        if type(value) is str and value and "[" not in value[:8] and not value.isspace():
+            return value
+        what = f"the prompt in {key!r}" if key else "the prompt"
+        if not holds_messages(value):
+            if not isinstance(value, str | None):
+                raise InputError(f"{key!r} must be text or messages, not {excerpt(value, 80)}")
+            if not (value and value.strip()):
+                raise InputError(f"{what} is empty")
+            return value
+        messages = read_messages(value)
+        self._count_odd_roles(messages)
+        if messages and messages[-1]["role"] == "assistant" and not self._keeps_final_answer:
+            messages.pop()  # Usually a worked answer, which the policy must not see.
+            self.remarks[
+                "the prompt's final assistant turn is dropped; with --continue-final-message, "
+                "it would start the response"
+            ] += 1
+        _check_asks(messages, what)
+        return messages
+
+    def _conversation(self, row: Mapping[str, Any], columns: Columns) -> list[Message]:
+        if (value := columns.value(row, *CONVERSATION_KEYS)) is not None:
+            if not holds_messages(value):
+                raise InputError(f"expected a list of messages, not {excerpt(value, 80)}")
+            return self._untemplated(_answered(read_messages(value), row, columns))
+        answer = columns.value(row, *ANSWER_KEYS)
+        if self.template and self.template.fits(columns) and answer is not None:
+            return exchange(self._filled(self.template, row, columns), answer)
+        for ask_key, answer_keys in PAIRS.items():
+            ask, answer = columns.value(row, ask_key), columns.value(row, *answer_keys)
+            if ask is not None and answer is not None:
+                if ask_key == "instruction":  # Alpaca's, which has its data in a second column.
+                    parts = (ask, columns.value(row, "input"))
+                    ask = "\n\n".join(as_text(part) for part in parts if part not in (None, ""))
+                return self._untemplated(exchange(ask, answer))
+        pairs = ", ".join(f"{ask} + {' or '.join(answers)}" for ask, answers in PAIRS.items())
+        filled = [name for name, value in row.items() if value is not None]
+        raise InputError(
+            f"no expert columns among {excerpt(filled)}; expected messages, conversations, {pairs}"
+        )
+
+    def _filled(self, template: PromptTemplate, row: Mapping[str, Any], columns: Columns) -> str:
+        text = template.fill(row, columns)
+        for name in dict.fromkeys(template.columns):
+            if columns.value(row, name) is None:
+                self.remarks[f"{name!r} is empty, and leaves a gap in --prompt-template"] += 1
+        return text
+
+    def _count_odd_roles(self, messages: list[Message]) -> None:
+        """Some templates write any role, so a misspelled one would pass unseen."""
+        if any(message["role"] not in KNOWN_ROLES for message in messages):
+            self.remarks[f"a message's role is none of {', '.join(KNOWN_ROLES)}"] += 1
+
+    def _untemplated(self, messages: list[Message]) -> list[Message]:
+        if self.template:
+            self.remarks["the row's own prompt is used, as --prompt-template does not fit it"] += 1
+        return messages
+
+    def _add_context(self, found: Row, row: Mapping[str, Any], columns: Columns) -> None:
+        _refuse_unsupported(row, columns)
+        found.options = template_options(row)
+        if tools := columns.value(row, "tools"):
+            found.options |= {"tools": tools} if (tools := read_tools(tools)) else {}
+        history = read_history(columns.value(row, "history"))
+        if history is None:
+            self.remarks["'history' holds no turns, so the model does not see it"] += 1
+        system = next((row[name] for name in columns.find(SYSTEM_KEYS) if row[name]), None)
+        if not (history or system):
+            return
+        messages = as_turns("user", found.prompt)
+        own = messages[:1] if messages and messages[0]["role"] == "system" else []
+        given = [as_turn("system", system)] if system else []
+        if own and given and own[0]["content"] != given[0]["content"]:
+            self.remarks["the system column is left out, as the messages have their own"] += 1
+        found.prompt = [*(own or given), *(history or []), *messages[len(own) :]]
+
+
+def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the `chat_template_kwargs` column, as TRL and ms-swift have it."""
+    value = Columns.of(row).value(row, "chat_template_kwargs") or {}
+    options = read_nested(value) if isinstance(value, str) else value
+    if not isinstance(options, Mapping):
+        raise InputError(f"'chat_template_kwargs' must be an object, not {excerpt(value, 60)}")
+    options = {name: value for name, value in options.items() if value is not None}
+    for name in sorted(_RESERVED_OPTIONS & options.keys()):
+        raise InputError(f"a row's 'chat_template_kwargs' may not set {name!r}")
+    return options
+
+
+def _refuse_unsupported(row: Mapping[str, Any], columns: Columns) -> None:
+    for name in columns.find(_MEDIA_KEYS):
+        if row[name] and row[name] != "[]":
+            raise InputError(
+                f"the column {name!r} would not reach the prompt, as the model takes only text; "
+                "remove it, or move it into the text"
+            )
+    extra = columns.value(row, "extra_info")
+    asked = [
+        name
+        for name in _AGENT_KEYS
+        if _is_set(columns.value(row, name))
+        or (isinstance(extra, Mapping) and _is_set(extra.get(name)))
+    ]
+    if columns.value(row, "agent_name") not in (None, "", "single_turn_agent"):
+        asked.insert(0, "agent_name")
+    if asked:
+        raise InputError(
+            f"{asked[0]!r} asks for an episode of several turns, and this run has no tools; to "
+            f"train on one turn, remove {' and '.join(map(repr, asked))}"
+        )
+
+
+def _is_set(value: Any) -> bool:
+    """Parquet fills in a None for each key that only other rows have."""
+    if isinstance(value, Mapping):
+        return any(member is not None for member in value.values())
+    return bool(value)
+
+
+def _answered(messages: list[Message], row: Mapping[str, Any], columns: Columns) -> list[Message]:
+    """Messages that end in a question may have their answer in a column."""
+    if messages and messages[-1]["role"] != "assistant":
+        if reply := columns.value(row, *_REPLY_KEYS):
+            return exchange(messages, reply)
+        if columns.value(row, "chosen"):
+            raise InputError("this row is a preference; to train on 'chosen', rename it 'response'")
+    return messages
+
+
+def _check_asks(messages: list[Message], what: str) -> None:
+    """A system message alone can ask something, but not beside a user's turn that is blank."""
+    asks = [m for m in messages if m["role"] not in ("system", "assistant")]
+    asks = asks or [m for m in messages if m["role"] == "system"]
+    if not any(message["content"].strip() for message in asks):
+        raise InputError(f"{what} is empty")

@@ -1,0 +1,1 @@
+"""A training run: its plan, its assembly, the loop, the update and saving."""

@@ -1,0 +1,103 @@
+"""What a person sees: a progress bar on a terminal, and plain lines in a log."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+
+from tqdm import tqdm
+
+from megatron_rl.rollout.evaluation import Evaluation, mean_reward
+from megatron_rl.samples import Sample, as_messages, by_group
+from megatron_rl.util.text import counted, excerpt, printable
+
+_EXAMPLES = 3
+_RECENT_STEPS = 20
+
+
+class Console:
+    def __init__(self, steps: int, *, enabled: bool) -> None:
+        self._steps = steps
+        self._enabled = enabled
+        self._bar: tqdm | None = None
+        self._step_seconds: list[float] = []
+
+    def show_facts(self, facts: Iterable[tuple[str, str]]) -> None:
+        for name, fact in facts:
+            self._print(printable(f"{name + ':':<9} {fact}"))
+
+    def note(self, text: str) -> None:
+        self.show_facts([("note", text)])
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self._enabled and "time/step" in metrics:
+            self._show_progress(step, metrics)
+        scores = [
+            f"{k} {v:.3f}" for k, v in metrics.items() if k.startswith("eval/") and "/mean@" in k
+        ]
+        if scores:
+            self._print(f"step {step}/{self._steps}  {'  '.join(scores)}")
+
+    def show_results(self, first: Evaluation | None, last: Evaluation | None) -> None:
+        self.close()
+        if first is None or last is None:
+            return
+        shown = [first, last] if first is not last else [last]
+        for name, samples in last.samples.items():
+            groups = len(by_group(samples))
+            is_binary = all(sample.reward in (0, 1, None) for sample in samples)
+            scores = ", ".join(f"{mean_reward(e.samples[name]):.2f} {_when(e)}" for e in shown)
+            self._print(
+                f"\n{'Accuracy' if is_binary else 'Mean reward'} on "
+                f"{counted(groups, 'held-out prompt')} ({name}): {scores}"
+            )
+            for place in range(0, len(samples), len(samples) // groups)[:_EXAMPLES]:
+                self._print(f"\n  {_question(samples[place])}")
+                for evaluation in shown:
+                    answer = evaluation.samples[name][place]
+                    self._print(
+                        f"    {_when(evaluation)}, reward {answer.reward}: "
+                        f"{excerpt(answer.response)}"
+                    )
+        self._print("")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def _show_progress(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._step_seconds = [*self._step_seconds[-_RECENT_STEPS:], metrics["time/step"]]
+        left = tqdm.format_interval(fmean(self._step_seconds) * (self._steps - step))
+        columns = {
+            "reward {:.3f}": "rollout/reward/mean",
+            "length {:.0f}": "rollout/response_length/mean",
+            "grad norm {:.3g}": "actor/grad_norm",
+            "match {:.3f}": "ci/token_match/mean",
+            "log-prob diff {:.2g}": "ci/logprob_diff",
+            "{:.1f} s": "time/step",
+        }
+        figures = [form.format(metrics[key]) for form, key in columns.items() if key in metrics]
+        status = "  ".join([*figures, f"{left} left"])
+        if not sys.stdout.isatty():
+            self._print(f"step {step}/{self._steps}  {status}")
+            return
+        if self._bar is None:
+            form = "step {n}/{total} |{bar}| {desc}"
+            self._bar = tqdm(
+                total=self._steps, file=sys.stdout, bar_format=form, dynamic_ncols=True
+            )
+        self._bar.n = step
+        self._bar.set_description_str(status)
+
+    def _print(self, line: str) -> None:
+        if self._enabled:
+            tqdm.write(line, file=sys.stdout)
+            sys.stdout.flush()
+
+
+def _when(evaluation: Evaluation) -> str:
+    return f"after {counted(evaluation.step, 'step')}" if evaluation.step else "before training"
+
+
+def _question(sample: Sample) -> str:
+    return excerpt(as_messages(sample.prompt)[-1]["content"], 200)

@@ -1,0 +1,74 @@
+"""What a run prints about itself, before its first step and after its last."""
+
+from collections.abc import Iterator
+
+import torch
+
+from megatron_rl.backends.megatron.memory import describe_memory
+from megatron_rl.checkpoint.resume import Checkpoint
+from megatron_rl.config import Config
+from megatron_rl.config.flags import to_settings
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.ops.selector import best_implementation
+from megatron_rl.run.loop import Loop
+from megatron_rl.run.plan import Plan
+from megatron_rl.runtime.device import describe
+from megatron_rl.runtime.stopping import EarlyExit
+from megatron_rl.util.files import fill_template
+from megatron_rl.util.text import excerpt
+
+
+def describe_start(plan: Plan, ranks: int, device: torch.device) -> Iterator[tuple[str, str]]:
+    config, model = plan.config, plan.config.model
+    precision = "bf16" if model.bf16 else "fp32"
+    yield (
+        "model",
+        f"{plan.source.name} in {precision}, {model.transformer_impl or 'transformers'} layers",
+    )
+    if model.pretrained_checkpoint:
+        yield "weights", model.pretrained_checkpoint
+    yield "layout", f"{_describe_layout(config, ranks)} on {describe(device)}"
+    if model.train_backend == "megatron":
+        yield "memory", describe_memory(Architecture.of(plan.source), config, ranks, device)
+    yield from plan.describe()
+    if problem := best_implementation(device)[1]:
+        kind = "C++" if device.type == "cpu" else "Triton"
+        yield "note", f"the run is slower without the {kind} kernels: {problem}"
+
+
+def describe_resume(checkpoint: Checkpoint, config: Config) -> Iterator[tuple[str, str]]:
+    afresh = "" if checkpoint.with_optimizer else ", with a new optimizer and schedule"
+    yield (
+        "resume",
+        f"after step {checkpoint.manifest.run_state.step}, from {checkpoint.folder}{afresh}",
+    )
+    saving, step = config.saving, checkpoint.manifest.run_state.step
+    if (saving.no_load_optim and not afresh) or saving.ckpt_step not in (None, step):
+        yield "note", "--ckpt-step and --no-load-optim were applied at an earlier start of this run"
+    then, now = checkpoint.manifest.settings, to_settings(config)
+    changes = [
+        f"--{name} {excerpt(then.get(name), 40)} to {excerpt(now.get(name), 40)}"
+        for name in then | now
+        if then.get(name) != now.get(name)
+    ]
+    if changes:
+        yield "changed", "; ".join(changes)
+
+
+def describe_end(plan: Plan, loop: Loop, early_exit: EarlyExit) -> Iterator[tuple[str, str]]:
+    saving, step = plan.config.saving, loop.state.step
+    if step < plan.steps:
+        yield "stopped", f"after step {step}, for {early_exit.reason}; run it again to go on"
+    if saving.save:
+        yield "run", saving.save
+    if saving.save_hf and step >= plan.steps:
+        yield "model", str(fill_template(saving.save_hf, step - 1))
+
+
+def _describe_layout(config: Config, ranks: int) -> str:
+    apart = config.placement.rollout_num_gpus or 0
+    training = config.layout.describe(ranks - apart)
+    generation = config.generator_layout.describe(apart or ranks)
+    if apart:
+        return f"{training} trains, and from rank {ranks - apart} on {generation} generates,"
+    return training if training == generation else f"{training}, generating at {generation},"

@@ -1,0 +1,262 @@
+"""Everything about a run that can be settled, or refused, before the weights load."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from importlib.util import find_spec
+from pathlib import Path
+
+from megatron_rl.algorithms.mix import expert_count
+from megatron_rl.backends.megatron.layout import check_experts, check_placement
+from megatron_rl.backends.megatron.libraries import choose_transformer_impl, library_notes
+from megatron_rl.config import Config
+from megatron_rl.config.flags import to_reward_arguments
+from megatron_rl.config.settings import flag_name
+from megatron_rl.data.demonstrations import load_demonstrations
+from megatron_rl.data.prompts import PromptSet
+from megatron_rl.data.text_files import TextFile
+from megatron_rl.errors import InputError
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.export import check_export_folder
+from megatron_rl.models.limits import LengthLimit
+from megatron_rl.models.source import ModelSource
+from megatron_rl.replay.provenance import differing_settings, provenance
+from megatron_rl.replay.store import Recordings
+from megatron_rl.rewards.suite import RewardSuite
+from megatron_rl.rollout.injection import require_log_probs
+from megatron_rl.runtime.device import has_native_bf16
+from megatron_rl.runtime.job import ALONE, Job
+from megatron_rl.samples import MAX_REWARD, Sample, SamplingParams
+from megatron_rl.util.files import check_writable, fill_template
+from megatron_rl.util.text import counted, excerpt
+from megatron_rl.util.user_code import load_function
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    source: ModelSource
+    codec: Codec
+    limit: LengthLimit
+    steps: int = 0
+    # A replay has recordings, and none of the next three.
+    recordings: Recordings | None = None
+    rewards: RewardSuite | None = None
+    prompts: PromptSet | None = None
+    eval_sets: dict[str, PromptSet] = field(default_factory=dict)
+    experts: list[Sample] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def longest_requests(self) -> Iterator[tuple[int, int]]:
+        """The longest prompt and the longest response of each set, in tokens."""
+        if self.prompts:
+            yield self.prompts.longest, self.config.train_sampling.max_new_tokens
+        for held_out in self.eval_sets.values():
+            yield held_out.longest, self.config.eval_sampling.max_new_tokens
+
+    def describe(self) -> Iterator[tuple[str, str]]:
+        batch = self.config.batch
+        if self.experts:
+            rows = f"{counted(len(self.experts), 'row')} from {self.config.mix.expert_data}"
+            count = expert_count(batch.samples_per_step, self.config.mix.expert_data_ratio)
+            yield "experts", rows + (f", {count} a step" if self.prompts else "")
+        if self.recordings:
+            yield "replay", f"{self.recordings.flag} {self.recordings.template}"
+        if self.prompts:
+            yield "prompts", self.prompts.description
+        for name, held_out in self.eval_sets.items():
+            yield f"eval {name}", held_out.description
+        sets = [rows for rows in (self.prompts, *self.eval_sets.values()) if rows]
+        if sets:
+            yield (
+                "example",
+                excerpt(self.codec.decode(sets[0][0].prompt_tokens, special_tokens=True), 400),
+            )
+        if self.rewards:
+            yield "reward", self.rewards.description
+        if self.steps:
+            prompts = counted(batch.grpo_prompts_per_step, "prompt")
+            groups = f"{prompts} x {counted(batch.grpo_group_size, 'sample')}"
+            yield "steps", f"{self.steps:,}, of {groups if self.prompts else 'one recording each'}"
+        for note in (*self.notes, *(note for rows in sets for note in rows.notes)):
+            yield "note", note
+
+
+def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
+    """Collective over `job`. One process alone may also plan for any `world_size`."""
+    plan = replace(_plan_model(config, world_size), steps=config.batch.train_iters or 0)
+    if not config.replay.load_debug_rollout_data:
+        plan = _with_prompts(plan)
+    if path := config.mix.expert_data:
+        experts = load_demonstrations(path, config.data, plan.codec, plan.limit, plan.notes.append)
+        plan = replace(plan, experts=experts)
+    for name in ("custom_advantage_function_path", "custom_loss_function_path"):
+        if function := getattr(config.loss, name):
+            load_function(function, flag_name(name))
+    _check_schedule(config, plan.steps)
+    _check_outputs(plan)
+    return _with_recordings(plan)
+
+
+def make_evaluation_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
+    return _with_prompts(_plan_model(config, world_size))
+
+
+def _plan_model(config: Config, world_size: int) -> Plan:
+    source = ModelSource(config.model.hf_checkpoint)
+    limit, notes = source.length_limit, []
+    if config.model.train_backend == "megatron":
+        architecture = Architecture.of(source)
+        architecture.check_flags(config.megatron)
+        check_placement(architecture, config, world_size)
+        limit, notes = architecture.length_limit, check_experts(architecture, config)
+        notes += library_notes()
+    codec = Codec(
+        source,
+        apply_chat_template=config.data.apply_chat_template,
+        template_kwargs=config.data.apply_chat_template_kwargs,
+        chat_template=_read_template(config.data.chat_template, notes),
+        continues_final_message=config.data.continue_final_message,
+    )
+    return Plan(_with_hardware_choices(config), source, codec, limit, notes=notes)
+
+
+def _read_template(path: str | None, notes: list[str]) -> str | None:
+    if path is None:
+        return None
+    try:
+        template = "".join(TextFile.of(Path(path), notes.append).lines())
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot read --chat-template {path}: {excerpt(error)}") from None
+    if "{{" not in template or path.endswith(".json"):
+        raise InputError(f"--chat-template {path} must hold the text of a Jinja template")
+    return template
+
+
+def _with_prompts(plan: Plan) -> Plan:
+    config = plan.config
+    rewards = RewardSuite(config.reward, to_reward_arguments(config), plan.codec)
+
+    def load(sources: Sequence[str], sampling: SamplingParams, held_out: bool) -> PromptSet:
+        room = (plan.limit, sampling.max_new_tokens)
+        return PromptSet(sources, config.data, plan.codec, rewards, *room, held_out=held_out)
+
+    if config.data.prompt_data:
+        prompts = load(config.data.prompt_data, config.train_sampling, held_out=False)
+        plan = replace(plan, prompts=prompts, steps=_count_steps(config, len(prompts)))
+    eval_sets = {
+        name: load([path], config.eval_sampling, held_out=True)
+        for name, path in config.evaluation.eval_prompt_data
+    }
+    return replace(plan, rewards=rewards, eval_sets=eval_sets)
+
+
+def _with_recordings(plan: Plan) -> Plan:
+    """All must be there, and the first is read."""
+    replay = plan.config.replay
+    if plan.config.loss.use_rollout_routing_replay:
+        architecture = Architecture.of(plan.source)
+
+    def check_sample(sample: Sample) -> None:
+        plan.source.check_tokens(sample.prompt_tokens, "its prompt")
+        if sample.response_tokens:
+            plan.source.check_tokens(sample.response_tokens, "its response")
+        plan.limit.check(
+            len(sample.prompt_tokens),
+            len(sample.response_tokens),
+            "use the model that it was recorded with",
+        )
+        if abs(sample.reward or 0) > MAX_REWARD:
+            raise InputError(f"its reward of {sample.reward:g} is beyond ±{MAX_REWARD:g}")
+        if replay.ci_inject_rollout_data_max_logprob_diff is not None:
+            require_log_probs(sample, "--ci-inject-rollout-data-max-logprob-diff")
+        if plan.config.loss.rl_importance_sampling_truncation_coef:
+            require_log_probs(sample, "--rl-importance-sampling-truncation-coef")
+        if plan.config.loss.use_rollout_routing_replay:
+            architecture.check_routes(sample)
+
+    if replay.load_debug_rollout_data:
+        template, flag = replay.load_debug_rollout_data, "--load-debug-rollout-data"
+    elif replay.ci_inject_rollout_data_path:
+        template, flag = replay.ci_inject_rollout_data_path, "--ci-inject-rollout-data-path"
+    else:
+        return plan
+    first = replay.ci_inject_rollout_data_start_rollout_id
+    if first >= plan.steps:
+        raise InputError(
+            f"--ci-inject-rollout-data-start-rollout-id {first} would inject nothing: "
+            f"this run's last id is {plan.steps - 1}"
+        )
+    recordings = Recordings(template, flag, check_sample)
+    recordings.check_present(range(first, plan.steps))
+    _, metadata = recordings.load(first)
+    if replay.load_debug_rollout_data:
+        ours = provenance(plan.config, plan.codec, 1, plan.config.train_sampling)
+        for name, difference in differing_settings(ours, metadata).items():
+            if name in ("temperature", "tokenizer_fingerprint"):
+                raise InputError(
+                    f"{flag}: this run has {difference} in the recording, so its log-probs would "
+                    "be of another distribution; use the recording's"
+                )
+    return replace(plan, recordings=recordings)
+
+
+def _with_hardware_choices(config: Config) -> Config:
+    bf16 = config.model.bf16 or (not config.model.fp32 and has_native_bf16())
+    if "grad_reduce_in_bf16" in config.megatron and not bf16:
+        raise InputError("--grad-reduce-in-bf16 needs --bf16")
+    if config.placement.rl_offload_optimizer_during_inference and not bf16:
+        raise InputError(
+            "--rl-offload-optimizer-during-inference needs --bf16: in fp32, the optimizer holds "
+            "the very weights that generate"
+        )
+    if not bf16:  # Transformer Engine would otherwise multiply in TF32.
+        os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+    impl = choose_transformer_impl(config) if config.model.train_backend == "megatron" else None
+    model = replace(config.model, bf16=bf16, fp32=not bf16, transformer_impl=impl)
+    return replace(config, model=model)
+
+
+def _count_steps(config: Config, rows: int) -> int:
+    batch = config.batch
+    if batch.train_iters:
+        return batch.train_iters
+    return math.ceil(Fraction(str(batch.num_epoch)) * rows / batch.grpo_prompts_per_step)
+
+
+def _check_schedule(config: Config, steps: int) -> None:
+    optimizer = config.optimizer
+    decay_steps = optimizer.lr_decay_iters or steps
+    if optimizer.lr_decay_style != "constant" and optimizer.lr_warmup_iters >= decay_steps:
+        raise InputError(
+            f"--lr-warmup-iters {optimizer.lr_warmup_iters} must be below the {decay_steps} steps "
+            "of the decay; lower it or raise --lr-decay-iters"
+        )
+
+
+def _check_outputs(plan: Plan) -> None:
+    saving = plan.config.saving
+    if saving.save:
+        check_writable(Path(saving.save), "--save")
+    if saving.tensorboard_dir:
+        check_writable(Path(saving.tensorboard_dir), "--tensorboard-dir")
+    if saving.wandb_project and find_spec("wandb") is None:
+        raise InputError("--wandb-project needs the wandb library; pip install wandb")
+    if saving.save_hf:
+        export = fill_template(saving.save_hf, plan.steps - 1)
+        check_export_folder(export, "--save-hf")
+        others = {
+            "--save": saving.save,
+            "--tensorboard-dir": saving.tensorboard_dir,
+            "--save-debug-rollout-data": plan.config.replay.save_debug_rollout_data,
+            # A resume needs the initial weights.
+            "--hf-checkpoint": saving.save and str(plan.source.folder),
+        }
+        for flag, other in others.items():
+            if other and Path(other).resolve().is_relative_to(export.resolve()):
+                raise InputError(f"{flag} is in --save-hf {export}; give the export its own folder")
+    if template := plan.config.replay.save_debug_rollout_data:
+        check_writable(fill_template(template, 0).parent, "--save-debug-rollout-data")

@@ -1,0 +1,116 @@
+"""Saves a run's checkpoints, in the foreground or behind the next step."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from megatron_rl.backends.protocols import Trainer
+from megatron_rl.checkpoint.manifest import MODEL_FILES, Manifest, describe_files
+from megatron_rl.checkpoint.run_state import RunState
+from megatron_rl.checkpoint.store import TRAIL_MARK, Store
+from megatron_rl.config import SavingConfig
+from megatron_rl.errors import RunError
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.model_files import write_model_files
+from megatron_rl.rollout.sources import RolloutSource
+from megatron_rl.runtime.job import Job
+from megatron_rl.util.text import excerpt
+
+
+class Saver:
+    """`job` has groups of its own, since a background save talks while the run does."""
+
+    def __init__(
+        self,
+        store: Store,
+        config: SavingConfig,
+        trainer: Trainer | None,
+        source: RolloutSource,
+        codec: Codec,
+        job: Job,
+        *,
+        identity: Mapping[str, Any],
+        settings: Mapping[str, Any],
+        note: Callable[[str], None] = print,
+    ) -> None:
+        self._store = store
+        self._config = config
+        self._trainer = trainer
+        self._codec = codec
+        self._source = source
+        self._job = job
+        self._ranks = job.everyone
+        self._identity = dict(identity)
+        self._settings = dict(settings)
+        self._note = note
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._pending: Future[None] | None = None
+
+    def save(self, state: RunState, metrics: Mapping[str, float]) -> None:
+        """Collective."""
+        self.wait()
+        manifest = Manifest(
+            run_state=deepcopy(state),
+            identity=self._identity,
+            settings=self._settings,
+            trainer=self._trainer.describe() if self._trainer else {},
+            metrics=dict(metrics),
+            files={},
+        )
+        writes = self._guarded(state.step, self._prepare, state)
+        if self._config.async_save:
+            self._pending = self._thread.submit(
+                self._guarded, state.step, self._commit, writes, manifest
+            )
+        else:
+            self._guarded(state.step, self._commit, writes, manifest)
+
+    def raise_if_failed(self) -> None:
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _prepare(self, state: RunState) -> list[Callable[[], None]]:
+        staging, copy = self._store.staging(state.step), self._config.async_save
+        if self._trainer and self._ranks.rank == 0:
+            staging.mkdir()
+            if self._config.audit_trail:
+                (staging / TRAIL_MARK).touch()
+            write_model_files(staging / MODEL_FILES, self._codec, self._trainer.dtype)
+        self._ranks.barrier()
+        if not staging.is_dir():
+            raise RunError(f"--save {self._store.root} must be a folder that all nodes share")
+        writes = [self._source.prepare_save(state, staging, self._job, copy=copy)]
+        if self._trainer:
+            writes.append(self._trainer.prepare_save(staging, self._job.role, copy=copy))
+        return writes
+
+    def _commit(self, writes: list[Callable[[], None]], manifest: Manifest) -> None:
+        for write in writes:
+            write()
+        self._ranks.barrier()  # Each role has written its part.
+        staging = self._store.staging(manifest.run_state.step)
+        files = describe_files(staging, self._ranks)
+        if self._ranks.rank == 0:
+            replace(manifest, files=files).write(staging)
+            self._store.publish(manifest.run_state, self._note)
+            self._store.prune(self._config.max_checkpoints_to_keep)
+        self._ranks.barrier()
+
+    def _guarded(self, step: int, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Gives back the space that a failed save took, and says what is left to resume from."""
+        try:
+            return action(*arguments)
+        except Exception as error:
+            cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+            shutil.rmtree(self._store.staging(step), ignore_errors=True)
+            latest = self._store.latest()
+            left = f"{latest} is still sound" if latest else "there is no earlier checkpoint"
+            raise RunError(f"cannot save step {step} ({excerpt(cause, 300)}); {left}") from error

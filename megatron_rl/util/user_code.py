@@ -1,0 +1,86 @@
+"""Loads what a flag names as FILE.py:NAME or package.module.name."""
+
+import ast
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from functools import cache, reduce
+from importlib import import_module
+from itertools import takewhile
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from megatron_rl.errors import InputError
+from megatron_rl.util.text import excerpt
+
+
+def load_named(path: str, registry: str | None = None) -> Any:
+    """A name that the module lacks is looked up in its dict `registry`, as plugins fill it."""
+    file, _, name = path.rpartition(":")
+    if file.endswith(".py"):
+        module = _load_file(Path(file).resolve())
+    else:
+        sys.path.insert(0, str(Path.cwd()))
+        module, name = (import_module(file), name) if file else _import_longest(name)
+    registered = getattr(module, registry, {}) if registry else {}
+    if name in registered and not hasattr(module, name):
+        return registered[name]
+    return reduce(getattr, name.split("."), module)
+
+
+def _import_longest(path: str) -> tuple[ModuleType, str]:
+    """Returns the module and the rest of the path. An import that fails raises its own error."""
+    first, *rest = path.split(".")
+    module = import_module(first)
+    while len(rest) > 1 and hasattr(module, "__path__"):
+        if importlib.util.find_spec(f"{module.__name__}.{rest[0]}") is None:
+            break
+        module = import_module(f"{module.__name__}.{rest.pop(0)}")
+    return module, ".".join(rest)
+
+
+def _load_file(file: Path) -> ModuleType:
+    imports = [n for n in ast.walk(ast.parse(file.read_bytes(), file)) if type(n) is ast.ImportFrom]
+    packages = len(list(takewhile(lambda folder: (folder / "__init__.py").exists(), file.parents)))
+    levels = max((node.level for node in imports), default=0)
+    root = file.parents[max(packages, levels)]
+    name = ".".join(file.with_suffix("").relative_to(root).parts)
+    if levels:
+        sys.path[:] = [str(root), *sys.path, str(file.parent)]
+        return import_module(name)
+    # Without relative imports, the package's __init__.py need not run, and it may be heavy.
+    if packages and file.stem.isidentifier() and importlib.util.find_spec(file.stem) is not None:
+        sys.path.append(str(root))  # Its folder would hide the library of the file's name.
+    else:
+        name = file.stem
+        sys.path[:] = [str(file.parent), *sys.path, str(root)]
+    # By its own name, so that processes which it starts can import it, unless that is taken.
+    spec = importlib.util.spec_from_file_location(
+        f"user_{name}" if name in sys.modules else name, file
+    )
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@cache
+def load_function(path: str, flag: str) -> Callable[..., Any]:
+    """Imports the named function into this process."""
+    try:
+        function = load_named(path)
+    except Exception as error:
+        raise InputError(f"cannot load {flag} {path}: {describe_error(error)}") from None
+    if not callable(function):
+        raise InputError(f"{flag} {path} is not a function")
+    return function
+
+
+def describe_error(error: BaseException) -> str:
+    """Returns the error as one line, with the place in the user's code that raised it."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    is_ours = frame.filename.startswith((str(Path(__file__).parents[1]), "<frozen"))
+    place = "" if is_ours else f" ({Path(frame.filename).name}, line {frame.lineno})"
+    return excerpt(f"{type(error).__name__}: {error}", 300) + place

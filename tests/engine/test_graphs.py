@@ -1,0 +1,168 @@
+"""A decode step that is recorded once and replayed."""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_rl import SamplingParams
+from megatron_rl.engine.batches import bucket, decode_inputs
+from megatron_rl.engine.graphs import Graphs
+from megatron_rl.samples import make_groups
+from tests.support import batches
+from tests.support.backend import LAYOUTS, open_backend
+from tests.support.ranks import on_ranks
+
+pytestmark = pytest.mark.megatron
+
+SAMPLING = SamplingParams(max_new_tokens=40, temperature=0.8, top_p=0.9, top_k=50)
+
+
+def before_and_after_a_sync(folder, flags):
+    with open_backend(folder, "--update-weights-interval=2", *flags) as (backend, _):
+        decoder, seen = backend.generator._decoder, []
+        for version in range(2):
+            backend.sync_weights(version)
+            for decoder.runner.graphed in (True, False):
+                with patch.object(decoder.model, "forward", wraps=decoder.model.forward) as python:
+                    samples = backend.generate(make_groups(batches.prompts(), 3), SAMPLING)
+                seen.append((samples, python.call_count))
+            for parameter in backend.model.parameters():
+                parameter.data.mul_(1.1)
+        return seen
+
+
+@pytest.mark.parametrize(
+    ("layout", "precision", "kernels"),
+    [
+        ("one", "--bf16", "1"),
+        ("one", "--bf16", "0"),
+        pytest.param("tp2_pp2", "--fp32", "1", marks=pytest.mark.slow),
+        ("tp2", "--fp32", "0"),
+    ],
+)
+def test_graphed_and_eager_decoding_give_the_same(tiny, layout, precision, kernels, device):
+    ranks, flags = LAYOUTS[layout]
+    options = {"device": device, "env": {"MEGATRON_RL_KERNELS": kernels}}
+    seen = on_ranks(ranks, before_and_after_a_sync, tiny("qwen3"), [*flags, precision], **options)
+    for (graphed, few_calls), (eager, calls) in (seen[:2], seen[2:]):
+        assert graphed == eager and few_calls < 0.75 * calls
+    assert [s.response_tokens for s in seen[0][0]] != [s.response_tokens for s in seen[2][0]]
+
+
+def rollouts_of_the_same_shapes(folder, flags):
+    """Between them the cache is freed, its memory is taken, and the weights change and move."""
+    with open_backend(folder, "--fp32", *flags) as (backend, _):
+        decoder, seen, in_the_way = backend.generator._decoder, [], []
+        decoder.codec.eos_ids = frozenset()
+        prompts = make_groups(batches.prompts()[3:4], 3)
+        addresses, allocate = set(), decoder.cache.allocate
+
+        def allocate_elsewhere(pages):
+            allocate(pages)
+            addresses.add(decoder.cache.layers[0].keys.data_ptr())
+            in_the_way.extend(layer.keys for layer in decoder.cache.layers)
+
+        decoder.cache.allocate = allocate_elsewhere
+        for version in range(3):
+            backend.sync_weights(version)
+            before, results = decoder.runner.graphs.captures, []
+            for decoder.runner.graphed in (False, True):
+                results.append(
+                    backend.generate(
+                        prompts, replace(SAMPLING, max_new_tokens=2, top_k=-1, top_p=0)
+                    )
+                )
+            seen.append((decoder.runner.graphs.captures - before, *results))
+            for parameter in backend.model.parameters():
+                parameter.data = parameter.data * 1.1 if version else parameter.data.mul_(1.1)
+        assert len(addresses) == 6
+        return seen
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "kernels"),
+    [
+        ("qwen3", "one", "1"),
+        ("qwen3", "pp2", "1"),
+        pytest.param("mixtral", "ep2", "triton", marks=pytest.mark.triton),
+    ],
+)
+def test_graphs_last_until_the_weights_move(tiny, family, layout, kernels, device):
+    ranks, flags = LAYOUTS[layout]
+    options = {"device": device, "env": {"MEGATRON_RL_KERNELS": kernels}}
+    seen = on_ranks(ranks, rollouts_of_the_same_shapes, tiny(family), flags, **options)
+    first, second, after_a_move = (captures for captures, *_ in seen)
+    assert first > 0 and second == 0 and after_a_move == first
+    assert all(graphed == eager for _, eager, graphed in seen)
+    assert seen[0][1] != seen[1][1]
+
+
+def graphs_while_annealing(folder):
+    with open_backend(folder, "--fp32") as (backend, _):
+        backend.sync_weights(0)
+        graphs, seen = backend.generator._decoder.runner.graphs, []
+        for temperature in (0.9, 0.8, 0.7, 0.6, 0.7, 0.5, 0.9):
+            params = SamplingParams(max_new_tokens=1, temperature=temperature)
+            backend.generate(make_groups(batches.prompts()[3:4], 3), params)
+            seen.append((len(graphs), graphs.captures))
+        return seen
+
+
+def test_only_the_latest_sampling_settings_keep_their_graphs(tiny):
+    seen = on_ranks(1, graphs_while_annealing, tiny("qwen3"))
+    assert seen == [(1, 1), (2, 2), (3, 3), (3, 4), (3, 4), (3, 5), (3, 6)]
+
+
+def timeout_of_the_vote(folder):
+    flags = [*LAYOUTS["ep2"][1], "--distributed-timeout-minutes=3"]
+    with open_backend(folder, *flags) as (backend, _):
+        voters = backend.generator._decoder.runner._voters
+        return voters._get_backend(torch.device("cpu")).options._timeout.total_seconds()
+
+
+def test_ranks_that_share_experts_wait_no_longer_than_the_flag_says(tiny):
+    assert on_ranks(2, timeout_of_the_vote, tiny("mixtral")) == 180
+
+
+def trace_with_fake_tensors(folder, reads_back):
+    """They have no values, so a shape that depends on one, or a read, raises."""
+    from torch._subclasses import fake_tensor
+
+    from megatron_rl.backends.megatron.generate import generation
+
+    if reads_back:
+        generation.sample = lambda logits, *_: logits[logits > 0]
+    with open_backend(folder) as (backend, _), torch.no_grad():
+        decoder = backend.generator._decoder
+        cache, decoder.runner.params = decoder.cache, SAMPLING
+        cache.allocate(4)
+        inputs = torch.from_numpy(decode_inputs([], 4))
+        with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+            cache.last_drawn = mode.from_tensor(cache.last_drawn)
+            for layer in cache.layers:
+                layer.keys, layer.values = map(mode.from_tensor, (layer.keys, layer.values))
+            try:
+                return tuple(decoder.runner.step(1, mode.from_tensor(inputs), None)[0].shape)
+            except fake_tensor.DynamicOutputShapeException:
+                return "dynamic"
+
+
+@pytest.mark.parametrize(("reads_back", "expected"), [(False, (4, 2)), (True, "dynamic")])
+def test_the_step_that_a_gpu_runs_is_static(tiny, reads_back, expected):
+    env = {"MEGATRON_RL_KERNELS": "0"}
+    assert on_ranks(1, trace_with_fake_tensors, tiny("qwen3"), reads_back, env=env) == expected
+
+
+def test_a_tape_refuses_a_step_that_reads_back():
+    with pytest.raises(RuntimeError, match="reads a tensor back"):
+        Graphs().run(lambda x: (x * x.sum().item(),), None, torch.ones(2))
+
+
+@given(st.integers(1, 5000))
+def test_a_bucket_wastes_little(rows):
+    assert rows <= bucket(rows) <= max(rows + 7, 1.25 * rows)
+    assert len({bucket(size) for size in range(1, 257)}) == 19

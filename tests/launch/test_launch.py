@@ -1,0 +1,114 @@
+"""The real entry points, in real processes."""
+
+import os
+import pty
+import subprocess
+import sys
+import termios
+from contextlib import suppress
+
+import pytest
+
+from tests.support.backend import PP, TP
+from tests.support.paths import ROOT
+from tests.support.processes import BIN, ON_CPU, run
+from tests.support.runs import read_metrics
+
+TORCHRUN = [BIN / "torchrun", "--standalone", "--nproc-per-node=2", "-m", "megatron_rl", "train"]
+
+
+@pytest.mark.megatron
+def test_torchrun_trains_without_library_noise(run_flags):
+    done = run(*TORCHRUN, *run_flags, PP, 2, env={**ON_CPU, "OMP_NUM_THREADS": "1"})
+    assert done.returncode == 0, done.stderr
+    assert done.stderr == ""
+    assert [line.split()[0] for line in done.stdout.splitlines()] == [
+        *(
+            "model:",
+            "layout:",
+            "memory:",
+            "prompts:",
+            "example:",
+            "reward:",
+            "steps:",
+            "note:",
+            "step",
+            "step",
+        ),
+    ]
+
+
+def test_a_refusal_is_printed_once_under_torchrun(run_flags):
+    done = run(*TORCHRUN, *run_flags, TP, 3)
+    assert done.returncode != 0
+    assert done.stderr.count("does not divide") == 1
+
+
+def test_a_terminal_gets_a_progress_bar(run_flags):
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    command = [str(word) for word in (BIN / "megatron-rl", "train", *run_flags)]
+    with subprocess.Popen(command, stdout=terminal, env=ON_CPU) as process:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+    os.close(screen)
+    assert process.returncode == 0
+    assert any(
+        "step 1/2 |" in part and "reward" in part and "left" in part
+        for part in shown.decode().split("\r")
+    )
+
+
+@pytest.mark.megatron
+def test_doctor_survives_a_broken_transformer_engine(tmp_path):
+    (tmp_path / "transformer_engine.py").write_text("raise OSError('libcudnn.so is missing')")
+    done = run(BIN / "megatron-rl", "doctor", env={**os.environ, "PYTHONPATH": str(tmp_path)})
+    assert done.returncode == 0, done.stdout
+    assert (
+        "Transformer Engine  not used" in done.stdout and "C++ kernels         used" in done.stdout
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "layout"), [(2, PP), (3, TP)])
+def test_generator_and_trainer_agree_on_a_real_model_in_bf16(tmp_path, ranks, layout):
+    recipe = ROOT / "launch" / "recipes" / "quickstart.yaml"
+    flags = [
+        "--config",
+        recipe,
+        "--bf16",
+        PP,
+        1,
+        layout,
+        ranks,
+        "--train-iters=2",
+        "--save",
+        tmp_path,
+    ]
+    launcher = [*TORCHRUN[:2], f"--nproc-per-node={ranks}", *TORCHRUN[3:]]
+    done = run(*launcher, *flags, "--skip-eval-before-train", "--eval-max-response-len=2")
+    assert done.returncode == 0, done.stderr
+    for row in read_metrics(tmp_path):
+        assert row["actor/rollout_logprob_diff"] < 0.03 and row["actor/entropy"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["present", "absent"])
+def test_an_installed_wheel_trains_outside_the_checkout(run_flags, tmp_path, compiler):
+    env = ON_CPU | ({"CC": "false", "CXX": "false"} if compiler == "absent" else {})
+    built = run(sys.executable, "-m", "build", "-o", tmp_path, ROOT, env=env)
+    assert built.returncode == 0, built.stderr
+    site, (wheel,) = tmp_path / "site", tmp_path.glob("*.whl")
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel, check=True)
+    # Without the site module, the editable install's finder cannot stand in for a missing file.
+    env["PYTHONPATH"] = os.pathsep.join([str(site), *(p for p in sys.path if "site-packages" in p)])
+    done = run(
+        sys.executable, "-S", site / "bin" / "megatron-rl", "train", *run_flags, env=env, cwd=site
+    )
+    assert done.returncode == 0, done.stderr
+    assert ("without the C++ kernels" in done.stdout) == (compiler == "absent")
+    doctor = run(sys.executable, "-S", site / "bin" / "megatron-rl", "doctor", env=env, cwd=site)
+    assert ("install a C++ compiler" in doctor.stdout) == (compiler == "absent")

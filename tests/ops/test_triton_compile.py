@@ -1,0 +1,43 @@
+"""The Triton kernels compile for real GPUs at real shapes, and fit in them. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.paths import ROOT
+
+pytestmark = pytest.mark.triton
+
+# The shared memory that one program may have. sm_86 and sm_89 run much the same code as sm_80, so
+# their 99 KB stands in for the A100's 163 KB.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+# These find their data through addresses, so only our hints tell the compiler of its alignment.
+STREAMING = {"attend_to_splits", "attend_to_spans", "_multiply_tiles"}
+
+
+def does_not_fit(kernel, architecture):
+    return kernel["spilled"] > 0 or kernel["shared"] > SHARED_BYTES[architecture]
+
+
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+def test_the_kernels_fit(architecture):
+    process = subprocess.run(
+        [sys.executable, "-m", "tests.support.triton_launches", str(architecture)],
+        cwd=ROOT,
+        env={name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr
+    report = json.loads(process.stdout.splitlines()[-1])
+    kernels = report["kernels"]
+    assert sorted({kernel["name"] for kernel in kernels}) == report["launched"]
+    assert [kernel for kernel in kernels if does_not_fit(kernel, architecture)] == []
+    assert does_not_fit(report["planted"], architecture)
+    assert report["recompiled"] == [], "Other batch lengths must reuse the same kernels."
+    for kernel in kernels:
+        if kernel["name"] in STREAMING:
+            assert kernel["copies_ahead"] and not kernel["loads_16_bits"], kernel
