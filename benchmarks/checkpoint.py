@@ -28,8 +28,10 @@ def measure(model: str, root: Path, rounds: int) -> tuple[int, dict[str, list[fl
     from megatron_rl.config.checks import checked
     from megatron_rl.config.flags import parse_flags
     from megatron_rl.run.assembly import assemble
+    from megatron_rl.run.loop import Loop
     from megatron_rl.run.plan import make_plan
-    from megatron_rl.run.saver import Saver
+    from megatron_rl.run.saver import TRAINER, Saver
+    from megatron_rl.run.trainer_state import TrainerState
     from megatron_rl.runtime.device import claim_device
     from megatron_rl.runtime.job import joined
 
@@ -45,22 +47,16 @@ def measure(model: str, root: Path, rounds: int) -> tuple[int, dict[str, list[fl
         seconds[name].append(time.perf_counter() - start)
 
     with joined(device, timedelta(minutes=10)) as job:
-        loop = assemble(plan, job)
-        loop.run()
-        saver = Saver(
-            store,
-            plan.config.saving,
-            loop.trainer,
-            loop.source,
-            plan.codec,
-            job,
-            identity={},
-            settings={},
+        parts = assemble(plan, job)
+        loop, trainer = (
+            Loop(parts, plan.steps, job.everyone),
+            TrainerState(parts.trainer, plan.codec),
         )
+        loop.run()
+        saver = Saver(store, plan.config.saving, {TRAINER: trainer}, job, identity={}, settings={})
 
         def load() -> None:
-            checkpoint = Checkpoint.open(store.latest(), job.everyone)
-            loop.trainer.load(checkpoint.folder, checkpoint.manifest.trainer, with_optimizer=True)
+            trainer.load(Checkpoint.open(store.latest(), job.everyone), print)
 
         for _ in range(rounds):
             loop.state.step += 1

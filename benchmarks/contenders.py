@@ -25,6 +25,7 @@ def run_megatron_rl(work: Workload, report: Report, extra_flags: Sequence[str] =
     from megatron_rl.rewards.scorer import Scorer
     from megatron_rl.rewards.suite import Reward
     from megatron_rl.run.assembly import assemble
+    from megatron_rl.run.loop import Loop
     from megatron_rl.run.plan import make_plan
     from megatron_rl.runtime.job import joined, world_size
 
@@ -60,10 +61,10 @@ def run_megatron_rl(work: Workload, report: Report, extra_flags: Sequence[str] =
         ]
         plan = make_plan(parse_flags(flags), world_size())
     with joined(device, timedelta(hours=1)) as job:
-        loop = assemble(plan, job)
+        parts = assemble(plan, job)
         scorer = Scorer([Reward("alternating", 1.0, alternating)], job.role)
-        loop.source, loop.sinks = replace(loop.source, scorer=scorer), [Reporter()]
-        loop.run()
+        parts.source.worker = replace(parts.source.worker, scorer=scorer)
+        Loop(parts, plan.steps, job.everyone, sinks=[Reporter()]).run()
 
 
 def run_trl(work: Workload, report: Report, micro_batch: int) -> None:

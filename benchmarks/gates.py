@@ -48,12 +48,14 @@ def harmless_scores(flags: list[str], template: str, folder: Path) -> Iterator[S
 def fault_scores(flags: list[str], template: str) -> Iterator[Score]:
     import torch
 
+    from megatron_rl.checkpoint.run_state import RunState
     from megatron_rl.config import ReplayConfig
     from megatron_rl.config.flags import parse_flags
     from megatron_rl.metrics.stopwatch import Stopwatch
-    from megatron_rl.replay.store import Recordings
     from megatron_rl.rollout.injection import InjectedRollouts
+    from megatron_rl.rollout.recordings import Recordings
     from megatron_rl.run.assembly import assemble
+    from megatron_rl.run.loop import Loop
     from megatron_rl.run.plan import make_plan
     from megatron_rl.runtime.device import claim_device
     from megatron_rl.runtime.job import joined
@@ -61,25 +63,26 @@ def fault_scores(flags: list[str], template: str) -> Iterator[Score]:
     device = claim_device()
     plan = make_plan(parse_flags([*flags, f"--save-debug-rollout-data={template}"]), world_size=1)
     with joined(device, timedelta(minutes=10)) as job:
-        loop = assemble(plan, job)
-        model = loop.trainer.model
+        parts, progress = assemble(plan, job), RunState()
+        model = parts.trainer.model
 
         def weights_after(steps: int) -> dict[str, torch.Tensor]:
-            loop.steps = steps
-            loop.run()
+            Loop(parts, steps, job.everyone, state=progress).run()
             return {name: value.detach().clone() for name, value in model.named_parameters()}
 
         initial, stale, current = map(weights_after, (0, plan.steps - 2, plan.steps - 1))
-        state = replace(loop.state)
+        state = replace(progress)
         weights_after(plan.steps)  # Records the rollout of `current`.
 
         def score(name: str, changed: dict[str, torch.Tensor], temperature: float = 1.0) -> Score:
             model.load_state_dict(current | changed, strict=False)
             fresh = replace(
-                loop.source, sampling=replace(loop.source.sampling, temperature=temperature)
+                parts.source, sampling=replace(parts.source.sampling, temperature=temperature)
             )
             gates = ReplayConfig(ci_inject_rollout_data_min_match_ratio=-1)
-            source = InjectedRollouts(fresh, Recordings(template, "", id), gates, note=id)
+            source = InjectedRollouts(
+                fresh, Recordings(template, "", id, job.everyone), gates, note=id
+            )
             metrics = source.collect(
                 replace(state), Stopwatch("sync_weight", "rollout", "reward")
             ).metrics

@@ -42,7 +42,7 @@ def main() -> None:
             prompts = PromptSet(
                 [file.name], DataConfig(), codec, rewards, codec.source.length_limit, 512
             )
-            Stream(prompts, shuffle=True, seed=0).take(0, 32)
+            list(map(Stream(prompts, shuffle=True, seed=0).row, range(32)))
             seconds = time.perf_counter() - start
             added = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e3
             print(f"| {count:,} | {file.tell() / 1e6:.0f} | {seconds:.1f} | {added:.0f} |")

@@ -69,10 +69,12 @@ def random_decoder(shape: str, *flags: str, **changes: Any) -> Iterator[Any]:
     from megatron_rl.runtime.job import joined
 
     config = parse_flags(["--transformer-impl=local", *flags])
-    with TemporaryDirectory() as folder, joined(claim_device(), timedelta(minutes=10)):
+    with TemporaryDirectory() as folder, joined(claim_device(), timedelta(minutes=10)) as job:
         layers = write_without_weights(Path(folder), shape, **changes).num_hidden_layers
         topology = Topology.initialise(config.layout, layers, seed=0)
-        decoder = Decoder(config, Codec(ModelSource(folder)), topology)
+        decoder = Decoder(
+            config.trained_model, config.sampling, Codec(ModelSource(folder)), topology, job.role
+        )
         for parameter in decoder.model.parameters():
             parameter.uniform_(-0.03, 0.03)
         decoder.codec.eos_ids = frozenset()

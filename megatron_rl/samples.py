@@ -196,8 +196,9 @@ def make_groups(prompts: Iterable[Sample], group_size: int, first_group: int = 0
     ]
 
 
-def by_group(samples: Iterable[Sample]) -> list[list[Sample]]:
-    groups: dict[int, list[Sample]] = {}
-    for sample in samples:
-        groups.setdefault(sample.group_index, []).append(sample)
-    return list(groups.values())
+def by_prompt(samples: Iterable[Sample]) -> list[list[int]]:
+    """Returns the samples' places, with those of equal prompt tokens together."""
+    places: dict[tuple[int, ...], list[int]] = {}
+    for place, sample in enumerate(samples):
+        places.setdefault(sample.prompt_tokens, []).append(place)
+    return list(places.values())

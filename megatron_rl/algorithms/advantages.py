@@ -2,13 +2,11 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from megatron_rl.config import Config
 from megatron_rl.errors import RunError
-from megatron_rl.samples import Sample, by_group
+from megatron_rl.samples import Sample
 from megatron_rl.util.text import excerpt
 from megatron_rl.util.user_code import load_function
 
@@ -16,14 +14,8 @@ ADVANTAGE_FLAG = "--custom-advantage-function-path"
 Groups = Sequence[Sequence[float]]
 
 
-@dataclass(frozen=True)
-class Experience:
-    sample: Sample
-    advantage: float
-
-
-def rewards_vary(group: Sequence[Sample]) -> bool:
-    return len({sample.reward for sample in group} - {None}) > 1
+def rewards_vary(group: Iterable[float | None]) -> bool:
+    return len(set(group) - {None}) > 1
 
 
 def centred(rewards: Sequence[float]) -> list[float]:
@@ -74,44 +66,7 @@ ESTIMATORS: dict[str, Callable[[Groups], Groups]] = {
 }
 
 
-def build_experiences(
-    samples: Sequence[Sample], config: Config
-) -> tuple[list[Experience], dict[str, float]]:
-    """A sample without a reward is counted, and takes no part in its group or in training."""
-    scored = [_penalised(sample, config) for sample in samples if sample.reward is not None]
-    groups, loss = by_group(scored), config.loss
-    constant_groups = sum(not rewards_vary(group) for group in groups)
-    if loss.grpo_filter_groups_with_same_reward:
-        groups = list(filter(rewards_vary, groups))
-    if path := loss.custom_advantage_function_path:
-        advantages = _users_advantages(path, groups)
-    else:
-        rewards = [[sample.reward or 0.0 for sample in group] for group in groups]
-        advantages = ESTIMATORS[loss.advantage_estimator](rewards)
-    experiences = [
-        Experience(*pair)
-        for group, values in zip(groups, advantages, strict=True)
-        for pair in zip(group, values, strict=True)
-    ]
-    return experiences, {
-        "experience_pipeline/experience_count": len(experiences),
-        "experience_pipeline/filtered_count": len(scored) - len(experiences),
-        "experience_pipeline/zero_variance_groups": constant_groups,
-        "experience_pipeline/reward_failures": len(samples) - len(scored),
-    }
-
-
-def _penalised(sample: Sample, config: Config) -> Sample:
-    if not (buffer := config.loss.overlong_buffer_len):
-        return sample
-    limit = config.sampling.rollout_max_response_len
-    penalty = overlong_penalty(len(sample.response_tokens), limit, buffer)
-    return replace(
-        sample, reward=(sample.reward or 0.0) + config.loss.overlong_penalty_factor * penalty
-    )
-
-
-def _users_advantages(path: str, groups: list[list[Sample]]) -> Groups:
+def users_advantages(path: str, groups: list[list[Sample]]) -> Groups:
     result = load_function(path, ADVANTAGE_FLAG)([list(group) for group in groups])
     try:
         advantages = [[float(value) for value in group] for group in result]

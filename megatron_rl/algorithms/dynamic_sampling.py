@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from megatron_rl.algorithms.advantages import rewards_vary
-from megatron_rl.samples import Sample, by_group
+
+Rewards = Sequence[Sequence[float | None]]  # By group.
 
 
-def is_filled(samples: Sequence[Sample], groups_wanted: int) -> bool:
-    return sum(map(rewards_vary, by_group(samples))) >= groups_wanted
+def is_filled(groups: Rewards, wanted: int) -> bool:
+    return sum(map(rewards_vary, groups)) >= wanted
 
 
-def keep_best_groups(samples: Sequence[Sample], groups_wanted: int) -> list[Sample]:
-    """The first whose rewards vary. Others make up any shortfall, so a step's size is fixed."""
-    ranked = sorted(by_group(samples), key=lambda group: not rewards_vary(group))
-    kept = {group[0].group_index for group in ranked[:groups_wanted]}
-    return [sample for sample in samples if sample.group_index in kept]
+def best_groups(groups: Rewards, wanted: int) -> list[int]:
+    """Returns the first whose rewards vary. Others make up a shortfall, to keep the step's size."""
+    ranked = sorted(range(len(groups)), key=lambda number: not rewards_vary(groups[number]))
+    return sorted(ranked[:wanted])

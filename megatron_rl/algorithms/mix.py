@@ -1,12 +1,13 @@
-"""MIX: how many expert samples a step takes, and how much they weigh."""
+"""MIX: how many demonstrations a step takes, and how much they weigh."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
-import torch
 from torch import Tensor
 
+from megatron_rl.algorithms.columns import LossOutput, Mean
 from megatron_rl.config import MixConfig
 
 
@@ -28,23 +29,26 @@ def expert_weight(config: MixConfig, steps_done: int) -> float:
 
 @dataclass(frozen=True)
 class ExpertLoss:
-    """The negative log-likelihood. `token_weight` is one over the update's expert tokens."""
+    """The negative log-likelihood. `token_weight` is one over the update's demonstrated tokens."""
 
     share: float
     token_weight: float
     weigh_by_uncertainty: bool
 
-    def __call__(self, log_probs: Tensor, entropy: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return ()
+
+    def __call__(
+        self, log_probs: Tensor, entropy: Tensor, columns: Mapping[str, Tensor]
+    ) -> LossOutput:
         losses = -log_probs
         if self.weigh_by_uncertainty:
             probabilities = log_probs.detach().exp()
             losses = losses * probabilities * (1 - probabilities)
         loss = losses.sum() * self.token_weight
-        sums = {
-            "loss": self.share * loss,
-            "expert/loss": loss,
-            "expert/nll": -log_probs.sum(),
-            "expert/entropy": entropy.sum(),
-            "expert/tokens": torch.tensor(len(log_probs)),
+        means = {
+            "expert/nll": Mean(-log_probs.sum(), len(log_probs)),
+            "expert/entropy": Mean(entropy.sum(), len(log_probs)),
         }
-        return self.share * loss, {name: value.detach().double() for name, value in sums.items()}
+        return LossOutput(self.share * loss, {"expert/loss": loss}, means)

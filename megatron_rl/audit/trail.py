@@ -2,25 +2,27 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from megatron_rl.algorithms.advantages import build_experiences, rewards_vary
+from megatron_rl.algorithms.advantages import rewards_vary
 from megatron_rl.audit.adamw import Group, Moments, Movement
 from megatron_rl.audit.state import Digests
 from megatron_rl.audit.stored import StoredTensors, slabs
 from megatron_rl.audit.verdicts import Signal, Span, judge
-from megatron_rl.batch.packing import trained_places
+from megatron_rl.batch.advantages import estimate_advantages
+from megatron_rl.batch.share import SampleShare
 from megatron_rl.checkpoint.manifest import MANIFEST, read_content
 from megatron_rl.checkpoint.store import TRAIL_MARK, Store
-from megatron_rl.config import Config, LossConfig, SamplingConfig
+from megatron_rl.config import LossConfig, SamplingConfig
+from megatron_rl.data.compact import CompactSample
 from megatron_rl.errors import InputError, NeverReadError
 from megatron_rl.metrics.sinks import METRICS_FILE
-from megatron_rl.replay.recording import load_rollouts
-from megatron_rl.samples import by_group
+from megatron_rl.replay.recording import read_part
+from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.util.files import fill_template
 from megatron_rl.util.text import excerpt
 
@@ -87,21 +89,21 @@ class Trail:
         path = fill_template(self._store.trail_template, step - 1)
         self._digests.add([path])
         try:
-            samples, _ = load_rollouts(path)
-            experiences, counts = build_experiences(samples, _config(settings))
+            samples = SampleShare.gather(read_part(path, CompactSample.of)[0], Ranks())
+            advantages = estimate_advantages(samples, *_advantage_settings(settings), Ranks())
         except (InputError, KeyError, TypeError) as error:
             return Signal(problem=f"its advantages cannot be recomputed: {excerpt(error, 300)}")
+        rewards, trained = samples.table.rewards(), samples.table.trained_tokens.tolist()
         # By the raw rewards: a length penalty also varies where the grader is stuck.
-        mixed = {group[0].group_index for group in by_group(samples) if rewards_vary(group)}
-        moving = [e.sample for e in experiences if e.advantage and trained_places(e.sample)]
-        rewards = [sample.reward for sample in samples if sample.reward is not None]
+        mixed = [g for g in samples.table.groups() if rewards_vary(rewards[place] for place in g)]
+        pairs = zip(advantages.places, advantages.values, strict=True)
+        moving = {place for place, advantage in pairs if advantage and trained[place]}
+        mean = fmean([reward for reward in rewards if reward is not None] or [0])
         return Signal(
             mixed_groups=len(mixed),
-            tokens_with_advantage=sum(
-                len(trained_places(sample)) for sample in moving if sample.group_index in mixed
-            ),
+            tokens_with_advantage=sum(trained[p] for group in mixed for p in group if p in moving),
             has_any_advantage=bool(moving),
-            metrics=counts | {"rollout/reward/mean": fmean(rewards or [0])},
+            metrics=advantages.metrics | {"rollout/reward/mean": mean},
         )
 
     def _open(self, step: int) -> _Point:
@@ -136,15 +138,12 @@ def _optimizer_problem(manifest: dict[str, Any]) -> str | None:
     return None
 
 
-def _config(settings: Mapping[str, Any]) -> Config:
-    """Never with the user's own advantage function, since reading a run runs none of its code."""
+def _advantage_settings(settings: Mapping[str, Any]) -> tuple[LossConfig, int]:
+    """Leaves out the user's own advantage function, since reading a run runs none of its code."""
     given = {name.replace("-", "_"): value for name, value in settings.items()}
     given.pop("custom_advantage_function_path", None)
-
-    def section(kind: Any) -> Any:
-        return kind(**{item.name: given[item.name] for item in fields(kind) if item.name in given})
-
-    return Config(loss=section(LossConfig), sampling=section(SamplingConfig))
+    loss = LossConfig(**{name: given[name] for name in LossConfig().names() if name in given})
+    return loss, given.get("rollout_max_response_len", SamplingConfig.rollout_max_response_len)
 
 
 def _read_metrics(path: Path) -> dict[int, dict[str, float]]:

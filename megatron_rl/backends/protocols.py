@@ -1,7 +1,6 @@
-"""What the loop needs from a backend. Every method is collective."""
+"""What a run needs from a backend. Every method is collective over the ranks that have the part."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,59 +8,95 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from megatron_rl.batch.packing import MicroBatch, Packing
-from megatron_rl.metrics.rollout import EngineCounts
+from megatron_rl.algorithms.columns import Loss
+from megatron_rl.backends.reports import Report
+from megatron_rl.batch.packing import MicroBatchPlan, Packing
+from megatron_rl.batch.tokens import TokenBatch
+from megatron_rl.metrics.engine_counts import EngineCounts
+from megatron_rl.models.codec import Codec
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Sample, SamplingParams
 
-# From a micro-batch's log-probabilities and entropy to its loss, and to sums for the metrics.
-Loss = Callable[[Tensor, Tensor], tuple[Tensor, dict[str, Tensor]]]
-Work = Sequence[tuple[MicroBatch, Loss]]
+Work = Sequence[tuple[MicroBatchPlan, Loss]]
 
 
 @dataclass(frozen=True)
-class UpdateResult:
-    sums: dict[str, float]  # Over all micro-batches and replicas.
-    grad_norm: float  # Before clipping.
-    lr: float
+class Requests:
+    """Groups of samples to generate. Only the replica that takes a group draws its prompts."""
 
-
-def add_up(reports: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    sums: Counter[str] = Counter()
-    for report in reports:
-        sums.update(report)
-    return dict(sums)
+    sizes: Sequence[int]
+    draw: Callable[[int], Sequence[Sample]]  # From a group's number to its tokenized samples.
 
 
 class Generator(Protocol):
-    """Every rank of the job calls `sync_weights`, and only those that generate call the rest."""
+    """Samples from the weights that it was last given. It neither moves them nor saves them."""
 
-    def sync_weights(self, version: int) -> None:
-        """On return, samples come from the trainer's present weights."""
+    @property
+    def codec(self) -> Codec: ...
 
-    def generate(self, samples: Sequence[Sample], sampling: SamplingParams) -> list[Sample]:
-        """Every rank passes all the samples, and gets them all back in order."""
+    @property
+    def ranks(self) -> Ranks:
+        """All that generate, over gloo."""
 
-    def score(self, samples: Sequence[Sample], sampling: SamplingParams) -> list[list[float]]:
-        """Likewise, the log-probability of each given response token."""
+    @property
+    def replicas(self) -> Ranks:
+        """This rank and its like in every other replica, over gloo."""
 
-    def rollout_counts(self) -> EngineCounts:
-        """Of the last call of `generate`, over all replicas."""
+    @property
+    def counts(self) -> EngineCounts:
+        """This replica's, of the last call of `generate`."""
 
-    # The next four are for an off-policy run, whose generator has weights of its own.
+    def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
+        """Refuses a request that could never be generated."""
 
-    def own_weights(self) -> dict[str, Tensor]:
-        """This rank's, live."""
+    def generate(self, requests: Requests, sampling: SamplingParams) -> dict[int, list[Sample]]:
+        """Returns this rank's groups by number. Each is on one rank of its replica."""
+
+    def score(self, batch: TokenBatch, temperature: float) -> Tensor:
+        """Returns the log-probability of each trained token of this replica's batch."""
+
+
+class WeightSync(Protocol):
+    def run(self, trained: Any, version: int) -> None:
+        """Collective over both roles. On return, samples come from the trained model's weights."""
+
+
+class GeneratorWeights(Protocol):
+    """The generator's own copy, which an off-policy run has to put aside and to save."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Returns this rank's weights, as views of the live tensors."""
 
     def set_version(self, version: int) -> None:
-        """For weights that were put there by other means than a sync."""
+        """Tells the generator of weights that came by other means than a sync."""
 
-    def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]: ...
+    def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
+        """Returns the call that writes them. With `copy`, they may change before it runs."""
 
     def load(self, folder: Path) -> None: ...
 
 
-class Trainer(Protocol):
+class TokenScorer(Protocol):
+    def __call__(self, plans: Sequence[MicroBatchPlan]) -> Tensor | None:
+        """Returns a column for all the plans' trained tokens, or None on a rank without a loss."""
+
+
+class WeightSource(Protocol):
+    def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields the weights on rank 0 alone, under their Hugging Face names."""
+
+    def weights_fingerprint(self) -> str:
+        """Returns a digest that is the same in every layout."""
+
+
+@dataclass(frozen=True)
+class UpdateResult:
+    report: Report  # Over all micro-batches and replicas.
+    grad_norm: float  # Before clipping.
+    lr: float
+
+
+class Trainer(WeightSource, Protocol):
     @property
     def device(self) -> torch.device: ...
 
@@ -74,17 +109,15 @@ class Trainer(Protocol):
     @property
     def packing(self) -> Packing: ...
 
-    def log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
-        """None on a rank that computes no loss."""
-
-    def reference_log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
-        """The same, under the initial weights."""
+    @property
+    def scorers(self) -> Mapping[str, TokenScorer]:
+        """Those that this trainer has, by the column that each fills."""
 
     def gradient_norm(self, work: Work) -> float:
-        """What `update` would report, with nothing changed."""
+        """Returns the norm that `update` would report, and changes nothing."""
 
     def update(self, work: Work) -> UpdateResult:
-        """One optimizer step on the sum of the losses over micro-batches and replicas."""
+        """Takes one optimizer step on the sum of the losses over micro-batches and replicas."""
 
     def take_flops(self) -> float | None:
         """Returns a rank's mean FLOPs since the last call, or None if they are not counted."""
@@ -93,19 +126,28 @@ class Trainer(Protocol):
         """Moves the learning-rate schedule, and leaves the weights whole on every rank."""
 
     def has_finite_weights(self) -> bool:
-        """Whether every rank's are. A finite gradient can still give a broken update."""
-
-    def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields the weights on rank 0 alone, under their Hugging Face names."""
-
-    def weights_fingerprint(self) -> str:
-        """The same in every layout."""
+        """Returns whether every rank's are. A finite gradient can still give a broken update."""
 
     def describe(self) -> dict[str, Any]:
-        """The state that is no tensor, in JSON's types."""
+        """Returns the state that is no tensor, in JSON's types."""
 
     def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
-        """The call that writes the tensors, over `ranks`. With `copy`, training may go on."""
+        """Returns the call that writes the tensors. With `copy`, training may go on meanwhile."""
 
     def load(self, folder: Path, description: Mapping[str, Any], *, with_optimizer: bool) -> None:
-        """From a checkpoint of any layout."""
+        """Restores the state from a checkpoint of any layout."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """A rank's parts. It has None for those of a role that it does not play."""
+
+    model: Any  # The one that is trained.
+    trainer: Trainer | None
+    generator: Generator | None = None
+    generator_weights: GeneratorWeights | None = None
+    weight_sync: WeightSync | None = None  # A replay has none.
+
+    def sync_weights(self, version: int) -> None:
+        if self.weight_sync:
+            self.weight_sync.run(self.model, version)

@@ -1,18 +1,18 @@
-"""Packs samples into flat micro-batches, with each shared prompt in once."""
+"""Packs a token batch into flat micro-batches, with each shared prompt in once."""
 
-import math
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from megatron_rl.algorithms.columns import SAMPLE_ID
+from megatron_rl.batch.balance import Costs, Lengths
+from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.ops.segment_attention import Segment, segment_attention
-from megatron_rl.samples import Routes, Sample
+from megatron_rl.runtime.device import to_device
 
 _CPU_TOKENS, _GPU_TOKENS = 2048, 4096  # In a micro-batch. On a CPU, more is no faster.
 
@@ -28,19 +28,23 @@ class Packing:
     context_ranks: int = 1  # They share a micro-batch, and the limit in tokens is for each.
     with_routes: bool = False
     shares_prompts: bool = True  # Whether a repeated prompt counts once against the limit.
+    # So many pairs of a query and a key cost as much as the rest of one token's work.
+    pairs_per_token: int | None = None
+
+    def share_out(self, samples: Lengths, replicas: int) -> list[range]:
+        """Returns each replica's places, balanced by tokens and by the cost of attention."""
+        return Costs.of(samples, self.shares_prompts, self.pairs_per_token).split(replicas)
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """`tokens` and `positions` are the input. The other tensors have a row a trained token."""
+    """`tokens` and `positions` are the input. `rows` and `targets` list the trained tokens."""
 
     tokens: Tensor
     positions: Tensor
     segments: list[Segment]
     rows: Tensor  # Where in the input the token is predicted.
     targets: Tensor
-    owners: Tensor  # Its sample's place in what was packed.
-    rollout_log_probs: Tensor  # NaN where the sample has none.
     temperature: float  # Of the log-probabilities.
     routes: Tensor | None = None  # The generator's, for each input token; -1 where it had none.
 
@@ -48,171 +52,145 @@ class MicroBatch:
         return segment_attention(query, key, value, self.segments, scale)
 
 
-def trained_places(sample: Sample) -> list[int]:
-    """The places in the response whose loss mask is 1."""
-    mask = sample.loss_mask
-    return [place for place in range(len(sample.response_tokens)) if mask is None or mask[place]]
+class _Origin(NamedTuple):
+    """A segment is a sample's tokens from this position on."""
+
+    sample: int
+    position: int
+
+
+@dataclass(frozen=True)
+class MicroBatchPlan:
+    """A run of a batch's samples. Its tensors exist only while it goes through the model."""
+
+    batch: TokenBatch
+    members: range
+    segments: list[Segment]
+    origins: list[_Origin]  # Of the first segments. Any others are padding.
+    device: torch.device
+    temperature: float
+    with_routes: bool
+
+    @property
+    def length(self) -> int:
+        return sum(segment.length for segment in self.segments)
+
+    @property
+    def trained_tokens(self) -> int:
+        return self._column_span.stop - self._column_span.start
+
+    def padded_to(self, length: int) -> "MicroBatchPlan":
+        """Adds padding that nothing else attends to."""
+        more = length - self.length
+        return replace(self, segments=[*self.segments, Segment(more)]) if more else self
+
+    def build(self) -> MicroBatch:
+        batch = self.batch
+        tokens, targets, positions = np.zeros((3, self.length), np.int64)
+        is_row, routes, first = np.zeros(self.length, np.bool_), None, 0
+        for (length, _), (sample, position) in zip(self.segments, self.origins, strict=False):
+            here, start = slice(first, first + length), batch.starts[sample] + position
+            tokens[here] = batch.tokens[start : start + length]
+            positions[here] = np.arange(position, position + length)
+            # The one shift of labels: the prompt's last token predicts the response's first.
+            targets[here] = batch.tokens[start + 1 : start + length + 1]
+            is_row[here] = batch.is_trained[start + 1 : start + length + 1]
+            if self.with_routes and (known := batch.routes[sample]):
+                if routes is None:
+                    routes = np.full((len(tokens), *known.shape[1:]), -1, np.int16)
+                routes[here] = known.array()[position : position + length]
+            first += length
+        rows = np.flatnonzero(is_row)
+        return MicroBatch(
+            tokens=to_device(tokens, self.device),
+            positions=to_device(positions, self.device),
+            segments=self.segments,
+            rows=to_device(rows, self.device),
+            targets=to_device(targets[rows], self.device),
+            temperature=self.temperature,
+            routes=None if routes is None else to_device(routes, self.device),
+        )
+
+    def columns(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Returns these columns on the device, each with an entry for each trained token."""
+        batch, members = self.batch, self.members
+        counts = np.diff(batch.column_starts[members.start : members.stop + 1])
+        owners = np.repeat(np.arange(members.start, members.stop), counts)
+
+        def column(name: str) -> Tensor:
+            if name in batch.token_columns:
+                return batch.token_columns[name][self._column_span].to(self.device)
+            values = owners if name == SAMPLE_ID else batch.sample_columns[name][owners]
+            return to_device(values, self.device)
+
+        return {name: column(name) for name in names}
+
+    @property
+    def _column_span(self) -> slice:
+        starts = self.batch.column_starts
+        return slice(int(starts[self.members.start]), int(starts[self.members.stop]))
 
 
 def pack(
-    samples: Sequence[Sample], packing: Packing, device: torch.device, temperature: float = 1.0
-) -> list[MicroBatch]:
-    """At least one micro-batch, since a rank with no samples still joins the collectives."""
-    return [
-        _flatten(samples, owners, packing, device, temperature)
-        for owners in _partition(samples, packing, device)
-    ]
+    batch: TokenBatch, packing: Packing, device: torch.device, temperature: float = 1.0
+) -> list[MicroBatchPlan]:
+    """Returns at least one, since a rank with no samples still joins the collectives."""
+    plans = []
+    for members in _partition(batch, packing, device) or [range(0)]:
+        segments, origins = _lay_out(batch, members)
+        plan = MicroBatchPlan(
+            batch, members, segments, origins, device, temperature, packing.with_routes
+        )
+        multiple = packing.length_multiple
+        plans.append(plan.padded_to(-(-plan.length // multiple) * multiple or multiple))
+    return plans
 
 
-def lengthened(batch: MicroBatch, length: int) -> MicroBatch:
-    """With padding that nothing else attends to."""
-    if not (more := length - len(batch.tokens)):
-        return batch
-    return replace(
-        batch,
-        tokens=pad(batch.tokens, (0, more)),
-        positions=pad(batch.positions, (0, more)),
-        segments=[*batch.segments, Segment(more)],
-        routes=None if batch.routes is None else pad(batch.routes, (0, 0, 0, 0, 0, more), value=-1),
-    )
+def empty_micro_batch(packing: Packing, device: torch.device) -> MicroBatchPlan:
+    return pack(TokenBatch([]), packing, device)[0]
 
 
-def score_responses(
-    samples: Sequence[Sample],
+def score_tokens(
+    batch: TokenBatch,
     packing: Packing,
     device: torch.device,
     temperature: float,
-    score: Callable[[MicroBatch], list[float]],
-) -> list[list[float]]:
-    """A value for every response token, masked or not."""
-    unmasked = [replace(sample, loss_mask=None) for sample in samples]
-    flat = chain.from_iterable([score(b) for b in pack(unmasked, packing, device, temperature)])
-    return [list(islice(flat, len(sample.response_tokens))) for sample in samples]
+    score: Callable[[MicroBatch], Tensor],
+) -> Tensor:
+    """Returns a column, on the host, of what `score` gives for each micro-batch."""
+    plans = pack(batch, packing, device, temperature)
+    return torch.cat([score(plan.build()).cpu() for plan in plans])
 
 
-def share_out(samples: Sequence[Sample], packing: Packing, parts: int) -> list[list[int]]:
-    """Runs of places, which keeps groups together, with as few tokens in the fullest as can be."""
-
-    def cut(limit: int) -> list[list[int]]:
-        return list(_fill(samples, packing.shares_prompts, max_tokens=limit))
-
-    most = sum(_added_tokens(sample, None) for sample in samples)
-    least = (
-        bisect_left(range(most), True, key=lambda n: len(cut(n)) <= parts) if parts > 1 else most
-    )
-    runs = cut(least)
-    return runs + [[] for _ in range(parts - len(runs))]
-
-
-def _partition(
-    samples: Sequence[Sample], packing: Packing, device: torch.device
-) -> Iterable[list[int]]:
-    if packing.max_samples:
-        return _fill(samples, packing.shares_prompts, max_samples=packing.max_samples)
-    limit = _token_limit(samples, packing, _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS)
-    full = list(_fill(samples, packing.shares_prompts, max_tokens=limit))
-    return filter(None, share_out(samples, packing, len(full))) if samples else full
-
-
-def _fill(
-    samples: Sequence[Sample],
-    shares_prompts: bool,
-    max_tokens: float = math.inf,
-    max_samples: float = math.inf,
-) -> Iterator[list[int]]:
-    owners: list[int] = []
-    tokens = 0
-    for place, sample in enumerate(samples):
-        added = _added_tokens(sample, samples[place - 1] if owners and shares_prompts else None)
-        if owners and (len(owners) >= max_samples or tokens + added > max_tokens):
-            yield owners
-            owners, tokens, added = [], 0, _added_tokens(sample, None)
-        owners.append(place)
-        tokens += added
-    yield owners
-
-
-def _token_limit(samples: Sequence[Sample], packing: Packing, default: int) -> int:
+def _partition(batch: TokenBatch, packing: Packing, device: torch.device) -> list[range]:
+    if size := packing.max_samples:
+        return [range(start, min(start + size, len(batch))) for start in range(0, len(batch), size)]
+    if not len(batch):
+        return []
+    costs = Costs.of(batch, packing.shares_prompts)
+    default = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
     limit = (packing.max_tokens or default) * packing.context_ranks
-    if packing.max_tokens or packing.pipeline_depth == 1:
-        return limit
-    # A pipeline idles unless it has a few micro-batches for each stage.
-    total = sum(map(_added_tokens, samples, [None, *samples]))
-    longest = max((_added_tokens(sample, None) for sample in samples), default=0)
-    return min(limit, total // (2 * packing.pipeline_depth) + longest)
+    if not packing.max_tokens and packing.pipeline_depth > 1:
+        # A pipeline idles unless it has a few micro-batches for each stage.
+        longest = int((batch.prompt_length + batch.response_length).max()) - 1
+        limit = min(limit, costs.totals[-1] // (2 * packing.pipeline_depth) + longest)
+    return [run for run in costs.split(len(costs.fill(limit))) if run]
 
 
-def _added_tokens(sample: Sample, previous: Sample | None) -> int:
-    shares_prompt = previous is not None and previous.prompt_tokens == sample.prompt_tokens
-    return len(sample.response_tokens) + (0 if shares_prompt else len(sample.prompt_tokens) - 1)
-
-
-def _flatten(
-    samples: Sequence[Sample],
-    members: Sequence[int],
-    packing: Packing,
-    device: torch.device,
-    temperature: float,
-) -> MicroBatch:
-    tokens: list[int] = []
-    positions: list[int] = []
+def _lay_out(batch: TokenBatch, members: range) -> tuple[list[Segment], list[_Origin]]:
+    """A response's segment ends with the input that predicts its last trained token."""
     segments: list[Segment] = []
-    rows: list[int] = []
-    targets: list[int] = []
-    owners: list[int] = []
-    log_probs: list[float] = []
-    routes: list[tuple[int, np.ndarray]] = []
-
-    def add_segment(
-        inputs: Sequence[int], start: int, prefix: int | None, known: Routes | None = None
-    ) -> int | None:
-        if not inputs:
-            return None
-        if known and packing.with_routes:
-            routes.append((len(tokens), known.array()[start : start + len(inputs)]))
-        tokens.extend(inputs)
-        positions.extend(range(start, start + len(inputs)))
-        segments.append(Segment(len(inputs), prefix))
-        return len(segments) - 1
-
+    origins: list[_Origin] = []
     prompt, prefix = None, None
-    for owner in members:
-        sample = samples[owner]
-        places = trained_places(sample)
-        if not places:
+    for sample in members:
+        if not len(places := batch.trained_places(sample)):
             continue
-        if sample.prompt_tokens != prompt:
-            prompt = sample.prompt_tokens
-            prefix = add_segment(prompt[:-1], 0, None, sample.routes)
-        rows += [len(tokens) + place for place in places]
-        targets += [sample.response_tokens[place] for place in places]
-        owners += [owner] * len(places)
-        recorded = sample.rollout_log_probs
-        log_probs += [recorded[place] if recorded else math.nan for place in places]
-        # The one shift of labels: the prompt's last token predicts the response's first.
-        inputs = (prompt[-1], *sample.response_tokens[: places[-1]])
-        add_segment(inputs, len(prompt) - 1, prefix, sample.routes)
-    multiple = packing.length_multiple
-    add_segment([0] * (-len(tokens) % multiple if tokens else multiple), 0, None)
-
-    def ids(values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=device)
-
-    return MicroBatch(
-        tokens=ids(tokens),
-        positions=ids(positions),
-        segments=segments,
-        rows=ids(rows),
-        targets=ids(targets),
-        owners=ids(owners),
-        rollout_log_probs=torch.tensor(log_probs, dtype=torch.float32, device=device),
-        temperature=temperature,
-        routes=_lay_out(routes, len(tokens)).to(device) if routes else None,
-    )
-
-
-def _lay_out(routes: Sequence[tuple[int, np.ndarray]], tokens: int) -> Tensor:
-    table = np.full((tokens, *routes[0][1].shape[1:]), -1, dtype=np.int16)
-    for start, part in routes:
-        table[start : start + len(part)] = part
-    return torch.from_numpy(table)
+        if prompt is None or not np.array_equal(prompt, batch.prompt(sample)):
+            prompt, prefix = batch.prompt(sample), None
+            if len(prompt) > 1:
+                prefix = len(segments)
+                segments.append(Segment(len(prompt) - 1))
+                origins.append(_Origin(sample, 0))
+        segments.append(Segment(int(places[-1]) + 1, prefix))
+        origins.append(_Origin(sample, len(prompt) - 1))
+    return segments, origins

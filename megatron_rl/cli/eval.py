@@ -22,7 +22,7 @@ def main(argv: Sequence[str]) -> int:
 
 def _evaluate(config: Config, notes: Sequence[str]) -> None:
     from megatron_rl.checkpoint.run_state import RunState
-    from megatron_rl.run.assembly import build_backend, build_evaluator, build_recorder
+    from megatron_rl.run.assembly import assemble
     from megatron_rl.run.console import Console
     from megatron_rl.run.plan import make_evaluation_plan
     from megatron_rl.runtime.device import claim_device
@@ -35,8 +35,7 @@ def _evaluate(config: Config, notes: Sequence[str]) -> None:
         console = Console(step, enabled=job.everyone.rank == 0)
         weights = config.model.pretrained_checkpoint or config.model.hf_checkpoint
         console.show_facts([("weights", weights), *plan.describe(), *(("note", n) for n in notes)])
-        backend, recorder = build_backend(plan, job), build_recorder(plan, job)
-        evaluator = build_evaluator(plan, backend, recorder, job)
+        evaluator = assemble(plan, job).evaluator
         assert evaluator
         metrics = evaluator.evaluate(RunState(step=step, policy_version=step))
         console.show_results(evaluator.first, evaluator.latest)

@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from megatron_rl.cli.quiet import silence_libraries
-from megatron_rl.config import Config, ModelConfig
+from megatron_rl.config import ModelConfig, ModelSettings
 from megatron_rl.config.parser import Parser, explained
 from megatron_rl.config.settings import whole_number
 from megatron_rl.errors import InputError
@@ -43,7 +43,7 @@ def _export(path: Path, step: int | None, hf_checkpoint: str | None, out: Path) 
     from megatron_rl.models.codec import Codec
     from megatron_rl.models.export import check_export_folder, write_export
     from megatron_rl.models.source import ModelSource
-    from megatron_rl.run.assembly import backend_class
+    from megatron_rl.run.assembly import backend_module
     from megatron_rl.runtime.job import joined
     from megatron_rl.runtime.ranks import Ranks
 
@@ -58,7 +58,8 @@ def _export(path: Path, step: int | None, hf_checkpoint: str | None, out: Path) 
     if (folder / MANIFEST).exists():
         manifest = Manifest.read(folder)
         backend, bf16 = manifest.backend, manifest.settings["bf16"]
-    config = Config(model=ModelConfig(bf16=bf16))
+    settings = ModelSettings(ModelConfig(bf16=bf16))
     with joined(torch.device("cpu"), timedelta(minutes=10)):
-        write_export(out, backend_class(backend).read_hf_tensors(folder, config, codec), codec)
+        tensors = backend_module(backend).read_hf_tensors(folder, settings, codec.source)
+        write_export(out, tensors, codec)
     return folder

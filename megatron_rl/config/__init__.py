@@ -1,22 +1,16 @@
 """A run's settings, and the flags that give them."""
 
-from megatron_rl.config.sections import (
+from megatron_rl.config.generation import (
     ARITHMETIC,
-    BatchConfig,
-    Config,
     DataConfig,
     EvalConfig,
-    LayoutConfig,
-    LossConfig,
-    MixConfig,
-    ModelConfig,
-    OptimizerSettings,
-    PlacementConfig,
-    ReplayConfig,
     RewardConfig,
     SamplingConfig,
-    SavingConfig,
 )
+from megatron_rl.config.learning import BatchConfig, LossConfig, MixConfig, OptimizerSettings
+from megatron_rl.config.model import LayoutConfig, ModelConfig, ModelSettings, PlacementConfig
+from megatron_rl.config.sections import Config
+from megatron_rl.config.storage import ReplayConfig, SavingConfig
 
 __all__ = [
     "ARITHMETIC",
@@ -28,6 +22,7 @@ __all__ = [
     "LossConfig",
     "MixConfig",
     "ModelConfig",
+    "ModelSettings",
     "OptimizerSettings",
     "PlacementConfig",
     "ReplayConfig",

@@ -3,8 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 
@@ -18,6 +18,33 @@ class Flag:
     metavar: str | tuple[str, ...] | None = None
     many: bool = False  # Takes several words, and may be repeated.
     choices: tuple[str, ...] | None = None
+
+
+# Whether what a flag cannot work without is there, and the words for it.
+Requirement = tuple[object, str]
+
+
+@dataclass(frozen=True)
+class Section:
+    """A group of settings, each a flag of the same name. It checks those that concern it alone."""
+
+    def conflicts(self) -> Iterator[str]:
+        """Yields a refusal for each pair of values that cannot go together."""
+        return iter(())
+
+    def requirements(self) -> dict[str, Requirement]:
+        """Returns what each setting needs, if it is given."""
+        return {}
+
+    def idle(self) -> dict[str, str]:
+        """Returns the settings that would change nothing, each with the reason."""
+        return {}
+
+    def names(self) -> list[str]:
+        return [item.name for item in fields(self)]
+
+    def is_set(self, name: str) -> bool:
+        return getattr(self, name) != getattr(type(self), name)
 
 
 def setting(default: Any, parse: Callable[[str], Any], help: str, **options: Any) -> Any:

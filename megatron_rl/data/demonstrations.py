@@ -1,20 +1,58 @@
 """Loads demonstrations: conversations, of which the assistant's turns are trained on."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator
+
+import xxhash
 
 from megatron_rl.config import DataConfig
 from megatron_rl.data.sources import open_sources
+from megatron_rl.data.spool import Spool
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.rows.reader import ANSWER_KEYS, CONVERSATION_KEYS, PAIRS, Row, RowReader
+from megatron_rl.runtime.node import THIS_PROCESS, Node
 from megatron_rl.samples import Sample, SampleMixin, as_messages
 
 
-def load_demonstrations(
+class Demonstrations:
+    """Construction is collective. One rank of the node reads them, and they wait on disk."""
+
+    def __init__(
+        self,
+        path: str,
+        config: DataConfig,
+        codec: Codec,
+        limit: LengthLimit,
+        node: Node = THIS_PROCESS,
+    ) -> None:
+        self._spool = Spool(node)
+
+        def write() -> tuple[list[str], str]:
+            notes: list[str] = []
+            digest = xxhash.xxh3_64()
+            for sample in read_demonstrations(path, config, codec, limit, notes.append):
+                self._spool.append(sample)
+                tokens = (sample.prompt_tokens, sample.response_tokens)
+                digest.update(json.dumps((*tokens, sample.loss_mask, sample.label)).encode())
+            if not len(self):
+                raise InputError(f"{path} has no rows")
+            return notes, f"{len(self)} rows, {digest.hexdigest()}"
+
+        self.notes, self.fingerprint = self._spool.fill(write)
+
+    def __len__(self) -> int:
+        return len(self._spool)
+
+    def __getitem__(self, place: int) -> Sample:
+        return self._spool[place]
+
+
+def read_demonstrations(
     path: str, config: DataConfig, codec: Codec, limit: LengthLimit, note: Callable[[str], None]
-) -> list[Sample]:
-    reader, samples = RowReader(template=config.prompt_template), []
+) -> Iterator[Sample]:
+    reader = RowReader(template=config.prompt_template)
     known = (*PAIRS, *CONVERSATION_KEYS, *ANSWER_KEYS)
     known += reader.template.columns if reader.template else ()
     for source in open_sources(path, known, note):
@@ -26,14 +64,11 @@ def load_demonstrations(
                 limit.check(*sizes, mend="shorten or remove this row")
             except InputError as error:
                 raise source.refusal(number, error) from None
-            samples.append(sample)
+            yield sample
             if "tools" in row.options and not codec.chat.shows_tools:
                 reader.remarks["'tools' is left out, as the chat template has no place for it"] += 1
-    if not samples:
-        raise InputError(f"{path} has no rows")
     for remark in reader.notes(path):
         note(remark)
-    return samples
 
 
 def _to_sample(row: Row, system_prompt: str | None, codec: Codec) -> Sample:

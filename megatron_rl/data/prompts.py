@@ -1,12 +1,9 @@
 """A set of prompts, checked once and then kept on disk, and tokenized as they are drawn."""
 
 import math
-import os
-import pickle
 import re
-import tempfile
-from array import array
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -15,11 +12,13 @@ import xxhash
 from megatron_rl.config import ARITHMETIC, DataConfig
 from megatron_rl.data.arithmetic import arithmetic_rows
 from megatron_rl.data.sources import RowSource, open_sources
+from megatron_rl.data.spool import Spool
 from megatron_rl.errors import InputError, SharedInputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.rows.columns import column_name
 from megatron_rl.rows.reader import Prompt, Row, RowReader
+from megatron_rl.runtime.node import THIS_PROCESS, Node
 from megatron_rl.samples import Sample, SampleMixin, as_messages
 from megatron_rl.util.text import counted
 
@@ -38,6 +37,18 @@ class RowNeeds(Protocol):
     def check_columns(self, columns: set[str]) -> None: ...
 
 
+@dataclass(frozen=True)
+class PromptSummary:
+    """What a run knows of a set of prompts without having them."""
+
+    count: int
+    description: str
+    notes: list[str]
+    longest: int  # In tokens.
+    example: str
+    fingerprint: str
+
+
 class PromptSet:
     """A sample's metadata has the row's columns, as reward functions ask by name."""
 
@@ -51,58 +62,30 @@ class PromptSet:
         response_tokens: int,
         *,
         held_out: bool = False,
+        node: Node = THIS_PROCESS,
     ) -> None:
+        """Collective. One rank of the node reads and checks the files."""
         self._config, self._codec, self._needs = config, codec, needs
         self._limit, self._response_tokens = limit, response_tokens
         self._surely_fits = min(
             config.rollout_max_prompt_len or math.inf, limit.tokens - response_tokens
         )
-        self._spool = tempfile.TemporaryFile(buffering=2**20)  # noqa: SIM115
-        self._ends = array("q", [0])
+        self._spool = Spool(node)
         self._digest = xxhash.xxh3_64()
         self._columns: dict[tuple[str | None, str | None], None] = {}
         self._too_long: list[int] = []
         self._widest = (0, 0)  # The most bytes in a prompt, and its place.
         self._overheads: dict[tuple[str, ...], int] = {}  # The template's tokens, by roles.
         self._plain_bytes = 0.0  # A text prompt of so many bytes surely fits.
-        self.notes: list[str] = []
+        self._notes: list[str] = []
         self._sources: list[tuple[RowSource, RowReader]] = []
-        for name in sources:
-            reader = RowReader(
-                *((None, None) if name == ARITHMETIC else config.keys),
-                template=config.prompt_template,
-                keeps_final_answer=config.continue_final_message,
-            )
-            for source in self._open(name, reader, held_out):
-                self._sources.append((source, reader))
-                self._read(source, reader)
-            self.notes += reader.notes(name)
-        self._spool.flush()
-
-        names, most = ", ".join(sources), config.rollout_max_prompt_len
-        if not len(self):
-            raise InputError(
-                f"every prompt in {names} is longer than --rollout-max-prompt-len {most}; "
-                f"the shortest has {min(self._too_long)} tokens"
-            )
-        found = "; ".join(
-            f"prompt {repr(prompt) if prompt else 'by --prompt-template'}, label {label!r}"
-            for prompt, label in self._columns
-        )
-        self.description = f"{counted(len(self), 'prompt')} from {names} ({found})"
-        if self._too_long:
-            self.description += f"; left out {len(self._too_long):,} of over {most} tokens"
-        self.longest = len(self[self._widest[1]].prompt_tokens)
-        # One prompt's tokens stand for the template and the system prompt.
-        self._digest.update(repr(self[0].prompt_tokens).encode())
-        self.fingerprint = f"{len(self)} rows, {self._digest.hexdigest()}"
+        self.summary, self._sources = self._spool.fill(lambda: self._read_all(sources, held_out))
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return len(self._spool)
 
     def __getitem__(self, place: int) -> Sample:
-        start, end = self._ends[place], self._ends[place + 1]
-        stored, origin, number = pickle.loads(os.pread(self._spool.fileno(), end - start, start))
+        stored, origin, number = self._spool[place]
         source, reader = self._sources[origin]
         row = reader.read_prompt(stored)
         if column_name(row.input_key) in ("prompt", "messages"):
@@ -113,12 +96,54 @@ class PromptSet:
             raise SharedInputError(str(source.refusal(number, error))) from None
         return Sample(prompt=row.prompt, label=row.label, metadata=stored, prompt_tokens=tokens)
 
+    def _read_all(
+        self, sources: Sequence[str], held_out: bool
+    ) -> tuple[PromptSummary, list[tuple[RowSource, RowReader]]]:
+        config = self._config
+        for name in sources:
+            reader = RowReader(
+                *((None, None) if name == ARITHMETIC else config.keys),
+                template=config.prompt_template,
+                keeps_final_answer=config.continue_final_message,
+            )
+            for source in self._open(name, reader, held_out):
+                self._sources.append((replace(source, rows=()), reader))
+                self._read(source, reader)
+            self._notes += reader.notes(name)
+        return self._summarise(", ".join(sources)), self._sources
+
+    def _summarise(self, names: str) -> PromptSummary:
+        most = self._config.rollout_max_prompt_len
+        if not len(self):
+            raise InputError(
+                f"every prompt in {names} is longer than --rollout-max-prompt-len {most}; "
+                f"the shortest has {min(self._too_long)} tokens"
+            )
+        found = "; ".join(
+            f"prompt {repr(prompt) if prompt else 'by --prompt-template'}, label {label!r}"
+            for prompt, label in self._columns
+        )
+        description = f"{counted(len(self), 'prompt')} from {names} ({found})"
+        if self._too_long:
+            description += f"; left out {len(self._too_long):,} of over {most} tokens"
+        longest, first = len(self[self._widest[1]].prompt_tokens), self[0].prompt_tokens
+        # One prompt's tokens stand for the template and the system prompt.
+        self._digest.update(repr(first).encode())
+        return PromptSummary(
+            count=len(self),
+            description=description,
+            notes=self._notes,
+            longest=longest,
+            example=self._codec.decode(first, special_tokens=True),
+            fingerprint=f"{len(self)} rows, {self._digest.hexdigest()}",
+        )
+
     def _open(self, name: str, reader: RowReader, held_out: bool) -> Iterator[RowSource]:
         if name == ARITHMETIC:
             return iter([RowSource(name, "row", enumerate(arithmetic_rows(held_out=held_out), 1))])
         if name.startswith("builtin:"):
             raise InputError(f"unknown data set {name}; the built-in one is {ARITHMETIC}")
-        return open_sources(name, reader.prompt_columns, self.notes.append)
+        return open_sources(name, reader.prompt_columns, self._notes.append)
 
     def _read(self, source: RowSource, reader: RowReader) -> None:
         columns: set[str] = set()
@@ -149,9 +174,7 @@ class PromptSet:
         if size > self._widest[0]:
             self._widest = (size, len(self))
         self._digest.update(b"%b\0%b\0" % (text, str(row.label).encode("utf-8", "replace")))
-        # This file has no name, and only this process writes it.
-        entry = pickle.dumps((stored, len(self._sources) - 1, number))
-        self._ends.append(self._ends[-1] + self._spool.write(entry))
+        self._spool.append((stored, len(self._sources) - 1, number))
 
     def _is_too_long(self, row: Row, size: int) -> bool:
         """A token takes at least a byte, so few prompts have to be tokenized to know."""

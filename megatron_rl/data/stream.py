@@ -24,11 +24,8 @@ class Stream:
         self._shuffle = shuffle
         self._seed = seed
 
-    def take(self, start: int, count: int) -> list[Sample]:
-        """Runs across the ends of epochs."""
-        return [self._row(index) for index in range(start, start + count)]
-
-    def _row(self, index: int) -> Sample:
+    def row(self, index: int) -> Sample:
+        """Returns the row that is drawn after so many others, in whichever epoch that falls."""
         epoch, place = divmod(index, len(self._rows))
         if self._shuffle:
             place = int(_epoch_order(len(self._rows), self._seed, epoch)[place])

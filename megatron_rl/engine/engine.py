@@ -12,7 +12,7 @@ from megatron_rl.engine.cache import KVCache
 from megatron_rl.engine.sampler import check_finite, noise_stream
 from megatron_rl.engine.scheduler import Chunk, Scheduler
 from megatron_rl.engine.sequences import Prefix, Sequence, Turn
-from megatron_rl.metrics.rollout import EngineCounts
+from megatron_rl.metrics.engine_counts import EngineCounts
 
 # Waits for a batch, and returns each row's token and each row's log-probability, padding too.
 Pending = Callable[[], tuple[list[int], list[float]]]
@@ -58,6 +58,7 @@ class Engine:
         self._in_flight: deque[tuple[list[Sequence], Pending]] = deque()
         self._prefixes: dict[tuple[int, ...], Prefix] = {}
         self._prefix_numbers = count()
+        self.batches_started = 0
 
     @property
     def has_work(self) -> bool:
@@ -112,6 +113,7 @@ class Engine:
         """Starts a batch, or else waits for the oldest one. Returns the sequences that finished."""
         has_room = len(self._in_flight) < self._runner.depth + self._runner.ahead
         if has_room and self._start_batch():
+            self.batches_started += 1
             return []
         if self._in_flight:
             return self._collect()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from megatron_rl.engine.blocks import BlockManager, headroom
 from megatron_rl.engine.sequences import Prefix, Sequence
-from megatron_rl.metrics.rollout import EngineCounts
+from megatron_rl.metrics.engine_counts import EngineCounts
 
 PREFILL_TOKENS = 4096
 

@@ -1,8 +1,38 @@
-"""The `time/` metrics."""
+"""The phases of a step, and the `time/` metrics."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+
+# Both belong to the process, as its main thread is in one phase whichever stopwatch times it.
+_phases = ["between steps"]
+_listeners: list[Callable[[str], None]] = []
+
+
+@contextmanager
+def phase_listener(listener: Callable[[str], None]) -> Iterator[None]:
+    """Calls the listener with the phase's name, whenever this process changes its phase."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+@contextmanager
+def in_phase(name: str) -> Iterator[None]:
+    _phases.append(name)
+    _announce()
+    try:
+        yield
+    finally:
+        _phases.pop()
+    _announce()
+
+
+def _announce() -> None:
+    for listener in _listeners:
+        listener(_phases[-1])
 
 
 class Stopwatch:
@@ -15,11 +45,12 @@ class Stopwatch:
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         self._started[phase] = time.perf_counter()
-        yield
+        with in_phase(phase):
+            yield
         self.seconds[phase] += time.perf_counter() - self._started.pop(phase)
 
     def add(self, seconds: Mapping[str, float]) -> None:
-        """What another watch has timed, perhaps on another rank."""
+        """Adds what another watch has timed, perhaps on another rank."""
         for phase, more in seconds.items():
             self.seconds[phase] += more
 

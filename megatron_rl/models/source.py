@@ -51,10 +51,11 @@ _KEPT_FILES = [
 class ModelSource:
     """Fetches the weights last, so that a refusal never waits for a large download."""
 
-    def __init__(self, name: str | Path) -> None:
+    def __init__(self, name: str | Path, folder: Path | None = None) -> None:
+        """`folder` is what `find_folder` gave for the name, perhaps on another rank."""
         self.name = str(name)
         self._is_local = Path(name).is_dir()
-        self.folder = Path(name) if self._is_local else self._download(_SMALL_FILES)
+        self.folder = folder or find_folder(self.name)
         model_type = self.read_json("config.json").get("model_type")
         if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
             raise InputError(
@@ -126,7 +127,7 @@ class ModelSource:
         """Each tensor's name, and a lazy slice that reads only what it is indexed with."""
         with ExitStack() as stack:
             slices = {}
-            for path in self._weight_files():
+            for path in self.weight_files():
                 try:
                     file = stack.enter_context(safe_open(path, framework="pt"))
                 except (OSError, SafetensorError) as error:
@@ -154,7 +155,8 @@ class ModelSource:
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
-    def _weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[Path]:
+        """Downloads those that are not here yet."""
         names = [WEIGHTS_FILE]
         # transformers too prefers the single file where a folder has both.
         if (self.folder / WEIGHTS_INDEX).exists() and not (self.folder / WEIGHTS_FILE).exists():
@@ -166,7 +168,7 @@ class ModelSource:
             if Path(name).name != name:
                 raise InputError(f"{self.name}: {WEIGHTS_INDEX} points outside the folder: {name}")
         if not self._is_local and not all((self.folder / name).exists() for name in names):
-            self._download(names, revision=self.folder.name)
+            _download(self.name, names, revision=self.folder.name)
         for name in names:
             if not (self.folder / name).exists():
                 raise InputError(
@@ -175,13 +177,19 @@ class ModelSource:
                 )
         return [self.folder / name for name in names]
 
-    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
-        if self.name.startswith((".", "/", "~")) or Path(self.name).exists():
-            raise InputError(f"--hf-checkpoint {self.name} is not a folder")
-        try:
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=patterns))
-        except Exception as error:  # The hub's errors and its HTTP client's share no base class.
-            cause = str(error).strip().partition("\n")[0]
-            raise InputError(
-                f"--hf-checkpoint {self.name} is no folder, and the hub did not serve it: {cause}"
-            ) from None
+
+def find_folder(name: str) -> Path:
+    """Returns the model's folder. For a name on the hub, it downloads all but the weights."""
+    return Path(name) if Path(name).is_dir() else _download(name, _SMALL_FILES)
+
+
+def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    if name.startswith((".", "/", "~")) or Path(name).exists():
+        raise InputError(f"--hf-checkpoint {name} is not a folder")
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # The hub's errors and its HTTP client's share no base class.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"--hf-checkpoint {name} is no folder, and the hub did not serve it: {cause}"
+        ) from None

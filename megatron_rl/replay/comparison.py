@@ -1,14 +1,15 @@
 """Compares two batches of samples, and explains where they part."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, chain
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
 from statistics import fmean
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_rl.data.compact import TokenArrays
 from megatron_rl.ops.token_match import token_match
 from megatron_rl.samples import Sample
 from megatron_rl.util.text import excerpt, printable
@@ -24,24 +25,48 @@ class SampleMatch:
     first_divergence: int | None  # A place in the response.
 
 
+def match_samples(
+    places: Sequence[int],
+    a: Sequence[TokenArrays],
+    b: Sequence[TokenArrays],
+    device: torch.device | str = "cpu",
+) -> list[SampleMatch]:
+    if not places:
+        return []
+    rows = token_match(*_ragged(a, device), *_ragged(b, device)).tolist()
+    return [
+        SampleMatch(place, bool(equal), agree / size if size else 1.0, None if at < 0 else at)
+        for place, (equal, agree, size, at) in zip(places, rows, strict=True)
+    ]
+
+
 @dataclass(frozen=True)
 class Comparison:
-    a: Sequence[Sample]
-    b: Sequence[Sample]
+    counts: tuple[int, int]
     samples: list[SampleMatch]  # Empty where the counts differ, as nothing can be paired.
+    # By place. The explanations need only those of `places_to_show`.
+    pairs: Mapping[int, tuple[Sample, Sample]] = field(default_factory=dict)
 
     @classmethod
-    def of(
-        cls, a: Sequence[Sample], b: Sequence[Sample], device: torch.device | str = "cpu"
-    ) -> "Comparison":
+    def of(cls, a: Sequence[Sample], b: Sequence[Sample]) -> "Comparison":
         if len(a) != len(b):
-            return cls(a, b, [])
-        rows = token_match(*_ragged(a, device), *_ragged(b, device)).tolist()
-        samples = [
-            SampleMatch(place, bool(equal), agree / size if size else 1.0, None if at < 0 else at)
-            for place, (equal, agree, size, at) in enumerate(rows)
-        ]
-        return cls(a, b, samples)
+            return cls((len(a), len(b)), [])
+        arrays = [list(map(TokenArrays.of, side)) for side in (a, b)]
+        matches = match_samples(range(len(a)), arrays[0], arrays[1])
+        return cls((len(a), len(b)), matches, dict(enumerate(zip(a, b, strict=True))))
+
+    @property
+    def places_to_show(self) -> list[int]:
+        return [*self._unequal_prompts[:1], *(sample.place for sample in self._worst)]
+
+    @property
+    def _unequal_prompts(self) -> list[int]:
+        return [sample.place for sample in self.samples if not sample.prompts_equal]
+
+    @property
+    def _worst(self) -> list[SampleMatch]:
+        diverged = [sample for sample in self.samples if sample.first_divergence is not None]
+        return sorted(diverged, key=lambda sample: sample.match)[:3]
 
     @property
     def mean_match(self) -> float:
@@ -53,40 +78,40 @@ class Comparison:
 
     @property
     def _matches(self) -> list[float]:
-        return [sample.match for sample in self.samples] or [float(len(self.a) == len(self.b))]
+        return [sample.match for sample in self.samples] or [
+            float(self.counts[0] == self.counts[1])
+        ]
 
     def mismatch_of_inputs(self, names: tuple[str, str]) -> str | None:
-        """Why the responses cannot be compared at all."""
-        if len(self.a) != len(self.b):
-            return f"the sample counts differ: {len(self.a)} {names[0]}, {len(self.b)} {names[1]}"
-        unequal = [sample.place for sample in self.samples if not sample.prompts_equal]
-        if not unequal:
+        """Returns the reason, if the responses cannot be compared at all."""
+        a, b = self.counts
+        if a != b:
+            return f"the sample counts differ: {a} {names[0]}, {b} {names[1]}"
+        if not (unequal := self._unequal_prompts):
             return None
-        pair = (self.a[unequal[0]], self.b[unequal[0]])
+        pair = self.pairs[unequal[0]]
         views = _around([str(s.prompt) for s in pair], [s.prompt_tokens for s in pair], names)
-        heading = f"the prompt tokens differ in {len(unequal)} of {len(self.a)} samples"
+        heading = f"the prompt tokens differ in {len(unequal)} of {a} samples"
         return "\n".join([f"{heading}, first in sample {unequal[0]}:", *views])
 
     def passes(self, min_match: float) -> bool:
         """The mean must be above the threshold, and a threshold of 1 means identical."""
         return self.mean_match > min_match or self.min_match == 1
 
-    def worst_samples(self, names: tuple[str, str], count: int = 3) -> Iterator[str]:
-        diverged = [sample for sample in self.samples if sample.first_divergence is not None]
-        for worst in sorted(diverged, key=lambda sample: sample.match)[:count]:
+    def worst_samples(self, names: tuple[str, str]) -> Iterator[str]:
+        for worst in self._worst:
             yield (
                 f"sample {worst.place}: match {worst.match:.3f}, first diverges at response "
                 f"token {worst.first_divergence}"
             )
-            pair = (self.a[worst.place], self.b[worst.place])
+            pair = self.pairs[worst.place]
             yield from _around([s.response for s in pair], [s.response_tokens for s in pair], names)
 
 
-def _ragged(samples: Sequence[Sample], device: torch.device | str) -> list[Tensor]:
-    parts = [(sample.prompt_tokens, sample.response_tokens) for sample in samples]
-    offsets = [0, *accumulate(len(prompt) + len(response) for prompt, response in parts)]
-    tokens = np.fromiter(chain.from_iterable(chain.from_iterable(parts)), np.int32, offsets[-1])
-    prompt_lengths = np.array([len(prompt) for prompt, _ in parts], dtype=np.int64)
+def _ragged(samples: Sequence[TokenArrays], device: torch.device | str) -> list[Tensor]:
+    offsets = [0, *accumulate(len(sample.tokens) for sample in samples)]
+    tokens = np.concatenate([sample.tokens for sample in samples])
+    prompt_lengths = np.array([sample.prompt_length for sample in samples], dtype=np.int64)
     return [torch.as_tensor(values, device=device) for values in (tokens, offsets, prompt_lengths)]
 
 

@@ -1,12 +1,13 @@
-"""The two file formats. Each maps to and from a dict of the header's keys and `samples`."""
+"""The two file formats. Parquet is written and read in pieces, and `.pt` is one pickle."""
 
 import io
 import json
 import pickle
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -14,11 +15,13 @@ import pyarrow.parquet as pq
 import torch
 
 from megatron_rl.errors import InputError
-from megatron_rl.replay.rows import ROUTES
+from megatron_rl.replay.rows import ROUTES, with_lists
 from megatron_rl.samples import Routes
 
 _FOOTER_KEY = b"megatron_rl"
 _JSON_COLUMNS = ("prompt", "label", "metadata")  # Their shape differs from row to row.
+_GROUP_TOKENS = 2**18  # In a row group, which is the least that a reader has to decode.
+_READ_TOKENS = 2**14  # So many are Python's numbers at a time.
 _SCHEMA = pa.schema(
     {
         "index": pa.int64(),
@@ -40,49 +43,89 @@ _SCHEMA = pa.schema(
 )
 
 
+Row = dict[str, Any]
+CheckHeader = Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class Contents:
+    header: dict[str, Any]
+    count: int
+    rows: Callable[[range], Iterable[Any]]  # Returns the rows at those places.
+
+
 @dataclass(frozen=True)
 class Format:
     """`read` hands the header to its second argument before it interprets any row."""
 
-    write: Callable[[dict[str, Any], BinaryIO], None]
-    read: Callable[[BinaryIO, Callable[[Any], None]], Any]
+    write: Callable[[dict[str, Any], Iterable[Row], BinaryIO], None]
+    read: Callable[[BinaryIO, CheckHeader], Contents]
 
 
-def _write_parquet(content: dict[str, Any], file: BinaryIO) -> None:
-    header = {key: value for key, value in content.items() if key != "samples"}
-    rows = [
-        row | {key: json.dumps(row[key]) for key in _JSON_COLUMNS} for row in content["samples"]
-    ]
+def _write_parquet(header: dict[str, Any], rows: Iterable[Row], file: BinaryIO) -> None:
+    schema = _SCHEMA.with_metadata({_FOOTER_KEY: json.dumps(header)})
+    with pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer:
+        for group in _row_groups(map(_for_parquet, rows)):
+            writer.write_table(pa.Table.from_pylist(group, schema))
+
+
+def _for_parquet(row: Row) -> Row:
+    routes = row[ROUTES] and vars(row[ROUTES])
+    return row | {key: json.dumps(row[key]) for key in _JSON_COLUMNS} | {ROUTES: routes}
+
+
+def _row_groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    group, tokens = [], 0
     for row in rows:
-        if row[ROUTES] is not None:
-            row[ROUTES] = vars(Routes.of(row[ROUTES].numpy()))
-    table = pa.Table.from_pylist(rows, _SCHEMA.with_metadata({_FOOTER_KEY: json.dumps(header)}))
-    pq.write_table(table, file, compression="zstd", write_page_checksum=True)
+        group.append(row)
+        if (tokens := tokens + len(row["tokens"])) >= _GROUP_TOKENS:
+            yield group
+            group, tokens = [], 0
+    if group:
+        yield group
 
 
-def _read_parquet(file: BinaryIO, check_header: Callable[[Any], None]) -> Any:
-    parquet = pq.ParquetFile(file, page_checksum_verification=True)
+def _read_parquet(file: BinaryIO, check_header: CheckHeader) -> Contents:
+    parquet = pq.ParquetFile(
+        file, page_checksum_verification=True, buffer_size=2**20, pre_buffer=False
+    )
     footer = parquet.metadata.metadata or {}
     if _FOOTER_KEY not in footer:
         raise InputError("it is a Parquet file, but not a recording")
     header = json.loads(footer[_FOOTER_KEY])
     check_header(header)
-    rows = parquet.read(use_threads=False).to_pylist()
-    decoded = [row | {key: json.loads(row[key]) for key in _JSON_COLUMNS} for row in rows]
-    for row in decoded:
-        if row.get(ROUTES):
-            row[ROUTES] = Routes(**row[ROUTES]).array()
-    return {**header, "samples": decoded}
+    return Contents(header, parquet.metadata.num_rows, lambda run: _parquet_rows(parquet, run))
 
 
-def _write_pt(content: dict[str, Any], file: BinaryIO) -> None:
-    """Through memory, since torch reports a failed write without its cause."""
+def _parquet_rows(parquet: Any, places: range) -> Iterator[Row]:
+    groups = [parquet.metadata.row_group(n) for n in range(parquet.num_row_groups)]
+    starts = [0, *accumulate(group.num_rows for group in groups)]
+    for number, group in enumerate(groups):
+        place = starts[number]
+        if max(place, places.start) >= min(starts[number + 1], places.stop):
+            continue
+        values = max(group.column(n).num_values for n in range(group.num_columns))
+        size = max(1, _READ_TOKENS * group.num_rows // values)
+        for batch in parquet.iter_batches(size, [number], use_threads=False):
+            wanted = batch[max(places.start - place, 0) : places.stop - place]
+            yield from map(_from_parquet, wanted.to_pylist())
+            if (place := place + len(batch)) >= places.stop:
+                break
+
+
+def _from_parquet(row: Row) -> Row:
+    routes = row.get(ROUTES) and Routes(**row[ROUTES]).array()
+    return row | {key: json.loads(row[key]) for key in _JSON_COLUMNS} | {ROUTES: routes}
+
+
+def _write_pt(header: dict[str, Any], rows: Iterable[Row], file: BinaryIO) -> None:
+    """Writes through memory, since torch reports a failed write without its cause."""
     buffer = io.BytesIO()
-    torch.save(content, buffer)
+    torch.save({**header, "samples": list(map(with_lists, rows))}, buffer)
     file.write(buffer.getbuffer())
 
 
-def _read_pt(file: BinaryIO, check_header: Callable[[Any], None]) -> Any:
+def _read_pt(file: BinaryIO, check_header: CheckHeader) -> Contents:
     # torch does not look at the archive's checksums, and would read a flipped token as sound.
     if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():
         raise ValueError("a checksum is wrong")
@@ -97,7 +140,9 @@ def _read_pt(file: BinaryIO, check_header: Callable[[Any], None]) -> Any:
             f"loading it would run code ({name[1]}); a recording may hold only plain data"
         ) from None
     check_header(content)
-    return content
+    if not isinstance(rows := content.get("samples"), list):
+        raise InputError("it has no list of 'samples'")
+    return Contents(content, len(rows), lambda run: rows[run.start : run.stop])
 
 
 FORMATS = {".parquet": Format(_write_parquet, _read_parquet), ".pt": Format(_write_pt, _read_pt)}

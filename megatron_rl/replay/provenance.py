@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from megatron_rl import __version__
-from megatron_rl.config import Config
+from megatron_rl.config import LayoutConfig
 from megatron_rl.samples import SamplingParams
 from megatron_rl.util.text import excerpt
 
@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 
 def provenance(
-    config: Config, codec: "Codec", world_size: int, sampling: SamplingParams
+    sampling: SamplingParams, codec: "Codec", layout: LayoutConfig, world_size: int, *, bf16: bool
 ) -> dict[str, Any]:
-    layout = config.generator_layout
+    """`layout` is the generator's."""
     settings = asdict(sampling) | {"stop": list(sampling.stop)}
     return {
         "seed": settings.pop("seed"),
@@ -29,7 +29,7 @@ def provenance(
             "tensor_model_parallel_size": layout.tensor_model_parallel_size,
             "pipeline_model_parallel_size": layout.pipeline_model_parallel_size,
             "expert_model_parallel_size": layout.expert_model_parallel_size,
-            "precision": "bf16" if config.model.bf16 else "fp32",
+            "precision": "bf16" if bf16 else "fp32",
         },
         "versions": _versions(),
     }

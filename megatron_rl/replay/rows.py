@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from megatron_rl.data.compact import CompactSample
 from megatron_rl.errors import InputError
 from megatron_rl.samples import FinishReason, Routes, Sample
 from megatron_rl.util.text import excerpt
@@ -18,24 +19,31 @@ _REASONS: dict[str, FinishReason] = {"completed": "stop", "truncated": "length"}
 _STATUSES = {reason: status for status, reason in _REASONS.items()}
 
 
-def to_row(sample: Sample) -> dict[str, Any]:
-    log_probs, mask = sample.rollout_log_probs, sample.loss_mask
+def to_row(compact: CompactSample) -> dict[str, Any]:
+    """Returns a row whose per-token values are arrays, which each format stores in its own way."""
+    sample, arrays = compact.rest, compact.arrays
     return {
         "index": int(sample.index),
         "group_index": int(sample.group_index),
         "prompt": plain(sample.prompt, "prompt"),
         "label": plain(sample.label, "label"),
         "response": str(sample.response),
-        "tokens": [*map(int, sample.prompt_tokens), *map(int, sample.response_tokens)],
-        "response_length": len(sample.response_tokens),
+        "tokens": arrays.tokens,
+        "response_length": arrays.response_length,
         "reward": None if sample.reward is None else float(sample.reward),
-        "loss_mask": None if mask is None else list(map(int, mask)),
-        "rollout_log_probs": None if log_probs is None else list(map(float, log_probs)),
+        "loss_mask": arrays.loss_mask,
+        "rollout_log_probs": arrays.log_probs,
         "status": _STATUSES[sample.finish_reason] if sample.finish_reason else "pending",
         "metadata": plain(sample.metadata, "metadata"),
         "policy_version": plain(sample.policy_version, "policy_version"),
-        ROUTES: sample.routes and torch.tensor(sample.routes.array()),
+        ROUTES: arrays.routes,
     }
+
+
+def with_lists(row: dict[str, Any]) -> dict[str, Any]:
+    """Returns the row as a `.pt` file has it: with lists, and with its routes as a tensor."""
+    lists = {key: value.tolist() for key, value in row.items() if isinstance(value, np.ndarray)}
+    return row | lists | {ROUTES: row[ROUTES] and torch.tensor(row[ROUTES].array())}
 
 
 def from_row(row: Any, place: int) -> Sample:
@@ -108,7 +116,7 @@ def plain(value: Any, name: str) -> Any:
 
 def _whole(row: Mapping[str, Any], key: str) -> int:
     value = row[key]
-    if not isinstance(value, int) or value < 0:
+    if not isinstance(value, int) or not 0 <= value < 2**63:
         raise InputError(f"{key!r} must be a whole number, not {excerpt(repr(value), 60)}")
     return value
 

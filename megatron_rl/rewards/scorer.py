@@ -1,9 +1,10 @@
-"""Scores a batch, each sample on one rank only."""
+"""Scores samples on the rank that holds them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from operator import itemgetter
 from statistics import fmean
 
 from megatron_rl.errors import SharedRunError
@@ -11,7 +12,7 @@ from megatron_rl.rewards.dialects import Progress
 from megatron_rl.rewards.outcomes import Outcome
 from megatron_rl.rewards.suite import Reward
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Sample, SampleMixin
+from megatron_rl.samples import Sample
 
 
 @dataclass(frozen=True)
@@ -26,17 +27,18 @@ class Scorer:
     def score(
         self, samples: Sequence[Sample], steps_done: int = 0
     ) -> tuple[list[Sample], dict[str, float]]:
-        """Collective. Returns all the samples with their rewards, and each function's own means."""
+        """Collective. Each rank passes whole groups of its own, and gets them back with rewards.
+
+        Also returns each function's means, over the samples of all ranks.
+        """
         groups = [list(group) for _, group in groupby(samples, lambda sample: sample.group_index)]
-        share = SampleMixin.split_evenly(groups, self.ranks.size)[self.ranks.rank]
         progress = Progress(steps_done, self.steps)
-        own = list(zip(*(reward.run(share, progress) for reward in self.rewards), strict=True))
-        outcomes = self.ranks.concatenate(own)
-        scored = [
-            replace(s, reward=self._total(row)) for s, row in zip(samples, outcomes, strict=True)
-        ]
-        self._report_failures(scored, outcomes)
-        return scored, self._means(outcomes)
+        own = list(zip(*(reward.run(groups, progress) for reward in self.rewards), strict=True))
+        pairs = list(zip(samples, own, strict=True))
+        numbered = self.ranks.concatenate([(sample.index, row) for sample, row in pairs])
+        outcomes = [row for _, row in sorted(numbered, key=itemgetter(0))]
+        self._report_failures(outcomes)
+        return [replace(s, reward=self._total(row)) for s, row in pairs], self._means(outcomes)
 
     def _total(self, row: Sequence[Outcome]) -> float | None:
         """A function that abstains is left out. One that fails leaves the sample unscored."""
@@ -54,10 +56,8 @@ class Scorer:
                     values[f"{reward.name}/{key}"].append(value)
         return {f"rewards/{name}/mean": fmean(found) for name, found in values.items()}
 
-    def _report_failures(
-        self, scored: Sequence[Sample], outcomes: Sequence[Sequence[Outcome]]
-    ) -> None:
-        unscored = sum(sample.reward is None for sample in scored)
+    def _report_failures(self, outcomes: Sequence[Sequence[Outcome]]) -> None:
+        unscored = sum(self._total(row) is None for row in outcomes)
         if not unscored:
             return
         causes = (
@@ -67,6 +67,6 @@ class Scorer:
             if outcome.failure
         )
         cause = next(causes, "every reward function returned None")
-        if unscored == len(scored):
+        if unscored == len(outcomes):
             raise SharedRunError(f"no sample got a reward: {cause}")
-        self.note(f"{unscored} of {len(scored)} samples got no reward and are left out: {cause}")
+        self.note(f"{unscored} of {len(outcomes)} samples got no reward and are left out: {cause}")

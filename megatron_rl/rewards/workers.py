@@ -16,6 +16,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.rewards.dialects import Call
 from megatron_rl.rewards.functions import Description, RewardSpec
 from megatron_rl.rewards.outcomes import Outcome
+from megatron_rl.runtime.device import environment_with_own_gpu
 
 Numbered = Sequence[tuple[int, Call]]
 Answers = dict[int, list[Outcome] | None]  # None is a call that has to run again alone.
@@ -127,6 +128,7 @@ class _Worker:
                     [*command, str(theirs.fileno())],
                     stdin=subprocess.PIPE,
                     pass_fds=[theirs.fileno()],
+                    env=environment_with_own_gpu(),
                     start_new_session=True,
                 )
             except OSError as error:

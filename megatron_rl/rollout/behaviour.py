@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_rl.backends.protocols import Generator
+from megatron_rl.backends.protocols import GeneratorWeights
+from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.checkpoint.run_state import RunState
+from megatron_rl.checkpoint.stateful import PendingSave
 from megatron_rl.config import PlacementConfig
 from megatron_rl.runtime.job import Job
 
@@ -15,52 +17,54 @@ GENERATOR_FOLDER = "generator"
 
 @dataclass(frozen=True)
 class BehaviourPolicy:
-    """Every method is collective over the job."""
+    """Every method is collective over the job. A rank that only trains has no `weights`."""
 
-    generator: Generator
+    sync_weights: Callable[[int], None]
+    weights: GeneratorWeights | None
     config: PlacementConfig
     job: Job
 
     def sync_if_due(self, state: RunState) -> None:
         if self._is_sync_due(state):
-            self.generator.sync_weights(state.policy_version)
+            self.sync_weights(state.policy_version)
             state.generator_version = state.policy_version
 
     @contextmanager
     def current(self, state: RunState) -> Iterator[None]:
-        """Lends the generator the trainer's weights. Its own wait on the host."""
-        version = state.generator_version if self._still_needed(state) else None
-        own = self.generator.own_weights() if version is not None and self.job.generates else {}
+        """Lends the generator the trainer's weights, while its own wait on the host."""
+        weights = self.weights if self._still_needed(state) else None
+        own = weights.tensors() if weights else {}
         kept = {name: tensor.to("cpu", copy=True) for name, tensor in own.items()}
-        self.generator.sync_weights(state.policy_version)
+        self.sync_weights(state.policy_version)
         try:
             yield
         finally:  # After a failed evaluation, the run still saves these weights.
             for name, tensor in own.items():
                 tensor.copy_(kept[name])
-            if own and version is not None:
-                self.generator.set_version(version)
+            if weights:
+                weights.set_version(state.generator_version or 0)
 
-    def prepare_save(
-        self, state: RunState, folder: Path, job: Job, *, copy: bool
-    ) -> Callable[[], None]:
-        if not (job.generates and self._still_needed(state)):
-            return lambda: None
+    def prepare_save(self, state: RunState, folder: Path, job: Job, *, copy: bool) -> PendingSave:
+        if not (self.weights and self._still_needed(state)):
+            return PendingSave()
         (folder / GENERATOR_FOLDER).mkdir(exist_ok=True)
-        return self.generator.prepare_save(folder / GENERATOR_FOLDER, job.role, copy=copy)
+        return PendingSave(
+            self.weights.prepare_save(folder / GENERATOR_FOLDER, job.role, copy=copy)
+        )
 
-    def load(self, state: RunState, folder: Path, note: Callable[[str], None]) -> None:
+    def load(self, checkpoint: Checkpoint, note: Callable[[str], None]) -> None:
+        state, folder = checkpoint.manifest.run_state, checkpoint.folder / GENERATOR_FOLDER
         version = state.generator_version
         if version is None or not self._still_needed(state):
             if not self._is_sync_due(state):  # It was saved after the sync of a step that failed.
                 state.generator_version = None
             return
-        if not (folder / GENERATOR_FOLDER).is_dir():
+        if not folder.is_dir():
             note(f"the checkpoint has no weights of version {version}; the generator is synced now")
             state.generator_version = None
-        elif self.job.generates:
-            self.generator.load(folder / GENERATOR_FOLDER)
-            self.generator.set_version(version)
+        elif self.weights:
+            self.weights.load(folder)
+            self.weights.set_version(version)
 
     def _is_sync_due(self, state: RunState) -> bool:
         interval, version = self.config.update_weights_interval, state.generator_version

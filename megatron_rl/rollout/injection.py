@@ -3,21 +3,26 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 
-from megatron_rl.batch.packing import trained_places
+from megatron_rl.algorithms.columns import BEHAVIOUR
+from megatron_rl.batch.packing import Packing
+from megatron_rl.batch.share import SampleShare
+from megatron_rl.batch.tokens import TokenBatch
+from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.checkpoint.run_state import RunState
+from megatron_rl.checkpoint.stateful import PendingSave
 from megatron_rl.config import ReplayConfig
 from megatron_rl.errors import InputError, RunError
 from megatron_rl.metrics.stopwatch import Stopwatch
-from megatron_rl.replay.comparison import Comparison
+from megatron_rl.replay.comparison import Comparison, match_samples
 from megatron_rl.replay.provenance import differing_settings
-from megatron_rl.replay.store import Recordings
+from megatron_rl.rollout.recordings import Recordings
 from megatron_rl.rollout.sources import GeneratedRollouts, Rollouts
 from megatron_rl.runtime.device import current_device
 from megatron_rl.runtime.job import Job
+from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Sample
 from megatron_rl.util.files import fill_template
 
@@ -34,13 +39,11 @@ class InjectedRollouts:
     def meanwhile(self, state: RunState, watch: Stopwatch) -> AbstractContextManager[None]:
         return self.fresh.meanwhile(state, watch)
 
-    def prepare_save(
-        self, state: RunState, folder: Path, job: Job, *, copy: bool
-    ) -> Callable[[], None]:
+    def prepare_save(self, state: RunState, folder: Path, job: Job, *, copy: bool) -> PendingSave:
         return self.fresh.prepare_save(state, folder, job, copy=copy)
 
-    def load(self, state: RunState, folder: Path, note: Callable[[str], None]) -> None:
-        self.fresh.load(state, folder, note)
+    def load(self, checkpoint: Checkpoint, note: Callable[[str], None]) -> None:
+        self.fresh.load(checkpoint, note)
 
     def collect(self, state: RunState, watch: Stopwatch) -> Rollouts:
         if state.step < self.config.ci_inject_rollout_data_start_rollout_id:
@@ -48,7 +51,7 @@ class InjectedRollouts:
         recorded, metadata = self.recordings.load(state.step)
         fresh = self.fresh.collect(state, watch, scored=False)
         settings = list(differing_settings(fresh.metadata, metadata).values())
-        comparison = Comparison.of(fresh.samples, recorded, current_device())
+        comparison = _compare(fresh.samples, recorded, self.recordings.ranks)
 
         if mismatch := comparison.mismatch_of_inputs(_NAMES):
             suspect = "The data, its order, the chat template or the batch size has changed."
@@ -67,19 +70,25 @@ class InjectedRollouts:
             )
         return Rollouts(recorded, metadata, fresh.metrics | metrics)
 
-    def _log_prob_difference(self, recorded: Sequence[Sample]) -> float | None:
-        """The mean over trained tokens, between the generator as it is now and as it was."""
-        known = [sample for sample in recorded if sample.rollout_log_probs]
-        policy = self.fresh.policy
-        scores = policy.job.on_generators(
-            lambda: policy.generator.score(known, self.fresh.sampling)
-        )
-        differences = [
-            abs(now[place] - (sample.rollout_log_probs or ())[place])
-            for sample, now in zip(known, scores, strict=True)
-            for place in trained_places(sample)
-        ]
-        return fmean(differences) if differences else None
+    def _log_prob_difference(self, recorded: SampleShare) -> float | None:
+        """Returns the mean over trained tokens, between the generator as it is and as it was."""
+        job, worker, own = self.fresh.policy.job, self.fresh.worker, range(0)
+        if worker:
+            replicas = worker.generator.replicas
+            own = Packing().share_out(recorded.table, replicas.size)[replicas.rank]
+        arrays = recorded.fetch_arrays(own, job.everyone)
+
+        def measure() -> float | None:
+            assert worker
+            batch = TokenBatch(
+                [arrays[place] for place in own if arrays[place].log_probs is not None]
+            )
+            now = worker.generator.score(batch, self.fresh.sampling.log_prob_temperature)
+            total = float((now.double() - batch.token_columns[BEHAVIOUR]).abs().sum())
+            totals, counts = zip(*replicas.gather((total, len(now))), strict=True)
+            return sum(totals) / sum(counts) if sum(counts) else None
+
+        return job.on_generators(measure)
 
     def _failed_gates(self, comparison: Comparison, difference: float | None) -> Iterator[str]:
         least = self.config.ci_inject_rollout_data_min_match_ratio
@@ -105,6 +114,20 @@ def require_log_probs(sample: Sample, flag: str) -> None:
     log_probs = sample.rollout_log_probs
     if sample.response_tokens and (log_probs is None or any(map(math.isnan, log_probs))):
         raise InputError(f"it has no rollout_log_probs, which {flag} needs")
+
+
+def _compare(fresh: SampleShare, recorded: SampleShare, ranks: Ranks) -> Comparison:
+    """Collective. Each rank compares the recorded samples that it has read."""
+    counts = len(fresh.table), len(recorded.table)
+    if counts[0] != counts[1]:
+        return Comparison(counts, [])
+    places = list(recorded.own)
+    theirs = fresh.fetch_arrays(places, ranks)
+    sides = [theirs[p] for p in places], [recorded.own[p].arrays for p in places]
+    matches = ranks.concatenate(match_samples(places, *sides, current_device()))
+    comparison = Comparison(counts, sorted(matches, key=lambda match: match.place))
+    a, b = (side.fetch(comparison.places_to_show, ranks) for side in (fresh, recorded))
+    return replace(comparison, pairs={place: (a[place].whole(), b[place].whole()) for place in a})
 
 
 def _cause(settings: Sequence[str], otherwise: str) -> str:

@@ -1,22 +1,26 @@
-"""Records a run's rollouts."""
+"""Records a run's rollouts. The first rank writes each file, from pieces that the others send."""
 
 import base64
 import json
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from megatron_rl.batch.share import SampleShare
+from megatron_rl.data.compact import CompactSample
 from megatron_rl.errors import SharedRunError
-from megatron_rl.replay.recording import save_rollouts
+from megatron_rl.metrics.stopwatch import in_phase
+from megatron_rl.replay.recording import write_recording
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Sample
 from megatron_rl.util.files import fill_template
 
 
 @dataclass(frozen=True)
 class Recorder:
-    """Its methods are collective, and rank 0 writes. `trail` is for steps only."""
+    """Its methods are collective. `trail` is for steps only."""
 
     template: str | None
     evaluation_metadata: Mapping[str, Any]
@@ -24,53 +28,74 @@ class Recorder:
     ranks: Ranks = field(default_factory=Ranks)
 
     def record_step(
-        self, rollout_id: int, samples: Sequence[Sample], metadata: Mapping[str, Any]
+        self, rollout_id: int, samples: SampleShare, metadata: Mapping[str, Any]
     ) -> None:
         for template in filter(None, (self.template, self.trail)):
             self._write(fill_template(template, rollout_id), samples, rollout_id, metadata)
 
-    def record_evaluation(self, step: int, sets: Mapping[str, Sequence[Sample]]) -> None:
+    def record_evaluation(self, step: int, version: int, sets: Mapping[str, SampleShare]) -> None:
         """All sets go in one file, so each sample's metadata names its set."""
         if not self.template:
             return
-        samples: list[Sample] = []
-        for name, members in sets.items():
-            first_index, first_group = len(samples), samples[-1].group_index + 1 if samples else 0
-            samples += [
-                replace(
-                    sample,
-                    index=first_index + sample.index,
-                    group_index=first_group + sample.group_index,
-                    metadata={**sample.metadata, "eval_set": name},
-                )
-                for sample in members
-            ]
-        metadata = {"policy_version": samples[0].policy_version, **self.evaluation_metadata}
-        self._write(fill_template(self.template, f"eval_{step}"), samples, step, metadata)
+        named, first_index, first_group = [], 0, 0
+        for name, samples in sets.items():
+            own = {
+                place: _in_set(sample, name, first_index, first_group)
+                for place, sample in samples.own.items()
+            }
+            named.append(replace(samples, own=own))
+            first_index += len(samples.table)
+            first_group += len(samples.table.groups())
+        path = fill_template(self.template, f"eval_{step}")
+        metadata = {"policy_version": version, **self.evaluation_metadata}
+        self._write(path, SampleShare.joined(named), step, metadata)
 
     def _write(
-        self, path: Path, samples: Sequence[Sample], rollout_id: int, metadata: Mapping[str, Any]
+        self, path: Path, samples: SampleShare, rollout_id: int, metadata: Mapping[str, Any]
     ) -> None:
         failures = []
-        try:
-            if self.ranks.rank == 0:
-                save_rollouts(path, recordable(samples), rollout_id=rollout_id, metadata=metadata)
-        except OSError as error:
-            failures.append(f"cannot write the recording {path}: {error.strerror or error}")
-        for failure in self.ranks.concatenate(failures):
-            raise SharedRunError(failure)
+        with in_phase("recording"):
+            try:
+                write_shared(path, samples, metadata, rollout_id, self.ranks)
+            except OSError as error:
+                failures.append(f"cannot write the recording {path}: {error.strerror or error}")
+            for failure in self.ranks.concatenate(failures):
+                raise SharedRunError(failure)
 
 
-def recordable(samples: Sequence[Sample]) -> list[Sample]:
+def write_shared(
+    path: Path, samples: SampleShare, metadata: Mapping[str, Any], rollout_id: int, ranks: Ranks
+) -> None:
+    """Collective. A failure to write is raised on the first rank alone."""
+    pieces = samples.pieces_on_rank_0(ranks)
+    try:
+        if ranks.rank == 0:
+            rows = map(_recordable, chain.from_iterable(pieces))
+            write_recording(path, rows, metadata, rollout_id)
+    except OSError:
+        deque(pieces, maxlen=0)  # The other ranks are still sending theirs.
+        raise
+    deque(pieces, maxlen=0)
+
+
+def _in_set(sample: CompactSample, name: str, first_index: int, first_group: int) -> CompactSample:
+    rest = replace(
+        sample.rest,
+        index=first_index + sample.rest.index,
+        group_index=first_group + sample.rest.group_index,
+        metadata={**sample.rest.metadata, "eval_set": name},
+    )
+    return replace(sample, rest=rest)
+
+
+def _recordable(sample: CompactSample) -> CompactSample:
     """A recording holds JSON's types, so dates and decimals go as text, and bytes as base64."""
 
     def as_text(value: Any) -> str:
         return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
-    def in_json(value: Any) -> Any:
-        return json.loads(json.dumps(value, default=as_text))
-
-    return [
-        replace(s, prompt=in_json(s.prompt), label=in_json(s.label), metadata=in_json(s.metadata))
-        for s in samples
-    ]
+    plain = {
+        name: json.loads(json.dumps(getattr(sample.rest, name), default=as_text))
+        for name in ("prompt", "label", "metadata")
+    }
+    return replace(sample, rest=replace(sample.rest, **plain))

@@ -7,58 +7,54 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol
 
-from megatron_rl.algorithms.dynamic_sampling import is_filled, keep_best_groups
+from megatron_rl.algorithms.dynamic_sampling import best_groups, is_filled
+from megatron_rl.batch.share import SampleShare
+from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.checkpoint.run_state import RunState
+from megatron_rl.checkpoint.stateful import PendingSave, Stateful
 from megatron_rl.config import BatchConfig
 from megatron_rl.data.stream import Stream
 from megatron_rl.errors import OnEveryRank
-from megatron_rl.metrics.rollout import EngineCounts, rollout_metrics
+from megatron_rl.metrics.engine_counts import EngineCounts
 from megatron_rl.metrics.stopwatch import Stopwatch
-from megatron_rl.replay.recording import load_rollouts, save_rollouts
-from megatron_rl.replay.store import Recordings
-from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout.behaviour import BehaviourPolicy
-from megatron_rl.rollout.recorder import recordable
+from megatron_rl.rollout.metrics import rollout_metrics
+from megatron_rl.rollout.recorder import write_shared
+from megatron_rl.rollout.recordings import Recordings, read_shared
+from megatron_rl.rollout.worker import Prompts, RolloutWorker, Round
 from megatron_rl.runtime.job import Job
-from megatron_rl.samples import Sample, SamplingParams, make_groups
+from megatron_rl.samples import SamplingParams
 
 AHEAD_FILE = "generated_ahead.parquet"
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    samples: list[Sample]
+    samples: SampleShare
     metadata: Mapping[str, Any]  # For their recording.
     metrics: dict[str, float] = field(default_factory=dict)
     prompts_drawn: int = 0
 
 
-class RolloutSource(Protocol):
+class RolloutSource(Stateful, Protocol):
     """Every method is collective over the job."""
 
     def collect(self, state: RunState, watch: Stopwatch) -> Rollouts:
-        """The next step's scored samples; moves the state's cursor past them."""
+        """Returns the next step's scored samples, and moves the state's cursor past them."""
 
     def meanwhile(self, state: RunState, watch: Stopwatch) -> AbstractContextManager[None]:
-        """What the source does while the step trains."""
-        return nullcontext()
-
-    def prepare_save(
-        self, state: RunState, folder: Path, job: Job, *, copy: bool
-    ) -> Callable[[], None]:
-        return lambda: None
-
-    def load(self, state: RunState, folder: Path, note: Callable[[str], None]) -> None:
-        state.generator_version = None
+        """Returns the context in which the step trains, for work that the source does beside it."""
 
 
 @dataclass
-class GeneratedRollouts(RolloutSource):
-    prompts: Stream
+class GeneratedRollouts:
+    """A rank that only trains has neither `prompts` nor `worker`."""
+
+    prompts: Stream | None
+    worker: RolloutWorker | None
     batch: BatchConfig
     sampling: SamplingParams
     policy: BehaviourPolicy
-    scorer: Scorer
     provenance: Mapping[str, Any]
     ahead: Rollouts | None = None
     _failure_ahead: OnEveryRank | None = None
@@ -72,7 +68,7 @@ class GeneratedRollouts(RolloutSource):
 
     @contextmanager
     def meanwhile(self, state: RunState, watch: Stopwatch) -> Iterator[None]:
-        """After the last step too, so that a lengthened run is the same run."""
+        """Generates ahead under lag, after the last step too, so that a longer run is the same."""
         finish = self._start(state, watch, True) if self.policy.config.rl_generation_lag else None
         yield
         try:
@@ -80,78 +76,84 @@ class GeneratedRollouts(RolloutSource):
         except OnEveryRank as failure:
             self._failure_ahead = failure  # It is the next step's, and this one is sound.
 
-    def prepare_save(
-        self, state: RunState, folder: Path, job: Job, *, copy: bool
-    ) -> Callable[[], None]:
-        if self.ahead and job.everyone.rank == 0:
+    def prepare_save(self, state: RunState, folder: Path, job: Job, *, copy: bool) -> PendingSave:
+        if self.ahead:
             rest = {name: value for name, value in vars(self.ahead).items() if name != "samples"}
-            path, samples = folder / AHEAD_FILE, recordable(self.ahead.samples)
-            save_rollouts(path, samples, rollout_id=state.step, metadata=rest)
+            write_shared(folder / AHEAD_FILE, self.ahead.samples, rest, state.step, job.everyone)
         return self.policy.prepare_save(state, folder, job, copy=copy)
 
-    def load(self, state: RunState, folder: Path, note: Callable[[str], None]) -> None:
-        if not (folder / AHEAD_FILE).exists():
+    def load(self, checkpoint: Checkpoint, note: Callable[[str], None]) -> None:
+        state, path = checkpoint.manifest.run_state, checkpoint.folder / AHEAD_FILE
+        if not path.exists():
             if self.policy.config.rl_generation_lag and state.step:
                 note("the checkpoint has no batch generated ahead, so the next step has no lag")
                 state.generator_version = None
         elif self.policy.config.rl_generation_lag:
-            samples, rest = load_rollouts(folder / AHEAD_FILE)
+            samples, rest = read_shared(path, self.policy.job.everyone)
             self.ahead = Rollouts(samples, **rest)
         else:
             note("without lag, the batch that was generated ahead is generated anew")
-        self.policy.load(state, folder, note)
+        self.policy.load(checkpoint, note)
 
     def _start(self, state: RunState, watch: Stopwatch, scored: bool) -> Callable[[], Rollouts]:
         """Ranks that only train return at once. The call returned waits for the others."""
         with watch("sync_weight"):
             self.policy.sync_if_due(state)
-        pending = self.policy.job.start_on_generators(lambda: self._generate(state, scored))
+        pending = self.policy.job.start_on_generators(
+            lambda: self._generate(state, scored),
+            lambda rounds: [one.table_alone() for one in rounds],
+        )
+        version = state.generator_version or 0
 
         def finish() -> Rollouts:
-            rollouts, seconds = pending()
-            watch.add(seconds)
-            return rollouts
+            rounds = pending()
+            for one in rounds:
+                watch.add(one.seconds)
+            return self._combine(rounds, version)
 
         return finish
 
-    def _generate(self, state: RunState, scored: bool) -> tuple[Rollouts, dict[str, float]]:
-        watch, version = Stopwatch("rollout", "reward"), state.generator_version or 0
-        wanted, limit = self.batch.grpo_prompts_per_step, self.batch.dynamic_sampling_max_rounds
-        size = self.batch.over_sampling_batch_size or wanted
-        samples: list[Sample] = []
-        means: dict[str, list[float]] = {}
-        counts = []
-        for rounds in range(1, (limit or 1) + 1):
-            first = state.prompts_drawn + (rounds - 1) * size
-            fresh = make_groups(self.prompts.take(first, size), self.batch.grpo_group_size, first)
-            with watch("rollout"):
-                fresh = self.policy.generator.generate(fresh, self.sampling)
-                counts.append(self.policy.generator.rollout_counts())
-            if scored or limit:
-                with watch("reward"):
-                    fresh, by_function = self.scorer.score(fresh, state.step)
-                for name, mean in by_function.items():
-                    means.setdefault(name, []).append(mean)
-            samples += fresh
-            if is_filled(samples, wanted):
-                break
+    def _generate(self, state: RunState, scored: bool) -> list[Round]:
+        """Returns one round, or under dynamic sampling as many as it takes to fill the step."""
+        assert self.prompts and self.worker
+        batch, limit = self.batch, self.batch.dynamic_sampling_max_rounds
+        rounds: list[Round] = []
+        rewards: list[list[float | None]] = []
+        while len(rounds) < (limit or 1) and not is_filled(rewards, batch.grpo_prompts_per_step):
+            first = state.prompts_drawn + len(rounds) * self._round_size
+            numbers = range(first, first + self._round_size)
+            prompts = Prompts(self.prompts.row, numbers, batch.grpo_group_size)
+            rounds.append(
+                self.worker.run(prompts, self.sampling, state.step, scored=scored or bool(limit))
+            )
+            rewards += rounds[-1].samples.table.group_rewards()
+        return rounds
 
-        tokens = sum(len(sample.response_tokens) for sample in samples)
-        own = {"model_version": version, "tokens_per_second": tokens / watch.seconds["rollout"]}
-        own |= vars(EngineCounts.combined(counts))
+    def _combine(self, rounds: list[Round], version: int) -> Rollouts:
+        samples = SampleShare.joined([one.samples for one in rounds])
+        table, drawn = samples.table, len(rounds) * self._round_size
+        speed = int(table.response_length.sum()) / sum(one.seconds["rollout"] for one in rounds)
+        own = {"model_version": version, "tokens_per_second": speed}
+        own |= vars(EngineCounts.combined([one.counts for one in rounds]))
+        means = [one.reward_means for one in rounds]
+        own |= {name: fmean(m[name] for m in means if name in m) for one in means for name in one}
         metrics = {f"rollout/{name}": value for name, value in own.items()}
-        metrics |= {f"rollout/{name}": fmean(values) for name, values in means.items()}
-        if limit:
-            metrics |= rollout_metrics(samples)  # Of all, since those that are kept are biased.
-            metrics["experience_pipeline/sampling_rounds"] = rounds
-            metrics["experience_pipeline/discarded_groups"] = rounds * size - wanted
-            samples = keep_best_groups(samples, wanted)
-        metadata = {"policy_version": version, **self.provenance}
-        return Rollouts(samples, metadata, metrics, rounds * size), watch.seconds
+        if self.batch.dynamic_sampling_max_rounds:
+            wanted, groups = self.batch.grpo_prompts_per_step, table.groups()
+            metrics |= rollout_metrics(table)  # Of all, since those that are kept are biased.
+            metrics["experience_pipeline/sampling_rounds"] = len(rounds)
+            metrics["experience_pipeline/discarded_groups"] = drawn - wanted
+            kept = best_groups(table.group_rewards(), wanted)
+            samples = samples.select([place for number in kept for place in groups[number]])
+        return Rollouts(samples, {"policy_version": version, **self.provenance}, metrics, drawn)
+
+    @property
+    def _round_size(self) -> int:
+        return self.batch.over_sampling_batch_size or self.batch.grpo_prompts_per_step
 
 
 @dataclass(frozen=True)
-class ReplayedRollouts(RolloutSource):
+class ReplayedRollouts:
     recordings: Recordings
 
     def collect(self, state: RunState, watch: Stopwatch) -> Rollouts:
@@ -160,3 +162,12 @@ class ReplayedRollouts(RolloutSource):
         version = metadata.get("policy_version")
         metrics = {"rollout/model_version": float(version)} if isinstance(version, int) else {}
         return Rollouts(samples, metadata, metrics)
+
+    def meanwhile(self, state: RunState, watch: Stopwatch) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def prepare_save(self, state: RunState, folder: Path, job: Job, *, copy: bool) -> PendingSave:
+        return PendingSave()
+
+    def load(self, checkpoint: Checkpoint, note: Callable[[str], None]) -> None:
+        checkpoint.manifest.run_state.generator_version = None

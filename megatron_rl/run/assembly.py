@@ -1,107 +1,140 @@
-"""Builds the loop and its parts from a plan."""
+"""Builds a run's parts from its plan, and the loop from those."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
-from megatron_rl.backends.protocols import Generator
+from torch import Tensor
+
+from megatron_rl.backends.protocols import Backend
 from megatron_rl.checkpoint.resume import weights_folder
 from megatron_rl.checkpoint.store import Store
+from megatron_rl.config import Config, ModelSettings
 from megatron_rl.data.stream import Stream
-from megatron_rl.replay.provenance import provenance
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.source import ModelSource
 from megatron_rl.rewards.scorer import Scorer
-from megatron_rl.rewards.suite import RewardSuite
 from megatron_rl.rollout.behaviour import BehaviourPolicy
 from megatron_rl.rollout.evaluation import Evaluator
 from megatron_rl.rollout.injection import InjectedRollouts
 from megatron_rl.rollout.recorder import Recorder
 from megatron_rl.rollout.sources import GeneratedRollouts, ReplayedRollouts, RolloutSource
+from megatron_rl.rollout.worker import RolloutWorker
 from megatron_rl.run.console import Console
-from megatron_rl.run.loop import Loop
+from megatron_rl.run.loop import Parts
 from megatron_rl.run.plan import Plan
+from megatron_rl.run.update_batches import UpdateSettings
 from megatron_rl.runtime.job import Job
+from megatron_rl.runtime.node import Node
 from megatron_rl.util.keys import derive_seed
 
 
-def assemble(plan: Plan, job: Job, note: Callable[[str], None] = print) -> Loop:
-    config = plan.config
-    backend, recorder = build_backend(plan, job), build_recorder(plan, job)
-    shuffle, seed = config.data.rollout_shuffle, derive_seed(config.model.seed, "experts")
-    return Loop(
-        config=config,
-        steps=plan.steps,
-        ranks=job.everyone,
-        source=_rollout_source(plan, backend, job, note),
-        experts=Stream(plan.experts, shuffle=shuffle, seed=seed) if plan.experts else None,
+class BackendModule(Protocol):
+    def build_backend(
+        self, config: Config, codec: Codec, steps: int, job: Job, weights: Path | None = None
+    ) -> Backend: ...
+
+    def read_hf_tensors(
+        self, checkpoint: Path, settings: ModelSettings, source: ModelSource
+    ) -> Iterator[tuple[str, Tensor]]: ...
+
+
+def backend_module(name: str) -> BackendModule:
+    """Imports it only now, as that is slow and the other backend's library is not needed."""
+    if name == "hf":
+        from megatron_rl.backends.hf import backend as hf
+
+        return hf
+    from megatron_rl.backends.megatron import backend as megatron
+
+    return megatron
+
+
+def assemble(plan: Plan, job: Job, note: Callable[[str], None] = print) -> Parts:
+    """Collective. Loads the model."""
+    config, backend = plan.config, _build_backend(plan, job)
+    policy = BehaviourPolicy(backend.sync_weights, backend.generator_weights, config.placement, job)
+    worker, recorder = _build_worker(plan, backend, job), _build_recorder(plan, job)
+    evaluator = demonstrations = None
+    if plan.summary and plan.summary.eval_sets:
+        sets = plan.inputs.eval_sets if plan.inputs else {}
+        evaluator = Evaluator(
+            config.evaluation, config.eval_sampling, sets, worker, policy, recorder
+        )
+    if plan.demonstrations:
+        seed = derive_seed(config.model.seed, "experts")
+        demonstrations = Stream(plan.demonstrations, shuffle=config.data.rollout_shuffle, seed=seed)
+    return Parts(
+        source=_build_source(plan, worker, policy, note),
+        demonstrations=demonstrations,
         recorder=recorder,
         trainer=backend.trainer,
-        evaluator=build_evaluator(plan, backend, recorder, job),
+        evaluator=evaluator,
+        settings=update_settings(config),
+        learns=not config.replay.debug_rollout_only,
     )
 
 
-def backend_class(name: str) -> Any:
-    """Imported only now: it is slow, and the other backend's library is not needed."""
-    if name == "hf":
-        from megatron_rl.backends.hf.backend import HFBackend
+def update_settings(config: Config) -> UpdateSettings:
+    return UpdateSettings(
+        batch=config.batch,
+        loss=config.loss,
+        mix=config.mix,
+        max_response_len=config.sampling.rollout_max_response_len,
+        temperature=config.train_sampling.log_prob_temperature,
+        is_audited=config.saving.audit_trail,
+    )
 
-        return HFBackend
-    from megatron_rl.backends.megatron.backend import MegatronBackend
 
-    return MegatronBackend
-
-
-def build_backend(plan: Plan, job: Job) -> Any:
+def _build_backend(plan: Plan, job: Job) -> Backend:
     config, pretrained = plan.config, plan.config.model.pretrained_checkpoint
     weights = weights_folder(Path(pretrained), None, job.everyone) if pretrained else None
-    build = backend_class(config.model.train_backend)
-    backend = build(config, plan.codec, plan.steps, job, weights)
-    for prompt_tokens, response_tokens in plan.longest_requests() if job.generates else ():
-        backend.check_fits(prompt_tokens, response_tokens)
+    module = backend_module(config.model.train_backend)
+    if job.trains and not weights:
+        Node.among(job.role).once(
+            plan.source.weight_files
+        )  # The node's other ranks then find them.
+    job.everyone.barrier()
+    backend = module.build_backend(config, plan.codec, plan.steps, job, weights)
+    if backend.generator:
+        for prompt_tokens, response_tokens in plan.longest_requests():
+            backend.generator.check_fits(prompt_tokens, response_tokens)
     return backend
 
 
-def build_recorder(plan: Plan, job: Job) -> Recorder:
+def _build_worker(plan: Plan, backend: Backend, job: Job) -> RolloutWorker | None:
+    if not (plan.inputs and backend.generator):
+        return None
+    console = Console(0, enabled=job.role.rank == 0)  # The first generating rank has the notes.
+    scorer = Scorer(plan.inputs.rewards.rewards, job.role, console.note, plan.steps)
+    return RolloutWorker(backend.generator, scorer, job.first_generator)
+
+
+def _build_recorder(plan: Plan, job: Job) -> Recorder:
     config, saving = plan.config, plan.config.saving
     return Recorder(
         config.replay.save_debug_rollout_data,
-        provenance(config, plan.codec, job.everyone.size, config.eval_sampling),
+        plan.provenance(config.eval_sampling, job.everyone.size),
         Store(Path(saving.save)).trail_template if saving.save and saving.audit_trail else None,
         job.everyone,
     )
 
 
-def build_evaluator(
-    plan: Plan, generator: Generator, recorder: Recorder, job: Job
-) -> Evaluator | None:
-    if not (plan.rewards and plan.eval_sets):
-        return None
-    held_out = {name: [rows[n] for n in range(len(rows))] for name, rows in plan.eval_sets.items()}
-    policy = BehaviourPolicy(generator, plan.config.placement, job)
-    return Evaluator(
-        plan.config, held_out, policy, _scorer(plan.rewards, plan.steps, job), recorder
-    )
-
-
-def _rollout_source(
-    plan: Plan, generator: Generator, job: Job, note: Callable[[str], None]
+def _build_source(
+    plan: Plan, worker: RolloutWorker | None, policy: BehaviourPolicy, note: Callable[[str], None]
 ) -> RolloutSource:
-    config = plan.config
-    if plan.prompts is None or plan.rewards is None:
-        assert plan.recordings is not None
+    config, rows = plan.config, plan.inputs.prompts if plan.inputs else None
+    if plan.recordings and config.replay.load_debug_rollout_data:
         return ReplayedRollouts(plan.recordings)
+    shuffle, seed = config.data.rollout_shuffle, config.model.seed
     generated = GeneratedRollouts(
-        prompts=Stream(plan.prompts, shuffle=config.data.rollout_shuffle, seed=config.model.seed),
+        prompts=Stream(rows, shuffle=shuffle, seed=seed) if rows else None,
+        worker=worker,
         batch=config.batch,
         sampling=config.train_sampling,
-        policy=BehaviourPolicy(generator, config.placement, job),
-        scorer=_scorer(plan.rewards, plan.steps, job),
-        provenance=provenance(config, plan.codec, job.everyone.size, config.train_sampling),
+        policy=policy,
+        provenance=plan.provenance(config.train_sampling, policy.job.everyone.size),
     )
     if plan.recordings is None:
         return generated
     return InjectedRollouts(generated, plan.recordings, config.replay, note)
-
-
-def _scorer(suite: RewardSuite, steps: int, job: Job) -> Scorer:
-    """It runs on the generator's ranks, so the first of those prints its notes."""
-    return Scorer(suite.rewards, job.role, Console(0, enabled=job.role.rank == 0).note, steps)

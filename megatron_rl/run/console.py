@@ -6,11 +6,10 @@ from statistics import fmean
 
 from tqdm import tqdm
 
-from megatron_rl.rollout.evaluation import Evaluation, mean_reward
-from megatron_rl.samples import Sample, as_messages, by_group
+from megatron_rl.rollout.evaluation import Evaluation
+from megatron_rl.samples import Sample, as_messages
 from megatron_rl.util.text import counted, excerpt, printable
 
-_EXAMPLES = 3
 _RECENT_STEPS = 20
 
 
@@ -42,18 +41,18 @@ class Console:
         if first is None or last is None:
             return
         shown = [first, last] if first is not last else [last]
-        for name, samples in last.samples.items():
-            groups = len(by_group(samples))
-            is_binary = all(sample.reward in (0, 1, None) for sample in samples)
-            scores = ", ".join(f"{mean_reward(e.samples[name]):.2f} {_when(e)}" for e in shown)
+        for name, scored in last.sets.items():
+            groups = len(scored.table.groups())
+            is_binary = set(scored.table.rewards()) <= {0, 1, None}
+            scores = ", ".join(f"{e.sets[name].table.mean_reward():.2f} {_when(e)}" for e in shown)
             self._print(
                 f"\n{'Accuracy' if is_binary else 'Mean reward'} on "
                 f"{counted(groups, 'held-out prompt')} ({name}): {scores}"
             )
-            for place in range(0, len(samples), len(samples) // groups)[:_EXAMPLES]:
-                self._print(f"\n  {_question(samples[place])}")
+            for place, example in enumerate(scored.examples):
+                self._print(f"\n  {_question(example)}")
                 for evaluation in shown:
-                    answer = evaluation.samples[name][place]
+                    answer = evaluation.sets[name].examples[place]
                     self._print(
                         f"    {_when(evaluation)}, reward {answer.reward}: "
                         f"{excerpt(answer.response)}"

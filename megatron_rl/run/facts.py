@@ -10,7 +10,6 @@ from megatron_rl.config import Config
 from megatron_rl.config.flags import to_settings
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.ops.selector import best_implementation
-from megatron_rl.run.loop import Loop
 from megatron_rl.run.plan import Plan
 from megatron_rl.runtime.device import describe
 from megatron_rl.runtime.stopping import EarlyExit
@@ -55,8 +54,8 @@ def describe_resume(checkpoint: Checkpoint, config: Config) -> Iterator[tuple[st
         yield "changed", "; ".join(changes)
 
 
-def describe_end(plan: Plan, loop: Loop, early_exit: EarlyExit) -> Iterator[tuple[str, str]]:
-    saving, step = plan.config.saving, loop.state.step
+def describe_end(plan: Plan, step: int, early_exit: EarlyExit) -> Iterator[tuple[str, str]]:
+    saving = plan.config.saving
     if step < plan.steps:
         yield "stopped", f"after step {step}, for {early_exit.reason}; run it again to go on"
     if saving.save:

@@ -1,55 +1,72 @@
-"""The RL loop. Every rank runs it, and holds all of a step's samples."""
+"""The RL loop. Every rank runs it, with the step's table and its own share of the samples."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from megatron_rl.algorithms.advantages import Experience, build_experiences
 from megatron_rl.algorithms.mix import expert_count
 from megatron_rl.backends.protocols import Trainer
+from megatron_rl.batch.advantages import estimate_advantages
+from megatron_rl.batch.share import SampleShare
 from megatron_rl.checkpoint.run_state import RunState
-from megatron_rl.config import Config
+from megatron_rl.config import SavingConfig
+from megatron_rl.data.compact import CompactSample
 from megatron_rl.data.stream import Stream
 from megatron_rl.errors import OnEveryRank
-from megatron_rl.metrics.rollout import rollout_metrics
 from megatron_rl.metrics.sinks import Sink
 from megatron_rl.metrics.stopwatch import Stopwatch
 from megatron_rl.rollout.evaluation import Evaluator
+from megatron_rl.rollout.metrics import rollout_metrics
 from megatron_rl.rollout.recorder import Recorder
 from megatron_rl.rollout.sources import RolloutSource
 from megatron_rl.run.performance import step_performance, training_performance
 from megatron_rl.run.saver import Saver
 from megatron_rl.run.update import train_step
+from megatron_rl.run.update_batches import StepBatches, UpdateSettings, receive_batches
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Sample
 
 _PHASES = ("step", "sync_weight", "rollout", "reward", "train", "save_checkpoint", "eval")
 
 
-@dataclass(kw_only=True)
-class Loop:
-    config: Config
-    steps: int
-    ranks: Ranks
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """What a step is made with. A rank that only generates has no trainer."""
+
     source: RolloutSource
-    experts: Stream | None
+    demonstrations: Stream | None
     recorder: Recorder
     trainer: Trainer | None
     evaluator: Evaluator | None
-    saver: Saver | None = None
-    export: Callable[[int], None] = lambda step: None
-    should_exit: Callable[[int], bool] = lambda step: False
-    sinks: Sequence[Sink] = ()
-    state: RunState = field(default_factory=RunState)
-    # The metrics of the step that a resume starts after, if the last run died before logging them.
-    unlogged: dict[str, float] | None = None
-    _saved_step: int = 0
-    _metrics: dict[str, float] = field(default_factory=dict)  # The last finished step's.
+    settings: UpdateSettings
+    learns: bool  # Whether any rank has a trainer.
+
+
+class Loop:
+    def __init__(
+        self,
+        parts: Parts,
+        steps: int,
+        ranks: Ranks,
+        *,
+        state: RunState | None = None,
+        saving: SavingConfig | None = None,
+        saver: Saver | None = None,
+        export: Callable[[int], None] = lambda step: None,
+        should_exit: Callable[[int], bool] = lambda step: False,
+        sinks: Sequence[Sink] = (),
+        unlogged: dict[str, float] | None = None,
+    ) -> None:
+        """`unlogged` are the metrics of the state's step, if its run died before logging them."""
+        self.state, self.saver = state or RunState(), saver
+        self._parts, self._steps, self._ranks = parts, steps, ranks
+        self._saving, self._export = saving or SavingConfig(), export
+        self._should_exit, self._sinks, self._unlogged = should_exit, sinks, unlogged
+        self._saved_step = self.state.step
+        self._metrics: dict[str, float] = {}  # The last finished step's.
 
     def run(self) -> None:
-        self._saved_step = self.state.step
         try:
             self._catch_up()
-            is_last = self.state.step >= self.steps
+            is_last = self.state.step >= self._steps
             while not is_last:
                 is_last = self._run_step()
         except OnEveryRank as failure:
@@ -60,13 +77,13 @@ class Loop:
 
     def _catch_up(self) -> None:
         """Does what comes before the first step, or what the last run left undone after a save."""
-        is_unfinished = self.state.step >= self.steps or self.unlogged is not None
+        is_unfinished = self.state.step >= self._steps or self._unlogged is not None
         if is_unfinished and self._exports_at(self.state.step):
-            self.export(self.state.step)
-        if self.state.step == 0 or self.unlogged is not None:
+            self._export(self.state.step)
+        if self.state.step == 0 or self._unlogged is not None:
             watch = Stopwatch("eval")
             scores = self._evaluate_if_due(watch)
-            if metrics := (self.unlogged or {}) | (scores | watch.metrics() if scores else {}):
+            if metrics := (self._unlogged or {}) | (scores | watch.metrics() if scores else {}):
                 self._log(metrics)
 
     def _run_step(self) -> bool:
@@ -75,69 +92,68 @@ class Loop:
         with watch("step"):
             metrics = self._step(watch)
             self._metrics = metrics | watch.metrics()
-            is_last = self.should_exit(self.state.step) or self.state.step >= self.steps
+            is_last = self._should_exit(self.state.step) or self.state.step >= self._steps
             self._save_if_due(watch, is_last)
             scores = self._evaluate_if_due(watch)
-            if scores and not is_last and self.should_exit(self.state.step):
+            if scores and not is_last and self._should_exit(self.state.step):
                 is_last = True  # The signal or the time limit came during the evaluation.
                 self._save_if_due(watch, is_last)
         self._log(metrics | scores | watch.metrics())
         return is_last
 
     def _step(self, watch: Stopwatch) -> dict[str, float]:
-        config, state = self.config, self.state
+        parts, settings, state, ranks = self._parts, self._parts.settings, self.state, self._ranks
         prompts_drawn = state.prompts_drawn
         try:
-            rollouts = self.source.collect(state, watch)
-            self.recorder.record_step(state.step, rollouts.samples, rollouts.metadata)
+            rollouts = parts.source.collect(state, watch)
+            parts.recorder.record_step(state.step, rollouts.samples, rollouts.metadata)
         except OnEveryRank:
             state.prompts_drawn = prompts_drawn  # The state that is saved is the last step's.
             raise
-        experiences, metrics = build_experiences(rollouts.samples, config)
-        if not config.replay.debug_rollout_only:
-            experts = self._draw_experts(len(rollouts.samples))
-            with self.source.meanwhile(state, watch):
-                metrics |= self._train(experiences, experts, rollouts.samples, watch)
+        samples = rollouts.samples
+        advantages = estimate_advantages(samples, settings.loss, settings.max_response_len, ranks)
+        metrics = rollout_metrics(samples.table) | rollouts.metrics | advantages.metrics
+        if parts.learns:
+            with watch("train"):
+                shown = self._draw_demonstrations(len(samples.table))
+                batches = receive_batches(
+                    samples, advantages, shown, parts.trainer, settings, ranks
+                )
+            with parts.source.meanwhile(state, watch):
+                metrics |= self._train(batches, watch)
             state.policy_version += 1
         state.step += 1
-        metrics |= step_performance(rollouts.samples, watch.metrics()["time/step"], self.ranks)
-        return rollout_metrics(rollouts.samples) | rollouts.metrics | metrics
+        return metrics | step_performance(samples.table, watch.metrics()["time/step"], ranks)
 
-    def _train(
-        self,
-        experiences: Sequence[Experience],
-        experts: Sequence[Sample],
-        sampled: Sequence[Sample],
-        watch: Stopwatch,
-    ) -> dict[str, float]:
-        if self.trainer is None:  # This rank only generates.
+    def _train(self, batches: StepBatches, watch: Stopwatch) -> dict[str, float]:
+        if (trainer := self._parts.trainer) is None:
             return {}
         with watch("train"):
-            metrics = train_step(
-                self.trainer, experiences, self.config, experts, self.state.step, sampled
-            )
+            metrics = train_step(trainer, batches, self._parts.settings, self.state.step)
         self.state.learning_rates += [metrics["actor/lr"]] * int(metrics["actor/updates"])
-        trainer, seconds = self.trainer, watch.seconds["train"]
-        flops = trainer.take_flops()
+        flops, seconds = trainer.take_flops(), watch.seconds["train"]
         return metrics | training_performance(flops, seconds, trainer.device, trainer.dtype)
 
-    def _draw_experts(self, rollouts: int) -> list[Sample]:
-        if self.experts is None:
-            return []
-        count = expert_count(rollouts, self.config.mix.expert_data_ratio)
+    def _draw_demonstrations(self, rollouts: int) -> SampleShare | None:
+        if (stream := self._parts.demonstrations) is None:
+            return None
+        first, ranks = self.state.experts_drawn, self._ranks
+        count = expert_count(rollouts, self._parts.settings.mix.expert_data_ratio)
         self.state.experts_drawn += count
-        return self.experts.take(self.state.experts_drawn - count, count)
+        own = range(count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size)
+        return SampleShare.gather({n: CompactSample.of(stream.row(first + n)) for n in own}, ranks)
 
     def _evaluate_if_due(self, watch: Stopwatch) -> dict[str, float]:
-        if not (self.evaluator and self.evaluator.is_due(self.state.step, self.steps)):
+        evaluator = self._parts.evaluator
+        if not (evaluator and evaluator.is_due(self.state.step, self._steps)):
             return {}
         with watch("eval"):
-            return self.evaluator.evaluate(self.state)
+            return evaluator.evaluate(self.state)
 
     def _save_if_due(self, watch: Stopwatch, is_last: bool) -> None:
         if self.saver:
             self.saver.raise_if_failed()
-        saving = self.config.saving
+        saving = self._saving
         is_due = is_last or (saving.save_interval and self.state.step % saving.save_interval == 0)
         if not (is_due or saving.audit_trail):
             return
@@ -145,7 +161,7 @@ class Loop:
         with watch("save_checkpoint"):
             self._save(wait=bool(is_last or exports))
             if exports:
-                self.export(self.state.step)
+                self._export(self.state.step)
 
     def _save(self, *, wait: bool) -> None:
         if self.saver and self._saved_step < self.state.step:
@@ -155,10 +171,10 @@ class Loop:
             self.saver.wait()
 
     def _exports_at(self, step: int) -> bool:
-        """At the end of the run; and where the path has a place for the step, at every save."""
-        template = self.config.saving.save_hf
-        return bool(template and (step >= self.steps or "{rollout_id}" in template))
+        """A run exports at its end, and at every save if the path has a place for the step."""
+        template = self._saving.save_hf
+        return bool(template and (step >= self._steps or "{rollout_id}" in template))
 
     def _log(self, metrics: dict[str, float]) -> None:
-        for sink in self.sinks:
+        for sink in self._sinks:
             sink.write(self.state.step, metrics)

@@ -1,18 +1,16 @@
 """The `perf/` metrics."""
 
-from collections.abc import Sequence
-
 import torch
 
+from megatron_rl.batch.table import SampleTable
 from megatron_rl.runtime.device import current_device, peak_flops, take_peak_memory
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Sample
 
 
-def step_performance(samples: Sequence[Sample], seconds: float, ranks: Ranks) -> dict[str, float]:
+def step_performance(table: SampleTable, seconds: float, ranks: Ranks) -> dict[str, float]:
     """Collective. Every sample's prompt counts among the tokens, even where it is shared."""
-    tokens = sum(len(sample.prompt_tokens) + len(sample.response_tokens) for sample in samples)
-    peaks = ranks.concatenate([take_peak_memory(current_device())])
+    tokens = int((table.prompt_length + table.response_length).sum())
+    peaks = ranks.gather(take_peak_memory(current_device()))
     return {
         "perf/tokens_per_gpu_per_second": tokens / seconds / ranks.size,
         "perf/peak_memory_gb": max(peaks) / 2**30,

@@ -2,33 +2,34 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from megatron_rl.algorithms.mix import expert_count
 from megatron_rl.backends.megatron.layout import check_experts, check_placement
 from megatron_rl.backends.megatron.libraries import choose_transformer_impl, library_notes
-from megatron_rl.config import Config
-from megatron_rl.config.flags import to_reward_arguments
+from megatron_rl.config import BatchConfig, Config, OptimizerSettings
 from megatron_rl.config.settings import flag_name
-from megatron_rl.data.demonstrations import load_demonstrations
-from megatron_rl.data.prompts import PromptSet
+from megatron_rl.data.demonstrations import Demonstrations
 from megatron_rl.data.text_files import TextFile
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.export import check_export_folder
 from megatron_rl.models.limits import LengthLimit
-from megatron_rl.models.source import ModelSource
+from megatron_rl.models.source import ModelSource, find_folder
 from megatron_rl.replay.provenance import differing_settings, provenance
-from megatron_rl.replay.store import Recordings
-from megatron_rl.rewards.suite import RewardSuite
 from megatron_rl.rollout.injection import require_log_probs
+from megatron_rl.rollout.recordings import Recordings
+from megatron_rl.run.inputs import Inputs, InputSummary, load_inputs
 from megatron_rl.runtime.device import has_native_bf16
 from megatron_rl.runtime.job import ALONE, Job
+from megatron_rl.runtime.node import Node
+from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import MAX_REWARD, Sample, SamplingParams
 from megatron_rl.util.files import check_writable, fill_template
 from megatron_rl.util.text import counted, excerpt
@@ -42,78 +43,80 @@ class Plan:
     codec: Codec
     limit: LengthLimit
     steps: int = 0
-    # A replay has recordings, and none of the next three.
     recordings: Recordings | None = None
-    rewards: RewardSuite | None = None
-    prompts: PromptSet | None = None
-    eval_sets: dict[str, PromptSet] = field(default_factory=dict)
-    experts: list[Sample] = field(default_factory=list)
+    summary: InputSummary | None = None  # A replay has no prompts and no rewards.
+    inputs: Inputs | None = None  # Only a rank that generates has those themselves.
+    demonstrations: Demonstrations | None = None
     notes: list[str] = field(default_factory=list)
 
     def longest_requests(self) -> Iterator[tuple[int, int]]:
-        """The longest prompt and the longest response of each set, in tokens."""
-        if self.prompts:
-            yield self.prompts.longest, self.config.train_sampling.max_new_tokens
-        for held_out in self.eval_sets.values():
+        """Yields the longest prompt and the longest response of each set, in tokens."""
+        if self.summary and self.summary.prompts:
+            yield self.summary.prompts.longest, self.config.train_sampling.max_new_tokens
+        for held_out in self.summary.eval_sets.values() if self.summary else ():
             yield held_out.longest, self.config.eval_sampling.max_new_tokens
 
+    def provenance(self, sampling: SamplingParams, world_size: int) -> dict[str, Any]:
+        layout, bf16 = self.config.generator_layout, self.config.model.bf16
+        return provenance(sampling, self.codec, layout, world_size, bf16=bf16)
+
     def describe(self) -> Iterator[tuple[str, str]]:
-        batch = self.config.batch
-        if self.experts:
-            rows = f"{counted(len(self.experts), 'row')} from {self.config.mix.expert_data}"
+        batch, summary = self.config.batch, self.summary
+        prompts, eval_sets = (summary.prompts, summary.eval_sets) if summary else (None, {})
+        if self.demonstrations:
+            rows = f"{counted(len(self.demonstrations), 'row')} from {self.config.mix.expert_data}"
             count = expert_count(batch.samples_per_step, self.config.mix.expert_data_ratio)
-            yield "experts", rows + (f", {count} a step" if self.prompts else "")
+            yield "experts", rows + (f", {count} a step" if prompts else "")
         if self.recordings:
             yield "replay", f"{self.recordings.flag} {self.recordings.template}"
-        if self.prompts:
-            yield "prompts", self.prompts.description
-        for name, held_out in self.eval_sets.items():
+        if prompts:
+            yield "prompts", prompts.description
+        for name, held_out in eval_sets.items():
             yield f"eval {name}", held_out.description
-        sets = [rows for rows in (self.prompts, *self.eval_sets.values()) if rows]
-        if sets:
-            yield (
-                "example",
-                excerpt(self.codec.decode(sets[0][0].prompt_tokens, special_tokens=True), 400),
-            )
-        if self.rewards:
-            yield "reward", self.rewards.description
+        sets = [rows for rows in (prompts, *eval_sets.values()) if rows]
+        if summary:
+            yield "example", excerpt(sets[0].example, 400)
+            yield "reward", summary.reward
         if self.steps:
-            prompts = counted(batch.grpo_prompts_per_step, "prompt")
-            groups = f"{prompts} x {counted(batch.grpo_group_size, 'sample')}"
-            yield "steps", f"{self.steps:,}, of {groups if self.prompts else 'one recording each'}"
+            groups = counted(batch.grpo_prompts_per_step, "prompt")
+            groups += f" x {counted(batch.grpo_group_size, 'sample')}"
+            yield "steps", f"{self.steps:,}, of {groups if prompts else 'one recording each'}"
         for note in (*self.notes, *(note for rows in sets for note in rows.notes)):
             yield "note", note
 
 
 def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
     """Collective over `job`. One process alone may also plan for any `world_size`."""
-    plan = replace(_plan_model(config, world_size), steps=config.batch.train_iters or 0)
+    node = Node.among(job.everyone)
+    plan = replace(_plan_model(config, world_size, node), steps=config.batch.train_iters or 0)
     if not config.replay.load_debug_rollout_data:
-        plan = _with_prompts(plan)
+        plan = _with_inputs(plan, job)
     if path := config.mix.expert_data:
-        experts = load_demonstrations(path, config.data, plan.codec, plan.limit, plan.notes.append)
-        plan = replace(plan, experts=experts)
+        shown = Demonstrations(path, config.data, plan.codec, plan.limit, node)
+        plan = replace(plan, demonstrations=shown, notes=plan.notes + shown.notes)
     for name in ("custom_advantage_function_path", "custom_loss_function_path"):
         if function := getattr(config.loss, name):
             load_function(function, flag_name(name))
-    _check_schedule(config, plan.steps)
+    _check_schedule(config.optimizer, plan.steps)
     _check_outputs(plan)
-    return _with_recordings(plan)
+    return _with_recordings(plan, job.everyone)
 
 
 def make_evaluation_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
-    return _with_prompts(_plan_model(config, world_size))
+    return _with_inputs(_plan_model(config, world_size, Node.among(job.everyone)), job)
 
 
-def _plan_model(config: Config, world_size: int) -> Plan:
-    source = ModelSource(config.model.hf_checkpoint)
+def _plan_model(config: Config, world_size: int, node: Node) -> Plan:
+    name = config.model.hf_checkpoint
+    source = ModelSource(name, node.once(lambda: find_folder(name)))
     limit, notes = source.length_limit, []
     if config.model.train_backend == "megatron":
         architecture = Architecture.of(source)
         architecture.check_flags(config.megatron)
-        check_placement(architecture, config, world_size)
-        limit, notes = architecture.length_limit, check_experts(architecture, config)
-        notes += library_notes()
+        check_placement(architecture, config.layout, config.placement, world_size)
+        replays = config.loss.use_rollout_routing_replay
+        notes = check_experts(architecture, config.layout, replays_routes=replays) + library_notes()
+        limit = architecture.length_limit
     codec = Codec(
         source,
         apply_chat_template=config.data.apply_chat_template,
@@ -136,26 +139,14 @@ def _read_template(path: str | None, notes: list[str]) -> str | None:
     return template
 
 
-def _with_prompts(plan: Plan) -> Plan:
-    config = plan.config
-    rewards = RewardSuite(config.reward, to_reward_arguments(config), plan.codec)
-
-    def load(sources: Sequence[str], sampling: SamplingParams, held_out: bool) -> PromptSet:
-        room = (plan.limit, sampling.max_new_tokens)
-        return PromptSet(sources, config.data, plan.codec, rewards, *room, held_out=held_out)
-
-    if config.data.prompt_data:
-        prompts = load(config.data.prompt_data, config.train_sampling, held_out=False)
-        plan = replace(plan, prompts=prompts, steps=_count_steps(config, len(prompts)))
-    eval_sets = {
-        name: load([path], config.eval_sampling, held_out=True)
-        for name, path in config.evaluation.eval_prompt_data
-    }
-    return replace(plan, rewards=rewards, eval_sets=eval_sets)
+def _with_inputs(plan: Plan, job: Job) -> Plan:
+    inputs, summary = load_inputs(plan.config, plan.codec, plan.limit, job)
+    steps = _count_steps(plan.config.batch, summary.prompts.count) if summary.prompts else 0
+    return replace(plan, inputs=inputs, summary=summary, steps=steps)
 
 
-def _with_recordings(plan: Plan) -> Plan:
-    """All must be there, and the first is read."""
+def _with_recordings(plan: Plan, ranks: Ranks) -> Plan:
+    """Checks that all are there, and reads the first."""
     replay = plan.config.replay
     if plan.config.loss.use_rollout_routing_replay:
         architecture = Architecture.of(plan.source)
@@ -190,11 +181,11 @@ def _with_recordings(plan: Plan) -> Plan:
             f"--ci-inject-rollout-data-start-rollout-id {first} would inject nothing: "
             f"this run's last id is {plan.steps - 1}"
         )
-    recordings = Recordings(template, flag, check_sample)
+    recordings = Recordings(template, flag, check_sample, ranks)
     recordings.check_present(range(first, plan.steps))
     _, metadata = recordings.load(first)
     if replay.load_debug_rollout_data:
-        ours = provenance(plan.config, plan.codec, 1, plan.config.train_sampling)
+        ours = plan.provenance(plan.config.train_sampling, ranks.size)
         for name, difference in differing_settings(ours, metadata).items():
             if name in ("temperature", "tokenizer_fingerprint"):
                 raise InputError(
@@ -215,20 +206,22 @@ def _with_hardware_choices(config: Config) -> Config:
         )
     if not bf16:  # Transformer Engine would otherwise multiply in TF32.
         os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
-    impl = choose_transformer_impl(config) if config.model.train_backend == "megatron" else None
+    impl = (
+        choose_transformer_impl(config.trained_model)
+        if config.model.train_backend == "megatron"
+        else None
+    )
     model = replace(config.model, bf16=bf16, fp32=not bf16, transformer_impl=impl)
     return replace(config, model=model)
 
 
-def _count_steps(config: Config, rows: int) -> int:
-    batch = config.batch
+def _count_steps(batch: BatchConfig, rows: int) -> int:
     if batch.train_iters:
         return batch.train_iters
     return math.ceil(Fraction(str(batch.num_epoch)) * rows / batch.grpo_prompts_per_step)
 
 
-def _check_schedule(config: Config, steps: int) -> None:
-    optimizer = config.optimizer
+def _check_schedule(optimizer: OptimizerSettings, steps: int) -> None:
     decay_steps = optimizer.lr_decay_iters or steps
     if optimizer.lr_decay_style != "constant" and optimizer.lr_warmup_iters >= decay_steps:
         raise InputError(

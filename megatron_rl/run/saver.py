@@ -7,17 +7,16 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
-from megatron_rl.backends.protocols import Trainer
-from megatron_rl.checkpoint.manifest import MODEL_FILES, Manifest, describe_files
+from megatron_rl.checkpoint.manifest import Manifest, describe_files
 from megatron_rl.checkpoint.run_state import RunState
+from megatron_rl.checkpoint.stateful import PendingSave, Stateful
 from megatron_rl.checkpoint.store import TRAIL_MARK, Store
 from megatron_rl.config import SavingConfig
 from megatron_rl.errors import RunError
-from megatron_rl.models.codec import Codec
-from megatron_rl.models.model_files import write_model_files
-from megatron_rl.rollout.sources import RolloutSource
 from megatron_rl.runtime.job import Job
 from megatron_rl.util.text import excerpt
+
+TRAINER = "trainer"  # The part whose description is in the manifest.
 
 
 class Saver:
@@ -27,9 +26,7 @@ class Saver:
         self,
         store: Store,
         config: SavingConfig,
-        trainer: Trainer | None,
-        source: RolloutSource,
-        codec: Codec,
+        parts: Mapping[str, Stateful],
         job: Job,
         *,
         identity: Mapping[str, Any],
@@ -38,9 +35,7 @@ class Saver:
     ) -> None:
         self._store = store
         self._config = config
-        self._trainer = trainer
-        self._codec = codec
-        self._source = source
+        self._parts = parts
         self._job = job
         self._ranks = job.everyone
         self._identity = dict(identity)
@@ -52,15 +47,16 @@ class Saver:
     def save(self, state: RunState, metrics: Mapping[str, float]) -> None:
         """Collective."""
         self.wait()
+        pending = self._guarded(state.step, self._prepare, state)
         manifest = Manifest(
             run_state=deepcopy(state),
             identity=self._identity,
             settings=self._settings,
-            trainer=self._trainer.describe() if self._trainer else {},
+            trainer=pending.get(TRAINER, PendingSave()).description,
             metrics=dict(metrics),
             files={},
         )
-        writes = self._guarded(state.step, self._prepare, state)
+        writes = [part.write for part in pending.values()]
         if self._config.async_save:
             self._pending = self._thread.submit(
                 self._guarded, state.step, self._commit, writes, manifest
@@ -77,20 +73,19 @@ class Saver:
         if pending:
             pending.result()
 
-    def _prepare(self, state: RunState) -> list[Callable[[], None]]:
+    def _prepare(self, state: RunState) -> dict[str, PendingSave]:
         staging, copy = self._store.staging(state.step), self._config.async_save
-        if self._trainer and self._ranks.rank == 0:
+        if self._ranks.rank == 0:
             staging.mkdir()
             if self._config.audit_trail:
                 (staging / TRAIL_MARK).touch()
-            write_model_files(staging / MODEL_FILES, self._codec, self._trainer.dtype)
         self._ranks.barrier()
         if not staging.is_dir():
             raise RunError(f"--save {self._store.root} must be a folder that all nodes share")
-        writes = [self._source.prepare_save(state, staging, self._job, copy=copy)]
-        if self._trainer:
-            writes.append(self._trainer.prepare_save(staging, self._job.role, copy=copy))
-        return writes
+        return {
+            name: part.prepare_save(state, staging, self._job, copy=copy)
+            for name, part in self._parts.items()
+        }
 
     def _commit(self, writes: list[Callable[[], None]], manifest: Manifest) -> None:
         for write in writes:

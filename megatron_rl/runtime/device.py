@@ -57,6 +57,16 @@ def claim_device() -> torch.device:
     return current_device()
 
 
+def environment_with_own_gpu() -> dict[str, str]:
+    """Returns the environment for a process that is to see this rank's GPU, and no other."""
+    if not torch.cuda.is_available():
+        return dict(os.environ)
+    own, visible = torch.cuda.current_device(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    name = visible.split(",")[own] if visible else str(own)
+    # Code that picks its device by LOCAL_RANK must find that same one.
+    return {**os.environ, "CUDA_VISIBLE_DEVICES": name, "LOCAL_RANK": "0"}
+
+
 def keep_freed_memory() -> None:
     """glibc unmaps every large tensor, and faulting it back in costs a third of a CPU step."""
     if platform.libc_ver()[0] == "glibc":

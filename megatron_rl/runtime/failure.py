@@ -1,53 +1,105 @@
-"""Ends all ranks when one fails."""
+"""Ends all ranks when one fails, freezes or dies."""
 
 import os
+import signal
+import socket
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from datetime import timedelta
 
 import torch.distributed as dist
 
+from megatron_rl.errors import RunError
+from megatron_rl.metrics.stopwatch import phase_listener
+from megatron_rl.runtime.heartbeat import POLL_SECONDS, Heartbeat
 from megatron_rl.runtime.report import print_once, report, summarise
 
 _FAILURE_KEY = "megatron_rl/failure"
 _INFORMED_KEY = "megatron_rl/informed"
-_POLL_SECONDS = 0.5
 _LINGER_SECONDS = 3
 
 
 class FailureWatch:
-    """A rank that waits in a collective cannot see a peer's exception, so a thread looks for it."""
+    """A rank that waits in a collective cannot see what became of a peer, so threads look.
 
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self._size = size
-        self._store = store
-        self._rank = rank
+    One talks to the job's store. The other never does, since the store's host may be the one
+    that froze.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        self._store, self._rank, self._size = store, rank, size
+        self._heartbeat = Heartbeat(store, rank, size, timeout)
         self._stopped = threading.Event()
         self._leaving = threading.Lock()
-        self._thread = threading.Thread(target=self._watch, daemon=True)
-        self._thread.start()
+        self._cleanup = ExitStack()
+        self._cleanup.enter_context(phase_listener(self._heartbeat.announce))
+        self._signals = self._catch_sigterm()
+        self._threads = [
+            threading.Thread(target=watch, daemon=True)
+            for watch in (self._watch_peers, self._watch_store)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
-        self._thread.join()
+        self._signals[1].send(b"\0")
+        for thread in self._threads:
+            thread.join(_LINGER_SECONDS)
+        self._cleanup.close()
 
     def fail(self, error: Exception) -> None:
         """Does not return: tearing down groups that peers still wait in could hang."""
+        if _is_lost_connection(error):
+            self._heartbeat.wait_for_roll_call()
+        self._end_job(error)
+
+    def _end_job(self, error: Exception, status: int | None = None) -> None:
         with self._leaving:
             # This error may be only the echo of a peer that has gone.
             self._follow_failed_peer()
             # Printed before peers hear of it, since torchrun ends a node when one rank exits.
-            status = report(error)
+            reported = report(error)
             with suppress(dist.DistError):
-                notice = f"{status} {self._rank} {summarise(error)}"
+                notice = f"{status or reported} {self._rank} {summarise(error)}"
                 self._store.compare_set(_FAILURE_KEY, "", notice)
-            self._leave(status)
+            self._leave(status or reported)
 
-    def _watch(self) -> None:
-        while not self._stopped.wait(_POLL_SECONDS):
+    def _watch_peers(self) -> None:
+        while not self._stopped.wait(POLL_SECONDS):
             with self._leaving:
                 self._follow_failed_peer()
+            if loss := self._heartbeat.beat():
+                self._end_job(RunError(loss))
+
+    def _watch_store(self) -> None:
+        self._signals[0].settimeout(POLL_SECONDS)
+        while not self._stopped.is_set():
+            with suppress(TimeoutError):
+                if signal.SIGTERM in self._signals[0].recv(64):
+                    threading.Thread(target=self._terminate, daemon=True).start()
+            if loss := self._heartbeat.check_store():
+                os._exit(report(RunError(loss)))
+
+    def _terminate(self) -> None:
+        self._heartbeat.wait_for_roll_call()
+        self._end_job(RunError(f"rank {self._rank} got SIGTERM"), 128 + signal.SIGTERM)
+
+    def _catch_sigterm(self) -> tuple[socket.socket, socket.socket]:
+        """torchrun sends it when a rank dies, and the others must first say where that one was.
+
+        Python would run a handler only after the collective, so a thread reads the signal instead.
+        """
+        reader, writer = map(self._cleanup.enter_context, socket.socketpair())
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            writer.setblocking(False)
+            self._cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            self._cleanup.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
+        return reader, writer
 
     def _follow_failed_peer(self) -> None:
         try:
@@ -55,21 +107,35 @@ class FailureWatch:
                 return
             status, rank, summary = self._store.get(_FAILURE_KEY).decode().split(" ", 2)
         except dist.DistError:
-            return  # The store's host is gone, which the next collective reports.
+            return  # The store's host is gone, which the other thread reports.
         if status == "2":
             print_once(summary)
+        elif summary.startswith("error: rank "):  # It names the rank that it is about.
+            print(f"rank {self._rank} stops, as {summary.removeprefix('error: ')}", file=sys.stderr)
         else:
             print(f"rank {self._rank} stops, as rank {rank} failed: {summary}", file=sys.stderr)
         self._leave(int(status))
 
     def _leave(self, status: int) -> None:
         """Lingers until the others have heard, as this process may be the store's host."""
+        self._stopped.set()
         sys.stdout.flush()
         sys.stderr.flush()
-        deadline = time.monotonic() + _LINGER_SECONDS
+        threading.Timer(_LINGER_SECONDS, os._exit, [status]).start()
         with suppress(dist.DistError):
             informed = self._store.add(_INFORMED_KEY, 1)
-            while informed < self._size and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS / 5)
+            while informed < self._size:
+                time.sleep(POLL_SECONDS / 5)
                 informed = self._store.add(_INFORMED_KEY, 0)
         os._exit(status)
+
+
+def _is_lost_connection(error: BaseException | None) -> bool:
+    """gloo's errors have no class of their own, and torch and Megatron wrap them in others."""
+    while error is not None:
+        if isinstance(error, dist.DistError) or (
+            type(error) is RuntimeError and "gloo" in str(error)
+        ):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

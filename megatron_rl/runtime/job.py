@@ -5,10 +5,11 @@ split placement each role has a default group of its own, and further groups bri
 """
 
 import os
+import resource
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from itertools import count
@@ -19,12 +20,9 @@ import torch.distributed as dist
 
 from megatron_rl.errors import InputError, OnEveryRank, RunError
 from megatron_rl.runtime.failure import FailureWatch
-from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.runtime.ranks import HOST_TIMEOUT, Ranks
 
 T = TypeVar("T")
-
-# A role waits for the other's whole phase. A hang inside that phase has its own timeout.
-_BRIDGE_TIMEOUT = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -50,8 +48,17 @@ class Job:
         everyone, role = self._connect()
         return replace(self, everyone=everyone, role=role)
 
-    def start_on_generators(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Only the generator's ranks do the work. The call returned gives every rank its result."""
+    @property
+    def first_generator(self) -> int:
+        return self.everyone.size - (self.rollout_ranks or self.everyone.size)
+
+    def start_on_generators(
+        self, work: Callable[[], T], for_trainers: Callable[[T], T] = lambda result: result
+    ) -> Callable[[], T]:
+        """Only the generator's ranks do the work, and the call returned gives each its result.
+
+        Ranks that only train get what `for_trainers` makes of the first generator's.
+        """
         result: Any
         try:
             result = work() if self.generates else None
@@ -59,16 +66,22 @@ class Job:
             result = failure
 
         def finish() -> T:
-            last = self.everyone.size - 1
-            shared = self.everyone.broadcast(result, last) if self.rollout_ranks else result
-            if isinstance(shared, OnEveryRank):
-                raise shared
-            return shared
+            own = result
+            if self.rollout_ranks:
+                is_sound = self.generates and not isinstance(result, OnEveryRank)
+                told = for_trainers(result) if is_sound else result
+                told = self.everyone.broadcast(told, self.first_generator)
+                own = result if self.generates else told
+            if isinstance(own, OnEveryRank):
+                raise own
+            return own
 
         return finish
 
-    def on_generators(self, work: Callable[[], T]) -> T:
-        return self.start_on_generators(work)()
+    def on_generators(
+        self, work: Callable[[], T], for_trainers: Callable[[T], T] = lambda result: result
+    ) -> T:
+        return self.start_on_generators(work, for_trainers)()
 
 
 ALONE = Job()
@@ -88,7 +101,11 @@ def check_roles(rollout_ranks: int, ranks: int) -> None:
 
 @contextmanager
 def joined(device: torch.device, timeout: timedelta, rollout_ranks: int = 0) -> Iterator[Job]:
-    """An exception inside ends every rank, each naming that exception."""
+    """An exception inside ends every rank, each naming that exception.
+
+    A rank that freezes or dies ends them within `timeout`. It also limits the devices' collectives,
+    so ranks meet on the host, where they wait without a limit, after any work of uneven length.
+    """
     check_roles(rollout_ranks, world_size())
     backend = "nccl" if device.type == "cuda" else "gloo"
     if world_size() == 1:
@@ -101,11 +118,15 @@ def joined(device: torch.device, timeout: timedelta, rollout_ranks: int = 0) -> 
             dist.destroy_process_group()
         return
 
+    _allow_open_files()
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     store = _for_this_attempt(store, rank, size, timeout)
-    watch = FailureWatch(store.clone(), rank, size)  # type: ignore[attr-defined]
+    watch = FailureWatch(store.clone(), rank, size, timeout)  # type: ignore[attr-defined]
     try:
         job = _form_groups(store, rank, size, rollout_ranks, backend, timeout)
+        if backend == "nccl":
+            # NCCL would guess the device of a first barrier from the rank in its role.
+            dist.barrier(device_ids=[torch.cuda.current_device()])
         yield job
         job.everyone.barrier()
     except Exception as error:
@@ -114,6 +135,13 @@ def joined(device: torch.device, timeout: timedelta, rollout_ranks: int = 0) -> 
     if rollout_ranks and backend == "nccl" and job.devices.group:
         job.devices.group.shutdown()
     dist.destroy_process_group()
+
+
+def _allow_open_files() -> None:
+    """Each gloo group has a socket for each peer, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS reports a hard limit that it does not grant.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _for_this_attempt(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
@@ -158,8 +186,8 @@ def _form_groups(
         return Ranks(_unregistered_group(own, rank, size, kind, patience))
 
     def connect() -> tuple[Ranks, Ranks]:
-        role = Ranks(dist.new_group(backend="gloo", timeout=timeout) if members > 1 else None)
-        return bridge("gloo", _BRIDGE_TIMEOUT) if rollout_ranks else role, role
+        role = Ranks(dist.new_group(backend="gloo", timeout=HOST_TIMEOUT) if members > 1 else None)
+        return bridge("gloo", HOST_TIMEOUT) if rollout_ranks else role, role
 
     devices = bridge(backend, timeout) if rollout_ranks else Ranks(dist.group.WORLD)
     return Job(*connect(), devices, rollout_ranks, connect)

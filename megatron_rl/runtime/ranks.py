@@ -1,20 +1,26 @@
 """Small collectives over an explicit group."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.errors import InputError, RunError
+
 T = TypeVar("T")
+
+# A rank waits on the host for as long as its peers live. The failure watch knows whether they do.
+HOST_TIMEOUT = timedelta(days=365)
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """No group means this process alone."""
+    """No group means this process alone. Anything larger than a few numbers needs a gloo group."""
 
     group: dist.ProcessGroup | None = None
 
@@ -26,32 +32,89 @@ class Ranks:
     def size(self) -> int:
         return self.group.size() if self.group else 1
 
-    def concatenate(self, items: Sequence[T]) -> list[T]:
-        """Every rank's items, in rank order."""
+    def gather(self, value: T) -> list[T]:
+        """Returns every rank's value, in rank order."""
         if self.size == 1:
-            return list(items)
-        parts: list[Any] = [None] * self.size
-        dist.all_gather_object(parts, list(items), group=self.group)
-        return [item for part in parts for item in part]
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def concatenate(self, items: Sequence[T]) -> list[T]:
+        """Returns every rank's items, in rank order."""
+        return [item for part in self.gather(list(items)) for item in part]
+
+    def exchange(self, outgoing: Mapping[int, T]) -> dict[int, T]:
+        """Sends each value to the rank that keys it. Returns what came, by sender. Needs gloo."""
+        incoming = {peer: value for peer, value in outgoing.items() if peer == self.rank}
+        if self.group is None:
+            return incoming
+        away = {peer: value for peer, value in outgoing.items() if peer != self.rank}
+        # The ranks of a replica are all sent the same object, which is pickled once.
+        pickled = {key: _pickled(value) for key, value in {id(v): v for v in away.values()}.items()}
+        sent = torch.tensor(
+            [len(pickled[id(away[p])]) if p in away else 0 for p in range(self.size)]
+        )
+        due = torch.empty_like(sent)
+        dist.all_to_all_single(due, sent, group=self.group)
+        inbox = {
+            p: torch.empty(size, dtype=torch.uint8) for p, size in enumerate(due.tolist()) if size
+        }
+        transfers = [self.group.recv([buffer], peer, 0) for peer, buffer in inbox.items()]
+        transfers += [self.group.send([pickled[id(away[peer])]], peer, 0) for peer in away]
+        while transfers:
+            transfers.pop().wait()
+        pickled.clear()
+        return incoming | {peer: pickle.loads(inbox.pop(peer).numpy().data) for peer in list(inbox)}
 
     def broadcast(self, value: T, root: int) -> T:
-        """The root's value. Over gloo only."""
+        """Returns the root's value. Needs gloo."""
         if self.group is None:
             return value
-        content = bytearray(pickle.dumps(value) if self.rank == root else b"")
-        length = self.concatenate([len(content)])[root]
-        content = content or bytearray(length)
-        self.group.broadcast(torch.frombuffer(content, dtype=torch.uint8), root).wait()
-        return value if self.rank == root else pickle.loads(content)
+        content = _pickled(value) if self.rank == root else None
+        length = torch.tensor([0 if content is None else len(content)])
+        self.group.broadcast(length, root).wait()
+        buffer = torch.empty(int(length), dtype=torch.uint8) if content is None else content
+        self.group.broadcast(buffer, root).wait()
+        return value if self.rank == root else pickle.loads(buffer.numpy().data)
+
+    def agree_on(self, work: Callable[[], T]) -> T:
+        """Runs each rank's own work. If any refuses or fails a check, all raise the first error."""
+        result: Any = None
+        errors: list[Exception] = []
+        try:
+            result = work()
+        except (InputError, RunError) as error:
+            errors.append(error)
+        for first in self.concatenate(errors):
+            raise first
+        return result
 
     def barrier(self) -> None:
-        self.concatenate([])
+        self.gather(None)
+
+
+def _pickled(value: object) -> Tensor:
+    return torch.frombuffer(bytearray(pickle.dumps(value, protocol=5)), dtype=torch.uint8)
 
 
 def stack_over(group: dist.ProcessGroup | None, tensor: Tensor) -> Tensor:
-    """Every rank's tensor, along a new first axis."""
+    """Returns every rank's tensor, along a new first axis."""
     if group is None or group.size() == 1:
         return tensor[None]
     parts = [tensor.new_empty(tensor.shape) for _ in range(group.size())]
     dist.all_gather(parts, tensor.contiguous(), group=group)
     return torch.stack(parts)
+
+
+def on_host(group: Any) -> Ranks:
+    """Returns the same ranks over gloo, which never waits for a device, nor times out.
+
+    It is collective over the default group, each rank passing its own of a family of groups.
+    """
+    own = tuple(dist.get_process_group_ranks(group))
+    families = sorted(set(Ranks(dist.group.WORLD).gather(own)))
+    if all(len(members) == 1 for members in families):
+        return Ranks()
+    members = list(map(list, families))
+    return Ranks(dist.new_subgroups_by_enumeration(members, HOST_TIMEOUT, backend="gloo")[0])

@@ -1,5 +1,5 @@
 import math
-from itertools import chain, combinations, combinations_with_replacement
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl import Sample
-from megatron_rl.algorithms.advantages import ESTIMATORS, build_experiences, standardised
+from megatron_rl.algorithms.advantages import ESTIMATORS, standardised
+from megatron_rl.algorithms.columns import ADVANTAGE, BEHAVIOUR, OLD, REFERENCE, SAMPLE_ID, WEIGHT
 from megatron_rl.algorithms.losses import PolicyLoss
-from megatron_rl.batch.packing import Packing, pack, share_out
 from megatron_rl.config import Config, LossConfig, SamplingConfig
 from megatron_rl.rollout.evaluation import pass_at_k
+from tests.support.steps import build_experiences
 
 
 @pytest.mark.parametrize("name", ESTIMATORS)
@@ -39,7 +40,7 @@ def test_the_overlong_penalty_is_dapos():
     loss = LossConfig("dr_grpo", overlong_buffer_len=4, overlong_penalty_factor=2)
     config = Config(loss=loss, sampling=SamplingConfig(rollout_max_response_len=10))
     experiences, _ = build_experiences(samples, config)
-    assert [e.sample.reward for e in experiences] == [1, 1, 0.5, -1]
+    # The rewards become 1, 1, 0.5 and -1.
     assert [e.advantage for e in experiences] == [0.625, 0.625, 0.125, -1.375]
 
 
@@ -86,79 +87,12 @@ def test_a_huge_log_ratio_gives_no_nan(log_ratio, name, level):
         importance_sampling_level=level,
     )
     advantages = torch.tensor([1.0, -1.0, 0.0])
-    loss, sums = PolicyLoss(
-        config, advantages, torch.arange(3), torch.ones(3), other - 200, other, other
-    )(log_probs, torch.zeros(3))
+    columns = {ADVANTAGE: advantages, SAMPLE_ID: torch.arange(3), WEIGHT: torch.ones(3)}
+    columns |= {BEHAVIOUR: other - 200, OLD: other, REFERENCE: other}
+    loss, terms, means = PolicyLoss(config, weights_move=True)(log_probs, torch.zeros(3), columns)
     loss.backward()
-    assert log_probs.grad.isfinite().all() and all(value.isfinite() for value in sums.values())
-
-
-@st.composite
-def samples_to_pack(draw):
-    prompt = draw(st.sampled_from([(9,), (1, 2), (1, 2, 3, 4, 5)]))
-    response = tuple(draw(st.lists(st.integers(10, 99), max_size=9)))
-    mask = draw(st.none() | st.tuples(*[st.integers(0, 1)] * len(response)))
-    return Sample(prompt_tokens=prompt, response_tokens=response, loss_mask=mask)
-
-
-def visible_tokens(batch, row):
-    starts = np.cumsum([0, *(segment.length for segment in batch.segments)])
-    own = np.searchsorted(starts, row, side="right") - 1
-    prefix = batch.segments[own].prefix
-    shared = range(0) if prefix is None else range(starts[prefix], starts[prefix + 1])
-    places = [*shared, *range(starts[own], row + 1)]
-    assert batch.positions[places].tolist() == list(range(len(places)))
-    return tuple(batch.tokens[places].tolist())
-
-
-@given(
-    st.lists(samples_to_pack(), max_size=10),
-    st.builds(
-        Packing,
-        max_samples=st.none() | st.integers(1, 4),
-        max_tokens=st.none() | st.integers(1, 40),
-        length_multiple=st.integers(1, 8),
-        pipeline_depth=st.integers(1, 3),
-    ),
-)
-def test_every_trained_token_is_predicted_once_from_its_own_context(samples, packing):
-    batches = pack(samples, packing, torch.device("cpu"))
-    found = [
-        (int(owner), visible_tokens(batch, int(row)), int(target))
-        for batch in batches
-        for owner, row, target in zip(batch.owners, batch.rows, batch.targets, strict=True)
-    ]
-    assert found == [
-        (owner, sample.prompt_tokens + sample.response_tokens[:place], token)
-        for owner, sample in enumerate(samples)
-        for place, token in enumerate(sample.response_tokens)
-        if sample.loss_mask is None or sample.loss_mask[place]
-    ]
-    assert batches
-    for batch in batches:
-        members = len(batch.owners.unique())
-        assert len(batch.tokens) and len(batch.tokens) % packing.length_multiple == 0
-        assert members <= (packing.max_samples or math.inf)
-        if packing.max_tokens and not packing.max_samples and members > 1:
-            assert len(batch.tokens) < packing.max_tokens + packing.length_multiple
-
-
-@given(st.lists(st.integers(1, 30), max_size=8), st.integers(1, 4))
-def test_no_split_into_runs_has_a_lighter_fullest_part(lengths, parts):
-    samples = [Sample(prompt_tokens=(1,), response_tokens=(2,) * n) for n in lengths]
-    shares = share_out(samples, Packing(), parts)
-    assert len(shares) == parts and [*chain(*shares)] == list(range(len(lengths)))
-    best = min(
-        max(map(sum, np.split(lengths, cuts)))
-        for cuts in combinations_with_replacement(range(len(lengths) + 1), parts - 1)
-    )
-    assert max(sum(lengths[place] for place in share) for share in shares) == best
-
-
-def test_a_shared_prompt_is_packed_once():
-    group = [Sample(prompt_tokens=tuple(range(50)), response_tokens=(1, 2, 3))] * 8
-    (batch,) = pack(group, Packing(), torch.device("cpu"))
-    assert len(batch.tokens) == 49 + 8 * 3
+    values = [loss, *terms.values(), *(mean.total for mean in means.values())]
+    assert log_probs.grad.isfinite().all() and all(value.isfinite() for value in values)
 
 
 @pytest.mark.parametrize("passed", range(7))

@@ -1,6 +1,7 @@
 """The GRPO family: against the papers' formulas, against TRL, and in whole runs."""
 
 from collections import defaultdict
+from itertools import groupby
 from types import SimpleNamespace
 
 import pytest
@@ -8,9 +9,9 @@ import torch
 
 from megatron_rl import load_rollouts
 from megatron_rl.algorithms.aggregation import token_weights
+from megatron_rl.algorithms.columns import ADVANTAGE, BEHAVIOUR, OLD, REFERENCE, SAMPLE_ID, WEIGHT
 from megatron_rl.algorithms.losses import PolicyLoss
 from megatron_rl.config import LossConfig
-from megatron_rl.samples import by_group
 from tests.support import batches, reference
 from tests.support.backend import EVERY_LAYOUT, LAYOUTS
 from tests.support.checkpoints import differing_state, iteration, timeless_metrics
@@ -106,10 +107,9 @@ def test_trl_gives_the_same_value_and_gradient(theirs, ours):
         mask.nonzero()[:, 0],
     )
     weights = torch.tensor(token_weights(config.loss_aggregation, mask.sum(1).tolist(), 6))
-    rest = (sampled[mask], old[mask], initial[mask])
-    loss, _ = PolicyLoss(config, advantages[owners], owners, weights[owners], *rest)(
-        new[mask], old[mask]
-    )
+    columns = {ADVANTAGE: advantages[owners], SAMPLE_ID: owners, WEIGHT: weights[owners]}
+    columns |= {BEHAVIOUR: sampled[mask], OLD: old[mask], REFERENCE: initial[mask]}
+    loss = PolicyLoss(config, weights_move=True)(new[mask], old[mask], columns).loss
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(torch.autograd.grad(loss, new), torch.autograd.grad(expected, new))
 
@@ -174,7 +174,9 @@ def test_dynamic_sampling_is_bounded_and_resumes_exactly(run_flags, tmp_path, ra
 
     drawn, kinds = 0, set()
     for step, row in enumerate(read_metrics(a)):
-        groups = by_group(load_rollouts(a / f"{step}.pt")[0])
+        groups = [
+            list(g) for _, g in groupby(load_rollouts(a / f"{step}.pt")[0], lambda s: s.group_index)
+        ]
         varied = sum(group[0].reward != group[1].reward for group in groups)
         rounds = row["experience_pipeline/sampling_rounds"]
         assert len(groups) == 3 and (rounds == 2 or (rounds, varied) == (1, 3))

@@ -12,13 +12,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from megatron_rl import InputError
 from megatron_rl.algorithms.mix import expert_count, expert_weight
 from megatron_rl.config import MixConfig
-from megatron_rl.run.update import train_step
 from tests.support import batches, reference
 from tests.support.backend import LAYOUTS, gradients, open_backend
 from tests.support.checkpoints import checkpoint_names, differing_state, iteration
 from tests.support.ranks import on_ranks
 from tests.support.rows import turns, write_rows
 from tests.support.runs import read_metrics, refusal, train
+from tests.support.steps import train_step
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,6 @@ import pytest
 import torch
 
 from megatron_rl import SamplingParams, load_rollouts, save_rollouts
-from megatron_rl.algorithms.advantages import Experience
-from megatron_rl.run.update import train_step
 from megatron_rl.samples import Routes, make_groups
 from tests.support import batches, reference
 from tests.support.audits import audit
@@ -19,6 +17,7 @@ from tests.support.gradients import FULL_RECOMPUTE
 from tests.support.parity import CHECKS, observed, responses
 from tests.support.ranks import on_ranks
 from tests.support.runs import export, read_metrics, read_weights, refusal, reward_only_in, train
+from tests.support.steps import Experience, train_step
 from tests.support.syncs import check_both_syncs, sync_perturb_sync
 from tests.support.tiny import MIXTURES
 
@@ -176,7 +175,7 @@ def grouped_names(folder):
             layer.mlp.experts = grouped
         after = local_parameters(backend.model)
         assert before.keys() == after.keys() and all(after[n] is before[n] for n in before)
-        return backend._job.everyone.concatenate([n for n in after if "1.mlp.experts" in n])
+        return backend.job.everyone.concatenate([n for n in after if "1.mlp.experts" in n])
 
 
 def test_grouped_experts_have_the_same_names(tiny):

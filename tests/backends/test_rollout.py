@@ -8,13 +8,12 @@ import torch
 
 import megatron_rl
 from megatron_rl import Sample, SamplingParams
-from megatron_rl.algorithms.advantages import Experience
 from megatron_rl.errors import RunError
-from megatron_rl.run.update import train_step
 from megatron_rl.samples import make_groups
 from tests.support import batches, reference
 from tests.support.backend import COMMON_LAYOUTS, LAYOUTS, PP, open_backend
 from tests.support.ranks import on_ranks
+from tests.support.steps import Experience, train_step
 from tests.support.tiny import BOS, EOS, EOT, TOKENS
 
 pytestmark = pytest.mark.megatron
@@ -57,7 +56,7 @@ def tokens_through_the_model(folder):
             real = batch.slots != 0 if is_decode else batch.tokens >= 0
             counts.append(int(real.sum()))
 
-        backend.generator._decoder.model.register_forward_pre_hook(count)
+        backend.generator.decoder.model.register_forward_pre_hook(count)
         backend.sync_weights(0)
         return backend.generate(make_groups(batches.prompts(), 8), SAMPLING), sum(counts)
 
@@ -129,7 +128,7 @@ def sync_twice(folder, flags):
     from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
 
     with open_backend(folder, "--lr", 1e-2, *flags) as (backend, config):
-        own, trainer, seen = backend.generator._decoder.model, backend.trainer, []
+        own, trainer, seen = backend.generator.decoder.model, backend.trainer, []
         for version in range(2):
             for parameter in own.parameters():
                 parameter.data = torch.full_like(parameter, torch.nan)

@@ -8,13 +8,12 @@ import pytest
 import torch
 
 from megatron_rl import SamplingParams
-from megatron_rl.algorithms.advantages import Experience
-from megatron_rl.run.update import train_step
 from megatron_rl.samples import make_groups
 from tests.support import batches, reference
 from tests.support.backend import LAYOUTS, gradients, open_backend
 from tests.support.gradients import DISTRIBUTED, FULL_RECOMPUTE, OVERLAPPED, one_gradient
 from tests.support.ranks import on_ranks
+from tests.support.steps import Experience, train_step
 
 pytestmark = pytest.mark.megatron
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatron_rl.config import PlacementConfig
 from tests.support.backend import GPP, GTP, PP, TP, open_backend
 from tests.support.ranks import on_ranks
 from tests.support.runs import read_weights, try_train
@@ -72,7 +73,7 @@ def traffic(folder, flags):
 
         with patch.object(dist, "all_to_all_single", counted):
             backend.sync_weights(0)
-        job = backend._job
+        job = backend.job
         own = backend.own_weights().values() if job.generates else ()
         shared = backend.model and {p.data_ptr() for p in backend.model.parameters()}
         row = {
@@ -136,17 +137,21 @@ def test_the_check_names_the_tensor_and_the_rank(run_flags, how, rank, steps):
     assert outcome.output.count("\nstep ") == steps
 
 
+def new_sync(backend, **placement):
+    from megatron_rl.backends.megatron.weights.weight_sync import MegatronWeightSync
+
+    decoder, job = backend.generator.decoder, backend.job
+    sides = (backend.model, decoder, decoder.model.architecture)
+    return MegatronWeightSync(*sides, PlacementConfig(**placement), job.everyone, job.devices)
+
+
 def without_a_bias(folder):
-    from megatron_rl.backends.megatron.weights.weight_sync import SyncOptions, WeightSync
     from megatron_rl.errors import RunError
 
     with open_backend(folder) as (backend, _):
         backend.model.decoder.layers[1].self_attention.linear_qkv.bias = None
-        target = backend.generator._decoder.model
         with pytest.raises(RunError) as caught:
-            WeightSync(
-                backend.model, target, target.architecture, backend._job.devices, SyncOptions()
-            )
+            new_sync(backend)
         return str(caught.value)
 
 
@@ -157,7 +162,6 @@ def test_a_missing_tensor_is_named(tiny):
 
 def sync_from_fused_norms(folder, flags):
     """The trained model keeps its norms where Transformer Engine's layers do."""
-    from megatron_rl.backends.megatron.weights.weight_sync import SyncOptions, WeightSync
 
     with open_backend(folder, *flags) as (backend, _):
         for layer in backend.model.decoder.layers:
@@ -165,10 +169,8 @@ def sync_from_fused_norms(folder, flags):
             layer.mlp.linear_fc1.layer_norm_weight = layer.pre_mlp_layernorm.weight
             layer.input_layernorm = layer.pre_mlp_layernorm = None
             layer.mlp.linear_fc2.bias = torch.nn.Parameter(torch.empty(0))
-        target, options = backend.generator._decoder.model, SyncOptions(verifies=True)
-        sync = WeightSync(backend.model, target, target.architecture, backend._job.devices, options)
-        sync.run(backend.model)
-        return target.decoder.layers[1].pre_mlp_layernorm.weight.data
+        new_sync(backend, check_weight_update_equal=True).run(backend.model, 0)
+        return backend.generator.decoder.model.decoder.layers[1].pre_mlp_layernorm.weight.data
 
 
 def test_transformer_engines_names_are_mapped(tiny):

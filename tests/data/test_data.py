@@ -114,7 +114,7 @@ def test_plain_text_gets_one_bos(load, prompt):
 def test_long_prompts_are_counted_and_never_cut(load):
     long = json.dumps({"prompt": "1" * 30, "label": 1})
     prompts = load(GOOD + long, rollout_max_prompt_len=9)
-    assert len(prompts) == 1 and "left out 1 of over 9 tokens" in prompts.description
+    assert len(prompts) == 1 and "left out 1 of over 9 tokens" in prompts.summary.description
     with pytest.raises(InputError, match="the shortest has 9 tokens"):
         load(GOOD + long, rollout_max_prompt_len=8)
 
@@ -122,7 +122,7 @@ def test_long_prompts_are_counted_and_never_cut(load):
 @given(st.integers(1, 30), st.integers(0, 99), st.integers(0, 40), st.booleans())
 def test_every_epoch_has_every_row_once_wherever_batches_end(count, seed, cut, shuffle):
     stream = Stream([Sample(label=row) for row in range(count)], shuffle=shuffle, seed=seed)
-    drawn = [sample.label for sample in stream.take(0, cut) + stream.take(cut, 3 * count)]
+    drawn = [stream.row(index).label for index in range(cut + 3 * count)]
     epochs = [drawn[epoch * count : (epoch + 1) * count] for epoch in range(3)]
     assert all(sorted(epoch) == list(range(count)) for epoch in epochs)
     if count > 10:
@@ -178,7 +178,9 @@ def test_the_same_rows_in_any_form_give_the_same_samples(load, name):
     prompts, clean = load(FORMS[name], name), load(LINES)
     assert content_of(prompts) == content_of(clean)
     assert [sample.prompt for sample in prompts] == [row["question"] for row in ROWS]
-    assert ("Windows-1252" in str(prompts.notes)) == (name in ("windows.jsonl", "semicolons.csv"))
+    assert ("Windows-1252" in str(prompts.summary.notes)) == (
+        name in ("windows.jsonl", "semicolons.csv")
+    )
 
 
 @pytest.mark.parametrize(
@@ -232,7 +234,7 @@ def test_folders_and_globs_with_differing_schemas(tiny, tmp_path):
         load_prompts(tiny, tmp_path / "**" / "*.parquet"),
     )
     assert content_of(folder) == content_of(pattern) == content_of(folder)[:1] * 2
-    assert "README.md" in folder.notes[0] and folder[0].metadata["extra_info"] == {"n": 1}
+    assert "README.md" in folder.summary.notes[0] and folder[0].metadata["extra_info"] == {"n": 1}
     with pytest.raises(InputError, match="no file matches"):
         load_prompts(tiny, tmp_path / "*.csv")
 

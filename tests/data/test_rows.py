@@ -105,14 +105,14 @@ def test_a_role_that_the_template_would_skip_is_refused(load):
 
 def test_an_unusual_role_is_counted(load):
     misspelled = [*turns("1"), {"role": "asistant", "content": "2"}]
-    assert "role is none of" in load(line(prompt=misspelled)).notes[0]
+    assert "role is none of" in load(line(prompt=misspelled)).summary.notes[0]
     assert spelled(load(line(prompt=[{"role": "User:", "content": "1"}]))) == "<s>u:1<eot>A:"
 
 
 def test_a_rows_own_template_arguments(load):
     row = {"prompt": "1", "chat_template_kwargs": {"opening": "B"}}
     own, plain = load(line(**row)), load(line(prompt="1"))
-    assert spelled(own).endswith("B:") and own.fingerprint != plain.fingerprint
+    assert spelled(own).endswith("B:") and own.summary.fingerprint != plain.summary.fingerprint
     assert own._codec.tokenized(SampleMixin.to_samples([row]))[0].prompt_tokens == (
         own[0].prompt_tokens
     )
@@ -120,22 +120,24 @@ def test_a_rows_own_template_arguments(load):
 
 def test_a_final_assistant_turn_is_counted_or_continued(load):
     content = line(prompt=turns("1", "plan:")) * 2 + line(prompt="1")
-    (note,) = load(content).notes
+    (note,) = load(content).summary.notes
     assert "in 2 rows" in note and "--continue-final-message" in note
     continued = load(content, continue_final_message=True)
-    assert spelled(continued) == "<s>u:1<eot>a:plan:" and not continued.notes
+    assert spelled(continued) == "<s>u:1<eot>a:plan:" and not continued.summary.notes
 
 
 def test_prompts_that_are_rendered_already_are_counted(load):
     content = line(prompt="<s>u:1<eot>A:") + line(prompt="1")
-    (note,) = load(content).notes
+    (note,) = load(content).summary.notes
     assert "in 1 row of" in note and "--no-apply-chat-template" in note
-    assert not load(content, apply_chat_template=False).notes
+    assert not load(content, apply_chat_template=False).summary.notes
 
 
 def test_a_system_column_gives_way_to_a_system_message_with_a_note(load, marked):
     prompts = load(line(prompt=[SYSTEM, *turns("1")], system="other"))
-    assert spelled(prompts) == "<s>s:hi<eot>u:1<eot>A:" and "system column" in prompts.notes[0]
+    assert (
+        spelled(prompts) == "<s>s:hi<eot>u:1<eot>A:" and "system column" in prompts.summary.notes[0]
+    )
     row = {"messages": [SYSTEM, *turns("1", "2")], "system": "other"}
     assert marked(row) == "<s>s:hi<eot>u:1<eot>a:[2<eot>]"
 
@@ -280,9 +282,9 @@ def test_a_history_that_pandas_wrote(load, tmp_path, through_parquet):
 
 
 def test_what_the_model_does_not_see_is_counted(load):
-    (note,) = load(line(prompt="1", history=[{"user": "2", "assistant": "3"}])).notes
+    (note,) = load(line(prompt="1", history=[{"user": "2", "assistant": "3"}])).summary.notes
     assert "'history' holds no turns" in note
-    (note,) = load(line(a="1", b=None), prompt_template="{a} {b}").notes
+    (note,) = load(line(a="1", b=None), prompt_template="{a} {b}").summary.notes
     assert "'b' is empty" in note
     with pytest.raises(InputError, match="line 1: every column"):
         load(line(a=" ", b=None), prompt_template="Add {a} {b}")

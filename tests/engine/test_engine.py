@@ -19,13 +19,13 @@ SAMPLING = SamplingParams(max_new_tokens=240, seed=3)
 
 def with_a_small_cache_and_a_large_one(folder, flags):
     with open_backend(folder, *flags) as (backend, _):
-        decoder, seen = backend.generator._decoder, []
+        decoder, seen = backend.generator.decoder, []
         backend.sync_weights(0)
         samples = make_groups([Sample(prompt_tokens=(7, n, 9)) for n in range(10, 18)], 8)
         two_longest = 2 * (1 + -(-SAMPLING.max_new_tokens // decoder.cache.page_size))
         for size in (two_longest * decoder.cache.page_bytes / 2**30, 1):
             decoder._cache_gb = size
-            seen.append((backend.generate(samples, SAMPLING), backend.rollout_counts()))
+            seen.append((backend.generate(samples, SAMPLING), backend.generator.decoder.counts))
         return seen
 
 
@@ -59,7 +59,7 @@ def finish(engine):
 def in_turns(folder, flags):
     """Each sample has two turns of 4 tokens, with an observation of 20 between them or none."""
     with open_backend(folder, "--fp32", *flags) as (backend, _):
-        decoder, turn = backend.generator._decoder, Turn(max_new_tokens=4, keeps_pages=True)
+        decoder, turn = backend.generator.decoder, Turn(max_new_tokens=4, keeps_pages=True)
         decoder.codec.eos_ids = frozenset()
         backend.sync_weights(0)
         prompts, seen = [sample.prompt_tokens for sample in batches.prompts()[::4]], []
@@ -102,7 +102,7 @@ def test_a_second_turn_extends_the_cache_and_has_noise_of_its_own(tiny, layout, 
 
 def across_a_change_of_weights(folder):
     with open_backend(folder, "--fp32") as (backend, _):
-        decoder, prompt = backend.generator._decoder, batches.prompts()[-1].prompt_tokens
+        decoder, prompt = backend.generator.decoder, batches.prompts()[-1].prompt_tokens
         decoder.codec.eos_ids = frozenset()
         backend.sync_weights(0)
         with decoder.generating(SAMPLING, 10) as engine:

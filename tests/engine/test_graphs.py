@@ -23,7 +23,7 @@ SAMPLING = SamplingParams(max_new_tokens=40, temperature=0.8, top_p=0.9, top_k=5
 
 def before_and_after_a_sync(folder, flags):
     with open_backend(folder, "--update-weights-interval=2", *flags) as (backend, _):
-        decoder, seen = backend.generator._decoder, []
+        decoder, seen = backend.generator.decoder, []
         for version in range(2):
             backend.sync_weights(version)
             for decoder.runner.graphed in (True, False):
@@ -56,7 +56,7 @@ def test_graphed_and_eager_decoding_give_the_same(tiny, layout, precision, kerne
 def rollouts_of_the_same_shapes(folder, flags):
     """Between them the cache is freed, its memory is taken, and the weights change and move."""
     with open_backend(folder, "--fp32", *flags) as (backend, _):
-        decoder, seen, in_the_way = backend.generator._decoder, [], []
+        decoder, seen, in_the_way = backend.generator.decoder, [], []
         decoder.codec.eos_ids = frozenset()
         prompts = make_groups(batches.prompts()[3:4], 3)
         addresses, allocate = set(), decoder.cache.allocate
@@ -104,7 +104,7 @@ def test_graphs_last_until_the_weights_move(tiny, family, layout, kernels, devic
 def graphs_while_annealing(folder):
     with open_backend(folder, "--fp32") as (backend, _):
         backend.sync_weights(0)
-        graphs, seen = backend.generator._decoder.runner.graphs, []
+        graphs, seen = backend.generator.decoder.runner.graphs, []
         for temperature in (0.9, 0.8, 0.7, 0.6, 0.7, 0.5, 0.9):
             params = SamplingParams(max_new_tokens=1, temperature=temperature)
             backend.generate(make_groups(batches.prompts()[3:4], 3), params)
@@ -117,17 +117,6 @@ def test_only_the_latest_sampling_settings_keep_their_graphs(tiny):
     assert seen == [(1, 1), (2, 2), (3, 3), (3, 4), (3, 4), (3, 5), (3, 6)]
 
 
-def timeout_of_the_vote(folder):
-    flags = [*LAYOUTS["ep2"][1], "--distributed-timeout-minutes=3"]
-    with open_backend(folder, *flags) as (backend, _):
-        voters = backend.generator._decoder.runner._voters
-        return voters._get_backend(torch.device("cpu")).options._timeout.total_seconds()
-
-
-def test_ranks_that_share_experts_wait_no_longer_than_the_flag_says(tiny):
-    assert on_ranks(2, timeout_of_the_vote, tiny("mixtral")) == 180
-
-
 def trace_with_fake_tensors(folder, reads_back):
     """They have no values, so a shape that depends on one, or a read, raises."""
     from torch._subclasses import fake_tensor
@@ -137,7 +126,7 @@ def trace_with_fake_tensors(folder, reads_back):
     if reads_back:
         generation.sample = lambda logits, *_: logits[logits > 0]
     with open_backend(folder) as (backend, _), torch.no_grad():
-        decoder = backend.generator._decoder
+        decoder = backend.generator.decoder
         cache, decoder.runner.params = decoder.cache, SAMPLING
         cache.allocate(4)
         inputs = torch.from_numpy(decode_inputs([], 4))

@@ -108,7 +108,7 @@ def test_a_recipe_fits_its_model_and_its_gpus(tmp_path, gpus):
     settings = dict(zip(names.split(), sizes, strict=True))
     AutoConfig.for_model(family, vocab_size=151936, **settings).save_pretrained(tmp_path)
     model = Architecture.of(ModelSource(tmp_path))
-    check_placement(model, config, gpus)
+    check_placement(model, config.layout, config.placement, gpus)
     training, generation = expected_bytes(model, config, gpus)
     beside = 0 if config.placement.rollout_num_gpus else generation
     assert 10 < (sum(training.values()) + beside) / 2**30 < 56  # The rest is for activations.

@@ -8,7 +8,7 @@ import pytest
 
 from megatron_rl import InputError
 from megatron_rl.config import DataConfig
-from megatron_rl.data.demonstrations import load_demonstrations
+from megatron_rl.data.demonstrations import read_demonstrations
 from megatron_rl.rows.messages import read_messages
 from tests.support.rows import codec_for, parquet, turns, write_rows
 from tests.support.tiny import save_byte_tokenizer
@@ -59,7 +59,7 @@ def codecs(tmp_path_factory):
 
 def read(codec, path):
     """Returns the last row's text, and each run of its trained tokens."""
-    *_, sample = load_demonstrations(
+    *_, sample = read_demonstrations(
         str(path), DataConfig(), codec, codec.source.length_limit, print
     )
     runs = [[]]

@@ -73,7 +73,7 @@ def test_numpy_scalars_are_saved_as_numbers_and_objects_are_refused(path):
 
 
 def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
-    def fail(content, file):
+    def fail(header, rows, file):
         file.write(b"half")
         raise OSError("disk full")
 

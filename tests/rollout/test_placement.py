@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from megatron_rl import load_rollouts
-from megatron_rl.algorithms.advantages import build_experiences
 from megatron_rl.config import Config
 from megatron_rl.rewards.scorer import Scorer
 from tests.support import reference
@@ -15,6 +14,7 @@ from tests.support.backend import GPP, GTP, PP, TP, open_backend
 from tests.support.checkpoints import differing_state, iteration, timeless_metrics
 from tests.support.ranks import on_ranks
 from tests.support.runs import read_metrics, read_weights, refusal, train
+from tests.support.steps import build_experiences
 
 pytestmark = pytest.mark.megatron
 
@@ -188,7 +188,7 @@ def held_and_expected(folder, flags):
             *states,
             *backend.own_weights().values(),
         ]
-        held = max(backend._job.everyone.concatenate([sum(tensor.nbytes for tensor in tensors)]))
+        held = max(backend.job.everyone.concatenate([sum(tensor.nbytes for tensor in tensors)]))
         training, generation = expected_bytes(backend.model.architecture, config, 2)
         return held, sum(training.values()) + generation
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from megatron_rl import load_rollouts, save_rollouts
-from megatron_rl.algorithms.advantages import Experience
 from megatron_rl.backends.megatron import backend
-from megatron_rl.backends.megatron.generator import MegatronGenerator
 from megatron_rl.backends.megatron.parameters import local_parameters
+from megatron_rl.backends.megatron.weights.weight_sync import MegatronWeightSync
 from tests.support import reference
 from tests.support.backend import LAYOUTS
 from tests.support.runs import read_metrics, read_weights, refusal, train, try_train
+from tests.support.steps import Experience
 
 pytestmark = pytest.mark.megatron
 
@@ -128,12 +128,12 @@ def test_rollout_only_records_what_the_initial_weights_sample(flags, baseline, t
 
 def plant(fault):
     """Makes the generator's weights wrong, from the second step on."""
-    sync, history = MegatronGenerator._sync, []
+    sync, history = MegatronWeightSync.run, []
     fc1 = "decoder.layers.1.mlp.linear_fc1.weight"
 
-    def faulty_sync(generator, model, version):
-        sync(generator, model, version)
-        own = local_parameters(generator._decoder.model)
+    def faulty_sync(self, model, version):
+        sync(self, model, version)
+        own = local_parameters(self._target)
         history.append({name: parameter.data.clone() for name, parameter in own.items()})
         wrong = {
             "stale": history[max(version - 1, 0)],
@@ -144,7 +144,7 @@ def plant(fault):
         for name, value in wrong[fault].items() if version else ():
             own[name].data = value
 
-    MegatronGenerator._sync = faulty_sync
+    MegatronWeightSync.run = faulty_sync
 
 
 @pytest.mark.parametrize("precision", RECOMMENDED)

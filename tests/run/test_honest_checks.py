@@ -5,11 +5,11 @@ import pytest
 from megatron_rl import InputError, load_rollouts
 from megatron_rl.config.flags import parse_flags, to_yaml
 from megatron_rl.rewards.graders import GRADERS, Grader
-from megatron_rl.run.update import train_step
 from tests.support import batches, reference
 from tests.support.backend import LAYOUTS, gradients, open_backend
 from tests.support.ranks import on_ranks
 from tests.support.runs import read_metrics, refusal, train
+from tests.support.steps import train_step
 
 
 def never_right():

@@ -15,10 +15,11 @@ from megatron_rl.models.source import ModelSource
 from megatron_rl.run import performance
 from megatron_rl.runtime.device import peak_flops
 from tests.support.runs import read_metrics, train
+from tests.support.steps import token_batch
 
 
 def flops_of(folder, samples):
-    (batch,) = pack(samples, Packing(), torch.device("cpu"))
+    (batch,) = pack(token_batch(samples), Packing(), torch.device("cpu"))
     return forward_flops(Architecture.of(ModelSource(folder)), batch)
 
 

@@ -13,7 +13,7 @@ from tests.support.runs import train, try_train
 pytestmark = pytest.mark.megatron
 
 REWARD = "megatron_rl.rewards.scorer:Scorer.score"
-SYNC = "megatron_rl.backends.megatron.generator:MegatronGenerator._sync"
+SYNC = "megatron_rl.backends.megatron.weights.weight_sync:MegatronWeightSync.run"
 SAVE = "megatron_rl.models.export:save_file"
 
 

@@ -3,6 +3,7 @@
 import os
 from contextlib import contextmanager
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.runtime.device import claim_device
 from megatron_rl.runtime.job import joined
+from tests.support.steps import token_batch
 
 TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 CP, EP = "--context-parallel-size", "--expert-model-parallel-size"
@@ -40,14 +42,23 @@ LAYOUTS |= {  # For models with experts.
 @contextmanager
 def open_backend(folder, *flags, steps=3):
     """Both TP ranks hold real vocabulary rows, unless the flags ask for more padding."""
-    from megatron_rl.backends.megatron.backend import MegatronBackend
+    from megatron_rl import MegatronRolloutMixin
+    from megatron_rl.backends.megatron.backend import build_backend
+
+    class Host(MegatronRolloutMixin):
+        """A run's own parts, behind the mixin."""
+
+        def __init__(self, parts, job):
+            self.model, self.trainer, self.job = parts.model, parts.trainer, job
+            self.generator = SimpleNamespace(decoder=parts.generator, weight_sync=parts.weight_sync)
+            self.own_weights = lambda: parts.generator_weights.tensors()
 
     impl = f"--transformer-impl={os.environ['TEST_TRANSFORMER_IMPL']}"
     config = parse_flags(["--make-vocab-size-divisible-by=20", impl, *map(str, flags)])
     with joined(
         claim_device(), timedelta(minutes=2), config.placement.rollout_num_gpus or 0
     ) as job:
-        yield MegatronBackend(config, Codec(ModelSource(folder)), steps, job), config
+        yield Host(build_backend(config, Codec(ModelSource(folder)), steps, job), job), config
 
 
 def gradients(backend):
@@ -67,11 +78,13 @@ def logits(backend, tokens):
     from megatron_rl.batch.packing import Packing, pack
 
     model = backend.model if backend.trainer.architecture.experts is None else None
-    model = model or backend.generator._decoder.model  # Which is not sequence-parallel.
+    model = model or backend.generator.decoder.model  # Which is not sequence-parallel.
     topology = backend.trainer.topology
     sample = Sample(prompt_tokens=tokens[:1], response_tokens=(*tokens[1:], 0))
-    (batch,) = pack([sample], Packing(), topology.device)
-    hidden, transfers = PipelineRunner(model, topology)._forward(batch)
+    (plan,) = pack(token_batch([sample]), Packing(), topology.device)
+    hidden, transfers = PipelineRunner(
+        model, topology, backend.generator.decoder.replicas
+    )._forward(plan.build())
     for transfer in transfers:
         transfer.wait()
     shards = []

@@ -3,7 +3,7 @@
 import random
 
 from megatron_rl import Sample
-from megatron_rl.algorithms.advantages import Experience
+from tests.support.steps import Experience
 
 
 def _tokens(rng, count):

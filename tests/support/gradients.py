@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from megatron_rl.config import LossConfig
-from megatron_rl.run.update import train_step
 from tests.support import batches
 from tests.support.backend import gradients, open_backend
+from tests.support.steps import train_step
 
 FROZEN = ["--lr", 0, "--clip-grad", 0]
 FULL_RECOMPUTE = ["--recompute-granularity=full", "--recompute-method=uniform"]

@@ -6,12 +6,11 @@ import pytest
 import torch
 
 from megatron_rl import SamplingParams
-from megatron_rl.algorithms.advantages import Experience
-from megatron_rl.run.update import train_step
 from megatron_rl.samples import make_groups
 from tests.support import batches, reference
 from tests.support.backend import LAYOUTS, gradients, logits, open_backend
 from tests.support.ranks import on_ranks
+from tests.support.steps import Experience, train_step
 from tests.support.tiny import EOS, EOT
 
 TOKENS = tuple(range(63, 10, -1))

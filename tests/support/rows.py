@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from megatron_rl.config import DataConfig, RewardConfig
-from megatron_rl.data.demonstrations import load_demonstrations
+from megatron_rl.data.demonstrations import read_demonstrations
 from megatron_rl.data.prompts import PromptSet
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
@@ -54,7 +54,7 @@ def spelled(prompts):
 def marked_demonstration(tiny, path, template=None, **settings):
     config = DataConfig(**settings)
     codec = codec_for(tiny("llama"), config, template or TEMPLATE.replace("'A'", "'a'"))
-    (sample,) = load_demonstrations(str(path), config, codec, codec.source.length_limit, print)
+    (sample,) = read_demonstrations(str(path), config, codec, codec.source.length_limit, print)
     pairs = zip(sample.response_tokens, sample.loss_mask, strict=True)
     response = "".join(f"[{TOKENS[t]}]" if kept else TOKENS[t] for t, kept in pairs)
     return "".join(TOKENS[t] for t in sample.prompt_tokens) + response.replace("][", "")

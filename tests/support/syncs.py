@@ -17,8 +17,8 @@ def sync_perturb_sync(folder, flags):
     # The bucket is smaller than most tensors, and the default padding differs with TP.
     flags = [*flags, "--weight-sync-bucket-mb=0.01", "--make-vocab-size-divisible-by=24"]
     with open_backend(folder, "--check-weight-update-equal", *flags) as (backend, _):
-        job, seen = backend._job, []
-        own = backend.generator._decoder.model if job.generates else None
+        job, seen = backend.job, []
+        own = backend.generator.decoder.model if job.generates else None
         for version in range(2):
             for parameter in own.parameters() if own else ():
                 parameter.data.fill_(torch.nan)

@@ -10,30 +10,52 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from megatron_rl.backends.hf.model import score
-from megatron_rl.batch.packing import Packing, score_responses
+from megatron_rl.backends.protocols import Requests
+from megatron_rl.batch.packing import Packing, score_tokens
+from megatron_rl.batch.tokens import TokenBatch
+from megatron_rl.engine.dealer import Dealer
 from megatron_rl.engine.sampler import check_finite, noise_keys, sample
 from megatron_rl.errors import RunError
-from megatron_rl.metrics.rollout import EngineCounts
+from megatron_rl.metrics.engine_counts import EngineCounts
 from megatron_rl.models.codec import Codec
 from megatron_rl.ops.log_probs import VocabShard
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Completion, Sample, SamplingParams
+from megatron_rl.samples import Completion, Sample, SampleMixin, SamplingParams, by_prompt
 
 
 class HFDecoder:
-    def __init__(self, codec: Codec, replicas: Ranks, max_requests: int) -> None:
+    """Each rank is a replica. Batches are closed, so the groups are all dealt at the start."""
+
+    def __init__(self, codec: Codec, ranks: Ranks, max_requests: int) -> None:
         self.codec = codec
-        self.replicas = replicas
+        self.ranks = self.replicas = ranks
         self.model: Any = None
-        self.version = 0
         self.counts = EngineCounts()
+        self._version = 0
         self._max_requests = max_requests
+
+    def sample_from(self, model: torch.nn.Module, version: int) -> None:
+        self.model, self._version = model, version
 
     def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
         self.codec.source.length_limit.check(prompt_tokens, response_tokens)
 
+    def generate(self, requests: Requests, sampling: SamplingParams) -> dict[int, list[Sample]]:
+        groups = {n: requests.draw(n) for n in Dealer(requests.sizes, self.replicas).deal_all()}
+        samples = [sample for group in groups.values() for sample in group]
+        order = [place for alike in by_prompt(samples) for place in alike]
+        completions = self._complete([samples[place] for place in order], sampling)
+        outputs = dict(zip(order, completions, strict=True))
+        done = iter(SampleMixin.merge_outputs(samples, [outputs[n] for n in range(len(samples))]))
+        return {number: list(islice(done, len(group))) for number, group in groups.items()}
+
     @torch.no_grad()
-    def complete(self, samples: Sequence[Sample], params: SamplingParams) -> list[Completion]:
+    def score(self, batch: TokenBatch, temperature: float) -> Tensor:
+        model, packing = self.model, Packing(shares_prompts=False)
+        return score_tokens(batch, packing, model.device, temperature, lambda b: score(model, b)[0])
+
+    @torch.no_grad()
+    def _complete(self, samples: Sequence[Sample], params: SamplingParams) -> list[Completion]:
         if self.model is None:
             raise RunError("call sync_weights before generate")
         model, completions = self.model, []
@@ -48,17 +70,6 @@ class HFDecoder:
             model.generation_config = own
             model.train(was_training)
         return completions
-
-    @torch.no_grad()
-    def score(self, samples: Sequence[Sample], temperature: float) -> list[list[float]]:
-        model = self.model
-        return score_responses(
-            samples,
-            Packing(shares_prompts=False),
-            model.device,
-            temperature,
-            lambda batch: score(model, batch)[0].tolist(),
-        )
 
     def _batches(self, samples: Sequence[Sample]) -> Iterator[Sequence[Sample]]:
         pads = _takes_padding(self.model)
@@ -88,7 +99,7 @@ class HFDecoder:
             stopping_criteria=StoppingCriteriaList([steering.finished]),
         )
         return [
-            self.codec.completion(tokens, log_probs, params, self.version)
+            self.codec.completion(tokens, log_probs, params, self._version)
             for tokens, log_probs in zip(steering.tokens, steering.log_probs, strict=True)
         ]
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
 from megatron_rl.backends.hf.decoder import HFDecoder
+from megatron_rl.backends.hf.weights import HFWeightSync
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.runtime.ranks import Ranks
@@ -27,7 +27,5 @@ class HFGenerator:
     ) -> None:
         if not isinstance(hf_checkpoint, Codec):
             hf_checkpoint = Codec(ModelSource(hf_checkpoint))
-        self._decoder = HFDecoder(hf_checkpoint, Ranks(group), max_requests)
-
-    def _sync(self, model: torch.nn.Module, version: int) -> None:
-        self._decoder.model, self._decoder.version = model, version
+        self.decoder = HFDecoder(hf_checkpoint, Ranks(group), max_requests)
+        self.weight_sync = HFWeightSync(self.decoder)

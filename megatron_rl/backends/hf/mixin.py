@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from megatron_rl.backends.hf.generator import HFGenerator
-from megatron_rl.backends.rollout import generate_on_replicas
+from megatron_rl.backends.whole_batch import generate_everywhere
 from megatron_rl.samples import Sample, SampleMixin, SamplingParams
 
 
@@ -17,9 +17,9 @@ class HFRolloutMixin(SampleMixin):
     generator: HFGenerator
 
     def sync_weights(self, version: int) -> None:
-        self.generator._sync(self.model, version)
+        self.generator.weight_sync.run(self.model, version)
 
     def generate(
         self, samples: Iterable[Sample | Mapping[str, Any]], sampling: SamplingParams
     ) -> list[Sample]:
-        return generate_on_replicas(self.generator._decoder, samples, sampling)
+        return generate_everywhere(self.generator.decoder, samples, sampling)

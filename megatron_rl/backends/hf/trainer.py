@@ -1,6 +1,7 @@
 """Updates a transformers model as the Megatron backend would: fp32 masters, summed gradients."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,15 @@ import xxhash
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
+from megatron_rl.algorithms.columns import OLD, REFERENCE, Loss
 from megatron_rl.backends.hf.model import lasting_tensors, score
 from megatron_rl.backends.hf.schedule import learning_rate
 from megatron_rl.backends.hf.stored_form import StoredForm
-from megatron_rl.backends.protocols import Loss, UpdateResult, Work, add_up
-from megatron_rl.batch.packing import MicroBatch, Packing
+from megatron_rl.backends.protocols import UpdateResult, Work
+from megatron_rl.backends.reports import Report, detached
+from megatron_rl.batch.packing import MicroBatchPlan, Packing
 from megatron_rl.checkpoint.dcp_io import read_tensors, write_tensors
-from megatron_rl.config import Config
+from megatron_rl.config import BatchConfig, OptimizerSettings
 from megatron_rl.ops.norm import accurate_norm
 from megatron_rl.runtime.ranks import Ranks
 
@@ -28,16 +31,23 @@ class HFTrainer:
         reference: Any,
         form: StoredForm,
         replicas: Ranks,
-        config: Config,
+        optimizer: OptimizerSettings,
+        batch: BatchConfig,
         steps: int,
     ) -> None:
-        self.model, self._reference, self._form = model, reference, form
+        self.model, self._form = model, form
+        models = {OLD: model, REFERENCE: reference}
+        self.scorers = {name: partial(_score, m) for name, m in models.items() if m is not None}
         self.device, self.dtype, self.replicas = model.device, model.dtype, replicas
-        batch = config.batch
+        # A layer has about 12 h² products for each token, and 2 h for each pair of them.
+        hidden = model.get_input_embeddings().weight.shape[1]
         self.packing = Packing(
-            batch.micro_batch_size, batch.max_tokens_per_gpu, shares_prompts=False
+            batch.micro_batch_size,
+            batch.max_tokens_per_gpu,
+            shares_prompts=False,
+            pairs_per_token=6 * hidden,
         )
-        self._settings, self._run_steps = config.optimizer, steps
+        self._settings, self._run_steps = optimizer, steps
         self._steps_done = self._updates_done = 0
 
         self._parameters = dict(model.named_parameters())
@@ -48,14 +58,6 @@ class HFTrainer:
             master.grad = part.view_as(master)
         self._optimizer = self._build_optimizer()
         self._set_updates_done(0)
-
-    @torch.no_grad()
-    def log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
-        return [score(self.model, batch)[0] for batch in batches]
-
-    @torch.no_grad()
-    def reference_log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
-        return [score(self._reference, batch)[0] for batch in batches]
 
     def gradient_norm(self, work: Work) -> float:
         self._sum_gradients(work)
@@ -74,7 +76,7 @@ class HFTrainer:
         self._updates_done += 1
         for name, master in self._masters.items():
             self._parameters[name].data.copy_(master)
-        return UpdateResult(add_up(self.replicas.concatenate(reports)), norm, lr)
+        return UpdateResult(Report.sum(self.replicas.concatenate(reports)), norm, lr)
 
     def take_flops(self) -> None:
         """They are not known for a model of any architecture."""
@@ -143,21 +145,21 @@ class HFTrainer:
     def _rng_key(self) -> str:
         return f"rng_state.cpu.{self.replicas.rank}"
 
-    def _sum_gradients(self, work: Work) -> list[dict[str, float]]:
+    def _sum_gradients(self, work: Work) -> list[Report]:
         self._gradients.zero_()
-        reports = [self._accumulate(batch, loss) for batch, loss in work]
+        reports = [self._accumulate(plan, loss) for plan, loss in work]
         if self.replicas.size > 1:
             dist.all_reduce(self._gradients, group=self.replicas.group)
         return reports
 
-    def _accumulate(self, batch: MicroBatch, loss_of: Loss) -> dict[str, float]:
-        loss, sums = loss_of(*score(self.model, batch))
-        loss.backward()
+    def _accumulate(self, plan: MicroBatchPlan, loss: Loss) -> Report:
+        output = loss(*score(self.model, plan.build()), plan.columns(loss.columns))
+        output.loss.backward()
         for name, parameter in self._parameters.items():
             if parameter.grad is not None:
                 self._masters[name].grad.add_(parameter.grad)
                 parameter.grad = None
-        return {name: float(value) for name, value in sums.items()}
+        return Report.of(detached(output))
 
     def _build_optimizer(self) -> torch.optim.Optimizer:
         settings, masters = self._settings, self._masters.values()
@@ -189,6 +191,11 @@ class HFTrainer:
             for moment in self._settings.moments:
                 tensors[f"optimizer.state.{moment}.{name}"] = self._optimizer.state[master][moment]
         return tensors
+
+
+@torch.no_grad()
+def _score(model: Any, plans: Sequence[MicroBatchPlan]) -> Tensor:
+    return torch.cat([score(model, plan.build())[0] for plan in plans])
 
 
 def prepare_write(

@@ -1,15 +1,15 @@
-"""A rank's trainer, its generator, or both."""
+"""Builds a rank's trainer, its generator, or both."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_rl.backends.megatron.generator import MegatronGenerator
-from megatron_rl.backends.megatron.mixin import MegatronRolloutMixin
+from megatron_rl.backends.megatron.generate.decoder import Decoder
+from megatron_rl.backends.megatron.generate.own_weights import DecoderWeights
 from megatron_rl.backends.megatron.model.model_config import (
     for_inference,
     padded_vocab_size,
@@ -17,106 +17,93 @@ from megatron_rl.backends.megatron.model.model_config import (
 )
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.topology import Topology
-from megatron_rl.backends.megatron.parameters import local_parameters
-from megatron_rl.backends.megatron.state.checkpoint_io import prepare_write, read_into
 from megatron_rl.backends.megatron.train.trainer import MegatronTrainer
-from megatron_rl.backends.megatron.weights.blocks import checkpoint_pieces
 from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors, load_weights
 from megatron_rl.backends.megatron.weights.initial_weights import load_torch_dist_weights
-from megatron_rl.backends.rollout import counts_on_replicas, score_on_replicas
-from megatron_rl.config import Config
-from megatron_rl.metrics.rollout import EngineCounts
+from megatron_rl.backends.megatron.weights.weight_sync import MegatronWeightSync
+from megatron_rl.backends.protocols import Backend
+from megatron_rl.config import Config, ModelSettings
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.codec import Codec
+from megatron_rl.models.source import ModelSource
 from megatron_rl.runtime.job import Job
-from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Sample, SamplingParams
 
 
-class MegatronBackend(MegatronRolloutMixin):
+def build_backend(
+    config: Config, codec: Codec, steps: int, job: Job, weights: Path | None = None
+) -> Backend:
     """`weights` is a torch_dist checkpoint to start from, in place of the model's safetensors."""
+    settings, source = config.trained_model, codec.source
+    for_generator = replace(settings, layout=config.generator_layout)
+    topology = _initialise(settings if job.trains else for_generator, source)
+    with_routes = config.loss.use_rollout_routing_replay
+    model = trainer = None
+    if job.trains:
+        model = load_model(settings, source, topology, weights)
+    if model is not None and not config.replay.debug_rollout_only:
+        reference = None
+        if config.loss.grpo_kl_beta:
+            reference = load_model(settings, source, topology, weights, frozen=True)
+        job.role.barrier()  # Some ranks load more slowly, and only the host may wait long.
+        trainer = MegatronTrainer(
+            model,
+            reference,
+            topology,
+            job.role,
+            settings,
+            config.optimizer,
+            config.batch,
+            steps,
+            with_routes=with_routes,
+        )
+    if config.replay.load_debug_rollout_data:
+        return Backend(model=model, trainer=trainer)
 
-    model: Any  # None on a rank that only generates.
-
-    def __init__(
-        self, config: Config, codec: Codec, steps: int, job: Job, weights: Path | None = None
-    ) -> None:
-        self._job = job
-        self._offloads = config.placement.rl_offload_optimizer_during_inference
-        self.model = self.trainer = None
-        if job.trains:
-            topology = _initialise(config, codec)
-            self.model = load_model(config, codec, topology, weights)
-        if job.trains and not config.replay.debug_rollout_only:
-            reference = None
-            if config.loss.grpo_kl_beta:
-                reference = load_model(config, codec, topology, weights, frozen=True)
-            self.trainer = MegatronTrainer(self.model, reference, topology, config, steps)
-        if not config.replay.load_debug_rollout_data:
-            job.everyone.barrier()  # Here and below: only gloo may wait long for the other role.
-            self.generator = MegatronGenerator._for_run(
-                self.model, config, codec, job.devices, generates=job.generates
-            )
-
-    def sync_weights(self, version: int) -> None:
-        self._job.everyone.barrier()
-        super().sync_weights(version)
-
-    def generate(
-        self, samples: Iterable[Sample | Mapping[str, Any]], sampling: SamplingParams
-    ) -> list[Sample]:
-        with self.trainer.offloaded() if self.trainer and self._offloads else nullcontext():
-            return super().generate(samples, sampling)
-
-    def score(self, samples: Sequence[Sample], sampling: SamplingParams) -> list[list[float]]:
-        return score_on_replicas(self.generator._decoder, samples, sampling)
-
-    def rollout_counts(self) -> EngineCounts:
-        return counts_on_replicas(self.generator._decoder)
-
-    def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
-        self.generator._decoder.check_fits(prompt_tokens, response_tokens)
-
-    def own_weights(self) -> dict[str, Tensor]:
-        return {name: p.data for name, p in local_parameters(self.generator._decoder.model).items()}
-
-    def set_version(self, version: int) -> None:
-        self.generator._decoder.set_version(version)
-
-    def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
-        return prepare_write(self._pieces(), {}, folder, ranks, copy)
-
-    def load(self, folder: Path) -> None:
-        read_into(self._pieces(), folder)
-
-    def _pieces(self) -> list[Any]:
-        model = self.generator._decoder.model
-        tp = Topology.of(model).tp
-        return checkpoint_pieces(self.own_weights(), model.architecture, tp, self._job.role)
-
-    @staticmethod
-    def read_hf_tensors(
-        checkpoint: Path, config: Config, codec: Codec
-    ) -> Iterator[tuple[str, Tensor]]:
-        topology = _initialise(config, codec)
-        model = load_model(config, codec, topology, checkpoint, frozen=True)
-        return gather_hf_tensors(model, Architecture.of(codec.source), topology)
+    job.everyone.barrier()
+    decoder, offloads = None, config.placement.rl_offload_optimizer_during_inference
+    if job.generates:
+        decoder = Decoder(
+            for_generator,
+            config.sampling,
+            codec,
+            topology.with_layout(for_generator.layout),
+            job.role,
+            keeps_routes=with_routes,
+            making_room=trainer.offloaded if trainer and offloads else nullcontext,
+        )
+    return Backend(
+        model=model,
+        trainer=trainer,
+        generator=decoder,
+        generator_weights=DecoderWeights(decoder) if decoder else None,
+        weight_sync=MegatronWeightSync(
+            model, decoder, Architecture.of(source), config.placement, job.everyone, job.devices
+        ),
+    )
 
 
-def _initialise(config: Config, codec: Codec) -> Topology:
-    layers = codec.source.config.num_hidden_layers
-    return Topology.initialise(config.layout, layers, config.model.seed)
+def read_hf_tensors(
+    checkpoint: Path, settings: ModelSettings, source: ModelSource
+) -> Iterator[tuple[str, Tensor]]:
+    topology = _initialise(settings, source)
+    model = load_model(settings, source, topology, checkpoint, frozen=True)
+    return gather_hf_tensors(model, Architecture.of(source), topology)
 
 
 def load_model(
-    config: Config, codec: Codec, topology: Topology, weights: Path | None, frozen: bool = False
+    settings: ModelSettings,
+    source: ModelSource,
+    topology: Topology,
+    weights: Path | None,
+    frozen: bool = False,
 ) -> torch.nn.Module:
-    """One PolicyModel, or under a virtual pipeline a list of them."""
-    architecture = Architecture.of(codec.source)
-    model_config = transformer_config(architecture, config, topology)
+    """Returns one PolicyModel, or under a virtual pipeline a list of them."""
+    architecture = Architecture.of(source)
+    model_config = transformer_config(architecture, settings, topology)
     model_config = for_inference(model_config) if frozen else model_config
-    shared = model_config, architecture, topology, padded_vocab_size(architecture, config, topology)
-    runs = config.layout.stages(architecture.layers)[topology.pp.rank]
+    vocabulary = padded_vocab_size(architecture, settings.model, topology)
+    shared = model_config, architecture, topology, vocabulary
+    runs = settings.layout.stages(architecture.layers)[topology.pp.rank]
     model: torch.nn.Module
     if len(runs) == 1:
         model = PolicyModel(*shared, runs[0])
@@ -125,5 +112,10 @@ def load_model(
     if weights:
         load_torch_dist_weights(model, weights, topology)
     else:
-        load_weights(model, architecture, codec.source, topology)
+        load_weights(model, architecture, source, topology)
     return model.eval().requires_grad_(False) if frozen else model
+
+
+def _initialise(settings: ModelSettings, source: ModelSource) -> Topology:
+    layers = source.config.num_hidden_layers
+    return Topology.initialise(settings.layout, layers, settings.model.seed)

@@ -3,33 +3,32 @@
 import math
 from collections.abc import Iterable
 
-from megatron_rl.config import Config, LayoutConfig
+from megatron_rl.config import LayoutConfig, PlacementConfig
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.job import check_roles
 
 
-def check_placement(model: Architecture, config: Config, world_size: int) -> None:
-    apart = config.placement.rollout_num_gpus or 0
+def check_placement(
+    model: Architecture, layout: LayoutConfig, placement: PlacementConfig, world_size: int
+) -> None:
+    apart = placement.rollout_num_gpus or 0
     check_roles(apart, world_size)
     whole, launch = f"the world size of {world_size}", "launch"
     if apart:
         trainers = world_size - apart
-        _check_layout(
-            model, config.layout, "--", trainers, f"the {trainers} training ranks", launch
-        )
+        _check_layout(model, layout, "--", trainers, f"the {trainers} training ranks", launch)
         whole, launch = f"--rollout-num-gpus {apart}", "give it"
     else:
-        _check_layout(model, config.layout, "--", world_size, whole, launch)
-    generator = config.generator_layout
+        _check_layout(model, layout, "--", world_size, whole, launch)
+    generator = placement.generator_layout(layout)
     _check_layout(model, generator, "--rl-inference-", apart or world_size, whole, launch)
 
 
-def check_experts(model: Architecture, config: Config) -> list[str]:
+def check_experts(model: Architecture, layout: LayoutConfig, *, replays_routes: bool) -> list[str]:
     """Refuses what only a model with experts can do, or cannot. Returns notes for start-up."""
-    layout = config.layout
     if not model.experts:
-        if config.loss.use_rollout_routing_replay:
+        if replays_routes:
             raise InputError("--use-rollout-routing-replay is for a model with experts")
         return []
     if "mlp" in (layout.recompute_modules or ()):

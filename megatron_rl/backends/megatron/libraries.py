@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
-from megatron_rl.config import Config
+from megatron_rl.config import ModelSettings
 from megatron_rl.config.megatron_flags import PASS_THROUGH
 from megatron_rl.config.settings import flag_name
 from megatron_rl.errors import InputError
@@ -60,16 +60,16 @@ def library_notes() -> list[str]:
     return [f"{name} is not used: {why}" for name, why in problems.items() if _BROKEN in why]
 
 
-def choose_transformer_impl(config: Config) -> str:
+def choose_transformer_impl(settings: ModelSettings) -> str:
     """Refuses any flag that needs what this machine lacks."""
     problems = {
         "transformer_engine": problem_with("transformer_engine"),
         "cuda": "" if torch.cuda.is_available() else "it needs a GPU",
     }
-    needs = {flag_name(n): PASS_THROUGH[n].needs for n in config.megatron if n in PASS_THROUGH}
-    if "layernorm" in (config.layout.recompute_modules or ()):
+    needs = {flag_name(n): PASS_THROUGH[n].needs for n in settings.megatron if n in PASS_THROUGH}
+    if "layernorm" in (settings.layout.recompute_modules or ()):
         needs["--recompute-modules layernorm"] = "transformer_engine"
-    requested = config.model.transformer_impl
+    requested = settings.model.transformer_impl
     if requested == "transformer_engine":
         needs["--transformer-impl transformer_engine"] = "transformer_engine"
     for flag, need in needs.items():

@@ -5,7 +5,7 @@ from typing import Any
 
 from megatron_rl.backends.megatron.generator import MegatronGenerator
 from megatron_rl.backends.megatron.model.chunks import Model
-from megatron_rl.backends.rollout import generate_on_replicas
+from megatron_rl.backends.whole_batch import generate_everywhere
 from megatron_rl.samples import Sample, SampleMixin, SamplingParams
 
 
@@ -21,10 +21,10 @@ class MegatronRolloutMixin(SampleMixin):
 
     def sync_weights(self, version: int) -> None:
         """Call it before the first `generate`, and after the model's weights change."""
-        self.generator._sync(self.model, version)
+        self.generator.weight_sync.run(self.model, version)
 
     def generate(
         self, samples: Iterable[Sample | Mapping[str, Any]], sampling: SamplingParams
     ) -> list[Sample]:
         """Returns all the samples on every rank, in the order given, with their responses."""
-        return generate_on_replicas(self.generator._decoder, samples, sampling)
+        return generate_everywhere(self.generator.decoder, samples, sampling)

@@ -1,46 +1,64 @@
 """Generation on one replica, through a second instance of Megatron's layers."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from torch import Tensor
 
 from megatron_rl.backends.megatron.generate.generation import GenerationRunner
+from megatron_rl.backends.megatron.generate.replica_rollout import ReplicaRollout
 from megatron_rl.backends.megatron.model.model_config import decoding_config, padded_vocab_size
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.topology import Topology
-from megatron_rl.batch.packing import Packing, score_responses
-from megatron_rl.config import Config
+from megatron_rl.backends.protocols import Requests
+from megatron_rl.batch.packing import MicroBatch, Packing, score_tokens
+from megatron_rl.batch.tokens import TokenBatch
+from megatron_rl.config import ModelSettings, SamplingConfig
 from megatron_rl.engine.blocks import pages_for, pages_to_run
 from megatron_rl.engine.cache import CacheShape, KVCache
+from megatron_rl.engine.dealer import Dealer
 from megatron_rl.engine.engine import Engine
-from megatron_rl.engine.sequences import Turn
 from megatron_rl.errors import InputError, RunError
-from megatron_rl.metrics.rollout import EngineCounts
+from megatron_rl.metrics.engine_counts import EngineCounts
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.codec import Codec
 from megatron_rl.runtime.device import default_cache_bytes
-from megatron_rl.samples import Completion, Sample, SamplingParams
+from megatron_rl.runtime.ranks import Ranks, on_host
+from megatron_rl.samples import Sample, SamplingParams
+
+# Replicas meet to share out groups after so many batches, while there are groups left.
+_BATCHES_BETWEEN_DEALS = 16
 
 
 class Decoder:
     """Holds the run's engine. The engine has a KV cache only while it generates."""
 
-    def __init__(self, config: Config, codec: Codec, topology: Topology) -> None:
-        """Collective over the generating ranks."""
+    def __init__(
+        self,
+        settings: ModelSettings,
+        sampling: SamplingConfig,
+        codec: Codec,
+        topology: Topology,
+        ranks: Ranks,
+        *,
+        keeps_routes: bool = False,
+        making_room: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        """Collective over `ranks`. `making_room` frees device memory for the time of a rollout."""
         architecture = Architecture.of(codec.source)
-        self.codec = codec
-        self.replicas = topology.dp
+        self.codec, self.ranks = codec, ranks
+        self.replicas, self._stages = on_host(topology.groups.dp), on_host(topology.groups.pp)
         self.model = PolicyModel(
-            decoding_config(architecture, config, topology),
+            decoding_config(architecture, settings, topology),
             architecture,
             topology,
-            padded_vocab_size(architecture, config, topology),
-            config.generator_layout.stages(architecture.layers)[topology.pp.rank][0],
+            padded_vocab_size(architecture, settings.model, topology),
+            settings.layout.stages(architecture.layers)[topology.pp.rank][0],
         )
         self.model.eval().requires_grad_(False)
-        self._topology = topology
-        self._cache_gb = config.sampling.inference_dynamic_batching_buffer_size_gb
-        self._max_requests = config.sampling.inference_dynamic_batching_max_requests
+        self._topology, self._making_room = topology, making_room
+        self._cache_gb = sampling.inference_dynamic_batching_buffer_size_gb
+        self._max_requests = sampling.inference_dynamic_batching_max_requests
         self._version: int | None = None
         shape = CacheShape(
             layers=len(self.model.decoder.layers),
@@ -52,9 +70,10 @@ class Decoder:
         self.runner = GenerationRunner(
             self.model,
             topology,
+            self.replicas,
             self.cache,
-            graphed=config.sampling.decode_graphs,
-            keeps_routes=config.loss.use_rollout_routing_replay,
+            graphed=sampling.decode_graphs,
+            keeps_routes=keeps_routes,
         )
         self.engine = Engine(self.runner, self.cache, codec, self._max_requests)
 
@@ -67,25 +86,16 @@ class Decoder:
         self.engine.free_cache()
         self._version = version
 
-    def check_fits(self, prompt_tokens: int, response_tokens: int) -> int:
-        """Collective over the replica. Returns how many pages the cache may have."""
-        self.model.architecture.length_limit.check(prompt_tokens, response_tokens)
-        cache = self.cache
+    def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
+        self._check_request(prompt_tokens, response_tokens, self.allowed_pages())
+
+    def allowed_pages(self) -> int:
+        """Collective over the replica, whose schedulers must agree whatever each rank has free."""
         if self._cache_gb is None:
             budget = default_cache_bytes(self._topology.device)
         else:
             budget = int(self._cache_gb * 2**30)
-        # The ranks' schedulers must agree, whatever each has free.
-        pages = min(self._topology.replica.concatenate([budget // cache.page_bytes]))
-        needed = pages_for(cache.page_size, prompt_tokens - 1, response_tokens)
-        if needed > pages:
-            raise InputError(
-                f"a prompt of {prompt_tokens} tokens and a response of up to {response_tokens} "
-                f"need {needed * cache.page_bytes / 2**30:.3g} GB of KV cache, which "
-                f"has {budget / 2**30:.3g}; raise --inference-dynamic-batching-buffer-size-gb"
-            )
-        cache.widen_table(needed)  # A run asks at its start, so its graphs never need a wider one.
-        return pages
+        return min(self._topology.replica.gather(budget // self.cache.page_bytes))
 
     @contextmanager
     def generating(self, params: SamplingParams, pages: int) -> Iterator[Engine]:
@@ -107,41 +117,67 @@ class Decoder:
                 self.runner.routes.clear()
             raise
 
-    def complete(self, samples: Sequence[Sample], params: SamplingParams) -> list[Completion]:
-        """Collective over the replica."""
-        turn = Turn(max_new_tokens=params.max_new_tokens, stop=params.stop)
-        with self.generating(params, self._pages_for(samples, params.max_new_tokens)) as engine:
-            sequences = [
-                engine.submit(s.prompt_tokens, turn, sample_id=s.index, seed=params.seed)
-                for s in samples
-            ]
-            while engine.has_work:
-                engine.step()
-        version = self._version or 0
-        done = [self.codec.completion(s.response, s.log_probs, params, version) for s in sequences]
-        if not (log := self.runner.routes):
-            return done
-        routes = log.routes_of(sequences, self._topology.pp)
-        log.clear()
-        return [replace(one, routes=own) for one, own in zip(done, routes, strict=True)]
+    def generate(self, requests: Requests, sampling: SamplingParams) -> dict[int, list[Sample]]:
+        dealer = Dealer(requests.sizes, self.replicas)
+        rollout = ReplicaRollout(sampling, self._topology.replica, self.runner.routes)
 
-    def score(self, samples: Sequence[Sample], temperature: float) -> list[list[float]]:
-        """Collective over the replica."""
+        with self._making_room():
+            pages = self.allowed_pages()
+
+            def draw(numbers: list[int]) -> dict[int, Sequence[Sample]]:
+                groups = {number: requests.draw(number) for number in numbers}
+                if lengths := [len(s.prompt_tokens) for group in groups.values() for s in group]:
+                    self._check_request(max(lengths), sampling.max_new_tokens, pages)
+                return groups
+
+            first = draw(dealer.deal_first(self._max_requests))
+            if not dealer.has_groups:
+                prompts = [sample.prompt_tokens for group in first.values() for sample in group]
+                sizes = (sampling.max_new_tokens, self._max_requests)
+                pages = min(pages, pages_to_run(self.cache.page_size, prompts, *sizes))
+            with self.generating(sampling, pages) as engine:
+                rollout.submit(first, engine)
+                while dealer.has_groups:
+                    rollout.submit(draw(dealer.deal_more(self._run_until_deal(engine))), engine)
+                while engine.has_work:
+                    engine.step()
+        return rollout.own_groups(self.codec, self._version or 0, self._stages)
+
+    def score(self, batch: TokenBatch, temperature: float) -> Tensor:
+        def from_last_stage(micro_batch: MicroBatch) -> Tensor:
+            return self._stages.broadcast(self.runner.score(micro_batch), self._stages.size - 1)
+
         with self.runner.frozen():
-            scores = score_responses(
-                samples,
-                Packing(),
-                self._topology.device,
-                temperature,
-                lambda batch: self._topology.pp.concatenate(self.runner.score(batch)),
+            scores = score_tokens(
+                batch, Packing(), self._topology.device, temperature, from_last_stage
             )
             self.runner.serve_experts()
         return scores
 
-    def _pages_for(self, samples: Sequence[Sample], response_tokens: int) -> int:
-        if not samples:
-            return 0
-        prompts = [sample.prompt_tokens for sample in samples]
-        allowed = self.check_fits(max(map(len, prompts)), response_tokens)
-        enough = pages_to_run(self.cache.page_size, prompts, response_tokens, self._max_requests)
-        return min(allowed, enough)
+    def _run_until_deal(self, engine: Engine) -> int:
+        """Returns how many more samples this replica wants.
+
+        Under EP, every replica must have made the same number of passes when they meet.
+        """
+        finished = 0
+        for _ in range(_BATCHES_BETWEEN_DEALS):
+            started = engine.batches_started
+            while engine.has_work and engine.batches_started == started:
+                finished += len(engine.step())
+            if engine.batches_started == started:
+                self.runner.serve_experts_once()
+        # As many again may finish before the next deal, and others should be waiting by then.
+        return self._max_requests + finished - len(engine.scheduler.unfinished)
+
+    def _check_request(self, prompt_tokens: int, response_tokens: int, pages: int) -> None:
+        self.model.architecture.length_limit.check(prompt_tokens, response_tokens)
+        cache = self.cache
+        needed = pages_for(cache.page_size, prompt_tokens - 1, response_tokens)
+        if needed > pages:
+            raise InputError(
+                f"a prompt of {prompt_tokens} tokens and a response of up to {response_tokens} "
+                f"need {needed * cache.page_bytes / 2**30:.3g} GB of KV cache, which has "
+                f"{self._cache_gb or pages * cache.page_bytes / 2**30:.3g}; raise "
+                "--inference-dynamic-batching-buffer-size-gb"
+            )
+        cache.widen_table(needed)  # A run asks at its start, so its graphs never need a wider one.

@@ -11,7 +11,8 @@ from megatron_rl.backends.megatron.model.layers import FlatBatch, Scoring
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.routing import Routing
 from megatron_rl.backends.megatron.model.topology import Topology
-from megatron_rl.batch.packing import MicroBatch, Packing, pack
+from megatron_rl.batch.packing import MicroBatch, Packing, empty_micro_batch
+from megatron_rl.runtime.ranks import Ranks
 
 Transfers = list[dist.Work | None]
 
@@ -27,8 +28,8 @@ class Pass(NamedTuple):
 class PipelineRunner:
     """A stage hands each batch on and starts the next."""
 
-    def __init__(self, model: PolicyModel, topology: Topology) -> None:
-        """Collective over the generating ranks."""
+    def __init__(self, model: PolicyModel, topology: Topology, replicas: Ranks) -> None:
+        """`replicas` are this rank's like in every replica, over gloo."""
         self.depth = topology.pp.size
         self._model = model
         self._topology = topology
@@ -36,25 +37,30 @@ class PipelineRunner:
         self._stage = topology.pp.rank
         self._routing: Routing | None = None
         self._experts: StaticExperts | None = None
-        shares_experts = topology.ep.size > 1 and topology.dp.size > 1
-        self._voters = topology.dp_on_host() if shares_experts else None
+        self._voters = replicas.group if topology.ep.size > 1 else None
 
-    def score(self, batch: MicroBatch) -> list[float]:
+    def score(self, batch: MicroBatch) -> Tensor:
         """Returns the targets' log-probabilities on the last stage, and nothing on the others."""
         hidden, transfers = self._forward(batch)
         wait_for(transfers)
         if not self._topology.is_last_stage:
-            return []
+            return torch.empty(0)
         scoring = Scoring(batch.rows, batch.targets, batch.temperature)
-        return self._model.scores(hidden, scoring)[0].tolist()
+        return self._model.scores(hidden, scoring)[0].cpu()
 
     def serve_experts(self) -> None:
         """Ends this replica's work. Its experts still get the tokens of those that have more."""
-        while (agreed := self._agree(Pass())).rows:
+        while self.serve_experts_once():
+            pass
+
+    def serve_experts_once(self) -> bool:
+        """Makes one pass without tokens, if another replica needs it. Returns whether one did."""
+        if (agreed := self._agree(Pass())).rows:
             self._idle_pass(agreed)
+        return bool(agreed.rows)
 
     def _idle_pass(self, agreed: Pass) -> None:
-        (idle,) = pack([], Packing(), self._topology.device)
+        idle = empty_micro_batch(Packing(), self._topology.device).build()
         self._through_stage(idle, self._hidden(1).zero_())
 
     def _agree(self, wanted: Pass) -> Pass:

@@ -9,15 +9,15 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
 
 from megatron_rl.backends.megatron.model.topology import Topology
-from megatron_rl.config import Config
+from megatron_rl.config import ModelConfig, ModelSettings
 from megatron_rl.config.megatron_flags import overrides_for
 from megatron_rl.models.architecture import Architecture
 
 
-def transformer_config(model: Architecture, config: Config, topology: Topology) -> Any:
-    layout = config.layout
-    dtype = torch.bfloat16 if config.model.bf16 else torch.float32
-    uses_te = config.model.transformer_impl == "transformer_engine"
+def transformer_config(model: Architecture, settings: ModelSettings, topology: Topology) -> Any:
+    layout = settings.layout
+    dtype = torch.bfloat16 if settings.model.bf16 else torch.float32
+    uses_te = settings.model.transformer_impl == "transformer_engine"
     on_gpu = topology.device.type == "cuda"
     fusions = {
         "bias_activation_fusion": uses_te,
@@ -46,7 +46,7 @@ def transformer_config(model: Architecture, config: Config, topology: Topology) 
         add_qkv_bias=model.qkv_bias,
         hidden_dropout=0.0,
         attention_dropout=0.0,
-        bf16=config.model.bf16,
+        bf16=settings.model.bf16,
         params_dtype=dtype,
         pipeline_dtype=dtype,
         perform_initialization=False,
@@ -63,7 +63,7 @@ def transformer_config(model: Architecture, config: Config, topology: Topology) 
         moe_token_dispatcher_type="alltoall",  # Checked against variable lengths, even if dense.
         calculate_per_token_loss=True,  # Megatron then sums gradients, and rescales nothing.
         **_pipeline(layout.stages(model.layers), topology),
-        **fusions | _experts(model, topology) | overrides_for("transformer", config.megatron),
+        **fusions | _experts(model, topology) | overrides_for("transformer", settings.megatron),
     )
 
 
@@ -118,16 +118,17 @@ def for_inference(config: TransformerConfig, **changes: Any) -> TransformerConfi
     )
 
 
-def decoding_config(model: Architecture, config: Config, topology: Topology) -> TransformerConfig:
-    generating = replace(config, layout=config.generator_layout)
+def decoding_config(
+    model: Architecture, settings: ModelSettings, topology: Topology
+) -> TransformerConfig:
     # These two fusions compile anew for each batch size.
     return for_inference(
-        transformer_config(model, generating, topology),
+        transformer_config(model, settings, topology),
         sequence_parallel=False,
         bias_activation_fusion=False,
         bias_dropout_fusion=False,
     )
 
 
-def padded_vocab_size(model: Architecture, config: Config, topology: Topology) -> int:
-    return model.padded_vocab_size(config.model.make_vocab_size_divisible_by * topology.tp.size)
+def padded_vocab_size(model: Architecture, config: ModelConfig, topology: Topology) -> int:
+    return model.padded_vocab_size(config.make_vocab_size_divisible_by * topology.tp.size)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_rl.backends.reports import Report
+
 
 @dataclass
 class Routing:
@@ -20,14 +22,15 @@ class Routing:
         chosen = torch.stack(list(self.chosen.values()), dim=1)
         return chosen.sort().values.to(torch.int16)
 
-    def counts(self) -> dict[str, float]:
-        """The forced routes, one a token and layer, and those that the router would not take."""
+    def report(self) -> Report:
+        """Counts the forced routes, one a token and layer, that the router would not take."""
         if self.forced is None:
-            return {}
+            return Report()
         forced = self.forced[:, list(self.chosen)].cpu()
         is_known = forced[:, :, 0] >= 0
         differs = (forced.sort().values != self.table().cpu()).any(dim=2)
-        return {"routes": float(is_known.sum()), "other_routes": float((differs & is_known).sum())}
+        name = "routing_disagreement"
+        return Report({}, {name: float((differs & is_known).sum())}, {name: float(is_known.sum())})
 
 
 class RouterHook:

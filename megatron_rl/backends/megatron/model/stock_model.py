@@ -10,7 +10,7 @@ from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
 from megatron_rl.backends.megatron.weights.hf_weights import load_weights
-from megatron_rl.config import Config, LayoutConfig, ModelConfig
+from megatron_rl.config import LayoutConfig, ModelConfig, ModelSettings
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.source import ModelSource
@@ -37,13 +37,13 @@ def load_hf_weights(model: Model, hf_checkpoint: str | Path) -> None:
     load_weights(chunks, architecture, source, Topology.of(chunks))
 
 
-def settings_of(chunks: list[Any], architecture: Architecture) -> Config:
-    """The flags that would have built a model like this one."""
+def settings_of(chunks: list[Any], architecture: Architecture) -> ModelSettings:
+    """Returns the settings that would have built a model like this one."""
     for chunk in chunks:
         _check_agreement(chunk, architecture)
     model, topology = chunks[0], Topology.of(chunks)
     uses_te = any("layer_norm_weight" in name for name, _ in model.named_parameters())
-    return Config(
+    return ModelSettings(
         model=ModelConfig(
             bf16=model.config.params_dtype == torch.bfloat16,
             transformer_impl="transformer_engine" if uses_te else "local",

@@ -76,13 +76,10 @@ class Topology:
         groups = {name: made[str(lists)] for name, lists in members.items()}
         return cls(ProcessGroupCollection(**groups, hcp=None))
 
-    def dp_on_host(self) -> dist.ProcessGroup:
-        """Collective over this role. Returns DP over gloo, which never waits for the device."""
-        own = tuple(dist.get_process_group_ranks(self.groups.dp))
-        members = [list(ranks) for ranks in sorted(set(self.everyone.concatenate([own])))]
-        # torch has no public way to ask a group for its timeout.
-        timeout = self.groups.dp._get_backend(self.device).options._timeout
-        return dist.new_subgroups_by_enumeration(members, timeout, backend="gloo")[0]
+    def with_layout(self, layout: LayoutConfig) -> "Topology":
+        """Collective. Returns these groups if they fit the layout, and else new ones."""
+        sizes = [ranks.size for ranks in (self.tp, self.pp, self.cp, self.ep)]
+        return self if sizes == list(layout.sizes.values()) else self.beside(layout)
 
     @property
     def device(self) -> torch.device:

@@ -14,14 +14,16 @@ from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_mega
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megatron_rl.backends.megatron.model.policy import PolicyModel
-from megatron_rl.config import Config, OptimizerSettings
+from megatron_rl.config import ModelSettings, OptimizerSettings
 from megatron_rl.config.megatron_flags import overrides_for
 
 
-def wrap_in_ddp(chunks: Sequence[PolicyModel], config: Config) -> list[DistributedDataParallel]:
+def wrap_in_ddp(
+    chunks: Sequence[PolicyModel], built: ModelSettings
+) -> list[DistributedDataParallel]:
     ddp_config = DistributedDataParallelConfig(
-        use_distributed_optimizer=config.layout.use_distributed_optimizer,
-        **{"grad_reduce_in_fp32": True} | overrides_for("ddp", config.megatron),
+        use_distributed_optimizer=built.layout.use_distributed_optimizer,
+        **{"grad_reduce_in_fp32": True} | overrides_for("ddp", built.megatron),
     )
     shared = chunks[0].config
     wrapped = [DistributedDataParallel(shared, replace(ddp_config), chunk) for chunk in chunks]
@@ -32,8 +34,9 @@ def wrap_in_ddp(chunks: Sequence[PolicyModel], config: Config) -> list[Distribut
     return wrapped
 
 
-def build_optimizer(wrapped: list[DistributedDataParallel], config: Config) -> MegatronOptimizer:
-    settings = config.optimizer
+def build_optimizer(
+    wrapped: list[DistributedDataParallel], built: ModelSettings, settings: OptimizerSettings
+) -> MegatronOptimizer:
     optimizer_config = OptimizerConfig(
         optimizer=settings.optimizer,
         lr=settings.lr,
@@ -44,10 +47,10 @@ def build_optimizer(wrapped: list[DistributedDataParallel], config: Config) -> M
         adam_eps=settings.adam_eps,
         sgd_momentum=settings.sgd_momentum,
         clip_grad=settings.clip_grad,
-        bf16=config.model.bf16,
+        bf16=built.model.bf16,
         params_dtype=wrapped[0].config.params_dtype,
-        use_distributed_optimizer=config.layout.use_distributed_optimizer,
-        **overrides_for("optimizer", config.megatron),
+        use_distributed_optimizer=built.layout.use_distributed_optimizer,
+        **overrides_for("optimizer", built.megatron),
     )
     optimizer = get_megatron_optimizer(optimizer_config, wrapped)
     for part in optimizer.chained_optimizers:

@@ -12,7 +12,7 @@ from megatron_rl.backends.megatron.model.context_parallel import ContextShard
 from megatron_rl.backends.megatron.model.layers import Scoring
 from megatron_rl.backends.megatron.model.routing import Routing
 from megatron_rl.backends.megatron.model.topology import Topology
-from megatron_rl.batch.packing import MicroBatch, Packing, lengthened, pack
+from megatron_rl.batch.packing import MicroBatchPlan, Packing, empty_micro_batch
 
 # From a micro-batch's place, log-probabilities and entropy to its loss, and to what is reported.
 Finish = Callable[[int, Tensor, Tensor], tuple[Tensor, Any]]
@@ -26,21 +26,21 @@ class Pass:
 
 def run_schedule(
     chunks: Sequence[torch.nn.Module],
-    batches: Sequence[MicroBatch],
+    plans: Sequence[MicroBatchPlan],
     finish: Finish,
     topology: Topology,
     packing: Packing,
     *,
     replays_routes: bool,
 ) -> Pass:
-    """Collective. Backward too, where gradients are enabled."""
-    padded = _padded(batches, topology, packing, is_interleaved=len(chunks) > 1)
+    """Collective. It runs backward too, where gradients are enabled."""
+    padded = _padded(plans, topology, packing, is_interleaved=len(chunks) > 1)
     cp, result = topology.cp, Pass()
-    shards = [ContextShard(batch, cp) if cp.size > 1 else None for batch in padded]
 
     def forward_step(places: Iterator[int], model: torch.nn.Module) -> tuple[Any, Any]:
         place = next(places)
-        batch, shard, routing = padded[place], shards[place], None
+        batch, routing = padded[place].build(), None
+        shard = ContextShard(batch, cp) if cp.size > 1 else None
         if replays_routes and (routes := (shard or batch).routes) is not None:
             # Experts come with sequence parallelism, so a TP rank routes its own tokens.
             routing = Routing(routes.chunk(topology.tp.size)[topology.tp.rank])
@@ -48,7 +48,7 @@ def run_schedule(
         scoring = shard.scoring if shard else Scoring(batch.rows, batch.targets, batch.temperature)
 
         def loss_of(scores: tuple[Tensor, Tensor]) -> tuple[Tensor, int, Any]:
-            if place >= len(batches):
+            if place >= len(plans):
                 return scores[0].sum(), 0, None
             loss, report = finish(place, *(shard.join(scores) if shard else scores))
             return loss, 0, report
@@ -60,21 +60,21 @@ def run_schedule(
         data_iterator=[iter(range(len(padded))) for _ in chunks],
         model=list(chunks),
         num_microbatches=len(padded),
-        seq_length=len(padded[0].tokens),  # For a virtual pipeline. Others are sent each shape.
+        seq_length=padded[0].length,  # For a virtual pipeline. Others are sent each shape.
         micro_batch_size=1,
         forward_only=not torch.is_grad_enabled(),
-    )[: len(batches)]
+    )[: len(plans)]
     return result
 
 
 def _padded(
-    batches: Sequence[MicroBatch], topology: Topology, packing: Packing, *, is_interleaved: bool
-) -> list[MicroBatch]:
-    count = len(batches)
+    plans: Sequence[MicroBatchPlan], topology: Topology, packing: Packing, *, is_interleaved: bool
+) -> list[MicroBatchPlan]:
+    count = len(plans)
     if topology.ep.size > 1:  # Replicas serve each other's tokens, pass for pass.
-        count = max(topology.dp.concatenate([count]))
+        count = max(topology.dp.gather(count))
     if is_interleaved:
         count += -count % topology.pp.size
-    padded = [*batches, *pack([], packing, topology.device) * (count - len(batches))]
-    longest = max(len(batch.tokens) for batch in padded)
-    return [lengthened(batch, longest) for batch in padded] if is_interleaved else padded
+    padded = [*plans, *[empty_micro_batch(packing, topology.device)] * (count - len(plans))]
+    longest = max(plan.length for plan in padded)
+    return [plan.padded_to(longest) for plan in padded] if is_interleaved else padded

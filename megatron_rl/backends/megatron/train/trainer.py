@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
+from megatron_rl.algorithms.columns import OLD, REFERENCE, LossOutput
 from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.state import sharded_state as state
 from megatron_rl.backends.megatron.state.checkpoint_io import prepare_write, read_into
-from megatron_rl.backends.megatron.train.flops import forward_flops
+from megatron_rl.backends.megatron.train.flops import forward_flops, pairs_per_token
 from megatron_rl.backends.megatron.train.optimizer import (
     build_optimizer,
     build_schedule,
@@ -22,9 +24,10 @@ from megatron_rl.backends.megatron.train.optimizer import (
 from megatron_rl.backends.megatron.train.schedule import Pass, run_schedule
 from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
 from megatron_rl.backends.megatron.weights.initial_weights import weights_fingerprint
-from megatron_rl.backends.protocols import UpdateResult, Work, add_up
-from megatron_rl.batch.packing import MicroBatch, Packing
-from megatron_rl.config import Config
+from megatron_rl.backends.protocols import UpdateResult, Work
+from megatron_rl.backends.reports import Report, detached
+from megatron_rl.batch.packing import MicroBatchPlan, Packing
+from megatron_rl.config import BatchConfig, ModelSettings, OptimizerSettings
 from megatron_rl.runtime.ranks import Ranks
 
 _LENGTH_MULTIPLE = 16  # Fewer distinct shapes for the matrix kernels to tune or compile for.
@@ -36,37 +39,37 @@ class MegatronTrainer:
         model: Model,
         reference: Model | None,
         topology: Topology,
-        config: Config,
+        ranks: Ranks,
+        settings: ModelSettings,
+        optimizer: OptimizerSettings,
+        batch: BatchConfig,
         steps: int,
+        *,
+        with_routes: bool = False,
     ) -> None:
-        self.model = model
+        """Collective over `ranks`, which are all that train, over gloo."""
+        self.model, self._ranks = model, ranks
         self.topology = topology
         self.device = topology.device
         chunks = chunks_of(model)
         self.architecture, self.dtype = chunks[0].architecture, chunks[0].config.params_dtype
         self.replicas = topology.dp
         self.packing = Packing(
-            max_samples=config.batch.micro_batch_size,
-            max_tokens=config.batch.max_tokens_per_gpu,
+            max_samples=batch.micro_batch_size,
+            max_tokens=batch.max_tokens_per_gpu,
             length_multiple=_LENGTH_MULTIPLE * topology.tp.size * topology.cp.size,
             pipeline_depth=topology.pp.size,
             context_ranks=topology.cp.size,
-            with_routes=config.loss.use_rollout_routing_replay,
+            with_routes=with_routes,
+            pairs_per_token=pairs_per_token(self.architecture),
         )
-        self.wrapped = wrap_in_ddp(chunks, config)
-        self.optimizer = build_optimizer(self.wrapped, config)
-        self.schedule = build_schedule(self.optimizer, config.optimizer, steps)
-        self._reference = reference
+        self.wrapped = wrap_in_ddp(chunks, settings)
+        self.optimizer = build_optimizer(self.wrapped, settings, optimizer)
+        self.schedule = build_schedule(self.optimizer, optimizer, steps)
+        models = {OLD: model, REFERENCE: reference}
+        self.scorers = {n: partial(self._score, m) for n, m in models.items() if m is not None}
         self._flops = 0  # Of this replica.
         state.set_optimizer_step(model, self.optimizer, 0)
-
-    def log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
-        return self._score(self.model, batches)
-
-    def reference_log_probs(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
-        if self._reference is None:
-            raise RuntimeError("this trainer was built without a reference model")
-        return self._score(self._reference, batches)
 
     def gradient_norm(self, work: Work) -> float:
         self._sum_gradients(work)
@@ -78,16 +81,14 @@ class MegatronTrainer:
         lr = self.schedule.get_lr({})
         _, grad_norm, _ = self.optimizer.step()
 
-        topology = self.topology
-        own = [routing.counts() for routing in done.routings]
-        if topology.tp.rank == topology.cp.rank == 0:  # The others have the same loss.
-            own += [{name: float(value) for name, value in sums.items()} for sums in done.reports]
-        sums = add_up(topology.everyone.concatenate(own))
-        return UpdateResult(sums, float(grad_norm), lr)
+        own = [routing.report() for routing in done.routings]
+        if self.topology.tp.rank == self.topology.cp.rank == 0:  # The others have the same loss.
+            own += map(Report.of, done.reports)
+        return UpdateResult(Report.sum(self._ranks.gather(Report.sum(own))), float(grad_norm), lr)
 
     def take_flops(self) -> float:
         own, self._flops = self._flops, 0
-        return sum(self.replicas.concatenate([own])) / self.topology.everyone.size
+        return sum(self.replicas.gather(own)) / self._ranks.size
 
     def end_step(self) -> None:
         self.schedule.step(1)
@@ -100,7 +101,7 @@ class MegatronTrainer:
     def has_finite_weights(self) -> bool:
         own = [parameter for chunk in chunks_of(self.model) for parameter in chunk.parameters()]
         is_finite = bool(get_total_norm(own).isfinite())
-        return all(self.topology.everyone.concatenate([is_finite]))
+        return all(self._ranks.gather(is_finite))
 
     @contextmanager
     def offloaded(self) -> Iterator[None]:
@@ -163,25 +164,27 @@ class MegatronTrainer:
         for ddp in self.wrapped:
             ddp.zero_grad_buffer()
         self.optimizer.zero_grad()
-        self._flops += 3 * sum(forward_flops(self.architecture, batch) for batch, _ in work)
+        plans = [plan for plan, _ in work]
+        self._flops += 3 * sum(forward_flops(self.architecture, plan) for plan in plans)
+
+        def finish(place: int, log_probs: Tensor, entropy: Tensor) -> tuple[Tensor, LossOutput]:
+            plan, loss = work[place]
+            output = loss(log_probs, entropy, plan.columns(loss.columns))
+            return output.loss, detached(output)
+
         return run_schedule(
-            self.wrapped,
-            [batch for batch, _ in work],
-            lambda place, *scores: work[place][1](*scores),
-            self.topology,
-            self.packing,
-            replays_routes=True,
+            self.wrapped, plans, finish, self.topology, self.packing, replays_routes=True
         )
 
     @torch.no_grad()
-    def _score(self, model: Model, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
-        self._flops += sum(forward_flops(self.architecture, batch) for batch in batches)
+    def _score(self, model: Model, plans: Sequence[MicroBatchPlan]) -> Tensor | None:
+        self._flops += sum(forward_flops(self.architecture, plan) for plan in plans)
         done = run_schedule(
             chunks_of(model),
-            batches,
+            plans,
             lambda place, log_probs, entropy: (log_probs.new_zeros(()), log_probs),
             self.topology,
             self.packing,
             replays_routes=model is self.model,  # The initial model routes for itself.
         )
-        return done.reports or [None] * len(batches)
+        return torch.cat(done.reports) if done.reports else None

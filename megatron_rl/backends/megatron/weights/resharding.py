@@ -42,6 +42,7 @@ class Resharding:
     """Plans once. Each destination gets each element once: from itself, or else from one peer.
 
     Construction and `run` are collective. A rank passes no blocks for a side that it lacks.
+    `ranks` plan over gloo, and the weights go between the same ranks over `devices`.
     """
 
     def __init__(
@@ -49,12 +50,13 @@ class Resharding:
         held: Sequence[Block],
         wanted: Sequence[Block],
         ranks: Ranks,
+        devices: Ranks,
         dtype: torch.dtype,
         bucket_mb: float | None = None,
     ) -> None:
-        self._ranks, self._dtype = ranks, dtype
+        self._devices, self._dtype = devices, dtype
         own = {block.box: block for block in held}
-        incoming = _choose_sources(wanted, ranks.concatenate([list(own)]), ranks.rank)
+        incoming = _choose_sources(wanted, ranks.gather(list(own)), ranks.rank)
         self._local = [
             (own[box].narrowed(to.box), to) for box, to, _ in incoming.pop(ranks.rank, [])
         ]
@@ -71,8 +73,8 @@ class Resharding:
                     self._direct_receives.append((peer, to))
                 else:
                     receives[peer].append(to)
-        for peer, requests in enumerate(ranks.concatenate([dict(asked)])):
-            for box, part, is_direct in requests.get(ranks.rank, ()):
+        for peer, requests in sorted(ranks.exchange(asked).items()):
+            for box, part, is_direct in requests:
                 if is_direct:
                     self._direct_sends.append((peer, own[box].narrowed(part)))
                 else:
@@ -87,7 +89,7 @@ class Resharding:
     def run(self, source: Parameters, target: Parameters) -> None:
         for origin, to in self._local:
             to.view(target).copy_(origin.view(source))
-        group: Any = self._ranks.group
+        group: Any = self._devices.group
         direct = [group.recv([to.view(target)], peer, 0) for peer, to in self._direct_receives]
         direct += [
             group.send([origin.view(source).to(self._dtype)], peer, 0)
@@ -104,7 +106,7 @@ class Resharding:
                 outbox[: sum(sent.sizes)],
                 received.sizes,
                 sent.sizes,
-                group=self._ranks.group,
+                group=self._devices.group,
             )
             for place, weights in received.beside(inbox, target):
                 weights.copy_(place)

@@ -1,43 +1,50 @@
 """Gives the generator's model the weights of the trained one."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import xxhash
 from torch import Tensor
 
-from megatron_rl.backends.megatron.model.chunks import Model
+from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
 from megatron_rl.backends.megatron.weights.blocks import Parameters, blocks_of
 from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
 from megatron_rl.backends.megatron.weights.resharding import Resharding
+from megatron_rl.config import PlacementConfig
 from megatron_rl.errors import RunError
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.ranks import Ranks
 
 
-@dataclass(frozen=True)
-class SyncOptions:
-    may_alias: bool = True  # Not if the generator is to keep older weights.
-    verifies: bool = False
-    bucket_mb: float | None = None
+class Target(Protocol):
+    @property
+    def model(self) -> Model: ...
+
+    def set_version(self, version: int) -> None: ...
 
 
-class WeightSync:
-    """Collective over `ranks`, the trained model's first. None is a model that a rank lacks."""
+class MegatronWeightSync:
+    """Collective over both roles, the trained model's ranks first. None is what a rank lacks.
+
+    `ranks` plan over gloo, and the weights go between the same ranks over `devices`.
+    """
 
     def __init__(
         self,
         trained: Model | None,
-        target: Model | None,
+        generator: Target | None,
         architecture: Architecture,
+        placement: PlacementConfig,
         ranks: Ranks,
-        options: SyncOptions,
+        devices: Ranks,
     ) -> None:
-        self._target, self._architecture, self._ranks = target, architecture, ranks
-        self._verifies = options.verifies
+        target = generator.model if generator else None
+        self._generator, self._target = generator, target
+        self._architecture, self._ranks = architecture, ranks
+        self._verifies = placement.check_weight_update_equal
         held, wanted = (
             blocks_of(_parameters(model), architecture, Topology.of(model).tp) if model else []
             for model in (trained, target)
@@ -45,14 +52,18 @@ class WeightSync:
         source, own = _parameters(trained), _parameters(target)
         self._expected = _shapes(source)
         is_alike = set(held) == set(wanted) and self._expected == _shapes(own)
-        self.aliases = all(ranks.concatenate([is_alike and options.may_alias]))
+        self.aliases = all(ranks.gather(is_alike)) and not placement.is_off_policy
         if self.aliases:
             _alias(source, own)
             return
         dtype = ranks.concatenate([value.dtype for value in own.values()][:1])[0]
-        self._resharding = Resharding(held, wanted, ranks, dtype, options.bucket_mb)
+        self._resharding = Resharding(
+            held, wanted, ranks, devices, dtype, placement.weight_sync_bucket_mb
+        )
 
-    def run(self, trained: Model | None) -> None:
+    def run(self, trained: Model | None, version: int) -> None:
+        self._ranks.barrier()  # Only the host may wait long for the other role.
+        trained = chunks_of(trained) if trained else None
         source, own = _parameters(trained), _parameters(self._target)
         if (found := _shapes(source)) != self._expected:
             name = min(name for name, _ in found.items() ^ self._expected.items())
@@ -63,9 +74,11 @@ class WeightSync:
             self._resharding.run(source, own)
         if self._verifies:
             self._verify(trained, own)
+        if self._generator:
+            self._generator.set_version(version)
 
     def _verify(self, trained: Model | None, own: Parameters) -> None:
-        """By the code that exports and loads weights, and so by none of the plan's."""
+        """Checks by the code that exports and loads weights, and so by none of the plan's."""
         ranks, specs, held = self._ranks, parameter_specs(self._architecture), []
         if self._target:
             tp = Topology.of(self._target).tp

@@ -1,0 +1,37 @@
+"""The generator's own weights, in a form that any other layout can load."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from torch import Tensor
+
+from megatron_rl.backends.megatron.generate.decoder import Decoder
+from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.backends.megatron.parameters import local_parameters
+from megatron_rl.backends.megatron.state.checkpoint_io import prepare_write, read_into
+from megatron_rl.backends.megatron.weights.blocks import checkpoint_pieces
+from megatron_rl.runtime.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class DecoderWeights:
+    decoder: Decoder
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: p.data for name, p in local_parameters(self.decoder.model).items()}
+
+    def set_version(self, version: int) -> None:
+        self.decoder.set_version(version)
+
+    def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
+        return prepare_write(self._pieces(), {}, folder, ranks, copy)
+
+    def load(self, folder: Path) -> None:
+        read_into(self._pieces(), folder)
+
+    def _pieces(self) -> list[ShardedTensor]:
+        model = self.decoder.model
+        tp = Topology.of(model).tp
+        return checkpoint_pieces(self.tensors(), model.architecture, tp, self.decoder.ranks)

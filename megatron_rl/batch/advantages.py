@@ -1,0 +1,78 @@
+"""Decides which of a step's samples are trained on, and with what advantage."""
+
+from dataclasses import dataclass, replace
+
+from megatron_rl.algorithms.advantages import (
+    ESTIMATORS,
+    Groups,
+    overlong_penalty,
+    rewards_vary,
+    users_advantages,
+)
+from megatron_rl.batch.share import SampleShare
+from megatron_rl.batch.table import SampleTable
+from megatron_rl.config import LossConfig
+from megatron_rl.runtime.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Advantages:
+    """`places` are in the step's table, with each group's together."""
+
+    places: list[int]
+    values: list[float]
+    metrics: dict[str, float]
+
+
+def estimate_advantages(
+    samples: SampleShare, loss: LossConfig, max_response_len: int, ranks: Ranks
+) -> Advantages:
+    """A sample without a reward is counted, and takes no part in its group or in training.
+
+    The table is enough, except for a user's own function. With one, this is collective.
+    """
+    table = samples.table
+    rewards = _shaped_rewards(table, loss, max_response_len)
+    groups = table.groups(rewards)
+    varying = [group for group in groups if rewards_vary(rewards[place] for place in group)]
+    constant_groups = len(groups) - len(varying)
+    if loss.grpo_filter_groups_with_same_reward:
+        groups = varying
+    if path := loss.custom_advantage_function_path:
+        values = _ask_user(path, samples, groups, rewards, ranks)
+    else:
+        estimate = ESTIMATORS[loss.advantage_estimator]
+        values = estimate([[rewards[place] for place in group] for group in groups])
+    places = [place for group in groups for place in group]
+    metrics: dict[str, float] = {
+        "experience_pipeline/experience_count": len(places),
+        "experience_pipeline/filtered_count": len(rewards) - len(places),
+        "experience_pipeline/zero_variance_groups": constant_groups,
+        "experience_pipeline/reward_failures": len(table) - len(rewards),
+    }
+    return Advantages(places, [value for group in values for value in group], metrics)
+
+
+def _shaped_rewards(table: SampleTable, loss: LossConfig, limit: int) -> dict[int, float]:
+    rewards = {place: reward for place, reward in enumerate(table.rewards()) if reward is not None}
+    if not (buffer := loss.overlong_buffer_len):
+        return rewards
+    lengths, factor = table.response_length.tolist(), loss.overlong_penalty_factor
+    return {
+        place: reward + factor * overlong_penalty(lengths[place], limit, buffer)
+        for place, reward in rewards.items()
+    }
+
+
+def _ask_user(
+    path: str,
+    samples: SampleShare,
+    groups: list[list[int]],
+    rewards: dict[int, float],
+    ranks: Ranks,
+) -> Groups:
+    """The function gets whole samples, so it runs on the first rank, which alone pays for them."""
+    wanted = groups if ranks.rank == 0 else []
+    found = samples.fetch([place for group in wanted for place in group], ranks)
+    whole = [[replace(found.pop(p).whole(), reward=rewards[p]) for p in group] for group in wanted]
+    return ranks.broadcast(users_advantages(path, whole) if ranks.rank == 0 else [], 0)

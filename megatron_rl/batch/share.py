@@ -1,0 +1,90 @@
+"""A step's samples, each held by one rank, and the exchange that moves them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import TypeVar
+
+import numpy as np
+
+from megatron_rl.batch.table import Row, SampleTable
+from megatron_rl.data.compact import CompactSample, TokenArrays
+from megatron_rl.runtime.ranks import Ranks
+
+T = TypeVar("T")
+
+_PIECE_TOKENS = 2**20
+
+
+@dataclass(frozen=True)
+class SampleShare:
+    """The whole step's table, and this rank's own samples by their places in it.
+
+    A method that takes `ranks` is collective over them. They are those that `table.owner` counts.
+    """
+
+    table: SampleTable
+    own: Mapping[int, CompactSample]
+
+    @classmethod
+    def gather(
+        cls, own: Mapping[int, CompactSample], ranks: Ranks, first_rank: int = 0
+    ) -> "SampleShare":
+        """Every place from 0 up is on one rank. `first_rank` is the owner number of the first."""
+        parts = ranks.gather([(place, Row.of(sample)) for place, sample in own.items()])
+        found = sorted(
+            (*item, rank) for rank, part in enumerate(parts, first_rank) for item in part
+        )
+        if [place for place, _, _ in found] != list(range(len(found))):
+            raise RuntimeError("a sample of this step is missing, or is on more than one rank")
+        rows = [row for _, row, _ in found]
+        return cls(SampleTable.of([owner for _, _, owner in found], rows), own)
+
+    @classmethod
+    def joined(cls, shares: Sequence["SampleShare"]) -> "SampleShare":
+        own: dict[int, CompactSample] = {}
+        first = 0
+        for share in shares:
+            own |= {first + place: sample for place, sample in share.own.items()}
+            first += len(share.table)
+        return cls(SampleTable.joined([share.table for share in shares]), own)
+
+    def select(self, places: Sequence[int]) -> "SampleShare":
+        own = {new: self.own[old] for new, old in enumerate(places) if old in self.own}
+        return SampleShare(self.table.select(places), own)
+
+    def table_alone(self) -> "SampleShare":
+        """Returns the share of a rank that owns no sample."""
+        return replace(self, own={})
+
+    def fetch(self, places: Iterable[int], ranks: Ranks) -> dict[int, CompactSample]:
+        """Returns the samples that this rank asks for. Each rank may ask for others, or none."""
+        return self._fetch(places, ranks, lambda sample: sample)
+
+    def fetch_arrays(self, places: Iterable[int], ranks: Ranks) -> dict[int, TokenArrays]:
+        """Like `fetch`, but texts and metadata stay where they are."""
+        return self._fetch(places, ranks, lambda sample: sample.arrays)
+
+    def pieces_on_rank_0(self, ranks: Ranks) -> Iterator[list[CompactSample]]:
+        """Yields all the samples in order, a few at a time. Other ranks get as many empty lists."""
+        lengths = self.table.prompt_length + self.table.response_length
+        numbers = (np.cumsum(lengths) // _PIECE_TOKENS).tolist()
+        for _, piece in groupby(range(len(numbers)), numbers.__getitem__):
+            places = list(piece) if ranks.rank == 0 else []
+            found = self.fetch(places, ranks)
+            yield [found[place] for place in places]
+
+    def _fetch(
+        self, places: Iterable[int], ranks: Ranks, part: Callable[[CompactSample], T]
+    ) -> dict[int, T]:
+        wanted: dict[int, list[int]] = {}
+        for place in dict.fromkeys(places):
+            wanted.setdefault(int(self.table.owner[place]), []).append(place)
+        asked = {rank: tuple(request) for rank, request in ranks.exchange(wanted).items()}
+        answers = {request: [part(self.own[p]) for p in request] for request in set(asked.values())}
+        received = ranks.exchange({rank: answers[request] for rank, request in asked.items()})
+        return {
+            place: value
+            for owner, request in wanted.items()
+            for place, value in zip(request, received[owner], strict=True)
+        }

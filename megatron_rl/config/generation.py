@@ -1,0 +1,186 @@
+"""The settings of prompts, sampling, rewards and evaluation."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_rl.config.settings import (
+    Requirement,
+    Section,
+    choice,
+    fraction,
+    json_object,
+    non_negative,
+    path,
+    positive,
+    positive_int,
+    setting,
+    switch,
+    text,
+    top_k_count,
+    url,
+    wait,
+    weight,
+)
+from megatron_rl.rows.prompt_template import PromptTemplate
+
+ARITHMETIC = "builtin:arithmetic"
+
+
+@dataclass(frozen=True)
+class DataConfig(Section):
+    """Data"""
+
+    prompt_data: tuple[str, ...] = setting(
+        (),
+        text,
+        "files, folders, globs, hf:NAME[:CONFIG][@SPLIT], or builtin:arithmetic",
+        metavar="PATH",
+        many=True,
+    )
+    input_key: str | None = setting(None, text, "the prompt's column; default: detected")
+    label_key: str | None = setting(None, text, "the label's column; default: detected")
+    prompt_template: str | None = setting(
+        None, text, "builds the prompt from columns: 'Reach {target} with {nums}'", metavar="TEXT"
+    )
+    continue_final_message: bool = switch(
+        False, "a prompt's final assistant turn starts the response, and is not dropped"
+    )
+    chat_template: str | None = setting(
+        None, path, "a Jinja template in place of the model's; exports get it too", metavar="FILE"
+    )
+    apply_chat_template: bool = switch(True, "render prompts with the model's template")
+    apply_chat_template_kwargs: Mapping[str, Any] | None = setting(
+        None, json_object, "passed to the template", metavar="JSON"
+    )
+    system_prompt: str | None = setting(None, str, "for prompts that have none", metavar="TEXT")
+    rollout_shuffle: bool = switch(True, "shuffle the prompts anew in each epoch")
+    rollout_max_prompt_len: int | None = setting(
+        None, positive_int, "longer prompts are counted and left out"
+    )
+
+    @property
+    def keys(self) -> tuple[str | None, str | None]:
+        return self.input_key, self.label_key
+
+    def conflicts(self) -> Iterator[str]:
+        if self.prompt_template:
+            PromptTemplate(self.prompt_template)  # It refuses a template that is malformed.
+            if self.input_key:
+                yield "give --input-key or --prompt-template, not both"
+
+    def requirements(self) -> dict[str, Requirement]:
+        names = ["system_prompt", "chat_template", "continue_final_message"]
+        template = (self.apply_chat_template, "the chat template, which is turned off")
+        return dict.fromkeys([*names, "apply_chat_template_kwargs"], template)
+
+
+@dataclass(frozen=True)
+class SamplingConfig(Section):
+    """Sampling"""
+
+    rollout_max_response_len: int = setting(512, positive_int, "tokens")
+    rl_default_temperature: float = setting(
+        1.0, non_negative, "0 is greedy", aliases=("--rollout-temperature",)
+    )
+    rl_default_top_p: float = setting(0.0, fraction, "0 is off", aliases=("--rollout-top-p",))
+    rl_default_top_k: int = setting(-1, top_k_count, "-1 is off", aliases=("--rollout-top-k",))
+    rollout_stop: tuple[str, ...] = setting(
+        (), text, "strings that end a response, and stay in it", metavar="TEXT", many=True
+    )
+    inference_dynamic_batching_buffer_size_gb: float | None = setting(
+        None, positive, "the most KV cache a rank takes; default: 2, or most of a GPU's free memory"
+    )
+    inference_dynamic_batching_max_requests: int = setting(
+        256, positive_int, "the most sequences that a replica decodes at once"
+    )
+    decode_graphs: bool = switch(True, "record decode steps and replay them: CUDA graphs on a GPU")
+
+
+@dataclass(frozen=True)
+class RewardConfig(Section):
+    """Reward"""
+
+    rm_type: str | None = choice(
+        None, ["gsm8k", "math", "exact", "deepscaler", "remote_rm"], "a built-in reward"
+    )
+    rm_url: str | None = setting(None, url, "where remote_rm posts each sample", metavar="URL")
+    custom_rm_path: tuple[str, ...] = setting(
+        (), path, "FILE.py:NAME or package.module.name; repeatable", metavar="PATH", many=True
+    )
+    rm_weights: tuple[float, ...] = setting(
+        (), weight, "one a reward, --rm-type's first", many=True
+    )
+    rm_dialect: str | None = choice(None, ["trl", "verl", "slime", "swift"], "default: detected")
+    rm_kwargs: Mapping[str, Any] | None = setting(
+        None, json_object, "for a factory, class or function; by name for several", metavar="JSON"
+    )
+    reward_key: str | None = setting(
+        None, text, "where a function's dict has its reward; default: score, or reward"
+    )
+    rm_completions_as_messages: bool = switch(
+        False, "give TRL's functions messages even where the row's prompt is text"
+    )
+    rollout_skip_special_tokens: bool | None = switch(
+        None, "leave them out of the text that functions get; default: as their own trainer does"
+    )
+    rm_concurrency: int = setting(64, positive_int, "async calls in flight on a rank")
+    rm_timeout: float = setting(60, wait, "seconds for one call of a function")
+    rm_workers: int = setting(1, positive_int, "processes for each function, on each rank")
+
+    def missing(self) -> Iterator[str]:
+        """Yields what a run that scores samples still has to be told."""
+        count = bool(self.rm_type) + len(self.custom_rm_path)
+        if not count:
+            yield "choose the reward with --rm-type gsm8k, math or exact, or with --custom-rm-path"
+        if self.rm_type == "remote_rm" and not self.rm_url:
+            yield "--rm-type remote_rm needs --rm-url"
+        if self.rm_weights and len(self.rm_weights) != count:
+            yield f"--rm-weights has {len(self.rm_weights)} values, for {count} rewards"
+
+    def requirements(self) -> dict[str, Requirement]:
+        function = (self.custom_rm_path, "--custom-rm-path")
+        return {
+            **dict.fromkeys(["rm_dialect", "rm_kwargs", "rm_completions_as_messages"], function),
+            # slime's own functions read it from `args`.
+            "rm_url": (self.rm_type == "remote_rm" or self.custom_rm_path, "--rm-type remote_rm"),
+        }
+
+    def idle(self) -> dict[str, str]:
+        if self.custom_rm_path or self.rm_type == "remote_rm":
+            return {}
+        unused = ["rm_concurrency", "reward_key", "rollout_skip_special_tokens"]
+        idle = dict.fromkeys(unused, "the reward is a built-in grader")
+        if self.rm_type not in ("math", "deepscaler"):
+            idle |= dict.fromkeys(["rm_timeout", "rm_workers"], "this reward needs no worker")
+        return idle
+
+
+@dataclass(frozen=True)
+class EvalConfig(Section):
+    """Evaluation"""
+
+    eval_prompt_data: tuple[tuple[str, str], ...] = setting(
+        (), text, "a held-out set; repeatable", metavar=("NAME", "PATH"), many=True
+    )
+    eval_interval: int | None = setting(None, positive_int, "steps; the last is always evaluated")
+    n_samples_per_eval_prompt: int = setting(1, positive_int, "the n of mean@n")
+    eval_temperature: float | None = setting(None, non_negative, "default: training's")
+    eval_top_p: float | None = setting(None, fraction, "default: training's")
+    eval_top_k: int | None = setting(None, top_k_count, "default: training's")
+    eval_max_response_len: int | None = setting(None, positive_int, "default: training's")
+    skip_eval_before_train: bool = switch(False, "no evaluation at step 0")
+
+    def conflicts(self) -> Iterator[str]:
+        names = [name for name, _ in self.eval_prompt_data]
+        for name in names:
+            if names.count(name) > 1 or not re.fullmatch(r"[\w.-]+", name):
+                yield (
+                    f"--eval-prompt-data takes NAME PATH, and the name {name!r} must be unique "
+                    "and made of letters, digits, dots and dashes"
+                )
+
+    def idle(self) -> dict[str, str]:
+        unused = () if self.eval_prompt_data else self.names()
+        return dict.fromkeys(unused, "there is no --eval-prompt-data")

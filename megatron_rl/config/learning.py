@@ -1,0 +1,224 @@
+"""The settings of the optimizer, the batch and the loss."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from megatron_rl.config.settings import (
+    Requirement,
+    Section,
+    above_one,
+    below_one,
+    choice,
+    flag_name,
+    fraction,
+    non_negative,
+    path,
+    positive,
+    positive_int,
+    setting,
+    switch,
+    text,
+    whole_number,
+)
+
+
+@dataclass(frozen=True)
+class OptimizerSettings(Section):
+    """Optimizer"""
+
+    optimizer: str = choice("adam", ["adam", "sgd"], "adam is AdamW")
+    lr: float = setting(1e-6, non_negative, "the peak learning rate")
+    min_lr: float = setting(0.0, non_negative, "where the decay ends")
+    lr_decay_style: str = choice(
+        "constant", ["constant", "linear", "cosine", "inverse-square-root"], "moves once a step"
+    )
+    lr_decay_iters: int | None = setting(None, positive_int, "steps; default: the whole run")
+    lr_warmup_iters: int = setting(0, whole_number, "steps")
+    lr_warmup_init: float = setting(0.0, non_negative, "the first step's rate under warm-up")
+    weight_decay: float = setting(0.01, non_negative, "not applied to norms and biases")
+    adam_beta1: float = setting(0.9, below_one, "decay of the first moment")
+    adam_beta2: float = setting(0.999, below_one, "decay of the second moment")
+    adam_eps: float = setting(1e-8, positive, "added to Adam's denominator")
+    sgd_momentum: float = setting(0.9, below_one, "for --optimizer sgd")
+    clip_grad: float = setting(1.0, non_negative, "the largest gradient norm; 0 turns it off")
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        """The names of the tensors that the optimizer keeps for each parameter."""
+        if self.optimizer == "adam":
+            return ("exp_avg", "exp_avg_sq")
+        return ("momentum_buffer",) if self.sgd_momentum else ()
+
+    def conflicts(self) -> Iterator[str]:
+        for name in ("min_lr", "lr_warmup_init"):
+            if getattr(self, name) > self.lr:
+                yield f"{flag_name(name)} {getattr(self, name)} is above --lr {self.lr}"
+
+    def idle(self) -> dict[str, str]:
+        idle = {"sgd_momentum": "the optimizer is AdamW"}
+        if self.optimizer == "sgd":
+            idle = dict.fromkeys(["adam_beta1", "adam_beta2", "adam_eps"], "the optimizer is SGD")
+        if self.lr_decay_style == "constant":
+            idle |= dict.fromkeys(["min_lr", "lr_decay_iters"], "--lr-decay-style is constant")
+        if not self.lr_warmup_iters:
+            idle["lr_warmup_init"] = "there is no warm-up"
+        return idle
+
+
+@dataclass(frozen=True)
+class BatchConfig(Section):
+    """Length and batch"""
+
+    train_iters: int | None = setting(None, positive_int, "steps", aliases=("--num-rollout",))
+    num_epoch: float | None = setting(None, positive, "passes over the prompts")
+    grpo_prompts_per_step: int = setting(
+        32, positive_int, "groups in a step", aliases=("--rollout-batch-size",)
+    )
+    grpo_group_size: int = setting(
+        8, positive_int, "samples of each prompt", aliases=("--n-samples-per-prompt",)
+    )
+    dynamic_sampling_max_rounds: int | None = setting(
+        None, positive_int, "DAPO: replace groups of equal rewards, in up to so many rounds"
+    )
+    over_sampling_batch_size: int | None = setting(
+        None, positive_int, "prompts in such a round; default: a step's"
+    )
+    global_batch_size: int | None = setting(
+        None, positive_int, "samples in an update; default: the whole step"
+    )
+    grpo_iterations: int = setting(1, positive_int, "passes over a step's samples")
+    micro_batch_size: int | None = setting(None, positive_int, "samples in a micro-batch")
+    max_tokens_per_gpu: int | None = setting(
+        None, positive_int, "tokens in a micro-batch; default: up to 4096, or 2048 on a CPU"
+    )
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.grpo_prompts_per_step * self.grpo_group_size
+
+    @property
+    def updates_per_step(self) -> int:
+        size = self.global_batch_size or self.samples_per_step
+        return -(-self.samples_per_step // size) * self.grpo_iterations
+
+    def conflicts(self) -> Iterator[str]:
+        if (self.over_sampling_batch_size or math.inf) < self.grpo_prompts_per_step:
+            yield "--over-sampling-batch-size is below --grpo-prompts-per-step"
+
+    def requirements(self) -> dict[str, Requirement]:
+        rounds = (self.dynamic_sampling_max_rounds, "--dynamic-sampling-max-rounds")
+        return {"over_sampling_batch_size": rounds}
+
+
+@dataclass(frozen=True)
+class LossConfig(Section):
+    """Loss"""
+
+    advantage_estimator: str = choice(
+        "grpo",
+        ["grpo", "dr_grpo", "rloo", "reinforce_plus_plus_baseline", "gspo", "cispo"],
+        "gspo and cispo are grpo with that loss",
+    )
+    policy_loss: str | None = choice(None, ["ppo", "gspo", "cispo"], "default: ppo")
+    custom_advantage_function_path: str | None = setting(
+        None, path, "your own estimator, as FILE.py:NAME or package.module.name", metavar="PATH"
+    )
+    custom_loss_function_path: str | None = setting(
+        None, path, "your own policy loss, named likewise", metavar="PATH"
+    )
+    loss_aggregation: str = choice(
+        "token-mean",
+        ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum-norm"],
+        "how token losses add up",
+    )
+    grpo_clamp_eps_lower: float = setting(0.2, fraction, "the ratio's clip below 1")
+    grpo_clamp_eps_upper: float = setting(
+        0.2, non_negative, "the ratio's clip above 1", aliases=("--eps-clip-high",)
+    )
+    eps_clip_c: float | None = setting(
+        None, above_one, "dual clip: the largest ratio that counts where the advantage is negative"
+    )
+    grpo_kl_beta: float = setting(
+        0.0, non_negative, "the weight of KL to the initial model", aliases=("--kl-loss-coef",)
+    )
+    grpo_entropy_term_weight: float = setting(
+        0.0, non_negative, "the weight of an entropy bonus", aliases=("--entropy-coef",)
+    )
+    grpo_filter_groups_with_same_reward: bool = switch(False, "leave such groups out of the loss")
+    rl_importance_sampling_truncation_coef: float | None = setting(
+        None, positive, "weight tokens by trainer / generator probability, up to this"
+    )
+    importance_sampling_level: str = choice(
+        "token", ["token", "sequence"], "sequence: the product of a sample's token weights"
+    )
+    importance_sampling_mode: str = choice(
+        "truncate", ["truncate", "mask"], "mask: a weight out of bounds becomes 0"
+    )
+    tis_clip_low: float = setting(0.0, fraction, "the importance weight's lower bound")
+    use_rollout_routing_replay: bool = switch(False, "train on the experts that generation chose")
+    overlong_buffer_len: int | None = setting(
+        None, positive_int, "DAPO's penalty grows over so many of the last allowed tokens"
+    )
+    overlong_penalty_factor: float = setting(1.0, positive, "that penalty at the length limit")
+
+    @property
+    def loss_name(self) -> str:
+        implied = (
+            self.advantage_estimator if self.advantage_estimator in ("gspo", "cispo") else None
+        )
+        return self.policy_loss or implied or "ppo"
+
+    @property
+    def has_regularisers(self) -> bool:
+        """Whether any term has a gradient without a reward."""
+        return bool(self.grpo_kl_beta or self.grpo_entropy_term_weight)
+
+    def conflicts(self) -> Iterator[str]:
+        implied = replace(self, policy_loss=None).loss_name
+        if implied != "ppo" and (self.loss_name != implied or self.custom_loss_function_path):
+            yield f"--advantage-estimator {implied} picks that loss; use grpo with another one"
+        if self.custom_loss_function_path and self.policy_loss:
+            yield "give --policy-loss or --custom-loss-function-path, not both"
+        if self.custom_advantage_function_path and self.is_set("advantage_estimator"):
+            yield "give --advantage-estimator or --custom-advantage-function-path, not both"
+        if self.tis_clip_low > (self.rl_importance_sampling_truncation_coef or 1):
+            yield "--tis-clip-low is above --rl-importance-sampling-truncation-coef"
+
+    def requirements(self) -> dict[str, Requirement]:
+        weighting = ["importance_sampling_level", "importance_sampling_mode", "tis_clip_low"]
+        cap = self.rl_importance_sampling_truncation_coef
+        return {
+            **dict.fromkeys(weighting, (cap, "--rl-importance-sampling-truncation-coef")),
+            "eps_clip_c": (self.loss_name != "cispo", "--policy-loss ppo or gspo"),
+            "overlong_penalty_factor": (self.overlong_buffer_len, "--overlong-buffer-len"),
+        }
+
+    def idle(self) -> dict[str, str]:
+        clips = ["grpo_clamp_eps_lower", "grpo_clamp_eps_upper", "eps_clip_c"]
+        return dict.fromkeys(
+            clips if self.custom_loss_function_path else (), "the loss is your own"
+        )
+
+
+@dataclass(frozen=True)
+class MixConfig(Section):
+    """MIX"""
+
+    expert_data: str | None = setting(None, text, "also train on these answers", metavar="PATH")
+    expert_data_ratio: float = setting(0.5, below_one, "the experts' share of a step's samples")
+    expert_loss_weight: float = setting(0.1, fraction, "their share of the loss, at its peak")
+    expert_loss_warmup_iters: int = setting(0, whole_number, "steps up to that peak")
+    expert_loss_decay_iters: int | None = setting(None, positive_int, "steps down, by a cosine")
+    min_expert_loss_weight: float = setting(0.0, fraction, "where that decay ends")
+    expert_token_weighting: str = choice("none", ["none", "chord"], "chord: by p(1 - p)")
+
+    def conflicts(self) -> Iterator[str]:
+        if self.min_expert_loss_weight > self.expert_loss_weight:
+            yield "--min-expert-loss-weight is above --expert-loss-weight"
+
+    def requirements(self) -> dict[str, Requirement]:
+        return {
+            **dict.fromkeys(self.names(), (self.expert_data, "--expert-data")),
+            "min_expert_loss_weight": (self.expert_loss_decay_iters, "--expert-loss-decay-iters"),
+        }

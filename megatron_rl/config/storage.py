@@ -1,0 +1,114 @@
+"""The settings of checkpoints, logs and recordings."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_rl.config.settings import (
+    Requirement,
+    Section,
+    flag_name,
+    fraction,
+    non_negative,
+    path,
+    positive,
+    positive_int,
+    setting,
+    switch,
+    text,
+    whole_number,
+)
+
+NEED_CHECKPOINTS = (
+    "async_save",
+    "audit_trail",
+    "max_checkpoints_to_keep",
+    "exit_interval",
+    "exit_duration_in_mins",
+    "exit_signal_handler",
+)
+
+
+@dataclass(frozen=True)
+class SavingConfig(Section):
+    """Saving"""
+
+    save: str | None = setting(None, path, "checkpoints, settings and metrics", metavar="DIR")
+    load: str | None = setting(None, path, "where to resume from; default: --save", metavar="DIR")
+    ckpt_step: int | None = setting(None, whole_number, "resume from this step, not the latest")
+    no_load_optim: bool = switch(False, "resume with a new optimizer and schedule")
+    save_interval: int | None = setting(None, positive_int, "steps; the last is always saved")
+    async_save: bool = switch(False, "write checkpoints while the next step runs")
+    max_checkpoints_to_keep: int | None = setting(None, positive_int, "default: all")
+    exit_interval: int | None = setting(None, positive_int, "save and exit at multiples of this")
+    exit_duration_in_mins: float | None = setting(None, positive, "save and exit after so long")
+    exit_signal_handler: bool = switch(False, "on SIGTERM, finish the step, save and exit")
+    audit_trail: bool = switch(False, "keep the initial state, and every step's state and rollouts")
+    save_hf: str | None = setting(None, path, "the final weights, for transformers", metavar="DIR")
+    tensorboard_dir: str | None = setting(None, path, "default: under --save", metavar="DIR")
+    wandb_project: str | None = setting(None, text, "also log to Weights & Biases", metavar="NAME")
+    wandb_exp_name: str | None = setting(None, text, "the run's name there", metavar="NAME")
+
+    def requirements(self) -> dict[str, Requirement]:
+        resume = (self.save or self.load, "--load or --save")
+        return {
+            **dict.fromkeys(NEED_CHECKPOINTS, (self.save, "--save")),
+            "save_interval": (self.save or "{rollout_id}" in (self.save_hf or ""), "--save"),
+            "wandb_exp_name": (self.wandb_project, "--wandb-project"),
+            "ckpt_step": resume,
+            "no_load_optim": resume,
+        }
+
+    def idle(self) -> dict[str, str]:
+        why = "retention leaves an audit trail alone"
+        return {"max_checkpoints_to_keep": why} if self.audit_trail else {}
+
+
+@dataclass(frozen=True)
+class ReplayConfig(Section):
+    """Replay"""
+
+    save_debug_rollout_data: str | None = setting(
+        None,
+        path,
+        "record every rollout, such as dir/{rollout_id}.parquet or .pt",
+        metavar="TEMPLATE",
+    )
+    load_debug_rollout_data: str | None = setting(
+        None, path, "train on recordings, and generate nothing", metavar="TEMPLATE"
+    )
+    debug_rollout_only: bool = switch(False, "generate and score, and train nothing")
+    ci_inject_rollout_data_path: str | None = setting(
+        None,
+        path,
+        "generate, check against these recordings, then train on them",
+        metavar="TEMPLATE",
+    )
+    ci_inject_rollout_data_start_rollout_id: int = setting(0, whole_number, "the first to inject")
+    ci_inject_rollout_data_min_match_ratio: float = setting(
+        0.9, fraction, "the mean token match must be above this; 1 means identical"
+    )
+    ci_inject_rollout_data_max_logprob_diff: float | None = setting(
+        None, non_negative, "the most that the recorded tokens' log-probs may differ, on average"
+    )
+
+    def conflicts(self) -> Iterator[str]:
+        for name in (
+            "save_debug_rollout_data",
+            "load_debug_rollout_data",
+            "ci_inject_rollout_data_path",
+        ):
+            template = getattr(self, name)
+            if template and not (
+                "{rollout_id}" in template and template.endswith((".parquet", ".pt"))
+            ):
+                yield f"{flag_name(name)} needs {{rollout_id}}, and .parquet or .pt at its end"
+        read = self.load_debug_rollout_data or self.ci_inject_rollout_data_path
+        written = self.save_debug_rollout_data
+        if read and written and Path(read).resolve() == Path(written).resolve():
+            yield "--save-debug-rollout-data would overwrite the recordings that this run reads"
+
+    def requirements(self) -> dict[str, Requirement]:
+        gates = [name for name in self.names() if name.startswith("ci_inject")]
+        injection = (self.ci_inject_rollout_data_path, "--ci-inject-rollout-data-path")
+        return dict.fromkeys(gates, injection)

@@ -1,0 +1,72 @@
+"""A run's prompts and rewards. Only the ranks that generate have them; the others are told."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megatron_rl.config import Config
+from megatron_rl.config.flags import to_reward_arguments
+from megatron_rl.data.prompts import PromptSet, PromptSummary
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.limits import LengthLimit
+from megatron_rl.rewards.suite import RewardSuite
+from megatron_rl.runtime.job import Job
+from megatron_rl.runtime.node import Node
+from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.samples import SamplingParams
+
+
+@dataclass(frozen=True)
+class InputSummary:
+    reward: str
+    prompts: PromptSummary | None  # An evaluation alone has none.
+    eval_sets: dict[str, PromptSummary]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    rewards: RewardSuite
+    prompts: PromptSet | None
+    eval_sets: dict[str, PromptSet]
+
+    @property
+    def summary(self) -> InputSummary:
+        return InputSummary(
+            self.rewards.description,
+            self.prompts.summary if self.prompts else None,
+            {name: rows.summary for name, rows in self.eval_sets.items()},
+        )
+
+
+def load_inputs(
+    config: Config, codec: Codec, limit: LengthLimit, job: Job
+) -> tuple[Inputs | None, InputSummary]:
+    """Collective over the job."""
+    inputs = _load(config, codec, limit, job.role) if job.generates else None
+    summary = job.everyone.broadcast(inputs.summary if inputs else None, job.first_generator)
+    assert summary
+    return inputs, summary
+
+
+def _load(config: Config, codec: Codec, limit: LengthLimit, ranks: Ranks) -> Inputs:
+    rewards, node = (
+        RewardSuite(config.reward, to_reward_arguments(config), codec),
+        Node.among(ranks),
+    )
+
+    def load(sources: Sequence[str], sampling: SamplingParams, held_out: bool) -> PromptSet:
+        room = (limit, sampling.max_new_tokens)
+        return PromptSet(sources, config.data, codec, rewards, *room, held_out=held_out, node=node)
+
+    prompts = None
+    if config.data.prompt_data:
+        prompts = load(config.data.prompt_data, config.train_sampling, held_out=False)
+    eval_sets = {
+        name: load([path], config.eval_sampling, held_out=True)
+        for name, path in config.evaluation.eval_prompt_data
+    }
+    for (
+        rows
+    ) in eval_sets.values():  # A row that cannot be rendered is refused now, not hours later.
+        for place in range(ranks.rank, len(rows), ranks.size):
+            rows[place]
+    return Inputs(rewards, prompts, eval_sets)

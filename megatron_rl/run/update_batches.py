@@ -1,0 +1,122 @@
+"""Splits a step into updates by its table, and brings each replica the tokens of its share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from megatron_rl.algorithms.aggregation import token_weights
+from megatron_rl.algorithms.columns import ADVANTAGE, WEIGHT
+from megatron_rl.backends.protocols import Trainer
+from megatron_rl.batch.advantages import Advantages
+from megatron_rl.batch.share import SampleShare
+from megatron_rl.batch.table import SampleTable
+from megatron_rl.batch.tokens import TokenBatch
+from megatron_rl.config import BatchConfig, LossConfig, MixConfig
+from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.samples import SampleMixin
+
+_PROBES = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateSettings:
+    batch: BatchConfig
+    loss: LossConfig
+    mix: MixConfig
+    max_response_len: int
+    temperature: float  # Of the log-probabilities.
+    is_audited: bool
+
+
+@dataclass(frozen=True)
+class UpdateBatch:
+    """This replica's share of one update."""
+
+    rollouts: TokenBatch
+    demonstrations: TokenBatch
+    demonstrated_tokens: int  # Over all replicas.
+
+
+@dataclass(frozen=True)
+class StepBatches:
+    updates: list[UpdateBatch]
+    computed_token_share: float | None  # Samples without a gradient are not computed.
+
+
+class _Weighted(NamedTuple):
+    place: int
+    advantage: float
+    weight: float  # Of each of its trained tokens.
+
+
+def receive_batches(
+    samples: SampleShare,
+    advantages: Advantages,
+    demonstrations: SampleShare | None,
+    trainer: Trainer | None,
+    settings: UpdateSettings,
+    ranks: Ranks,
+) -> StepBatches:
+    """Collective over the job. A rank without a trainer only sends, and gets no update."""
+    table = samples.table
+    updates = _plan_updates(table, advantages, settings) if trainer else []
+    shares = [[u[n] for n in _share(table, [one.place for one in u], trainer)] for u in updates]
+    batches = _receive(samples, [[one.place for one in share] for share in shares], ranks)
+    for batch, share in zip(batches, shares, strict=True):
+        for name, values in (
+            (ADVANTAGE, [s.advantage for s in share]),
+            (WEIGHT, [s.weight for s in share]),
+        ):
+            batch.sample_columns[name] = torch.tensor(values, dtype=torch.float32).numpy()
+
+    shown, tokens = [TokenBatch([])] * len(updates), [0] * len(updates)
+    if demonstrations:
+        theirs = demonstrations.table
+        parts = SampleMixin.split_evenly(range(len(theirs)), len(updates)) if updates else []
+        own = [[part[n] for n in _share(theirs, part, trainer)] for part in parts]
+        shown = _receive(demonstrations, own, ranks)
+        tokens = [int(theirs.trained_tokens[part].sum()) for part in parts]
+
+    total = table.trained_tokens[advantages.places].sum()
+    computed = table.trained_tokens[[one.place for u in updates for one in u if one.weight]].sum()
+    return StepBatches(
+        [UpdateBatch(*parts) for parts in zip(batches, shown, tokens, strict=True)],
+        float(computed / total) if total else None,
+    )
+
+
+def _plan_updates(
+    table: SampleTable, advantages: Advantages, settings: UpdateSettings
+) -> list[list[_Weighted]]:
+    """Returns each update's samples that have a gradient. The others count in its denominators."""
+    loss, trained = settings.loss, table.trained_tokens.tolist()
+    pairs = list(zip(advantages.places, advantages.values, strict=True))
+    count = math.ceil(len(pairs) / (settings.batch.global_batch_size or len(pairs) or 1))
+    all_count = loss.has_regularisers or loss.custom_loss_function_path
+    updates = []
+    for part in SampleMixin.split_evenly(pairs, count or 1):
+        tokens = [trained[place] for place, _ in part]
+        weights = token_weights(loss.loss_aggregation, tokens, settings.max_response_len)
+        weighted = [_Weighted(*pair, weight) for pair, weight in zip(part, weights, strict=True)]
+        updates.append([one for one in weighted if one.advantage or all_count])
+    if not any(trained[one.place] for update in updates for one in update):
+        # With nothing to learn, a few samples still show whether generator and trainer agree.
+        probes = [place for place, tokens in enumerate(trained) if tokens]
+        updates[0] += [_Weighted(p, 0, 0) for p in probes[:: len(probes) // _PROBES or 1][:_PROBES]]
+    return updates
+
+
+def _share(table: SampleTable, places: Sequence[int], trainer: Trainer | None) -> range:
+    """Returns which of these places are this replica's."""
+    if trainer is None:
+        return range(0)
+    replicas = trainer.replicas
+    return trainer.packing.share_out(table.select(places), replicas.size)[replicas.rank]
+
+
+def _receive(samples: SampleShare, shares: list[list[int]], ranks: Ranks) -> list[TokenBatch]:
+    arrays = samples.fetch_arrays([place for share in shares for place in share], ranks)
+    return [TokenBatch([arrays[place] for place in share]) for share in shares]

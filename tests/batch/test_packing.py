@@ -1,0 +1,83 @@
+"""Micro-batches, and the balance between replicas."""
+
+import math
+from itertools import chain, combinations_with_replacement
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_rl import Sample
+from megatron_rl.algorithms.columns import SAMPLE_ID
+from megatron_rl.batch.packing import Packing, pack
+from tests.support.steps import token_batch
+
+
+@st.composite
+def samples_to_pack(draw):
+    prompt = draw(st.sampled_from([(9,), (1, 2), (1, 2, 3, 4, 5)]))
+    response = tuple(draw(st.lists(st.integers(10, 99), max_size=9)))
+    mask = draw(st.none() | st.tuples(*[st.integers(0, 1)] * len(response)))
+    return Sample(prompt_tokens=prompt, response_tokens=response, loss_mask=mask)
+
+
+def visible_tokens(batch, row):
+    starts = np.cumsum([0, *(segment.length for segment in batch.segments)])
+    own = np.searchsorted(starts, row, side="right") - 1
+    prefix = batch.segments[own].prefix
+    shared = range(0) if prefix is None else range(starts[prefix], starts[prefix + 1])
+    places = [*shared, *range(starts[own], row + 1)]
+    assert batch.positions[places].tolist() == list(range(len(places)))
+    return tuple(batch.tokens[places].tolist())
+
+
+@given(
+    st.lists(samples_to_pack(), max_size=10),
+    st.builds(
+        Packing,
+        max_samples=st.none() | st.integers(1, 4),
+        max_tokens=st.none() | st.integers(1, 40),
+        length_multiple=st.integers(1, 8),
+        pipeline_depth=st.integers(1, 3),
+    ),
+)
+def test_every_trained_token_is_predicted_once_from_its_own_context(samples, packing):
+    plans = pack(token_batch(samples), packing, torch.device("cpu"))
+    batches = [(plan.build(), plan.columns([SAMPLE_ID])[SAMPLE_ID]) for plan in plans]
+    found = [
+        (int(owner), visible_tokens(batch, int(row)), int(target))
+        for batch, owners in batches
+        for owner, row, target in zip(owners, batch.rows, batch.targets, strict=True)
+    ]
+    assert found == [
+        (owner, sample.prompt_tokens + sample.response_tokens[:place], token)
+        for owner, sample in enumerate(samples)
+        for place, token in enumerate(sample.response_tokens)
+        if sample.loss_mask is None or sample.loss_mask[place]
+    ]
+    assert batches
+    for batch, owners in batches:
+        members = len(owners.unique())
+        assert len(batch.tokens) and len(batch.tokens) % packing.length_multiple == 0
+        assert members <= (packing.max_samples or math.inf)
+        if packing.max_tokens and not packing.max_samples and members > 1:
+            assert len(batch.tokens) < packing.max_tokens + packing.length_multiple
+
+
+@given(st.lists(st.integers(1, 30), max_size=8), st.integers(1, 4))
+def test_no_split_into_runs_has_a_lighter_fullest_part(lengths, parts):
+    samples = [Sample(prompt_tokens=(1,), response_tokens=(2,) * n) for n in lengths]
+    shares = Packing().share_out(token_batch(samples), parts)
+    assert len(shares) == parts and [*chain(*shares)] == list(range(len(lengths)))
+    best = min(
+        max(map(sum, np.split(lengths, cuts)))
+        for cuts in combinations_with_replacement(range(len(lengths) + 1), parts - 1)
+    )
+    assert max(sum(lengths[place] for place in share) for share in shares) == best
+
+
+def test_a_shared_prompt_is_packed_once():
+    group = [Sample(prompt_tokens=tuple(range(50)), response_tokens=(1, 2, 3))] * 8
+    (plan,) = pack(token_batch(group), Packing(), torch.device("cpu"))
+    assert len(plan.build().tokens) == 49 + 8 * 3

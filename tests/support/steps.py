@@ -1,0 +1,49 @@
+"""One step on given samples, which start out scattered over the ranks."""
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from megatron_rl import Sample
+from megatron_rl.batch.advantages import Advantages, estimate_advantages
+from megatron_rl.batch.share import SampleShare
+from megatron_rl.batch.tokens import TokenBatch
+from megatron_rl.data.compact import CompactSample, TokenArrays
+from megatron_rl.run import update
+from megatron_rl.run.assembly import update_settings
+from megatron_rl.run.update_batches import receive_batches
+from megatron_rl.runtime.ranks import Ranks, on_host
+
+
+@dataclass(frozen=True)
+class Experience:
+    sample: Sample
+    advantage: float
+
+
+def scattered(samples, ranks):
+    """Neighbours are on different ranks, so that nearly every sample has to move."""
+    own = range(ranks.rank, len(samples), ranks.size)
+    return SampleShare.gather({n: CompactSample.of(samples[n]) for n in own}, ranks)
+
+
+def token_batch(samples):
+    return TokenBatch([TokenArrays.of(sample) for sample in samples])
+
+
+def train_step(trainer, experiences, config, demonstrations=()):
+    """Collective; every rank passes the same."""
+    ranks, settings = on_host(dist.group.WORLD), update_settings(config)
+    samples = scattered([experience.sample for experience in experiences], ranks)
+    values = [experience.advantage for experience in experiences]
+    advantages = Advantages(list(range(len(values))), values, {})
+    shown = scattered(demonstrations, ranks) if demonstrations else None
+    batches = receive_batches(samples, advantages, shown, trainer, settings, ranks)
+    return update.train_step(trainer, batches, settings, 0)
+
+
+def build_experiences(samples, config):
+    limit = config.sampling.rollout_max_response_len
+    found = estimate_advantages(scattered(samples, Ranks()), config.loss, limit, Ranks())
+    pairs = zip(found.places, found.values, strict=True)
+    return [Experience(samples[place], value) for place, value in pairs], found.metrics
