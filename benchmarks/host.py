@@ -5,22 +5,17 @@ that takes no time, so what is left is scheduling, building the inputs and takin
 """
 
 import argparse
-import io
 import os
 import subprocess
 import sys
-import tarfile
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-PEER_COMMIT = "7a8eb08"
 ROWS, GROUP_SIZE, PROMPT, STEPS = 256, 8, 3840, 512
 PROMPTS = [(row // GROUP_SIZE,) * PROMPT for row in range(ROWS)]
 PAGES, EOS_IDS = 20_000, frozenset({0})
@@ -94,18 +89,17 @@ def main() -> None:
         print(1000 * (starts[-1] - starts[0]) / (len(starts) - 1))
         return
 
+    # The peer's process runs this file too, and can import neither.
+    from benchmarks.released import COMMIT, ROOT, released_source
     from benchmarks.workload import spread
 
-    root = Path(__file__).parents[1]
-    archive = subprocess.check_output(["git", "archive", PEER_COMMIT, "megatron_rl"], cwd=root)
-    with tempfile.TemporaryDirectory() as old, tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(old, filter="data")
+    with released_source() as old:
         rounds = [
-            (milliseconds_a_step("ours", str(root)), milliseconds_a_step("peer", old))
+            (milliseconds_a_step("ours", str(ROOT)), milliseconds_a_step("peer", old))
             for _ in range(args.rounds)
         ]
     ours, peer = zip(*rounds, strict=True)
-    print(f"| A step of {ROWS} rows, ms | At {PEER_COMMIT}, ms | Share |\n|---|---|---|")
+    print(f"| A step of {ROWS} rows, ms | At {COMMIT}, ms | Share |\n|---|---|---|")
     print(f"| {spread(ours, 2)} | {spread(peer, 1)} | {median(a / b for a, b in rounds):.1%} |")
 
 

@@ -22,6 +22,7 @@ SHAPES = {
     "SmolLM2-135M": _shape("llama", 30, 576, 1536, 9, 3, 64, 49152, tied=True),
     "Qwen3-1.7B": _shape("qwen3", 28, 2048, 6144, 16, 8, 128, 151936, tied=True),
     "Qwen3-8B": _shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, tied=False),
+    "Qwen3-235B-A22B": _shape("qwen3_moe", 94, 4096, 12288, 64, 4, 128, 151936, tied=False),
     "tiny": _shape("qwen3", 2, 32, 64, 4, 1, 16, 49152, tied=True),
 }
 
@@ -31,7 +32,7 @@ def write_without_weights(folder: Path, shape: str, **changes: Any) -> Any:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoConfig, PreTrainedTokenizerFast
 
-    config = AutoConfig.for_model(**SHAPES[shape] | changes, max_position_embeddings=8192)
+    config = AutoConfig.for_model(**SHAPES[shape] | {"max_position_embeddings": 8192} | changes)
     config.save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(config.vocab_size)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

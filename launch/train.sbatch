@@ -5,6 +5,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
@@ -13,6 +14,11 @@ hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export NNODES=$SLURM_JOB_NUM_NODES
 export RDZV_ENDPOINT="${hosts%%$'\n'*}:${RDZV_PORT:-29400}"
 export RDZV_ID=$SLURM_JOB_ID
+
+# With --exit-signal-handler, a preempted job finishes its step and saves. torchrun would kill the
+# ranks after 30 seconds, and Slurm would end the job if this shell left first.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-900}"
+trap : TERM
 
 # A restarted or requeued job resumes from --save.
 srun --kill-on-bad-exit launch/train.sh "$SLURM_GPUS_ON_NODE" --max-restarts 3 "$@"

@@ -25,4 +25,5 @@ grpo-group-size: 8
 lr: 1.0e-6
 save-interval: 20
 async-save: true
+exit-signal-handler: true
 max-checkpoints-to-keep: 2

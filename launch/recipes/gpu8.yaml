@@ -10,7 +10,8 @@ rl-offload-optimizer-during-inference: true
 
 grpo-prompts-per-step: 128
 rollout-max-response-len: 2048
-max-tokens-per-gpu: 8192
+# Activations take about 147 kB for each token and layer, over TP: 11 GB at this size.
+max-tokens-per-gpu: 4096
 
 rm-type: gsm8k
 bf16: true

@@ -71,8 +71,7 @@ def _ask_user(
     rewards: dict[int, float],
     ranks: Ranks,
 ) -> Groups:
-    """The function gets whole samples, so it runs on the first rank, which alone pays for them."""
-    wanted = groups if ranks.rank == 0 else []
-    found = samples.fetch([place for group in wanted for place in group], ranks)
-    whole = [[replace(found.pop(p).whole(), reward=rewards[p]) for p in group] for group in wanted]
-    return ranks.broadcast(users_advantages(path, whole) if ranks.rank == 0 else [], 0)
+    """The function gets whole samples on every rank, so only a run that has one pays for them."""
+    found = samples.fetch([place for group in groups for place in group], ranks)
+    whole = [[replace(found.pop(p).whole(), reward=rewards[p]) for p in group] for group in groups]
+    return users_advantages(path, whole)

@@ -1,19 +1,36 @@
-"""Keeps the libraries' warnings and progress bars out of the run's output."""
+"""Keeps the libraries' warnings and progress bars out of the run's output, but not the user's."""
 
 import logging
 import os
 import sys
 import warnings
 
+_LIBRARIES = (
+    "apex",
+    "datasets",
+    "huggingface_hub",
+    "megatron",
+    "tensorboard",
+    "torch",
+    "transformer_engine",
+    "transformers",
+    "triton",
+)
+
 
 def silence_libraries() -> None:
-    """Call before importing them. MEGATRON_RL_VERBOSE=1 lets everything through."""
+    """Call it before importing them. MEGATRON_RL_VERBOSE=1 lets everything through."""
     # Forked workers would warn of it, and ranks already share out the cores.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if os.environ.get("MEGATRON_RL_VERBOSE") == "1":
         return
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
+    # Some of theirs are addressed to the caller, and so come from this package's modules.
+    modules = "|".join([*_LIBRARIES, r"megatron_rl\.(backends|checkpoint|ops)"])
+    warnings.filterwarnings("ignore", module=rf"({modules})(\.|$)")
+    for name in _LIBRARIES:
+        logging.getLogger(name).setLevel(logging.ERROR)
+    for name in ("DATASETS", "HF_HUB", "TRANSFORMERS"):  # These set their own level on import.
+        os.environ.setdefault(f"{name}_VERBOSITY", "error")
     if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -19,6 +19,8 @@ from megatron_rl.runtime.report import print_once, report, summarise
 _FAILURE_KEY = "megatron_rl/failure"
 _INFORMED_KEY = "megatron_rl/informed"
 _LINGER_SECONDS = 3
+# SIGTERM may mean that a rank has died, or that a healthy job is to save, which must not fail.
+_PATIENCE_WHILE_SAVING_SECONDS = 30
 
 
 class FailureWatch:
@@ -35,6 +37,7 @@ class FailureWatch:
         self._leaving = threading.Lock()
         self._cleanup = ExitStack()
         self._cleanup.enter_context(phase_listener(self._heartbeat.announce))
+        self._run_handles_sigterm = signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
         self._signals = self._catch_sigterm()
         self._threads = [
             threading.Thread(target=watch, daemon=True)
@@ -79,11 +82,14 @@ class FailureWatch:
         while not self._stopped.is_set():
             with suppress(TimeoutError):
                 if signal.SIGTERM in self._signals[0].recv(64):
-                    threading.Thread(target=self._terminate, daemon=True).start()
+                    threading.Thread(target=self._on_sigterm, daemon=True).start()
             if loss := self._heartbeat.check_store():
                 os._exit(report(RunError(loss)))
 
-    def _terminate(self) -> None:
+    def _on_sigterm(self) -> None:
+        if self._run_handles_sigterm:
+            self._heartbeat.limit_patience(_PATIENCE_WHILE_SAVING_SECONDS)
+            return
         self._heartbeat.wait_for_roll_call()
         self._end_job(RunError(f"rank {self._rank} got SIGTERM"), 128 + signal.SIGTERM)
 
@@ -93,10 +99,11 @@ class FailureWatch:
         Python would run a handler only after the collective, so a thread reads the signal instead.
         """
         reader, writer = map(self._cleanup.enter_context, socket.socketpair())
-        is_main = threading.current_thread() is threading.main_thread()
-        if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            writer.setblocking(False)
-            self._cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
+        if threading.current_thread() is not threading.main_thread():
+            return reader, writer  # Only the main thread may ask for signals.
+        writer.setblocking(False)
+        self._cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
+        if not self._run_handles_sigterm:
             signal.signal(signal.SIGTERM, lambda *_: None)
             self._cleanup.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
         return reader, writer

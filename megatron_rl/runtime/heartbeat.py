@@ -10,7 +10,7 @@ import torch.distributed as dist
 POLL_SECONDS = 0.5
 # After a broken connection or a SIGTERM, a rank that stays silent for so long is the cause.
 _ROLL_CALL_SECONDS = 2.5
-_ROLL_CALL_KEY = "megatron_rl/roll_call"
+_PATIENCE_KEY = "megatron_rl/patience"
 
 
 class _Silence:
@@ -39,7 +39,7 @@ class Heartbeat:
         # The job must have ended by the timeout, before NCCL's watchdog aborts it without a name.
         seconds = timeout.total_seconds()
         self._patience = max(0.7 * seconds, seconds - 15, _ROLL_CALL_SECONDS)
-        self._is_roll_call = False
+        self._full_patience = self._patience
         self._watched_beats = 0
         self._watched_silence, self._store_silence = _Silence(), _Silence()
         self._is_on_rank_0 = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
@@ -54,7 +54,8 @@ class Heartbeat:
         with suppress(dist.DistError):  # `check_store` reports a store that is gone.
             self._store.add(f"megatron_rl/beats/{self._rank}", 1)
             beats = self._store.add(f"megatron_rl/beats/{self._watched}", 0)
-            self._is_roll_call |= self._store.check([_ROLL_CALL_KEY])
+            asked = float(self._store.compare_set(_PATIENCE_KEY, "", "inf"))
+            self._patience = min(self._patience, asked)
             if self._is_on_rank_0:
                 self._phase_of_rank_0 = self._phase_of(0)
             self._store_silence.end()
@@ -62,34 +63,34 @@ class Heartbeat:
             if beats != self._watched_beats:
                 self._watched_beats = beats
                 self._watched_silence.end()
-            elif seconds >= self._limit:
+            elif seconds >= self._patience:
                 return self._describe_loss(self._watched, self._phase_of(self._watched), seconds)
         return None
 
     def check_store(self) -> str | None:
         """Returns a message if `beat` has not reached the store for too long. It never blocks."""
-        if (seconds := self._store_silence.measure()) < self._limit:
+        if (seconds := self._store_silence.measure()) < self._patience:
             return None
         if self._is_on_rank_0:
             return self._describe_loss(0, self._phase_of_rank_0, seconds)
         return f"the node that has torchrun's store has not answered for {seconds:.0f} s"
 
-    def wait_for_roll_call(self) -> None:
-        """Makes all ranks impatient. If one is gone, the job ends before this returns."""
-        self._is_roll_call = True
+    def limit_patience(self, seconds: float) -> None:
+        """From now on, all ranks take a silence of so long for a loss."""
+        self._patience = min(self._patience, seconds)
         with suppress(dist.DistError):
-            self._store.set(_ROLL_CALL_KEY, "1")
-        time.sleep(_ROLL_CALL_SECONDS + 4 * POLL_SECONDS)
+            self._store.set(_PATIENCE_KEY, str(self._patience))
 
-    @property
-    def _limit(self) -> float:
-        return _ROLL_CALL_SECONDS if self._is_roll_call else self._patience
+    def wait_for_roll_call(self) -> None:
+        """If a rank is gone, the job ends before this returns."""
+        self.limit_patience(_ROLL_CALL_SECONDS)
+        time.sleep(_ROLL_CALL_SECONDS + 4 * POLL_SECONDS)
 
     def _phase_of(self, rank: int) -> str:
         return self._store.compare_set(f"megatron_rl/phase/{rank}", "", "start-up").decode()
 
     def _describe_loss(self, rank: int, phase: str, seconds: float) -> str:
-        hint = "" if self._is_roll_call else " (--distributed-timeout-minutes)"
+        hint = " (--distributed-timeout-minutes)" if self._patience == self._full_patience else ""
         return (
             f"rank {rank} is frozen or dead: it was last in the phase {phase!r}, and has given no "
             f"sign of life for {seconds:.0f} s{hint}"

@@ -153,7 +153,7 @@ def expert_tokens_by_update(folder):
         update, results = backend.trainer.update, []
         backend.trainer.update = lambda *args: results.append(update(*args)) or results[-1]
         train_step(backend.trainer, batches.experiences(), config, expert_samples(5))
-        return [result.sums["expert/tokens"] for result in results]
+        return [result.report.sizes["expert/nll"] for result in results]
 
 
 def test_experts_are_split_over_updates_and_reused_across_iterations(tiny):

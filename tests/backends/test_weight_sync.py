@@ -118,7 +118,7 @@ def spoil_the_second_sync(how):
     def forgetful(self, source, target):
         calls["run"] += 1
         name = "decoder.layers.1.mlp.linear_fc1.weight"
-        if calls["run"] == 2 and self._ranks.rank == 2:
+        if calls["run"] == 2 and self._devices.rank == 2:
             target = {**target, name: target[name].clone()}
         run(self, source, target)
 

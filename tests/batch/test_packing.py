@@ -1,7 +1,7 @@
 """Micro-batches, and the balance between replicas."""
 
 import math
-from itertools import chain, combinations_with_replacement
+from itertools import chain, combinations_with_replacement, pairwise
 
 import numpy as np
 import torch
@@ -81,3 +81,35 @@ def test_a_shared_prompt_is_packed_once():
     group = [Sample(prompt_tokens=tuple(range(50)), response_tokens=(1, 2, 3))] * 8
     (plan,) = pack(token_batch(group), Packing(), torch.device("cpu"))
     assert len(plan.build().tokens) == 49 + 8 * 3
+
+
+def cost_by_counting(samples, pairs_per_token):
+    """Counts each input token of one replica, and each key that it sees."""
+    cost, prompt = 0, None
+    for sample in samples:
+        first = len(sample.prompt_tokens) - 1 if sample.prompt_tokens == prompt else 0
+        prompt, inputs = (
+            sample.prompt_tokens,
+            len(sample.prompt_tokens + sample.response_tokens) - 1,
+        )
+        cost += sum(pairs_per_token + position + 1 for position in range(first, inputs))
+    return cost
+
+
+@given(st.lists(samples_to_pack(), max_size=7), st.integers(1, 3), st.integers(1, 20))
+def test_no_split_has_a_cheaper_dearest_replica(samples, parts, pairs_per_token):
+    def dearest(bounds):
+        return max(cost_by_counting(samples[a:b], pairs_per_token) for a, b in pairwise(bounds))
+
+    shares = Packing(pairs_per_token=pairs_per_token).share_out(token_batch(samples), parts)
+    cuts = combinations_with_replacement(range(len(samples) + 1), parts - 1)
+    best = min(dearest([0, *inner, len(samples)]) for inner in cuts)
+    assert dearest([0, *(share.stop for share in shares)]) == best
+
+
+def test_a_long_sample_weighs_more_than_its_tokens():
+    samples = [Sample(prompt_tokens=(1,), response_tokens=(2,) * n) for n in (60, *[10] * 12)]
+    by_tokens, with_attention = (
+        Packing(pairs_per_token=pairs).share_out(token_batch(samples), 2) for pairs in (None, 10)
+    )
+    assert (len(by_tokens[0]), len(with_attention[0])) == (4, 1)

@@ -79,14 +79,14 @@ def stand_in(folder, name, script):
 def test_the_slurm_script_starts_torchrun_on_the_first_host(tmp_path):
     stand_in(tmp_path, "scontrol", 'printf "gpu07\\ngpu08\\n"')
     stand_in(tmp_path, "srun", 'shift; exec "$@"')
-    stand_in(tmp_path, "torchrun", 'printf "%s|" "$@"')
+    stand_in(tmp_path, "torchrun", 'printf "%s|" "$TORCH_ELASTIC_SHUTDOWN_TIMEOUT" "$@"')
     slurm = {"JOB_NODELIST": "gpu[07-08]", "JOB_NUM_NODES": "2", "JOB_ID": "9", "GPUS_ON_NODE": "8"}
     env = {f"SLURM_{name}": value for name, value in slurm.items()}
     env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
     flags = ["--system-prompt", "two words", "--max-restarts=5"]
     assert run("launch/train.sbatch", *flags, env=env, cwd=ROOT).stdout == (
-        "--nnodes|2|--rdzv-backend|c10d|--rdzv-endpoint|gpu07:29400|--rdzv-id|9|--nproc-per-node|8|"
-        "--max-restarts|5|-m|megatron_rl|train|--system-prompt|two words|"
+        "900|--nnodes|2|--rdzv-backend|c10d|--rdzv-endpoint|gpu07:29400|--rdzv-id|9|"
+        "--nproc-per-node|8|--max-restarts|5|-m|megatron_rl|train|--system-prompt|two words|"
     )
 
 
@@ -111,7 +111,13 @@ def test_a_recipe_fits_its_model_and_its_gpus(tmp_path, gpus):
     check_placement(model, config.layout, config.placement, gpus)
     training, generation = expected_bytes(model, config, gpus)
     beside = 0 if config.placement.rollout_num_gpus else generation
-    assert 10 < (sum(training.values()) + beside) / 2**30 < 56  # The rest is for activations.
+    layout = config.layout
+    kept_layers = 1 if layout.recompute_granularity == "full" else model.layers
+    # Qwen3-8B keeps 147 kB for each token and layer, which is 36 bytes for each hidden unit.
+    a_token = 36 * model.hidden_size * kept_layers / layout.tensor_model_parallel_size
+    activations = a_token * (config.batch.max_tokens_per_gpu or 4096)
+    # Of the card's 85 GB, the rest is for logits, NCCL and fragments.
+    assert 10e9 < sum(training.values()) + beside + activations < 75e9
 
 
 @pytest.mark.slow

@@ -40,7 +40,7 @@ def step_of(folder, flags, experiences):
         update, tokens = backend.trainer.update, []
 
         def counting(work):
-            tokens.append(sum(len(batch.rows) for batch, _ in work))
+            tokens.append(sum(plan.trained_tokens for plan, _ in work))
             return update(work)
 
         backend.trainer.update = counting

@@ -3,24 +3,17 @@
 import os
 import time
 from functools import partial
-from pkgutil import resolve_name
 
 import pytest
 
 from tests.support.backend import PP
-from tests.support.runs import train, try_train
+from tests.support.runs import replace_with, train, try_train
 
 pytestmark = pytest.mark.megatron
 
 REWARD = "megatron_rl.rewards.scorer:Scorer.score"
 SYNC = "megatron_rl.backends.megatron.weights.weight_sync:MegatronWeightSync.run"
 SAVE = "megatron_rl.models.export:save_file"
-
-
-def replace_with(target, replacement):
-    module, _, path = target.partition(":")
-    owner, _, name = path.rpartition(".")
-    setattr(resolve_name(f"{module}:{owner}"), name, replacement)
 
 
 def fail_in(target, rank):

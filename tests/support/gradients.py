@@ -1,7 +1,9 @@
 """The gradient of one update, in any layout."""
 
 from dataclasses import replace
+from functools import partial
 
+from megatron_rl.algorithms.columns import OLD
 from megatron_rl.config import LossConfig
 from tests.support import batches
 from tests.support.backend import gradients, open_backend
@@ -35,12 +37,11 @@ def gradients_off_policy(folder, old_folder, flags):
     found, flags = {}, ["--lr=0", "--clip-grad=0", "--rollout-max-response-len=13", *flags]
     with open_backend(folder, "--grpo-iterations=2", *flags) as (backend, base):
         from megatron_rl.backends.megatron.backend import load_model
-        from megatron_rl.models.codec import Codec
         from megatron_rl.models.source import ModelSource
 
-        trainer, codec = backend.trainer, Codec(ModelSource(old_folder))
-        trainer._reference = load_model(base, codec, trainer.topology, None, frozen=True)
-        trainer.log_probs, packing = trainer.reference_log_probs, trainer.packing
+        trainer, source = backend.trainer, ModelSource(old_folder)
+        older = load_model(base.trained_model, source, trainer.topology, None, frozen=True)
+        trainer.scorers[OLD], packing = partial(trainer._score, older), trainer.packing
         limits = [{"max_samples": 1}, {"max_samples": 3}, {"max_samples": 4}, {"max_tokens": 30}]
         for turn, (policy, dual) in enumerate(LOSSES):
             for place, mode in enumerate(MODES):

@@ -3,6 +3,7 @@
 import json
 import zlib
 from dataclasses import replace
+from pkgutil import resolve_name
 
 from safetensors.torch import load_file
 
@@ -72,3 +73,9 @@ def reward_only_in(steps):
         return [replace(s, reward=float(s.index % 2) if varies else 0.35) for s in samples], {}
 
     Scorer.score = score
+
+
+def replace_with(target, replacement):
+    module, _, path = target.partition(":")
+    owner, _, name = path.rpartition(".")
+    setattr(resolve_name(f"{module}:{owner}"), name, replacement)

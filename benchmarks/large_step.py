@@ -1,0 +1,211 @@
+"""Plays the first rank of a 512-rank job through the real loop, and measures its host's work.
+
+The model is a stand-in that answers at once, and so is the network. What peers would send is
+unpickled as if it had come, and its making is counted too.
+"""
+
+import argparse
+import json
+import pickle
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.random_models import write_without_weights
+from benchmarks.workload import reward, spread
+from megatron_rl.backends.protocols import UpdateResult, Work
+from megatron_rl.backends.reports import Report
+from megatron_rl.batch.packing import Packing
+from megatron_rl.batch.table import Row
+from megatron_rl.cli.quiet import silence_libraries
+from megatron_rl.engine.dealer import Dealer
+from megatron_rl.metrics.engine_counts import EngineCounts
+from megatron_rl.runtime.device import keep_freed_memory
+from megatron_rl.runtime.job import Job
+from megatron_rl.runtime.ranks import Ranks
+
+RANKS, GROUPS, GROUP, PROMPT, RESPONSE = 512, 2048, 8, 1024, 15360
+LAYOUTS = {"DP 512": 1, "TP 4 x DP 128": 4, "TP 4 x PP 4 x DP 32": 16}  # The ranks of a replica.
+
+
+@dataclass(frozen=True)
+class PlayedRanks(Ranks):
+    """Every peer is like this rank, but that peer n has the groups n after its own."""
+
+    count: int = 1
+    replica: int = 1
+    _asked: list[Mapping[int, list[int]]] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return self.count
+
+    def gather(self, value: Any) -> list[Any]:
+        sent = pickle.dumps(value)
+        return [_as_from(peer, pickle.loads(sent)) for peer in range(self.count)]
+
+    def exchange(self, outgoing: Mapping[int, Any]) -> dict[int, Any]:
+        """A fetch is two exchanges: the requests, and then the answers."""
+        if not self._asked:
+            self._asked.append(outgoing)
+            own = [g * GROUP + n for g in range(0, GROUPS, RANKS) for n in range(GROUP)]
+            return dict.fromkeys(range(self.replica), own)
+        answer = outgoing[0]
+        sent = bytearray(pickle.dumps(answer, protocol=5))
+        inbox = {
+            peer: pickle.dumps(answer[: len(places)], protocol=5)
+            for peer, places in self._asked.pop().items()
+        }
+        del sent
+        return {peer: pickle.loads(inbox.pop(peer)) for peer in list(inbox)}
+
+
+def _as_from(peer: int, value: Any) -> Any:
+    def moved(item: Any) -> Any:
+        if not isinstance(item, Row):
+            return item
+        return item._replace(group=item.group + peer, prompt_key=item.prompt_key ^ peer)
+
+    if not isinstance(value, list):
+        return value
+    return [(place + peer * GROUP, moved(item)) for place, item in value]
+
+
+class InstantGenerator:
+    """The real dealing, drawing and decoding, around an engine that has the tokens ready."""
+
+    counts = EngineCounts()
+
+    def __init__(self, codec: Any, ranks: PlayedRanks) -> None:
+        self.codec, self.ranks = codec, ranks
+        self.replicas = PlayedRanks(count=RANKS // ranks.replica)
+        self._rng = np.random.default_rng(0)
+
+    def generate(self, requests: Any, sampling: Any) -> dict[int, Any]:
+        from megatron_rl.backends.megatron.generate.replica_rollout import ReplicaRollout
+
+        rollout = ReplicaRollout(sampling, PlayedRanks(count=self.ranks.replica), None)
+        numbers = Dealer(requests.sizes, self.replicas).deal_all()
+        rollout.submit({number: requests.draw(number) for number in numbers}, self)
+        return rollout.own_groups(self.codec, 0, Ranks())
+
+    def submit(self, *_: Any, sample_id: int, seed: int) -> Any:
+        sequence = type("Sequence", (), {})()
+        if sample_id // GROUP % RANKS == 0:  # The tokens of the others never leave the engine.
+            sequence.response = self._rng.integers(3, 49152, RESPONSE).tolist()
+            sequence.log_probs = (-self._rng.random(RESPONSE)).tolist()
+        return sequence
+
+
+def instant_trainer(replicas: int) -> Any:
+    def update(work: Work) -> UpdateResult:
+        for plan, loss in work:
+            plan.build(), plan.columns(loss.columns)
+        return UpdateResult(Report(), 1.0, 0.0)
+
+    return SimpleNamespace(
+        device=torch.device("cpu"),
+        dtype=torch.bfloat16,
+        replicas=PlayedRanks(count=replicas),
+        packing=Packing(max_tokens=2**15, length_multiple=64, pairs_per_token=20_000),
+        scorers={},
+        update=update,
+        end_step=lambda: None,
+        take_flops=lambda: None,
+        has_finite_weights=lambda: True,
+    )
+
+
+def play(folder: Path, replica: int, steps: int) -> tuple[list[float], int]:
+    """Returns the seconds of each step, and the bytes by which the process grew."""
+    from megatron_rl.backends.megatron.generate import replica_rollout  # noqa: F401
+    from megatron_rl.config.flags import parse_flags
+    from megatron_rl.data.stream import Stream
+    from megatron_rl.rewards.outcomes import Outcome
+    from megatron_rl.rewards.scorer import Scorer
+    from megatron_rl.rewards.suite import Reward
+    from megatron_rl.rollout.behaviour import BehaviourPolicy
+    from megatron_rl.rollout.recorder import Recorder
+    from megatron_rl.rollout.sources import GeneratedRollouts
+    from megatron_rl.rollout.worker import RolloutWorker
+    from megatron_rl.run.assembly import update_settings
+    from megatron_rl.run.loop import Loop, Parts
+    from megatron_rl.run.plan import make_plan
+
+    flags = [
+        f"--hf-checkpoint={folder}",
+        f"--prompt-data={folder}/prompts.jsonl",
+        "--rm-type=gsm8k",
+    ]
+    flags += [f"--grpo-prompts-per-step={GROUPS}", f"--grpo-group-size={GROUP}", "--train-iters=1"]
+    plan = make_plan(parse_flags([*flags, f"--rollout-max-response-len={RESPONSE}"]), 1)
+    config, ranks = plan.config, PlayedRanks(count=RANKS, replica=replica)
+    # No random text is ever right, and a sample without an advantage would not be trained on.
+    varying = Reward("varying", 1, lambda gs, _: [Outcome(reward(s.index)) for g in gs for s in g])
+    scorer = Scorer([*plan.inputs.rewards.rewards, varying], ranks)
+    source = GeneratedRollouts(
+        Stream(plan.inputs.prompts, shuffle=True, seed=0),
+        RolloutWorker(InstantGenerator(plan.codec, ranks), scorer),
+        config.batch,
+        config.train_sampling,
+        BehaviourPolicy(lambda _: None, None, config.placement, replace(Job(), everyone=ranks)),
+        {},
+    )
+    parts = Parts(
+        source=source,
+        demonstrations=None,
+        recorder=Recorder(None, {}),
+        trainer=instant_trainer(RANKS // replica),
+        evaluator=None,
+        settings=update_settings(config),
+        learns=True,
+    )
+    keep_freed_memory()
+    before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    seconds = []
+    for _ in range(steps):
+        start = time.perf_counter()
+        Loop(parts, 1, ranks).run()
+        seconds.append(time.perf_counter() - start)
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--only", choices=LAYOUTS, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if not args.only:
+        print(f"{GROUPS * GROUP:,} samples of {PROMPT + RESPONSE:,} tokens, on {RANKS} ranks.\n")
+        print("| Layout | The host's work, s | Growth, GB |\n|---|---|---|", flush=True)
+        for layout in LAYOUTS:  # Each in its own process, for a peak of its own.
+            subprocess.run(
+                [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--only", layout], check=True
+            )
+        return
+    silence_libraries()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as name:
+        write_without_weights(Path(name), "tiny", max_position_embeddings=2**15)
+        with Path(name, "prompts.jsonl").open("w") as file:
+            for tokens in np.random.default_rng(0).integers(3, 49152, (GROUPS, PROMPT)):
+                print(
+                    json.dumps({"prompt": " ".join(f"w{n}" for n in tokens), "label": "1"}),
+                    file=file,
+                )
+        seconds, growth = play(Path(name), LAYOUTS[args.only], args.steps)
+    print(f"| {args.only} | {spread(seconds, 2)} | {growth / 1e9:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
