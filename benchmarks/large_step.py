@@ -7,14 +7,15 @@ unpickled as if it had come, and its making is counted too.
 import argparse
 import json
 import pickle
+import re
 import resource
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import median
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,11 +23,11 @@ import numpy as np
 import torch
 
 from benchmarks.random_models import write_without_weights
-from benchmarks.workload import reward, spread
+from benchmarks.workload import MODEL, reward, spread
 from megatron_rl.backends.protocols import UpdateResult, Work
 from megatron_rl.backends.reports import Report
 from megatron_rl.batch.packing import Packing
-from megatron_rl.batch.table import Row
+from megatron_rl.batch.table import SampleTable
 from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.engine.dealer import Dealer
 from megatron_rl.metrics.engine_counts import EngineCounts
@@ -35,6 +36,7 @@ from megatron_rl.runtime.job import Job
 from megatron_rl.runtime.ranks import Ranks
 
 RANKS, GROUPS, GROUP, PROMPT, RESPONSE = 512, 2048, 8, 1024, 15360
+TEMPLATE_TOKENS, SPECIAL_TOKENS = 30, 17
 LAYOUTS = {"DP 512": 1, "TP 4 x DP 128": 4, "TP 4 x PP 4 x DP 32": 16}  # The ranks of a replica.
 
 
@@ -71,14 +73,12 @@ class PlayedRanks(Ranks):
 
 
 def _as_from(peer: int, value: Any) -> Any:
-    def moved(item: Any) -> Any:
-        if not isinstance(item, Row):
-            return item
-        return item._replace(group=item.group + peer, prompt_key=item.prompt_key ^ peer)
-
-    if not isinstance(value, list):
-        return value
-    return [(place + peer * GROUP, moved(item)) for place, item in value]
+    match value:
+        case (list(places), SampleTable() as table):
+            own = {"owner": table.owner + peer, "group": table.group + peer}
+            table = replace(table, **own, prompt_key=table.prompt_key ^ peer)
+            return [place + peer * GROUP for place in places], table
+    return value
 
 
 class InstantGenerator:
@@ -102,7 +102,7 @@ class InstantGenerator:
     def submit(self, *_: Any, sample_id: int, seed: int) -> Any:
         sequence = type("Sequence", (), {})()
         if sample_id // GROUP % RANKS == 0:  # The tokens of the others never leave the engine.
-            sequence.response = self._rng.integers(3, 49152, RESPONSE).tolist()
+            sequence.response = self._rng.integers(SPECIAL_TOKENS, 49152, RESPONSE).tolist()
             sequence.log_probs = (-self._rng.random(RESPONSE)).tolist()
         return sequence
 
@@ -126,8 +126,21 @@ def instant_trainer(replicas: int) -> Any:
     )
 
 
-def play(folder: Path, replica: int, steps: int) -> tuple[list[float], int]:
-    """Returns the seconds of each step, and the bytes by which the process grew."""
+def write_inputs(folder: Path) -> None:
+    """Writes a config, a real tokenizer, and prompts of random words that are one token each."""
+    from transformers import AutoTokenizer
+
+    write_without_weights(folder, "tiny", max_position_embeddings=2**15)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.save_pretrained(folder)
+    words = sorted(name[1:] for name in tokenizer.get_vocab() if re.fullmatch("Ġ[a-z]{3,}", name))
+    with (folder / "prompts.jsonl").open("w") as file:
+        for chosen in np.random.default_rng(0).choice(words, (GROUPS, PROMPT - TEMPLATE_TOKENS)):
+            print(json.dumps({"prompt": " ".join(chosen), "label": "1"}), file=file)
+
+
+def play(folder: Path, replica: int, steps: int) -> tuple[list[dict[str, float]], int]:
+    """Returns the metrics of each step, and the bytes by which the process grew."""
     from megatron_rl.backends.megatron.generate import replica_rollout  # noqa: F401
     from megatron_rl.config.flags import parse_flags
     from megatron_rl.data.stream import Stream
@@ -172,12 +185,9 @@ def play(folder: Path, replica: int, steps: int) -> tuple[list[float], int]:
     )
     keep_freed_memory()
     before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-    seconds = []
-    for _ in range(steps):
-        start = time.perf_counter()
-        Loop(parts, 1, ranks).run()
-        seconds.append(time.perf_counter() - start)
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    rows: list[dict[str, float]] = []
+    Loop(parts, steps, ranks, sinks=[SimpleNamespace(write=lambda _, row: rows.append(row))]).run()
+    return rows, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
 
 
 def main() -> None:
@@ -187,7 +197,10 @@ def main() -> None:
     args = parser.parse_args()
     if not args.only:
         print(f"{GROUPS * GROUP:,} samples of {PROMPT + RESPONSE:,} tokens, on {RANKS} ranks.\n")
-        print("| Layout | The host's work, s | Growth, GB |\n|---|---|---|", flush=True)
+        print(
+            "| Layout | The host's work, s | Of it rewards, s | Growth, GB |\n|---|---|---|---|",
+            flush=True,
+        )
         for layout in LAYOUTS:  # Each in its own process, for a peak of its own.
             subprocess.run(
                 [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--only", layout], check=True
@@ -196,15 +209,13 @@ def main() -> None:
     silence_libraries()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name:
-        write_without_weights(Path(name), "tiny", max_position_embeddings=2**15)
-        with Path(name, "prompts.jsonl").open("w") as file:
-            for tokens in np.random.default_rng(0).integers(3, 49152, (GROUPS, PROMPT)):
-                print(
-                    json.dumps({"prompt": " ".join(f"w{n}" for n in tokens), "label": "1"}),
-                    file=file,
-                )
-        seconds, growth = play(Path(name), LAYOUTS[args.only], args.steps)
-    print(f"| {args.only} | {spread(seconds, 2)} | {growth / 1e9:.2f} |", flush=True)
+        write_inputs(Path(name))
+        rows, growth = play(Path(name), LAYOUTS[args.only], args.steps)
+    whole, rewards = ([row[f"time/{name}"] for row in rows] for name in ("step", "reward"))
+    print(
+        f"| {args.only} | {spread(whole, 2)} | {median(rewards):.2f} | {growth / 1e9:.2f} |",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":

@@ -61,7 +61,13 @@ def main() -> None:
     scorer = Scorer(RewardSuite(config.reward, to_reward_arguments(config), codec).rewards, Ranks())
     tokens = {"prompt_tokens": tuple(range(10, 210)), "response_tokens": tuple(range(10, 522))}
     samples = [
-        Sample(prompt="", label="1", group_index=n // 8, **tokens) for n in range(args.samples)
+        Sample(
+            label="1",
+            response=codec.decode(tokens["response_tokens"]),
+            group_index=n // 8,
+            **tokens,
+        )
+        for n in range(args.samples)
     ]
     payload = {name: codec.decode(ids) for name, ids in tokens.items()}
 

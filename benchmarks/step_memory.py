@@ -1,11 +1,12 @@
 """How much the fullest rank grows in a large replayed step, beside the released package.
 
-The growth is a rank's peak memory in a run of a small step and a large one, less its peak in a run
-of the small step alone. Both have micro-batches of the same size.
+A small step goes first, to warm up. The growth is a rank's peak in the large step, less what it
+holds before that step once its free memory is given back. It needs Linux and glibc.
 """
 
 import argparse
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -21,6 +22,25 @@ from megatron_rl import Sample, save_rollouts
 from megatron_rl.cli.quiet import silence_libraries
 
 PROMPT, RESPONSE, GROUP, VOCABULARY = 128, 896, 8, 1024
+# A rank of either release. It prints its growth in each step.
+RANK = """
+import ctypes, importlib, pathlib, re, sys
+from megatron_rl.cli import main
+
+def measured(loop, watch):
+    def kilobytes(name):
+        return int(re.search(name + r":\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+
+    ctypes.CDLL(None).malloc_trim(0)
+    pathlib.Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
+    before, metrics = kilobytes("VmRSS"), step(loop, watch)
+    print("grew", 1024 * (kilobytes("VmHWM") - before), flush=True)
+    return metrics
+
+Loop = importlib.import_module(sys.argv[1]).Loop
+step, Loop._step = Loop._step, measured
+sys.exit(main(sys.argv[2:]))
+"""
 
 
 def random_samples(count: int) -> Iterator[Sample]:
@@ -42,26 +62,26 @@ def random_samples(count: int) -> Iterator[Sample]:
         )
 
 
-def peak_bytes(source: str, folder: Path, ranks: int, steps: int) -> list[int]:
-    """Returns each rank's."""
+def fullest_growth(source: str, loop_module: str, folder: Path, ranks: int) -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     job |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "PYTHONPATH": source}
-    command = [sys.executable, "-m", "megatron_rl", "train", "--hf-checkpoint=model", "--fp32"]
-    command += ["--load-debug-rollout-data={rollout_id}.parquet", f"--train-iters={steps}"]
+    command = [sys.executable, "-c", RANK, loop_module, "train", "--hf-checkpoint=model", "--fp32"]
+    command += ["--load-debug-rollout-data={rollout_id}.parquet", "--train-iters=2"]
     processes = [
         subprocess.Popen(
             command,
             cwd=folder,
             env=os.environ | job | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            text=True,
         )
         for rank in range(ranks)
     ]
-    endings = [os.wait4(process.pid, 0) for process in processes]
-    if any(status for _, status, _ in endings):
+    outputs = [process.communicate()[0] for process in processes]
+    if any(process.returncode for process in processes):
         raise SystemExit("a rank failed")
-    return [usage.ru_maxrss * 1024 for _, _, usage in endings]
+    return max(int(re.findall(r"grew (\d+)", output)[-1]) for output in outputs)
 
 
 def main() -> None:
@@ -83,9 +103,11 @@ def main() -> None:
         print(f"{tokens:,} tokens at DP {args.ranks}.\n")
         print("| Code | The fullest rank's growth, MB | Bytes for each token of the step |")
         print("|---|---|---|")
-        for title, source in (("Now", str(ROOT)), (f"At {COMMIT}", released)):
-            before, after = (peak_bytes(source, folder, args.ranks, steps) for steps in (1, 2))
-            growth = max(b - a for a, b in zip(before, after, strict=True))
+        for title, source, module in (
+            ("Now", str(ROOT), "megatron_rl.run.loop"),
+            (f"At {COMMIT}", released, "megatron_rl.loop"),
+        ):
+            growth = fullest_growth(source, module, folder, args.ranks)
             print(f"| {title} | {growth / 1e6:,.0f} | {growth / tokens:.1f} |", flush=True)
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from megatron_rl.batch.table import Row, SampleTable
+from megatron_rl.batch.table import SampleTable
 from megatron_rl.data.compact import CompactSample, TokenArrays
 from megatron_rl.runtime.ranks import Ranks
 
@@ -31,14 +31,12 @@ class SampleShare:
         cls, own: Mapping[int, CompactSample], ranks: Ranks, first_rank: int = 0
     ) -> "SampleShare":
         """Every place from 0 up is on one rank. `first_rank` is the owner number of the first."""
-        parts = ranks.gather([(place, Row.of(sample)) for place, sample in own.items()])
-        found = sorted(
-            (*item, rank) for rank, part in enumerate(parts, first_rank) for item in part
-        )
-        if [place for place, _, _ in found] != list(range(len(found))):
+        parts = ranks.gather((list(own), SampleTable.of(own.values(), first_rank + ranks.rank)))
+        places = [place for theirs, _ in parts for place in theirs]
+        if sorted(places) != list(range(len(places))):
             raise RuntimeError("a sample of this step is missing, or is on more than one rank")
-        rows = [row for _, row, _ in found]
-        return cls(SampleTable.of([owner for _, _, owner in found], rows), own)
+        table = SampleTable.joined([table for _, table in parts])
+        return cls(table.select(np.argsort(places).tolist()), own)
 
     @classmethod
     def joined(cls, shares: Sequence["SampleShare"]) -> "SampleShare":

@@ -1,10 +1,9 @@
 """A few numbers for each sample of a step. Every rank has them all."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, fields
 from statistics import fmean
-from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -13,31 +12,6 @@ from numpy.typing import NDArray
 from megatron_rl.data.compact import CompactSample, TokenArrays
 
 Integers = NDArray[np.int64]
-
-
-class Row(NamedTuple):
-    """What a sample's owner tells the other ranks about it."""
-
-    group: int
-    prompt_key: int
-    prompt_length: int
-    response_length: int
-    trained_tokens: int
-    reward: float
-    is_truncated: bool
-
-    @classmethod
-    def of(cls, sample: CompactSample) -> "Row":
-        rest, arrays = sample.rest, sample.arrays
-        return cls(
-            rest.group_index,
-            prompt_key(arrays),
-            arrays.prompt_length,
-            arrays.response_length,
-            int(arrays.trained_mask().sum()),
-            math.nan if rest.reward is None else rest.reward,
-            rest.finish_reason == "length",
-        )
 
 
 @dataclass(frozen=True)
@@ -54,13 +28,18 @@ class SampleTable:
     is_truncated: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, owners: Sequence[int], rows: Sequence[Row]) -> "SampleTable":
-        kinds = {"reward": np.float64, "is_truncated": np.bool_}
-        columns: dict[str, Any] = {
-            name: np.array([row[n] for row in rows], kinds.get(name, np.int64))
-            for n, name in enumerate(Row._fields)
-        }
-        return cls(owner=np.array(owners, np.int64), **columns)
+    def of(cls, samples: Collection[CompactSample], owner: int) -> "SampleTable":
+        rests, arrays = [one.rest for one in samples], [one.arrays for one in samples]
+        return cls(
+            owner=np.full(len(samples), owner, np.int64),
+            group=np.array([rest.group_index for rest in rests], np.int64),
+            prompt_key=np.array([prompt_key(one) for one in arrays], np.int64),
+            prompt_length=np.array([one.prompt_length for one in arrays], np.int64),
+            response_length=np.array([one.response_length for one in arrays], np.int64),
+            trained_tokens=np.array([one.trained_mask().sum() for one in arrays], np.int64),
+            reward=np.array([rest.reward for rest in rests], np.float64),
+            is_truncated=np.array([rest.finish_reason == "length" for rest in rests], np.bool_),
+        )
 
     @classmethod
     def joined(cls, tables: Sequence["SampleTable"]) -> "SampleTable":

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from transformers import AutoTokenizer
 
 from megatron_rl.errors import InputError
@@ -92,7 +93,8 @@ class Codec:
 
     def decode(self, tokens: Sequence[int], *, special_tokens: bool = False) -> str:
         """Ids that the model has and the tokenizer lacks have no text."""
-        known = [token for token in tokens if token < self._size]
+        ids = np.array(tokens, np.int64)  # transformers would check a list's items one by one.
+        known = ids[ids < self._size]
         return self.tokenizer.decode(
             known, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
         )

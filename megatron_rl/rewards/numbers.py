@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import deque
 from decimal import Decimal
 from fractions import Fraction
 
@@ -25,6 +26,7 @@ QUANTITY = re.compile(
 _LATEX_SEPARATOR = re.compile(r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})")
 _LATEX_FRACTION = re.compile(r"(?:(?<=\d)( ?))?\\[dt]?frac\{([\d.,]+)\}\{([\d.,]+)\}")
 _LATEX_WORDS = re.compile(r"\\(?:text|math)\w*\{([^{}]*)\}")
+_DIGIT = re.compile(r"\d")
 _OTHER_LATEX = re.compile(r"\\(?!text|math)[a-z]|\^")
 
 
@@ -33,22 +35,32 @@ def read_number(answer: Answer) -> Fraction | None:
     text = plain(answer.text)
     if answer.form in ("box", "marker"):
         text = text.rpartition("=")[2]
-    found = list(QUANTITY.finditer(text))
+    found = QUANTITY.search(text) if answer.form == "marker" else _last_quantity(text)
     if not found or (answer.form == "box" and is_more_than_a_number(text)):
         return None
-    return _value(found[0 if answer.form == "marker" else -1])
+    return _value(found)
 
 
 def plain(text: str) -> str:
     """Rewrites LaTeX's separators, words and simple fractions as people type them."""
-    if "\\" not in text and "{" not in text:
+    # Both patterns are slow on a long response, which seldom has what they look for.
+    if any(separator in text for separator in ("{,}", ",\\!", "\\,")):
+        text = _LATEX_SEPARATOR.sub(",", text)
+    if "frac{" not in (text := _LATEX_WORDS.sub(r"\1", text)):
         return text
-    text = _LATEX_WORDS.sub(r"\1", _LATEX_SEPARATOR.sub(",", text))
     return _LATEX_FRACTION.sub(lambda m: f"{'' if m[1] is None else ' '}{m[2]}/{m[3]}", text)
 
 
 def is_more_than_a_number(text: str) -> bool:
     return len(QUANTITY.findall(text)) > 1 or bool(_OTHER_LATEX.search(text))
+
+
+def _last_quantity(text: str) -> re.Match[str] | None:
+    """No quantity spans lines, so a long response is read from its end."""
+    for line in filter(_DIGIT.search, reversed(text.split("\n"))):
+        if last := deque(QUANTITY.finditer(line), maxlen=1):
+            return last[0]
+    return None
 
 
 def _value(found: re.Match[str]) -> Fraction | None:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from operator import itemgetter
 from statistics import fmean
+from typing import NamedTuple
 
 from megatron_rl.errors import SharedRunError
 from megatron_rl.rewards.dialects import Progress
@@ -13,6 +13,15 @@ from megatron_rl.rewards.outcomes import Outcome
 from megatron_rl.rewards.suite import Reward
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Sample
+
+
+class _Tally(NamedTuple):
+    """What a rank tells the others about its samples."""
+
+    samples: int
+    unscored: int
+    failures: list[tuple[int, str]]  # The first only, with its sample's index.
+    values: dict[str, list[float]]  # Of each function, and of the further numbers that it gave.
 
 
 @dataclass(frozen=True)
@@ -34,11 +43,13 @@ class Scorer:
         groups = [list(group) for _, group in groupby(samples, lambda sample: sample.group_index)]
         progress = Progress(steps_done, self.steps)
         own = list(zip(*(reward.run(groups, progress) for reward in self.rewards), strict=True))
-        pairs = list(zip(samples, own, strict=True))
-        numbered = self.ranks.concatenate([(sample.index, row) for sample, row in pairs])
-        outcomes = [row for _, row in sorted(numbered, key=itemgetter(0))]
-        self._report_failures(outcomes)
-        return [replace(s, reward=self._total(row)) for s, row in pairs], self._means(outcomes)
+        scored = [replace(s, reward=self._total(row)) for s, row in zip(samples, own, strict=True)]
+        tallies = self.ranks.gather(self._tally(scored, own))
+        self._report_failures(tallies)
+        values: defaultdict[str, list[float]] = defaultdict(list)
+        for name, found in (item for tally in tallies for item in tally.values.items()):
+            values[name] += found
+        return scored, {f"rewards/{name}/mean": fmean(found) for name, found in values.items()}
 
     def _total(self, row: Sequence[Outcome]) -> float | None:
         """A function that abstains is left out. One that fails leaves the sample unscored."""
@@ -46,27 +57,24 @@ class Scorer:
         terms = [r.weight * outcome.reward for r, outcome in pairs if outcome.reward is not None]
         return sum(terms) if terms and not any(outcome.failure for outcome in row) else None
 
-    def _means(self, outcomes: Sequence[Sequence[Outcome]]) -> dict[str, float]:
-        values = defaultdict(list)
-        for row in outcomes:
+    def _tally(self, scored: Sequence[Sample], outcomes: Sequence[Sequence[Outcome]]) -> _Tally:
+        values, failures = defaultdict(list), []
+        for sample, row in zip(scored, outcomes, strict=True):
             for reward, outcome in zip(self.rewards, row, strict=True):
+                if outcome.failure:
+                    failures.append((sample.index, f"{reward.name} {outcome.failure}"))
                 if outcome.reward is not None:
                     values[reward.name].append(outcome.reward)
                 for key, value in outcome.details.items():
                     values[f"{reward.name}/{key}"].append(value)
-        return {f"rewards/{name}/mean": fmean(found) for name, found in values.items()}
+        unscored = sum(sample.reward is None for sample in scored)
+        return _Tally(len(scored), unscored, failures[:1], dict(values))
 
-    def _report_failures(self, outcomes: Sequence[Sequence[Outcome]]) -> None:
-        unscored = sum(self._total(row) is None for row in outcomes)
-        if not unscored:
+    def _report_failures(self, tallies: Sequence[_Tally]) -> None:
+        if not (unscored := sum(tally.unscored for tally in tallies)):
             return
-        causes = (
-            f"{reward.name} {outcome.failure}"
-            for row in outcomes
-            for reward, outcome in zip(self.rewards, row, strict=True)
-            if outcome.failure
-        )
-        cause = next(causes, "every reward function returned None")
-        if unscored == len(outcomes):
+        failures = [failure for tally in tallies for failure in tally.failures]
+        _, cause = min(failures, default=(0, "every reward function returned None"))
+        if unscored == (samples := sum(tally.samples for tally in tallies)):
             raise SharedRunError(f"no sample got a reward: {cause}")
-        self.note(f"{unscored} of {len(outcomes)} samples got no reward and are left out: {cause}")
+        self.note(f"{unscored} of {samples} samples got no reward and are left out: {cause}")

@@ -51,6 +51,8 @@ class Texts:
     def _response(self, sample: Sample, dialect: str) -> str:
         tokens = sample.response_tokens
         tokens = tokens[:-1] if tokens and tokens[-1] in self.codec.eos_ids else tokens
+        if self._special_ids.isdisjoint(tokens):
+            return sample.response  # Every dialect then gets the text that is decoded already.
         if dialect == GRADER:
             tokens = tuple(token for token in tokens if token not in self._ungraded_ids)
         else:
@@ -65,6 +67,10 @@ class Texts:
         text = self.codec.decode(tokens, special_tokens=True)
         found = _OPEN_THINKING.search(text.rstrip().removesuffix(begun.strip()) if begun else text)
         return found[0] if found else ""
+
+    @cached_property
+    def _special_ids(self) -> frozenset[int]:
+        return frozenset(token for token, added in self.codec.added_tokens.items() if added.special)
 
     @cached_property
     def _ungraded_ids(self) -> frozenset[int]:

@@ -27,7 +27,7 @@ from megatron_rl.runtime.ranks import Ranks, on_host
 from megatron_rl.samples import Sample, SamplingParams
 
 # Replicas meet to share out groups after so many batches, while there are groups left.
-_BATCHES_BETWEEN_DEALS = 16
+_BATCHES_BETWEEN_DEALS = 8
 
 
 class Decoder:

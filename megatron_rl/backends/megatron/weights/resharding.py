@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import Tensor
 
 from megatron_rl.backends.megatron.parameters import Box
@@ -130,8 +131,10 @@ def _choose_sources(
         missing = _area(block.box)
         for box, candidates in holders[block.box.part].items():
             if common := overlap(box, block.box):
-                # Replicas share out the sending.
-                source = rank if rank in candidates else candidates[rank % len(candidates)]
+                # Holders share out the sending. Ranks that want the same experts are evenly
+                # spaced, so the rank's remainder alone would send them all to one holder.
+                turn = xxhash.xxh3_64_intdigest(box.part.encode()) + rank
+                source = rank if rank in candidates else candidates[turn % len(candidates)]
                 is_contiguous = box.columns == common.columns == block.box.columns
                 chosen[source].append((box, block.narrowed(common), is_contiguous))
                 missing -= _area(common)
