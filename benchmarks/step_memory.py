@@ -24,12 +24,12 @@ from megatron_rl.cli.quiet import silence_libraries
 PROMPT, RESPONSE, GROUP, VOCABULARY = 128, 896, 8, 1024
 # A rank of either release. It prints its growth in each step.
 RANK = """
-import ctypes, importlib, pathlib, re, sys
+import ctypes, importlib, pathlib, sys
 from megatron_rl.cli import main
 
 def measured(loop, watch):
     def kilobytes(name):
-        return int(re.search(name + r":\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+        return int(pathlib.Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0])
 
     ctypes.CDLL(None).malloc_trim(0)
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.

@@ -1,6 +1,7 @@
 """A sample with its tokens in arrays, which take a sixth of the memory of Python's numbers."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,10 +23,10 @@ class TokenArrays:
     def of(cls, sample: Sample) -> "TokenArrays":
         mask, log_probs = sample.loss_mask, sample.rollout_log_probs
         return cls(
-            np.array([*sample.prompt_tokens, *sample.response_tokens], np.int32),
+            np.fromiter(map(int, chain(sample.prompt_tokens, sample.response_tokens)), np.int32),
             len(sample.prompt_tokens),
-            None if mask is None else np.array(mask, np.int8),
-            None if log_probs is None else np.array(log_probs, np.float64),
+            None if mask is None else np.fromiter(map(int, mask), np.int8),
+            None if log_probs is None else np.fromiter(map(float, log_probs), np.float64),
             sample.routes,
         )
 

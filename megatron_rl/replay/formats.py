@@ -111,6 +111,7 @@ def _parquet_rows(parquet: Any, places: range) -> Iterator[Row]:
             yield from map(_from_parquet, wanted.to_pylist())
             if (place := place + len(batch)) >= places.stop:
                 break
+        pa.default_memory_pool().release_unused()  # Nothing else in a step would use it.
 
 
 def _from_parquet(row: Row) -> Row:

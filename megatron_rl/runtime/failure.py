@@ -2,11 +2,10 @@
 
 import os
 import signal
-import socket
 import sys
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -15,6 +14,7 @@ from megatron_rl.errors import RunError
 from megatron_rl.metrics.stopwatch import phase_listener
 from megatron_rl.runtime.heartbeat import POLL_SECONDS, Heartbeat
 from megatron_rl.runtime.report import print_once, report, summarise
+from megatron_rl.runtime.sigterm import SigtermListener
 
 _FAILURE_KEY = "megatron_rl/failure"
 _INFORMED_KEY = "megatron_rl/informed"
@@ -37,8 +37,7 @@ class FailureWatch:
         self._leaving = threading.Lock()
         self._cleanup = ExitStack()
         self._cleanup.enter_context(phase_listener(self._heartbeat.announce))
-        self._run_handles_sigterm = signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
-        self._signals = self._catch_sigterm()
+        self._sigterm = self._cleanup.enter_context(closing(SigtermListener()))
         self._threads = [
             threading.Thread(target=watch, daemon=True)
             for watch in (self._watch_peers, self._watch_store)
@@ -48,13 +47,14 @@ class FailureWatch:
 
     def stop(self) -> None:
         self._stopped.set()
-        self._signals[1].send(b"\0")
+        self._cleanup.close()
         for thread in self._threads:
             thread.join(_LINGER_SECONDS)
-        self._cleanup.close()
 
     def fail(self, error: Exception) -> None:
         """Does not return: tearing down groups that peers still wait in could hang."""
+        if isinstance(error, dist.DistBackendError):  # NCCL's own words may be the better clue.
+            print(f"rank {self._rank}: {summarise(error)}", file=sys.stderr, flush=True)
         if _is_lost_connection(error):
             self._heartbeat.wait_for_roll_call()
         self._end_job(error)
@@ -78,35 +78,19 @@ class FailureWatch:
                 self._end_job(RunError(loss))
 
     def _watch_store(self) -> None:
-        self._signals[0].settimeout(POLL_SECONDS)
         while not self._stopped.is_set():
-            with suppress(TimeoutError):
-                if signal.SIGTERM in self._signals[0].recv(64):
-                    threading.Thread(target=self._on_sigterm, daemon=True).start()
+            if self._sigterm.wait(POLL_SECONDS):
+                threading.Thread(target=self._on_sigterm, daemon=True).start()
             if loss := self._heartbeat.check_store():
                 os._exit(report(RunError(loss)))
 
     def _on_sigterm(self) -> None:
-        if self._run_handles_sigterm:
+        """torchrun sends it when a rank dies, and the others must first say where that one was."""
+        if self._sigterm.has_other_handler:
             self._heartbeat.limit_patience(_PATIENCE_WHILE_SAVING_SECONDS)
             return
         self._heartbeat.wait_for_roll_call()
         self._end_job(RunError(f"rank {self._rank} got SIGTERM"), 128 + signal.SIGTERM)
-
-    def _catch_sigterm(self) -> tuple[socket.socket, socket.socket]:
-        """torchrun sends it when a rank dies, and the others must first say where that one was.
-
-        Python would run a handler only after the collective, so a thread reads the signal instead.
-        """
-        reader, writer = map(self._cleanup.enter_context, socket.socketpair())
-        if threading.current_thread() is not threading.main_thread():
-            return reader, writer  # Only the main thread may ask for signals.
-        writer.setblocking(False)
-        self._cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
-        if not self._run_handles_sigterm:
-            signal.signal(signal.SIGTERM, lambda *_: None)
-            self._cleanup.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
-        return reader, writer
 
     def _follow_failed_peer(self) -> None:
         try:

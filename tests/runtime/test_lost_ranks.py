@@ -110,6 +110,17 @@ def get_sigterm_and_stall():
     time.sleep(3600)
 
 
+def end_a_forked_process():
+    if not (child := os.fork()):
+        os.kill(os.getpid(), signal.SIGTERM)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == signal.SIGTERM
+
+
+def test_sigterm_to_a_users_forked_process_ends_that_alone(run_flags):
+    train(*run_flags, ranks=2, prepare=partial(once_in, "train", 1, end_a_forked_process))
+
+
 @pytest.mark.slow
 def test_under_torchrun_the_phase_of_a_killed_rank_is_printed(run_flags, tmp_path):
     """torchrun ends the other rank at once, while that one is in no collective."""
