@@ -19,7 +19,7 @@ def rewards_vary(group: Iterable[float | None]) -> bool:
 
 
 def centred(rewards: Sequence[float]) -> list[float]:
-    """Dr. GRPO's. Equal rewards are tested as such, since their float mean need not equal them."""
+    """Returns Dr. GRPO's advantages. The float mean of equal rewards need not equal them."""
     if len(set(rewards)) <= 1:
         return [0.0] * len(rewards)
     mean = statistics.fmean(rewards)
@@ -27,26 +27,26 @@ def centred(rewards: Sequence[float]) -> list[float]:
 
 
 def standardised(rewards: Sequence[float]) -> list[float]:
-    """GRPO's."""
+    """Returns GRPO's advantages."""
     scale = _scale(rewards)
     return [value / scale for value in centred(rewards)]
 
 
 def left_out(rewards: Sequence[float]) -> list[float]:
-    """RLOO's: the reward, less the mean of the others."""
+    """Returns RLOO's advantages: each reward, less the mean of the others."""
     count = len(rewards)
     return [value * count / max(count - 1, 1) for value in centred(rewards)]
 
 
 def standardised_over_batch(groups: Groups) -> Groups:
-    """REINFORCE++'s with a baseline. Centred groups leave the batch no mean to subtract."""
+    """Returns REINFORCE++'s advantages. Centred groups leave the batch no mean to subtract."""
     groups = _each(centred, groups)
     scale = _scale([value for group in groups for value in group])
     return [[value / scale for value in group] for group in groups]
 
 
 def overlong_penalty(length: int, limit: int, buffer: int) -> float:
-    """DAPO's: 0 up to the buffer, and -1 at the limit."""
+    """Returns DAPO's penalty, which is 0 up to the buffer, and -1 at the limit."""
     return -min(max(length - (limit - buffer), 0) / buffer, 1)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 
 def token_weights(mode: str, token_counts: Sequence[int], max_response_len: int) -> list[float]:
-    """The weight of one trained token of each sample, given how many each sample has."""
+    """Returns the weight of one trained token of each sample, given how many each has."""
     tokens = sum(token_counts)
     sequences = sum(count > 0 for count in token_counts)
     match mode:

@@ -11,13 +11,13 @@ from megatron_rl.algorithms.columns import LossOutput, Mean
 from megatron_rl.config import MixConfig
 
 
-def expert_count(rollouts: int, ratio: float) -> int:
+def demonstration_count(rollouts: int, ratio: float) -> int:
     exact = Fraction(str(ratio))  # In floats, 2 x 0.8 / 0.2 is above 8.
     return math.ceil(rollouts * exact / (1 - exact))
 
 
-def expert_weight(config: MixConfig, steps_done: int) -> float:
-    """CHORD's schedule: up in a line, then down by a cosine. Without either, constant."""
+def demonstration_weight(config: MixConfig, steps_done: int) -> float:
+    """Follows CHORD's schedule: up in a line, and then down by a cosine, where each is set."""
     peak, floor = config.expert_loss_weight, config.min_expert_loss_weight
     if steps_done < config.expert_loss_warmup_iters:
         return peak * steps_done / config.expert_loss_warmup_iters
@@ -28,7 +28,7 @@ def expert_weight(config: MixConfig, steps_done: int) -> float:
 
 
 @dataclass(frozen=True)
-class ExpertLoss:
+class DemonstrationLoss:
     """The negative log-likelihood. `token_weight` is one over the update's demonstrated tokens."""
 
     share: float

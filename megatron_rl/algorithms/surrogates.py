@@ -29,7 +29,7 @@ class Tokens:
 
 
 def token_losses(tokens: Tokens, config: LossConfig) -> tuple[Tensor, Tensor]:
-    """The losses, and whether a clip decided each."""
+    """Returns the losses, and whether a clip decided each."""
     if path := config.custom_loss_function_path:
         return _users_losses(path, tokens), torch.zeros_like(tokens.sample_ids, dtype=torch.bool)
     return {"ppo": ppo, "gspo": gspo, "cispo": cispo}[config.loss_name](tokens, config)
@@ -54,7 +54,7 @@ def cispo(tokens: Tokens, config: LossConfig) -> tuple[Tensor, Tensor]:
 
 
 def importance_weights(log_ratio: Tensor, sample_ids: Tensor, config: LossConfig) -> Tensor:
-    """From the log of the old policy's probability over the generator's."""
+    """`log_ratio` is the log of the old policy's probability over the generator's."""
     if config.importance_sampling_level == "sequence":
         log_ratio = over_samples(log_ratio, sample_ids, "sum")
     ratio = log_ratio.exp()

@@ -118,10 +118,11 @@ class MicroBatchPlan:
         owners = np.repeat(np.arange(members.start, members.stop), counts)
 
         def column(name: str) -> Tensor:
-            if name in batch.token_columns:
-                return batch.token_columns[name][self._column_span].to(self.device)
-            values = owners if name == SAMPLE_ID else batch.sample_columns[name][owners]
-            return to_device(values, self.device)
+            if name not in batch.token_columns:
+                values = owners if name == SAMPLE_ID else batch.sample_columns[name][owners]
+                return to_device(values, self.device)
+            part = batch.token_columns[name][self._column_span]
+            return to_device(part.numpy(), self.device) if part.is_cpu else part
 
         return {name: column(name) for name in names}
 

@@ -40,7 +40,7 @@ class Store:
         return str(self.root / "audit_rollouts" / "{rollout_id}.parquet")
 
     def steps(self) -> list[int]:
-        """Of our own whole checkpoints. Links and other people's folders do not count."""
+        """Returns the steps of our whole checkpoints, without links and others' folders."""
         return sorted(
             int(path.name[5:])
             for path in self.root.glob("iter_*")

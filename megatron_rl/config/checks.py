@@ -13,7 +13,7 @@ from megatron_rl.errors import InputError
 
 # The first sets the log-probs, and the second the divisor of one loss aggregation.
 _USED_IN_REPLAY = ("rl_default_temperature", "rollout_max_response_len")
-_USED_BY_EXPERTS = (
+_USED_BY_DEMONSTRATIONS = (
     "apply_chat_template",
     "apply_chat_template_kwargs",
     "chat_template",
@@ -47,7 +47,7 @@ _TRUNCATION_UNDER_LAG = 2.0
 
 
 def checked(config: Config) -> tuple[Config, list[str]]:
-    """The config with what follows from it filled in, and the notes that start-up prints."""
+    """Returns the config with what follows from it filled in, and the notes for start-up."""
     config = _with_implied(config)
     for problem in (*_replay_conflicts(config), *_missing(config), *_conflicts(config)):
         raise InputError(problem)
@@ -200,7 +200,7 @@ def _notes(config: Config) -> Iterator[str]:
     if config.replay.load_debug_rollout_data:
         unused = _names(config.data, config.sampling, config.reward, config.evaluation)
         unused += _names(config.placement)
-        used = [*_USED_IN_REPLAY, *(_USED_BY_EXPERTS if config.mix.expert_data else ())]
+        used = [*_USED_IN_REPLAY, *(_USED_BY_DEMONSTRATIONS if config.mix.expert_data else ())]
         unused = [name for name in unused if name not in used]
         unused += ["grpo_prompts_per_step", "grpo_group_size"]
         unused += ["dynamic_sampling_max_rounds", "over_sampling_batch_size"]

@@ -70,7 +70,7 @@ def parse_flags(
 
 
 def to_yaml(config: Config) -> str:
-    """Valid as --config."""
+    """Returns text that is valid as --config."""
     settings = to_settings(config)
     for name, flag in _own_flags():
         if flag.metavar in _PATH_WORDS and (key := flag_name(name)[2:]) in settings:
@@ -90,7 +90,7 @@ def to_reward_arguments(config: Config) -> dict[str, Any]:
 
 
 def to_settings(config: Config) -> dict[str, Any]:
-    """By flag name, in JSON's types."""
+    """Returns the settings by flag name, in JSON's types."""
     values = {
         item.name: getattr(getattr(config, section), item.name)
         for section, kind in _sections()

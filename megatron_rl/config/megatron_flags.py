@@ -138,7 +138,7 @@ SETTLED = {
 
 
 def overrides_for(target: Target, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The keyword arguments that the given flags add to one of megatron-core's configs."""
+    """Returns the keyword arguments that the given flags add to one of megatron-core's configs."""
     return {
         entry.field: given[name] if entry.parse else entry.sets
         for name, entry in PASS_THROUGH.items()

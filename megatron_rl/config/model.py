@@ -80,7 +80,7 @@ class LayoutConfig(Section):
         }
 
     def replicas(self, ranks: int) -> int:
-        """DP. Experts are spread over the same ranks, so EP takes none of its own."""
+        """Returns DP. Experts are spread over the same ranks, so EP takes none of its own."""
         return ranks // math.prod(size for name, size in self.sizes.items() if name != "EP")
 
     def describe(self, ranks: int) -> str:
@@ -89,7 +89,7 @@ class LayoutConfig(Section):
         return dense + f" with EP {ep}" * (ep > 1)
 
     def stages(self, layers: int) -> list[list[range]]:
-        """The layers of each pipeline rank: one run, or one for each of its virtual stages."""
+        """Returns the layers of each pipeline rank: one run, or one for each virtual stage."""
         depth = self.pipeline_model_parallel_size
         if chunk := self.num_layers_per_virtual_pipeline_stage:
             runs = [range(start, start + chunk) for start in range(0, layers, chunk)]

@@ -118,7 +118,7 @@ def _ragged(samples: Sequence[TokenArrays], device: torch.device | str) -> list[
 def _around(
     texts: list[str], tokens: list[tuple[int, ...]], names: tuple[str, str]
 ) -> Iterator[str]:
-    """Both texts with a mark where they part, and the ids from where those part."""
+    """Yields both texts with a mark where they part, and the ids from where those part."""
     character, token = _common_length(*texts), _common_length(*tokens)
     start = max(character - _CONTEXT_CHARACTERS, 0)
     for name, text, ids in zip(names, texts, tokens, strict=True):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from megatron_rl.algorithms.mix import expert_count
+from megatron_rl.algorithms.mix import demonstration_count
 from megatron_rl.backends.protocols import Trainer
 from megatron_rl.batch.advantages import estimate_advantages
 from megatron_rl.batch.share import SampleShare
@@ -138,7 +138,7 @@ class Loop:
         if (stream := self._parts.demonstrations) is None:
             return None
         first, ranks = self.state.experts_drawn, self._ranks
-        count = expert_count(rollouts, self._parts.settings.mix.expert_data_ratio)
+        count = demonstration_count(rollouts, self._parts.settings.mix.expert_data_ratio)
         self.state.experts_drawn += count
         own = range(count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size)
         return SampleShare.gather({n: CompactSample.of(stream.row(first + n)) for n in own}, ranks)

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.algorithms.mix import expert_count
+from megatron_rl.algorithms.mix import demonstration_count
 from megatron_rl.backends.megatron.layout import check_experts, check_placement
 from megatron_rl.backends.megatron.libraries import choose_transformer_impl, library_notes
 from megatron_rl.config import BatchConfig, Config, OptimizerSettings
@@ -65,7 +65,7 @@ class Plan:
         prompts, eval_sets = (summary.prompts, summary.eval_sets) if summary else (None, {})
         if self.demonstrations:
             rows = f"{counted(len(self.demonstrations), 'row')} from {self.config.mix.expert_data}"
-            count = expert_count(batch.samples_per_step, self.config.mix.expert_data_ratio)
+            count = demonstration_count(batch.samples_per_step, self.config.mix.expert_data_ratio)
             yield "experts", rows + (f", {count} a step" if prompts else "")
         if self.recordings:
             yield "replay", f"{self.recordings.flag} {self.recordings.template}"

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from megatron_rl.algorithms.losses import PolicyLoss
-from megatron_rl.algorithms.mix import ExpertLoss, expert_weight
+from megatron_rl.algorithms.mix import DemonstrationLoss, demonstration_weight
 from megatron_rl.backends.protocols import Trainer, UpdateResult, Work
 from megatron_rl.backends.reports import Report
 from megatron_rl.batch.packing import pack
@@ -19,7 +19,7 @@ def train_step(
 ) -> dict[str, float]:
     """Collective over the training ranks. Returns the `actor/` metrics."""
     passes, mix = settings.batch.grpo_iterations, settings.mix
-    weight = expert_weight(mix, steps_done) if mix.expert_data else None
+    weight = demonstration_weight(mix, steps_done) if mix.expert_data else None
     loss = PolicyLoss(settings.loss, len(step.updates) * passes > 1, 1 - (weight or 0.0))
     # All columns are filled first, as the old policy is the one before any update.
     updates = [
@@ -72,7 +72,9 @@ def _demonstration_work(
     trainer: Trainer, update: UpdateBatch, weight: float, token_weighting: str
 ) -> Work:
     """They go in micro-batches of their own, since they are scored at temperature 1."""
-    loss = ExpertLoss(weight, 1 / max(update.demonstrated_tokens, 1), token_weighting == "chord")
+    loss = DemonstrationLoss(
+        weight, 1 / max(update.demonstrated_tokens, 1), token_weighting == "chord"
+    )
     return [(plan, loss) for plan in pack(update.demonstrations, trainer.packing, trainer.device)]
 
 

@@ -39,7 +39,7 @@ def remove_partial_files(template: str) -> None:
 
 
 def flush_to_disk(path: Path) -> None:
-    """A file's content, or a folder's list of names."""
+    """Flushes a file's content, or a folder's list of names."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

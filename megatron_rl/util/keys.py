@@ -7,12 +7,12 @@ from numpy.typing import ArrayLike, NDArray
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 64-bit seed for one purpose, independent of every other purpose's."""
+    """Returns a 64-bit seed for one purpose, independent of every other purpose's."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
 def mix(key: ArrayLike, counters: ArrayLike) -> NDArray[np.uint64]:
-    """SplitMix64's output at each counter, from the state `key`."""
+    """Returns SplitMix64's output at each counter, from the state `key`."""
     steps = np.asarray(counters).astype(np.uint64) + np.uint64(1)
     z = np.asarray(key, dtype=np.uint64) + steps * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

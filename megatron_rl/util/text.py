@@ -11,7 +11,7 @@ def printable_lines(text: str) -> str:
 
 
 def excerpt(value: object, limit: int = 120) -> str:
-    """One printable line, with the middle of a long value left out."""
+    """Returns one printable line, with the middle of a long value left out."""
     text = str(value)
     if len(text) > limit:
         text = f"{text[: limit // 2]} … {text[-(limit // 2) :]}"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron_rl import InputError
-from megatron_rl.algorithms.mix import expert_count, expert_weight
+from megatron_rl.algorithms.mix import demonstration_count, demonstration_weight
 from megatron_rl.config import MixConfig
 from tests.support import batches, reference
 from tests.support.backend import LAYOUTS, gradients, open_backend
@@ -82,15 +82,15 @@ def test_a_bad_row_is_named(marked, row, cause):
 
 @given(st.integers(0, 500), st.integers(0, 99))
 def test_the_count_has_no_float_error(rollouts, percent):
-    assert expert_count(rollouts, percent / 100) == -(-rollouts * percent // (100 - percent))
+    assert demonstration_count(rollouts, percent / 100) == -(-rollouts * percent // (100 - percent))
 
 
 def test_chords_weight_warms_up_and_decays():
     config = MixConfig(expert_loss_weight=0.9, expert_loss_warmup_iters=2)
-    assert expert_weight(config, 99) == 0.9
+    assert demonstration_weight(config, 99) == 0.9
     config = replace(config, expert_loss_decay_iters=3, min_expert_loss_weight=0.1)
     expected = [0, 0.45, 0.9, 0.7, 0.3, 0.1, 0.1]
-    assert [expert_weight(config, step) for step in range(7)] == pytest.approx(expected)
+    assert [demonstration_weight(config, step) for step in range(7)] == pytest.approx(expected)
 
 
 def expert_samples(count):

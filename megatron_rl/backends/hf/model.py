@@ -56,7 +56,7 @@ def _check_causal(model: Any, name: str) -> None:
 
 
 def score(model: Any, batch: MicroBatch) -> tuple[Tensor, Tensor]:
-    """Log-probabilities and entropy. Each segment goes in as a padded row, behind its prefix."""
+    """Returns log-probabilities and entropy. Each segment is a padded row, behind its prefix."""
     lengths = [segment.length for segment in batch.segments]
     starts = [0, *accumulate(lengths)]
     inputs = batch.tokens.split(lengths)

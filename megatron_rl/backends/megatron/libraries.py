@@ -30,7 +30,7 @@ _BROKEN = "it fails to import"
 
 @cache
 def problem_with(package: str) -> str:
-    """Why the package cannot be used, and the mend. Empty if it can."""
+    """Returns why the package cannot be used, and the mend. Empty if it can."""
     modules, mend = _PACKAGES[package]
     if not torch.cuda.is_available():
         return "it needs a GPU"

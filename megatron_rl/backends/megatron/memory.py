@@ -30,7 +30,7 @@ def describe_memory(model: Architecture, config: Config, ranks: int, device: tor
 
 
 def expected_bytes(model: Architecture, config: Config, ranks: int) -> tuple[dict[str, float], int]:
-    """The trainer's by kind, and the generator's own."""
+    """Returns the trainer's bytes by kind, and the generator's own."""
     layout, placement, width = config.layout, config.placement, 2 if config.model.bf16 else 4
     dense, sparse = _parameters_on_a_rank(model, config, layout)
     count = dense + sparse
@@ -55,7 +55,7 @@ def expected_bytes(model: Architecture, config: Config, ranks: int) -> tuple[dic
 def _parameters_on_a_rank(
     model: Architecture, config: Config, layout: LayoutConfig
 ) -> tuple[int, int]:
-    """The fullest one's: outside the experts, and in them."""
+    """Counts the fullest rank's parameters outside the experts, and in them."""
     tp, pp, _, ep = layout.sizes.values()
     padded = model.padded_vocab_size(config.model.make_vocab_size_divisible_by * tp)
     stages = layout.stages(model.layers)

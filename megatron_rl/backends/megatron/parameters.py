@@ -74,7 +74,7 @@ class ParameterSpec:
         return min(max(height - rank * rows, 0), rows) if self.is_vocabulary else rows
 
     def boxes(self, rank: int, size: int, rows: int) -> Iterator[Box]:
-        """What the shard's rows hold, from the first on. Any rows after those are padding."""
+        """Yields what the shard's rows hold, from the first on. Any further rows are padding."""
         rank, size = (0, 1) if self.axis is None else (rank, size)
         groups = self.groups or size
         for group in range(groups // size * rank, groups // size * (rank + 1)):
@@ -88,7 +88,7 @@ class ParameterSpec:
                     yield Box(name, step * group, 0, min(step, height - step * group), width)
 
     def split_shards(self, shards: Sequence[Tensor]) -> dict[str, Tensor]:
-        """The inverse: from every TP rank's shard to the whole tensors, without padding."""
+        """Turns every TP rank's shard back into the whole tensors, without padding."""
         if len(self.parts) == 1:
             ((name, shape),) = self.parts.items()
             whole = shards[0] if self.axis is None else torch.cat(list(shards), self.axis)
@@ -100,7 +100,7 @@ class ParameterSpec:
 
 
 def parameter_specs(model: Architecture) -> dict[str, ParameterSpec]:
-    """By the names of `local_parameters`, for the whole model, in its order."""
+    """Returns the whole model's specs in order, by the names of `local_parameters`."""
     vocabulary = (model.vocab_size, model.hidden_size)
     embedding = ParameterSpec({"model.embed_tokens.weight": vocabulary}, 0, is_vocabulary=True)
     head = ParameterSpec({"lm_head.weight": vocabulary}, 0, is_vocabulary=True)
@@ -116,7 +116,7 @@ def parameter_specs(model: Architecture) -> dict[str, ParameterSpec]:
 
 
 def local_parameters(model: Any) -> dict[str, torch.nn.Parameter]:
-    """This rank's, of a GPTModel or a list of them, under names that no layout or impl changes."""
+    """Returns this rank's parameters, under names that no layout or impl changes."""
     chunks = model if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
     # Transformer Engine keeps an empty parameter where a layer has no bias.
     return {

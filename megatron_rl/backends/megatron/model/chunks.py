@@ -10,6 +10,6 @@ Model = torch.nn.Module | Sequence[torch.nn.Module]
 
 
 def chunks_of(model: Model) -> list[Any]:
-    """Each without its wrappers."""
+    """Returns the model's virtual stages, each without its wrappers."""
     parts = model if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
     return [get_attr_wrapped_model(part, "decoder", return_model_obj=True) for part in parts]

@@ -78,7 +78,7 @@ class PolicyModel(GPTModel):
         return self.scores(hidden, scoring)
 
     def scores(self, hidden: Tensor, scoring: layers.Scoring) -> tuple[Tensor, Tensor]:
-        """Log-probabilities and entropy."""
+        """Returns the log-probabilities and the entropy."""
         return self.output_layer(hidden, self._output_weight, scoring)
 
     def logits(self, hidden: Tensor) -> Tensor:

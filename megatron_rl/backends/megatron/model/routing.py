@@ -18,7 +18,7 @@ class Routing:
     chosen: dict[int, Tensor] = field(default_factory=dict)  # The routers' own, by layer.
 
     def table(self) -> Tensor:
-        """What this stage chose, as [tokens, its layers, top k], in rising order."""
+        """Returns what this stage chose, as [tokens, its layers, top k], in rising order."""
         chosen = torch.stack(list(self.chosen.values()), dim=1)
         return chosen.sort().values.to(torch.int16)
 

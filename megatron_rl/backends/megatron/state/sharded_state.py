@@ -97,7 +97,7 @@ def describe_optimizer(model: Model, optimizer: MegatronOptimizer, ranks: Ranks)
 
 
 def rng_pieces(rank: int, world_size: int) -> list[ShardedTensor]:
-    """Copies, with a row for each rank."""
+    """Returns copies of the random states, with a row for each rank."""
     states = {"cpu": torch.get_rng_state(), **get_cuda_rng_tracker().get_states()}
     if torch.cuda.is_available():
         states["cuda"] = torch.cuda.get_rng_state()
@@ -133,7 +133,7 @@ def _moments(part: MegatronOptimizer) -> tuple[str, ...]:
 
 
 def _masters(part: MegatronOptimizer, model: Model) -> Iterator[tuple[Tensor, int, Tensor]]:
-    """Each parameter that this rank updates, where its part starts, and that part in fp32."""
+    """Yields each parameter that this rank updates, its part's start, and that part in fp32."""
     if not isinstance(part, DistributedOptimizer):
         updated = {master for group in part.optimizer.param_groups for master in group["params"]}
         masters = ((p, 0, getattr(p, "main_param", p)) for p in local_parameters(model).values())

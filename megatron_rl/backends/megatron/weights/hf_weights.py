@@ -72,7 +72,7 @@ def gather_hf_tensors(
 
 
 def _check_tensors(tensors: dict[str, Any], architecture: Architecture, model: str) -> None:
-    """From the files' headers, so that every rank refuses alike."""
+    """Reads only the files' headers, so that every rank refuses alike."""
     specs = parameter_specs(architecture).values()
     expected = {name: shape for spec in specs for name, shape in spec.parts.items()}
     for name, shape in expected.items():

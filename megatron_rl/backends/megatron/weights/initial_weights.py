@@ -19,7 +19,7 @@ _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.")
 
 @torch.no_grad()
 def load_torch_dist_weights(model: Model, folder: Path, topology: Topology) -> None:
-    """From a checkpoint of ours or of Megatron-LM's, in any layout."""
+    """Loads from a checkpoint of ours or of Megatron-LM's, in any layout."""
     for parameter in local_parameters(model).values():
         parameter.zero_()  # The vocabulary's padding is not stored.
     pieces = model_pieces(model)

@@ -33,7 +33,7 @@ class _Bucket:
     blocks: list[Block] = field(default_factory=list)
 
     def beside(self, buffer: Tensor, parameters: Parameters) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each block's place in the buffer, and in its parameter."""
+        """Yields each block's place in the buffer, and in its parameter."""
         places = buffer[: sum(self.sizes)].split([_area(block.box) for block in self.blocks])
         for place, block in zip(places, self.blocks, strict=False):
             yield place.view(block.box.rows, -1), block.view(parameters)
@@ -120,8 +120,9 @@ class Resharding:
 def _choose_sources(
     wanted: Sequence[Block], boxes_by_rank: Sequence[Sequence[Box]], rank: int
 ) -> dict[int, list[tuple[Box, Block, bool]]]:
-    """By source rank: one of its boxes, the part of a wanted block that comes from that, and
-    whether that part is whole rows on both sides."""
+    """Returns the transfers by source rank. Each has the source's box, the part of a wanted block
+    that comes from it, and whether that part is whole rows on both sides.
+    """
     holders: dict[str, dict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
     for holder, boxes in enumerate(boxes_by_rank):
         for box in boxes:

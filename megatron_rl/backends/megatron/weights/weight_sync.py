@@ -104,7 +104,7 @@ class MegatronWeightSync:
         shards: set[tuple[str, tuple[int, int, int]]],
         dtype: torch.dtype,
     ) -> Iterator[tuple[tuple[str, tuple[int, int, int]], int]]:
-        """On the first rank, what each of the generator's shards should hash to."""
+        """Yields, on the first rank, what each of the generator's shards should hash to."""
         if trained is None:
             return
         specs, tensors = parameter_specs(self._architecture), {}
