@@ -42,7 +42,7 @@ def rollout_seconds(decoder: Any, is_fixed: bool, is_long: Callable[[int], bool]
     def draw(number: int) -> list[Sample]:
         return make_groups([Sample(prompt_tokens=(3 + number,) * 16)], GROUP, number)
 
-    fixed = patch.object(Dealer, "deal_first", lambda dealer, room: dealer.deal_all())
+    fixed = patch.object(Dealer, "deal", lambda dealer, room: dealer.deal_all())
     with (
         fixed if is_fixed else nullcontext(),
         patch.object(decoder.engine, "submit", submit_with_length),

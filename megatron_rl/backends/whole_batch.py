@@ -11,6 +11,9 @@ def generate_everywhere(
     generator: Generator, rows: Iterable[Sample | Mapping[str, Any]], sampling: SamplingParams
 ) -> list[Sample]:
     prompts = generator.codec.tokenized(SampleMixin.to_samples(rows))
+    if longest := max((len(sample.prompt_tokens) for sample in prompts), default=0):
+        # A caller may catch the refusal and go on, so no rank may be left inside this call.
+        generator.ranks.agree_on(lambda: generator.check_fits(longest, sampling.max_new_tokens))
     groups = _groups(prompts, generator.replicas.size)
     requests = Requests(list(map(len, groups)), lambda n: [prompts[p] for p in groups[n]])
     own = generator.generate(requests, sampling)

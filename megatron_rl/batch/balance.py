@@ -49,11 +49,6 @@ class Costs:
     def __len__(self) -> int:
         return len(self.restarts)
 
-    def of_run(self, run: range) -> int:
-        return (
-            self.totals[run.stop] - self.totals[run.start] + self.restarts[run.start] if run else 0
-        )
-
     def fill(self, limit: int, most_runs: int | None = None) -> list[range]:
         """Returns runs as long as the limit allows. A sample that passes it is a run of its own."""
         runs: list[range] = []

@@ -67,7 +67,7 @@ class LayoutConfig(Section):
     )
     recompute_activations: bool = switch(False, "the same as --recompute-granularity selective")
     distributed_timeout_minutes: float = setting(
-        10, wait, "a frozen or dead rank ends the run within so long"
+        10, wait, "a frozen or dead rank, or a hung GPU, ends the run within so long"
     )
 
     @property

@@ -23,19 +23,18 @@ class Dealer:
     def has_groups(self) -> bool:
         return self._dealt < len(self._sizes)
 
-    def deal_first(self, room: int) -> list[int]:
-        """Returns this replica's first groups. A replica that is alone takes them all."""
+    def deal(self, room: int) -> list[int]:
+        """Collective. Returns the next groups, for a replica with room for so many samples.
+
+        A replica that is alone takes them all.
+        """
         if self._replicas.size == 1:
             return self.deal_all()
-        return self._deal([room] * self._replicas.size)
+        return self._deal(stack_over(self._replicas.group, torch.tensor([room]))[:, 0].tolist())
 
     def deal_all(self) -> list[int]:
         """Returns this replica's part of an even deal of all the groups."""
         return self._deal([sum(self._sizes)] * self._replicas.size)
-
-    def deal_more(self, room: int) -> list[int]:
-        """Collective. Returns further groups, for a replica with room for so many samples."""
-        return self._deal(stack_over(self._replicas.group, torch.tensor([room]))[:, 0].tolist())
 
     def _deal(self, rooms: list[int]) -> list[int]:
         """Gives each group in turn to the replica with the most room, while any has some."""

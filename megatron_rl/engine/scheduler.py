@@ -49,6 +49,14 @@ class Scheduler:
         return [*self._running, *self._waiting]
 
     @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
     def has_work(self) -> bool:
         return bool(self._running or self._waiting)
 

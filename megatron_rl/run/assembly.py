@@ -1,4 +1,4 @@
-"""Builds a run's parts from its plan, and the loop from those."""
+"""Builds a run's parts from its plan."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -91,9 +91,8 @@ def _build_backend(plan: Plan, job: Job) -> Backend:
     weights = weights_folder(Path(pretrained), None, job.everyone) if pretrained else None
     module = backend_module(config.model.train_backend)
     if job.trains and not weights:
-        Node.among(job.role).once(
-            plan.source.weight_files
-        )  # The node's other ranks then find them.
+        # One rank of each node downloads them, and the others then find them there.
+        Node.among(job.role).once(plan.source.weight_files)
     job.everyone.barrier()
     backend = module.build_backend(config, plan.codec, plan.steps, job, weights)
     if backend.generator:

@@ -64,9 +64,8 @@ def _load(config: Config, codec: Codec, limit: LengthLimit, ranks: Ranks) -> Inp
         name: load([path], config.eval_sampling, held_out=True)
         for name, path in config.evaluation.eval_prompt_data
     }
-    for (
-        rows
-    ) in eval_sets.values():  # A row that cannot be rendered is refused now, not hours later.
+    # A row that cannot be rendered is refused now, and not hours into the run.
+    for rows in eval_sets.values():
         for place in range(ranks.rank, len(rows), ranks.size):
             rows[place]
     return Inputs(rewards, prompts, eval_sets)

@@ -82,10 +82,11 @@ class Saver:
         self._ranks.barrier()
         if not staging.is_dir():
             raise RunError(f"--save {self._store.root} must be a folder that all nodes share")
-        return {
-            name: part.prepare_save(state, staging, self._job, copy=copy)
-            for name, part in self._parts.items()
-        }
+        pending = {}
+        for name, part in self._parts.items():
+            pending[name] = part.prepare_save(state, staging, self._job, copy=copy)
+            self._job.role.barrier()  # The first rank may have had a file to write.
+        return pending
 
     def _commit(self, writes: list[Callable[[], None]], manifest: Manifest) -> None:
         for write in writes:

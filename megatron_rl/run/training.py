@@ -66,6 +66,7 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
             console.show_facts(describe_resume(checkpoint, config))
             for part in stateful.values():
                 part.load(checkpoint, console.note)
+                job.role.barrier()  # Some ranks read more slowly, and only the host may wait long.
         state, saver = checkpoint.manifest.run_state if checkpoint else RunState(), None
         if store and parts.learns:
             settings, own_job = to_settings(config), job.apart()

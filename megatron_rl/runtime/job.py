@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from megatron_rl.errors import InputError, OnEveryRank, RunError
 from megatron_rl.runtime.failure import FailureWatch
-from megatron_rl.runtime.ranks import HOST_TIMEOUT, Ranks
+from megatron_rl.runtime.ranks import HOST_TIMEOUT, Ranks, collective_timeout
 
 T = TypeVar("T")
 
@@ -103,7 +103,7 @@ def check_roles(rollout_ranks: int, ranks: int) -> None:
 def joined(device: torch.device, timeout: timedelta, rollout_ranks: int = 0) -> Iterator[Job]:
     """An exception inside ends every rank, each naming that exception.
 
-    A rank that freezes or dies ends them within `timeout`. It also limits the devices' collectives,
+    A rank that freezes or dies ends them within `timeout`. It also limits a collective of GPUs,
     so ranks meet on the host, where they wait without a limit, after any work of uneven length.
     """
     check_roles(rollout_ranks, world_size())
@@ -123,7 +123,7 @@ def joined(device: torch.device, timeout: timedelta, rollout_ranks: int = 0) -> 
     store = _for_this_attempt(store, rank, size, timeout)
     watch = FailureWatch(store.clone(), rank, size, timeout)  # type: ignore[attr-defined]
     try:
-        job = _form_groups(store, rank, size, rollout_ranks, backend, timeout)
+        job = _form_groups(store, rank, size, rollout_ranks, backend, collective_timeout(timeout))
         if backend == "nccl":
             # NCCL would guess the device of a first barrier from the rank in its role.
             dist.barrier(device_ids=[torch.cuda.current_device()])

@@ -1,7 +1,7 @@
 """Small collectives over an explicit group."""
 
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -31,6 +31,11 @@ class Ranks:
     @property
     def size(self) -> int:
         return self.group.size() if self.group else 1
+
+    @property
+    def members(self) -> list[int]:
+        """Their numbers in the default group."""
+        return dist.get_process_group_ranks(self.group) if self.group else [dist.get_rank()]
 
     def gather(self, value: T) -> list[T]:
         """Returns every rank's value, in rank order."""
@@ -98,6 +103,15 @@ def _pickled(value: object) -> Tensor:
     return torch.frombuffer(bytearray(pickle.dumps(value, protocol=5)), dtype=torch.uint8)
 
 
+def collective_timeout(timeout: timedelta) -> timedelta:
+    """Returns the limit on one collective of the devices, given the run's timeout.
+
+    Only that limit can catch a hung GPU. A CPU that hangs stops its heartbeat too, so there the
+    limit is only against a deadlock, and a slow rank is spared.
+    """
+    return timeout if torch.cuda.is_available() else max(timeout, timedelta(hours=1))
+
+
 def stack_over(group: dist.ProcessGroup | None, tensor: Tensor) -> Tensor:
     """Returns every rank's tensor, along a new first axis."""
     if group is None or group.size() == 1:
@@ -107,14 +121,13 @@ def stack_over(group: dist.ProcessGroup | None, tensor: Tensor) -> Tensor:
     return torch.stack(parts)
 
 
-def on_host(group: Any) -> Ranks:
-    """Returns the same ranks over gloo, which never waits for a device, nor times out.
+def on_host(members: Iterable[int]) -> Ranks:
+    """Returns these ranks over gloo, which never waits for a device, nor times out.
 
-    It is collective over the default group, each rank passing its own of a family of groups.
+    It is collective over the default group, and each rank passes the members of its own group.
     """
-    own = tuple(dist.get_process_group_ranks(group))
-    families = sorted(set(Ranks(dist.group.WORLD).gather(own)))
-    if all(len(members) == 1 for members in families):
+    families = sorted(set(Ranks(dist.group.WORLD).gather(tuple(members))))
+    if all(len(family) == 1 for family in families):
         return Ranks()
-    members = list(map(list, families))
-    return Ranks(dist.new_subgroups_by_enumeration(members, HOST_TIMEOUT, backend="gloo")[0])
+    lists = list(map(list, families))
+    return Ranks(dist.new_subgroups_by_enumeration(lists, HOST_TIMEOUT, backend="gloo")[0])

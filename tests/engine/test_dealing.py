@@ -9,31 +9,36 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_rl import Sample, SamplingParams
+from megatron_rl import InputError, Sample, SamplingParams
 from megatron_rl.backends.protocols import Requests
+from megatron_rl.engine.blocks import pages_for
 from megatron_rl.engine.dealer import Dealer
+from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import make_groups
-from tests.support.backend import LAYOUTS, open_backend
+from tests.support import batches
+from tests.support.backend import EP, LAYOUTS, TP, open_backend
 from tests.support.ranks import on_ranks
 
-GROUPS, LONG = 12, 90
+GROUPS, LONG = 20, 90
 
 
-@given(st.lists(st.integers(1, 9), max_size=30), st.integers(2, 5), st.integers(1, 20))
-def test_a_first_deal_is_even_and_gives_no_group_twice(sizes, replicas, room):
-    dealers = [Dealer(sizes, SimpleNamespace(rank=n, size=replicas)) for n in range(replicas)]
-    hands = [dealer.deal_first(room) for dealer in dealers]
+@given(
+    st.lists(st.integers(1, 9), max_size=30), st.lists(st.integers(-3, 20), min_size=2, max_size=5)
+)
+def test_a_deal_fills_each_replicas_room_and_gives_no_group_twice(sizes, rooms):
+    dealers = [Dealer(sizes, SimpleNamespace(rank=n)) for n in range(len(rooms))]
+    hands = [dealer._deal(rooms) for dealer in dealers]
     dealt = sorted(number for hand in hands for number in hand)
     assert dealt == list(range(len(dealt)))
-    loads = [sum(sizes[number] for number in hand) for hand in hands]
-    assert max(loads) - min(loads) <= max(sizes, default=0) and max(loads) < room + 9
     assert dealers[0].has_groups == (len(dealt) < len(sizes))
-    assert not dealers[0].has_groups or min(loads) >= room
+    for hand, room in zip(hands, rooms, strict=True):
+        assert not hand or sum(sizes[number] for number in hand[:-1]) < room
+        assert not dealers[0].has_groups or sum(sizes[number] for number in hand) >= room
 
 
-def generate_unevenly(folder, flags, jitters):
+def generate_unevenly(folder, flags, limit, jitters):
     """The first group alone has long responses. Returns each rollout's groups, by replica."""
-    flags = [*flags, "--inference-dynamic-batching-max-requests=2"]
+    flags = [*flags, f"--inference-dynamic-batching-max-requests={2 if limit == 'slots' else 256}"]
     with open_backend(folder, *flags) as (backend, _):
         decoder, rollouts = backend.generator.decoder, []
         decoder.codec.eos_ids, submit = frozenset(), decoder.engine.submit
@@ -48,6 +53,8 @@ def generate_unevenly(folder, flags, jitters):
             return make_groups([Sample(prompt_tokens=(5 + number, 7, 9))], 2, number)
 
         decoder.engine.submit = submit_with_length
+        if limit == "pages":  # Just enough for one long response.
+            decoder.allowed_pages = lambda: pages_for(decoder.cache.page_size, 2, LONG)
         backend.sync_weights(0)
         for jitter in jitters:  # noqa: B007 - the function above reads it
             own = decoder.generate(
@@ -62,15 +69,53 @@ def generate_unevenly(folder, flags, jitters):
     "layout",
     ["dp2", "ep2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("tp2_dp2", "pp2_ep2"))],
 )
-def test_the_free_replica_takes_the_groups_whatever_the_timing(tiny, layout, device):
+@pytest.mark.parametrize("limit", ["slots", "pages"])
+def test_the_free_replica_takes_the_groups_whatever_the_timing(tiny, layout, limit, device):
     folder, (ranks, flags) = tiny("mixtral" if "ep" in layout else "llama"), LAYOUTS[layout]
-    plain, delayed = on_ranks(ranks, generate_unevenly, folder, flags, (0, 0.05), device=device)
+    plain, delayed = on_ranks(
+        ranks, generate_unevenly, folder, flags, limit, (0, 0.05), device=device
+    )
     assert plain == delayed  # The owners, the tokens and every bit of the log-probs.
 
     owners = [(number, replica) for replica, own in plain for number in own]
     assert sorted(number for number, _ in owners) == list(range(GROUPS))
     busy = dict(owners)[0]
-    assert sum(replica == busy for _, replica in owners) <= 3
-    (((_, alone),),) = on_ranks(1, generate_unevenly, folder, [], (0,), device=device)
+    assert sum(replica == busy for _, replica in owners) <= GROUPS // 3
+    (((_, alone),),) = on_ranks(1, generate_unevenly, folder, [], limit, (0,), device=device)
     for number, group in (item for _, own in plain for item in own.items()):
         assert [s.response_tokens for s in group] == [s.response_tokens for s in alone[number]]
+
+
+def voters(folder, flags):
+    with open_backend(folder, *flags) as (backend, _):
+        backend.sync_weights(0)
+        samples = backend.generate(
+            make_groups(batches.prompts(), 2), SamplingParams(max_new_tokens=9)
+        )
+        own = Ranks(backend.generator.decoder.runner._voters).members
+        return backend.job.everyone.gather(own), [sample.response_tokens for sample in samples]
+
+
+@pytest.mark.megatron
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [([EP, 2], [[0, 1], [0, 1], [2, 3], [2, 3]]), ([TP, 2, EP, 2], [[0], [1], [2], [3]])],
+)
+def test_only_replicas_that_share_experts_wait_for_each_other(tiny, flags, expected):
+    found, tokens = on_ranks(4, voters, tiny("mixtral"), flags)
+    assert found == expected and tokens == on_ranks(1, voters, tiny("mixtral"), [])[1]
+
+
+def refuse_and_go_on(folder):
+    with open_backend(folder) as (backend, _):
+        backend.sync_weights(0)
+        good, sampling = batches.prompts()[:2], SamplingParams(max_new_tokens=4)
+        expected = backend.generate(good, sampling)
+        with pytest.raises(InputError, match="257"):
+            backend.generate([good[0], Sample(prompt_tokens=(5,) * 257)], sampling)
+        assert backend.generate(good, sampling) == expected
+
+
+@pytest.mark.megatron
+def test_every_rank_refuses_a_prompt_that_one_replica_would_have_drawn(tiny):
+    on_ranks(2, refuse_and_go_on, tiny("llama"))

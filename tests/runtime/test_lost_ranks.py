@@ -58,6 +58,8 @@ def signal_self(number):
         ([], 2, 1, "reward"),
         (SPLIT, 2, 1, "rollout"),
         slow([], 2, 0, "rollout"),
+        slow([], 2, 1, "train"),
+        slow(["--tensor-model-parallel-size=2"], 2, 1, "rollout"),
         slow(["--train-backend=hf"], 2, 1, "reward"),
         slow(SPLIT, 2, 0, "train"),
         slow(["--rollout-num-gpus=2", "--rl-generation-lag=1"], 3, 2, "reward"),

@@ -82,9 +82,7 @@ def logits(backend, tokens):
     topology = backend.trainer.topology
     sample = Sample(prompt_tokens=tokens[:1], response_tokens=(*tokens[1:], 0))
     (plan,) = pack(token_batch([sample]), Packing(), topology.device)
-    hidden, transfers = PipelineRunner(
-        model, topology, backend.generator.decoder.replicas
-    )._forward(plan.build())
+    hidden, transfers = PipelineRunner(model, topology)._forward(plan.build())
     for transfer in transfers:
         transfer.wait()
     shards = []

@@ -33,7 +33,7 @@ def token_batch(samples):
 
 def train_step(trainer, experiences, config, demonstrations=()):
     """Collective; every rank passes the same."""
-    ranks, settings = on_host(dist.group.WORLD), update_settings(config)
+    ranks, settings = on_host(range(dist.get_world_size())), update_settings(config)
     samples = scattered([experience.sample for experience in experiences], ranks)
     values = [experience.advantage for experience in experiences]
     advantages = Advantages(list(range(len(values))), values, {})

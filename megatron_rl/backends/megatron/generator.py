@@ -61,7 +61,10 @@ class MegatronGenerator:
             padded = replace(settings.model, make_vocab_size_divisible_by=rows)
             settings = replace(settings, model=padded)
 
-        topology, ranks = Topology.of(trained).with_layout(layout), on_host(dist.group.WORLD)
+        topology, ranks = (
+            Topology.of(trained).with_layout(layout),
+            on_host(range(dist.get_world_size())),
+        )
         self.decoder = Decoder(replace(settings, layout=layout), sampling, codec, topology, ranks)
         self.weight_sync = MegatronWeightSync(
             trained, self.decoder, architecture, placement, ranks, Ranks(dist.group.WORLD)

@@ -47,7 +47,7 @@ class Decoder:
         """Collective over `ranks`. `making_room` frees device memory for the time of a rollout."""
         architecture = Architecture.of(codec.source)
         self.codec, self.ranks = codec, ranks
-        self.replicas, self._stages = on_host(topology.groups.dp), on_host(topology.groups.pp)
+        self.replicas, self._stages = on_host(topology.dp.members), on_host(topology.pp.members)
         self.model = PolicyModel(
             decoding_config(architecture, settings, topology),
             architecture,
@@ -70,7 +70,6 @@ class Decoder:
         self.runner = GenerationRunner(
             self.model,
             topology,
-            self.replicas,
             self.cache,
             graphed=sampling.decode_graphs,
             keeps_routes=keeps_routes,
@@ -130,7 +129,9 @@ class Decoder:
                     self._check_request(max(lengths), sampling.max_new_tokens, pages)
                 return groups
 
-            first = draw(dealer.deal_first(self._max_requests))
+            to_start = self._pages_to_start(requests)
+            room = min(self._max_requests, int(pages / to_start))
+            first = draw(dealer.deal(max(room, 1)))
             if not dealer.has_groups:
                 prompts = [sample.prompt_tokens for group in first.values() for sample in group]
                 sizes = (sampling.max_new_tokens, self._max_requests)
@@ -138,7 +139,8 @@ class Decoder:
             with self.generating(sampling, pages) as engine:
                 rollout.submit(first, engine)
                 while dealer.has_groups:
-                    rollout.submit(draw(dealer.deal_more(self._run_until_deal(engine))), engine)
+                    room = self._run_until_deal(engine, to_start)
+                    rollout.submit(draw(dealer.deal(room)), engine)
                 while engine.has_work:
                     engine.step()
         return rollout.own_groups(self.codec, self._version or 0, self._stages)
@@ -154,7 +156,7 @@ class Decoder:
             self.runner.serve_experts()
         return scores
 
-    def _run_until_deal(self, engine: Engine) -> int:
+    def _run_until_deal(self, engine: Engine, pages_to_start: float) -> int:
         """Returns how many more samples this replica wants.
 
         Under EP, every replica must have made the same number of passes when they meet.
@@ -166,8 +168,23 @@ class Decoder:
                 finished += len(engine.step())
             if engine.batches_started == started:
                 self.runner.serve_experts_once()
+        scheduler = engine.scheduler
+        room = min(
+            self._max_requests - scheduler.running, int(scheduler.blocks.free / pages_to_start)
+        )
         # As many again may finish before the next deal, and others should be waiting by then.
-        return self._max_requests + finished - len(engine.scheduler.unfinished)
+        return (
+            room + finished - scheduler.waiting if scheduler.has_work else max(room + finished, 1)
+        )
+
+    def _pages_to_start(self, requests: Requests) -> float:
+        """Returns about how many pages a sample needs in order to start, judged by the first group.
+
+        What a replica takes beyond its cache would wait there, where no other could take it.
+        """
+        group = requests.draw(0) if requests.sizes else ()
+        prompt = pages_for(self.cache.page_size, len(group[0].prompt_tokens)) if group else 0
+        return 2 + prompt / max(len(group), 1)
 
     def _check_request(self, prompt_tokens: int, response_tokens: int, pages: int) -> None:
         self.model.architecture.length_limit.check(prompt_tokens, response_tokens)

@@ -29,7 +29,6 @@ from megatron_rl.engine.scheduler import Chunk
 from megatron_rl.engine.sequences import Sequence
 from megatron_rl.ops.selector import Implementation, best_implementation
 from megatron_rl.runtime.device import start_copy_to_host, to_device
-from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import SamplingParams
 
 # Training and evaluation take two. A caller that anneals the temperature would take no end of them.
@@ -43,13 +42,12 @@ class GenerationRunner(PipelineRunner):
         self,
         model: PolicyModel,
         topology: Topology,
-        replicas: Ranks,
         cache: KVCache,
         *,
         graphed: bool,
         keeps_routes: bool,
     ) -> None:
-        super().__init__(model, topology, replicas)
+        super().__init__(model, topology)
         self._experts = StaticExperts.where_possible(model, topology)
         # Megatron's own experts read their token counts back, which a graph cannot.
         self.graphed = graphed and (self._experts is not None or not model.architecture.experts)

@@ -12,7 +12,7 @@ from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.routing import Routing
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.batch.packing import MicroBatch, Packing, empty_micro_batch
-from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.runtime.ranks import on_host
 
 Transfers = list[dist.Work | None]
 
@@ -28,8 +28,8 @@ class Pass(NamedTuple):
 class PipelineRunner:
     """A stage hands each batch on and starts the next."""
 
-    def __init__(self, model: PolicyModel, topology: Topology, replicas: Ranks) -> None:
-        """`replicas` are this rank's like in every replica, over gloo."""
+    def __init__(self, model: PolicyModel, topology: Topology) -> None:
+        """Collective over the generating ranks."""
         self.depth = topology.pp.size
         self._model = model
         self._topology = topology
@@ -37,7 +37,7 @@ class PipelineRunner:
         self._stage = topology.pp.rank
         self._routing: Routing | None = None
         self._experts: StaticExperts | None = None
-        self._voters = replicas.group if topology.ep.size > 1 else None
+        self._voters = on_host(topology.sharing_experts).group if topology.ep.size > 1 else None
 
     def score(self, batch: MicroBatch) -> Tensor:
         """Returns the targets' log-probabilities on the last stage, and nothing on the others."""
@@ -64,7 +64,7 @@ class PipelineRunner:
         self._through_stage(idle, self._hidden(1).zero_())
 
     def _agree(self, wanted: Pass) -> Pass:
-        """Under EP, every replica makes each forward pass, so they take the most that any wants."""
+        """Replicas that share experts make each pass together, and take the most that any wants."""
         if self._voters:
             votes = torch.tensor(wanted)
             dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._voters)

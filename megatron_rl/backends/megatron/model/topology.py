@@ -1,5 +1,6 @@
 """This rank's place among Megatron's process groups."""
 
+import math
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -12,7 +13,7 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
 from megatron_rl.config import LayoutConfig
 from megatron_rl.runtime.device import current_device
-from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.runtime.ranks import Ranks, collective_timeout
 
 _ORDER = "tp-cp-ep-dp-pp"
 _DENSE_GROUPS = {
@@ -46,7 +47,7 @@ class Topology:
             expert_tensor_parallel_size=1,
             tensor_model_parallel_size=layout.tensor_model_parallel_size,
             pipeline_model_parallel_size=layout.pipeline_model_parallel_size,
-            distributed_timeout_minutes=layout.distributed_timeout_minutes,
+            distributed_timeout_minutes=_timeout(layout).total_seconds() / 60,
         )
         torch.manual_seed(seed % 2**32)
         model_parallel_cuda_manual_seed(seed % 2**32)
@@ -68,7 +69,7 @@ class Topology:
         members["embd"] = list(map(parallel_state.default_embedding_ranks, members["pp"]))
         members["pos_embd"] = [stages[:1] for stages in members["pp"]]
 
-        timeout = timedelta(minutes=layout.distributed_timeout_minutes)
+        timeout = _timeout(layout)
         made: dict[str, dist.ProcessGroup | None] = {}
         for lists in members.values():
             if str(lists) not in made:
@@ -116,9 +117,22 @@ class Topology:
         return Ranks(self.groups.mp)
 
     @property
+    def sharing_experts(self) -> list[int]:
+        """This rank's like in the replicas that serve each other's tokens. Without CP only.
+
+        Both a TP group and an EP group are consecutive ranks of a stage.
+        """
+        count = math.lcm(self.tp.size, self.ep.size) // self.tp.size
+        return self.dp.members[self.dp.rank // count * count :][:count]
+
+    @property
     def is_first_stage(self) -> bool:
         return self.pp.rank == 0
 
     @property
     def is_last_stage(self) -> bool:
         return self.pp.rank == self.pp.size - 1
+
+
+def _timeout(layout: LayoutConfig) -> timedelta:
+    return collective_timeout(timedelta(minutes=layout.distributed_timeout_minutes))

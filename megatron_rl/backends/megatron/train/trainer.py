@@ -123,9 +123,7 @@ class MegatronTrainer:
 
     def describe(self) -> dict[str, Any]:
         return {
-            "optimizer": state.describe_optimizer(
-                self.model, self.optimizer, self.topology.everyone
-            ),
+            "optimizer": state.describe_optimizer(self.model, self.optimizer, self._ranks),
             "schedule": self.schedule.state_dict(),
             "layout": self._layout,
         }
