@@ -69,8 +69,10 @@ def reward_only_in(steps):
     """Rewards vary within every group of those steps, and are constant in the others."""
 
     def score(self, samples, _):
-        varies = samples[0].policy_version + 1 in steps
-        return [replace(s, reward=float(s.index % 2) if varies else 0.35) for s in samples], {}
+        def reward(sample):
+            return float(sample.index % 2) if sample.policy_version + 1 in steps else 0.35
+
+        return [replace(sample, reward=reward(sample)) for sample in samples], {}
 
     Scorer.score = score
 
