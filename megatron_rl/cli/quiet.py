@@ -30,7 +30,9 @@ def silence_libraries() -> None:
     warnings.filterwarnings("ignore", module=rf"({modules})(\.|$)")
     for name in _LIBRARIES:
         logging.getLogger(name).setLevel(logging.ERROR)
-    for name in ("DATASETS", "HF_HUB", "TRANSFORMERS"):  # These set their own level on import.
+    # These set their own level on import.
+    os.environ.setdefault("TORCH_LOGS", "-all")
+    for name in ("DATASETS", "HF_HUB", "TRANSFORMERS"):
         os.environ.setdefault(f"{name}_VERBOSITY", "error")
     if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
