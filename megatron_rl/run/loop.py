@@ -23,6 +23,7 @@ from megatron_rl.run.saver import Saver
 from megatron_rl.run.update import train_step
 from megatron_rl.run.update_batches import StepBatches, UpdateSettings, receive_batches
 from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.samples import SampleMixin
 
 _PHASES = ("step", "sync_weight", "rollout", "reward", "train", "save_checkpoint", "eval")
 
@@ -140,7 +141,7 @@ class Loop:
         first, ranks = self.state.experts_drawn, self._ranks
         count = demonstration_count(rollouts, self._parts.settings.mix.expert_data_ratio)
         self.state.experts_drawn += count
-        own = range(count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size)
+        own = SampleMixin.split_evenly(range(count), ranks.size)[ranks.rank]
         return SampleShare.gather({n: CompactSample.of(stream.row(first + n)) for n in own}, ranks)
 
     def _evaluate_if_due(self, watch: Stopwatch) -> dict[str, float]:

@@ -130,8 +130,7 @@ class Decoder:
                 return groups
 
             to_start = self._pages_to_start(requests)
-            room = min(self._max_requests, int(pages / to_start))
-            first = draw(dealer.deal(max(room, 1)))
+            first = draw(dealer.deal(max(self._room(pages, to_start), 1)))
             if not dealer.has_groups:
                 prompts = [sample.prompt_tokens for group in first.values() for sample in group]
                 sizes = (sampling.max_new_tokens, self._max_requests)
@@ -159,7 +158,7 @@ class Decoder:
     def _run_until_deal(self, engine: Engine, pages_to_start: float) -> int:
         """Returns how many more samples this replica wants.
 
-        Under EP, every replica must have made the same number of passes when they meet.
+        Replicas that share experts must have made the same number of passes when they meet.
         """
         finished = 0
         for _ in range(_BATCHES_BETWEEN_DEALS):
@@ -169,13 +168,14 @@ class Decoder:
             if engine.batches_started == started:
                 self.runner.serve_experts_once()
         scheduler = engine.scheduler
-        room = min(
-            self._max_requests - scheduler.running, int(scheduler.blocks.free / pages_to_start)
-        )
+        room = self._room(scheduler.blocks.free, pages_to_start, scheduler.running)
         # As many again may finish before the next deal, and others should be waiting by then.
-        return (
-            room + finished - scheduler.waiting if scheduler.has_work else max(room + finished, 1)
-        )
+        room += finished
+        return room - scheduler.waiting if scheduler.has_work else max(room, 1)
+
+    def _room(self, free_pages: int, pages_to_start: float, running: int = 0) -> int:
+        """Returns how many further samples could start now."""
+        return min(self._max_requests - running, int(free_pages / pages_to_start))
 
     def _pages_to_start(self, requests: Requests) -> float:
         """Returns about how many pages a sample needs in order to start, judged by the first group.
