@@ -89,22 +89,17 @@ class InstantGenerator:
     def __init__(self, codec: Any, ranks: PlayedRanks) -> None:
         self.codec, self.ranks = codec, ranks
         self.replicas = PlayedRanks(count=RANKS // ranks.replica)
+        self.replica = PlayedRanks(count=ranks.replica)
         self._rng = np.random.default_rng(0)
 
-    def generate(self, requests: Any, sampling: Any) -> dict[int, Any]:
-        from megatron_rl.backends.megatron.generate.replica_rollout import ReplicaRollout
-
-        rollout = ReplicaRollout(sampling, PlayedRanks(count=self.ranks.replica), None)
-        numbers = Dealer(requests.sizes, self.replicas).deal_all()
-        rollout.submit({number: requests.draw(number) for number in numbers}, self)
-        return rollout.own_groups(self.codec, 0, Ranks())
-
-    def submit(self, *_: Any, sample_id: int, seed: int) -> Any:
-        sequence = type("Sequence", (), {})()
-        if sample_id // GROUP % RANKS == 0:  # The tokens of the others never leave the engine.
-            sequence.response = self._rng.integers(SPECIAL_TOKENS, 49152, RESPONSE).tolist()
-            sequence.log_probs = (-self._rng.random(RESPONSE)).tolist()
-        return sequence
+    def serve(self, feed: Any, sampling: Any) -> dict[int, Any]:
+        for request in feed.take(Dealer(feed.requests.sizes, self.replicas).deal_all()):
+            tokens, log_probs = [], []
+            if request.sample_id // GROUP % RANKS == 0:  # The others' never leave the engine.
+                tokens = self._rng.integers(SPECIAL_TOKENS, 49152, RESPONSE).tolist()
+                log_probs = (-self._rng.random(RESPONSE)).tolist()
+            feed.deliver(request.key, tokens, log_probs)
+        return feed.own_groups(0, {})
 
 
 def instant_trainer(replicas: int) -> Any:

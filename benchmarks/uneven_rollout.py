@@ -15,9 +15,10 @@ import torch.distributed as dist
 from benchmarks.random_models import random_decoder
 from benchmarks.workload import spread
 from megatron_rl import Sample, SamplingParams
-from megatron_rl.backends.protocols import Requests
+from megatron_rl.backends.rollouts import roll_out
 from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.engine.dealer import Dealer
+from megatron_rl.engine.feed import Requests
 from megatron_rl.samples import make_groups
 
 GROUPS, GROUP, RUNNING, LONG, SHORT = 32, 4, 16, 96, 8
@@ -49,7 +50,7 @@ def rollout_seconds(decoder: Any, is_fixed: bool, is_long: Callable[[int], bool]
     ):
         decoder.ranks.barrier()
         start = time.perf_counter()
-        decoder.generate(Requests([GROUP] * GROUPS, draw), SamplingParams(max_new_tokens=LONG))
+        roll_out(decoder, Requests([GROUP] * GROUPS, draw), SamplingParams(max_new_tokens=LONG))
         return max(decoder.ranks.gather(time.perf_counter() - start))
 
 

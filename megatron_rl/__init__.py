@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from megatron_rl.backends.megatron.generator import MegatronGenerator
     from megatron_rl.backends.megatron.mixin import MegatronRolloutMixin
     from megatron_rl.backends.megatron.model.stock_model import load_hf_weights
+    from megatron_rl.episodes.public import Episodes
     from megatron_rl.ops.token_match import token_match
     from megatron_rl.replay.recording import load_rollouts, save_rollouts
 
 __version__ = "0.1.0"
 __all__ = [
     "Completion",
+    "Episodes",
     "HFGenerator",
     "HFRolloutMixin",
     "InputError",
@@ -36,6 +38,7 @@ __all__ = [
 
 # Loaded on first use: torch and Megatron take seconds to import.
 _LAZY = {
+    "Episodes": "megatron_rl.episodes.public",
     "HFGenerator": "megatron_rl.backends.hf.generator",
     "HFRolloutMixin": "megatron_rl.backends.hf.mixin",
     "MegatronGenerator": "megatron_rl.backends.megatron.generator",

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from megatron_rl.errors import InputError
+from megatron_rl.rows.messages import Message
 from megatron_rl.rows.reader import Prompt, RowReader
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 T = TypeVar("T")
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "failed"]
 MAX_REWARD = 1e100  # Far enough below a float's limit that sums and squares stay finite.
 
 
@@ -41,7 +42,8 @@ class Sample:
     """A prompt and, once generated and scored, its response and reward.
 
     `index` keys the sampling noise. `loss_mask` and `rollout_log_probs` have one entry for each
-    response token; no mask means that every token is trained on.
+    response token; no mask means that every token is trained on. Only an episode has `messages`.
+    If its history forked, it is several samples that share an `index` and differ in `segment`.
     """
 
     prompt: Prompt = ""
@@ -58,6 +60,8 @@ class Sample:
     policy_version: int | None = None
     reward: float | None = None
     routes: Routes | None = None
+    messages: list[Message] | None = None
+    segment: int = 0
 
     def __post_init__(self) -> None:
         inputs = len(self.prompt_tokens) + len(self.response_tokens) - 1
@@ -70,6 +74,52 @@ class Sample:
                     f"{name} has {len(values)} entries, "
                     f"but the response has {len(self.response_tokens)} tokens"
                 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodeOutcome:
+    """What came of an episode, beside its tokens. It is not recorded."""
+
+    reward: float | None = None  # The environment's or the agent's own.
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # What it added to the row's.
+    environment: bytes | None = field(default=None, repr=False)  # Its state, for reward functions.
+    counts: Mapping[str, int] = field(default_factory=dict)
+    last_segment: int = 0  # The one that has the last turn, which rewards look at.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode(Sample):
+    """An episode as a run passes it around: its first segment, which holds the others."""
+
+    later: tuple[Sample, ...] = ()
+    outcome: EpisodeOutcome = EpisodeOutcome()
+
+
+# An episode's segments all have its values of these.
+SHARED_BY_SEGMENTS = (
+    "label",
+    "metadata",
+    "index",
+    "group_index",
+    "finish_reason",
+    "policy_version",
+    "reward",
+)
+FAILURE_KEY = "episode_failure"  # Where a failed episode's metadata has the cause.
+
+
+def segments_of(sample: Sample) -> list[Sample]:
+    """Returns a plain sample for each segment."""
+    if not isinstance(sample, Episode):
+        return [sample]
+    first = Sample(**{item.name: getattr(sample, item.name) for item in fields(Sample)})
+    shared = {name: getattr(sample, name) for name in SHARED_BY_SEGMENTS}
+    return [first, *(replace(segment, **shared) for segment in sample.later)]
+
+
+def from_segments(segments: Sequence[Sample]) -> Sample:
+    first, *later = segments
+    return Episode(**vars(first), later=tuple(later)) if later else first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +228,8 @@ class SampleMixin:
                 routes=output.routes,
                 loss_mask=None,
                 reward=None,
+                messages=None,
+                segment=0,
             )
             for sample, output in zip(samples, outputs, strict=True)
         ]

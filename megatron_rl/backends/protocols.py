@@ -12,20 +12,14 @@ from megatron_rl.algorithms.columns import Loss
 from megatron_rl.backends.reports import Report
 from megatron_rl.batch.packing import MicroBatchPlan, Packing
 from megatron_rl.batch.tokens import TokenBatch
+from megatron_rl.engine.feed import Feed
 from megatron_rl.metrics.engine_counts import EngineCounts
 from megatron_rl.models.codec import Codec
+from megatron_rl.models.limits import LengthLimit
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Sample, SamplingParams
 
 Work = Sequence[tuple[MicroBatchPlan, Loss]]
-
-
-@dataclass(frozen=True)
-class Requests:
-    """Groups of samples to generate. Only the replica that takes a group draws its prompts."""
-
-    sizes: Sequence[int]
-    draw: Callable[[int], Sequence[Sample]]  # From a group's number to its tokenized samples.
 
 
 class Generator(Protocol):
@@ -43,14 +37,25 @@ class Generator(Protocol):
         """This rank and its like in every other replica, over gloo."""
 
     @property
+    def replica(self) -> Ranks:
+        """The ranks that generate together with this one, over gloo."""
+
+    @property
+    def max_requests(self) -> int:
+        """The most sequences that a replica decodes at once."""
+
+    @property
+    def length_limit(self) -> LengthLimit: ...
+
+    @property
     def counts(self) -> EngineCounts:
-        """This replica's, of the last call of `generate`."""
+        """This replica's, of the last call of `serve`."""
 
     def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
         """Refuses a request that could never be generated."""
 
-    def generate(self, requests: Requests, sampling: SamplingParams) -> dict[int, list[Sample]]:
-        """Returns this rank's groups by number. Each is on one rank of its replica."""
+    def serve(self, feed: Feed, sampling: SamplingParams) -> dict[int, list[Sample]]:
+        """Deals the feed's groups out, samples until all have ended, and returns this rank's."""
 
     def score(self, batch: TokenBatch, temperature: float) -> Tensor:
         """Returns the log-probability of each trained token of this replica's batch."""

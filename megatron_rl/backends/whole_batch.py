@@ -1,26 +1,76 @@
 """Generation as the mixins offer it: every rank passes all the samples, and gets them all back."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
-from megatron_rl.backends.protocols import Generator, Requests
-from megatron_rl.samples import Completion, Sample, SampleMixin, SamplingParams, by_prompt
+from megatron_rl.backends.protocols import Generator
+from megatron_rl.backends.rollouts import roll_out
+from megatron_rl.engine.feed import Requests
+from megatron_rl.episodes.runner import EpisodeRunner
+from megatron_rl.errors import InputError
+from megatron_rl.samples import (
+    Completion,
+    Episode,
+    Sample,
+    SampleMixin,
+    SamplingParams,
+    by_prompt,
+    segments_of,
+)
+
+Rows = Iterable[Sample | Mapping[str, Any]]
 
 
-def generate_everywhere(
-    generator: Generator, rows: Iterable[Sample | Mapping[str, Any]], sampling: SamplingParams
-) -> list[Sample]:
+def generate_everywhere(generator: Generator, rows: Rows, sampling: SamplingParams) -> list[Sample]:
     prompts = generator.codec.tokenized(SampleMixin.to_samples(rows))
     if longest := max((len(sample.prompt_tokens) for sample in prompts), default=0):
         # A caller may catch the refusal and go on, so no rank may be left inside this call.
         generator.ranks.agree_on(lambda: generator.check_fits(longest, sampling.max_new_tokens))
-    groups = _groups(prompts, generator.replicas.size)
-    requests = Requests(list(map(len, groups)), lambda n: [prompts[p] for p in groups[n]])
-    own = generator.generate(requests, sampling)
-    placed = [pair for n, samples in own.items() for pair in zip(groups[n], samples, strict=True)]
+    placed = _own_samples(generator, prompts, sampling, None)
     # A user's labels and metadata need not survive a pickle, so only what was sampled travels.
     outputs = dict(generator.ranks.concatenate([(p, _completion_of(s)) for p, s in placed]))
     return SampleMixin.merge_outputs(prompts, [outputs[place] for place in range(len(prompts))])
+
+
+def run_episodes_everywhere(
+    generator: Generator, rows: Rows, sampling: SamplingParams, episodes: EpisodeRunner
+) -> list[Sample]:
+    given = SampleMixin.to_samples(rows)
+    if any(sample.prompt_tokens and not sample.prompt for sample in given):
+        raise InputError("an episode starts from its sample's prompt, and not from prompt_tokens")
+    prompts = generator.codec.tokenized(given)
+    episodes.parser(generator.codec)
+    episodes.describe(generator.ranks)
+    generator.ranks.agree_on(
+        lambda: episodes.check_fits(generator.check_fits, generator.length_limit)
+    )
+    own = [
+        (place, replace(sample, label=None, metadata={}))
+        for place, sample in _own_samples(generator, prompts, sampling, episodes)
+    ]
+    played, samples = dict(generator.ranks.concatenate(own)), []
+    for place, prompt in enumerate(prompts):
+        episode = played[place]
+        assert isinstance(episode, Episode)
+        metadata = {**deepcopy(prompt.metadata), **episode.outcome.metadata}
+        episode = replace(episode, label=prompt.label, metadata=metadata)
+        samples += segments_of(replace(episode, reward=episode.outcome.reward))
+    return samples
+
+
+def _own_samples(
+    generator: Generator,
+    prompts: Sequence[Sample],
+    sampling: SamplingParams,
+    episodes: EpisodeRunner | None,
+) -> list[tuple[int, Sample]]:
+    """Returns those that end up on this rank, each with its place among the prompts."""
+    groups = _groups(prompts, generator.replicas.size)
+    requests = Requests(list(map(len, groups)), lambda n: [prompts[p] for p in groups[n]])
+    own = roll_out(generator, requests, sampling, episodes)
+    return [pair for n, samples in own.items() for pair in zip(groups[n], samples, strict=True)]
 
 
 def _completion_of(sample: Sample) -> Completion:

@@ -57,7 +57,7 @@ def _shaped_rewards(table: SampleTable, loss: LossConfig, limit: int) -> dict[in
     rewards = {place: reward for place, reward in enumerate(table.rewards()) if reward is not None}
     if not (buffer := loss.overlong_buffer_len):
         return rewards
-    lengths, factor = table.response_length.tolist(), loss.overlong_penalty_factor
+    lengths, factor = table.sampled_length.tolist(), loss.overlong_penalty_factor
     return {
         place: reward + factor * overlong_penalty(lengths[place], limit, buffer)
         for place, reward in rewards.items()

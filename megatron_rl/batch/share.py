@@ -59,9 +59,9 @@ class SampleShare:
         """Returns the samples that this rank asks for. Each rank may ask for others, or none."""
         return self._fetch(places, ranks, lambda sample: sample)
 
-    def fetch_arrays(self, places: Iterable[int], ranks: Ranks) -> dict[int, TokenArrays]:
-        """Like `fetch`, but texts and metadata stay where they are."""
-        return self._fetch(places, ranks, lambda sample: sample.arrays)
+    def fetch_arrays(self, places: Iterable[int], ranks: Ranks) -> dict[int, list[TokenArrays]]:
+        """Like `fetch`, but returns only each segment's arrays. Texts stay where they are."""
+        return self._fetch(places, ranks, lambda sample: sample.segment_arrays)
 
     def pieces_on_rank_0(self, ranks: Ranks) -> Iterator[list[CompactSample]]:
         """Yields all the samples in order, a few at a time. Other ranks get as many empty lists."""

@@ -22,7 +22,8 @@ class SampleTable:
     group: Integers
     prompt_key: Integers  # Equal for equal prompts.
     prompt_length: Integers
-    response_length: Integers
+    response_length: Integers  # All that follows the prompt, an episode's later segments too.
+    sampled_length: Integers
     trained_tokens: Integers
     reward: NDArray[np.float64]  # NaN where the sample has none.
     is_truncated: NDArray[np.bool_]
@@ -30,13 +31,18 @@ class SampleTable:
     @classmethod
     def of(cls, samples: Collection[CompactSample], owner: int) -> "SampleTable":
         rests, arrays = [one.rest for one in samples], [one.arrays for one in samples]
+        segments = [one.segment_arrays for one in samples]
+        lengths = np.array([sum(len(s.tokens) for s in own) for own in segments], np.int64)
+        trained = [sum(s.trained_mask().sum() for s in own) for own in segments]
+        prompt_length = np.array([one.prompt_length for one in arrays], np.int64)
         return cls(
             owner=np.full(len(samples), owner, np.int64),
             group=np.array([rest.group_index for rest in rests], np.int64),
             prompt_key=np.array([prompt_key(one) for one in arrays], np.int64),
-            prompt_length=np.array([one.prompt_length for one in arrays], np.int64),
-            response_length=np.array([one.response_length for one in arrays], np.int64),
-            trained_tokens=np.array([one.trained_mask().sum() for one in arrays], np.int64),
+            prompt_length=prompt_length,
+            response_length=lengths - prompt_length,
+            sampled_length=np.array([one.sampled_length for one in samples], np.int64),
+            trained_tokens=np.array(trained, np.int64),
             reward=np.array([rest.reward for rest in rests], np.float64),
             is_truncated=np.array([rest.finish_reason == "length" for rest in rests], np.bool_),
         )

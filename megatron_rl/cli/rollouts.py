@@ -2,8 +2,10 @@
 
 import argparse
 import json
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from statistics import fmean
 
 from megatron_rl.cli.quiet import silence_libraries
@@ -11,6 +13,8 @@ from megatron_rl.config import ReplayConfig
 from megatron_rl.config.parser import Parser, explained
 from megatron_rl.config.settings import fraction, whole_number
 from megatron_rl.errors import InputError
+from megatron_rl.rows.messages import reasoning_of
+from megatron_rl.samples import FAILURE_KEY, Sample, segments_of
 from megatron_rl.util.text import counted, excerpt, printable
 
 
@@ -44,14 +48,18 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _show(args: argparse.Namespace) -> int:
-    from megatron_rl.replay.recording import load_rollouts
+    from megatron_rl.replay.recording import read_part
 
-    samples, metadata = load_rollouts(args.file)
+    found, metadata = read_part(Path(args.file), lambda sample: sample)
+    samples = list(found.values())
     if args.sample is not None:
         if args.sample >= len(samples):
             raise InputError(f"--sample {args.sample}: {args.file} has {len(samples)}, from 0")
-        for name, value in vars(samples[args.sample]).items():
-            print(printable(f"{name}: {value}"))
+        for segment in segments_of(samples[args.sample]):
+            for name, value in vars(segment).items():
+                if name != "messages":
+                    print(printable(f"{name}: {value}"))
+            print(*_turns(segment, sys.maxsize), sep="\n", end="\n" if segment.messages else "")
         return 0
 
     groups = counted(len({sample.group_index for sample in samples}), "group")
@@ -65,11 +73,46 @@ def _show(args: argparse.Namespace) -> int:
             f"\nsample {place}: group {sample.group_index}, reward {sample.reward}, "
             f"{counted(len(sample.response_tokens), 'token')}, finish {sample.finish_reason}"
         )
-        print(f"  prompt:   {excerpt(sample.prompt or sample.prompt_tokens, 200)}")
-        print(f"  response: {excerpt(sample.response or sample.response_tokens, 400)}")
+        print(*_episode(sample) if sample.messages else _exchange(sample), sep="\n")
     if len(samples) > args.limit:
         print(f"\n{len(samples) - args.limit} more; see --limit and --sample")
     return 0
+
+
+def _exchange(sample: Sample) -> Iterator[str]:
+    yield f"  prompt:   {excerpt(sample.prompt or sample.prompt_tokens, 200)}"
+    yield f"  response: {excerpt(sample.response or sample.response_tokens, 400)}"
+
+
+def _episode(sample: Sample) -> Iterator[str]:
+    if sample.finish_reason == "failed":
+        yield f"  failed: {excerpt(sample.metadata.get(FAILURE_KEY), 400)}"
+    for segment in (segments := segments_of(sample)):
+        trained = counted(sum(segment.loss_mask or ()), "token")
+        name = f"segment {segment.segment}" if len(segments) > 1 else "episode"
+        yield f"  {name}, with {trained} trained on in the turns marked *"
+        yield from _turns(segment, 400)
+
+
+def _turns(segment: Sample, limit: int) -> Iterator[str]:
+    for message in segment.messages or ():
+        is_sampled = message["role"] == "assistant" and message.get("loss", True)
+        parts = [f"(thinking) {reasoning_of(message)}"] if reasoning_of(message) else []
+        parts += [message["content"]] if message.get("content") else []
+        if calls := message.get("tool_calls"):
+            parts += [
+                f"(call) {_call(call)}" for call in (calls if type(calls) is list else [calls])
+            ]
+        for place, part in enumerate(parts or [""]):
+            role = "" if place else f"{excerpt(message['role'], 20)}:"
+            yield f"  {'*' if is_sampled else ' '} {role:<10} {excerpt(part, limit)}"
+
+
+def _call(call: object) -> str:
+    match call:
+        case {"function": {"name": name, "arguments": arguments}}:
+            return f"{name} {json.dumps(arguments, ensure_ascii=False, default=str)}"
+    return str(call)
 
 
 def _compare(args: argparse.Namespace) -> int:

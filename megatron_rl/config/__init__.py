@@ -1,5 +1,6 @@
 """A run's settings, and the flags that give them."""
 
+from megatron_rl.config.episodes import EpisodeConfig
 from megatron_rl.config.generation import (
     ARITHMETIC,
     DataConfig,
@@ -17,6 +18,7 @@ __all__ = [
     "BatchConfig",
     "Config",
     "DataConfig",
+    "EpisodeConfig",
     "EvalConfig",
     "LayoutConfig",
     "LossConfig",

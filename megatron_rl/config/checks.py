@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from megatron_rl.config import ARITHMETIC, Config
+from megatron_rl.config.episodes import ANY_WAY_IN
 from megatron_rl.config.megatron_flags import ARCHITECTURE, PASS_THROUGH, SETTLED
 from megatron_rl.config.settings import Requirement, Section, flag_name
 from megatron_rl.config.storage import NEED_CHECKPOINTS
@@ -20,6 +21,8 @@ _USED_BY_DEMONSTRATIONS = (
     "prompt_template",
     "system_prompt",
     "rollout_shuffle",
+    "tools",
+    "environment",
 )
 _EVALUATION_LAYOUT = (
     "tensor_model_parallel_size",
@@ -78,14 +81,16 @@ def checked_for_evaluation(config: Config) -> tuple[Config, list[str]]:
         raise InputError("name the model with --hf-checkpoint, or a checkpoint with --load")
     if not config.evaluation.eval_prompt_data:
         raise InputError("name the prompts with --eval-prompt-data NAME PATH")
-    for problem in (*config.reward.missing(), *_conflicts(config)):
+    missing = config.reward.missing(episodes_may_score=config.episodes.passes_rows)
+    for problem in (*missing, *_conflicts(config)):
         raise InputError(problem)
     return config, [f"only training uses {', '.join(given)}"] if given else []
 
 
 def _with_implied(config: Config) -> Config:
     sources = config.data.prompt_data or [path for _, path in config.evaluation.eval_prompt_data]
-    if not (config.reward.rm_type or config.reward.custom_rm_path) and set(sources) == {ARITHMETIC}:
+    has_reward = config.reward.rm_type or config.reward.custom_rm_path
+    if not has_reward and set(sources) == {ARITHMETIC}:
         config = replace(config, reward=replace(config.reward, rm_type="gsm8k"))
     if config.layout.recompute_activations and config.layout.recompute_granularity is None:
         config = replace(config, layout=replace(config.layout, recompute_granularity="selective"))
@@ -109,7 +114,7 @@ def _missing(config: Config) -> Iterator[str]:
         yield f"name the prompts with --prompt-data PATH, or try --prompt-data {ARITHMETIC}"
     if not (config.batch.train_iters or config.batch.num_epoch):
         yield "set the run's length with --train-iters or --num-epoch"
-    yield from config.reward.missing()
+    yield from config.reward.missing(episodes_may_score=config.episodes.passes_rows)
 
 
 def _conflicts(config: Config) -> Iterator[str]:
@@ -141,6 +146,11 @@ def _conflicts(config: Config) -> Iterator[str]:
 
     if (config.loss.overlong_buffer_len or 0) > config.sampling.rollout_max_response_len:
         yield "--overlong-buffer-len is above --rollout-max-response-len"
+
+    for name in ("apply_chat_template", "continue_final_message"):
+        if config.episodes.is_on and config.is_set(name):
+            flag = flag_name(f"no_{name}" if name == "apply_chat_template" else name)
+            yield f"{flag} cannot go with {ANY_WAY_IN}: the chat template opens each turn"
 
     requirements = _requirements(config)
     for section in config.sections:
@@ -199,7 +209,7 @@ def _notes(config: Config) -> Iterator[str]:
         idle |= section.idle()
     if config.replay.load_debug_rollout_data:
         unused = _names(config.data, config.sampling, config.reward, config.evaluation)
-        unused += _names(config.placement)
+        unused += _names(config.placement, config.episodes)
         used = [*_USED_IN_REPLAY, *(_USED_BY_DEMONSTRATIONS if config.mix.expert_data else ())]
         unused = [name for name in unused if name not in used]
         unused += ["grpo_prompts_per_step", "grpo_group_size"]

@@ -129,10 +129,10 @@ class RewardConfig(Section):
     rm_timeout: float = setting(60, wait, "seconds for one call of a function")
     rm_workers: int = setting(1, positive_int, "processes for each function, on each rank")
 
-    def missing(self) -> Iterator[str]:
+    def missing(self, *, episodes_may_score: bool) -> Iterator[str]:
         """Yields what a run that scores samples still has to be told."""
         count = bool(self.rm_type) + len(self.custom_rm_path)
-        if not count:
+        if not (count or episodes_may_score):
             yield "choose the reward with --rm-type gsm8k, math or exact, or with --custom-rm-path"
         if self.rm_type == "remote_rm" and not self.rm_url:
             yield "--rm-type remote_rm needs --rm-url"

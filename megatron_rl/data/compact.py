@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_rl.samples import Routes, Sample
+from megatron_rl.samples import SHARED_BY_SEGMENTS, Episode, Routes, Sample
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,10 +43,11 @@ class TokenArrays:
 
 @dataclass(frozen=True, slots=True)
 class CompactSample:
-    """`rest` has the sample's other fields, and none of those that `arrays` has."""
+    """`rest` has the sample's other fields, and none of those that `arrays` and `later` have."""
 
     rest: Sample
     arrays: TokenArrays
+    later: tuple["CompactSample", ...] = ()  # An episode's further segments.
 
     @classmethod
     def of(cls, sample: Sample) -> "CompactSample":
@@ -58,13 +59,33 @@ class CompactSample:
             rollout_log_probs=None,
             routes=None,
         )
-        return cls(rest, TokenArrays.of(sample))
+        if not isinstance(rest, Episode):
+            return cls(rest, TokenArrays.of(sample))
+        return cls(replace(rest, later=()), TokenArrays.of(sample), tuple(map(cls.of, rest.later)))
+
+    @property
+    def segment_arrays(self) -> list[TokenArrays]:
+        return [self.arrays, *(segment.arrays for segment in self.later)]
+
+    @property
+    def sampled_length(self) -> int:
+        """An episode's response also holds its observations, which do not count."""
+        if self.rest.messages is None:
+            return self.arrays.response_length
+        return sum(int(arrays.trained_mask().sum()) for arrays in self.segment_arrays)
+
+    def segments(self) -> list["CompactSample"]:
+        shared = {name: getattr(self.rest, name) for name in SHARED_BY_SEGMENTS}
+        later = (replace(one, rest=replace(one.rest, **shared)) for one in self.later)
+        return [replace(self, later=()), *later]
 
     def whole(self) -> Sample:
         arrays, tokens = self.arrays, tuple(self.arrays.tokens.tolist())
         mask, log_probs = arrays.loss_mask, arrays.log_probs
+        if isinstance(rest := self.rest, Episode):
+            rest = replace(rest, later=tuple(segment.whole() for segment in self.later))
         return replace(
-            self.rest,
+            rest,
             prompt_tokens=tokens[: arrays.prompt_length],
             response_tokens=tokens[arrays.prompt_length :],
             loss_mask=None if mask is None else tuple(mask.tolist()),

@@ -17,7 +17,7 @@ from megatron_rl.errors import InputError, SharedInputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.rows.columns import column_name
-from megatron_rl.rows.reader import Prompt, Row, RowReader
+from megatron_rl.rows.reader import Prompt, Row, RowReader, RowTakers
 from megatron_rl.runtime.node import THIS_PROCESS, Node
 from megatron_rl.samples import Sample, SampleMixin, as_messages
 from megatron_rl.util.text import counted
@@ -63,9 +63,11 @@ class PromptSet:
         *,
         held_out: bool = False,
         node: Node = THIS_PROCESS,
+        takers: RowTakers | None = None,
     ) -> None:
         """Collective. One rank of the node reads and checks the files."""
         self._config, self._codec, self._needs = config, codec, needs
+        self._takers = takers
         self._limit, self._response_tokens = limit, response_tokens
         self._surely_fits = min(
             config.rollout_max_prompt_len or math.inf, limit.tokens - response_tokens
@@ -105,6 +107,7 @@ class PromptSet:
                 *((None, None) if name == ARITHMETIC else config.keys),
                 template=config.prompt_template,
                 keeps_final_answer=config.continue_final_message,
+                takers=self._takers,
             )
             for source in self._open(name, reader, held_out):
                 self._sources.append((replace(source, rows=()), reader))
@@ -119,8 +122,9 @@ class PromptSet:
                 f"every prompt in {names} is longer than --rollout-max-prompt-len {most}; "
                 f"the shortest has {min(self._too_long)} tokens"
             )
+        unnamed = "by --prompt-template" if self._config.prompt_template else "None"
         found = "; ".join(
-            f"prompt {repr(prompt) if prompt else 'by --prompt-template'}, label {label!r}"
+            f"prompt {repr(prompt) if prompt else unnamed}, label {label!r}"
             for prompt, label in self._columns
         )
         description = f"{counted(len(self), 'prompt')} from {names} ({found})"
@@ -203,6 +207,11 @@ class PromptSet:
         return self._overheads[roles]
 
     def _check_shown(self, row: Row) -> None:
+        if "tools" in row.options and not self._codec.chat.shows_tools:
+            raise InputError(
+                "the column 'tools' would not reach the prompt, as the chat template has no place "
+                "for it; remove it, or see --chat-template"
+            )
         if self._codec.applies_chat_template:
             self._codec.chat.check_shows(as_messages(self._whole(row)), row.options)
 

@@ -30,10 +30,6 @@ def keys_at(streams: ArrayLike, places: ArrayLike) -> np.ndarray:
     return mix(streams, places).astype("<u8").view("<i4").reshape(-1, 2)
 
 
-def noise_keys(seed: int, sample_ids: ArrayLike, places: ArrayLike) -> Tensor:
-    return torch.from_numpy(keys_at(mix(derive_seed(seed, "sampling"), sample_ids), places))
-
-
 def check_finite(log_prob: float, sample_id: int) -> None:
     if not math.isfinite(log_prob):
         raise RunError(

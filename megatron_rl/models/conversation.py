@@ -50,7 +50,7 @@ class ConversationRenderer:
         """Returns the text up to the last trained turn's EOS, and the spans to train on."""
         messages = messages[: last_trained_turn(messages) + 1]
         self.chat.check_shows(messages, self.options)
-        outline = [_outline(m) if m["role"] == "assistant" else m for m in messages]
+        outline = [outline_of(m) if m["role"] == "assistant" else m for m in messages]
         turns = [place for place, m in enumerate(messages) if m["role"] == "assistant"]
         between = [self._before_turn(outline[:place], n) for n, place in enumerate(turns)]
 
@@ -124,7 +124,7 @@ class ConversationRenderer:
         text = self._after_mark([ask, turn, *later])
         opening = prompt[: _shared_length(prompt, text)]
         opening = opening if opening == prompt else _CUT_TAG.sub("", opening)
-        text, rest = text[len(opening) :], self._after_mark([_ASK, _outline(turn), *later])
+        text, rest = text[len(opening) :], self._after_mark([_ASK, outline_of(turn), *later])
         shared = _shared_length(text[::-1], rest[::-1])
         return _Written(text[: len(text) - shared], len(rest) - shared, prompt[len(opening) :])
 
@@ -160,7 +160,7 @@ def last_trained_turn(messages: Sequence[Message]) -> int:
     return trained[-1]
 
 
-def _outline(turn: Message) -> Message:
+def outline_of(turn: Message) -> Message:
     """Returns a turn that ends as this one does, with a mark as the last thing that it says."""
     outline = {key: value for key, value in turn.items() if key not in REASONING_KEYS}
     if not (calls := tool_calls_of(turn)):

@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_rl.data.compact import TokenArrays
+from megatron_rl.data.compact import CompactSample, TokenArrays
 from megatron_rl.ops.token_match import token_match
 from megatron_rl.samples import Sample
 from megatron_rl.util.text import excerpt, printable
 
 _CONTEXT_CHARACTERS, _CONTEXT_TOKENS = 40, 6
+
+Segments = Sequence[TokenArrays]
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,11 @@ class SampleMatch:
 
 def match_samples(
     places: Sequence[int],
-    a: Sequence[TokenArrays],
-    b: Sequence[TokenArrays],
+    a: Sequence[Segments],
+    b: Sequence[Segments],
     device: torch.device | str = "cpu",
 ) -> list[SampleMatch]:
+    """An episode's later segments count as the rest of its response."""
     if not places:
         return []
     rows = token_match(*_ragged(a, device), *_ragged(b, device)).tolist()
@@ -51,7 +54,7 @@ class Comparison:
     def of(cls, a: Sequence[Sample], b: Sequence[Sample]) -> "Comparison":
         if len(a) != len(b):
             return cls((len(a), len(b)), [])
-        arrays = [list(map(TokenArrays.of, side)) for side in (a, b)]
+        arrays = [[CompactSample.of(sample).segment_arrays for sample in side] for side in (a, b)]
         matches = match_samples(range(len(a)), arrays[0], arrays[1])
         return cls((len(a), len(b)), matches, dict(enumerate(zip(a, b, strict=True))))
 
@@ -108,10 +111,10 @@ class Comparison:
             yield from _around([s.response for s in pair], [s.response_tokens for s in pair], names)
 
 
-def _ragged(samples: Sequence[TokenArrays], device: torch.device | str) -> list[Tensor]:
-    offsets = [0, *accumulate(len(sample.tokens) for sample in samples)]
-    tokens = np.concatenate([sample.tokens for sample in samples])
-    prompt_lengths = np.array([sample.prompt_length for sample in samples], dtype=np.int64)
+def _ragged(samples: Sequence[Segments], device: torch.device | str) -> list[Tensor]:
+    offsets = [0, *accumulate(sum(len(one.tokens) for one in sample) for sample in samples)]
+    tokens = np.concatenate([one.tokens for sample in samples for one in sample])
+    prompt_lengths = np.array([sample[0].prompt_length for sample in samples], dtype=np.int64)
     return [torch.as_tensor(values, device=device) for values in (tokens, offsets, prompt_lengths)]
 
 

@@ -19,7 +19,7 @@ from megatron_rl.replay.rows import ROUTES, with_lists
 from megatron_rl.samples import Routes
 
 _FOOTER_KEY = b"megatron_rl"
-_JSON_COLUMNS = ("prompt", "label", "metadata")  # Their shape differs from row to row.
+_JSON_COLUMNS = ("prompt", "label", "metadata", "messages")  # Their shape differs by row.
 _GROUP_TOKENS = 2**18  # In a row group, which is the least that a reader has to decode.
 _READ_TOKENS = 2**14  # So many are Python's numbers at a time.
 _SCHEMA = pa.schema(
@@ -39,6 +39,8 @@ _SCHEMA = pa.schema(
         "policy_version": pa.int64(),
         # Little-endian int16. Nested lists would take minutes to convert.
         ROUTES: pa.struct({"shape": pa.list_(pa.int64()), "data": pa.large_binary()}),
+        "messages": pa.large_string(),
+        "segment": pa.int64(),
     }
 )
 
@@ -50,7 +52,7 @@ CheckHeader = Callable[[Any], None]
 @dataclass(frozen=True)
 class Contents:
     header: dict[str, Any]
-    count: int
+    segments: list[Any]  # Each row's number in its episode. 0 or None starts a sample.
     rows: Callable[[range], Iterable[Any]]  # Returns the rows at those places.
 
 
@@ -94,7 +96,10 @@ def _read_parquet(file: BinaryIO, check_header: CheckHeader) -> Contents:
         raise InputError("it is a Parquet file, but not a recording")
     header = json.loads(footer[_FOOTER_KEY])
     check_header(header)
-    return Contents(header, parquet.metadata.num_rows, lambda run: _parquet_rows(parquet, run))
+    segments = [0] * parquet.metadata.num_rows
+    if "segment" in parquet.schema_arrow.names:  # Format 1 has no episodes.
+        segments = parquet.read(["segment"], use_threads=False)["segment"].to_pylist()
+    return Contents(header, segments, lambda run: _parquet_rows(parquet, run))
 
 
 def _parquet_rows(parquet: Any, places: range) -> Iterator[Row]:
@@ -116,6 +121,7 @@ def _parquet_rows(parquet: Any, places: range) -> Iterator[Row]:
 
 def _from_parquet(row: Row) -> Row:
     routes = row.get(ROUTES) and Routes(**row[ROUTES]).array()
+    row = {"messages": "null"} | row
     return row | {key: json.loads(row[key]) for key in _JSON_COLUMNS} | {ROUTES: routes}
 
 
@@ -143,7 +149,8 @@ def _read_pt(file: BinaryIO, check_header: CheckHeader) -> Contents:
     check_header(content)
     if not isinstance(rows := content.get("samples"), list):
         raise InputError("it has no list of 'samples'")
-    return Contents(content, len(rows), lambda run: rows[run.start : run.stop])
+    segments = [row.get("segment") if isinstance(row, dict) else 0 for row in rows]
+    return Contents(content, segments, lambda run: rows[run.start : run.stop])
 
 
 FORMATS = {".parquet": Format(_write_parquet, _read_parquet), ".pt": Format(_write_pt, _read_pt)}

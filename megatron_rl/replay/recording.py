@@ -1,7 +1,9 @@
 """Saves and loads recordings. The file's extension picks the format."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,14 +11,14 @@ from typing import Any, TypeVar
 from megatron_rl.data.compact import CompactSample
 from megatron_rl.errors import InputError
 from megatron_rl.replay.formats import FORMATS, Contents, Format
-from megatron_rl.replay.rows import from_row, plain, to_row
-from megatron_rl.samples import Sample
+from megatron_rl.replay.rows import from_rows, plain, to_row
+from megatron_rl.samples import Sample, segments_of
 from megatron_rl.util.files import atomic_write
 from megatron_rl.util.text import excerpt
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It added the keys `messages` and `segment`.
 
 
 def save_rollouts(
@@ -27,13 +29,14 @@ def save_rollouts(
     rollout_id: int = 0,
 ) -> None:
     """Writes a `.parquet` or `.pt` file, whole or not at all."""
-    write_recording(Path(path), map(CompactSample.of, samples), metadata or {}, rollout_id)
+    segments = (one for sample in samples for one in CompactSample.of(sample).segments())
+    write_recording(Path(path), segments, metadata or {}, rollout_id)
 
 
 def load_rollouts(path: str | PathLike[str]) -> tuple[list[Sample], dict[str, Any]]:
     """Returns the samples and the metadata. No code from the file is run."""
-    samples, metadata = read_part(Path(path), lambda sample: sample)
-    return list(samples.values()), metadata
+    samples, metadata = read_part(Path(path), segments_of)
+    return [segment for segments in samples.values() for segment in segments], metadata
 
 
 def write_recording(
@@ -54,7 +57,8 @@ def read_part(
 ) -> tuple[dict[int, T], dict[str, Any]]:
     """Returns what `keep` makes of each sample in one part of the file, by place, and the metadata.
 
-    `keep` may refuse a sample by raising InputError.
+    An episode is one sample, however many rows it has. `keep` may refuse a sample by raising
+    InputError.
     """
     read = _format_of(path).read
     try:
@@ -65,18 +69,28 @@ def read_part(
     with file:
         with _refusing_damage(path):
             contents = read(file, _check_header)
-        places = range(contents.count * part // parts, contents.count * (part + 1) // parts)
-        for place, row in _rows(path, contents, places):
+        for place, rows in _rows_by_sample(path, contents, part, parts):
             try:
-                kept[place] = keep(from_row(row, place))
+                kept[place] = keep(from_rows(rows, place))
             except (InputError, OverflowError) as error:
                 raise InputError(f"{path}, sample {place}: {error}") from None
     return kept, dict(contents.header.get("metadata") or {})
 
 
-def _rows(path: Path, contents: Contents, places: range) -> Iterator[tuple[int, Any]]:
+def _rows_by_sample(
+    path: Path, contents: Contents, part: int, parts: int
+) -> Iterator[tuple[int, list[Any]]]:
     with _refusing_damage(path):
-        yield from zip(places, contents.rows(places), strict=True)
+        starts = [row for row, segment in enumerate(contents.segments) if not (row and segment)]
+        places = range(len(starts) * part // parts, len(starts) * (part + 1) // parts)
+        starts.append(len(contents.segments))
+        rows = iter(contents.rows(range(starts[places.start], starts[places.stop])))
+        for place in places:
+            count = starts[place + 1] - starts[place]
+            if len(own := list(islice(rows, count))) < count:
+                raise ValueError("rows are missing")
+            yield place, own
+        deque(rows, maxlen=0)  # The reader frees its buffers at its end.
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """A sample as a row of a recording, in the layout of slime and miles."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,12 +10,12 @@ import torch
 
 from megatron_rl.data.compact import CompactSample
 from megatron_rl.errors import InputError
-from megatron_rl.samples import FinishReason, Routes, Sample
+from megatron_rl.samples import FinishReason, Routes, Sample, from_segments
 from megatron_rl.util.text import excerpt
 
 ROUTES = "rollout_routed_experts"
 _NEEDED = ("tokens", "response_length", "reward", "group_index")
-_REASONS: dict[str, FinishReason] = {"completed": "stop", "truncated": "length"}
+_REASONS: dict[str, FinishReason] = {"completed": "stop", "truncated": "length", "failed": "failed"}
 _STATUSES = {reason: status for status, reason in _REASONS.items()}
 
 
@@ -37,6 +37,8 @@ def to_row(compact: CompactSample) -> dict[str, Any]:
         "metadata": plain(sample.metadata, "metadata"),
         "policy_version": plain(sample.policy_version, "policy_version"),
         ROUTES: arrays.routes,
+        "messages": plain(sample.messages, "messages"),
+        "segment": int(sample.segment),
     }
 
 
@@ -64,6 +66,11 @@ def from_row(row: Any, place: int) -> Sample:
         raise InputError("'loss_mask' must hold only 0 and 1")
     if not isinstance(row.get("metadata") or {}, Mapping):
         raise InputError("'metadata' must be a dict")
+    messages = row.get("messages")
+    if messages is not None and not (
+        isinstance(messages, list) and all(map(_is_message, messages))
+    ):
+        raise InputError("'messages' must be a list of dicts, each with a 'role'")
 
     def optional(key: str, default: Any) -> Any:
         return default if row.get(key) is None else _whole(row, key)
@@ -83,7 +90,28 @@ def from_row(row: Any, place: int) -> Sample:
         metadata=row.get("metadata") or {},
         policy_version=optional("policy_version", None),
         routes=None if row.get(ROUTES) is None else _routes(row[ROUTES]),
+        messages=messages,
+        segment=optional("segment", 0),
     )
+
+
+def from_rows(rows: Sequence[Any], place: int) -> Sample:
+    """Takes the rows of one episode's segments, or the single row of any other sample."""
+    segments = [from_row(row, place) for row in rows]
+    for number, segment in enumerate(segments):
+        if segment.segment != number:
+            raise InputError(
+                f"segment {segment.segment} stands where {number} belongs; an episode's segments "
+                "must follow each other from 0"
+            )
+        for name in ("index", "group_index", "reward"):
+            if getattr(segment, name) != getattr(segments[0], name):
+                raise InputError(f"segment {number} has another {name!r} than segment 0")
+    return from_segments(segments)
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("role"), str)
 
 
 def _routes(value: Any) -> Routes:

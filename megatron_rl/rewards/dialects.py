@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+from megatron_rl.rewards.environments import restored
 from megatron_rl.rewards.functions import VERL, RewardFunction
 from megatron_rl.rewards.slime_samples import slime_sample
 from megatron_rl.rewards.texts import Shown
 from megatron_rl.rows.columns import column_name
 from megatron_rl.samples import as_messages
-
-_VERL_TURNS = 2  # It counts the prompt and the response.
 
 
 @dataclass(frozen=True)
@@ -45,10 +44,13 @@ def _trl(reward: RewardFunction, call: Call) -> Arguments:
     wants_messages = "list[list[dict" in str(annotation).lower().replace("typing.", "")
     wants_messages |= bool(getattr(reward.args, "rm_completions_as_messages", False))
     prompts = [as_messages(s.asked) if wants_messages else s.asked for s in call.shown]
-    return (), _columns(reward, call) | {
+    named = _columns(reward, call)
+    if states := [shown.environment for shown in call.shown if shown.environment]:
+        named["environments"] = [restored(state, reward.args.environment) for state in states]
+    return (), named | {
         "prompts": prompts,
         "completions": [
-            s.response if isinstance(prompt, str) else [_reply(s)]
+            s.response if isinstance(prompt, str) else _turns(s)
             for s, prompt in zip(call.shown, prompts, strict=True)
         ],
         "completion_ids": [list(s.sample.response_tokens) for s in call.shown],
@@ -69,7 +71,7 @@ def _swift(reward: RewardFunction, call: Call) -> Arguments:
         "rollout_infos": [{} for _ in samples],
         "trainer_state": _trainer_state(call.progress),
     }
-    chats = [[*as_messages(shown.asked), _reply(shown)] for shown in call.shown]
+    chats = [[*as_messages(shown.asked), *_turns(shown)] for shown in call.shown]
     named = defaults | _columns(reward, call) | {"messages": chats}
     named.pop(reward.response_parameter or "", None)
     return [[shown.response for shown in call.shown]], named
@@ -91,7 +93,9 @@ def _verl_arguments(reward: RewardFunction, shown: Shown) -> dict[str, Any]:
     row = {column_name(name): value for name, value in _row(reward, shown).items()}
     extra = row.get("extra_info") or {}
     if isinstance(extra, dict):
-        extra = {"num_turns": _VERL_TURNS, "rollout_reward_scores": {}} | extra
+        # verl counts the prompt, each of the model's turns, and each round of results between.
+        turns = 2 * sum(message["role"] == "assistant" for message in _turns(shown))
+        extra = {"num_turns": turns, "rollout_reward_scores": {}} | extra
     columns = {name: row.get(column_name(name)) for name in ("data_source", *reward.columns)}
     given = {"solution_str": shown.response, "ground_truth": shown.sample.label}
     return columns | given | {"extra_info": extra}
@@ -122,8 +126,8 @@ def _trainer_state(progress: Progress) -> SimpleNamespace:
     return SimpleNamespace(global_step=progress.steps_done, max_steps=progress.steps)
 
 
-def _reply(shown: Shown) -> dict[str, str]:
-    return {"role": "assistant", "content": shown.response}
+def _turns(shown: Shown) -> list[dict[str, Any]]:
+    return shown.turns or [{"role": "assistant", "content": shown.response}]
 
 
 _DIALECTS: dict[str, Callable[[RewardFunction, Call], Arguments]] = {

@@ -39,6 +39,7 @@ class Description:
     columns: tuple[str, ...]  # Those that the function cannot be called without.
     is_batched: bool
     is_async: bool
+    takes_environments: bool
 
 
 class RewardFunction:
@@ -71,7 +72,10 @@ class RewardFunction:
     def description(self) -> Description:
         calls = (self.function, type(self.function).__call__)
         is_async = any(map(inspect.iscoroutinefunction, calls))
-        return Description(self.dialect, self.columns, self.is_batched, is_async)
+        takes_environments = self.dialect == "trl" and bool(self.accepted({"environments": None}))
+        return Description(
+            self.dialect, self.columns, self.is_batched, is_async, takes_environments
+        )
 
     @property
     def is_batched(self) -> bool:
@@ -84,6 +88,8 @@ class RewardFunction:
         if self.dialect == "slime":
             return ()
         given = {*_SUPPLIED[self.dialect], *self.kwargs, self.response_parameter}
+        if self.dialect == "trl" and getattr(self.args, "environment", None):
+            given.add("environments")
         return tuple(n for n, p in self.named.items() if p.default is p.empty and n not in given)
 
     @property
@@ -147,7 +153,7 @@ def _detect(names: list[str], is_class: bool) -> str | None:
         return "verl"
     if names[:1] == ["args"] and names[1:2] in (["sample"], ["samples"], ["group"]):
         return "slime"
-    if {"prompts", "completion_ids"} & set(names):
+    if {"prompts", "completion_ids", "environments"} & set(names):
         return "trl"
     if is_class or set(_SWIFT_ONLY) & set(names):
         return "swift"

@@ -12,7 +12,7 @@ from megatron_rl.rewards.dialects import Progress
 from megatron_rl.rewards.outcomes import Outcome
 from megatron_rl.rewards.suite import Reward
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Sample
+from megatron_rl.samples import FAILURE_KEY, Sample
 
 
 class _Tally(NamedTuple):
@@ -40,9 +40,12 @@ class Scorer:
 
         Also returns each function's means, over the samples of all ranks.
         """
-        groups = [list(group) for _, group in groupby(samples, lambda sample: sample.group_index)]
+        whole = [sample for sample in samples if sample.finish_reason != "failed"]
+        groups = [list(group) for _, group in groupby(whole, lambda sample: sample.group_index)]
         progress = Progress(steps_done, self.steps)
-        own = list(zip(*(reward.run(groups, progress) for reward in self.rewards), strict=True))
+        rows = zip(*(reward.run(groups, progress) for reward in self.rewards), strict=True)
+        abstentions = [Outcome()] * len(self.rewards)  # No function sees an episode that failed.
+        own = [abstentions if s.finish_reason == "failed" else next(rows) for s in samples]
         scored = [replace(s, reward=self._total(row)) for s, row in zip(samples, own, strict=True)]
         tallies = self.ranks.gather(self._tally(scored, own))
         self._report_failures(tallies)
@@ -60,6 +63,10 @@ class Scorer:
     def _tally(self, scored: Sequence[Sample], outcomes: Sequence[Sequence[Outcome]]) -> _Tally:
         values, failures = defaultdict(list), []
         for sample, row in zip(scored, outcomes, strict=True):
+            if sample.finish_reason == "failed":
+                failures.append(
+                    (sample.index, f"an episode failed: {sample.metadata[FAILURE_KEY]}")
+                )
             for reward, outcome in zip(self.rewards, row, strict=True):
                 if outcome.failure:
                     failures.append((sample.index, f"{reward.name} {outcome.failure}"))

@@ -39,7 +39,7 @@ def slime_sample(shown: Shown) -> Any:
     made = kind()
     vars(made).update(
         prompt=shown.rendered_prompt,
-        messages=as_messages(shown.asked),
+        messages=[*as_messages(shown.asked), *(shown.turns or ())],
         response=shown.response,
         label=next((v for v in wrapped if v["ground_truth"] is sample.label), sample.label),
         metadata=own if isinstance(own, dict) else dict(row),
@@ -49,7 +49,7 @@ def slime_sample(shown: Shown) -> Any:
         index=sample.index,
         group_index=sample.group_index,
         rollout_log_probs=sample.rollout_log_probs and list(sample.rollout_log_probs),
-        loss_mask=None,
+        loss_mask=sample.loss_mask and list(sample.loss_mask),
         reward=None,
     )
     return made

@@ -16,7 +16,7 @@ from megatron_rl.rewards.outcomes import Outcome
 from megatron_rl.rewards.texts import GRADER, Texts
 from megatron_rl.rewards.workers import WorkerPool
 from megatron_rl.rows.columns import column_name
-from megatron_rl.samples import Sample
+from megatron_rl.samples import Episode, Sample
 from megatron_rl.util.text import excerpt
 
 Groups = Sequence[Sequence[Sample]]
@@ -39,10 +39,22 @@ class Reward:
 
 
 class RewardSuite:
-    """`settings` are what a function finds in its `args`."""
+    """`settings` are what a function finds in its `args`.
 
-    def __init__(self, config: RewardConfig, settings: Mapping[str, Any], codec: Codec) -> None:
+    `own_reward` names the environment or the agent, if that gives a reward itself.
+    """
+
+    def __init__(
+        self,
+        config: RewardConfig,
+        settings: Mapping[str, Any],
+        codec: Codec,
+        own_reward: str | None = None,
+    ) -> None:
         self.rewards: list[Reward] = []
+        self.takes_environments = False
+        # What an agent returns joins the row, so a function may ask for more than the data has.
+        self._rows_grow = bool(settings.get("custom_agent_function_path"))
         self._config, self._texts = config, Texts(codec, config.rollout_skip_special_tokens)
         self._grader = GRADERS.get(config.rm_type or "")
         self._needs_label = config.rm_type not in (None, "remote_rm")
@@ -61,6 +73,9 @@ class RewardSuite:
             run = partial(self._run, pool, dialect)
             self.rewards.append(Reward(name, next(weights), run, dialect, columns))
             self._needs_label |= dialect == "verl"
+            self.takes_environments |= pool.description.takes_environments
+        if own_reward:
+            self.rewards.append(Reward(own_reward, 1.0, _own_rewards))
 
     @property
     def description(self) -> str:
@@ -86,7 +101,7 @@ class RewardSuite:
 
     def check_columns(self, columns: set[str]) -> None:
         present = set(map(column_name, columns))
-        for reward in self.rewards:
+        for reward in () if self._rows_grow else self.rewards:
             for column in reward.columns:
                 if column_name(column) not in present:
                     raise InputError(
@@ -116,6 +131,11 @@ class RewardSuite:
         assert self._grader
         shown = (self._texts.show(sample, GRADER) for group in groups for sample in group)
         return [Outcome(self._grader(one.response, one.sample.label)) for one in shown]
+
+
+def _own_rewards(groups: Groups, _: Progress) -> list[Outcome]:
+    samples = (sample for group in groups for sample in group)
+    return [Outcome(s.outcome.reward if isinstance(s, Episode) else None) for s in samples]
 
 
 def _names(config: RewardConfig) -> list[str]:

@@ -1,13 +1,14 @@
 """The text of a sample as each kind of reward function expects it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from megatron_rl.rewards.final_answer import TAGS, THINKING
+from megatron_rl.rows.messages import Message, is_trained
 from megatron_rl.rows.reader import Prompt
-from megatron_rl.samples import Sample
+from megatron_rl.samples import Episode, Sample, segments_of
 
 if TYPE_CHECKING:
     from megatron_rl.models.codec import Codec
@@ -27,6 +28,8 @@ class Shown:
     asked: Prompt
     response: str
     rendered_prompt: str = ""
+    turns: list[Message] | None = None  # An episode's messages, from its first sampled turn on.
+    environment: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Texts:
     skips_special_tokens: bool | None = None
 
     def show(self, sample: Sample, dialect: str) -> Shown:
+        if isinstance(sample, Episode):
+            return self._show_episode(sample, dialect)
         asked, begun = sample.prompt, ""
         if not isinstance(asked, str) and self.codec.is_begun(asked):
             asked, begun = asked[:-1], asked[-1]["content"]
@@ -47,6 +52,35 @@ class Texts:
         # ms-swift too puts back the <think> that its template wrote.
         opening = self._opening(sample, begun) if dialect in (GRADER, "swift") else ""
         return Shown(sample, asked, opening + begun + response)
+
+    def _show_episode(self, episode: Episode, dialect: str) -> Shown:
+        """Graders and ms-swift get the last turn alone, so a tool's result is never the answer."""
+        segment = segments_of(episode)[episode.outcome.last_segment]
+        messages = segment.messages or []
+        first = next(place for place, message in enumerate(messages) if is_trained(message))
+        if dialect not in (GRADER, "swift"):
+            shown = self.show(segment, dialect)
+        elif "tool_calls" in messages[-1]:
+            shown = Shown(segment, "", messages[-1]["content"])
+        else:
+            shown = self.show(self._last_turn(segment), dialect)
+        return replace(
+            shown,
+            sample=segment,
+            asked=messages[:first],
+            turns=messages[first:],
+            environment=episode.outcome.environment if dialect == "trl" else None,
+        )
+
+    def _last_turn(self, segment: Sample) -> Sample:
+        mask, response = (0, *(segment.loss_mask or ())), segment.response_tokens
+        start = len(response) - mask[::-1].index(0)
+        tokens = response[start:]
+        return Sample(
+            prompt_tokens=segment.prompt_tokens + response[:start],
+            response=self.codec.decode(tokens[:-1] if tokens[-1] in self.codec.eos_ids else tokens),
+            response_tokens=tokens,
+        )
 
     def _response(self, sample: Sample, dialect: str) -> str:
         tokens = sample.response_tokens

@@ -2,38 +2,19 @@
 
 import asyncio
 import inspect
-import os
 import signal
-import sys
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from megatron_rl.rewards.dialects import Call, call_function
 from megatron_rl.rewards.functions import RewardFunction
 from megatron_rl.rewards.outcomes import Outcome, read_batch, read_one
+from megatron_rl.util.child import run_as_child
+from megatron_rl.util.stalls import Stalls
 from megatron_rl.util.user_code import describe_error, load_named
 
-_BEAT_SECONDS = 0.05
 _FAIR_STALL = 0.1  # The share of a call's time limit that other calls may take from it.
-
-
-class _Stalls:
-    """Adds up the time for which calls held the event loop, and so kept the others waiting."""
-
-    def __init__(self) -> None:
-        self._earlier, self._due = 0.0, time.monotonic()
-
-    @property
-    def seconds(self) -> float:
-        return self._earlier + max(0.0, time.monotonic() - self._due)
-
-    async def watch(self) -> None:
-        while True:
-            self._earlier, self._due = self.seconds, time.monotonic() + _BEAT_SECONDS
-            await asyncio.sleep(_BEAT_SECONDS)
 
 
 def serve(pipe: Connection) -> None:
@@ -77,7 +58,7 @@ async def _run_together(
     pipe: Connection,
 ) -> None:
     """Sends None for a call that may have run out of time by another's fault."""
-    waiting, stalls = iter(calls), _Stalls()
+    waiting, stalls = iter(calls), Stalls()
     at_once = min(at_once, len(calls))
 
     async def take_calls() -> None:
@@ -112,20 +93,5 @@ def _outcomes(reward: RewardFunction, call: Call, result: Any) -> list[Outcome]:
     return [read_one(result, key)]
 
 
-def _watch_parent(pipe_number: int) -> None:
-    """The watcher is a process, since a thread would never run beside a long call in C."""
-    if os.fork() == 0:
-        os.close(pipe_number)
-        os.read(0, 1)  # The parent never writes, so this returns when it is gone.
-        _end_process_group()
-
-
-def _end_process_group() -> None:
-    os.killpg(0, signal.SIGKILL)
-
-
 if __name__ == "__main__":
-    _watch_parent(int(sys.argv[1]))
-    with suppress(EOFError, ConnectionError):  # The run is over.
-        serve(Connection(int(sys.argv[1])))
-    _end_process_group()
+    run_as_child(lambda channel: serve(Connection(channel)))

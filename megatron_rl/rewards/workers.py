@@ -1,9 +1,5 @@
 """Runs a user's reward function in processes that can be killed."""
 
-import os
-import signal
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,11 +13,11 @@ from megatron_rl.rewards.dialects import Call
 from megatron_rl.rewards.functions import Description, RewardSpec
 from megatron_rl.rewards.outcomes import Outcome
 from megatron_rl.runtime.device import environment_with_own_gpu
+from megatron_rl.util.child import START_SECONDS, Child
 
 Numbered = Sequence[tuple[int, Call]]
 Answers = dict[int, list[Outcome] | None]  # None is a call that has to run again alone.
 
-_START_SECONDS = 600  # Loading may import torch, or a model.
 _GRACE_SECONDS = 2  # For an async call to be cancelled, before its process is killed.
 _FAILED_STARTS = 3  # After so many in a row, the batch's other calls fail without a try.
 
@@ -115,28 +111,17 @@ class WorkerPool:
 
 
 class _Worker:
-    """It ends, with all that it started, when this process closes its standard input or dies."""
-
     description: Description
 
     def __init__(self) -> None:
         self._pipe, theirs = Pipe()
-        command = [sys.executable, "-u", "-m", "megatron_rl.rewards.worker_main"]
         with theirs:
-            try:
-                self._process = subprocess.Popen(
-                    [*command, str(theirs.fileno())],
-                    stdin=subprocess.PIPE,
-                    pass_fds=[theirs.fileno()],
-                    env=environment_with_own_gpu(),
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise ChildProcessError(f"no process started ({error.strerror})") from None
+            module = "megatron_rl.rewards.worker_main"
+            self._child = Child(module, theirs.fileno(), environment_with_own_gpu())
 
     def load(self, spec: RewardSpec) -> None:
         self._send(spec)
-        answer = self._receive(_START_SECONDS, f"did not load within {_START_SECONDS} s")
+        answer = self._receive(START_SECONDS, f"did not load within {START_SECONDS} s")
         if isinstance(answer, str):
             self.kill()
             raise ChildProcessError(answer)
@@ -152,10 +137,7 @@ class _Worker:
             yield self._receive(patience, f"was stopped after {seconds:g} s (--rm-timeout)")
 
     def kill(self) -> int:
-        if self._process.returncode is None:  # Once it is reaped, its id may be another's.
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        return self._process.wait()
+        return self._child.kill()
 
     def _send(self, message: Any) -> None:
         with suppress(OSError):  # The wait for the answer then finds that the process has gone.

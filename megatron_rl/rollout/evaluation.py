@@ -12,6 +12,7 @@ from megatron_rl.config import EvalConfig
 from megatron_rl.data.stream import Rows
 from megatron_rl.errors import SharedRunError
 from megatron_rl.rollout.behaviour import BehaviourPolicy
+from megatron_rl.rollout.metrics import episode_metrics
 from megatron_rl.rollout.recorder import Recorder
 from megatron_rl.rollout.worker import Prompts, RolloutWorker, Round
 from megatron_rl.samples import Sample, SamplingParams
@@ -68,7 +69,11 @@ class Evaluator:
         return {
             f"eval/{name}/{key}": value
             for name, one in rounds.items()
-            for key, value in (_summarise(one.samples.table, n) | one.reward_means).items()
+            for key, value in (
+                _summarise(one.samples.table, n)
+                | one.reward_means
+                | episode_metrics(one.episode_counts)
+            ).items()
         }
 
     def _run_set(self, name: str, step: int) -> Round:

@@ -80,9 +80,8 @@ class InjectedRollouts:
 
         def measure() -> float | None:
             assert worker
-            batch = TokenBatch(
-                [arrays[place] for place in own if arrays[place].log_probs is not None]
-            )
+            segments = (segment for place in own for segment in arrays[place])
+            batch = TokenBatch([segment for segment in segments if segment.log_probs is not None])
             now = worker.generator.score(batch, self.fresh.sampling.log_prob_temperature)
             total = float((now.double() - batch.token_columns[BEHAVIOUR]).abs().sum())
             totals, counts = zip(*replicas.gather((total, len(now))), strict=True)
@@ -123,7 +122,7 @@ def _compare(fresh: SampleShare, recorded: SampleShare, ranks: Ranks) -> Compari
         return Comparison(counts, [])
     places = list(recorded.own)
     theirs = fresh.fetch_arrays(places, ranks)
-    sides = [theirs[p] for p in places], [recorded.own[p].arrays for p in places]
+    sides = [theirs[p] for p in places], [recorded.own[p].segment_arrays for p in places]
     matches = ranks.concatenate(match_samples(places, *sides, current_device()))
     comparison = Comparison(counts, sorted(matches, key=lambda match: match.place))
     a, b = (side.fetch(comparison.places_to_show, ranks) for side in (fresh, recorded))

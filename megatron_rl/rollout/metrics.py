@@ -1,5 +1,6 @@
-"""The `rollout/` metrics that the table gives."""
+"""The `rollout/` metrics that the table gives, and those of episodes."""
 
+from collections import Counter
 from statistics import fmean
 
 from megatron_rl.batch.table import SampleTable
@@ -11,7 +12,18 @@ def rollout_metrics(table: SampleTable) -> dict[str, float]:
         "reward/mean": fmean(rewards),
         "reward/min": min(rewards),
         "reward/max": max(rewards),
-        "response_length/mean": fmean(table.response_length.tolist()),
+        "response_length/mean": fmean(table.sampled_length.tolist()),
         "truncated_ratio": fmean(table.is_truncated.tolist()),
     }
     return {f"rollout/{name}": value for name, value in metrics.items()}
+
+
+def episode_metrics(counts: Counter[str]) -> dict[str, float]:
+    """Takes the sums of episodes' counts, which are empty where samples have one turn."""
+    if not counts:
+        return {}
+    means = {
+        f"{name}/mean": counts[name] / counts["episodes"]
+        for name in ("turns", "segments", "tool_calls")
+    }
+    return means | {name: counts[name] for name in ("tool_errors", "observations_cut")}

@@ -5,7 +5,6 @@ import json
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +69,8 @@ def write_shared(
     pieces = samples.pieces_on_rank_0(ranks)
     try:
         if ranks.rank == 0:
-            rows = map(_recordable, chain.from_iterable(pieces))
+            segments = (one for piece in pieces for sample in piece for one in sample.segments())
+            rows = map(_recordable, segments)
             write_recording(path, rows, metadata, rollout_id)
     except OSError:
         deque(pieces, maxlen=0)  # The other ranks are still sending theirs.
@@ -96,6 +96,6 @@ def _recordable(sample: CompactSample) -> CompactSample:
 
     plain = {
         name: json.loads(json.dumps(getattr(sample.rest, name), default=as_text))
-        for name in ("prompt", "label", "metadata")
+        for name in ("prompt", "label", "metadata", "messages")
     }
     return replace(sample, rest=replace(sample.rest, **plain))

@@ -12,7 +12,7 @@ from megatron_rl.data.compact import CompactSample
 from megatron_rl.errors import InputError
 from megatron_rl.replay.recording import read_part
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Sample
+from megatron_rl.samples import Sample, segments_of
 from megatron_rl.util.files import fill_template
 
 
@@ -49,7 +49,8 @@ def read_shared(
     """Collective. All ranks refuse the file for its first bad sample, whichever read that."""
 
     def keep(sample: Sample) -> CompactSample:
-        check(sample)
+        for segment in segments_of(sample):
+            check(segment)
         return CompactSample.of(sample)
 
     own, metadata = ranks.agree_on(lambda: read_part(path, keep, ranks.rank, ranks.size))

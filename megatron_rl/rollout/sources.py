@@ -1,5 +1,6 @@
 """Where a step's samples come from."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from megatron_rl.errors import OnEveryRank
 from megatron_rl.metrics.engine_counts import EngineCounts
 from megatron_rl.metrics.stopwatch import Stopwatch
 from megatron_rl.rollout.behaviour import BehaviourPolicy
-from megatron_rl.rollout.metrics import rollout_metrics
+from megatron_rl.rollout.metrics import episode_metrics, rollout_metrics
 from megatron_rl.rollout.recorder import write_shared
 from megatron_rl.rollout.recordings import Recordings, read_shared
 from megatron_rl.rollout.worker import Prompts, RolloutWorker, Round
@@ -132,12 +133,16 @@ class GeneratedRollouts:
     def _combine(self, rounds: list[Round], version: int) -> Rollouts:
         samples = SampleShare.joined([one.samples for one in rounds])
         table, drawn = samples.table, len(rounds) * self._round_size
-        speed = int(table.response_length.sum()) / sum(one.seconds["rollout"] for one in rounds)
+        speed = int(table.sampled_length.sum()) / sum(one.seconds["rollout"] for one in rounds)
         own = {"model_version": version, "tokens_per_second": speed}
         own |= vars(EngineCounts.combined([one.counts for one in rounds]))
         means = [one.reward_means for one in rounds]
         own |= {name: fmean(m[name] for m in means if name in m) for one in means for name in one}
+        counts = sum((one.episode_counts for one in rounds), Counter[str]())
+        own |= episode_metrics(counts)
         metrics = {f"rollout/{name}": value for name, value in own.items()}
+        if counts:
+            metrics["experience_pipeline/episode_failures"] = counts["failures"]
         if self.batch.dynamic_sampling_max_rounds:
             wanted, groups = self.batch.grpo_prompts_per_step, table.groups()
             metrics |= rollout_metrics(table)  # Of all, since those that are kept are biased.

@@ -1,16 +1,20 @@
 """Generates groups of samples, and scores each on a rank of the replica that generated it."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from megatron_rl.backends.protocols import Generator, Requests
+from megatron_rl.backends.protocols import Generator
+from megatron_rl.backends.rollouts import roll_out
 from megatron_rl.batch.share import SampleShare
 from megatron_rl.data.compact import CompactSample
+from megatron_rl.engine.feed import Requests
+from megatron_rl.episodes.runner import EpisodeRunner
 from megatron_rl.errors import SharedInputError
 from megatron_rl.metrics.engine_counts import EngineCounts
 from megatron_rl.metrics.stopwatch import Stopwatch
 from megatron_rl.rewards.scorer import Scorer
-from megatron_rl.samples import Sample, SamplingParams, make_groups
+from megatron_rl.samples import Episode, EpisodeOutcome, Sample, SamplingParams, make_groups
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Round:
     reward_means: dict[str, float]  # Of each function.
     counts: EngineCounts
     seconds: dict[str, float]  # By phase.
+    episode_counts: Counter[str]  # Summed over the episodes.
 
     def table_alone(self) -> "Round":
         return replace(self, samples=self.samples.table_alone())
@@ -44,6 +49,7 @@ class RolloutWorker:
     generator: Generator
     scorer: Scorer
     first_rank: int = 0
+    episodes: EpisodeRunner | None = None
 
     def run(
         self, prompts: Prompts, sampling: SamplingParams, steps_done: int, *, scored: bool = True
@@ -67,11 +73,17 @@ class RolloutWorker:
         times = ranks.gather(watch.seconds)
         rollout = max(seconds["rollout"] for seconds in times)
         reward = max(sum(seconds.values()) for seconds in times) - rollout
+        counts: Counter[str] = Counter()
+        for place, sample in own.items():
+            if isinstance(sample, Episode):
+                counts.update(sample.outcome.counts)
+                own[place] = replace(sample, outcome=EpisodeOutcome())  # Its work is done.
         return Round(
             SampleShare.gather(_compact(own), ranks, self.first_rank),
             means,
             EngineCounts.combined(self.generator.replicas.gather(self.generator.counts)),
             {"rollout": rollout, "reward": reward},
+            sum(ranks.gather(counts), Counter()) if self.episodes else counts,
         )
 
     def _generate(
@@ -87,7 +99,8 @@ class RolloutWorker:
                 return []
 
         size = prompts.group_size
-        groups = self.generator.generate(Requests([size] * len(prompts.numbers), draw), sampling)
+        requests = Requests([size] * len(prompts.numbers), draw)
+        groups = roll_out(self.generator, requests, sampling, self.episodes)
         return {
             place: sample
             for number in sorted(groups)
@@ -101,7 +114,8 @@ class RolloutWorker:
         ranks, size = self.generator.ranks, prompts.group_size
         samples = [one for place in range(len(prompts.numbers)) for one in prompts.group(place)]
         requests = Requests([1] * len(samples), lambda place: [samples[place]])
-        own = {place: one for place, (one,) in self.generator.generate(requests, sampling).items()}
+        groups = roll_out(self.generator, requests, sampling, self.episodes)
+        own = {place: one for place, (one,) in groups.items()}
         wanted = [place for place in range(len(samples)) if place // size == ranks.rank]
         found = SampleShare.gather(_compact(own), ranks).fetch(wanted, ranks)
         return {place: found[place].whole() for place in wanted}

@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron_rl.errors import InputError
@@ -82,6 +82,11 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
         tool if "function" in tool or "type" in tool else {"type": "function", "function": tool}
         for tool in tools
     ]
+
+
+def tool_names(schemas: Sequence[Mapping[str, Any]]) -> list[str]:
+    functions = (schema.get("function", schema) for schema in schemas)
+    return [str(one.get("name")) for one in functions if isinstance(one, Mapping)]
 
 
 def is_trained(message: Mapping[str, Any]) -> bool:

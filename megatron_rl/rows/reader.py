@@ -18,6 +18,7 @@ from megatron_rl.rows.messages import (
     holds_messages,
     read_messages,
     read_tools,
+    tool_names,
 )
 from megatron_rl.rows.prompt_template import PromptTemplate
 from megatron_rl.rows.turns import as_turn, as_turns, exchange, read_history
@@ -75,6 +76,14 @@ class Row:
     label_key: str | None = None
 
 
+@dataclass(frozen=True)
+class RowTakers:
+    """Whatever else reads a row, in a run of episodes."""
+
+    tools: tuple[str, ...] = ()  # The names of the run's own.
+    has_code: bool = False  # An environment or an agent gets the whole row, and may write a prompt.
+
+
 class RowReader:
     """Counts whatever it leaves out of a row, for start-up's notes."""
 
@@ -85,7 +94,9 @@ class RowReader:
         *,
         template: str | None = None,
         keeps_final_answer: bool = False,
+        takers: RowTakers | None = None,
     ) -> None:
+        self._takers = takers or RowTakers()
         self._input_key, self._label_key = input_key, label_key
         self.template = PromptTemplate(template) if template else None
         self._keeps_final_answer = keeps_final_answer
@@ -103,20 +114,15 @@ class RowReader:
 
     def read_prompt(self, row: Any) -> Row:
         columns = Columns.of(row)
-        key = None if self.template else self._find_input(row, columns)
-        value = self._filled(self.template, row, columns) if self.template else row[key]
-        found = Row(self._as_prompt(value, key), {}, None, key, self._find_label(row, columns))
+        key, prompt = self._prompt(row, columns)
+        found = Row(prompt, {}, None, key, self._find_label(row, columns))
         if found.label_key:
             label = row[found.label_key]
             is_wrapped = isinstance(label, dict) and "ground_truth" in label
             found.label = label["ground_truth"] if is_wrapped else label
         if columns.find(_CONTEXT_KEYS):
             self._add_context(found, row, columns)
-            if "tools" in found.options:
-                raise InputError(
-                    "the column 'tools' would not reach the prompt, as this run calls no tools; "
-                    "remove it, or move it into the text"
-                )
+            self._check_tools(found.options.get("tools", []))
         return found
 
     def read_demonstration(self, row: Any) -> Row:
@@ -138,6 +144,26 @@ class RowReader:
             self.remarks["what follows the last assistant's turn is left out"] += 1
         _check_asks(messages[: roles.index("assistant")], "a demonstration needs a prompt, and it")
         return found
+
+    def _prompt(self, row: Mapping[str, Any], columns: Columns) -> tuple[str | None, Prompt]:
+        """Returns the prompt's column, if it has one, and the prompt."""
+        if self.template:
+            return None, self._as_prompt(self._filled(self.template, row, columns), None)
+        may_lack = self._takers.has_code and not self._input_key
+        if may_lack and columns.value(row, *INPUT_KEYS) in (None, ""):
+            self.remarks["there is no prompt, so the environment or agent has to write it"] += 1
+            return None, ""
+        key = self._find_input(row, columns)
+        return key, self._as_prompt(row[key], key)
+
+    def _check_tools(self, schemas: list[dict[str, Any]]) -> None:
+        known = self._takers.tools
+        for name in tool_names(schemas) if known else ():
+            if name not in known:
+                raise InputError(
+                    f"the column 'tools' offers {excerpt(repr(name), 60)}, and the run's tools are "
+                    f"{', '.join(known)}"
+                )
 
     def _find_input(self, row: Mapping[str, Any], columns: Columns) -> str:
         names, given = columns.find(self.prompt_columns), self._input_key
@@ -228,10 +254,8 @@ class RowReader:
         return messages
 
     def _add_context(self, found: Row, row: Mapping[str, Any], columns: Columns) -> None:
-        _refuse_unsupported(row, columns)
+        _refuse_unsupported(row, columns, self._takers)
         found.options = template_options(row)
-        if tools := columns.value(row, "tools"):
-            found.options |= {"tools": tools} if (tools := read_tools(tools)) else {}
         history = read_history(columns.value(row, "history"))
         if history is None:
             self.remarks["'history' holds no turns, so the model does not see it"] += 1
@@ -247,24 +271,28 @@ class RowReader:
 
 
 def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the `chat_template_kwargs` column, as TRL and ms-swift have it."""
-    value = Columns.of(row).value(row, "chat_template_kwargs") or {}
+    """Returns the `chat_template_kwargs` column, as TRL and ms-swift have it, and any `tools`."""
+    columns = Columns.of(row)
+    value = columns.value(row, "chat_template_kwargs") or {}
     options = read_nested(value) if isinstance(value, str) else value
     if not isinstance(options, Mapping):
         raise InputError(f"'chat_template_kwargs' must be an object, not {excerpt(value, 60)}")
     options = {name: value for name, value in options.items() if value is not None}
     for name in sorted(_RESERVED_OPTIONS & options.keys()):
         raise InputError(f"a row's 'chat_template_kwargs' may not set {name!r}")
-    return options
+    tools = read_tools(columns.value(row, "tools") or [])
+    return options | {"tools": tools} if tools else options
 
 
-def _refuse_unsupported(row: Mapping[str, Any], columns: Columns) -> None:
+def _refuse_unsupported(row: Mapping[str, Any], columns: Columns, takers: RowTakers) -> None:
     for name in columns.find(_MEDIA_KEYS):
         if row[name] and row[name] != "[]":
             raise InputError(
                 f"the column {name!r} would not reach the prompt, as the model takes only text; "
                 "remove it, or move it into the text"
             )
+    if takers.has_code:
+        return
     extra = columns.value(row, "extra_info")
     asked = [
         name
@@ -272,12 +300,18 @@ def _refuse_unsupported(row: Mapping[str, Any], columns: Columns) -> None:
         if _is_set(columns.value(row, name))
         or (isinstance(extra, Mapping) and _is_set(extra.get(name)))
     ]
-    if columns.value(row, "agent_name") not in (None, "", "single_turn_agent"):
+    if asked and takers.tools:
+        raise InputError(
+            f"{asked[0]!r} would not reach the functions of --tools; an --environment gets it in "
+            "reset()"
+        )
+    if not takers.tools and columns.value(row, "agent_name") not in (None, "", "single_turn_agent"):
         asked.insert(0, "agent_name")
     if asked:
         raise InputError(
-            f"{asked[0]!r} asks for an episode of several turns, and this run has no tools; to "
-            f"train on one turn, remove {' and '.join(map(repr, asked))}"
+            f"{asked[0]!r} asks for an episode of several turns, and this run has no tools; give "
+            "it --tools or --environment, or to train on one turn, remove "
+            f"{' and '.join(map(repr, asked))}"
         )
 
 

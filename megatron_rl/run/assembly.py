@@ -95,7 +95,9 @@ def _build_backend(plan: Plan, job: Job) -> Backend:
         Node.among(job.role).once(plan.source.weight_files)
     job.everyone.barrier()
     backend = module.build_backend(config, plan.codec, plan.steps, job, weights)
-    if backend.generator:
+    if backend.generator and plan.episodes:
+        plan.episodes.runner.check_fits(backend.generator.check_fits, plan.limit)
+    elif backend.generator:
         for prompt_tokens, response_tokens in plan.longest_requests():
             backend.generator.check_fits(prompt_tokens, response_tokens)
     return backend
@@ -106,7 +108,10 @@ def _build_worker(plan: Plan, backend: Backend, job: Job) -> RolloutWorker | Non
         return None
     console = Console(0, enabled=job.role.rank == 0)  # The first generating rank has the notes.
     scorer = Scorer(plan.inputs.rewards.rewards, job.role, console.note, plan.steps)
-    return RolloutWorker(backend.generator, scorer, job.first_generator)
+    episodes = plan.episodes.runner if plan.episodes else None
+    if episodes:
+        episodes.saves_environments = plan.inputs.rewards.takes_environments
+    return RolloutWorker(backend.generator, scorer, job.first_generator, episodes)
 
 
 def _build_recorder(plan: Plan, job: Job) -> Recorder:

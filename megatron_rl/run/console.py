@@ -7,6 +7,7 @@ from statistics import fmean
 from tqdm import tqdm
 
 from megatron_rl.rollout.evaluation import Evaluation
+from megatron_rl.rows.messages import is_trained
 from megatron_rl.samples import Sample, as_messages
 from megatron_rl.util.text import counted, excerpt, printable
 
@@ -54,8 +55,7 @@ class Console:
                 for evaluation in shown:
                     answer = evaluation.sets[name].examples[place]
                     self._print(
-                        f"    {_when(evaluation)}, reward {answer.reward}: "
-                        f"{excerpt(answer.response)}"
+                        f"    {_when(evaluation)}, reward {answer.reward}: {_response(answer)}"
                     )
         self._print("")
 
@@ -99,4 +99,15 @@ def _when(evaluation: Evaluation) -> str:
 
 
 def _question(sample: Sample) -> str:
-    return excerpt(as_messages(sample.prompt)[-1]["content"], 200)
+    asked = as_messages(sample.prompt)
+    if not sample.prompt and sample.messages:  # An environment or an agent has written it.
+        asked = [message for message in sample.messages if message["role"] == "user"][:1] or asked
+    return excerpt(asked[-1]["content"], 200)
+
+
+def _response(sample: Sample) -> str:
+    """An episode's observations would crowd out its answer."""
+    if not (sample.messages and sample.response_tokens):
+        return excerpt(sample.response)
+    turns = counted(sum(map(is_trained, sample.messages)), "turn")
+    return f"({turns}) {excerpt(sample.messages[-1]['content'])}"

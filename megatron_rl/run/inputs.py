@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from megatron_rl.config import Config
 from megatron_rl.config.flags import to_reward_arguments
 from megatron_rl.data.prompts import PromptSet, PromptSummary
+from megatron_rl.episodes.workers.wire import Toolkit
+from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.rewards.suite import RewardSuite
+from megatron_rl.rows.reader import RowTakers
 from megatron_rl.runtime.job import Job
 from megatron_rl.runtime.node import Node
 from megatron_rl.runtime.ranks import Ranks
@@ -38,24 +41,34 @@ class Inputs:
 
 
 def load_inputs(
-    config: Config, codec: Codec, limit: LengthLimit, job: Job
+    config: Config, codec: Codec, limit: LengthLimit, toolkit: Toolkit, job: Job
 ) -> tuple[Inputs | None, InputSummary]:
     """Collective over the job."""
-    inputs = _load(config, codec, limit, job.role) if job.generates else None
+    inputs = _load(config, codec, limit, toolkit, job.role) if job.generates else None
     summary = job.everyone.broadcast(inputs.summary if inputs else None, job.first_generator)
     assert summary
     return inputs, summary
 
 
-def _load(config: Config, codec: Codec, limit: LengthLimit, ranks: Ranks) -> Inputs:
-    rewards, node = (
-        RewardSuite(config.reward, to_reward_arguments(config), codec),
-        Node.among(ranks),
-    )
+def _load(
+    config: Config, codec: Codec, limit: LengthLimit, toolkit: Toolkit, ranks: Ranks
+) -> Inputs:
+    own_reward = toolkit.name if toolkit.gives_reward else None
+    rewards = RewardSuite(config.reward, to_reward_arguments(config), codec, own_reward)
+    if not rewards.rewards:
+        raise InputError(
+            f"the environment {toolkit.name} has no get_reward(); add one, or choose the reward "
+            "with --rm-type or --custom-rm-path"
+        )
+    node = Node.among(ranks)
+    takers = RowTakers(tuple(toolkit.tool_names), config.episodes.passes_rows)
 
     def load(sources: Sequence[str], sampling: SamplingParams, held_out: bool) -> PromptSet:
-        room = (limit, sampling.max_new_tokens)
-        return PromptSet(sources, config.data, codec, rewards, *room, held_out=held_out, node=node)
+        # An episode's turns stop at the limit, so its prompt has only to leave room for one token.
+        room = (limit, 1 if config.episodes.is_on else sampling.max_new_tokens)
+        return PromptSet(
+            sources, config.data, codec, rewards, *room, held_out=held_out, node=node, takers=takers
+        )
 
     prompts = None
     if config.data.prompt_data:

@@ -16,6 +16,7 @@ from megatron_rl.config import BatchConfig, Config, OptimizerSettings
 from megatron_rl.config.settings import flag_name
 from megatron_rl.data.demonstrations import Demonstrations
 from megatron_rl.data.text_files import TextFile
+from megatron_rl.episodes.workers.wire import Toolkit
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.codec import Codec
@@ -25,6 +26,7 @@ from megatron_rl.models.source import ModelSource, find_folder
 from megatron_rl.replay.provenance import differing_settings, provenance
 from megatron_rl.rollout.injection import require_log_probs
 from megatron_rl.rollout.recordings import Recordings
+from megatron_rl.run.episodes import EpisodePlan, plan_episodes
 from megatron_rl.run.inputs import Inputs, InputSummary, load_inputs
 from megatron_rl.runtime.device import has_native_bf16
 from megatron_rl.runtime.job import ALONE, Job
@@ -47,6 +49,7 @@ class Plan:
     summary: InputSummary | None = None  # A replay has no prompts and no rewards.
     inputs: Inputs | None = None  # Only a rank that generates has those themselves.
     demonstrations: Demonstrations | None = None
+    episodes: EpisodePlan | None = None
     notes: list[str] = field(default_factory=list)
 
     def longest_requests(self) -> Iterator[tuple[int, int]]:
@@ -76,6 +79,7 @@ class Plan:
         sets = [rows for rows in (prompts, *eval_sets.values()) if rows]
         if summary:
             yield "example", excerpt(sets[0].example, 400)
+            yield from self.episodes.describe(self.codec, self.limit) if self.episodes else ()
             yield "reward", summary.reward
         if self.steps:
             groups = counted(batch.grpo_prompts_per_step, "prompt")
@@ -88,7 +92,7 @@ class Plan:
 def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
     """Collective over `job`. One process alone may also plan for any `world_size`."""
     node = Node.among(job.everyone)
-    plan = replace(_plan_model(config, world_size, node), steps=config.batch.train_iters or 0)
+    plan = replace(_plan_model(config, world_size, job, node), steps=config.batch.train_iters or 0)
     if not config.replay.load_debug_rollout_data:
         plan = _with_inputs(plan, job)
     if path := config.mix.expert_data:
@@ -103,10 +107,10 @@ def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
 
 
 def make_evaluation_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
-    return _with_inputs(_plan_model(config, world_size, Node.among(job.everyone)), job)
+    return _with_inputs(_plan_model(config, world_size, job, Node.among(job.everyone)), job)
 
 
-def _plan_model(config: Config, world_size: int, node: Node) -> Plan:
+def _plan_model(config: Config, world_size: int, job: Job, node: Node) -> Plan:
     name = config.model.hf_checkpoint
     source = ModelSource(name, node.once(lambda: find_folder(name)))
     limit, notes = source.length_limit, []
@@ -117,14 +121,21 @@ def _plan_model(config: Config, world_size: int, node: Node) -> Plan:
         replays = config.loss.use_rollout_routing_replay
         notes = check_experts(architecture, config.layout, replays_routes=replays) + library_notes()
         limit = architecture.length_limit
+    episodes, options = plan_episodes(config, job), config.data.apply_chat_template_kwargs
+    if episodes and episodes.toolkit.schemas:  # Prompts and demonstrations then both show them.
+        options = {**(options or {}), "tools": episodes.toolkit.schemas}
     codec = Codec(
         source,
         apply_chat_template=config.data.apply_chat_template,
-        template_kwargs=config.data.apply_chat_template_kwargs,
+        template_kwargs=options,
         chat_template=_read_template(config.data.chat_template, notes),
         continues_final_message=config.data.continue_final_message,
     )
-    return Plan(_with_hardware_choices(config), source, codec, limit, notes=notes)
+    if episodes:
+        episodes.runner.parser(codec)
+    return Plan(
+        _with_hardware_choices(config), source, codec, limit, episodes=episodes, notes=notes
+    )
 
 
 def _read_template(path: str | None, notes: list[str]) -> str | None:
@@ -140,7 +151,10 @@ def _read_template(path: str | None, notes: list[str]) -> str | None:
 
 
 def _with_inputs(plan: Plan, job: Job) -> Plan:
-    inputs, summary = load_inputs(plan.config, plan.codec, plan.limit, job)
+    toolkit = plan.episodes.toolkit if plan.episodes else Toolkit()
+    inputs, summary = load_inputs(plan.config, plan.codec, plan.limit, toolkit, job)
+    if plan.episodes:
+        plan.episodes.check_room(summary, plan.limit)
     steps = _count_steps(plan.config.batch, summary.prompts.count) if summary.prompts else 0
     return replace(plan, inputs=inputs, summary=summary, steps=steps)
 
@@ -166,7 +180,7 @@ def _with_recordings(plan: Plan, ranks: Ranks) -> Plan:
             require_log_probs(sample, "--ci-inject-rollout-data-max-logprob-diff")
         if plan.config.loss.rl_importance_sampling_truncation_coef:
             require_log_probs(sample, "--rl-importance-sampling-truncation-coef")
-        if plan.config.loss.use_rollout_routing_replay:
+        if plan.config.loss.use_rollout_routing_replay and sample.response_tokens:
             architecture.check_routes(sample)
 
     if replay.load_debug_rollout_data:

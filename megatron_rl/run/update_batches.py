@@ -1,7 +1,7 @@
 """Splits a step into updates by its table, and brings each replica the tokens of its share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from megatron_rl.batch.share import SampleShare
 from megatron_rl.batch.table import SampleTable
 from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.config import BatchConfig, LossConfig, MixConfig
+from megatron_rl.data.compact import TokenArrays
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import SampleMixin
 
@@ -64,20 +65,16 @@ def receive_batches(
     table = samples.table
     updates = _plan_updates(table, advantages, settings) if trainer else []
     shares = [[u[n] for n in _share(table, [one.place for one in u], trainer)] for u in updates]
-    batches = _receive(samples, [[one.place for one in share] for share in shares], ranks)
-    for batch, share in zip(batches, shares, strict=True):
-        for name, values in (
-            (ADVANTAGE, [s.advantage for s in share]),
-            (WEIGHT, [s.weight for s in share]),
-        ):
-            batch.sample_columns[name] = torch.tensor(values, dtype=torch.float32).numpy()
+    arrays = samples.fetch_arrays([one.place for share in shares for one in share], ranks)
+    batches = [_weighted_batch(share, arrays) for share in shares]
 
     shown, tokens = [TokenBatch([])] * len(updates), [0] * len(updates)
     if demonstrations:
         theirs = demonstrations.table
         parts = SampleMixin.split_evenly(range(len(theirs)), len(updates)) if updates else []
         own = [[part[n] for n in _share(theirs, part, trainer)] for part in parts]
-        shown = _receive(demonstrations, own, ranks)
+        arrays = demonstrations.fetch_arrays([place for part in own for place in part], ranks)
+        shown = [TokenBatch([one for place in part for one in arrays[place]]) for part in own]
         tokens = [int(theirs.trained_tokens[part].sum()) for part in parts]
 
     total = table.trained_tokens[advantages.places].sum()
@@ -117,6 +114,15 @@ def _share(table: SampleTable, places: Sequence[int], trainer: Trainer | None) -
     return trainer.packing.share_out(table.select(places), replicas.size)[replicas.rank]
 
 
-def _receive(samples: SampleShare, shares: list[list[int]], ranks: Ranks) -> list[TokenBatch]:
-    arrays = samples.fetch_arrays([place for share in shares for place in share], ranks)
-    return [TokenBatch([arrays[place] for place in share]) for share in shares]
+def _weighted_batch(
+    share: Sequence[_Weighted], arrays: Mapping[int, Sequence[TokenArrays]]
+) -> TokenBatch:
+    """Each segment of an episode is a sample of the batch, with the episode's own two numbers."""
+    batch = TokenBatch([segment for one in share for segment in arrays[one.place]])
+    owners = [one for one in share for _ in arrays[one.place]]
+    for name, values in (
+        (ADVANTAGE, [one.advantage for one in owners]),
+        (WEIGHT, [one.weight for one in owners]),
+    ):
+        batch.sample_columns[name] = torch.tensor(values, dtype=torch.float32).numpy()
+    return batch

@@ -41,6 +41,7 @@ def _import_longest(path: str) -> tuple[ModuleType, str]:
     return module, ".".join(rest)
 
 
+@cache  # Tools that one file defines share its state.
 def _load_file(file: Path) -> ModuleType:
     imports = [n for n in ast.walk(ast.parse(file.read_bytes(), file)) if type(n) is ast.ImportFrom]
     packages = len(list(takewhile(lambda folder: (folder / "__init__.py").exists(), file.parents)))
@@ -80,7 +81,10 @@ def load_function(path: str, flag: str) -> Callable[..., Any]:
 
 def describe_error(error: BaseException) -> str:
     """Returns the error as one line, with the place in the user's code that raised it."""
+    return excerpt(f"{type(error).__name__}: {error}", 300) + place_of(error)
+
+
+def place_of(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     is_ours = frame.filename.startswith((str(Path(__file__).parents[1]), "<frozen"))
-    place = "" if is_ours else f" ({Path(frame.filename).name}, line {frame.lineno})"
-    return excerpt(f"{type(error).__name__}: {error}", 300) + place
+    return "" if is_ours else f" ({Path(frame.filename).name}, line {frame.lineno})"

@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl import InputError, Sample, SamplingParams
-from megatron_rl.backends.protocols import Requests
+from megatron_rl.backends.rollouts import roll_out
 from megatron_rl.engine.blocks import pages_for
 from megatron_rl.engine.dealer import Dealer
+from megatron_rl.engine.feed import Requests
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import make_groups
 from tests.support import batches
@@ -57,8 +58,8 @@ def generate_unevenly(folder, flags, limit, jitters):
             decoder.allowed_pages = lambda: pages_for(decoder.cache.page_size, 2, LONG)
         backend.sync_weights(0)
         for jitter in jitters:  # noqa: B007 - the function above reads it
-            own = decoder.generate(
-                Requests([2] * GROUPS, draw), SamplingParams(max_new_tokens=LONG)
+            own = roll_out(
+                decoder, Requests([2] * GROUPS, draw), SamplingParams(max_new_tokens=LONG)
             )
             rollouts.append(decoder.ranks.gather((decoder.replicas.rank, own)))
         return rollouts

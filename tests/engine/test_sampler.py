@@ -10,11 +10,12 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from megatron_rl import SamplingParams
 from megatron_rl.engine import sampler
-from megatron_rl.engine.sampler import noise_keys, sample
+from megatron_rl.engine.sampler import sample
 from megatron_rl.ops.gumbel_draw import gumbel_draw_reference
 from megatron_rl.ops.log_probs import VocabShard
 from megatron_rl.runtime.job import joined
 from megatron_rl.util.keys import mix
+from tests.support.noise import noise_keys
 from tests.support.ranks import on_ranks
 
 DRAWS = 40_000

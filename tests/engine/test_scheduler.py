@@ -14,8 +14,8 @@ from megatron_rl.engine.batches import DecodeBatch, PrefillBatch, bucket, decode
 from megatron_rl.engine.blocks import BlockManager, pages_for, pages_to_run
 from megatron_rl.engine.cache import CacheShape, KVCache
 from megatron_rl.engine.engine import Engine
-from megatron_rl.engine.sampler import noise_keys
 from megatron_rl.engine.sequences import Turn
+from tests.support.noise import noise_keys
 
 MODULUS, PAGE, SEED = 47, 16, 5
 PROMPTS = [tuple(range(length, 2 * length)) for length in (1, 2, 16, 17, 18, 40)]

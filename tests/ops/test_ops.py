@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.profiler import profile
 
-from megatron_rl.engine.sampler import noise_keys
 from megatron_rl.ops import log_probs, logit_blocks, paged_attention, rowwise
 from megatron_rl.ops.cpu import linear as cpu_linear
 from megatron_rl.ops.cpu import paged_attention as cpu_paged_attention
@@ -23,6 +22,7 @@ from megatron_rl.ops.segment_attention import (
     segment_attention_reference,
 )
 from megatron_rl.ops.varlen_attention import Runs, flash_attention
+from tests.support.noise import noise_keys
 
 pytestmark = pytest.mark.usefixtures("two_threads", "each_instruction_set")
 

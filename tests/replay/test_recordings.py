@@ -102,9 +102,9 @@ def test_a_changed_byte_is_refused(path):
 
 def test_a_newer_version_is_refused(path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(recording, "FORMAT_VERSION", 2)
+        later.setattr(recording, "FORMAT_VERSION", 3)
         save_rollouts(path, SAMPLES)
-    with pytest.raises(InputError, match=r"format version is 2.*upgrade"):
+    with pytest.raises(InputError, match=r"format version is 3.*upgrade"):
         load_rollouts(path)
 
 

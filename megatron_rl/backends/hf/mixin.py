@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from megatron_rl.backends.hf.generator import HFGenerator
-from megatron_rl.backends.whole_batch import generate_everywhere
+from megatron_rl.backends.whole_batch import generate_everywhere, run_episodes_everywhere
+from megatron_rl.episodes.public import Episodes
 from megatron_rl.samples import Sample, SampleMixin, SamplingParams
 
 
@@ -23,3 +24,11 @@ class HFRolloutMixin(SampleMixin):
         self, samples: Iterable[Sample | Mapping[str, Any]], sampling: SamplingParams
     ) -> list[Sample]:
         return generate_everywhere(self.generator.decoder, samples, sampling)
+
+    def run_episodes(
+        self,
+        samples: Iterable[Sample | Mapping[str, Any]],
+        sampling: SamplingParams,
+        episodes: Episodes,
+    ) -> list[Sample]:
+        return run_episodes_everywhere(self.generator.decoder, samples, sampling, episodes.runner)

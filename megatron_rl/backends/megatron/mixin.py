@@ -5,14 +5,15 @@ from typing import Any
 
 from megatron_rl.backends.megatron.generator import MegatronGenerator
 from megatron_rl.backends.megatron.model.chunks import Model
-from megatron_rl.backends.whole_batch import generate_everywhere
+from megatron_rl.backends.whole_batch import generate_everywhere, run_episodes_everywhere
+from megatron_rl.episodes.public import Episodes
 from megatron_rl.samples import Sample, SampleMixin, SamplingParams
 
 
 class MegatronRolloutMixin(SampleMixin):
     """Gives a Megatron trainer generation and weight sync.
 
-    It holds no state, and needs two attributes from its host. Both methods are collective: every
+    It holds no state, and needs two attributes from its host. Its methods are collective: every
     rank calls them with the same arguments.
     """
 
@@ -28,3 +29,12 @@ class MegatronRolloutMixin(SampleMixin):
     ) -> list[Sample]:
         """Returns all the samples on every rank, in the order given, with their responses."""
         return generate_everywhere(self.generator.decoder, samples, sampling)
+
+    def run_episodes(
+        self,
+        samples: Iterable[Sample | Mapping[str, Any]],
+        sampling: SamplingParams,
+        episodes: Episodes,
+    ) -> list[Sample]:
+        """Like `generate`, but plays each as an episode. One that forks gives several samples."""
+        return run_episodes_everywhere(self.generator.decoder, samples, sampling, episodes.runner)

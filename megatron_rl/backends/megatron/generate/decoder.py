@@ -1,6 +1,6 @@
 """Generation on one replica, through a second instance of Megatron's layers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor
@@ -10,7 +10,6 @@ from megatron_rl.backends.megatron.generate.replica_rollout import ReplicaRollou
 from megatron_rl.backends.megatron.model.model_config import decoding_config, padded_vocab_size
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.topology import Topology
-from megatron_rl.backends.protocols import Requests
 from megatron_rl.batch.packing import MicroBatch, Packing, score_tokens
 from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.config import ModelSettings, SamplingConfig
@@ -18,6 +17,7 @@ from megatron_rl.engine.blocks import pages_for, pages_to_run
 from megatron_rl.engine.cache import CacheShape, KVCache
 from megatron_rl.engine.dealer import Dealer
 from megatron_rl.engine.engine import Engine
+from megatron_rl.engine.feed import Feed, Request, Requests
 from megatron_rl.errors import InputError, RunError
 from megatron_rl.metrics.engine_counts import EngineCounts
 from megatron_rl.models.architecture import Architecture
@@ -48,6 +48,10 @@ class Decoder:
         architecture = Architecture.of(codec.source)
         self.codec, self.ranks = codec, ranks
         self.replicas, self._stages = on_host(topology.dp.members), on_host(topology.pp.members)
+        self.replica, self.length_limit = (
+            on_host(topology.replica.members),
+            architecture.length_limit,
+        )
         self.model = PolicyModel(
             decoding_config(architecture, settings, topology),
             architecture,
@@ -58,7 +62,7 @@ class Decoder:
         self.model.eval().requires_grad_(False)
         self._topology, self._making_room = topology, making_room
         self._cache_gb = sampling.inference_dynamic_batching_buffer_size_gb
-        self._max_requests = sampling.inference_dynamic_batching_max_requests
+        self.max_requests = sampling.inference_dynamic_batching_max_requests
         self._version: int | None = None
         shape = CacheShape(
             layers=len(self.model.decoder.layers),
@@ -66,7 +70,7 @@ class Decoder:
             head_dim=architecture.head_dim,
             dtype=self.model.config.params_dtype,
         )
-        self.cache = KVCache(shape, self._max_requests, topology.device)
+        self.cache = KVCache(shape, self.max_requests, topology.device)
         self.runner = GenerationRunner(
             self.model,
             topology,
@@ -74,7 +78,7 @@ class Decoder:
             graphed=sampling.decode_graphs,
             keeps_routes=keeps_routes,
         )
-        self.engine = Engine(self.runner, self.cache, codec, self._max_requests)
+        self.engine = Engine(self.runner, self.cache, codec, self.max_requests)
 
     @property
     def counts(self) -> EngineCounts:
@@ -110,39 +114,37 @@ class Decoder:
                 self.engine.free_cache()
         except BaseException:
             # Batches in flight may never come back, so they are dropped with their engine.
-            self.engine = Engine(self.runner, self.cache, self.codec, self._max_requests)
+            self.engine = Engine(self.runner, self.cache, self.codec, self.max_requests)
             self.cache.free()
             if self.runner.routes:
                 self.runner.routes.clear()
             raise
 
-    def generate(self, requests: Requests, sampling: SamplingParams) -> dict[int, list[Sample]]:
-        dealer = Dealer(requests.sizes, self.replicas)
-        rollout = ReplicaRollout(sampling, self._topology.replica, self.runner.routes)
-
+    def serve(self, feed: Feed, sampling: SamplingParams) -> dict[int, list[Sample]]:
+        dealer = Dealer(feed.requests.sizes, self.replicas)
         with self._making_room():
             pages = self.allowed_pages()
 
-            def draw(numbers: list[int]) -> dict[int, Sequence[Sample]]:
-                groups = {number: requests.draw(number) for number in numbers}
-                if lengths := [len(s.prompt_tokens) for group in groups.values() for s in group]:
-                    self._check_request(max(lengths), sampling.max_new_tokens, pages)
-                return groups
+            def take(room: int) -> list[Request]:
+                requests = feed.take(dealer.deal(room))
+                if longest := max((len(request.tokens) for request in requests), default=0):
+                    self._check_request(longest, sampling.max_new_tokens, pages)
+                return requests
 
-            to_start = self._pages_to_start(requests)
-            first = draw(dealer.deal(max(self._room(pages, to_start), 1)))
-            if not dealer.has_groups:
-                prompts = [sample.prompt_tokens for group in first.values() for sample in group]
-                sizes = (sampling.max_new_tokens, self._max_requests)
+            to_start = self._pages_to_start(feed.requests)
+            first = take(max(self._room(pages, to_start), 1))
+            if feed.has_one_turn and not dealer.has_groups:
+                prompts = [request.tokens for request in first]
+                sizes = (sampling.max_new_tokens, self.max_requests)
                 pages = min(pages, pages_to_run(self.cache.page_size, prompts, *sizes))
             with self.generating(sampling, pages) as engine:
-                rollout.submit(first, engine)
+                rollout = ReplicaRollout(feed, engine, self.runner)
+                rollout.submit(first)
                 while dealer.has_groups:
-                    room = self._run_until_deal(engine, to_start)
-                    rollout.submit(draw(dealer.deal(room)), engine)
-                while engine.has_work:
-                    engine.step()
-        return rollout.own_groups(self.codec, self._version or 0, self._stages)
+                    rollout.submit(take(self._run_until_deal(rollout, feed, to_start)))
+                while feed.unfinished or engine.has_work:
+                    rollout.advance()
+        return feed.own_groups(self._version or 0, rollout.routes(self._stages))
 
     def score(self, batch: TokenBatch, temperature: float) -> Tensor:
         def from_last_stage(micro_batch: MicroBatch) -> Tensor:
@@ -155,27 +157,23 @@ class Decoder:
             self.runner.serve_experts()
         return scores
 
-    def _run_until_deal(self, engine: Engine, pages_to_start: float) -> int:
+    def _run_until_deal(self, rollout: ReplicaRollout, feed: Feed, pages_to_start: float) -> int:
         """Returns how many more samples this replica wants.
 
         Replicas that share experts must have made the same number of passes when they meet.
         """
-        finished = 0
+        unfinished = feed.unfinished
         for _ in range(_BATCHES_BETWEEN_DEALS):
-            started = engine.batches_started
-            while engine.has_work and engine.batches_started == started:
-                finished += len(engine.step())
-            if engine.batches_started == started:
-                self.runner.serve_experts_once()
-        scheduler = engine.scheduler
+            rollout.advance()
+        scheduler = self.engine.scheduler
         room = self._room(scheduler.blocks.free, pages_to_start, scheduler.running)
         # As many again may finish before the next deal, and others should be waiting by then.
-        room += finished
-        return room - scheduler.waiting if scheduler.has_work else max(room, 1)
+        room += unfinished - feed.unfinished
+        return room - (feed.unfinished - scheduler.running) if feed.unfinished else max(room, 1)
 
     def _room(self, free_pages: int, pages_to_start: float, running: int = 0) -> int:
         """Returns how many further samples could start now."""
-        return min(self._max_requests - running, int(free_pages / pages_to_start))
+        return min(self.max_requests - running, int(free_pages / pages_to_start))
 
     def _pages_to_start(self, requests: Requests) -> float:
         """Returns about how many pages a sample needs in order to start, judged by the first group.
@@ -187,7 +185,7 @@ class Decoder:
         return 2 + prompt / max(len(group), 1)
 
     def _check_request(self, prompt_tokens: int, response_tokens: int, pages: int) -> None:
-        self.model.architecture.length_limit.check(prompt_tokens, response_tokens)
+        self.length_limit.check(prompt_tokens, response_tokens)
         cache = self.cache
         needed = pages_for(cache.page_size, prompt_tokens - 1, response_tokens)
         if needed > pages:

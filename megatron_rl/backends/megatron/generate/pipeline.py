@@ -18,11 +18,12 @@ Transfers = list[dist.Work | None]
 
 
 class Pass(NamedTuple):
-    """What a replica wants of the next forward pass. All zeros mean that it has no work."""
+    """What a replica wants of the next forward pass. All zeros mean that it has finished."""
 
     rows: int = 0
     needs_python: int = 0  # 1 for any pass but a decode step.
     table_width: int = 0
+    is_waiting: int = 0  # 1 if it has no rows now, but may have some later.
 
 
 class PipelineRunner:
@@ -50,14 +51,17 @@ class PipelineRunner:
 
     def serve_experts(self) -> None:
         """Ends this replica's work. Its experts still get the tokens of those that have more."""
-        while self.serve_experts_once():
+        while any(self._serve(Pass())):
             pass
 
     def serve_experts_once(self) -> bool:
         """Makes one pass without tokens, if another replica needs it. Returns whether one did."""
-        if (agreed := self._agree(Pass())).rows:
+        return bool(self._serve(Pass(is_waiting=1)).rows)
+
+    def _serve(self, vote: Pass) -> Pass:
+        if (agreed := self._agree(vote)).rows:
             self._idle_pass(agreed)
-        return bool(agreed.rows)
+        return agreed
 
     def _idle_pass(self, agreed: Pass) -> None:
         idle = empty_micro_batch(Packing(), self._topology.device).build()

@@ -1,56 +1,55 @@
-"""The groups that one replica generates, and which of its ranks keeps each."""
+"""Passes a feed's requests to one replica's engine, and what that samples back."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable
 
-from megatron_rl.backends.megatron.generate.route_log import RouteLog
-from megatron_rl.engine import sequences
+from megatron_rl.backends.megatron.generate.generation import GenerationRunner
 from megatron_rl.engine.engine import Engine
-from megatron_rl.models.codec import Codec
+from megatron_rl.engine.feed import Feed, Request
+from megatron_rl.engine.sequences import Sequence
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Sample, SampleMixin, SamplingParams, by_prompt
+from megatron_rl.samples import Routes
 
 
 class ReplicaRollout:
-    """The replica's ranks take turns to own a group. The others forget it once it has finished."""
+    """Every method is collective over the replica."""
 
-    def __init__(self, sampling: SamplingParams, replica: Ranks, routes: RouteLog | None) -> None:
-        self._sampling, self._replica, self._routes = sampling, replica, routes
-        self._turn = sequences.Turn(max_new_tokens=sampling.max_new_tokens, stop=sampling.stop)
-        self._groups_taken = 0
-        self._own: dict[int, tuple[Sequence[Sample], list[sequences.Sequence]]] = {}
-        self._routed: list[sequences.Sequence] = []  # Every stage has a part of their routes.
+    def __init__(self, feed: Feed, engine: Engine, runner: GenerationRunner) -> None:
+        self._feed, self._engine, self._runner = feed, engine, runner
+        self._open: dict[int, Sequence] = {}
+        self._keys: dict[Sequence, int] = {}  # Of those in the middle of a turn.
+        self._routed: dict[int, Sequence] = {}  # Every stage has a part of their routes.
 
-    def submit(self, groups: Mapping[int, Sequence[Sample]], engine: Engine) -> None:
-        samples = [sample for group in groups.values() for sample in group]
-        seed, submitted = self._sampling.seed, {}
-        for place in (place for alike in by_prompt(samples) for place in alike):
-            prompt, index = samples[place].prompt_tokens, samples[place].index
-            submitted[place] = engine.submit(prompt, self._turn, sample_id=index, seed=seed)
-        if self._routes:
-            self._routed += submitted.values()
-        first = 0
-        for number, group in groups.items():
-            if self._groups_taken % self._replica.size == self._replica.rank:
-                self._own[number] = group, [submitted[first + n] for n in range(len(group))]
-            self._groups_taken += 1
-            first += len(group)
+    def submit(self, requests: Iterable[Request]) -> None:
+        engine = self._engine
+        for key, tokens, turn, sample_id, seed in requests:
+            if turn is None:
+                engine.abort(self._open.pop(key))
+                continue
+            if sequence := self._open.get(key):
+                engine.extend(sequence, tokens, turn)
+            else:
+                sequence = engine.submit(tokens, turn, sample_id=sample_id, seed=seed)
+            self._keys[sequence] = key
+            if turn.keeps_pages:
+                self._open[key] = sequence
+            if self._runner.routes:
+                self._routed[key] = sequence
 
-    def own_groups(self, codec: Codec, version: int, stages: Ranks) -> dict[int, list[Sample]]:
-        """Collective over the pipeline's stages, where routes are kept."""
-        routes = {}
-        if self._routes:
-            found = self._routes.routes_of(self._routed, stages)
-            routes = dict(zip(self._routed, found, strict=True))
-            self._routes.clear()
-        groups = {}
-        for number, (samples, finished) in self._own.items():
-            outputs = [
-                replace(
-                    codec.completion(one.response, one.log_probs, self._sampling, version),
-                    routes=routes.get(one),
-                )
-                for one in finished
-            ]
-            groups[number] = SampleMixin.merge_outputs(samples, outputs)
-        return groups
+    def advance(self) -> None:
+        """Makes exactly one pass, or one vote on a pass, as replicas that share experts must."""
+        engine, feed = self._engine, self._feed
+        self.submit(feed.arrivals("not at all"))
+        started = engine.batches_started
+        while engine.has_work and engine.batches_started == started:
+            for done in engine.step():
+                turn = slice(done.turn_start, None)
+                feed.deliver(self._keys.pop(done), done.response[turn], done.log_probs[turn])
+        if engine.batches_started == started and not self._runner.serve_experts_once():
+            self.submit(feed.arrivals("briefly"))
+
+    def routes(self, stages: Ranks) -> dict[int, Routes]:
+        if not (log := self._runner.routes):
+            return {}
+        found = log.routes_of(list(self._routed.values()), stages)
+        log.clear()
+        return dict(zip(self._routed, found, strict=True))

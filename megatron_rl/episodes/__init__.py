@@ -1,0 +1,1 @@
+"""Multi-turn episodes: tools, environments and agents, exact to the token."""

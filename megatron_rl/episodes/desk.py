@@ -1,0 +1,85 @@
+"""Where the episodes' thread and the generator's thread meet."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Sequence
+from itertools import count
+from operator import itemgetter
+
+from megatron_rl.engine.feed import Request
+
+Sampled = tuple[Sequence[int], Sequence[float]]
+
+
+class Desk:
+    """`most_live` episodes run at once, and the others wait for one of those to end."""
+
+    def __init__(self, most_live: int) -> None:
+        self.new_key: Callable[[], int] = count().__next__
+        self._most_live = most_live
+        self._changed = threading.Condition()
+        self._requests: list[tuple[int, Request]] = []  # Each with its episode's order.
+        self._asking: dict[int, asyncio.Future[Sampled]] = {}
+        self._unfinished = self._newly_ended = 0
+        self._error: BaseException | None = None
+
+    # The episodes' side.
+
+    async def generate(self, order: int, request: Request) -> Sampled:
+        sampled = asyncio.get_running_loop().create_future()
+        with self._changed:
+            self._asking[request.key] = sampled
+            self._requests.append((order, request))
+            self._changed.notify()
+        return await sampled
+
+    def release(self, order: int, key: int) -> None:
+        with self._changed:
+            self._requests.append((order, Request(key)))
+
+    def end_episode(self, error: BaseException | None = None) -> None:
+        """`error` is a fault of our own, which the generator's thread then raises."""
+        with self._changed:
+            self._error = self._error or error
+            self._unfinished -= 1
+            self._newly_ended += 1
+            self._changed.notify()
+
+    # The generator's side.
+
+    def expect(self, episodes: int) -> None:
+        with self._changed:
+            self._unfinished += episodes
+
+    def wait_for_any(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._requests or self._newly_ended, seconds)
+
+    def wait_for_all(self, patience: float | None) -> bool:
+        """Returns once every episode that runs has asked. Returns False if some have asked, and
+        the others have then been silent for `patience` seconds.
+        """
+        with self._changed:
+            while len(self._asking) < min(self._unfinished, self._most_live) and not self._error:
+                if not self._changed.wait(patience if self._asking else None):
+                    return False
+        return True
+
+    def collect(self) -> tuple[list[Request], int]:
+        """Returns the new requests in their episodes' order, and how many episodes have ended."""
+        with self._changed:
+            if self._error:
+                raise self._error
+            requests, self._requests = sorted(self._requests, key=itemgetter(0)), []
+            ended, self._newly_ended = self._newly_ended, 0
+        return [request for _, request in requests], ended
+
+    def deliver(self, key: int, sampled: Sampled) -> None:
+        with self._changed:
+            future = self._asking.pop(key)
+        future.get_loop().call_soon_threadsafe(_resolve, future, sampled)
+
+
+def _resolve(future: asyncio.Future[Sampled], sampled: Sampled) -> None:
+    if not future.cancelled():
+        future.set_result(sampled)

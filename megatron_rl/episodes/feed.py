@@ -1,0 +1,132 @@
+"""A rollout of episodes, as a generator sees it.
+
+Episodes run on the first rank of a replica. Between two passes, that rank tells the others what has
+arrived, so that their schedulers still agree.
+"""
+
+import asyncio
+import pickle
+from collections import deque
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_rl.engine.feed import Request, Requests, Wait
+from megatron_rl.episodes.desk import Desk
+from megatron_rl.episodes.samples import Played
+from megatron_rl.episodes.transcript import Rules
+from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.samples import Routes, Sample
+
+Play = Callable[[Sample, Desk, int], Coroutine[Any, Any, Played]]
+Start = Callable[[Coroutine[Any, Any, Played]], Future[Played]]
+News = tuple[list[Request], int]  # And how many episodes have ended.
+
+_BRIEF_SECONDS = 0.002  # Other replicas may be waiting for this one's vote.
+# Agents can wait for each other, through a shared limit or a call that blocks their worker.
+_AGENT_PATIENCE_SECONDS, _LATER_PATIENCE_SECONDS = 60.0, 0.1
+
+
+class EpisodeFeed:
+    has_one_turn = False
+
+    def __init__(
+        self,
+        requests: Requests,
+        rules: Rules,
+        replica: Ranks,
+        most_live: int,
+        play: Play,
+        start: Start,
+        *,
+        has_agents: bool,
+    ) -> None:
+        """`start` runs a coroutine on the episodes' event loop."""
+        self.requests, self.unfinished = requests, 0
+        self._rules, self._replica, self._play, self._start = rules, replica, play, start
+        self._desk, self._room = Desk(most_live), asyncio.Semaphore(most_live)
+        self._groups: dict[int, list[Future[Played]]] = {}
+        self._started = 0
+        self._sending: deque[dist.Work] = deque()
+        self._patience = _AGENT_PATIENCE_SECONDS if has_agents else None
+
+    def take(self, numbers: Sequence[int]) -> list[Request]:
+        for number in numbers:
+            group = self.requests.draw(number)
+            self.unfinished += len(group)
+            if self._replica.rank == 0:
+                self._desk.expect(len(group))
+                orders = enumerate(group, self._started)
+                self._groups[number] = [self._start(self._run(row, n)) for n, row in orders]
+                self._started += len(group)
+        return []
+
+    def arrivals(self, wait: Wait) -> list[Request]:
+        if self._rules.config.lockstep_episodes:
+            if wait == "not at all":
+                return []
+            wait = "for all"
+        requests, ended = self._announced(self._news(wait) if self._replica.rank == 0 else ([], 0))
+        self.unfinished -= ended
+        return requests
+
+    def deliver(self, key: int, tokens: Sequence[int], log_probs: Sequence[float]) -> None:
+        if self._replica.rank == 0:
+            self._desk.deliver(key, (tokens, log_probs))
+
+    def own_groups(self, version: int, routes: Mapping[int, Routes]) -> dict[int, list[Sample]]:
+        while self._sending:
+            self._sending.popleft().wait()
+        return {
+            number: [future.result().as_sample(version, routes) for future in group]
+            for number, group in self._groups.items()
+        }
+
+    def cancel(self) -> None:
+        for future in (future for group in self._groups.values() for future in group):
+            future.cancel()
+
+    async def _run(self, row: Sample, order: int) -> Played:
+        fault = None
+        try:
+            async with self._room:
+                return await self._play(row, self._desk, order)
+        except BaseException as error:
+            fault = error
+            raise
+        finally:
+            self._desk.end_episode(fault)
+
+    def _news(self, wait: Wait) -> News:
+        if wait == "briefly":
+            self._desk.wait_for_any(_BRIEF_SECONDS)
+        elif wait == "for all" and not self._desk.wait_for_all(self._patience):
+            self._rules.note_once(
+                "lockstep",
+                f"some agents were silent for {_AGENT_PATIENCE_SECONDS:g} s while others waited "
+                "for their turn, so batches now depend on timing, and rounding with them",
+            )
+            self._patience = _LATER_PATIENCE_SECONDS
+        return self._desk.collect()
+
+    def _announced(self, news: News) -> News:
+        """Returns the first rank's news. That rank does not wait, or a pipeline would drain."""
+        if (group := self._replica.group) is None or self._replica.size == 1:
+            return news
+        content = bytearray(pickle.dumps(news) if any(news) else b"")
+        length = torch.tensor([len(content)])
+        if self._replica.rank == 0:
+            while self._sending and self._sending[0].is_completed():
+                self._sending.popleft().wait()
+            parts = [length, torch.frombuffer(content, dtype=torch.uint8)] if content else [length]
+            self._sending += [group.broadcast(part, 0) for part in parts]
+            return news
+        group.broadcast(length, 0).wait()
+        if not length:
+            return [], 0
+        received = torch.empty(int(length), dtype=torch.uint8)
+        group.broadcast(received, 0).wait()
+        return pickle.loads(received.numpy().data)

@@ -1,0 +1,119 @@
+"""The HTTP server that agents talk to. It listens on loopback, and each episode has its own URL."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+from aiohttp import web
+
+from megatron_rl.episodes.chat_api import ChatRequest, as_events, completion
+from megatron_rl.episodes.transcript import LimitReached, Reply, Transcript
+from megatron_rl.errors import InputError
+from megatron_rl.util.text import excerpt
+
+MAX_REQUEST_BYTES = 16 * 2**20
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+@dataclass
+class _Served:
+    transcript: Transcript
+    one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
+    # Replies that came after their client had given up, by the request's body.
+    undelivered: dict[bytes, Reply] = field(default_factory=dict)
+
+
+class Server:
+    """Its methods run on the episodes' event loop. It starts with the first episode."""
+
+    def __init__(self) -> None:
+        application = web.Application(
+            client_max_size=MAX_REQUEST_BYTES, middlewares=[_shape_errors]
+        )
+        for path in ("/{token}/chat/completions", "/{token}/v1/chat/completions"):
+            application.router.add_post(path, self._answer)
+        self._runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
+        self._starting = asyncio.Lock()
+        self._served: dict[str, _Served] = {}
+
+    @asynccontextmanager
+    async def serving(self, transcript: Transcript) -> AsyncIterator[str]:
+        """Gives the episode's base URL, which answers only inside this context."""
+        async with self._starting:
+            if not self._runner.addresses:
+                await self._runner.setup()
+                await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=4096).start()
+        token = secrets.token_urlsafe(24)
+        self._served[token] = _Served(transcript)
+        try:
+            yield f"http://127.0.0.1:{self._runner.addresses[0][1]}/{token}"
+        finally:
+            del self._served[token]
+
+    async def close(self) -> None:
+        if self._runner.addresses:
+            await self._runner.cleanup()
+
+    async def _answer(self, http: web.Request) -> web.StreamResponse:
+        if (served := self._served.get(http.match_info["token"])) is None:
+            raise web.HTTPNotFound
+        if (http.content_length or 0) > MAX_REQUEST_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, http.content_length or 0)
+        content, transcript = await http.read(), served.transcript
+        try:
+            request = ChatRequest.of(json.loads(content))
+        except (json.JSONDecodeError, UnicodeError, RecursionError):
+            raise InputError("the request is not valid JSON") from None
+        # An SDK that has timed out asks again, and must get the turn that is already trained on.
+        async with served.one_at_a_time:
+            reply = served.undelivered.pop(content, None) or await _reply(request, transcript)
+            if http.transport is None or http.transport.is_closing():
+                served.undelivered[content] = reply
+        whole = completion(request, reply, transcript.rules, transcript.counts["turns"])
+        if request.body.get("stream"):
+            events = "".join(as_events(request, whole))
+            return web.Response(text=events, content_type="text/event-stream")
+        return web.json_response(whole)
+
+
+async def _reply(request: ChatRequest, transcript: Transcript) -> Reply:
+    rules = transcript.rules
+    if request.options["tools"]:
+        rules.parser.check_reads_calls()
+    for name in request.overruled(rules.sampling):
+        rules.note_once(
+            f"request {name}",
+            f"the agent asks for {excerpt(name, 40)} {excerpt(request.body[name], 60)}, which is "
+            "not applied: every reply is sampled with the run's own settings",
+        )
+    return await transcript.reply(
+        request.messages,
+        transcript.row_options | request.options,
+        max_tokens=request.max_tokens,
+        stop=request.stop,
+        may_call=request.body.get("tool_choice") != "none",
+    )
+
+
+@web.middleware
+async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except LimitReached as limit:
+        return _error(HTTPStatus.BAD_REQUEST, str(limit), "context_length_exceeded")
+    except InputError as error:
+        return _error(HTTPStatus.BAD_REQUEST, str(error))
+    except web.HTTPRequestEntityTooLarge as error:
+        return _error(error.status, f"a request may have at most {MAX_REQUEST_BYTES >> 20} MB")
+    except web.HTTPException as error:
+        return _error(error.status, "only a running episode's POST /chat/completions is served")
+
+
+def _error(status: int, message: str, code: str | None = None) -> web.Response:
+    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
+    return web.json_response({"error": error}, status=status)

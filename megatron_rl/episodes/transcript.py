@@ -1,0 +1,226 @@
+"""One episode's tokens. All three ways in ask it for replies, and it never encodes one again."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from megatron_rl.config import EpisodeConfig
+from megatron_rl.engine.feed import Request
+from megatron_rl.engine.sequences import Turn
+from megatron_rl.episodes.desk import Desk
+from megatron_rl.episodes.history import History, Segment, TurnEnd
+from megatron_rl.episodes.parser import CONTEXT_TOKENS, Parsed, TurnParser
+from megatron_rl.episodes.renderer import MOST_CHARACTERS_A_TOKEN, Renderer
+from megatron_rl.models.chat import Options
+from megatron_rl.models.codec import Codec
+from megatron_rl.rows.messages import Message, tool_names
+from megatron_rl.rows.reader import template_options
+from megatron_rl.samples import Sample, SamplingParams, as_messages
+from megatron_rl.util.keys import derive_seed
+
+
+class LimitReached(Exception):
+    """The episode has no room for another turn. It is truncated, and has not failed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """What all the episodes of a rollout share."""
+
+    config: EpisodeConfig
+    sampling: SamplingParams
+    context_limit: float
+    codec: Codec
+    renderer: Renderer
+    parser: TurnParser
+    note_once: Callable[[str, str], None]  # Takes a topic, and the note.
+
+
+class Reply(NamedTuple):
+    message: Message
+    problem: str | None  # Why its tool call cannot be read.
+    is_cut: bool
+    context_length: int
+    tokens: Sequence[int]
+    log_probs: Sequence[float]
+
+
+class Transcript:
+    """`order` is the episode's place among those of its replica."""
+
+    def __init__(self, prompt: Sample, rules: Rules, desk: Desk, order: int) -> None:
+        self.prompt, self.rules = prompt, rules
+        self.row_options = template_options(prompt.metadata)
+        # For the user's code. A group shares it, since its rewards are compared with each other.
+        self.task_seed = derive_seed(rules.sampling.seed, "task", prompt.group_index) % 2**31
+        self.segments: list[Segment] = []
+        self.latest: Segment | None = None
+        self.counts: Counter[str] = Counter()
+        self.is_truncated = self.has_reached_limit = False
+        self._desk, self._order = desk, order
+        self._given = as_messages(prompt.prompt)
+        self._trusted = [message["content"] for message in self._given]
+        self._history, self._one_at_a_time = History(), asyncio.Lock()
+        self._prompts_seen: Counter[tuple[int, ...]] = Counter()
+        self._sampled, self._is_closed, self._has_plain_noise = 0, False, False
+        self._waited, self._waits_since = 0.0, time.monotonic()
+
+    @property
+    def generating_seconds(self) -> float:
+        is_waiting = self._one_at_a_time.locked()
+        return self._waited + is_waiting * (time.monotonic() - self._waits_since)
+
+    @property
+    def has_turns_left(self) -> bool:
+        has_tokens = self._sampled < self.rules.sampling.max_new_tokens
+        return has_tokens and self.counts["turns"] != self.rules.config.max_turns
+
+    async def reply(
+        self,
+        messages: Sequence[Message],
+        options: Options,
+        *,
+        max_tokens: int | None = None,
+        stop: tuple[str, ...] = (),
+        may_call: bool = True,
+    ) -> Reply:
+        """Samples the turn that follows these messages. `options` has the tools, if any."""
+        async with self._one_at_a_time:
+            self._waits_since = time.monotonic()
+            try:
+                if self._is_closed:
+                    raise LimitReached("the episode is over")
+                return await self._reply(messages, options, max_tokens, stop, may_call)
+            finally:
+                self._waited += time.monotonic() - self._waits_since
+
+    async def close(self) -> None:
+        """Waits for any turn that is being sampled, and then gives up the episode's pages."""
+        self._is_closed = True
+        async with self._one_at_a_time:
+            for segment in self.segments:
+                self._desk.release(self._order, segment.key)
+
+    async def _reply(
+        self,
+        messages: Sequence[Message],
+        options: Options,
+        max_tokens: int | None,
+        stop: tuple[str, ...],
+        may_call: bool,
+    ) -> Reply:
+        sampling = self.rules.sampling
+        if not self.has_turns_left:
+            raise self._limit("the episode has used up --max-turns or --rollout-max-response-len")
+        end, digest = self._history.find(messages, options)
+        new = messages[end.messages if end else 0 :]
+        shown = [self._within_limit(message) for message in new]
+        given = self._render(end, shown, options)
+        length = (end.tokens if end else 0) + len(given)
+        room = min(self.rules.context_limit - length, sampling.max_new_tokens - self._sampled)
+        if room < 1:
+            raise self._context_limit()
+        self.counts["observations_cut"] += sum(a != b for a, b in zip(new, shown, strict=True))
+
+        segment, given = self._segment_for(end, given, is_as_given=messages == self._given)
+        segment.messages += map(_as_context, shown)
+        context = segment.tokens[-CONTEXT_TOKENS:]
+        turn = Turn(
+            max_new_tokens=int(min(room, max_tokens or room)),
+            stop=(*sampling.stop, *stop),
+            keeps_pages=True,
+        )
+        request = Request(segment.key, tuple(given), turn, self.prompt.index, segment.seed)
+        tokens, log_probs = await self._desk.generate(self._order, request)
+
+        is_cut = not self.rules.codec.is_stop(tokens, turn.stop)
+        # A call that a limit has cut may still look whole, and must not run.
+        tools = options.get("tools") if may_call and not is_cut else None
+        message, problem = self._read(tokens, context, tools or [], stop)
+        segment.tokens += tokens
+        segment.loss_mask += [1] * len(tokens)
+        segment.log_probs += log_probs
+        segment.messages.append(message)
+        self._history.add(digest, segment)
+        self._sampled += len(tokens)
+        self.counts["turns"] += 1
+        self.latest, self.is_truncated = segment, is_cut
+        return Reply(message, problem, is_cut, length, tokens, log_probs)
+
+    def _within_limit(self, message: Message) -> Message:
+        limit = self.rules.config.max_tool_response_len
+        if not limit or message["role"] != "tool" or message["content"] in self._trusted:
+            return message
+        return message | {"content": self.rules.renderer.shortened(message["content"], limit)}
+
+    def _render(self, end: TurnEnd | None, new: list[Message], options: Options) -> list[int]:
+        characters = sum(len(message["content"]) for message in new)
+        if characters > self.rules.context_limit * MOST_CHARACTERS_A_TOKEN:
+            raise self._context_limit()
+        renderer = self.rules.renderer
+        if end is None:
+            return renderer.prompt(new, options, self._trusted)
+        history, last_token = (
+            end.segment.messages[: end.messages],
+            end.segment.tokens[end.tokens - 1],
+        )
+        return renderer.continuation(history, last_token, new, options, self._trusted)
+
+    def _segment_for(
+        self, end: TurnEnd | None, given: list[int], *, is_as_given: bool
+    ) -> tuple[Segment, list[int]]:
+        """Returns the segment with these tokens at its end, and those that the generator lacks."""
+        if end and end.tokens == len(end.segment.tokens):
+            segment = end.segment
+            segment.tokens += given
+            segment.loss_mask += [0] * len(given)
+            segment.log_probs += [0.0] * len(given)
+            return segment, given
+        prompt = (end.segment.tokens[: end.tokens] if end else []) + given
+        seed = self._seed_for(tuple(prompt), is_as_given)
+        segment = Segment(self._desk.new_key(), seed, len(prompt), list(prompt))
+        segment.messages += map(_as_context, end.segment.messages[: end.messages] if end else [])
+        self.segments.append(segment)
+        return segment, prompt
+
+    def _seed_for(self, prompt: tuple[int, ...], is_as_given: bool) -> int:
+        """The row's own prompt gets the noise of a single turn. Any other segment gets noise of its
+        own, from its tokens and not from its number, which could depend on timing.
+        """
+        seed = self.rules.sampling.seed
+        self._prompts_seen[prompt] += 1
+        if is_as_given and not self._has_plain_noise:
+            self._has_plain_noise = True
+            return seed
+        return derive_seed(seed, "segment", self._prompts_seen[prompt], *prompt)
+
+    def _read(
+        self, tokens: Sequence[int], context: list[int], tools: list[Any], stop: tuple[str, ...]
+    ) -> Parsed:
+        text = self.rules.parser.text_of(tokens)
+        for ending in stop:  # As in OpenAI's API, the reply lacks it. The tokens still have it.
+            text = text.partition(ending)[0]
+        message, problem = self.rules.parser.parse(text, context, tools)
+        for call in message.get("tool_calls", ()):
+            self.counts["tool_calls"] += 1
+            self.counts["tool_errors"] += call["function"]["name"] not in tool_names(tools)
+            call["id"] = f"call{self.counts['tool_calls']:05}"  # Mistral's must be nine long.
+        if problem:
+            self.counts.update(["tool_calls", "tool_errors"])
+        return Parsed(message, problem)
+
+    def _context_limit(self) -> LimitReached:
+        limit = self.rules.context_limit
+        return self._limit(f"the messages fill all {limit} tokens of --rollout-max-context-len")
+
+    def _limit(self, cause: str) -> LimitReached:
+        self.has_reached_limit = True
+        return LimitReached(cause)
+
+
+def _as_context(message: Mapping[str, Any]) -> Message:
+    """Marks an assistant's turn that this segment did not sample, as a demonstration would."""
+    return {**message, "loss": False} if message["role"] == "assistant" else dict(message)

@@ -1,0 +1,155 @@
+"""Holds the user's tools, environments and agent inside a worker, and calls them."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from megatron_rl.episodes.workers.wire import Toolkit, UserCode
+from megatron_rl.rewards.environments import saved_state
+from megatron_rl.rewards.outcomes import Outcome, read_one
+from megatron_rl.util.text import excerpt
+from megatron_rl.util.user_code import load_named
+
+# What the current job has handed to threads. Those go on even if the job is cancelled.
+thread_calls: ContextVar[list[Future[Any]]] = ContextVar("thread_calls")
+
+_NOT_TOOLS = ("reset", "get_reward")
+
+
+class Host:
+    """Its public methods are what a job can ask for. Each takes the seat's number first."""
+
+    def __init__(self, code: UserCode) -> None:
+        found = [_loaded(tool) for tool in code.tools]
+        self._functions = [
+            f for one in found for f in (one if type(one) in (list, tuple) else [one])
+        ]
+        self._factory, self._agent = _loaded(code.environment), _loaded(code.agent)
+        if isinstance(self._factory, Mapping):
+            raise TypeError("a run takes one environment, not a dict of them")
+        for one in (*self._functions, *filter(None, (self._factory, self._agent))):
+            if not callable(one):
+                raise TypeError(f"{excerpt(repr(one), 60)} is not a function or a class")
+        self._tools = {function.__name__: function for function in self._functions}
+        # Each environment has one thread for its life, as a database connection may insist.
+        self._environments: dict[int, tuple[Any, ThreadPoolExecutor]] = {}
+        self._need_main_thread: set[Any] = set()
+
+    async def describe(self, seat: int) -> Toolkit:
+        if self._agent:
+            return Toolkit(name=_name_of(self._agent), gives_reward=True)
+        from transformers.utils import get_json_schema  # Only one worker pays for this import.
+
+        methods, name, gives_reward = {}, None, False
+        if self._factory:
+            environment = await self._invoke(self._factory)
+            name, gives_reward = type(environment).__name__, hasattr(environment, "get_reward")
+            if not hasattr(environment, "reset"):
+                raise TypeError(f"the environment {name} has no reset()")
+            methods = _tools_of(environment)
+        functions = [*self._functions, *methods.values()]
+        names = [function.__name__ for function in functions]
+        for repeated in (one for one in names if names.count(one) > 1):
+            raise TypeError(f"two tools are named {repeated}")
+        if not functions:
+            raise TypeError("there is no tool: no function, and no public method")
+        is_async = {name: inspect.iscoroutinefunction(method) for name, method in methods.items()}
+        return Toolkit(list(map(get_json_schema, functions)), is_async, name, gives_reward)
+
+    async def reset(self, seat: int, row: Mapping[str, Any], seed: int) -> str:
+        thread = ThreadPoolExecutor(1)
+        environment = await self._invoke(self._factory, thread)
+        self._environments[seat] = environment, thread
+        if "seed" in inspect.signature(environment.reset).parameters:
+            row = {"seed": seed, **row}
+        text = await self._invoke(environment.reset, thread, _accepted(environment.reset, row))
+        if not isinstance(text, str | None):
+            raise TypeError(f"reset() must return text or None, not {excerpt(repr(text), 60)}")
+        return text or ""
+
+    async def call(self, seat: int, name: str, arguments: Mapping[str, Any]) -> str:
+        if name in self._tools:
+            return str(await self._invoke(self._tools[name], None, arguments))
+        environment, thread = self._environments[seat]
+        return str(await self._invoke(getattr(environment, name), thread, arguments))
+
+    async def finish(self, seat: int, saves_state: bool) -> tuple[Outcome, bytes | None]:
+        environment, thread = self._environments[seat]
+        reward = None
+        if hasattr(environment, "get_reward"):
+            reward = await self._invoke(environment.get_reward, thread)
+        return _read_reward(reward), saved_state(environment) if saves_state else None
+
+    async def play(self, seat: int, arguments: Mapping[str, Any]) -> tuple[Outcome, dict[str, Any]]:
+        result = await self._invoke(self._agent, None, _accepted(self._agent, arguments))
+        if not isinstance(result, Mapping | None):
+            raise TypeError(f"an agent returns a dict or None, not {excerpt(repr(result), 60)}")
+        result = dict(result or {})
+        # The rank never imports the user's classes, so only plain values go back.
+        return _read_reward(result.get("reward")), json.loads(json.dumps(result, default=_plain))
+
+    def leave(self, seat: int) -> None:
+        self._environments.pop(seat, None)
+
+    async def _invoke(
+        self,
+        function: Callable[..., Any],
+        thread: ThreadPoolExecutor | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """A plain function runs on a thread, so that its waiting holds up no other episode."""
+        call, key = partial(function, **arguments or {}), getattr(function, "__code__", function)
+        if inspect.iscoroutinefunction(function) or id(key) in self._need_main_thread:
+            result = call()
+        else:
+            future = (thread or ThreadPoolExecutor(1)).submit(_caught, call)
+            thread_calls.get().append(future)
+            result, error = await asyncio.wrap_future(future)
+            if isinstance(error, ValueError) and "main thread" in f"{error} {error.__context__}":
+                self._need_main_thread.add(id(key))  # It sets a signal's handler.
+                result = call()
+            elif error:
+                raise error
+        return await result if inspect.isawaitable(result) else result
+
+
+def _caught(call: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+    """An asyncio future cannot carry every exception: it never hands on a StopIteration."""
+    try:
+        return call(), None
+    except BaseException as error:
+        return None, error
+
+
+def _loaded(value: Any) -> Any:
+    return load_named(value) if isinstance(value, str) else value
+
+
+def _name_of(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _tools_of(environment: Any) -> dict[str, Any]:
+    """Looks at the class, since a property of an environment that is not reset yet may fail."""
+    members = inspect.getmembers(type(environment), inspect.isfunction)
+    names = (name for name, _ in members if not name.startswith("_") and name not in _NOT_TOOLS)
+    return {name: getattr(environment, name) for name in names}
+
+
+def _accepted(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    return {name: value for name, value in offered.items() if takes_any or name in parameters}
+
+
+def _read_reward(value: Any) -> Outcome:
+    return Outcome() if value is None else read_one(value, None)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,63 @@
+"""Sets a run's episodes up from its flags."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from megatron_rl.config import Config, EpisodeConfig
+from megatron_rl.episodes.runner import EpisodeRunner
+from megatron_rl.episodes.workers.wire import Toolkit, UserCode
+from megatron_rl.errors import InputError
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.limits import LengthLimit
+from megatron_rl.run.console import Console
+from megatron_rl.run.inputs import InputSummary
+from megatron_rl.runtime.job import Job
+
+
+@dataclass(frozen=True)
+class EpisodePlan:
+    config: EpisodeConfig
+    runner: EpisodeRunner
+    toolkit: Toolkit
+    is_in_step: bool
+
+    def check_room(self, summary: InputSummary, model: LengthLimit) -> None:
+        sets = filter(None, (summary.prompts, *summary.eval_sets.values()))
+        longest, limit = max(rows.longest for rows in sets), self.runner.context_limit(model)
+        if longest >= limit:
+            raise InputError(
+                f"a prompt of {longest} tokens leaves no room in --rollout-max-context-len "
+                f"{limit}; raise that, or leave long prompts out with --rollout-max-prompt-len"
+            )
+
+    def describe(self, codec: Codec, model: LengthLimit) -> Iterator[tuple[str, str]]:
+        toolkit, turns = self.toolkit, self.config.max_turns
+        kind = "environment" if self.config.environment else "agent"
+        facts = [f"{kind} {toolkit.name}"] if toolkit.name else []
+        facts += [f"tools {', '.join(toolkit.tool_names)}"] if toolkit.schemas else []
+        facts.append(f"parser {self.runner.parser(codec).name}")
+        limit = f"{self.runner.context_limit(model):,} tokens"
+        facts.append(f"up to {turns} turns and {limit}" if turns else f"up to {limit}")
+        yield "episodes", "; ".join(facts)
+        if torch.cuda.is_available() and not self.is_in_step:
+            yield (
+                "note",
+                "timing decides which episodes share a batch, and a GPU's rounding depends on "
+                "that; to repeat or resume this run to the bit, pass --lockstep-episodes",
+            )
+
+
+def plan_episodes(config: Config, job: Job) -> EpisodePlan | None:
+    """Collective over the job. Returns None for a run of single turns."""
+    if not (own := config.episodes).is_on:
+        return None
+    runner = EpisodeRunner(
+        UserCode(own.tools, own.environment, own.custom_agent_function_path),
+        own,
+        system_prompt=config.data.system_prompt,
+        note=Console(0, enabled=job.everyone.rank == job.first_generator).note,
+    )
+    is_in_step = own.lockstep_episodes or config.model.train_backend == "hf"
+    return EpisodePlan(own, runner, runner.describe(job.everyone, job.first_generator), is_in_step)
