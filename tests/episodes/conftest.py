@@ -1,0 +1,40 @@
+from functools import cache
+
+import pytest
+
+from megatron_rl import Episodes
+from tests.support.paths import FIXTURES
+from tests.support.scripts import Speaker
+from tests.support.talkers import save_talker
+
+CODE = FIXTURES / "episodes.py"
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    return cache(lambda *kind: save_talker(tmp_path_factory.mktemp("talker"), *kind))
+
+
+@pytest.fixture(scope="session")
+def speaker(talker):
+    return Speaker(talker("example"))
+
+
+@pytest.fixture(scope="session")
+def tools():
+    return Episodes(tools=[f"{CODE}:FAULTY"])
+
+
+@pytest.fixture(scope="session")
+def environment():
+    return Episodes(environment=f"{CODE}:Tally")
+
+
+@pytest.fixture
+def episode_flags(talker, prompt_file):
+    """A short run, which still needs its way in and its reward."""
+    return [
+        *("--hf-checkpoint", talker("example"), "--prompt-data", prompt_file, "--max-turns", 4),
+        *("--train-iters", 3, "--grpo-prompts-per-step", 2, "--grpo-group-size", 4),
+        *("--rollout-max-response-len", 12, "--lr", 1e-3, "--adam-eps", 1e-4, "--fp32"),
+    ]
