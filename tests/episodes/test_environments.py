@@ -30,7 +30,7 @@ def test_a_group_shares_its_seed(speaker, environment):
 
 def test_the_last_turns_calls_count_unless_a_limit_has_cut_them(speaker, environment):
     (last,) = speaker.play(environment, [[SUM, SUM]], max_turns=2)
-    (cut,) = speaker.play(environment, [[SUM]], max_new_tokens=len(SUM))
+    (cut,) = speaker.play(environment, [[SUM]], max_new_tokens=1)  # It lacks only its EOS.
     assert (last.reward, observations(last), cut.reward) == (6, ["3"], 0)
 
 

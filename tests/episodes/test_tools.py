@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from megatron_rl import Episodes, InputError, Sample
 from tests.support.scripts import Speaker, masked, observations
-from tests.support.talkers import FORMS, glm, harmony, hermes
+from tests.support.talkers import FORMS, glm, harmony, hermes, rendered
 
 SUM = hermes("add", a=1, b=2)
 END, START = 256, 257
@@ -176,15 +176,9 @@ def test_each_form_is_detected_read_and_rendered_as_its_template_does(talker, to
     (sample,) = speaker.play(tools, [script])
     assert tools.runner.parser(speaker.codec).name == form
     assert observations(sample) == ["3"] and sample.messages[-1]["content"].strip() == "Three."
-    rendered = speaker.codec.tokenizer.apply_chat_template(
-        sample.messages[:-1],
-        tools=tools.runner.describe(speaker.ranks).schemas,
-        add_generation_prompt=True,
-        tokenize=False,
-    )
-    assert speaker.text(sample.prompt_tokens + sample.response_tokens).startswith(
-        rendered + script[1]
-    )
+    schemas = tools.runner.describe(speaker.ranks).schemas
+    start = rendered(speaker.codec.tokenizer, sample.messages[:-1], schemas) + script[1]
+    assert speaker.text(sample.prompt_tokens + sample.response_tokens)[: len(start)] == start
 
 
 def test_a_qwen3_turn_keeps_the_thinking_that_its_template_would_rewrite(talker, tools):

@@ -18,7 +18,7 @@ from megatron_rl.cli import main
 from megatron_rl.replay import recording
 from megatron_rl.replay.formats import FORMATS, Format
 from tests.support.paths import FIXTURES
-from tests.support.recorded import METADATA, SAMPLES
+from tests.support.recorded import EPISODES, METADATA, SAMPLES
 
 MINIMAL = {"tokens": [1, 2, 3], "response_length": 2, "reward": 1, "group_index": 0}
 JSON = st.recursive(
@@ -63,6 +63,42 @@ def test_round_trip(path, saved, metadata):
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_version_1_still_opens(suffix):
     assert load_rollouts(FIXTURES / f"recording_v1{suffix}") == (SAMPLES, METADATA)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_version_2_still_opens(suffix):
+    assert load_rollouts(FIXTURES / f"recording_v2{suffix}") == (EPISODES + SAMPLES, METADATA)
+
+
+def test_show_prints_an_episode_turn_by_turn(capsys):
+    assert main(["rollouts", "show", str(FIXTURES / "recording_v2.parquet")]) == 0
+    shown = capsys.readouterr().out
+    assert "4 samples" in shown and "failed: reset() failed" in shown
+    assert shown[shown.index("  segment 0") : shown.index("\nsample 1")].splitlines() == [
+        "  segment 0, with 4 tokens trained on in the turns marked *",
+        "    user:      1+1",
+        "  * assistant: (thinking) Hm.",
+        '  *            (call) add {"a": 1}',
+        "    tool:      2\\x1b[0m",
+        "  * assistant: Two.",
+        "  segment 1, with 1 token trained on in the turns marked *",
+        "    assistant: Edited.",
+        "  * assistant: Yes.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        (EPISODES[1:], "segment 1 stands where 0 belongs"),
+        ([EPISODES[0], replace(EPISODES[1], reward=0.0)], "another 'reward'"),
+        ([EPISODES[0], EPISODES[2], EPISODES[1]], "another 'index'"),
+    ],
+)
+def test_segments_that_make_no_episode_are_refused(path, rows, cause):
+    save_rollouts(path, rows)
+    with pytest.raises(InputError, match=cause):
+        load_rollouts(path)
 
 
 def test_numpy_scalars_are_saved_as_numbers_and_objects_are_refused(path):

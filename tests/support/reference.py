@@ -1,5 +1,7 @@
 """GRPO on a transformers model, one sample at a time, sharing no code with the package."""
 
+from collections import defaultdict
+
 import torch
 from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
@@ -35,9 +37,8 @@ def loss(
     model, experiences, *, mode="token-mean", temperature=1.0, old=None, initial=None, **terms
 ):
     """`old` and `initial` are models. `terms`: policy, dual, cap, beta, entropy and max_len."""
-    rows = []
-    for experience in experiences:
-        sample, advantage = experience.sample, experience.advantage
+    episodes = defaultdict(list)
+    for place, sample, advantage in _segments(experiences):
         mask = torch.tensor(sample.loss_mask or [1] * len(sample.response_tokens)).bool()
         new = log_probs(model, sample, temperature)[mask]
         before = log_probs(old or model, sample, temperature)[mask].detach()
@@ -52,12 +53,19 @@ def loss(
             whole = response_distributions(model, sample, temperature)[mask]
             row = row + terms["entropy"] * (whole.exp() * whole).sum(-1)
         if mask.any():
-            rows.append(row)
+            episodes[place].append(row)
+    rows = list(map(torch.cat, episodes.values()))
     if mode == "token-mean":
         return torch.cat(rows).mean()
     if mode == "seq-mean-token-mean":
         return torch.stack([row.mean() for row in rows]).mean()
     return torch.stack([row.sum() / terms["max_len"] for row in rows]).mean()
+
+
+def _segments(experiences):
+    for place, experience in enumerate(experiences):
+        for sample in (experience.sample, *getattr(experience.sample, "later", ())):
+            yield place, sample, experience.advantage
 
 
 def gradients(model, experiences, **options):

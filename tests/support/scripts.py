@@ -49,7 +49,8 @@ class Speaker:
                     tokens = self._say(self._scripts[request.sample_id], turns_taken[name], request)
                     feed.deliver(request.key, tokens, [-0.5] * len(tokens))
         groups = feed.own_groups(0, {})
-        self.counts = {s.index: s.outcome.counts for group in groups.values() for s in group}
+        self.episodes = {s.index: s for group in groups.values() for s in group}
+        self.counts = {index: one.outcome.counts for index, one in self.episodes.items()}
         return groups
 
     def _say(self, script, turn, request):

@@ -6,6 +6,7 @@ so which kinds may follow. All else is random, so each log-prob still depends on
 
 import json
 from dataclasses import dataclass, replace
+from datetime import date
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -102,6 +103,14 @@ def template_of(name):
     if not (trl := find_spec("trl")):
         pytest.skip("needs trl, for its chat templates")
     return (Path(trl.origin).with_name("chat_templates") / f"{name}.jinja").read_text()
+
+
+def rendered(tokenizer, messages, tools):
+    """By transformers alone, on the fixed date that a run gives its template."""
+    today = date(2024, 7, 26).strftime
+    return tokenizer.apply_chat_template(
+        messages, tools=tools, add_generation_prompt=True, tokenize=False, strftime_now=today
+    )
 
 
 def save_talker(folder, name, mixture=None):

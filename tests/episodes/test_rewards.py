@@ -1,0 +1,35 @@
+"""What each kind of reward function is shown of an episode."""
+
+import pytest
+
+from megatron_rl.rewards.texts import GRADER, Texts
+from tests.support.talkers import hermes
+
+SUM = hermes("add", a=1, b=2)
+
+
+def shown(speaker, tools, script, dialect, **settings):
+    speaker.play(tools, [script], **settings)
+    return Texts(speaker.codec).show(speaker.episodes[0], dialect)
+
+
+@pytest.mark.parametrize("dialect", [GRADER, "swift"])
+def test_a_tools_result_is_never_taken_for_the_answer(speaker, tools, dialect):
+    assert shown(speaker, tools, [SUM, "No idea."], dialect).response == "No idea."
+    assert shown(speaker, tools, [SUM, SUM], dialect, max_turns=2).response == ""
+
+
+@pytest.mark.parametrize("dialect", ["verl", "slime"])
+def test_verl_and_slime_see_the_whole_text(speaker, tools, dialect):
+    text = shown(speaker, tools, [SUM, "Three."], dialect).response
+    assert text.startswith(SUM) and "tool\n3" in text and text.endswith("Three.")
+
+
+def test_trl_sees_the_turns_as_messages(speaker, tools):
+    seen = shown(speaker, tools, [SUM, "Three."], "trl")
+    assert seen.asked == [{"role": "user", "content": "Go."}]
+    assert [(m["role"], m["content"]) for m in seen.turns] == [
+        ("assistant", ""),
+        ("tool", "3"),
+        ("assistant", "Three."),
+    ]

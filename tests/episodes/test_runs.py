@@ -1,0 +1,194 @@
+"""Whole runs of episodes keep a run's guarantees."""
+
+import os
+import signal
+from functools import partial
+
+import pytest
+
+from megatron_rl import load_rollouts
+from megatron_rl.episodes.renderer import Renderer
+from megatron_rl.run.loop import Loop
+from tests.support.audits import audit
+from tests.support.backend import EP, GPP, LAYOUTS
+from tests.support.checkpoints import differing_state, iteration, timeless_metrics
+from tests.support.paths import FIXTURES
+from tests.support.rows import write_rows
+from tests.support.runs import read_metrics, refusal, train, try_train
+
+pytestmark = pytest.mark.megatron
+
+CODE = FIXTURES / "episodes.py"
+TOOLS = ["--tools", f"{CODE}:TOOLS", "--rm-type=exact"]
+ENVIRONMENT = ["--environment", f"{CODE}:Tally"]
+AGENT = ["--custom-agent-function-path", f"{CODE}:forking"]
+DELAYS = {"TOOL_DELAY": "0.1"}
+SPLIT = ["--rollout-num-gpus=1", "--rl-generation-lag=1"]
+slow = pytest.mark.slow
+
+
+def into(folder):
+    return ["--save", folder, "--save-debug-rollout-data", folder / "{rollout_id}.pt"]
+
+
+def tokens(folder, steps=3):
+    recorded = (load_rollouts(folder / f"{step}.pt")[0] for step in range(steps))
+    return [(s.prompt_tokens, s.response_tokens, s.reward) for step in recorded for s in step]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        LAYOUTS["pp2"],
+        *(pytest.param(*LAYOUTS[name], marks=slow) for name in ("one", "dp2", "tp2", "ep2")),
+        pytest.param(*LAYOUTS["pp2_ep2"], marks=slow),
+        pytest.param(2, ["--train-backend=hf"], marks=slow),
+        pytest.param(2, [*LAYOUTS["tp2"][1], "--lockstep-episodes"], marks=slow),
+        pytest.param(1, ["--inference-dynamic-batching-max-requests=3"], marks=slow),
+        pytest.param(2, SPLIT, marks=slow),
+        pytest.param(3, ["--rollout-num-gpus=2", "--rl-generation-lag=1", GPP, 2], marks=slow),
+    ],
+    ids=str,
+)
+def test_neither_delays_nor_the_layout_change_a_token(
+    episode_flags, talker, tmp_path, ranks, flags
+):
+    model = talker("example", "mixtral") if EP in flags else talker("example")
+    common, is_split = [*episode_flags, *TOOLS, "--hf-checkpoint", model], SPLIT[1] in flags
+    train(*common, *(SPLIT if is_split else []), *into(tmp_path / "a"), ranks=1 + is_split)
+    train(*common, *flags, *into(tmp_path / "b"), ranks=ranks, env=DELAYS)
+    assert tokens(tmp_path / "a") == tokens(tmp_path / "b")
+    rows = read_metrics(tmp_path / "b")
+    assert all(row["rollout/turns/mean"] > 1 and row["actor/grad_norm"] > 0 for row in rows)
+    assert is_split or all(row["actor/rollout_logprob_diff"] < 1e-4 for row in rows)
+
+
+def die_in_step_3():
+    step = Loop._step
+
+    def dying(loop, watch):
+        if loop.state.step == 2:
+            loop.saver.wait()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return step(loop, watch)
+
+    Loop._step = dying
+
+
+@slow
+@pytest.mark.parametrize(
+    ("way", "ranks", "extra"),
+    [
+        (ENVIRONMENT, 1, []),
+        (TOOLS, *LAYOUTS["dp2"]),
+        (AGENT, *LAYOUTS["pp2"]),
+        (AGENT, 1, ["--train-backend=hf"]),
+        (ENVIRONMENT, 2, SPLIT),
+    ],
+    ids=["environment", "tools-dp2", "agent-pp2", "agent-hf", "environment-split"],
+)
+def test_a_killed_run_resumes_to_the_bit_and_passes_the_audit(
+    episode_flags, tmp_path, way, ranks, extra
+):
+    flags = [*episode_flags, *way, *extra, "--train-iters=4", "--save-interval=1", "--audit-trail"]
+    whole, broken, options = (
+        tmp_path / "whole",
+        tmp_path / "broken",
+        {"ranks": ranks, "env": DELAYS},
+    )
+    train(*flags, *into(whole), **options)
+    assert try_train(*flags, *into(broken), prepare=die_in_step_3, **options).statuses[0] != 0
+    assert "resume:" in train(*flags, *into(broken), **options).output
+    assert differing_state(iteration(whole, 4), iteration(broken, 4)) == []
+    assert tokens(whole, 4) == tokens(broken, 4)
+    assert audit("updates", broken)[0] == 0
+
+
+@slow
+def test_a_recording_of_forks_injects_and_replays(episode_flags, tmp_path):
+    first, flags = tmp_path / "first", [*episode_flags, *AGENT]
+    train(*flags, *into(first))
+    assert max(row["rollout/segments/mean"] for row in read_metrics(first)) > 1
+    inject = ["--ci-inject-rollout-data-path", first / "{rollout_id}.pt"]
+    inject += ["--ci-inject-rollout-data-min-match-ratio=1"]
+    train(*flags, *inject, "--save", tmp_path / "injected", env=DELAYS)
+    replay = ["--load-debug-rollout-data", first / "{rollout_id}.pt"]
+    train(*flags, *replay, "--save", tmp_path / "replayed")
+    assert differing_state(iteration(first, 3), iteration(tmp_path / "injected", 3)) == []
+    norms = [
+        [r["actor/grad_norm"] for r in read_metrics(tmp_path / n)] for n in ("first", "replayed")
+    ]
+    assert norms[0] == norms[1]
+    other = try_train(*flags, *inject, "--seed=7")
+    assert other.statuses == [1] and "match" in other.output
+
+
+def test_failed_episodes_stay_out_of_the_baseline_and_evaluation_runs_episodes(
+    episode_flags, tmp_path
+):
+    rows = [{"prompt": "Go.", "start": 100, "fault": fault} for fault in ("reset", "raise", "")]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    flags = [*episode_flags, *ENVIRONMENT, "--prompt-data", data, "--grpo-prompts-per-step=3"]
+    flags += ["--custom-rm-path", f"{CODE}:total", "--train-iters=1"]
+    flags += ["--eval-prompt-data", "held", data, "--eval-interval=1"]
+    outcome = train(*flags, *into(tmp_path))
+    row, (samples, _) = read_metrics(tmp_path)[-1], load_rollouts(tmp_path / "0.pt")
+    scored = [sample for sample in samples if sample.reward is not None]
+    assert row["experience_pipeline/episode_failures"] == 8 == len(samples) - len(scored)
+    assert "no such level" in outcome.output and row["eval/held/turns/mean"] > 0
+    assert row["rollout/reward/min"] >= 200  # Its own reward, and the function's of its state.
+    assert row["rollout/response_length/mean"] == sum(sum(s.loss_mask or ()) for s in samples) / 12
+
+
+@slow
+def test_a_step_whose_episodes_all_fail_ends_every_rank_with_the_cause(episode_flags, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Go.", "fault": "reset"}] * 2)
+    outcome = try_train(*episode_flags, *ENVIRONMENT, "--prompt-data", data, ranks=2)
+    assert outcome.statuses == [1, 1] and "no such level" in outcome.output
+
+
+def break_rendering(rank):
+    if os.environ["RANK"] == str(rank):
+        Renderer.continuation = lambda *_: 1 / 0
+
+
+@slow
+@pytest.mark.parametrize(
+    ("layout", "way"), [("dp2", TOOLS), ("pp2", TOOLS), ("tp2", AGENT)], ids=["dp2", "pp2", "agent"]
+)
+def test_a_fault_of_our_own_ends_every_rank(episode_flags, layout, way):
+    flags, prepare = [*episode_flags, *way, *LAYOUTS[layout][1]], partial(break_rendering, 0)
+    outcome = try_train(*flags, ranks=2, prepare=prepare)
+    assert all(outcome.statuses) and "ZeroDivisionError" in outcome.output
+
+
+@slow
+def test_a_replica_without_episodes_finishes(episode_flags, talker, tmp_path):
+    flags = [*episode_flags, *TOOLS, "--hf-checkpoint", talker("example", "mixtral"), EP, 2]
+    train(*flags, "--grpo-prompts-per-step=1", "--save", tmp_path, ranks=2, env=DELAYS)
+    assert len(read_metrics(tmp_path)) == 3
+
+
+@slow
+def test_equal_rewards_give_no_gradient_however_the_episodes_fork(episode_flags, tmp_path):
+    (tmp_path / "agent.py").write_text(
+        "from tests.fixtures.episodes import forking\n"
+        "def level(**given):\n    return forking(**given) | {'reward': 0.35}\n"
+    )
+    train(*episode_flags, AGENT[0], f"{tmp_path}/agent.py:level", "--save", tmp_path / "run")
+    assert [row["actor/grad_norm"] for row in timeless_metrics(tmp_path / "run")] == [0] * 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--rm-type=exact"], "--max-turns needs --tools"),
+        ([*TOOLS, *AGENT], "an agent brings its own tools"),
+        ([*TOOLS, "--no-apply-chat-template"], "the chat template opens each turn"),
+        (["--tools", f"{CODE}:nothing", "--rm-type=exact"], "nothing"),
+        pytest.param([*TOOLS, "--rollout-max-context-len=9"], "leaves no room", marks=slow),
+        pytest.param([*TOOLS, "--rollout-max-context-len=9999"], "above the model's", marks=slow),
+    ],
+)
+def test_what_cannot_work_is_refused(episode_flags, flags, cause):
+    assert cause in refusal(*episode_flags, *flags)
