@@ -31,10 +31,15 @@ def environment():
 
 
 @pytest.fixture
-def episode_flags(talker, prompt_file):
-    """A short run, which still needs its way in and its reward."""
+def model_flags(talker):
+    """A short run, which still needs its data, its way in and its reward."""
     return [
-        *("--hf-checkpoint", talker("example"), "--prompt-data", prompt_file, "--max-turns", 4),
+        *("--hf-checkpoint", talker("example"), "--max-turns", 4),
         *("--train-iters", 3, "--grpo-prompts-per-step", 2, "--grpo-group-size", 4),
         *("--rollout-max-response-len", 12, "--lr", 1e-3, "--adam-eps", 1e-4, "--fp32"),
     ]
+
+
+@pytest.fixture
+def episode_flags(model_flags, prompt_file):
+    return [*model_flags, "--prompt-data", prompt_file]

@@ -124,11 +124,11 @@ def test_a_recording_of_forks_injects_and_replays(episode_flags, tmp_path):
 
 
 def test_failed_episodes_stay_out_of_the_baseline_and_evaluation_runs_episodes(
-    episode_flags, tmp_path
+    model_flags, tmp_path
 ):
     rows = [{"prompt": "Go.", "start": 100, "fault": fault} for fault in ("reset", "raise", "")]
     data = write_rows(tmp_path / "rows.jsonl", rows)
-    flags = [*episode_flags, *ENVIRONMENT, "--prompt-data", data, "--grpo-prompts-per-step=3"]
+    flags = [*model_flags, *ENVIRONMENT, "--prompt-data", data, "--grpo-prompts-per-step=3"]
     flags += ["--custom-rm-path", f"{CODE}:total", "--train-iters=1"]
     flags += ["--eval-prompt-data", "held", data, "--eval-interval=1"]
     outcome = train(*flags, *into(tmp_path))
@@ -141,9 +141,9 @@ def test_failed_episodes_stay_out_of_the_baseline_and_evaluation_runs_episodes(
 
 
 @slow
-def test_a_step_whose_episodes_all_fail_ends_every_rank_with_the_cause(episode_flags, tmp_path):
+def test_a_step_whose_episodes_all_fail_ends_every_rank_with_the_cause(model_flags, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Go.", "fault": "reset"}] * 2)
-    outcome = try_train(*episode_flags, *ENVIRONMENT, "--prompt-data", data, ranks=2)
+    outcome = try_train(*model_flags, *ENVIRONMENT, "--prompt-data", data, ranks=2)
     assert outcome.statuses == [1, 1] and "no such level" in outcome.output
 
 

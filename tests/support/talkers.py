@@ -5,8 +5,8 @@ so which kinds may follow. All else is random, so each log-prob still depends on
 """
 
 import json
+import re
 from dataclasses import dataclass, replace
-from datetime import date
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -107,10 +107,10 @@ def template_of(name):
 
 def rendered(tokenizer, messages, tools):
     """By transformers alone, on the fixed date that a run gives its template."""
-    today = date(2024, 7, 26).strftime
-    return tokenizer.apply_chat_template(
-        messages, tools=tools, add_generation_prompt=True, tokenize=False, strftime_now=today
+    text = tokenizer.apply_chat_template(
+        messages, tools=tools, add_generation_prompt=True, tokenize=False
     )
+    return re.sub(r"(?<=Current date: )[\d-]+", "2024-07-26", text)
 
 
 def save_talker(folder, name, mixture=None):
@@ -148,6 +148,6 @@ def _set_weights(model, kinds, followers):
     embedding, head = model.model.embed_tokens.weight, model.lm_head.weight
     embedding.normal_()
     embedding[:, :4] = 12 * torch.eye(4)[kinds]
-    head[:, :4] = 0
+    head[:, :4] = -4  # The likely logits stay near 0, where fp32 is finest.
     for kind, tokens in followers.items():
-        head[tokens, kind] = 4
+        head[tokens, kind] = 0
