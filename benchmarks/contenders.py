@@ -67,20 +67,25 @@ def run_megatron_rl(work: Workload, report: Report, extra_flags: Sequence[str] =
         Loop(parts, plan.steps, job.everyone, sinks=[Reporter()]).run()
 
 
-def run_trl(work: Workload, report: Report, micro_batch: int) -> None:
+def run_trl(
+    work: Workload, report: Report, micro_batch: int, tools: Sequence[Any] = (), turns: int = 1
+) -> None:
     from datasets import Dataset
     from transformers import PrinterCallback, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
+
+    lengths: list[int] = []
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
             self.start = synchronised_time()
 
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            report(Timing(step_seconds=synchronised_time() - self.start))
+            report(Timing(step_seconds=synchronised_time() - self.start, lengths=tuple(lengths)))
 
-    def alternating(completions: list[Any], **_: Any) -> list[float]:
-        return [reward(place) for place in range(len(completions))]
+    def alternating(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        lengths[:] = map(len, completion_ids)
+        return [reward(place) for place in range(len(lengths))]
 
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
@@ -93,6 +98,7 @@ def run_trl(work: Workload, report: Report, micro_batch: int) -> None:
             gradient_accumulation_steps=work.samples_per_step // micro_batch,
             num_generations=work.group_size,
             max_completion_length=work.max_new_tokens,
+            max_tool_calling_iterations=turns - 1 if tools else None,
             max_steps=work.steps,
             learning_rate=work.lr,
             temperature=1.0,
@@ -108,6 +114,7 @@ def run_trl(work: Workload, report: Report, micro_batch: int) -> None:
             args=config,
             train_dataset=Dataset.from_dict({"prompt": work.conversations()}),
             callbacks=[Clock()],
+            tools=list(tools) or None,
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()

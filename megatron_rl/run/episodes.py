@@ -45,7 +45,8 @@ class EpisodePlan:
             yield (
                 "note",
                 "timing decides which episodes share a batch, and a GPU's rounding depends on "
-                "that; to repeat or resume this run to the bit, pass --lockstep-episodes",
+                "that; to be sure of the same tokens from the same weights, pass "
+                "--lockstep-episodes",
             )
 
 

@@ -105,7 +105,8 @@ def count_arrivals(folder):
     def counting(ranks, outgoing):
         incoming = exchange(ranks, outgoing)
         lists = [value for value in incoming.values() if isinstance(value, list)]
-        kinds = [type(item) for value in lists for item in value]
+        items = [item for value in lists for item in value]  # A sample's arrays come by segment.
+        kinds = [type(item[0] if isinstance(item, list) and item else item) for item in items]
         with (folder / f"rank_{ranks.rank}").open("a") as log:
             log.write("a" * kinds.count(TokenArrays) + "S" * kinds.count(CompactSample))
         return incoming
