@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from megatron_rl import Episodes
+from megatron_rl import Episodes, Sample
 from tests.support.paths import ROOT
 from tests.support.scripts import observations
 from tests.support.talkers import hermes
@@ -41,3 +41,23 @@ def test_the_agent_uses_its_mcp_tool(speaker):
     (sample,) = speaker.play(episodes, [[hermes("multiply", a=123, b=456), "It is 56088."]])
     assert observations(sample) == ["56088"] and sample.finish_reason == "stop"
     assert "Tool: multiply(a, b)" in speaker.text(sample.prompt_tokens) and not speaker.notes
+
+
+@pytest.mark.slow
+def test_the_examples_of_the_docs(speaker, tmp_path):
+    page = (ROOT / "docs" / "episodes.md").read_text(encoding="utf-8")
+    for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(code)
+
+    def play(turns, **code):
+        row = Sample(prompt="Go.", label=4, metadata={"target": 3})
+        return speaker.play(Episodes(**code), [turns], rows=[row])[0]
+
+    calls = hermes("population", city="Oslo") + hermes("population", city="Rome") + hermes("size")
+    people, *errors = observations(play([calls, "."], tools=[f"{tmp_path}/my_tools.py:population"]))
+    assert people == "717710" and all(f"`{error}`" in page for error in errors)
+    counter = f"{tmp_path}/my_environment.py:Counter"
+    rewards = [play([hermes("add", step=n), "."], environment=counter).reward for n in (2, 3)]
+    assert rewards == [0, 1]
+    agent = f"{tmp_path}/my_agent.py:think_twice"
+    assert [play(turns, agent=agent).reward for turns in ("45", "54")] == [0, 1]
