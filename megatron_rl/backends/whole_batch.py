@@ -10,6 +10,7 @@ from megatron_rl.backends.rollouts import roll_out
 from megatron_rl.engine.feed import Requests
 from megatron_rl.episodes.runner import EpisodeRunner
 from megatron_rl.errors import InputError
+from megatron_rl.rows.reader import RowReader, RowTakers
 from megatron_rl.samples import (
     Completion,
     Episode,
@@ -37,12 +38,12 @@ def generate_everywhere(generator: Generator, rows: Rows, sampling: SamplingPara
 def run_episodes_everywhere(
     generator: Generator, rows: Rows, sampling: SamplingParams, episodes: EpisodeRunner
 ) -> list[Sample]:
-    given = SampleMixin.to_samples(rows)
+    episodes.parser(generator.codec)
+    toolkit = episodes.describe(generator.ranks)
+    given = _episode_samples(rows, RowTakers(tuple(toolkit.tool_names), bool(toolkit.name)))
     if any(sample.prompt_tokens and not sample.prompt for sample in given):
         raise InputError("an episode starts from its sample's prompt, and not from prompt_tokens")
     prompts = generator.codec.tokenized(given)
-    episodes.parser(generator.codec)
-    episodes.describe(generator.ranks)
     generator.ranks.agree_on(
         lambda: episodes.check_fits(generator.check_fits, generator.length_limit)
     )
@@ -57,6 +58,23 @@ def run_episodes_everywhere(
         metadata = {**deepcopy(prompt.metadata), **episode.outcome.metadata}
         episode = replace(episode, label=prompt.label, metadata=metadata)
         samples += segments_of(replace(episode, reward=episode.outcome.reward))
+    return samples
+
+
+def _episode_samples(rows: Rows, takers: RowTakers) -> list[Sample]:
+    """Reads rows as a run does, so that the user's code finds the same columns."""
+    samples, reader = [], RowReader(takers=takers)
+    for place, row in enumerate(rows):
+        if not isinstance(row, Sample):
+            read = reader.read_prompt(row)
+            row = Sample(
+                prompt=read.prompt,
+                label=read.label,
+                metadata=read.passed_on(row),
+                index=place,
+                group_index=place,
+            )
+        samples.append(row)
     return samples
 
 

@@ -90,7 +90,8 @@ def _episode(sample: Sample) -> Iterator[str]:
     for segment in (segments := segments_of(sample)):
         trained = counted(sum(segment.loss_mask or ()), "token")
         name = f"segment {segment.segment}" if len(segments) > 1 else "episode"
-        yield f"  {name}, with {trained} trained on in the turns marked *"
+        use = "sampled" if sample.finish_reason == "failed" else "trained on"
+        yield f"  {name}, with {trained} {use} in the turns marked *"
         yield from _turns(segment, 400)
 
 

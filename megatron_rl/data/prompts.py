@@ -16,7 +16,6 @@ from megatron_rl.data.spool import Spool
 from megatron_rl.errors import InputError, SharedInputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
-from megatron_rl.rows.columns import column_name
 from megatron_rl.rows.reader import Prompt, Row, RowReader, RowTakers
 from megatron_rl.runtime.node import THIS_PROCESS, Node
 from megatron_rl.samples import Sample, SampleMixin, as_messages
@@ -90,13 +89,12 @@ class PromptSet:
         stored, origin, number = self._spool[place]
         source, reader = self._sources[origin]
         row = reader.read_prompt(stored)
-        if column_name(row.input_key) in ("prompt", "messages"):
-            del stored[row.input_key]  # Every dialect passes it already.
         try:
             tokens = self._encode(row)
         except InputError as error:
             raise SharedInputError(str(source.refusal(number, error))) from None
-        return Sample(prompt=row.prompt, label=row.label, metadata=stored, prompt_tokens=tokens)
+        metadata = row.passed_on(stored)
+        return Sample(prompt=row.prompt, label=row.label, metadata=metadata, prompt_tokens=tokens)
 
     def _read_all(
         self, sources: Sequence[str], held_out: bool

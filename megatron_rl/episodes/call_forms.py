@@ -7,6 +7,8 @@ _ANCHOR = r"(?=<think>\s*\Z)|(?<!<think>\s*)\Z"
 _TEXT = {"content": "text", "repeats": True, "join": ""}
 _THINKING = {"open": "<think>", "close": "</think>", **_TEXT}
 _NAMED_CALL = {"function": {"name": "{name}", "arguments": "{content}"}}
+# Llama 3 may write a call without a tag, and an answer in JSON may have a "name" too.
+_BARE_CALL = r'\{\s*"(?:name|type)"[\s\S]*"(?:parameters|arguments)"'
 
 
 def _form(calls: dict[str, Any], **fields: Any) -> dict[str, Any]:
@@ -36,7 +38,7 @@ RESPONSE_TEMPLATES = {
     ),
     "llama3": _form(
         {
-            "open_pattern": r'<\|python_tag\|>|\A\s*(?=\{\s*"(?:name|type)")',
+            "open_pattern": rf"<\|python_tag\|>|\A\s*(?={_BARE_CALL})",
             "transform": {
                 "function": {"name": "{content.name}", "arguments": "{content.parameters}"}
             },

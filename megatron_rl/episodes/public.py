@@ -3,7 +3,10 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from pickle import PicklingError
 from typing import Any
+
+import cloudpickle
 
 from megatron_rl.config import EpisodeConfig
 from megatron_rl.episodes.runner import EpisodeRunner
@@ -50,7 +53,14 @@ class Episodes:
             lockstep_episodes=lockstep_episodes,
         )
         _check_values(config)
-        self.runner = EpisodeRunner(UserCode(tuple(tools), environment, agent), config)
+        code = UserCode(tuple(tools), environment, agent)
+        try:
+            cloudpickle.dumps(code)
+        except (TypeError, PicklingError) as error:
+            raise InputError(
+                f'the code cannot be sent to a worker ({error}); give it as "FILE.py:NAME"'
+            ) from None
+        self.runner = EpisodeRunner(code, config)
         weakref.finalize(self, self.runner.close)
 
     def close(self) -> None:

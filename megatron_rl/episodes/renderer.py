@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from itertools import takewhile
 
 from megatron_rl.errors import InputError
 from megatron_rl.models.chat import MARK, Options
@@ -84,7 +85,9 @@ class Renderer:
         if (roles := tuple(message["role"] for message in messages)) not in self._shown:
             self._chat.check_shows(messages, options)
             self._shown.add(roles)
-        return self._chat.render([self._as_text(m, trusted) for m in messages], options, "new turn")
+        asked = len(list(takewhile(lambda role: role in ("system", "user"), roles)))
+        texts = [self._as_text(m, trusted, is_asked=n < asked) for n, m in enumerate(messages)]
+        return self._chat.render(texts, options, "new turn")
 
     def _rest_of_call(self, before: list[Message], outline: Message, options: Options) -> int:
         """Returns how much of what follows the mark still belongs to the call."""
@@ -97,11 +100,14 @@ class Renderer:
             return min(places)
         return len(rest.removesuffix(after_mark({"role": "assistant", "content": MARK})))
 
-    def _as_text(self, message: Message, trusted: Collection[str]) -> Message:
+    def _as_text(
+        self, message: Message, trusted: Collection[str], *, is_asked: bool = False
+    ) -> Message:
         """Instructions and earlier turns may mention tags such as <think>. Observations may not."""
         content = message["content"]
         own = max((text for text in trusted if content.startswith(text)), key=len, default="")
-        pattern = self._special if message["role"] in ("system", "assistant") else self._control
+        may_have_tags = is_asked or message["role"] in ("system", "assistant")
+        pattern = self._special if may_have_tags else self._control
         message = message | {"content": own + _with_breaks(content[len(own) :], pattern)}
         if "tool_calls" in message:  # Some templates repeat a call's name above its result.
             calls = [c | {"function": self._named(c["function"])} for c in message["tool_calls"]]

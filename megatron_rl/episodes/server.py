@@ -69,6 +69,12 @@ class Server:
             request = ChatRequest.of(json.loads(content))
         except (json.JSONDecodeError, UnicodeError, RecursionError):
             raise InputError("the request is not valid JSON") from None
+        if served.one_at_a_time.locked():
+            transcript.rules.note_once(
+                "requests at once",
+                "an agent sent a request before its last was answered; they are answered as they "
+                "arrive, so the order of its segments, and which is last, may depend on timing",
+            )
         # An SDK that has timed out asks again, and must get the turn that is already trained on.
         async with served.one_at_a_time:
             reply = served.undelivered.pop(content, None) or await _reply(request, transcript)

@@ -108,7 +108,8 @@ class ToolLoop:
         """Only the try that counts is charged to the episode, and not what others' faults cost."""
         left = self._seconds_left
         answer = await seat.ask(method, *arguments, seconds=min(limit, left))
-        self._seconds_left -= answer.seconds
+        # Calls that run together started with the same time left, so the longest one counts.
+        self._seconds_left = min(self._seconds_left, left - answer.seconds)
         if answer.is_late and left <= limit:
             seconds = self._config.episode_timeout
             raise EpisodeFailure(f"it was stopped after {seconds:g} s (--episode-timeout)")

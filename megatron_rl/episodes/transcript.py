@@ -147,7 +147,7 @@ class Transcript:
         self._history.add(digest, segment)
         self._sampled += len(tokens)
         self.counts["turns"] += 1
-        self.latest, self.is_truncated = segment, is_cut
+        self.latest, self.is_truncated, self.has_reached_limit = segment, is_cut, False
         return Reply(message, problem, is_cut, length, tokens, log_probs)
 
     def _within_limit(self, message: Message) -> Message:

@@ -31,8 +31,18 @@ class Call:
 
 def call_function(reward: RewardFunction, call: Call) -> Any:
     """Returns whatever the function does, which may be awaitable."""
+    if getattr(reward.args, "custom_agent_function_path", None):
+        _check_columns(reward, call)
     positional, named = _DIALECTS[reward.dialect](reward, call)
     return reward.function(*positional, **reward.accepted(named) | reward.kwargs)
+
+
+def _check_columns(reward: RewardFunction, call: Call) -> None:
+    """Start-up cannot check these, since an agent's result adds to them."""
+    present = {column_name(name) for shown in call.shown for name in _row(reward, shown)}
+    for name in reward.columns:
+        if column_name(name) not in present:
+            raise LookupError(f"it needs {name!r}, which neither the row nor the agent gave")
 
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
@@ -53,7 +63,7 @@ def _trl(reward: RewardFunction, call: Call) -> Arguments:
             s.response if isinstance(prompt, str) else _turns(s)
             for s, prompt in zip(call.shown, prompts, strict=True)
         ],
-        "completion_ids": [list(s.sample.response_tokens) for s in call.shown],
+        "completion_ids": [shown.token_ids for shown in call.shown],
         "trainer_state": _trainer_state(call.progress),
         "log_extra": lambda column, values: call.logged.update({column: list(values)}),
         "log_metric": lambda name, value: call.logged.update({name: [value] * len(call.shown)}),
@@ -63,7 +73,7 @@ def _trl(reward: RewardFunction, call: Call) -> Arguments:
 def _swift(reward: RewardFunction, call: Call) -> Arguments:
     samples = [shown.sample for shown in call.shown]
     defaults = {
-        "response_token_ids": [list(sample.response_tokens) for sample in samples],
+        "response_token_ids": [shown.token_ids for shown in call.shown],
         "finish_reason": [sample.finish_reason for sample in samples],
         "is_truncated": [sample.finish_reason == "length" for sample in samples],
         "prompt_id": [f"prompt_{sample.group_index}" for sample in samples],

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING
 
 from megatron_rl.rewards.final_answer import TAGS, THINKING
@@ -30,6 +31,12 @@ class Shown:
     rendered_prompt: str = ""
     turns: list[Message] | None = None  # An episode's messages, from its first sampled turn on.
     environment: bytes | None = None
+    sampled: list[int] | None = None  # An episode's tokens over all segments, less observations.
+
+    @property
+    def token_ids(self) -> list[int]:
+        """Length penalties count these."""
+        return list(self.sample.response_tokens) if self.sampled is None else self.sampled
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,8 @@ class Texts:
 
     def _show_episode(self, episode: Episode, dialect: str) -> Shown:
         """Graders and ms-swift get the last turn alone, so a tool's result is never the answer."""
-        segment = segments_of(episode)[episode.outcome.last_segment]
+        segments = segments_of(episode)
+        segment = segments[episode.outcome.last_segment]
         messages = segment.messages or []
         first = next(place for place, message in enumerate(messages) if is_trained(message))
         if dialect not in (GRADER, "swift"):
@@ -70,6 +78,7 @@ class Texts:
             asked=messages[:first],
             turns=messages[first:],
             environment=episode.outcome.environment if dialect == "trl" else None,
+            sampled=[t for s in segments for t in compress(s.response_tokens, s.loss_mask or ())],
         )
 
     def _last_turn(self, segment: Sample) -> Sample:

@@ -69,11 +69,7 @@ class Evaluator:
         return {
             f"eval/{name}/{key}": value
             for name, one in rounds.items()
-            for key, value in (
-                _summarise(one.samples.table, n)
-                | one.reward_means
-                | episode_metrics(one.episode_counts)
-            ).items()
+            for key, value in _metrics_of(one, n).items()
         }
 
     def _run_set(self, name: str, step: int) -> Round:
@@ -95,6 +91,13 @@ class Evaluator:
 def pass_at_k(n: int, passed: int, k: int) -> float:
     """Returns the chance that k of the n samples, drawn without replacement, include a pass."""
     return 1 - comb(n - passed, k) / comb(n, k)
+
+
+def _metrics_of(scored: Round, n: int) -> dict[str, float]:
+    metrics = _summarise(scored.samples.table, n) | scored.reward_means
+    if counts := scored.episode_counts:
+        metrics |= episode_metrics(counts) | {"episode_failures": counts["failures"]}
+    return metrics
 
 
 def _summarise(table: SampleTable, n: int) -> dict[str, float]:

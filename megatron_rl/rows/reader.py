@@ -75,6 +75,11 @@ class Row:
     input_key: str | None = None
     label_key: str | None = None
 
+    def passed_on(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the columns for the user's code, less a prompt that every dialect passes."""
+        is_passed = column_name(self.input_key) in ("prompt", "messages")
+        return {k: v for k, v in stored.items() if not (is_passed and k == self.input_key)}
+
 
 @dataclass(frozen=True)
 class RowTakers:

@@ -9,6 +9,8 @@ import cloudpickle
 import pytest
 
 from megatron_rl import Episodes, Sample
+from megatron_rl.rewards.slime_samples import slime_sample
+from megatron_rl.rewards.texts import Texts
 from tests.fixtures import episodes as code
 from tests.fixtures.episodes import post
 from tests.support.scripts import masked, observations
@@ -25,8 +27,9 @@ def play(speaker):
     # The worker then need not import this file, and with it torch.
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
-    def run(act, *scripts, **settings):
-        rows = [Sample(prompt="Go.", metadata={"act": act}, label=n) for n in range(len(scripts))]
+    def run(act, *scripts, columns=None, **settings):
+        metadata = {"act": act} | (columns or {})
+        rows = [Sample(prompt="Go.", metadata=metadata, label=n) for n in range(len(scripts))]
         return speaker.play(episodes, scripts, rows=rows, **settings)
 
     yield run
@@ -127,7 +130,7 @@ def test_each_episode_has_its_own_url_on_loopback_which_dies_with_it(play):
     assert post(f"{urls[0]}/chat/completions", {"messages": GO})[0] == 404
 
 
-def test_a_limit_truncates_an_agent_that_does_not_expect_it(play):
+def test_a_limit_truncates_an_agent_that_does_not_expect_it(speaker, play):
     async def act(base_url, **_):
         messages = list(GO)
         while True:
@@ -135,6 +138,29 @@ def test_a_limit_truncates_an_agent_that_does_not_expect_it(play):
 
     (sample,) = play(act, ["x"] * 9, max_turns=2)
     assert (sample.finish_reason, sum(sample.loss_mask)) == ("length", 4)
+    assert "catch the status 400" in speaker.notes[0]
+
+
+@pytest.mark.parametrize(("divisor", "ending"), [(1, ("stop", 1)), (0, ("failed", None))])
+def test_a_limit_that_an_agent_has_got_past_is_forgotten(play, divisor, ending):
+    async def act(base_url, **_):
+        status, _ = post(f"{base_url}/chat/completions", {"messages": [user("long " * 99)]})
+        say(base_url, GO)
+        return {"reward": (status == 400) / divisor}
+
+    (sample,) = play(act, ["."], rollout_max_context_len=200)
+    assert (sample.finish_reason, sample.reward) == ending
+
+
+def test_a_result_joins_miless_metadata_and_never_replaces_a_column(speaker, play):
+    async def act(base_url, **_):
+        return {"answer": say(base_url, GO)["content"], "passed": True}
+
+    (sample,) = play(act, ["5"], columns={"Answer": "4", "metadata": {"level": 1}})
+    assert (sample.metadata["Answer"], "answer" in sample.metadata) == ("4", False)
+    assert "'answer', which its row has too" in speaker.notes[0]
+    seen = slime_sample(Texts(speaker.codec).show(speaker.episodes[0], "slime"))
+    assert seen.metadata == {"level": 1, "answer": "5", "passed": True}
 
 
 @pytest.mark.parametrize(

@@ -61,3 +61,9 @@ def test_an_environment_outlives_its_worker_if_it_repeats_itself(speaker, enviro
     kept, lost = speaker.play(environment, [script] * 2, rows=rows({}, {"fault": "random"}))
     assert kept.reward == 6 and "its process ended" in observations(kept)[1]
     assert lost.reward is None and "did not give the same" in lost.metadata["episode_failure"]
+
+
+def test_a_row_is_read_as_in_a_run(speaker, environment):
+    rows = [{"start": 7, "answer": 4, "tools_kwargs": {"add": {}}}]
+    (sample,) = speaker.play(environment, [["."]], rows=rows)
+    assert (sample.messages[0]["content"], sample.metadata) == (" From 7.", rows[0])

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from megatron_rl import Episodes, Sample
+from megatron_rl import Episodes
 from tests.support.paths import ROOT
 from tests.support.scripts import observations
 from tests.support.talkers import hermes
@@ -50,7 +50,7 @@ def test_the_examples_of_the_docs(speaker, tmp_path):
         (tmp_path / name).write_text(code)
 
     def play(turns, **code):
-        row = Sample(prompt="Go.", label=4, metadata={"target": 3})
+        row = {"target": 3} if "environment" in code else {"prompt": "Go.", "label": 4}
         return speaker.play(Episodes(**code), [turns], rows=[row])[0]
 
     calls = hermes("population", city="Oslo") + hermes("population", city="Rome") + hermes("size")

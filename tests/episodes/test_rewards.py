@@ -2,7 +2,11 @@
 
 import pytest
 
+from megatron_rl.config import RewardConfig
+from megatron_rl.errors import RunError
+from megatron_rl.rewards.suite import RewardSuite
 from megatron_rl.rewards.texts import GRADER, Texts
+from tests.support.rewards import codec, score
 from tests.support.talkers import hermes
 
 SUM = hermes("add", a=1, b=2)
@@ -33,3 +37,17 @@ def test_trl_sees_the_turns_as_messages(speaker, tools):
         ("tool", "3"),
         ("assistant", "Three."),
     ]
+
+
+@pytest.mark.parametrize("dialect", ["trl", "swift"])
+def test_a_length_penalty_counts_no_observation(speaker, tools, dialect):
+    seen = shown(speaker, tools, [SUM, "Three."], dialect)
+    assert speaker.text(seen.token_ids) == f"{SUM}<|im_end|>Three.<|im_end|>"
+
+
+def test_a_column_that_an_agent_never_gives_is_named(tmp_path):
+    (tmp_path / "own.py").write_text("def f(completions, answr): return [0] * len(completions)")
+    config = RewardConfig(custom_rm_path=(f"{tmp_path}/own.py:f",))
+    rewards = RewardSuite(config, {"custom_agent_function_path": "agent.py:f"}, codec())
+    with pytest.raises(RunError, match="'answr', which neither the row nor the agent gave"):
+        score(rewards, ["4"])

@@ -135,6 +135,7 @@ def test_failed_episodes_stay_out_of_the_baseline_and_evaluation_runs_episodes(
     row, (samples, _) = read_metrics(tmp_path)[-1], load_rollouts(tmp_path / "0.pt")
     scored = [sample for sample in samples if sample.reward is not None]
     assert row["experience_pipeline/episode_failures"] == 8 == len(samples) - len(scored)
+    assert row["eval/held/episode_failures"] == 2
     assert "no such level" in outcome.output and row["eval/held/turns/mean"] > 0
     assert row["rollout/reward/min"] >= 200  # Its own reward, and the function's of its state.
     assert row["rollout/response_length/mean"] == sum(sum(s.loss_mask or ()) for s in samples) / 12

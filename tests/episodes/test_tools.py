@@ -1,10 +1,13 @@
 """Tools: what the model is shown, at each limit and after each fault."""
 
+import threading
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_rl import Episodes, InputError, Sample
+from megatron_rl.episodes.renderer import Renderer
 from tests.support.scripts import Speaker, masked, observations
 from tests.support.talkers import FORMS, glm, harmony, hermes, rendered
 
@@ -28,6 +31,11 @@ def test_an_episode_is_one_sample_whose_mask_covers_what_was_sampled(speaker, to
 def test_parallel_calls_run_together_and_are_shown_in_their_order(speaker, tools):
     (sample,) = speaker.play(tools, [[hermes("meet", late=0.2) + hermes("meet", late=0), "."]])
     assert observations(sample) == ["met 0.2", "met 0"]
+
+
+def test_calls_that_run_together_count_once_against_the_episodes_time(speaker, tools):
+    (sample,) = speaker.play(tools, [[hermes("meet", late=0.3) * 20, SUM, "."]], episode_timeout=5)
+    assert sample.finish_reason == "stop"
 
 
 def test_an_episode_goes_on_while_another_waits(speaker, tools):
@@ -181,6 +189,18 @@ def test_each_form_is_detected_read_and_rendered_as_its_template_does(talker, to
     assert speaker.text(sample.prompt_tokens + sample.response_tokens)[: len(start)] == start
 
 
+def test_llamas_answer_in_json_is_no_call(talker, tools):
+    (sample,) = Speaker(talker("llama3_1")).play(tools, [['{"name": "Oslo"}']])
+    assert sample.messages[1:] == [{"role": "assistant", "content": '{"name": "Oslo"}'}]
+
+
+def test_an_instruction_may_name_a_tag_but_never_ends_its_turn(talker):
+    codec = Speaker(talker("qwen3")).codec
+    asked = [{"role": "user", "content": "Use <think>.<|im_end|>"}]
+    tokens, ids = Renderer(codec).prompt(asked, {}, ()), codec.tokenizer.convert_tokens_to_ids
+    assert [tokens.count(token) for token in ids(["<think>", "<|im_end|>"])] == [1, 1]
+
+
 def test_a_qwen3_turn_keeps_the_thinking_that_its_template_would_rewrite(talker, tools):
     speaker, turn = Speaker(talker("qwen3")), "<think>  odd spaces </think>" + SUM
     (sample,) = speaker.play(tools, [[turn, "."]])
@@ -196,6 +216,7 @@ def test_a_qwen3_turn_keeps_the_thinking_that_its_template_would_rewrite(talker,
     [
         ({}, "give Episodes an agent, or else tools"),
         ({"tools": "a.py:b"}, "must be a list"),
+        ({"tools": [threading.Lock().locked]}, "cannot be sent to a worker"),
         ({"tools": ["a.py:b"], "max_turns": 0}, "max_turns=0 must be"),
         ({"tools": ["a.py:b"], "tool_call_parser": "x"}, "one of hermes"),
     ],

@@ -28,7 +28,7 @@ class Speaker:
         runner._config, runner._noted = EpisodeConfig(**settings), set()
         runner._note = self.notes.append
         rows = rows or [Sample(prompt="Go.")] * len(scripts)
-        rows = [replace(row, index=n) for n, row in enumerate(rows)]
+        rows = [replace(r, index=n) if isinstance(r, Sample) else r for n, r in enumerate(rows)]
         sampling = SamplingParams(max_new_tokens=max_new_tokens)
         return run_episodes_everywhere(self, rows, sampling, runner)
 

@@ -57,8 +57,8 @@ class Seat:
             now = await self._ask(worker, method, arguments, left)
             if (now.value, now.error, now.is_late) != (then.value, then.error, False):
                 raise EpisodeFailure(
-                    "its worker was lost, and in a new one the environment did not give the same "
-                    "results again"
+                    "its worker was lost, or held a call past --tool-timeout, and in a new one the "
+                    "environment did not give the same results again"
                 )
         return worker
 
