@@ -34,7 +34,8 @@ def test_parallel_calls_run_together_and_are_shown_in_their_order(speaker, tools
 
 
 def test_calls_that_run_together_count_once_against_the_episodes_time(speaker, tools):
-    (sample,) = speaker.play(tools, [[hermes("meet", late=0.3) * 20, SUM, "."]], episode_timeout=5)
+    script = [hermes("meet", late=0.3) * 20, SUM, "."]
+    (sample,) = speaker.play(tools, [script], max_new_tokens=2000, episode_timeout=5)
     assert sample.finish_reason == "stop"
 
 
