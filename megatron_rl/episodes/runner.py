@@ -125,22 +125,27 @@ class EpisodeRunner:
         """Ends the workers and the server. They start again if another episode needs them."""
         if (loop := self._loop) is None:
             return
-        self._start(self._stop()).result()
-        loop.call_soon_threadsafe(loop.stop)
+        stopped = self._start(self._stop(self._server))
+        stopped.add_done_callback(lambda _: loop.call_soon_threadsafe(loop.stop))
         self._loop, self._server = None, Server()
+        if threading.current_thread() is not self._thread:  # A finalizer runs on any thread.
+            stopped.result()
 
-    async def _stop(self) -> None:
+    async def _stop(self, server: Server) -> None:
         others = asyncio.all_tasks() - {asyncio.current_task()}
         for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
         self._pool.close()
-        await self._server.close()
+        await server.close()
 
     def _start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
-            threading.Thread(target=self._loop.run_forever, name="episodes", daemon=True).start()
+            self._thread = threading.Thread(
+                target=self._loop.run_forever, name="episodes", daemon=True
+            )
+            self._thread.start()
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def _load(self) -> Toolkit:

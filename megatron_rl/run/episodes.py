@@ -1,5 +1,6 @@
 """Sets a run's episodes up from its flags."""
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -61,4 +62,6 @@ def plan_episodes(config: Config, job: Job) -> EpisodePlan | None:
         note=Console(0, enabled=job.everyone.rank == job.first_generator).note,
     )
     is_in_step = own.lockstep_episodes or config.model.train_backend == "hf"
-    return EpisodePlan(own, runner, runner.describe(job.everyone, job.first_generator), is_in_step)
+    plan = EpisodePlan(own, runner, runner.describe(job.everyone, job.first_generator), is_in_step)
+    weakref.finalize(plan, runner.close)  # Whether the run ends, fails or is refused.
+    return plan

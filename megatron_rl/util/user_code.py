@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable
 from functools import cache, reduce
@@ -85,6 +86,10 @@ def describe_error(error: BaseException) -> str:
 
 
 def place_of(error: BaseException) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    is_ours = frame.filename.startswith((str(Path(__file__).parents[1]), "<frozen"))
+    """The user's own line says more than the line of a library that it called."""
+    ours = (str(Path(__file__).parents[1]), "<frozen")
+    libraries = (*ours, *map(sysconfig.get_path, ("stdlib", "purelib")))
+    frames = traceback.extract_tb(error.__traceback__)[::-1]
+    frame = next((one for one in frames if not one.filename.startswith(libraries)), frames[0])
+    is_ours = frame.filename.startswith(ours)
     return "" if is_ours else f" ({Path(frame.filename).name}, line {frame.lineno})"

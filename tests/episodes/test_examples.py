@@ -20,6 +20,8 @@ def test_the_calculator_computes_and_runs_no_code(speaker):
     product, fraction, *errors = observations(sample)
     assert (product, fraction) == ("56088", "-0.75") and speaker.counts[0]["tool_errors"] == 3
     assert ["only numbers" in error for error in errors] == [True, True, False]
+    speaker.play(episodes, [[hermes("calculator", expression="1 +"), "."]])
+    assert "(tool.py, line " in speaker.notes[0]  # And not the line in `ast` that raised.
 
 
 @pytest.mark.slow

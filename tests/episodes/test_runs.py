@@ -1,18 +1,22 @@
 """Whole runs of episodes keep a run's guarantees."""
 
+import gc
 import os
 import signal
+import threading
 from functools import partial
 
 import pytest
 
 from megatron_rl import load_rollouts
+from megatron_rl.cli import main
 from megatron_rl.episodes.renderer import Renderer
 from megatron_rl.run.loop import Loop
 from tests.support.audits import audit
 from tests.support.backend import EP, GPP, LAYOUTS
 from tests.support.checkpoints import differing_state, iteration, timeless_metrics
 from tests.support.paths import FIXTURES
+from tests.support.ranks import launch
 from tests.support.rows import write_rows
 from tests.support.runs import read_metrics, refusal, train, try_train
 
@@ -146,6 +150,22 @@ def test_a_step_whose_episodes_all_fail_ends_every_rank_with_the_cause(model_fla
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Go.", "fault": "reset"}] * 2)
     outcome = try_train(*model_flags, *ENVIRONMENT, "--prompt-data", data, ranks=2)
     assert outcome.statuses == [1, 1] and "no such level" in outcome.output
+
+
+def train_and_wait_for_threads(flags):
+    status = main(["train", *map(str, flags)])
+    gc.collect()
+    left = [thread for thread in threading.enumerate() if thread.name == "episodes"]
+    for thread in left:
+        thread.join(10)
+    return status, any(thread.is_alive() for thread in left)
+
+
+@slow
+@pytest.mark.parametrize(("extra", "status"), [([], 0), (["--rollout-max-context-len=9"], 2)])
+def test_a_run_that_ends_or_is_refused_leaves_nothing_running(episode_flags, extra, status):
+    outcome = launch(1, train_and_wait_for_threads, [*episode_flags, *TOOLS, *extra])
+    assert outcome.values == [(status, False)] and "Task was destroyed" not in outcome.output
 
 
 def break_rendering(rank):
