@@ -117,7 +117,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--step-wait", type=float, default=4)
     parser.add_argument("--steps", type=int, default=2, help="measured, after the warm-up")
-    parser.add_argument("--trl-micro-batch", type=int, default=8)
+    parser.add_argument("--trl-micro-batch", type=int, default=4, help="it takes 10 GB at 4")
     parser.add_argument("--shape", default="SmolLM2-135M")
     args = parser.parse_args()
     args.notes = []
