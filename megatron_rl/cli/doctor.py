@@ -27,6 +27,7 @@ def main(argv: Sequence[str]) -> int:
         "C++ kernels": lambda: _kernels("cpu"),
         "CUDA kernels": lambda: _kernels("cuda"),
         "ops": _ops,
+        "chunked delta rule": _chunked_rule,
         "Transformer Engine": lambda: _optional("transformer_engine"),
         "Apex": lambda: _optional("apex"),
     }
@@ -83,6 +84,17 @@ def _ops() -> str:
     if problem := best_implementation(device)[1]:
         lines.append(f"({problem})")
     return f"\n{'':<20}".join(lines)
+
+
+def _chunked_rule() -> str:
+    """Returns what trains and prefills gated delta layers in bf16."""
+    import torch
+
+    from megatron_rl.ops.fla_delta import fla_problem
+    from megatron_rl.runtime.device import current_device
+
+    problem = fla_problem(current_device(), torch.bfloat16)
+    return f"torch ({problem})" if problem else "fla in bf16, and torch in fp32"
 
 
 def _optional(package: str) -> str:

@@ -24,9 +24,10 @@ class Implementation(StrEnum):
 
 
 _BOTH = (Implementation.CPP, Implementation.TRITON)
-OPS = {
+OPS: dict[str, tuple[Implementation, ...]] = {
     "paged_attention": _BOTH,
     "segment_attention": (Implementation.CPP,),  # On a GPU, the reference runs FlashAttention.
+    "gated_delta": (),  # These decode. Training and prefill take a chunked rule.
     "gumbel_draw": _BOTH,
     "sampling_floor": _BOTH,
     "logit_blocks": _BOTH,

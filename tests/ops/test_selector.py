@@ -36,6 +36,7 @@ def test_doctor_lists_every_op(kernels, lines):
     outcome = launch(1, command, ["doctor"], env={"MEGATRON_RL_KERNELS": kernels})
     assert outcome.statuses == [0], outcome.output
     assert all(text in outcome.output for text in [*lines, *(f"{op}: " for op in OPS)])
+    assert "chunked delta rule  torch (fla needs a GPU)" in outcome.output
 
 
 @pytest.mark.parametrize(
