@@ -5,8 +5,9 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
+from megatron_rl.ops import blockwise_attention
 from megatron_rl.ops.pages import CACHED, SHARED, SLOT, LayerPages, Spans
 from megatron_rl.ops.selector import implementation, module_of
 
@@ -20,12 +21,25 @@ class PagedAttention(Protocol):
     `prefill` and `decode` store all the batch's keys and values [tokens, KV heads, dim], and then
     attend with its queries [tokens, heads, dim]. `decode` takes one token a span, and reads
     nothing back from the device.
+
+    With a `window`, a query sees only so many positions, its own included. A page that lies wholly
+    before a span's windows is never read, so its entry in the table may be stale. Each of `sinks`
+    [heads] is one more logit in its head's softmax, and has no value.
+
+    With a `latent` width there is one KV head, and a value is the first so many numbers of its key.
+    Only the keys are stored, and there is no window and no sink.
     """
 
     PAGE_SIZE: int
 
     def allocate(
-        self, pages: int, kv_heads: int, dim: int, dtype: torch.dtype, device: torch.device
+        self,
+        pages: int,
+        kv_heads: int,
+        dim: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        latent: int = 0,
     ) -> tuple[Tensor, Tensor]: ...
 
     def prefill(
@@ -36,6 +50,8 @@ class PagedAttention(Protocol):
         pages: LayerPages,
         spans: Spans,
         scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor: ...
 
     def decode(
@@ -46,61 +62,121 @@ class PagedAttention(Protocol):
         pages: LayerPages,
         spans: Spans,
         scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor: ...
 
 
 REFERENCE: Any = sys.modules[__name__]
 
 
-def paged_attention_for(device: torch.device, dtype: torch.dtype, head_size: int) -> PagedAttention:
+def paged_attention_for(
+    device: torch.device, dtype: torch.dtype, head_size: int, latent: int = 0
+) -> PagedAttention:
+    if latent:
+        return REFERENCE
     chosen = implementation("paged_attention", device, dtype, head_size)
     return module_of("paged_attention", chosen) or REFERENCE
 
 
 def allocate(
-    pages: int, kv_heads: int, dim: int, dtype: torch.dtype, device: torch.device
+    pages: int, kv_heads: int, dim: int, dtype: torch.dtype, device: torch.device, latent: int = 0
 ) -> tuple[Tensor, Tensor]:
     """Zeros, since a masked place still takes part in a product and must not hold a NaN."""
+    if latent:
+        keys = torch.zeros(pages, PAGE_SIZE, kv_heads, dim, dtype=dtype, device=device)
+        return keys, keys[..., :latent]
     keys, values = torch.zeros(2, pages, PAGE_SIZE, kv_heads, dim, dtype=dtype, device=device)
     return keys, values
 
 
 def prefill(
-    query: Tensor, key: Tensor, value: Tensor, pages: LayerPages, spans: Spans, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pages: LayerPages,
+    spans: Spans,
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     parts = []
     for slot, shared, cached, first, count, _ in spans.rows.tolist():
-        own = _own_start(shared) + torch.arange(cached + count)
-        places = torch.cat([torch.arange(shared), own]).to(query.device)
+        oldest = 0 if window is None else max(0, shared + cached - window + 1)
+        positions = torch.arange(oldest, shared + cached + count, device=query.device)
+        places = _places_of(positions, shared)
         seen = spans.table[slot, places // PAGE_SIZE], places % PAGE_SIZE
         new, tokens = (seen[0][-count:], seen[1][-count:]), slice(first, first + count)
-        pages.keys[new], pages.values[new] = key[tokens], value[tokens]
+        _store(pages, new, key[tokens], value[tokens])
         parts.append((query[tokens], seen))
-    return torch.cat([_attend_causally(q, pages.keys[i], pages.values[i], scale) for q, i in parts])
+    return torch.cat(
+        [
+            _attend_causally(q, pages.keys[i], pages.values[i], scale, window, sinks)
+            for q, i in parts
+        ]
+    )
 
 
 def decode(
-    query: Tensor, key: Tensor, value: Tensor, pages: LayerPages, spans: Spans, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pages: LayerPages,
+    spans: Spans,
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     table, shared = spans.table[spans.rows[:, SLOT]], spans.rows[:, SHARED, None]
     newest = (_own_start(shared) + spans.rows[:, CACHED, None]).long()
-    new = table.gather(1, newest // PAGE_SIZE)[:, 0], newest[:, 0] % PAGE_SIZE
-    pages.keys[new], pages.values[new] = key, value
-    places = torch.arange(table.shape[1] * PAGE_SIZE, device=query.device)
-    visible = (places < shared) | ((places >= _own_start(shared)) & (places <= newest))
-    table = table * visible[:, ::PAGE_SIZE]  # A stale entry may lie outside this cache.
+    _store(
+        pages, (table.gather(1, newest // PAGE_SIZE)[:, 0], newest[:, 0] % PAGE_SIZE), key, value
+    )
+    capacity = table.shape[1] * PAGE_SIZE
+    seen: tuple[Tensor, ...]
+    if window is None:
+        places = torch.arange(capacity, device=query.device)
+        visible = (places < shared) | ((places >= _own_start(shared)) & (places <= newest))
+        seen = (table * visible[:, ::PAGE_SIZE],)  # A stale entry may lie outside this cache.
+    else:
+        steps = torch.arange(1 - min(window, capacity), 1, device=query.device)
+        positions = shared + spans.rows[:, CACHED, None] + steps
+        visible, places = positions >= 0, _places_of(positions.clamp(min=0), shared)
+        seen = table.gather(1, places // PAGE_SIZE), places % PAGE_SIZE
 
-    # Every row's pages are gathered at the table's width, so a few rows go at a time.
-    step = max(1, GATHER_BYTES // (2 * table.shape[1] * pages.keys[0].nbytes))
-    parts = zip(query.split(step), table.split(step), visible.split(step), strict=True)
-    return torch.cat([_attend_to_copies(pages, *part, scale) for part in parts])
+    # Every row's keys are gathered at the same width, so a few rows go at a time.
+    step = max(1, GATHER_BYTES // (2 * visible.shape[1] * pages.keys[0, 0].nbytes))
+    parts = zip(*(tensor.split(step) for tensor in (query, visible, *seen)), strict=True)
+    return torch.cat([_attend_to_copies(q, pages, tuple(i), v, scale, sinks) for q, v, *i in parts])
 
 
 def _own_start(shared: Any) -> Any:
     return (shared + PAGE_SIZE - 1) // PAGE_SIZE * PAGE_SIZE
 
 
-def _attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+def _places_of(positions: Tensor, shared: Any) -> Tensor:
+    """A sequence's own tokens start on a fresh page."""
+    return positions + (positions >= shared) * (_own_start(shared) - shared)
+
+
+def _store(pages: LayerPages, places: tuple[Tensor, Tensor], key: Tensor, value: Tensor) -> None:
+    pages.keys[places] = key
+    if value.shape[-1] == key.shape[-1]:
+        pages.values[places] = value
+
+
+def _attend_causally(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    if window is not None or sinks is not None or value.shape[-1] < key.shape[-1]:
+        lengths = [(len(query), len(key))]
+        plain = blockwise_attention.forward(query, key, value, lengths, scale, window)
+        return blockwise_attention.add_sinks(*plain, sinks)[0].to(query.dtype)
     visible = query.new_ones((len(query), len(key)), dtype=torch.bool).tril(len(key) - len(query))
     q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     out = scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
@@ -108,11 +184,20 @@ def _attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
 
 
 def _attend_to_copies(
-    pages: LayerPages, query: Tensor, table: Tensor, visible: Tensor, scale: float
+    query: Tensor,
+    pages: LayerPages,
+    seen: tuple[Tensor, ...],
+    visible: Tensor,
+    scale: float,
+    sinks: Tensor | None,
 ) -> Tensor:
-    rows, _, dim = query.shape
-    key, value = (t[table].flatten(1, 2).transpose(1, 2) for t in (pages.keys, pages.values))
+    rows, heads, dim = query.shape
+    key, value = (t[seen].flatten(1, -3).transpose(1, 2) for t in (pages.keys, pages.values))
     # The heads that share a KV head go in as its queries, so no KV is repeated.
-    grouped = query.reshape(rows, key.shape[1], -1, dim)
-    out = scaled_dot_product_attention(grouped, key, value, visible[:, None, None], scale=scale)
-    return out.reshape(query.shape)
+    grouped, mask = query.reshape(rows, key.shape[1], -1, dim), visible[:, None, None]
+    if sinks is not None:  # A sink is the bias of one more token, whose key and value are zeros.
+        key, value = pad(key, (0, 0, 0, 1)), pad(value, (0, 0, 0, 1))
+        bias = torch.where(mask, torch.zeros_like(grouped[..., :1]), -torch.inf)
+        mask = torch.cat([bias, sinks.view(key.shape[1], -1, 1).expand(rows, -1, -1, -1)], dim=3)
+    out = scaled_dot_product_attention(grouped, key, value, mask, scale=scale)
+    return out.reshape(rows, heads, -1)

@@ -9,10 +9,15 @@ from torch.nn import functional
 from megatron_rl.ops.selector import kernels_for
 
 
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> Tensor:
+    """Multiplies by `offset + weight`, which is added in fp32."""
     kernels = kernels_for("rowwise", x)
-    if kernels is None or weight.dtype != x.dtype:
-        return functional.rms_norm(x, weight.shape, weight, epsilon)
+    if kernels is None or weight.dtype != x.dtype or offset:
+        if not offset:
+            return functional.rms_norm(x, weight.shape, weight, epsilon)
+        wide = torch.promote_types(x.dtype, torch.float32)
+        gain = offset + weight.to(wide)
+        return functional.rms_norm(x.to(wide), weight.shape, gain, epsilon).to(x.dtype)
     if not torch.is_grad_enabled():
         return kernels.rms_norm(x.contiguous(), weight, epsilon)
     return _RMSNorm.apply(kernels, x.contiguous(), weight, epsilon)
@@ -30,11 +35,18 @@ def swiglu(x: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Applies RoPE to [tokens, heads, dim], by contiguous fp32 [tokens, dim / 2].
+    """Applies RoPE to [tokens, heads, dim], by contiguous fp32 [tokens, half].
 
-    It needs the kernels. The reference is Megatron's own RoPE, which the model runs without them.
+    It turns the first `2 * half` dimensions of each head, and leaves the others as they are.
     """
+    turned = 2 * cos.shape[-1]
+    if turned < x.shape[-1]:
+        return torch.cat([rotate(x[..., :turned], cos, sin), x[..., turned:]], dim=-1)
     kernels = kernels_for("rowwise", x)
+    if kernels is None:
+        (first, second), cos, sin = x.chunk(2, dim=-1), cos[:, None], sin[:, None]
+        halves = [first * cos - second * sin, second * cos + first * sin]
+        return torch.cat(halves, dim=-1).to(x.dtype)
     if not torch.is_grad_enabled():
         return kernels.rotate(x, cos, sin)
     return _Rotate.apply(kernels, x, cos, sin)

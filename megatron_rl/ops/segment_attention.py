@@ -21,18 +21,37 @@ class Segment(NamedTuple):
 
 
 def segment_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Sequence[Segment], scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Sequence[Segment],
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """`query` and the result are [tokens, heads, dim]; `key` and `value` may have fewer heads."""
+    """`query` and the result are [tokens, heads, dim]; `key` and `value` may have fewer heads.
+
+    With a `window`, a query sees only so many positions, its own included, counted on into its
+    prefix. Each of `sinks` [heads] is one more logit in its head's softmax, and has no value.
+    """
+    if window is not None or sinks is not None:
+        return segment_attention_reference(query, key, value, segments, scale, window, sinks)
     kernels = kernels_for("segment_attention", query, head_size=query.shape[-1])
     attend = kernels.segment_attention if kernels else segment_attention_reference
     return attend(query, key, value, segments, scale)
 
 
 def segment_attention_reference(
-    query: Tensor, key: Tensor, value: Tensor, segments: Sequence[Segment], scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Sequence[Segment],
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    return varlen_attention(query, key, value, _whole_runs(tuple(segments), query.device), scale)
+    runs = _whole_runs(tuple(segments), query.device)
+    return varlen_attention(query, key, value, runs, scale, window, sinks)
 
 
 def visible_keys(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
+
+from megatron_rl.ops import blockwise_attention
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,20 @@ class Runs:
         return cls(*sizes, places, torch.tensor(offsets, dtype=torch.int32, device=device))
 
 
-def varlen_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) -> Tensor:
-    """`query` and the result are [tokens, heads, dim]; `key` and `value` may have fewer heads."""
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    runs: Runs,
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """`query` and the result are [tokens, heads, dim]; `key` and `value` may have fewer heads.
+
+    With a `window`, a query sees only so many keys, its own included. Each of `sinks` [heads] is
+    one more logit in its head's softmax, and has no value.
+    """
     listed = [_Listed.apply(tensor, runs.key_places) for tensor in (key, value)]
     sources = {_address(copy): t.detach() for copy, t in zip(listed, (key, value), strict=True)}
 
@@ -47,6 +62,9 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scal
         return saved[0].index_select(0, runs.key_places).as_strided(*saved[1])
 
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        if window is not None or sinks is not None:
+            passes = (_FlashPasses if _has_flash(query) else _BlockwisePasses)(runs, scale, window)
+            return _AttentionWithSinks.apply(passes, query.contiguous(), *listed, sinks)
         attend = flash_attention if _has_flash(query) else _run_by_run
         return attend(query, listed[0], listed[1], runs, scale)
 
@@ -70,20 +88,70 @@ class _Listed(torch.autograd.Function):
 
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) -> Tensor:
-    """The kernel behind `torch.nn.attention.varlen`, whose own arguments vary by release."""
-    longest = max(runs.query_lengths), max(runs.key_lengths)
-    no_dropout, is_causal, debugs = 0.0, True, False
-    return torch.ops.aten._flash_attention_forward(
-        query.contiguous(),
-        key,
-        value,
-        *runs.offsets,
-        *longest,
-        no_dropout,
-        is_causal,
-        debugs,
-        scale=scale,
-    )[0]
+    return _FlashPasses(runs, scale, None).forward(query.contiguous(), key, value)[0]
+
+
+class _FlashPasses:
+    """The kernels behind `torch.nn.attention.varlen`, whose own arguments vary by release."""
+
+    def __init__(self, runs: Runs, scale: float, window: int | None) -> None:
+        longest = max(runs.query_lengths), max(runs.key_lengths)
+        no_dropout, is_causal = 0.0, True
+        self._arguments = (*runs.offsets, *longest, no_dropout, is_causal)
+        self._options = {"scale": scale}
+        if window is not None:
+            self._options |= {"window_size_left": window - 1, "window_size_right": 0}
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        debugs = False
+        out, log_totals, *self._dropout_state, _ = torch.ops.aten._flash_attention_forward(
+            query, key, value, *self._arguments, debugs, **self._options
+        )
+        return out, log_totals
+
+    def backward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return torch.ops.aten._flash_attention_backward(
+            *tensors, *self._arguments, *self._dropout_state, **self._options
+        )
+
+
+class _BlockwisePasses:
+    def __init__(self, runs: Runs, scale: float, window: int | None) -> None:
+        lengths = list(zip(runs.query_lengths, runs.key_lengths, strict=True))
+        self.forward = partial(
+            blockwise_attention.forward, lengths=lengths, scale=scale, window=window
+        )
+        self.backward = partial(
+            blockwise_attention.backward, lengths=lengths, scale=scale, window=window
+        )
+
+
+class _AttentionWithSinks(torch.autograd.Function):
+    """Adds the sinks, if there are any, to passes that know nothing of them.
+
+    A backward pass rebuilds the softmax from the result and the totals. Given those that count the
+    sinks, its gradients are exact.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, passes: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        out, log_totals = blockwise_attention.add_sinks(*passes.forward(query, key, value), sinks)
+        out = out.to(query.dtype)
+        ctx.passes = passes
+        ctx.save_for_backward(query, key, value, out, log_totals, sinks)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, out, log_totals, sinks = ctx.saved_tensors
+        grads = ctx.passes.backward(d_out, *inputs, out, log_totals)
+        if sinks is None:
+            return None, *grads, None
+        means = (out.to(log_totals.dtype) * d_out).sum(dim=2).t()
+        d_sinks = -((sinks[:, None] - log_totals).exp() * means).sum(dim=1)
+        return None, *grads, d_sinks.to(sinks.dtype)
 
 
 def _run_by_run(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) -> Tensor:
