@@ -39,17 +39,19 @@ class _InstantModel:
 
 def run_ours() -> list[float]:
     from megatron_rl.engine.batches import decode_inputs
-    from megatron_rl.engine.cache import CacheShape, KVCache
+    from megatron_rl.engine.cache import KVCache
+    from megatron_rl.engine.capacity import Blocks
     from megatron_rl.engine.engine import Engine
     from megatron_rl.engine.sequences import Turn
+    from megatron_rl.engine.shapes import KeysAndValues
     from megatron_rl.runtime.device import to_device
 
-    cache = KVCache(CacheShape(1, 1, 16, torch.float32), ROWS, torch.device("cpu"))
+    cache = KVCache([KeysAndValues(1, 16)], torch.float32, ROWS, torch.device("cpu"))
     model = _InstantModel(lambda: (_DRAWN[:, 0].long().tolist(), _DRAWN[:, 1].tolist()))
     decode = model.decode
     model.decode = lambda rows: decode(to_device(decode_inputs(rows, ROWS), cache.device))
     engine = Engine(model, cache, SimpleNamespace(eos_ids=EOS_IDS), ROWS)
-    engine.allocate_cache(PAGES)
+    engine.allocate_cache(Blocks(PAGES))
     for place, prompt in enumerate(PROMPTS):
         engine.submit(prompt, Turn(max_new_tokens=STEPS), sample_id=place, seed=0)
     while engine.has_work:

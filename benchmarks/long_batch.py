@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_rl import SamplingParams
-from megatron_rl.engine.blocks import pages_to_run
 from megatron_rl.engine.sequences import Turn
 
 
@@ -26,8 +25,8 @@ class LongBatch:
         """Yields the engine with `steps` steps to go. The KV is random, and was never computed."""
         prompts = [(group,) * self.prompt for group in range(self.groups)] * self.group_size
         turn = Turn(max_new_tokens=self.response + steps)
-        pages = pages_to_run(decoder.cache.page_size, prompts, turn.max_new_tokens, len(prompts))
-        with decoder.generating(SamplingParams(max_new_tokens=1), pages) as engine:
+        blocks = decoder.cache.footprint.blocks_to_run(prompts, turn.max_new_tokens, len(prompts))
+        with decoder.generating(SamplingParams(max_new_tokens=1), blocks) as engine:
             for layer in decoder.cache.layers:
                 layer.keys.uniform_(-1, 1), layer.values.uniform_(-1, 1)
             for place, prompt in enumerate(prompts):

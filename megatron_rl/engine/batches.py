@@ -2,15 +2,19 @@
 
 import struct
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from megatron_rl.engine.cache import KVCache
+from megatron_rl.engine.capacity import STATES
 from megatron_rl.engine.sampler import keys_at
 from megatron_rl.engine.scheduler import Chunk
 from megatron_rl.engine.sequences import Prefix, Sequence
+from megatron_rl.ops import gated_delta
+from megatron_rl.ops.delta_states import NO_STATE, DeltaInputs, StateRun
 from megatron_rl.ops.pages import CACHED, COUNT, FIRST, SHARED, SIBLINGS, SLOT, SPAN_COLUMNS, Spans
 from megatron_rl.runtime.device import to_device
 
@@ -22,36 +26,70 @@ _pack_facts = struct.Struct("=5qQ").pack
 
 @dataclass(frozen=True)
 class PrefillBatch:
+    is_cached: ClassVar[bool] = True
+
     tokens: Tensor
     positions: Tensor
-    spans: Spans
+    spans: dict[int, Spans]  # By kind of page.
+    runs: list[StateRun]
     cache: KVCache
 
     @classmethod
     def of(cls, chunks: list[Chunk], cache: KVCache) -> "PrefillBatch":
-        """It has a page table of its own, since a prefix has no row in the cache's."""
+        """It has page tables of its own, since a prefix has no row in the cache's."""
         tokens: list[int] = []
-        spans, tables, positions = [], [], []
+        spans, positions = [], []
         for row, (owner, start, stop) in enumerate(chunks):
             shared = 0 if isinstance(owner, Prefix) else len(owner.prefix.tokens)
             spans.append((row, shared, start, len(tokens), stop - start, 0))
             positions.append(shared + np.arange(start, stop))
             if isinstance(owner, Prefix):
                 tokens += owner.tokens[start:stop]
-                tables.append(owner.pages)
             else:
                 tokens += owner.inputs(start, stop)
-                tables.append(owner.prefix.pages + owner.pages)
-        table = np.zeros((len(tables), max(map(len, tables))), dtype=np.int32)
-        for entries, pages in zip(table, tables, strict=True):
-            entries[: len(pages)] = pages
-        arrays = (np.array(tokens), np.concatenate(positions), table, np.array(spans, np.int32))
-        ids, places, pages_of, rows = (to_device(array, cache.device) for array in arrays)
-        return cls(ids, places, Spans(pages_of, rows), cache)
+        arrays = (np.array(tokens), np.concatenate(positions), np.array(spans, np.int32))
+        ids, places, rows = (to_device(array, cache.device) for array in arrays)
+        by_kind = {
+            kind: Spans(to_device(_table_of(chunks, kind), cache.device), rows)
+            for kind in {*cache.kinds} - {STATES}
+        }
+        runs = [_state_run(chunk) for chunk in chunks] if STATES in cache.kinds else []
+        return cls(ids, places, by_kind, runs, cache)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        pages = self.cache.layers[layer]
-        return self.cache.attention.prefill(query, key, value, pages, self.spans, scale)
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        pages, spans = self.cache.pages_of(layer), self.spans[self.cache.kinds[layer]]
+        return self.cache.attention.prefill(query, key, value, pages, spans, scale, window, sinks)
+
+    def recur(self, layer: int, inputs: DeltaInputs) -> Tensor:
+        return gated_delta.prefill(inputs, self.cache.states_of(layer), self.runs)
+
+
+def _row_of(owner: Prefix | Sequence, kind: int) -> list[int]:
+    shared = [] if isinstance(owner, Prefix) else owner.prefix.blocks[kind]
+    return shared + owner.blocks[kind]
+
+
+def _table_of(chunks: list[Chunk], kind: int) -> np.ndarray:
+    rows = [_row_of(chunk.owner, kind) for chunk in chunks]
+    table = np.zeros((len(rows), max(map(len, rows))), dtype=np.int32)
+    for entries, pages in zip(table, rows, strict=True):
+        entries[: len(pages)] = pages
+    return table
+
+
+def _state_run(chunk: Chunk) -> StateRun:
+    """An owner's first token starts from the state before its own: its prefix's, or else none."""
+    *_, before, own = NO_STATE, *_row_of(chunk.owner, STATES)
+    return StateRun(chunk.stop - chunk.start, own if chunk.start else before, own)
 
 
 def decode_inputs(sequences: list[Sequence], rows: int) -> np.ndarray:
@@ -83,20 +121,23 @@ def decode_inputs(sequences: list[Sequence], rows: int) -> np.ndarray:
 
 
 def table_width(inputs: np.ndarray, cache: KVCache) -> int:
-    """Returns how many columns of the page table the step gets. Each width needs its own graph."""
-    if cache.is_read_in_place:
-        return cache.table.shape[1]
+    """Returns how many columns of the page tables the step gets. Each width needs its own graph."""
+    if not cache.copies_pages:
+        return cache.width
     longest = int((inputs[:, SHARED] + inputs[:, CACHED]).max())
-    return min(bucket(longest // cache.page_size + 2, 4), cache.table.shape[1])
+    return min(bucket(longest // cache.page_size + 2, 4), cache.width)
 
 
 @dataclass(frozen=True)
 class DecodeBatch:
     """Built on the device, inside the graph."""
 
+    is_cached: ClassVar[bool] = True
+
     tokens: Tensor
     positions: Tensor
-    spans: Spans
+    spans: dict[int, Spans]  # By kind of page.
+    states: tuple[Tensor, ...]  # The sources and the targets, if the stage has recurrent layers.
     keys: Tensor  # Of the sampling noise.
     slots: Tensor
     cache: KVCache
@@ -104,22 +145,45 @@ class DecodeBatch:
     @classmethod
     def of(cls, inputs: Tensor, cache: KVCache, width: int) -> "DecodeBatch":
         slots, given = inputs[:, SLOT].long(), inputs[:, _TOKEN].long()
+        rows = inputs[:, :SPAN_COLUMNS].contiguous()
         return cls(
             tokens=torch.where(given == _STILL_IN_FLIGHT, cache.last_drawn[slots], given),
             positions=inputs[:, SHARED] + inputs[:, CACHED],
-            spans=Spans(cache.table[:, :width], inputs[:, :SPAN_COLUMNS].contiguous()),
+            spans={k: Spans(cache.tables[k, :, :width], rows) for k in {*cache.kinds} - {STATES}},
+            states=_states_of(rows, slots, cache.tables[STATES]) if STATES in cache.kinds else (),
             keys=inputs[:, _KEYS].contiguous(),
             slots=slots,
             cache=cache,
         )
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        pages = self.cache.layers[layer]
-        return self.cache.attention.decode(query, key, value, pages, self.spans, scale)
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        pages, spans = self.cache.pages_of(layer), self.spans[self.cache.kinds[layer]]
+        return self.cache.attention.decode(query, key, value, pages, spans, scale, window, sinks)
+
+    def recur(self, layer: int, inputs: DeltaInputs) -> Tensor:
+        sources, targets = self.states
+        return gated_delta.decode(inputs, self.cache.states_of(layer), sources, targets)
 
     def remember(self, tokens: Tensor) -> None:
         """Leaves the drawn tokens on the device, so the next step need not wait for the host."""
         self.cache.last_drawn[self.slots] = tokens.long()
+
+
+def _states_of(rows: Tensor, slots: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each row's source and target, by the rule of `_state_run`."""
+    has_prefix = rows[:, SHARED] > 0
+    own = table[slots, has_prefix.long()]
+    before = table[slots, 0].masked_fill(~has_prefix, NO_STATE)
+    return torch.where(rows[:, CACHED] > 0, own, before), own
 
 
 def bucket(size: int, step: int = 8) -> int:

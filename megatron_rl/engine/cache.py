@@ -1,52 +1,90 @@
-"""The paged KV cache, and the tables that go with it on the device."""
+"""The pages and states of a stage's layers, and the tables that go with them on the device."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from megatron_rl.ops.paged_attention import REFERENCE, paged_attention_for
+from megatron_rl.engine.capacity import KINDS, STATES, Blocks, Footprint, kind_of
+from megatron_rl.engine.shapes import KeysAndValues, Latents, LayerShape
+from megatron_rl.ops import gated_delta
+from megatron_rl.ops.delta_states import DeltaShape, LayerStates
+from megatron_rl.ops.paged_attention import REFERENCE, PagedAttention, paged_attention_for
 from megatron_rl.ops.pages import LayerPages
 from megatron_rl.runtime.device import release_cached_memory, to_device
 
-
-@dataclass(frozen=True)
-class CacheShape:
-    """This rank's part of a model's KV."""
-
-    layers: int
-    kv_heads: int
-    head_dim: int
-    dtype: torch.dtype
+# A kind of block, a slot, a column and a block.
+TableUpdate = tuple[int, int, int, int]
 
 
 class KVCache:
-    """The pages exist from `allocate` to `free`. The tables stay, so graphs can point to them."""
+    """The blocks exist from `allocate` to `free`. The tables stay, so graphs can point to them.
 
-    def __init__(self, shape: CacheShape, slots: int, device: torch.device) -> None:
+    Each kind of block has a table. A slot's row lists its prefix's blocks, and then its own.
+    """
+
+    def __init__(
+        self,
+        shapes: Sequence[LayerShape],
+        dtype: torch.dtype,
+        slots: int,
+        device: torch.device,
+        stage: slice = slice(None),
+    ) -> None:
+        """`shapes` are of all the model's layers, of which this rank has those in `stage`."""
         self.device = device
-        self.attention = paged_attention_for(device, shape.dtype, shape.head_dim)
+        self.attention = _attention_for(shapes, dtype, device)
         self.page_size = self.attention.PAGE_SIZE
-        token_bytes = 2 * shape.layers * shape.kv_heads * shape.head_dim * shape.dtype.itemsize
-        self.page_bytes = self.page_size * token_bytes
-        self.layers: list[LayerPages] = []
-        # Slot 0 and page 0 are for the rows that only pad a batch.
-        self.table = torch.zeros(slots + 1, 1, dtype=torch.int32, device=device)
+        self.footprint = Footprint.of(shapes, self.page_size)
+        self._shapes, self._dtype = shapes[stage], dtype
+        self.kinds = [kind_of(shape) for shape in self._shapes]
+        self.block_bytes = Blocks(
+            *(sum(self._bytes(s) for s in self._shapes if kind_of(s) == kind) for kind in KINDS)
+        )
+        self.layers: list[LayerPages | LayerStates] = []
+        # Slot 0 and block 0 are for the rows that only pad a batch.
+        self.tables = torch.zeros(len(KINDS), slots + 1, 1, dtype=torch.int32, device=device)
         self.last_drawn = torch.zeros(slots + 1, dtype=torch.int64, device=device)
-        self._addresses = torch.zeros(shape.layers, 2, dtype=torch.int64, device=device)
-        self._shape = shape
+        self._addresses = torch.zeros(len(self._shapes), 2, dtype=torch.int64, device=device)
+
+    @property
+    def width(self) -> int:
+        return self.tables.shape[2]
+
+    @property
+    def page_bytes(self) -> int:
+        """The bytes of a page of tokens in all of this rank's layers that have pages."""
+        return self.block_bytes.pages + self.block_bytes.window_pages
+
+    @property
+    def copies_pages(self) -> bool:
+        """The reference copies each row's pages, at the table's whole width."""
+        return self.attention is REFERENCE
 
     @property
     def is_read_in_place(self) -> bool:
-        """The reference copies pages at the table's whole width, and knows them as tensors."""
-        return self.attention is not REFERENCE
+        """Kernels find the blocks by address, but the references know them as tensors."""
+        if STATES in self.kinds and not gated_delta.has_decode_kernel(self.device, self._dtype):
+            return False
+        return not self.copies_pages
 
-    def allocate(self, pages: int) -> None:
-        shape = self._shape
-        sizes = (pages + 1, shape.kv_heads, shape.head_dim, shape.dtype, self.device)
-        self.layers = [LayerPages(*self.attention.allocate(*sizes), a) for a in self._addresses]
-        found = [(layer.keys.data_ptr(), layer.values.data_ptr()) for layer in self.layers]
-        self._addresses.copy_(torch.tensor(found))
+    def pages_of(self, layer: int) -> LayerPages:
+        pages = self.layers[layer]
+        assert isinstance(pages, LayerPages), f"layer {layer} is recurrent"
+        return pages
+
+    def states_of(self, layer: int) -> LayerStates:
+        states = self.layers[layer]
+        assert isinstance(states, LayerStates), f"layer {layer} is not recurrent"
+        return states
+
+    def allocate(self, blocks: Blocks) -> None:
+        pairs = [self._tensors(shape, blocks[kind_of(shape)] + 1) for shape in self._shapes]
+        self.layers = [
+            (LayerStates if kind == STATES else LayerPages)(*pair, addresses)
+            for kind, pair, addresses in zip(self.kinds, pairs, self._addresses, strict=True)
+        ]
+        self._addresses.copy_(torch.tensor([[t.data_ptr() for t in pair] for pair in pairs]))
 
     def free(self) -> None:
         if self.layers:
@@ -54,15 +92,45 @@ class KVCache:
             self._addresses.zero_()
             release_cached_memory(self.device)
 
-    def widen_table(self, columns: int) -> None:
-        """Makes room for a sequence of so many pages. A wider table needs new graphs."""
-        if columns > self.table.shape[1]:
-            more = (1 << (columns - 1).bit_length()) - self.table.shape[1]
-            self.table = torch.nn.functional.pad(self.table, (0, more))
+    def widen_tables(self, columns: int) -> None:
+        """Makes room for a sequence of so many pages. Wider tables need new graphs."""
+        if columns > self.width:
+            more = (1 << (columns - 1).bit_length()) - self.width
+            self.tables = torch.nn.functional.pad(self.tables, (0, more))
 
-    def update_table(self, updates: list[tuple[int, int, int]]) -> None:
-        """Takes slots, columns and pages. Of two for the same entry, the later one holds."""
-        width = self.table.shape[1]
-        if latest := {slot * width + column: page for slot, column, page in updates}:
-            places, pages = to_device(np.array([[*latest], [*latest.values()]]), self.device)
-            self.table.view(-1)[places] = pages.int()
+    def update_tables(self, updates: list[TableUpdate]) -> None:
+        """Of two updates for the same entry, the later one holds."""
+        _, rows, width = self.tables.shape
+        if latest := {(k * rows + slot) * width + c: block for k, slot, c, block in updates}:
+            places, blocks = to_device(np.array([[*latest], [*latest.values()]]), self.device)
+            self.tables.view(-1)[places] = blocks.int()
+
+    def _tensors(self, shape: LayerShape, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        if isinstance(shape, DeltaShape):
+            return gated_delta.allocate(count, shape, self._dtype, self.device)
+        kv_heads, dim, latent = _page_sizes(shape)
+        return self.attention.allocate(count, kv_heads, dim, self._dtype, self.device, latent)
+
+    def _bytes(self, shape: LayerShape) -> int:
+        """Returns the size of one block in one layer."""
+        if isinstance(shape, DeltaShape):
+            matrices = shape.value_heads * shape.key_dim * shape.value_dim * torch.float32.itemsize
+            return matrices + (shape.conv_width - 1) * shape.channels * self._dtype.itemsize
+        kv_heads, dim, latent = _page_sizes(shape)
+        return (1 if latent else 2) * self.page_size * kv_heads * dim * self._dtype.itemsize
+
+
+def _page_sizes(shape: KeysAndValues | Latents) -> tuple[int, int, int]:
+    """Returns the KV heads, the size of a key, and how much of a key is also its value."""
+    if isinstance(shape, Latents):
+        return 1, shape.rank + shape.rope_dim, shape.rank
+    return shape.kv_heads, shape.head_dim, 0
+
+
+def _attention_for(
+    shapes: Sequence[LayerShape], dtype: torch.dtype, device: torch.device
+) -> PagedAttention:
+    heads = {_page_sizes(shape)[1:] for shape in shapes if not isinstance(shape, DeltaShape)}
+    if len(heads) > 1:
+        raise ValueError(f"the cache serves one size of head, and not {sorted(heads)}")
+    return paged_attention_for(device, dtype, *heads.pop()) if heads else REFERENCE

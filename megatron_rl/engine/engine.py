@@ -7,8 +7,9 @@ from itertools import count
 from operator import attrgetter
 from typing import Protocol
 
-from megatron_rl.engine.blocks import BlockManager, pages_for
+from megatron_rl.engine.blocks import BlockManager
 from megatron_rl.engine.cache import KVCache
+from megatron_rl.engine.capacity import Blocks, pages_for
 from megatron_rl.engine.sampler import check_finite, noise_stream
 from megatron_rl.engine.scheduler import Chunk, Scheduler
 from megatron_rl.engine.sequences import Prefix, Sequence, Turn
@@ -50,7 +51,7 @@ class Engine:
     def __init__(self, runner: Runner, cache: KVCache, rules: StopRules, max_running: int) -> None:
         self._runner, self._cache, self._rules = runner, cache, rules
         self.scheduler = Scheduler(
-            BlockManager(0, cache.page_size),
+            BlockManager(Blocks(), cache.footprint),
             max_running=max_running,
             lanes=runner.depth,
             ahead=runner.ahead,
@@ -64,21 +65,21 @@ class Engine:
     def has_work(self) -> bool:
         return self.scheduler.has_work or bool(self._in_flight)
 
-    def allocate_cache(self, pages: int) -> None:
+    def allocate_cache(self, blocks: Blocks) -> None:
         """Also starts the counts anew."""
         self.free_cache()
         self.scheduler.counts = EngineCounts()
-        self.scheduler.blocks = BlockManager(pages, self._cache.page_size)
+        self.scheduler.blocks = BlockManager(blocks, self._cache.footprint)
         for sequence in self.scheduler.unfinished:
             self._make_room(sequence.prefix, sequence.longest)
-        self._cache.allocate(pages)
+        self._cache.allocate(blocks)
 
     def free_cache(self) -> None:
-        """Drops all KV, as a change of weights must. Sequences keep their tokens."""
-        self.scheduler.free_all_pages()
+        """Drops all KV and states, as a change of weights must. Sequences keep their tokens."""
+        self.scheduler.free_all_blocks()
         while self._in_flight:
             self._collect()
-        self.scheduler.blocks = BlockManager(0, self._cache.page_size)
+        self.scheduler.blocks = BlockManager(Blocks(), self._cache.footprint)
         self._prefixes = {s.prefix.tokens: s.prefix for s in self.scheduler.unfinished}
         self._cache.free()
 
@@ -93,7 +94,7 @@ class Engine:
         return sequence
 
     def extend(self, sequence: Sequence, tokens: Iterable[int], turn: Turn) -> None:
-        """Appends tokens to a finished sequence, and samples on from any pages that it kept."""
+        """Appends tokens to a finished sequence, and samples on from any blocks that it kept."""
         if sequence.finish_reason is None:
             raise ValueError(f"sample {sequence.sample_id} has not finished its turn")
         given = list(tokens)
@@ -106,7 +107,7 @@ class Engine:
         self.scheduler.add(sequence)
 
     def abort(self, sequence: Sequence) -> None:
-        """Frees a sequence's pages, whether it waits, runs or is kept. It gets no more tokens."""
+        """Frees a sequence's blocks, whether it waits, runs or is kept. It gets no more tokens."""
         self.scheduler.remove(sequence)
 
     def step(self) -> list[Sequence]:
@@ -128,7 +129,7 @@ class Engine:
             return True
         # Attention reads a shared prompt once for the rows that lie side by side.
         if sequences := sorted(scheduler.next_decode(), key=attrgetter("prefix.number")):
-            self._cache.update_table(scheduler.table_updates)
+            self._cache.update_tables(scheduler.table_updates)
             scheduler.table_updates.clear()
             self._in_flight.append((sequences, self._runner.decode(sequences)))
         return bool(sequences)
@@ -162,11 +163,11 @@ class Engine:
         return self._rules.is_stop(response[start:] if start else response, sequence.turn.stop)
 
     def _make_room(self, prefix: Prefix, response_tokens: int) -> None:
-        blocks = self.scheduler.blocks
-        needed = pages_for(blocks.page_size, len(prefix.tokens), response_tokens)
-        if needed > blocks.total:
+        cache, total = self._cache, self.scheduler.blocks.total
+        runs = (len(prefix.tokens), response_tokens)
+        if not cache.footprint.blocks_for(*runs).fit_in(total):
             raise ValueError(
                 f"a prompt of {len(prefix.tokens) + 1} tokens and a response of {response_tokens} "
-                f"can never fit in {blocks.total} pages"
+                f"can never fit in {total}"
             )
-        self._cache.widen_table(needed)
+        cache.widen_tables(pages_for(cache.page_size, *runs))

@@ -1,18 +1,18 @@
-"""Continuous batching over a fixed number of pages.
+"""Continuous batching over a fixed number of blocks: pages, window pages and states.
 
 The scheduler is deterministic, so each rank of a replica runs its own copy and no rank has to
-tell another what comes next. Batches run in the order in which they are scheduled, so a page may
+tell another what comes next. Batches run in the order in which they are scheduled, so a block may
 change hands while an earlier batch that uses it is still in flight.
 """
 
 from collections import deque
 from typing import NamedTuple
 
-from megatron_rl.engine.blocks import BlockManager, headroom
+from megatron_rl.engine.blocks import BlockManager
+from megatron_rl.engine.cache import TableUpdate
+from megatron_rl.engine.capacity import PREFILL_TOKENS, STATES
 from megatron_rl.engine.sequences import Prefix, Sequence
 from megatron_rl.metrics.engine_counts import EngineCounts
-
-PREFILL_TOKENS = 4096
 
 
 class Chunk(NamedTuple):
@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
 class Scheduler:
     """A sequence waits, is prefilled, decodes, and when finished may be kept.
 
-    Pages are taken as it grows. When they run out, kept sequences give theirs up, and then the
+    Blocks are taken as it grows. When they run out, kept sequences give theirs up, and then the
     youngest running one. The oldest therefore always gets to its end.
     """
 
@@ -34,7 +34,7 @@ class Scheduler:
         """`lanes` batches share the sequences, and each sequence may be in `ahead` more batches."""
         self.blocks = blocks
         self.counts = EngineCounts()
-        self.table_updates: list[tuple[int, int, int]] = []  # Slot, column and page, in order.
+        self.table_updates: list[TableUpdate] = []
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, None] = {}  # The oldest first, and likewise below.
         self._prefilling: dict[Sequence, None] = {}
@@ -61,8 +61,8 @@ class Scheduler:
         return bool(self._running or self._waiting)
 
     def add(self, sequence: Sequence) -> None:
-        """A sequence that still has pages goes first, before it can lose them."""
-        (self._waiting.appendleft if sequence.pages else self._waiting.append)(sequence)
+        """A sequence that still has blocks goes first, before it can lose them."""
+        (self._waiting.appendleft if sequence.has_blocks else self._waiting.append)(sequence)
 
     def remove(self, sequence: Sequence, *, keeps_pages: bool = False) -> None:
         if sequence.slot is not None:
@@ -74,11 +74,14 @@ class Scheduler:
             stage.pop(sequence, None)
         if keeps_pages:
             self._kept[sequence] = None
-            sequence.cached = min(sequence.cached, len(sequence.response))
+            # A step in flight may have taken the last token as its input. A page can be written
+            # again, but a state cannot go back, so there the next turn starts after that input.
+            if STATES not in self.blocks.kinds:
+                sequence.cached = min(sequence.cached, len(sequence.response))
         else:
             self.blocks.take_back(sequence)
 
-    def free_all_pages(self) -> None:
+    def free_all_blocks(self) -> None:
         """Unfinished sequences wait again, and will be computed anew."""
         while self._running:
             self._send_back(next(reversed(self._running)))
@@ -99,13 +102,17 @@ class Scheduler:
         budget = self._prefill_tokens
         for sequence in list(self._prefilling):
             for owner, length in _to_prefill(sequence):
-                if count := min(length - owner.cached, budget):
-                    chunks.append(Chunk(owner, owner.cached, owner.cached + count))
-                    owner.cached += count
-                    budget -= count
+                start = owner.cached
+                owner.cached = self.blocks.slide_window(owner, min(length, start + budget))
+                if owner.cached > start:
+                    chunks.append(Chunk(owner, start, owner.cached))
+                    budget -= owner.cached - start
+                if owner.cached < length:
+                    break
             if any(owner.cached < length for owner, length in _to_prefill(sequence)):
                 break
-            self._decoding[sequence] = self._prefilling.pop(sequence)
+            self._start_decoding(sequence)
+        self.blocks.end_batch()
         self.counts.prefill_tokens += self._prefill_tokens - budget
         return chunks
 
@@ -114,10 +121,10 @@ class Scheduler:
 
         That input is already counted in `cached`.
         """
-        ahead, page_size = self._ahead, self.blocks.page_size
+        ahead, page_size = self._ahead, self.blocks.footprint.page_size
         ready = [s for s in self._decoding if s.in_flight <= ahead and s.cached < s.longest]
         chosen = ready[: -(-len(self._decoding) // self._lanes)]
-        if full := [s for s in chosen if s.cached == len(s.pages) * page_size]:
+        if full := [s for s in chosen if not s.cached % page_size]:
             for sequence in full:
                 self._add_page(sequence)
             chosen = [sequence for sequence in chosen if sequence.slot is not None]
@@ -131,30 +138,40 @@ class Scheduler:
     def _admit(self, sequence: Sequence) -> bool:
         if sequence.in_flight:  # Its last batch must come back first, to be discarded.
             return False
+        if sequence.cached > len(sequence.response):
+            # Its state has taken the input that it must now draw from, as no token was added.
+            self.blocks.take_back(sequence)
         tokens = len(sequence.response) + 1
-        spare = headroom(len(self._running))
-        while self.blocks.missing(sequence, tokens) + spare > self.blocks.free:
+        spare = self.blocks.footprint.headroom(len(self._running))
+        while not self.blocks.has_room(sequence, tokens, spare):
             if not self._evict_kept(but=sequence):
                 return False
         self._kept.pop(sequence, None)
         self.blocks.grow(sequence, tokens)
-        slot = sequence.slot = self._free_slots.pop()
-        pages = enumerate(sequence.prefix.pages + sequence.pages)
-        self.table_updates += [(slot, column, page) for column, page in pages]
+        sequence.slot = self._free_slots.pop()
         self._running[sequence] = self._prefilling[sequence] = None
         self.counts.peak_running = max(self.counts.peak_running, len(self._running))
         return True
 
+    def _start_decoding(self, sequence: Sequence) -> None:
+        self._decoding[sequence] = self._prefilling.pop(sequence)
+        slot = sequence.slot
+        assert slot is not None
+        for kind in self.blocks.kinds:
+            row = enumerate(sequence.prefix.blocks[kind] + sequence.blocks[kind])
+            self.table_updates += [(kind, slot, column, block) for column, block in row]
+
     def _add_page(self, sequence: Sequence) -> None:
-        """The sequence may itself lose its pages here, or have lost them to an earlier one."""
-        while sequence.slot is not None and not self.blocks.free:
+        """The sequence may itself lose its blocks here, or have lost them to an earlier one."""
+        while sequence.slot is not None and not self.blocks.add_page(sequence):
             if not self._evict_kept():
                 self._send_back(next(reversed(self._running)))
                 self.counts.preemptions += 1
         if sequence.slot is not None:
-            column = len(sequence.prefix.pages) + len(sequence.pages)
-            self.blocks.add_page(sequence)
-            self.table_updates.append((sequence.slot, column, sequence.pages[-1]))
+            for kind in self.blocks.kinds:
+                own = sequence.blocks[kind]
+                column = len(sequence.prefix.blocks[kind]) + len(own) - 1
+                self.table_updates.append((kind, sequence.slot, column, own[-1]))
 
     def _send_back(self, sequence: Sequence) -> None:
         self.remove(sequence)

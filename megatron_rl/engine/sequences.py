@@ -1,12 +1,19 @@
 """Requests, and the sequences that the engine makes of them.
 
 A prompt's last token starts the sequence's own pages, and the rest is a prefix that its group
-shares. So prefill samples nothing, and no page is ever both shared and written.
+shares. So prefill samples nothing, and no page or state is ever both shared and written.
 """
 
 from dataclasses import dataclass, field
 
+from megatron_rl.engine.capacity import KINDS
 from megatron_rl.samples import FinishReason
+
+BlocksByKind = tuple[list[int], ...]
+
+
+def _no_blocks() -> BlocksByKind:
+    return tuple([] for _ in KINDS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +31,7 @@ class Prefix:
 
     tokens: tuple[int, ...]
     number: int  # In order of arrival.
-    pages: list[int] = field(default_factory=list)
+    blocks: BlocksByKind = field(default_factory=_no_blocks)
     cached: int = 0
     holders: int = 0
 
@@ -49,10 +56,14 @@ class Sequence:
     finish_reason: FinishReason | None = None
 
     # The rest is the scheduler's.
-    pages: list[int] = field(default_factory=list)
-    cached: int = 0  # The own inputs in the pages, once the batches in flight have run.
-    slot: int | None = None  # Its row of the page table, while it runs.
+    blocks: BlocksByKind = field(default_factory=_no_blocks)
+    cached: int = 0  # The own inputs in the blocks, once the batches in flight have run.
+    slot: int | None = None  # Its row of the tables, while it runs.
     in_flight: int = 0
+
+    @property
+    def has_blocks(self) -> bool:
+        return any(self.blocks)
 
     def inputs(self, start: int, stop: int) -> list[int]:
         first = [] if start else self.first_input

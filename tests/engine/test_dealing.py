@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from megatron_rl import InputError, Sample, SamplingParams
 from megatron_rl.backends.rollouts import roll_out
-from megatron_rl.engine.blocks import pages_for
+from megatron_rl.engine.capacity import pages_for
 from megatron_rl.engine.dealer import Dealer
 from megatron_rl.engine.feed import Requests
 from megatron_rl.runtime.ranks import Ranks
@@ -55,7 +55,8 @@ def generate_unevenly(folder, flags, limit, jitters):
 
         decoder.engine.submit = submit_with_length
         if limit == "pages":  # Just enough for one long response.
-            decoder.allowed_pages = lambda: pages_for(decoder.cache.page_size, 2, LONG)
+            pages = pages_for(decoder.cache.page_size, 2, LONG)
+            decoder._cache_gb = pages * decoder.cache.page_bytes / 2**30
         backend.sync_weights(0)
         for jitter in jitters:  # noqa: B007 - the function above reads it
             own = roll_out(

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from megatron_rl import Sample, SamplingParams
+from megatron_rl.engine.capacity import Blocks
 from megatron_rl.engine.sequences import Turn
 from megatron_rl.samples import make_groups
 from tests.support import batches, reference
@@ -64,7 +65,7 @@ def in_turns(folder, flags):
         backend.sync_weights(0)
         prompts, seen = [sample.prompt_tokens for sample in batches.prompts()[::4]], []
         for given in (range(5, 25), []):
-            with decoder.generating(SAMPLING, 30) as engine:
+            with decoder.generating(SAMPLING, Blocks(30)) as engine:
                 sequences = [engine.submit(p, turn, sample_id=0, seed=3) for p in prompts]
                 finish(engine)
                 for sequence in sequences:
@@ -105,14 +106,14 @@ def across_a_change_of_weights(folder):
         decoder, prompt = backend.generator.decoder, batches.prompts()[-1].prompt_tokens
         decoder.codec.eos_ids = frozenset()
         backend.sync_weights(0)
-        with decoder.generating(SAMPLING, 10) as engine:
+        with decoder.generating(SAMPLING, Blocks(10)) as engine:
             sequence = engine.submit(prompt, Turn(max_new_tokens=12), sample_id=0, seed=0)
             while len(sequence.response) < 5:
                 engine.step()
         for parameter in backend.model.parameters():
             parameter.data.mul_(1.2)
         backend.sync_weights(1)
-        with decoder.generating(SAMPLING, 10) as engine:
+        with decoder.generating(SAMPLING, Blocks(10)) as engine:
             finish(engine)
         assert not decoder.cache.layers
         return Sample(prompt_tokens=prompt, response_tokens=tuple(sequence.response)), sequence

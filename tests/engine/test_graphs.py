@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from megatron_rl import SamplingParams
 from megatron_rl.engine.batches import bucket, decode_inputs
+from megatron_rl.engine.capacity import Blocks
 from megatron_rl.engine.graphs import Graphs
 from megatron_rl.samples import make_groups
 from tests.support import batches
@@ -61,8 +62,8 @@ def rollouts_of_the_same_shapes(folder, flags):
         prompts = make_groups(batches.prompts()[3:4], 3)
         addresses, allocate = set(), decoder.cache.allocate
 
-        def allocate_elsewhere(pages):
-            allocate(pages)
+        def allocate_elsewhere(blocks):
+            allocate(blocks)
             addresses.add(decoder.cache.layers[0].keys.data_ptr())
             in_the_way.extend(layer.keys for layer in decoder.cache.layers)
 
@@ -128,7 +129,7 @@ def trace_with_fake_tensors(folder, reads_back):
     with open_backend(folder) as (backend, _), torch.no_grad():
         decoder = backend.generator.decoder
         cache, decoder.runner.params = decoder.cache, SAMPLING
-        cache.allocate(4)
+        cache.allocate(Blocks(4))
         inputs = torch.from_numpy(decode_inputs([], 4))
         with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True) as mode:
             cache.last_drawn = mode.from_tensor(cache.last_drawn)

@@ -1,6 +1,6 @@
 """Generation on one replica, through a second instance of Megatron's layers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor
@@ -13,11 +13,12 @@ from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.batch.packing import MicroBatch, Packing, score_tokens
 from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.config import ModelSettings, SamplingConfig
-from megatron_rl.engine.blocks import pages_for, pages_to_run
-from megatron_rl.engine.cache import CacheShape, KVCache
+from megatron_rl.engine.cache import KVCache
+from megatron_rl.engine.capacity import Blocks, Budget, RankMemory, pages_for
 from megatron_rl.engine.dealer import Dealer
 from megatron_rl.engine.engine import Engine
 from megatron_rl.engine.feed import Feed, Request, Requests
+from megatron_rl.engine.shapes import KeysAndValues
 from megatron_rl.errors import InputError, RunError
 from megatron_rl.metrics.engine_counts import EngineCounts
 from megatron_rl.models.architecture import Architecture
@@ -28,6 +29,7 @@ from megatron_rl.samples import Sample, SamplingParams
 
 # Replicas meet to share out groups after so many batches, while there are groups left.
 _BATCHES_BETWEEN_DEALS = 8
+_BUDGET_FLAG = "--inference-dynamic-batching-buffer-size-gb"
 
 
 class Decoder:
@@ -52,25 +54,28 @@ class Decoder:
             on_host(topology.replica.members),
             architecture.length_limit,
         )
+        layers = settings.layout.stages(architecture.layers)[topology.pp.rank][0]
         self.model = PolicyModel(
             decoding_config(architecture, settings, topology),
             architecture,
             topology,
             padded_vocab_size(architecture, settings.model, topology),
-            settings.layout.stages(architecture.layers)[topology.pp.rank][0],
+            layers,
         )
         self.model.eval().requires_grad_(False)
         self._topology, self._making_room = topology, making_room
         self._cache_gb = sampling.inference_dynamic_batching_buffer_size_gb
         self.max_requests = sampling.inference_dynamic_batching_max_requests
         self._version: int | None = None
-        shape = CacheShape(
-            layers=len(self.model.decoder.layers),
-            kv_heads=architecture.kv_heads // topology.tp.size,
-            head_dim=architecture.head_dim,
-            dtype=self.model.config.params_dtype,
+        self._longest = Blocks()  # What the longest requests so far have needed.
+        self.cache = KVCache(
+            [KeysAndValues(architecture.kv_heads // topology.tp.size, architecture.head_dim)]
+            * architecture.layers,
+            self.model.config.params_dtype,
+            self.max_requests,
+            topology.device,
+            stage=slice(layers.start, layers.stop),
         )
-        self.cache = KVCache(shape, self.max_requests, topology.device)
         self.runner = GenerationRunner(
             self.model,
             topology,
@@ -85,30 +90,30 @@ class Decoder:
         return self.engine.scheduler.counts
 
     def set_version(self, version: int) -> None:
-        """Call it whenever the weights have changed. No KV of the old ones survives it."""
+        """Call it whenever the weights have changed. Nothing cached survives it."""
         self.engine.free_cache()
         self._version = version
 
     def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
-        self._check_request(prompt_tokens, response_tokens, self.allowed_pages())
+        self._check_request(prompt_tokens, response_tokens, self.budget())
 
-    def allowed_pages(self) -> int:
+    def budget(self) -> Budget:
         """Collective over the replica, whose schedulers must agree whatever each rank has free."""
         if self._cache_gb is None:
-            budget = default_cache_bytes(self._topology.device)
+            allowed = default_cache_bytes(self._topology.device)
         else:
-            budget = int(self._cache_gb * 2**30)
-        return min(self._topology.replica.gather(budget // self.cache.page_bytes))
+            allowed = int(self._cache_gb * 2**30)
+        return Budget(self._topology.replica.gather(RankMemory(allowed, self.cache.block_bytes)))
 
     @contextmanager
-    def generating(self, params: SamplingParams, pages: int) -> Iterator[Engine]:
+    def generating(self, params: SamplingParams, blocks: Blocks) -> Iterator[Engine]:
         """Collective over the replica. Gives the engine a cache, and samples as `params` says."""
         if self._version is None:
             raise RunError("call sync_weights before generate")
         self.runner.sample_with(params)
         try:
             with self.runner.frozen():
-                self.engine.allocate_cache(pages)
+                self.engine.allocate_cache(blocks)
                 yield self.engine
                 self.runner.serve_experts()
                 self.engine.free_cache()
@@ -123,25 +128,26 @@ class Decoder:
     def serve(self, feed: Feed, sampling: SamplingParams) -> dict[int, list[Sample]]:
         dealer = Dealer(feed.requests.sizes, self.replicas)
         with self._making_room():
-            pages = self.allowed_pages()
+            budget, footprint = self.budget(), self.cache.footprint
 
-            def take(room: int) -> list[Request]:
+            def take(room: int, allocated: Blocks | None = None) -> list[Request]:
                 requests = feed.take(dealer.deal(room))
                 if longest := max((len(request.tokens) for request in requests), default=0):
-                    self._check_request(longest, sampling.max_new_tokens, pages)
+                    self._check_request(longest, sampling.max_new_tokens, budget, allocated)
                 return requests
 
-            to_start = self._pages_to_start(feed.requests)
-            first = take(max(self._room(pages, to_start), 1))
+            to_start = self._blocks_to_start(feed.requests)
+            most = footprint.most_blocks(self.max_requests)
+            first = take(max(self._room(budget.divide(self._longest, most), to_start), 1))
             if feed.has_one_turn and not dealer.has_groups:
                 prompts = [request.tokens for request in first]
-                sizes = (sampling.max_new_tokens, self.max_requests)
-                pages = min(pages, pages_to_run(self.cache.page_size, prompts, *sizes))
-            with self.generating(sampling, pages) as engine:
+                most = footprint.blocks_to_run(prompts, sampling.max_new_tokens, self.max_requests)
+            blocks = budget.divide(self._longest, most)
+            with self.generating(sampling, blocks) as engine:
                 rollout = ReplicaRollout(feed, engine, self.runner)
                 rollout.submit(first)
                 while dealer.has_groups:
-                    rollout.submit(take(self._run_until_deal(rollout, feed, to_start)))
+                    rollout.submit(take(self._run_until_deal(rollout, feed, to_start), blocks))
                 while feed.unfinished or engine.has_work:
                     rollout.advance()
         return feed.own_groups(self._version or 0, rollout.routes(self._stages))
@@ -157,7 +163,7 @@ class Decoder:
             self.runner.serve_experts()
         return scores
 
-    def _run_until_deal(self, rollout: ReplicaRollout, feed: Feed, pages_to_start: float) -> int:
+    def _run_until_deal(self, rollout: ReplicaRollout, feed: Feed, to_start: list[float]) -> int:
         """Returns how many more samples this replica wants.
 
         Replicas that share experts must have made the same number of passes when they meet.
@@ -166,33 +172,52 @@ class Decoder:
         for _ in range(_BATCHES_BETWEEN_DEALS):
             rollout.advance()
         scheduler = self.engine.scheduler
-        room = self._room(scheduler.blocks.free, pages_to_start, scheduler.running)
+        room = self._room(scheduler.blocks.free, to_start, scheduler.running)
         # As many again may finish before the next deal, and others should be waiting by then.
         room += unfinished - feed.unfinished
         return room - (feed.unfinished - scheduler.running) if feed.unfinished else max(room, 1)
 
-    def _room(self, free_pages: int, pages_to_start: float, running: int = 0) -> int:
+    def _room(self, free: Iterable[int], to_start: list[float], running: int = 0) -> int:
         """Returns how many further samples could start now."""
-        return min(self.max_requests - running, int(free_pages / pages_to_start))
+        by_kind = [int(count / each) for count, each in zip(free, to_start, strict=True) if each]
+        return min(self.max_requests - running, *by_kind)
 
-    def _pages_to_start(self, requests: Requests) -> float:
-        """Returns about how many pages a sample needs in order to start, judged by the first group.
+    def _blocks_to_start(self, requests: Requests) -> list[float]:
+        """Returns about how many blocks of each kind a sample starts with, by the first group.
 
         What a replica takes beyond its cache would wait there, where no other could take it.
         """
-        group = requests.draw(0) if requests.sizes else ()
-        prompt = pages_for(self.cache.page_size, len(group[0].prompt_tokens)) if group else 0
-        return 2 + prompt / max(len(group), 1)
+        group, footprint = requests.draw(0) if requests.sizes else (), self.cache.footprint
+        prompt = footprint.blocks_for(len(group[0].prompt_tokens) if group else 0)
+        start = footprint.blocks_for(2 * footprint.page_size)
+        return [
+            own + shared / max(len(group), 1) for own, shared in zip(start, prompt, strict=True)
+        ]
 
-    def _check_request(self, prompt_tokens: int, response_tokens: int, pages: int) -> None:
+    def _check_request(
+        self,
+        prompt_tokens: int,
+        response_tokens: int,
+        budget: Budget,
+        allocated: Blocks | None = None,
+    ) -> None:
+        """From now on, the budget is divided between the kinds so that this request fits."""
         self.length_limit.check(prompt_tokens, response_tokens)
-        cache = self.cache
-        needed = pages_for(cache.page_size, prompt_tokens - 1, response_tokens)
-        if needed > pages:
+        cache, runs = self.cache, (prompt_tokens - 1, response_tokens)
+        needed = cache.footprint.blocks_for(*runs)
+        request = f"a prompt of {prompt_tokens} tokens and a response of up to {response_tokens}"
+        if not budget.holds(needed):
+            rank = budget.tightest(needed)
             raise InputError(
-                f"a prompt of {prompt_tokens} tokens and a response of up to {response_tokens} "
-                f"need {needed * cache.page_bytes / 2**30:.3g} GB of KV cache, which has "
-                f"{self._cache_gb or pages * cache.page_bytes / 2**30:.3g}; raise "
-                "--inference-dynamic-batching-buffer-size-gb"
+                f"{request} need {rank.bytes_of(needed) / 2**30:.3g} GB of KV cache, which has "
+                f"{self._cache_gb or rank.allowed / 2**30:.3g}; raise {_BUDGET_FLAG}"
             )
-        cache.widen_table(needed)  # A run asks at its start, so its graphs never need a wider one.
+        both = Blocks(*map(max, needed, self._longest))
+        self._longest = both if budget.holds(both) else needed
+        if allocated and not needed.fit_in(allocated):
+            raise InputError(
+                f"{request} do not fit in the KV cache as it was divided between the kinds of "
+                f"layer, for shorter prompts; put the longest first, or raise {_BUDGET_FLAG}"
+            )
+        # A run asks at its start, so its graphs never need wider tables.
+        cache.widen_tables(pages_for(cache.page_size, *runs))

@@ -60,7 +60,7 @@ class GenerationRunner(PipelineRunner):
         self._cache = cache
         self._routing = Routing() if keeps_routes else None
         self._weight_addresses: list[int] = []
-        self._graphed_table = cache.table
+        self._graphed_tables = cache.tables
         self._recent_settings: list[tuple[float, int, float]] = []
 
     def sample_with(self, params: SamplingParams) -> None:
@@ -92,7 +92,7 @@ class GenerationRunner(PipelineRunner):
 
     def decode(self, sequences: list[Sequence]) -> Pending:
         rows = bucket(len(sequences))
-        agreed = self._agree(Pass(rows, table_width=self._cache.table.shape[1]))
+        agreed = self._agree(Pass(rows, table_width=self._cache.width))
         if self._experts and not agreed.needs_python:
             rows = agreed.rows
         output, *routes = self._run_step(
@@ -123,9 +123,9 @@ class GenerationRunner(PipelineRunner):
     def _run_step(self, inputs: np.ndarray, received: Tensor, agreed: Pass) -> tuple[Tensor, ...]:
         """Ranks that share experts all capture, all replay or all run Python, as NCCL asks."""
         cache, params = self._cache, self.params
-        cache.widen_table(agreed.table_width)
-        if cache.table is not self._graphed_table:
-            self._graphed_table = cache.table
+        cache.widen_tables(agreed.table_width)
+        if cache.tables is not self._graphed_tables:
+            self._graphed_tables = cache.tables
             self.graphs.clear()
         width = table_width(inputs, cache)
         step, tensors = partial(self.step, width), (to_device(inputs, cache.device), received)

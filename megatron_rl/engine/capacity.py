@@ -1,0 +1,125 @@
+"""Counts the cache's blocks: what sequences need of each kind, and what the memory can hold."""
+
+import sys
+from bisect import bisect_left
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from operator import le, mul
+from typing import NamedTuple
+
+from megatron_rl.engine.shapes import KeysAndValues, LayerShape
+from megatron_rl.ops.delta_states import DeltaShape
+
+PREFILL_TOKENS = 4096
+KINDS = PAGES, WINDOW_PAGES, STATES = range(3)
+_UNLIMITED = 2**40
+
+
+class Blocks(NamedTuple):
+    """A number for each kind of block. One block serves all the layers of its kind."""
+
+    pages: int = 0  # For layers that see the whole past.
+    window_pages: int = 0
+    states: int = 0
+
+    def fit_in(self, room: Iterable[int]) -> bool:
+        return all(map(le, self, room))
+
+
+def kind_of(shape: LayerShape) -> int:
+    if isinstance(shape, DeltaShape):
+        return STATES
+    return WINDOW_PAGES if isinstance(shape, KeysAndValues) and shape.window else PAGES
+
+
+def pages_for(page_size: int, *runs: int) -> int:
+    """Returns the pages for these runs of tokens, each of which starts on a fresh page."""
+    return sum(-(-tokens // page_size) for tokens in runs)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A run of tokens takes one block of each kind for each of its pages, up to `limits`."""
+
+    page_size: int
+    limits: Blocks
+
+    @classmethod
+    def of(cls, shapes: Collection[LayerShape], page_size: int) -> "Footprint":
+        """Takes the whole model's layers, so that every stage of a pipeline counts alike."""
+        kinds = set(map(kind_of, shapes))
+        windows = {s.window for s in shapes if isinstance(s, KeysAndValues) and s.window}
+        if len(windows) > 1:
+            raise ValueError(f"the cache serves one size of window, and not {sorted(windows)}")
+        # A page is written while those before it hold the rest of its first token's window.
+        window_pages = 1 + pages_for(page_size, windows.pop() - 1) if windows else 0
+        limits = Blocks(_UNLIMITED if PAGES in kinds else 0, window_pages, int(STATES in kinds))
+        return cls(page_size, limits)
+
+    def blocks_for(self, *runs: int) -> Blocks:
+        pages = [pages_for(self.page_size, tokens) for tokens in runs]
+        return Blocks(*(sum(min(count, limit) for count in pages) for limit in self.limits))
+
+    def headroom(self, running: int) -> Blocks:
+        """Returns what a new sequence leaves free, or it would lose its own again at once."""
+        return Blocks(*(running // 2 if limit > 1 else 0 for limit in self.limits))
+
+    def blocks_to_run(
+        self, prompts: list[tuple[int, ...]], response_tokens: int, max_running: int
+    ) -> Blocks:
+        """Returns so many blocks that no sequence ever waits for one."""
+        running = min(len(prompts), max_running)
+        prefixes = sorted((len(prompt) - 1 for prompt in set(prompts)), reverse=True)[:running]
+        return self._without_waiting(prefixes, [response_tokens] * running)
+
+    def most_blocks(self, max_running: int) -> Blocks:
+        """Returns `blocks_to_run` for prompts and responses of any length."""
+        return self._without_waiting([_UNLIMITED] * max_running, [_UNLIMITED] * max_running)
+
+    def _without_waiting(self, prefixes: list[int], responses: list[int]) -> Blocks:
+        held = self.blocks_for(*prefixes, *responses)
+        # While its chunk is computed, a prefix borrows the pages that it has beyond a window's.
+        beyond = pages_for(self.page_size, *prefixes) - self.blocks_for(*prefixes).window_pages
+        borrowed = min(beyond, pages_for(self.page_size, PREFILL_TOKENS))
+        spare = Blocks(window_pages=borrowed if self.limits.window_pages else 0)
+        return Blocks(*map(sum, zip(held, self.headroom(len(responses)), spare, strict=True)))
+
+
+class RankMemory(NamedTuple):
+    """The bytes that a rank's cache may take, and those that a block of each kind takes there."""
+
+    allowed: int
+    block_bytes: Blocks
+
+    def bytes_of(self, blocks: Blocks) -> int:
+        """The spare state that padding writes to is large enough to count. A spare page is not."""
+        return sum(map(mul, blocks, self.block_bytes)) + self.block_bytes.states
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The memory of all the ranks of a replica, which must have the same numbers of blocks."""
+
+    ranks: list[RankMemory]
+
+    def holds(self, blocks: Blocks) -> bool:
+        return all(rank.bytes_of(blocks) <= rank.allowed for rank in self.ranks)
+
+    def tightest(self, blocks: Blocks) -> RankMemory:
+        return min(self.ranks, key=lambda rank: rank.allowed - rank.bytes_of(blocks))
+
+    def divide(self, least: Blocks, most: Blocks) -> Blocks:
+        """Gives each kind the same bytes, but no more blocks than `most` nor fewer than `least`.
+
+        The responses' lengths are not known yet. Whatever they are, equal shares run about half as
+        many sequences as the best division would, or more. `least` counts only if it fits.
+        """
+        floors = least if self.holds(least) else Blocks()
+        sizes = [sum(rank.block_bytes[kind] for rank in self.ranks) or 1 for kind in KINDS]
+
+        def bought_with(share: int) -> Blocks:
+            return Blocks(*(min(max(share // sizes[k], floors[k]), most[k]) for k in KINDS))
+
+        shares = range(sys.maxsize)
+        too_much = bisect_left(shares, True, key=lambda share: not self.holds(bought_with(share)))
+        return bought_with(max(too_much - 1, 0))
