@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 from megatron_rl.algorithms.columns import SAMPLE_ID
 from megatron_rl.batch.balance import Costs, Lengths
 from megatron_rl.batch.tokens import TokenBatch
+from megatron_rl.ops.delta_states import DeltaInputs
+from megatron_rl.ops.gated_delta import over_segments
 from megatron_rl.ops.segment_attention import Segment, segment_attention
 from megatron_rl.runtime.device import to_device
 
@@ -47,9 +49,22 @@ class MicroBatch:
     targets: Tensor
     temperature: float  # Of the log-probabilities.
     routes: Tensor | None = None  # The generator's, for each input token; -1 where it had none.
+    is_cached: ClassVar[bool] = False
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        return segment_attention(query, key, value, self.segments, scale)
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        return segment_attention(query, key, value, self.segments, scale, window, sinks)
+
+    def recur(self, layer: int, inputs: DeltaInputs) -> Tensor:
+        return over_segments(inputs, self.segments)
 
 
 class _Origin(NamedTuple):

@@ -5,6 +5,8 @@ from typing import Any
 
 from megatron_rl.checkpoint.manifest import DEMONSTRATIONS, RENDERING
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.architecture_flags import as_flags
+from megatron_rl.models.layer_specs import LatentAttention
 from megatron_rl.run.plan import Plan
 
 _INCIDENTAL = ("_name_or_path", "transformers_version", "dtype")
@@ -15,7 +17,8 @@ def run_identity(plan: Plan) -> dict[str, Any]:
     config, shape = plan.config, {"type": plan.source.config.model_type}
     if config.model.train_backend == "megatron":
         architecture = Architecture.of(plan.source)
-        shape |= architecture.as_flags() | {"rope": dict(sorted(architecture.rope.items()))}
+        rope = dict(sorted(architecture.rope.parameters.items()))
+        shape |= as_flags(architecture) | {"rope": rope, **_unflagged(architecture)}
     else:
         stored = json.loads(plan.source.config.to_json_string(use_diff=False))
         shape |= {name: value for name, value in stored.items() if name not in _INCIDENTAL}
@@ -31,4 +34,15 @@ def run_identity(plan: Plan) -> dict[str, Any]:
         RENDERING: 2,
         "--rollout-shuffle": config.data.rollout_shuffle,
         "--seed": config.model.seed,
+    }
+
+
+def _unflagged(model: Architecture) -> dict[str, Any]:
+    """Returns what changes the model's results, but neither a checked flag nor a tensor's shape."""
+    latent = model.part(LatentAttention)
+    return {
+        "windows": model.windows,
+        "rotated dimensions": [getattr(layer.mixer, "rope_dim", 0) for layer in model.layer_specs],
+        "rope_interleave": latent and latent.interleaved,
+        "swiglu_limit": model.experts and model.experts.clamp,
     }

@@ -19,6 +19,7 @@ from megatron_rl.data.text_files import TextFile
 from megatron_rl.episodes.workers.wire import Toolkit
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.architecture_flags import check_flags
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.export import check_export_folder
 from megatron_rl.models.limits import LengthLimit
@@ -116,7 +117,7 @@ def _plan_model(config: Config, world_size: int, job: Job, node: Node) -> Plan:
     limit, notes = source.length_limit, []
     if config.model.train_backend == "megatron":
         architecture = Architecture.of(source)
-        architecture.check_flags(config.megatron)
+        check_flags(architecture, config.megatron)
         check_placement(architecture, config.layout, config.placement, world_size)
         replays = config.loss.use_rollout_routing_replay
         notes = check_experts(architecture, config.layout, replays_routes=replays) + library_notes()

@@ -101,7 +101,7 @@ def test_equal_colocated_layouts_send_nothing(tiny, interval):
 
 
 def spoil_the_second_sync(how):
-    from megatron_rl.backends.megatron.parameters import ParameterSpec
+    from megatron_rl.backends.megatron.shards import ParameterSpec
     from megatron_rl.backends.megatron.weights.resharding import Resharding
 
     if how == "plan":  # Every rank agrees on it, and gate and up change places at TP 2.
@@ -185,7 +185,7 @@ def test_transformer_engines_names_are_mapped(tiny):
     rounds=st.integers(1, 40),
 )
 def cut_into_rounds(shapes, rounds):
-    from megatron_rl.backends.megatron.parameters import Box
+    from megatron_rl.backends.megatron.shards import Box
     from megatron_rl.backends.megatron.weights.blocks import Block
     from megatron_rl.backends.megatron.weights.resharding import _in_rounds
 

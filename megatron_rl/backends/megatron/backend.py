@@ -117,5 +117,5 @@ def load_model(
 
 
 def _initialise(settings: ModelSettings, source: ModelSource) -> Topology:
-    layers = source.config.num_hidden_layers
+    layers = source.config.get_text_config().num_hidden_layers
     return Topology.initialise(settings.layout, layers, settings.model.seed)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from megatron_rl.backends.megatron.generate.decoder import Decoder
 from megatron_rl.backends.megatron.layout import check_placement
 from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
-from megatron_rl.backends.megatron.model.stock_model import settings_of
+from megatron_rl.backends.megatron.model.stock_model import length_limit, settings_of
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.weights.weight_sync import MegatronWeightSync
 from megatron_rl.config import PlacementConfig, SamplingConfig
@@ -66,6 +66,7 @@ class MegatronGenerator:
             on_host(range(dist.get_world_size())),
         )
         self.decoder = Decoder(replace(settings, layout=layout), sampling, codec, topology, ranks)
+        self.decoder.length_limit = length_limit(architecture)
         self.weight_sync = MegatronWeightSync(
             trained, self.decoder, architecture, placement, ranks, Ranks(dist.group.WORLD)
         )

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from megatron_rl.config import LayoutConfig, PlacementConfig
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.layer_specs import MLP, Attention, GatedDelta, LatentAttention
 from megatron_rl.runtime.job import check_roles
 
 
@@ -43,25 +44,24 @@ def _check_layout(
 ) -> None:
     """`flag` starts the flags' names, `pool` names the ranks, and `mend` says how to get more."""
     tp, pp, cp, ep = layout.sizes.values()
-    split_by_tp = {"attention heads": model.heads, "KV heads": model.kv_heads}
-    if not model.experts:
-        split_by_tp["MLP columns"] = model.ffn_size
-    valid_tp = _divisors(math.gcd(*split_by_tp.values()))
-    for what, count in split_by_tp.items():
-        if count % tp:
-            raise InputError(
-                f"{flag}tensor-model-parallel-size {tp} does not divide the model's {count} "
-                f"{what}; use {_either(valid_tp)}"
-            )
+    sizes = range(1, math.gcd(*_split_by_tp(model).values()) + 1)
+    valid_tp = [size for size in sizes if not _problem_with_tp(model, size)]
+    if problem := _problem_with_tp(model, tp):
+        raise InputError(f"{flag}tensor-model-parallel-size {tp} {problem}; use {_either(valid_tp)}")
+    if cp > 1 and model.part(GatedDelta):
+        raise InputError(
+            f"{flag}context-parallel-size {cp} cannot go with the model's gated delta layers, "
+            "which take a sequence's tokens in order; use 1"
+        )
     _check_stages(model.layers, layout, flag)
     if ranks % (tp * pp * cp):
         depths = range(1, model.layers + 1)
         fitting = [f"{t} x {p}" for t in valid_tp for p in depths if ranks % (t * p * cp) == 0]
-        sizes = f"{flag}tensor-model-parallel-size x {flag}pipeline-model-parallel-size"
+        flags = f"{flag}tensor-model-parallel-size x {flag}pipeline-model-parallel-size"
         raise InputError(
             f"TP {tp} x PP {pp}{f' x CP {cp}' * (cp > 1)} does not divide {pool}; {mend} a "
             f"multiple of {tp * pp * cp} ranks, or "
-            + (f"set {sizes} to {_either(fitting)}" if fitting else "lower CP")
+            + (f"set {flags} to {_either(fitting)}" if fitting else "lower CP")
         )
     experts = model.experts.count if model.experts else 1
     if ep not in (valid_ep := _divisors(math.gcd(experts, ranks // pp))):
@@ -70,6 +70,31 @@ def _check_layout(
             f"{flag}expert-model-parallel-size {ep} "
             f"{why if model.experts else 'is for a model with experts'}; use {_either(valid_ep)}"
         )
+
+
+def _split_by_tp(model: Architecture) -> dict[str, int]:
+    counts = {}
+    if attention := model.part(Attention) or model.part(LatentAttention):
+        counts["attention heads"] = attention.heads
+    if delta := model.part(GatedDelta):
+        counts["key heads in a gated delta layer"] = delta.key_heads
+    if mlp := model.part(MLP):
+        counts["MLP columns"] = mlp.ffn_size
+    if model.experts and model.experts.shared:
+        counts["columns in a shared expert"] = model.experts.shared.ffn_size
+    return counts
+
+
+def _problem_with_tp(model: Architecture, tp: int) -> str:
+    for what, count in _split_by_tp(model).items():
+        if count % tp:
+            return f"does not divide the model's {count} {what}"
+    if (attention := model.part(Attention)) and (kv_heads := attention.kv_heads) % tp:
+        if tp % kv_heads:
+            return f"neither divides the model's {kv_heads} KV heads nor is a multiple of them"
+        if (rows := 2 * kv_heads * attention.head_dim) % tp:
+            return f"does not divide the model's {rows} rows of keys and values"
+    return ""
 
 
 def _check_stages(layers: int, layout: LayoutConfig, flag: str) -> None:

@@ -25,7 +25,8 @@ class StaticExperts:
         self.rows = 0  # The most tokens that any rank has in this pass.
         self._model, self._ranks, self._kernels = model, topology.ep, kernels
         self._weights: dict[Any, Any] = {}
-        for layer in model.decoder.layers:
+        self._layers = [layer for layer in model.decoder.layers if hasattr(layer.mlp, "router")]
+        for layer in self._layers:
             layer.mlp.forward = partial(self._forward, layer.mlp)
 
     @classmethod
@@ -35,15 +36,15 @@ class StaticExperts:
 
     def find_weights(self) -> None:
         """Call it before the first pass, and whenever the weights have moved."""
-        parameters = local_parameters(self._model)
-        for layer in self._model.decoder.layers:
+        parameters, spec = local_parameters(self._model), self._model.architecture.experts
+        assert spec
+        names = ["linear_fc1.weight", "linear_fc2.weight"]
+        names += ["linear_fc1.bias", "linear_fc2.bias"] * spec.bias
+        for layer in self._layers:
             prefix = f"decoder.layers.{layer.layer_number - 1}.mlp.experts"
             own = layer.mlp.local_expert_indices
-            gate_up, down = (
-                [parameters[f"{prefix}.{number}.{name}.weight"].data for number in own]
-                for name in ("linear_fc1", "linear_fc2")
-            )
-            self._weights[layer.mlp] = self._kernels.ExpertWeights(gate_up, down)
+            tensors = ([parameters[f"{prefix}.{n}.{name}"].data for n in own] for name in names)
+            self._weights[layer.mlp] = self._kernels.ExpertWeights(*tensors, clamp=spec.clamp)
 
     def _forward(self, mlp: Any, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         shares, experts = mlp.router(hidden)[0].float().topk(mlp.config.moe_router_topk)
@@ -57,7 +58,8 @@ class StaticExperts:
         output = self._kernels.grouped_experts(tokens, experts, shares, self._weights[mlp], first)
         if self._ranks.size > 1:
             output = self._own_sums(output)
-        return output[: len(hidden), None].to(hidden.dtype), None
+        output = output[: len(hidden), None].to(hidden.dtype)
+        return output + mlp.shared_experts(hidden) if mlp.use_shared_expert else output, None
 
     def _from_all_ranks(self, tensor: Tensor) -> Tensor:
         padded = pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, self.rows - len(tensor)))

@@ -18,6 +18,8 @@ from megatron_rl.runtime.ranks import Ranks
 class ContextShard:
     """This rank's part: an early chunk and a late one, as a late token has more to attend to."""
 
+    is_cached = False
+
     def __init__(self, batch: MicroBatch, ranks: Ranks) -> None:
         self._group, self._trained = ranks.group, len(batch.rows)
         device, count = batch.tokens.device, 2 * ranks.size
@@ -36,9 +38,18 @@ class ContextShard:
         self._scored = ((rows >= 0) & (rows < len(own))).nonzero()[:, 0]
         self.scoring = Scoring(rows[self._scored], batch.targets[self._scored], batch.temperature)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self._group)
-        return varlen_attention(query, both[:, 0], both[:, 1], self._runs, scale)
+        return varlen_attention(query, both[:, 0], both[:, 1], self._runs, scale, window, sinks)
 
     def join(self, scores: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
         """Every rank then has the whole loss, sums over samples included, and its own gradient."""

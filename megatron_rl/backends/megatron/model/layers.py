@@ -1,5 +1,6 @@
-"""The few modules that go into Megatron's layer spec in place of its own."""
+"""The small modules that go into Megatron's layers in place of its own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,17 +9,23 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import (
     ColumnParallelLinear,
     RowParallelLinear,
+    checkpoint,
     copy_to_tensor_model_parallel_region,
     gather_from_sequence_parallel_region,
     reduce_from_tensor_model_parallel_region,
 )
 from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.utils import (
+    make_sharded_tensors_for_checkpoint,
+    sharded_state_dict_default,
+)
 from torch import Tensor
 
 from megatron_rl.backends.megatron.model.routing import Routing
+from megatron_rl.ops.delta_states import DeltaInputs
 from megatron_rl.ops.linear import FrozenLinear, has_faster_product, linear
 from megatron_rl.ops.log_probs import VocabShard, log_probs_and_entropy
-from megatron_rl.ops.rowwise import rms_norm, rotate, swiglu
+from megatron_rl.ops.rowwise import rms_norm, swiglu
 from megatron_rl.runtime.device import current_device
 
 
@@ -31,45 +38,69 @@ class FlatBatch(Protocol):
     @property
     def positions(self) -> Tensor: ...
 
+    @property
+    def is_cached(self) -> bool:
+        """Whether the batch is the engine's, and keeps its keys for later ones."""
+
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor: ...
+
+    def recur(self, layer: int, inputs: DeltaInputs) -> Tensor: ...
 
 
 @dataclass
 class FlatSeqParams(PackedSeqParams):
-    """Carries the batch through Megatron's layers, to the attention below."""
+    """Carries the batch through Megatron's layers, to each layer's mixer."""
 
     batch: Any = None
     first_layer: int = 0
     routing: Routing | None = None
-    rotation: tuple[Tensor, Tensor] | None = None  # cos and sin, unless Megatron applies RoPE.
+    rotation: tuple[Tensor, ...] = ()  # RoPE's cosines and sines.
 
 
-class FlatAttention(torch.nn.Module):
-    """A `core_attention`: Megatron has projected and normalised what it gets."""
+class SplitByHead(MegatronModule):
+    """Each TP rank has a run of the rows of this module's own parameters."""
 
-    def __init__(self, config: TransformerConfig, layer_number: int, **_: Any) -> None:
-        super().__init__()
-        self.layer = layer_number - 1
-        self.scale = config.softmax_scale or config.kv_channels**-0.5
+    def __init__(self, config: TransformerConfig, tp_group: Any) -> None:
+        super().__init__(config)
+        self.tp_group = tp_group
 
-    def forward(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attention_mask: None,
-        *,
-        packed_seq_params: FlatSeqParams,
-        **_: Any,
-    ) -> Tensor:
-        params = packed_seq_params
-        query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)
-        if params.rotation is not None:
-            query, key = rotate(query, *params.rotation), rotate(key, *params.rotation)
-        out = params.batch.attend(self.layer - params.first_layer, query, key, value, self.scale)
-        return out.reshape(out.shape[0], 1, -1)
+    def new_parameter(self, *shape: int) -> torch.nn.Parameter:
+        values = torch.empty(shape, dtype=self.config.params_dtype, device=current_device())
+        return torch.nn.Parameter(values)
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        own, group = dict(self.named_parameters(recurse=False)), self.tp_group
+        found = make_sharded_tensors_for_checkpoint(
+            own,
+            prefix,
+            dict.fromkeys(own, 0),
+            sharded_offsets,
+            tp_group=group,
+            dp_cp_group=metadata["dp_cp_group"],
+        )
+        for name, child in self.named_children():
+            found |= sharded_state_dict_default(
+                child, f"{prefix}{name}.", sharded_offsets, metadata, tp_group=group
+            )
+        return found
+
+
+def run_core(mixer: MegatronModule, core: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Runs the part of a mixer that selective recompute calls `core_attn`."""
+    config = mixer.config
+    recomputes = config.recompute_granularity == "selective" and "core_attn" in config.recompute_modules
+    return checkpoint(core, False, *inputs) if recomputes and mixer.training else core(*inputs)
 
 
 class SwiGLU(MegatronModule):
@@ -85,10 +116,10 @@ class RMSNorm(torch.nn.RMSNorm):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps, device=current_device(), dtype=config.params_dtype)
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
-        self.epsilon = eps
+        self.epsilon, self._offset = eps, float(config.layernorm_zero_centered_gamma)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.epsilon)
+        return rms_norm(x, self.weight, self.epsilon, self._offset)
 
 
 class _OwnProducts:
@@ -117,11 +148,50 @@ class ColumnLinear(_OwnProducts, ColumnParallelLinear):
 class RowLinear(_OwnProducts, RowParallelLinear):
     def forward(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.frozen is None:
-            return super().forward(input)
+            output, bias = super().forward(input)
+            # Megatron adds an expert's bias in place, which autograd refuses for this view.
+            return (output.clone() if self.is_expert and bias is not None else output), bias
         output = self.frozen(input)
         if self.tp_group.size() > 1:
             output = reduce_from_tensor_model_parallel_region(output, group=self.tp_group)
         return _with_bias(self, output)
+
+
+class WholeLinear(torch.nn.Linear):
+    """Every TP rank has all of it. Megatron has such a layer only in Transformer Engine."""
+
+    frozen: FrozenLinear | None = None
+
+    def __init__(self, config: TransformerConfig, inputs: int, outputs: int, bias: bool) -> None:
+        super().__init__(inputs, outputs, bias, current_device(), config.params_dtype)
+        for parameter in self.parameters():
+            parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.frozen is None:
+            return super().forward(input)
+        return self.frozen(input) if self.bias is None else self.frozen(input) + self.bias
+
+
+def column_linear(config: TransformerConfig, group: Any, inputs: int, outputs: int) -> ColumnLinear:
+    return ColumnLinear(
+        inputs, outputs, config=config, init_method=config.init_method, bias=False, tp_group=group
+    )
+
+
+def row_linear(
+    config: TransformerConfig, group: Any, inputs: int, outputs: int, bias: bool = False
+) -> RowLinear:
+    return RowLinear(
+        inputs,
+        outputs,
+        config=config,
+        init_method=config.output_layer_init_method,
+        bias=bias,
+        input_is_parallel=True,
+        skip_bias_add=True,
+        tp_group=group,
+    )
 
 
 def _with_bias(layer: Any, output: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
 
@@ -12,6 +13,7 @@ from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.config import ModelConfig, ModelSettings
 from megatron_rl.config.megatron_flags import overrides_for
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.layer_specs import MLP, Attention, GatedDelta, LatentAttention
 
 
 def transformer_config(model: Architecture, settings: ModelSettings, topology: Topology) -> Any:
@@ -19,11 +21,12 @@ def transformer_config(model: Architecture, settings: ModelSettings, topology: T
     dtype = torch.bfloat16 if settings.model.bf16 else torch.float32
     uses_te = settings.model.transformer_impl == "transformer_engine"
     on_gpu = topology.device.type == "cuda"
+    clamp = model.experts and model.experts.clamp
     fusions = {
         "bias_activation_fusion": uses_te,
-        "use_te_activation_func": not uses_te,  # Takes the activation from the layer spec.
+        # This takes the activation from the layer spec.
+        "use_te_activation_func": not (uses_te or clamp),
         "bias_dropout_fusion": on_gpu,
-        "apply_rope_fusion": uses_te,
         # Unfused, a GPU adds up a token's experts in any order, and no two runs agree.
         "moe_permute_fusion": uses_te and bool(model.experts),
         # The output layer is Megatron's own under either impl, and asks for Apex's kernel.
@@ -33,17 +36,17 @@ def transformer_config(model: Architecture, settings: ModelSettings, topology: T
     return TransformerConfig(
         num_layers=model.layers,
         hidden_size=model.hidden_size,
-        ffn_hidden_size=(model.experts or model).ffn_size,
-        num_attention_heads=model.heads,
-        num_query_groups=model.kv_heads,
-        kv_channels=model.head_dim,
+        ffn_hidden_size=(model.part(MLP) or model.layer_specs[0].mlp).ffn_size,
+        **_heads(model),
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_epsilon,
-        qk_layernorm=model.qk_norm,
+        layernorm_zero_centered_gamma=model.zero_centred_norms,
         gated_linear_unit=True,
-        activation_func=torch.nn.functional.silu,
-        add_bias_linear=model.other_biases,
-        add_qkv_bias=model.qkv_bias,
+        activation_func=quick_gelu if clamp else torch.nn.functional.silu,
+        activation_func_clamp_value=clamp,
+        glu_linear_offset=1.0 if clamp else 0.0,
+        add_bias_linear=model.mlp_bias,
+        hetereogenous_dist_checkpoint=not model.has_alike_layers,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         bf16=settings.model.bf16,
@@ -67,14 +70,37 @@ def transformer_config(model: Architecture, settings: ModelSettings, topology: T
     )
 
 
+def _heads(model: Architecture) -> dict[str, Any]:
+    """Megatron reads these for its own attention. Our other mixers read their specs."""
+    if attention := model.part(Attention):
+        return {
+            "num_attention_heads": attention.heads,
+            "num_query_groups": attention.kv_heads,
+            "kv_channels": attention.head_dim,
+            "qk_layernorm": attention.qk_norm,
+            "add_qkv_bias": attention.qkv_bias,
+            "attention_output_gate": attention.gated,
+        }
+    if latent := model.part(LatentAttention):
+        return {"num_attention_heads": latent.heads, "kv_channels": latent.value_dim}
+    delta = model.part(GatedDelta)
+    assert delta
+    return {"num_attention_heads": delta.key_heads, "kv_channels": delta.key_dim}
+
+
 def _experts(model: Architecture, topology: Topology) -> dict[str, Any]:
-    if model.experts is None:
+    if (experts := model.experts) is None:
         return {}
+    shared = experts.shared
     return {
-        "num_moe_experts": model.experts.count,
-        "moe_ffn_hidden_size": model.experts.ffn_size,
-        "moe_router_topk": model.experts.top_k,
-        "moe_router_pre_softmax": not model.experts.normalises,
+        "num_moe_experts": experts.count,
+        "moe_ffn_hidden_size": experts.ffn_size,
+        "moe_router_topk": experts.top_k,
+        "moe_router_pre_softmax": not experts.normalises,
+        "moe_router_score_function": "sigmoid" if experts.sigmoid else "softmax",
+        "moe_router_topk_scaling_factor": None if experts.scale == 1 else experts.scale,
+        "moe_shared_expert_intermediate_size": shared and shared.ffn_size,
+        "moe_shared_expert_gate": bool(shared and shared.gate),
         "moe_router_dtype": "fp32",
         "moe_router_load_balancing_type": "none",
         "expert_model_parallel_size": topology.ep.size,

@@ -16,9 +16,9 @@ from megatron_rl.backends.megatron.model.routing import RouterHook, Routing
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.layer_specs import Experts
 from megatron_rl.ops.linear import FrozenLinear, frozen_linear
 from megatron_rl.ops.log_probs import VocabShard
-from megatron_rl.ops.selector import kernels_for
 
 
 class PolicyModel(GPTModel):
@@ -35,7 +35,7 @@ class PolicyModel(GPTModel):
     ) -> None:
         super().__init__(
             config,
-            block_spec(config, len(own_layers)),
+            block_spec(config, [architecture.layer_specs[number] for number in own_layers]),
             vocab_size=padded_vocab_size,
             max_sequence_length=architecture.max_positions,
             pre_process=own_layers.start == 0,
@@ -46,13 +46,12 @@ class PolicyModel(GPTModel):
             vp_stage=virtual_stage,
         )
         self.architecture = architecture
-        self.rotary_pos_emb.inv_freq = architecture.rope_frequencies.to(topology.device)
+        self.rotary_pos_emb.inv_freq = architecture.rope.frequencies.to(topology.device)
         if [layer.layer_number - 1 for layer in self.decoder.layers] != list(own_layers):
             raise RuntimeError(f"Megatron numbers this stage's layers otherwise than {own_layers}")
         self._first_layer = own_layers.start
-        for layer in self.decoder.layers if architecture.experts else ():
-            layer.mlp.router.to(topology.device)  # Megatron would move it at its first use.
-            RouterHook(layer)
+        if architecture.experts:
+            self._prepare_routers(architecture.experts, topology.device)
         if self.post_process:
             self.output_layer = self._own_output_layer(topology)
         self._mark_sharded_parameters()
@@ -67,12 +66,14 @@ class PolicyModel(GPTModel):
         """Hidden states [tokens, 1, hidden]; on the last stage, the scores if any are asked for."""
         hidden = self._embed(batch.tokens) if self.pre_process else None
         angles = torch.outer(batch.positions.float(), self.rotary_pos_emb.inv_freq)
-        params = layers.FlatSeqParams(batch=batch, first_layer=self._first_layer, routing=routing)
-        if kernels_for("rowwise", angles) and not self.config.apply_rope_fusion:
-            params.rotation, rotary = (angles.cos(), angles.sin()), None
-        else:
-            rotary = angles.repeat(1, 2)[:, None, None]
-        hidden = self.decoder(hidden, None, rotary_pos_emb=rotary, packed_seq_params=params)
+        rotation, gain = (angles.cos(), angles.sin()), self.architecture.rope.gain
+        params = layers.FlatSeqParams(
+            batch=batch,
+            first_layer=self._first_layer,
+            routing=routing,
+            rotation=rotation if gain == 1 else tuple(part * gain for part in rotation),
+        )
+        hidden = self.decoder(hidden, None, packed_seq_params=params)
         if scoring is None or not self.post_process:
             return hidden
         return self.scores(hidden, scoring)
@@ -88,9 +89,8 @@ class PolicyModel(GPTModel):
     @contextmanager
     def frozen(self) -> Iterator[None]:
         """Speeds up inference for as long as the weights stay as they are."""
-        linears = [
-            m for m in self.modules() if isinstance(m, layers.ColumnLinear | layers.RowLinear)
-        ]
+        kinds = layers.ColumnLinear | layers.RowLinear | layers.WholeLinear
+        linears = [module for module in self.modules() if isinstance(module, kinds)]
         for linear in linears:
             weight = self._output_weight if linear.weight is None else linear.weight
             if linear not in self._frozen:  # It lasts, since a recorded step calls it.
@@ -105,6 +105,18 @@ class PolicyModel(GPTModel):
                 if linear.frozen:
                     linear.frozen.release()
                 linear.frozen = None
+
+    def _prepare_routers(self, experts: Experts, device: torch.device) -> None:
+        for layer in self.decoder.layers:
+            is_dense = layer.layer_number - 1 not in self.architecture.expert_layers
+            RouterHook(layer, experts, is_dense=is_dense)
+            if is_dense:
+                continue
+            if experts.sigmoid:
+                # Megatron's setting for this bias would also update it after every step.
+                del layer.mlp.router.expert_bias
+                layer.mlp.router.register_buffer("expert_bias", torch.zeros(experts.count))
+            layer.mlp.to(device)  # Megatron makes the router and the shared gate on the host.
 
     def _embed(self, tokens: Tensor) -> Tensor:
         hidden, padding_id = self.embedding(tokens[None], None), self.architecture.padding_id

@@ -13,6 +13,8 @@ from megatron_rl.backends.megatron.weights.hf_weights import load_weights
 from megatron_rl.config import LayoutConfig, ModelConfig, ModelSettings
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.layer_specs import Attention
+from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource
 
 # Options that change what a layer computes, at the values that turn them off. Some are newer than
@@ -57,20 +59,50 @@ def settings_of(chunks: list[Any], architecture: Architecture) -> ModelSettings:
     )
 
 
+def length_limit(architecture: Architecture) -> LengthLimit:
+    """A user's model need not have the checkpoint's window, so no sequence may pass it."""
+    window = next(filter(None, architecture.windows), None)
+    return LengthLimit("sliding_window", window) if window else architecture.length_limit
+
+
+def _plain_attention(architecture: Architecture) -> Attention:
+    """Returns the model's attention, if `_check_agreement` knows every part of the model."""
+    mixers, experts = [layer.mixer for layer in architecture.layer_specs], architecture.experts
+    plain = [mixer for mixer in mixers if isinstance(mixer, Attention)]
+    unchecked = {
+        "latent attention or gated delta layers": len(plain) < len(mixers),
+        "attention gates or sinks": any(mixer.gated or mixer.sinks for mixer in plain),
+        "layers without RoPE": not all(mixer.rope_dim for mixer in plain),
+        "YaRN": architecture.rope.parameters["rope_type"] == "yarn",
+        "shared experts or a sigmoid router": experts and (experts.shared or experts.sigmoid),
+        "dense layers among its experts": not architecture.has_alike_layers,
+        "biases in only one of its attention's output and its MLP": any(
+            mixer.output_bias != architecture.mlp_bias for mixer in plain
+        ),
+    }
+    for part in filter(unchecked.get, unchecked):
+        raise InputError(
+            f"the checkpoint has {part}, for which your own GPTModel cannot be checked against "
+            "it; train this model with `megatron-rl train`"
+        )
+    return plain[0]
+
+
 def _check_agreement(model: Any, architecture: Architecture) -> None:
     """The generator follows the Hugging Face config, so the two must compute the same."""
     config, size = model.config, Topology.of(model).tp.size
+    attention = _plain_attention(architecture)
     needed = {
         "num_layers": architecture.layers,
-        "num_attention_heads": architecture.heads,
-        "num_query_groups": architecture.kv_heads,
+        "num_attention_heads": attention.heads,
+        "num_query_groups": attention.kv_heads,
         "normalization": "RMSNorm",
         "layernorm_epsilon": architecture.norm_epsilon,
         "layernorm_zero_centered_gamma": False,
         "activation_func": torch.nn.functional.silu,
         "rotary_interleaved": False,
-        "qk_layernorm": architecture.qk_norm,
-        "add_bias_linear": architecture.other_biases,
+        "qk_layernorm": attention.qk_norm,
+        "add_bias_linear": architecture.mlp_bias,
         "fp16": False,
     }
     if experts := architecture.experts:
@@ -83,13 +115,13 @@ def _check_agreement(model: Any, architecture: Architecture) -> None:
     pairs |= {name: (getattr(config, name, off), off) for name, off in _OFF.items()}
     pairs["mtp_num_layers"] = (config.mtp_num_layers or None, None)
     pairs["no_rope_freq"] = (config.no_rope_freq if any(config.no_rope_freq or ()) else None, None)
-    scale = architecture.head_dim**-0.5
+    scale = attention.head_dim**-0.5
     if not math.isclose(config.softmax_scale or scale, scale, rel_tol=1e-6):
         pairs["softmax_scale"] = (config.softmax_scale, scale)
     # No sequence is longer than the model's limit, so a window that covers it changes nothing.
-    if config.window_size and 0 <= config.window_size[0] < architecture.length_limit.tokens - 1:
+    if config.window_size and 0 <= config.window_size[0] < length_limit(architecture).tokens - 1:
         pairs["window_size"] = (config.window_size, None)
-    pairs["add_qkv_bias"] = (config.add_qkv_bias or config.add_bias_linear, architecture.qkv_bias)
+    pairs["add_qkv_bias"] = (config.add_qkv_bias or config.add_bias_linear, attention.qkv_bias)
     pairs["position_embedding_type"] = (model.position_embedding_type, "rope")
     tied = (model.share_embeddings_and_output_weights, architecture.tied)
     pairs["share_embeddings_and_output_weights"] = tied
@@ -98,11 +130,11 @@ def _check_agreement(model: Any, architecture: Architecture) -> None:
         if found != value:
             raise InputError(f"the GPTModel's {name} is {found}, but the checkpoint needs {value}")
 
-    rotary, expected = model.rotary_pos_emb, architecture.rope_frequencies
+    rotary, expected = model.rotary_pos_emb, architecture.rope.frequencies
     found = rotary.inv_freq.cpu() / (rotary.seq_len_interpolation_factor or 1)
     if found.shape != expected.shape or not torch.allclose(found, expected, rtol=1e-4, atol=0):
         raise InputError(
-            f"the GPTModel's RoPE is not the checkpoint's ({dict(architecture.rope)}); "
+            f"the GPTModel's RoPE is not the checkpoint's ({dict(architecture.rope.parameters)}); "
             "check rotary_base, rotary_percent and the scaling"
         )
     specs = parameter_specs(architecture)

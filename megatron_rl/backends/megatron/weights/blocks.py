@@ -6,7 +6,8 @@ from typing import NamedTuple
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from torch import Tensor
 
-from megatron_rl.backends.megatron.parameters import Box, parameter_specs
+from megatron_rl.backends.megatron.parameters import parameter_specs
+from megatron_rl.backends.megatron.shards import Box
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.ranks import Ranks
 

@@ -62,7 +62,8 @@ def gather_hf_tensors(
         shards = []
         for _, (rank, shape) in sorted(holders[name].items()):
             if ranks.rank == 0:
-                shards.append(like.new_empty(shape) if rank else values[name])
+                dtype = torch.float32 if spec.is_frozen else like.dtype
+                shards.append(like.new_empty(shape, dtype=dtype) if rank else values[name])
                 if rank:
                     dist.recv(shards[-1], rank)
             elif ranks.rank == rank:

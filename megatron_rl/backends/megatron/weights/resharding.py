@@ -14,7 +14,7 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
-from megatron_rl.backends.megatron.parameters import Box
+from megatron_rl.backends.megatron.shards import Box
 from megatron_rl.backends.megatron.weights.blocks import Block, Parameters, overlap
 from megatron_rl.errors import RunError
 from megatron_rl.runtime.device import current_device

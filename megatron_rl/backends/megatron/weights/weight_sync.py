@@ -57,9 +57,19 @@ class MegatronWeightSync:
             _alias(source, own)
             return
         dtype = ranks.concatenate([value.dtype for value in own.values()][:1])[0]
-        self._resharding = Resharding(
-            held, wanted, ranks, devices, dtype, placement.weight_sync_bucket_mb
-        )
+        # A plan moves one dtype, and a router's frozen bias stays in fp32.
+        specs, bucket_mb = parameter_specs(architecture), placement.weight_sync_bucket_mb
+        self._reshardings = [
+            Resharding(
+                [block for block in held if specs[block.parameter].is_frozen == is_frozen],
+                [block for block in wanted if specs[block.parameter].is_frozen == is_frozen],
+                ranks,
+                devices,
+                torch.float32 if is_frozen else dtype,
+                bucket_mb,
+            )
+            for is_frozen in sorted({spec.is_frozen for spec in specs.values()})
+        ]
 
     def run(self, trained: Model | None, version: int) -> None:
         self._ranks.barrier()  # Only the host may wait long for the other role.
@@ -71,7 +81,8 @@ class MegatronWeightSync:
         if self.aliases:
             _alias(source, own)  # Again, since wrapping a model can move its parameters.
         else:
-            self._resharding.run(source, own)
+            for resharding in self._reshardings:
+                resharding.run(source, own)
         if self._verifies:
             self._verify(trained, own)
         if self._generator:
@@ -112,9 +123,10 @@ class MegatronWeightSync:
         for name, shard in shards:
             ending_in.setdefault([*specs[name].parts][-1], []).append((name, shard))
         for part, tensor in gather_hf_tensors(trained, self._architecture, Topology.of(trained)):
-            tensors[part] = tensor.to(dtype)
+            tensors[part] = tensor
             for name, shard in ending_in.get(part, ()):
                 values = specs[name].read_shard(tensors, *shard)
+                values = values if specs[name].is_frozen else values.to(dtype)
                 yield (name, shard), _digest(values[: specs[name].real_rows(*shard)])
             if part in ending_in:
                 tensors.clear()

@@ -1,0 +1,94 @@
+"""The parts that a family describes its layers with. Sizes are those of the whole model."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    """Grouped-query attention. With a `window`, a token sees that many tokens, its own included."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope_dim: int  # RoPE turns this many of a head's first dimensions, which may be none.
+    window: int | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False
+    gated: bool = False  # Each query comes with a sigmoid gate for its head's output.
+    sinks: bool = False  # Each head has a learned logit that takes a share of its softmax.
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention:
+    """Each head's key and value are expanded from one latent. All heads share a rotated key."""
+
+    heads: int
+    query_rank: int | None  # None: the queries are projected directly.
+    latent_rank: int
+    plain_dim: int  # The part of a query and of a key that RoPE leaves alone.
+    rope_dim: int
+    value_dim: int
+    scale: float
+    interleaved: bool  # RoPE pairs up neighbours, and not the two halves.
+    bias: bool  # On the projections from and to the hidden states, but for direct queries.
+    norm_epsilon: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedDelta:
+    """A recurrent layer, whose state is a matrix for each value head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    stored_by_head: bool  # The folder keeps each key head's input projections together.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLP:
+    ffn_size: int
+    bias: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedExpert:
+    """An MLP that every token goes through, beside its chosen experts."""
+
+    ffn_size: int
+    name: str
+    gate: str | None = None  # The name of a vector whose sigmoid scales the output, if it has one.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    count: int
+    top_k: int
+    ffn_size: int
+    normalises: bool = True  # Whether the chosen experts' weights add up to 1, before `scale`.
+    scale: float = 1.0
+    sigmoid: bool = False  # The scores are sigmoids, and a frozen bias takes part in the choice.
+    groups: tuple[int, int] | None = None  # The groups, and how many of them a token may use.
+    shared: SharedExpert | None = None
+    bias: bool = False  # In the router and in every expert.
+    clamp: float | None = None  # Selects gpt-oss's activation, which clamps its inputs to this.
+
+    # Hugging Face's names for the block, its router, and an expert's gate, up and down.
+    block: str = "mlp"
+    router: str = "gate"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    # The folder has all experts in one tensor, inputs first, with gate and up in turns.
+    stored_transposed: bool = False
+
+
+Mixer = Attention | LatentAttention | GatedDelta
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A mixer lets tokens see earlier ones. It and the MLP each have an RMSNorm before them."""
+
+    mixer: Mixer
+    mlp: MLP | Experts
