@@ -1,4 +1,4 @@
-"""Mixture-of-experts models: against transformers, and through sync, replay and resume."""
+"""Mixture-of-experts models: through sync, replay and resume."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,36 +14,15 @@ from tests.support.audits import audit
 from tests.support.backend import CP, EP, GPP, GTP, PP, TP, gradients, open_backend
 from tests.support.checkpoints import differing_state, iteration
 from tests.support.gradients import FULL_RECOMPUTE
-from tests.support.parity import CHECKS, observed, responses
 from tests.support.ranks import on_ranks
 from tests.support.runs import export, read_metrics, read_weights, refusal, reward_only_in, train
 from tests.support.steps import Experience, train_step
 from tests.support.syncs import check_both_syncs, sync_perturb_sync
-from tests.support.tiny import MIXTURES
 
 pytestmark = pytest.mark.megatron
 
 GEP, REPLAY = "--rl-inference-expert-model-parallel-size", "--use-rollout-routing-replay"
-QUICK = [("mixtral", "tp2"), ("mixtral", "pp2_ep2"), ("qwen3_moe", "ep2"), ("qwen3_moe", "tp2_ep2")]
 slow = partial(pytest.param, marks=pytest.mark.slow)
-
-
-@pytest.mark.parametrize(
-    ("family", "layout"),
-    [
-        (family, layout) if (family, layout) in QUICK else slow(family, layout)
-        for family in MIXTURES
-        for layout in ("one", "dp2", "tp2", "ep2", "tp2_ep2", "pp2_ep2", "tp2_dp2_ep2")
-    ],
-)
-def test_agrees_with_transformers(tiny, family, layout, device):
-    """Replicas get unequal numbers of prompts, tokens and micro-batches, and at times none."""
-    seen = observed(tiny(family), layout, device)
-    for check in CHECKS:
-        check(seen, reference.load(tiny(family)))
-    assert responses(seen["sampled"]) == responses(observed(tiny(family), "one", "cpu")["sampled"])
-    assert responses(seen["alone"]) == responses(seen["sampled"])[7:8]
-    assert reference.largest_difference(seen["weights"], read_weights(tiny(family))) == 0
 
 
 @pytest.mark.parametrize(

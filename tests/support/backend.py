@@ -64,10 +64,12 @@ def open_backend(folder, *flags, steps=3):
 def gradients(backend):
     from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
 
-    model, topology = backend.model, backend.trainer.topology
-    return dict(
-        gather_hf_tensors(model, backend.trainer.architecture, topology, lambda p: p.main_grad)
-    )
+    def gradient(tensor):  # A router's frozen bias has none.
+        return getattr(tensor, "main_grad", torch.zeros_like(tensor))
+
+    trainer = backend.trainer
+    found = gather_hf_tensors(backend.model, trainer.architecture, trainer.topology, gradient)
+    return {name: tensor for name, tensor in found if "e_score_correction_bias" not in name}
 
 
 @torch.no_grad()

@@ -5,7 +5,8 @@ from functools import cache
 import pytest
 import torch
 
-from megatron_rl import SamplingParams
+from megatron_rl import Sample, SamplingParams
+from megatron_rl.engine.sequences import Turn
 from megatron_rl.samples import make_groups
 from tests.support import batches, reference
 from tests.support.backend import LAYOUTS, gradients, logits, open_backend
@@ -19,6 +20,30 @@ GREEDY = SamplingParams(max_new_tokens=20, temperature=0)
 FROZEN = ["--lr", 0, "--clip-grad", 0, "--rl-default-temperature", 0.6]
 
 
+def two_turns(decoder):
+    """Returns samples in which given tokens, whose log-probs are NaN, lie between two turns."""
+    turn, prompts = Turn(max_new_tokens=5, keeps_pages=True), batches.prompts()[::4] * 2
+    with decoder.generating(SAMPLING, 200) as engine:
+        sequences = [
+            engine.submit(prompt.prompt_tokens, turn, sample_id=number, seed=3)
+            for number, prompt in enumerate(prompts)
+        ]
+        while engine.has_work:
+            engine.step()
+        for sequence, given in zip(sequences, (20, 0, 1, 2), strict=True):
+            engine.extend(sequence, range(5, 5 + given), turn)
+        while engine.has_work:
+            engine.step()
+    return [
+        Sample(
+            prompt_tokens=prompt.prompt_tokens,
+            response_tokens=tuple(sequence.response),
+            rollout_log_probs=tuple(sequence.log_probs),
+        )
+        for prompt, sequence in zip(prompts, sequences, strict=True)
+    ]
+
+
 def observe(folder, flags):
     with open_backend(folder, *FROZEN, *flags) as (backend, config):
         backend.sync_weights(0)
@@ -30,6 +55,7 @@ def observe(folder, flags):
             "greedy": backend.generate(batches.prompts(), GREEDY),
             "sampled": sampled,
             "alone": backend.generate(sampled[7:8], SAMPLING),
+            "in_turns": two_turns(backend.generator.decoder),
             "on_policy": on_policy,
             "metrics": train_step(backend.trainer, batches.experiences(), config),
             "gradients": gradients(backend),
@@ -72,7 +98,13 @@ def check_log_probs(seen, model):
     assert seen["on_policy"]["actor/rollout_logprob_diff"] < 1e-4
 
 
-CHECKS = [check_logits, check_gradients, check_greedy, check_log_probs]
+def check_turns(seen, model):
+    for sample in seen["in_turns"]:
+        found, expected = torch.tensor(sample.rollout_log_probs), reference.log_probs(model, sample, 0.6)
+        assert found[-1].isfinite() and (found - expected)[~found.isnan()].abs().max() < 1e-4
+
+
+CHECKS = [check_logits, check_gradients, check_greedy, check_log_probs, check_turns]
 
 
 def responses(samples):

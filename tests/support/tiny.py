@@ -3,6 +3,7 @@
 import json
 import string
 import sys
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -40,7 +41,46 @@ LLAMA3_ROPE = {
     "high_freq_factor": 3.0,
     "original_max_position_embeddings": 32,
 }
-FAMILIES = {
+YARN = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 8.0}
+YARN |= {"original_max_position_embeddings": 32}
+WINDOW = {"use_sliding_window": True, "sliding_window": 11}
+SIGMOID_EXPERTS = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,  # Where Megatron's own choice of groups would differ.
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 20,
+    "routed_scaling_factor": 1.7,
+    "attention_bias": True,
+}
+LATENT = {
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 24,
+    "rms_norm_eps": 1e-3,  # The latents' norms must not follow it.
+}
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+    "attention_bias": True,
+}
+GATED_SHARED = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 28,
+}
+DENSE = {
     "llama": {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE},
     "llama_biased": {
         "model_type": "llama",
@@ -49,9 +89,17 @@ FAMILIES = {
         "head_dim": 8,  # Too small for the C++ attention, so torch's runs.
         "rope_parameters": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 2.0},
     },
-    "mistral": {"model_type": "mistral", "sliding_window": 128},
-    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
+    "mistral": {"model_type": "mistral", "sliding_window": 19},
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, "max_window_layers": 1, **WINDOW},
     "qwen3": {"model_type": "qwen3"},
+    "qwen3_yarn": {
+        "model_type": "qwen3",
+        "rope_parameters": YARN,
+        "attention_bias": True,
+        "num_key_value_heads": 1,  # Fewer than TP 2.
+    },
+    "smollm3": {"model_type": "smollm3", "no_rope_layers": [1, 0], "mlp_bias": True, **WINDOW},
+    "qwen3_5": {"model_type": "qwen3_5_text", "tie_word_embeddings": True, **HYBRID},
 }
 MIXTURES = {
     "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 24},
@@ -62,7 +110,37 @@ MIXTURES = {
         "moe_intermediate_size": 24,
         "tie_word_embeddings": True,
     },
+    "glm4_moe": {"model_type": "glm4_moe", "use_qk_norm": True, **SIGMOID_EXPERTS},
+    "deepseek_v3": {
+        **LATENT,
+        **SIGMOID_EXPERTS,
+        "q_lora_rank": 40,
+        "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.2},
+    },
+    "moonlight": {
+        **LATENT,
+        **SIGMOID_EXPERTS,
+        **{"num_hidden_layers": 2, "n_routed_experts": 4, "n_group": 1, "topk_group": 1},
+        **{"q_lora_rank": None, "rope_interleave": False, "attention_bias": False},
+    },
+    "qwen3_5_moe": {
+        "model_type": "qwen3_5_moe_text",
+        "num_key_value_heads": 1,  # Fewer than TP 2, and with gates.
+        **HYBRID,
+        **GATED_SHARED,
+    },
+    "qwen3_next": {"model_type": "qwen3_next", "mlp_only_layers": [1], **HYBRID, **GATED_SHARED},
+    "gpt_oss": {
+        "model_type": "gpt_oss",
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 32,
+        "sliding_window": 7,
+        "swiglu_limit": 0.8,  # So low that it clamps.
+        "rope_parameters": YARN | {"truncate": False},
+    },
 }
+FAMILIES = DENSE | MIXTURES
 
 
 class TinyModels:
@@ -75,17 +153,24 @@ class TinyModels:
         key = json.dumps([family, changes])
         if key not in self._folders:
             folder = self._root / f"{family}_{len(self._folders)}"
-            save_model(folder, {**SHAPE, **(FAMILIES | MIXTURES)[family], **changes})
+            save_model(folder, {**SHAPE, **FAMILIES[family], **changes})
             self._folders[key] = folder
         return self._folders[key]
 
 
 def save_model(folder, settings):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**deepcopy(settings)))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
+            if name.endswith(("sinks", "conv1d.weight")):
+                parameter.mul_(4)
+            if name.endswith("A_log"):  # From a state that lasts to one that fades at once.
+                parameter.add_(torch.linspace(-4, 1, len(parameter)))
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0.0, 0.15)
     model.generation_config.eos_token_id = [EOS, EOT]
     is_sharded = settings["model_type"] == "mistral"
     model.save_pretrained(folder, max_shard_size="40KB" if is_sharded else "1GB")
