@@ -46,11 +46,15 @@ class Architecture:
         if config.hidden_act not in ("silu", "swish"):
             raise UnsupportedError(f"its hidden_act is {config.hidden_act!r}, not 'silu'")
         if dropout := config.attention_dropout:
-            raise UnsupportedError(f"its attention_dropout is {dropout}; set it to 0 in config.json")
+            raise UnsupportedError(
+                f"its attention_dropout is {dropout}; set it to 0 in config.json"
+            )
         layers = tuple(family.layer(config, n) for n in range(config.num_hidden_layers))
         for experts in {layer.mlp for layer in layers if isinstance(layer.mlp, Experts)}:
             _check_experts(experts)
-        turned = [layer.mixer.rope_dim for layer in layers if not isinstance(layer.mixer, GatedDelta)]
+        turned = [
+            layer.mixer.rope_dim for layer in layers if not isinstance(layer.mixer, GatedDelta)
+        ]
         padding_id = config.pad_token_id
         return cls(
             layer_specs=layers,

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from megatron_rl import Sample, SamplingParams
+from megatron_rl.engine.capacity import Blocks
 from megatron_rl.engine.sequences import Turn
 from megatron_rl.samples import make_groups
 from tests.support import batches, reference
@@ -23,7 +24,7 @@ FROZEN = ["--lr", 0, "--clip-grad", 0, "--rl-default-temperature", 0.6]
 def two_turns(decoder):
     """Returns samples in which given tokens, whose log-probs are NaN, lie between two turns."""
     turn, prompts = Turn(max_new_tokens=5, keeps_pages=True), batches.prompts()[::4] * 2
-    with decoder.generating(SAMPLING, 200) as engine:
+    with decoder.generating(SAMPLING, Blocks(40, 40, 10)) as engine:
         sequences = [
             engine.submit(prompt.prompt_tokens, turn, sample_id=number, seed=3)
             for number, prompt in enumerate(prompts)
@@ -100,7 +101,10 @@ def check_log_probs(seen, model):
 
 def check_turns(seen, model):
     for sample in seen["in_turns"]:
-        found, expected = torch.tensor(sample.rollout_log_probs), reference.log_probs(model, sample, 0.6)
+        found, expected = (
+            torch.tensor(sample.rollout_log_probs),
+            reference.log_probs(model, sample, 0.6),
+        )
         assert found[-1].isfinite() and (found - expected)[~found.isnan()].abs().max() < 1e-4
 
 

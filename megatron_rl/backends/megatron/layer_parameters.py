@@ -91,7 +91,9 @@ def _mlp(
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
 ) -> Specs:
     gate, up, down = projections
-    first = _columns("linear_fc1", prefix, dict.fromkeys([gate, up], spec.ffn_size), hidden, spec.bias)
+    first = _columns(
+        "linear_fc1", prefix, dict.fromkeys([gate, up], spec.ffn_size), hidden, spec.bias
+    )
     return first | _rows("linear_fc2", prefix + down, hidden, spec.ffn_size, spec.bias)
 
 
@@ -102,7 +104,9 @@ def _experts(spec: Experts, hidden: int, prefix: str) -> Specs:
         specs["router.expert_bias"] = ParameterSpec(bias, is_frozen=True)
     expert = MLP(ffn_size=spec.ffn_size, bias=spec.bias)
     for number in range(spec.count):
-        for name, own in _mlp(expert, hidden, f"{prefix}experts.{number}.", spec.projections).items():
+        for name, own in _mlp(
+            expert, hidden, f"{prefix}experts.{number}.", spec.projections
+        ).items():
             specs[f"experts.{number}.{name}"] = ParameterSpec(own.parts, is_expert=True)
     if shared := spec.shared:
         mlp = _mlp(MLP(ffn_size=shared.ffn_size), hidden, f"{prefix}{shared.name}.")

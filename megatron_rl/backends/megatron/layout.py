@@ -47,7 +47,9 @@ def _check_layout(
     sizes = range(1, math.gcd(*_split_by_tp(model).values()) + 1)
     valid_tp = [size for size in sizes if not _problem_with_tp(model, size)]
     if problem := _problem_with_tp(model, tp):
-        raise InputError(f"{flag}tensor-model-parallel-size {tp} {problem}; use {_either(valid_tp)}")
+        raise InputError(
+            f"{flag}tensor-model-parallel-size {tp} {problem}; use {_either(valid_tp)}"
+        )
     if cp > 1 and model.part(GatedDelta):
         raise InputError(
             f"{flag}context-parallel-size {cp} cannot go with the model's gated delta layers, "

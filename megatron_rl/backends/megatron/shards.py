@@ -81,7 +81,9 @@ class ParameterSpec:
                 if step * group < height:
                     yield Box(name, step * group, 0, min(step, height - step * group), width)
 
-    def _boxes_within_a_group(self, rank: int, sharers: int, groups: int, rows: int) -> Iterator[Box]:
+    def _boxes_within_a_group(
+        self, rank: int, sharers: int, groups: int, rows: int
+    ) -> Iterator[Box]:
         group, place = divmod(rank, sharers)
         start = rows * place  # From the top of the next part's rows in this group.
         for name, shape in self.parts.items():

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from megatron_rl.backends.megatron.generate.generation import GenerationRunner
 from megatron_rl.backends.megatron.generate.replica_rollout import ReplicaRollout
+from megatron_rl.backends.megatron.model.cache_shapes import cache_shapes
 from megatron_rl.backends.megatron.model.model_config import decoding_config, padded_vocab_size
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.topology import Topology
@@ -18,7 +19,6 @@ from megatron_rl.engine.capacity import Blocks, Budget, RankMemory, pages_for
 from megatron_rl.engine.dealer import Dealer
 from megatron_rl.engine.engine import Engine
 from megatron_rl.engine.feed import Feed, Request, Requests
-from megatron_rl.engine.shapes import KeysAndValues
 from megatron_rl.errors import InputError, RunError
 from megatron_rl.metrics.engine_counts import EngineCounts
 from megatron_rl.models.architecture import Architecture
@@ -69,8 +69,7 @@ class Decoder:
         self._version: int | None = None
         self._longest = Blocks()  # What the longest requests so far have needed.
         self.cache = KVCache(
-            [KeysAndValues(architecture.kv_heads // topology.tp.size, architecture.head_dim)]
-            * architecture.layers,
+            cache_shapes(architecture, topology.tp.size),
             self.model.config.params_dtype,
             self.max_requests,
             topology.device,

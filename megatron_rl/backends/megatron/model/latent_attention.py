@@ -100,7 +100,9 @@ class LatentSelfAttention(MegatronModule):
         key = torch.cat([plain_key, rope_key.expand_as(rope)], dim=2)
         # The kernels want heads of one size, and zeros change no product.
         size = max(query.shape[2], spec.value_dim)
-        heads = [t if t.shape[2] == size else pad(t, (0, size - t.shape[2])) for t in (query, key, value)]
+        heads = [
+            t if t.shape[2] == size else pad(t, (0, size - t.shape[2])) for t in (query, key, value)
+        ]
         attend = partial(params.batch.attend, self._layer - params.first_layer, scale=spec.scale)
         return run_core(self, attend, *heads)[..., : spec.value_dim]
 

@@ -99,7 +99,9 @@ class SplitByHead(MegatronModule):
 def run_core(mixer: MegatronModule, core: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Runs the part of a mixer that selective recompute calls `core_attn`."""
     config = mixer.config
-    recomputes = config.recompute_granularity == "selective" and "core_attn" in config.recompute_modules
+    recomputes = (
+        config.recompute_granularity == "selective" and "core_attn" in config.recompute_modules
+    )
     return checkpoint(core, False, *inputs) if recomputes and mixer.training else core(*inputs)
 
 
@@ -166,6 +168,9 @@ class WholeLinear(torch.nn.Linear):
         super().__init__(inputs, outputs, bias, current_device(), config.params_dtype)
         for parameter in self.parameters():
             parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def reset_parameters(self) -> None:
+        """The weights are loaded or synced later."""
 
     def forward(self, input: Tensor) -> Tensor:
         if self.frozen is None:
