@@ -152,6 +152,7 @@ class Backend:
     generator: Generator | None = None
     generator_weights: GeneratorWeights | None = None
     weight_sync: WeightSync | None = None  # A replay has none.
+    notes: Sequence[str] = ()  # What loading the weights has shown.
 
     def sync_weights(self, version: int) -> None:
         if self.weight_sync:

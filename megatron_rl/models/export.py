@@ -57,7 +57,7 @@ def remove_unfinished_export(folder: Path) -> None:
 def _write_weights(staging: Path, tensors: NamedTensors) -> torch.dtype:
     """Returns the first tensor's type, since the trained ones come first."""
     shards, dtypes, total_bytes = [], [], 0
-    for number, shard in enumerate(_in_shards(tensors)):
+    for number, shard in enumerate(in_shards(tensors)):
         save_file(shard, staging / str(number), metadata={"format": "pt"})
         shards.append(list(shard))
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
@@ -75,7 +75,7 @@ def _write_weights(staging: Path, tensors: NamedTensors) -> torch.dtype:
     return dtypes[0]
 
 
-def _in_shards(tensors: NamedTensors) -> Iterator[dict[str, torch.Tensor]]:
+def in_shards(tensors: NamedTensors) -> Iterator[dict[str, torch.Tensor]]:
     shard: dict[str, torch.Tensor] = {}
     size = 0
     for name, tensor in tensors:

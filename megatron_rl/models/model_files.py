@@ -12,6 +12,7 @@ import torch
 from transformers import GenerationConfig
 
 from megatron_rl.models.codec import Codec
+from megatron_rl.models.stored.quantized import without_quantization
 
 
 def write_model_files(folder: Path, codec: Codec, dtype: torch.dtype) -> None:
@@ -21,7 +22,7 @@ def write_model_files(folder: Path, codec: Codec, dtype: torch.dtype) -> None:
         if name not in files or edited != json.loads(files[name]):
             files[name] = (json.dumps(edited, indent=2) + "\n").encode()
 
-    edit("config.json", _with_dtype(json.loads(files["config.json"]), dtype))
+    edit("config.json", _with_dtype(without_quantization(json.loads(files["config.json"])), dtype))
     generation = source.generation_config
     generation = generation or GenerationConfig.from_model_config(source.config).to_diff_dict()
     edit("generation_config.json", _with_eos_ids(generation, codec.eos_ids))

@@ -1,19 +1,20 @@
 """Finds a model by hub name or folder, and reads its files."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from megatron_rl.errors import InputError
 from megatron_rl.models.limits import LengthLimit
+from megatron_rl.models.stored.quantized import Quantization, without_quantization
+from megatron_rl.models.stored.slices import Slice, open_slices
 from megatron_rl.util.text import excerpt
 
 WEIGHTS_FILE = "model.safetensors"
@@ -56,18 +57,33 @@ class ModelSource:
         self.name = str(name)
         self._is_local = Path(name).is_dir()
         self.folder = folder or find_folder(self.name)
-        model_type = self.read_json("config.json").get("model_type")
+        self._config_json = self.read_json("config.json")
+        self.config = self._read_config()
+        # Read now, so that a folder which is moved during the run costs it no checkpoint.
+        self.small_files = self._read_small_files()
+
+    def _read_config(self) -> Any:
+        """It describes the model as it trains, which is unquantized."""
+        model_type = self._config_json.get("model_type")
+        if model_type == "kimi_k2":  # Its own code is a copy of DeepSeek-V3's.
+            model_type = "deepseek_v3"
         if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
             raise InputError(
                 f"{self.name} has the model_type {model_type!r}, which transformers does not "
                 "know; code that comes with a model is never run"
             )
+        settings = without_quantization(self._config_json) | {"model_type": model_type}
         try:
-            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            if settings == self._config_json:
+                return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            return CONFIG_MAPPING[model_type].from_dict(deepcopy(settings))
         except (OSError, ValueError, KeyError, TypeError, StrictDataclassError) as error:
             raise InputError(f"{self.name}: config.json is not valid: {error}") from None
-        # Read now, so that a folder which is moved during the run costs it no checkpoint.
-        self.small_files = self._read_small_files()
+
+    @cached_property
+    def quantization(self) -> Quantization | None:
+        """Refuses a method that cannot be undone."""
+        return Quantization.of(self._config_json, self.name)
 
     def read_json(self, file: str) -> dict[str, Any]:
         try:
@@ -122,25 +138,20 @@ class ModelSource:
                     f"of {self.vocab_size}"
                 )
 
-    @contextmanager
-    def open_weights(self) -> Iterator[dict[str, Any]]:
-        """Each tensor's name, and a lazy slice that reads only what it is indexed with."""
-        with ExitStack() as stack:
-            slices = {}
-            for path in self.weight_files():
-                try:
-                    file = stack.enter_context(safe_open(path, framework="pt"))
-                except (OSError, SafetensorError) as error:
-                    raise InputError(f"cannot read {path}: {error}") from None
-                names = file.keys()
-                slices.update({name: file.get_slice(name) for name in names})
-            yield slices
+    def stored_tensors(self) -> dict[str, Slice]:
+        """Each tensor's name, and a lazy slice that reads and dequantizes what it is asked for."""
+        quantization, stored = self.quantization, open_slices(self.weight_files())
+        return quantization.undone(stored) if quantization else stored
 
     @property
     def has_weights(self) -> bool:
         """Whether they are here, or can be downloaded."""
         names = (WEIGHTS_FILE, WEIGHTS_INDEX)
         return not self._is_local or any((self.folder / name).exists() for name in names)
+
+    @property
+    def has_weights_here(self) -> bool:
+        return all((self.folder / name).exists() for name in self._weight_names())
 
     def _read_small_files(self) -> dict[str, bytes]:
         def read(patterns: Sequence[str]) -> dict[str, bytes]:
@@ -157,16 +168,7 @@ class ModelSource:
 
     def weight_files(self) -> list[Path]:
         """Downloads those that are not here yet."""
-        names = [WEIGHTS_FILE]
-        # transformers too prefers the single file where a folder has both.
-        if (self.folder / WEIGHTS_INDEX).exists() and not (self.folder / WEIGHTS_FILE).exists():
-            weight_map = self.read_json(WEIGHTS_INDEX).get("weight_map")
-            if not isinstance(weight_map, dict) or not weight_map:
-                raise InputError(f"{self.name}: {WEIGHTS_INDEX} has no weight_map")
-            names = sorted({str(name) for name in weight_map.values()})
-        for name in names:
-            if Path(name).name != name:
-                raise InputError(f"{self.name}: {WEIGHTS_INDEX} points outside the folder: {name}")
+        names = self._weight_names()
         if not self._is_local and not all((self.folder / name).exists() for name in names):
             _download(self.name, names, revision=self.folder.name)
         for name in names:
@@ -176,6 +178,19 @@ class ModelSource:
                     "since loading a pickle can run code"
                 )
         return [self.folder / name for name in names]
+
+    def _weight_names(self) -> list[str]:
+        # transformers too prefers the single file where a folder has both.
+        if (self.folder / WEIGHTS_FILE).exists() or not (self.folder / WEIGHTS_INDEX).exists():
+            return [WEIGHTS_FILE]
+        weight_map = self.read_json(WEIGHTS_INDEX).get("weight_map")
+        if not isinstance(weight_map, dict) or not weight_map:
+            raise InputError(f"{self.name}: {WEIGHTS_INDEX} has no weight_map")
+        names = sorted({str(name) for name in weight_map.values()})
+        for name in names:
+            if Path(name).name != name:
+                raise InputError(f"{self.name}: {WEIGHTS_INDEX} points outside the folder: {name}")
+        return names
 
 
 def find_folder(name: str) -> Path:

@@ -53,6 +53,8 @@ def backend_module(name: str) -> BackendModule:
 def assemble(plan: Plan, job: Job, note: Callable[[str], None] = print) -> Parts:
     """Collective. Loads the model."""
     config, backend = plan.config, _build_backend(plan, job)
+    for text in backend.notes:
+        note(text)
     policy = BehaviourPolicy(backend.sync_weights, backend.generator_weights, config.placement, job)
     worker, recorder = _build_worker(plan, backend, job), _build_recorder(plan, job)
     evaluator = demonstrations = None

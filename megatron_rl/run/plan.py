@@ -122,6 +122,8 @@ def _plan_model(config: Config, world_size: int, job: Job, node: Node) -> Plan:
         replays = config.loss.use_rollout_routing_replay
         notes = check_experts(architecture, config.layout, replays_routes=replays) + library_notes()
         limit = architecture.length_limit
+    if source.quantization:
+        notes.append(source.quantization.note)
     episodes, options = plan_episodes(config, job), config.data.apply_chat_template_kwargs
     if episodes and episodes.toolkit.schemas:  # Prompts and demonstrations then both show them.
         options = {**(options or {}), "tools": episodes.toolkit.schemas}

@@ -27,15 +27,17 @@ def build_backend(
     torch.manual_seed(config.model.seed % 2**32)
     settings, source, replicas = config.trained_model, codec.source, Ranks(dist.group.WORLD)
     model, trainer = _load(settings, source, weights), None
+    form = StoredForm()
     if not config.replay.debug_rollout_only:
         reference = _load(settings, source, weights) if config.loss.grpo_kl_beta else None
-        form = StoredForm.of(model, source, weights) if replicas.rank == 0 else StoredForm()
+        form = StoredForm.of(model, source, weights) if replicas.rank == 0 else form
         trainer = HFTrainer(model, reference, form, replicas, config.optimizer, config.batch, steps)
     decoder = HFDecoder(codec, job.role, config.sampling.inference_dynamic_batching_max_requests)
     copy = deepcopy(model) if config.placement.is_off_policy else None
     return Backend(
         model=model,
         trainer=trainer,
+        notes=form.untrained.notes(),
         generator=decoder,
         generator_weights=None if copy is None else CopiedWeights(decoder, copy),
         weight_sync=HFWeightSync(decoder, copy),

@@ -1,5 +1,7 @@
 """Loads a transformers model, and scores micro-batches with it."""
 
+from collections.abc import Mapping
+from copy import deepcopy
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from megatron_rl.batch.packing import MicroBatch
 from megatron_rl.checkpoint.dcp_io import read_tensors
 from megatron_rl.errors import InputError
 from megatron_rl.models.source import ModelSource
+from megatron_rl.models.stored.quantized import read_whole
+from megatron_rl.models.stored.slices import Slice
 from megatron_rl.runtime.device import current_device
 from megatron_rl.util.text import excerpt
 
@@ -24,19 +28,36 @@ def load_model(source: ModelSource, dtype: torch.dtype, checkpoint: Path | None 
         model = AutoModelForCausalLM.from_config(source.config, **options)
         read_tensors(lasting_tensors(model), checkpoint)
         return model.to(current_device()).eval()
-    with source.open_weights():
-        try:
+    stored = source.stored_tensors()
+    try:
+        if source.quantization:
+            model, report = _dequantized(source.config, stored, dtype)
+        else:
             model, report = AutoModelForCausalLM.from_pretrained(
-                source.folder, use_safetensors=True, output_loading_info=True, **options
+                source.folder,
+                config=deepcopy(source.config),
+                use_safetensors=True,
+                output_loading_info=True,
+                **options,
             )
-        except (OSError, ValueError, RuntimeError) as error:
-            raise InputError(f"cannot load {source.name}: {excerpt(error, 300)}") from None
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"cannot load {source.name}: {excerpt(error, 300)}") from None
     # transformers would fill these with random numbers.
     for name in sorted(report["missing_keys"]):
         raise InputError(f"{source.name} lacks the tensor {name}")
     model.to(current_device()).eval()
     _check_causal(model, source.name)
     return model
+
+
+def _dequantized(config: Any, stored: Mapping[str, Slice], dtype: torch.dtype) -> Any:
+    """Given the folder, transformers would keep the weights quantized, and they would not train."""
+    with torch.device("meta"):
+        empty = AutoModelForCausalLM.from_config(deepcopy(config), trust_remote_code=False)
+    tensors = {name: read_whole(own, dtype) for name, own in stored.items()}
+    return type(empty).from_pretrained(
+        None, config=empty.config, state_dict=tensors, dtype=dtype, output_loading_info=True
+    )
 
 
 def lasting_tensors(model: Any) -> dict[str, Tensor]:

@@ -15,6 +15,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from megatron_rl.backends.hf.model import lasting_tensors
 from megatron_rl.models.source import ModelSource
+from megatron_rl.models.stored.slices import open_slices
+from megatron_rl.models.stored.untrained import Untrained
 
 FILE = "untrained.safetensors"
 
@@ -24,30 +26,35 @@ class StoredForm:
     """`untrained` are the folder's tensors that the causal LM lacks, such as a vision tower's."""
 
     names: list[str] = field(default_factory=list)  # Of all the folder's tensors.
-    untrained: dict[str, Tensor] = field(default_factory=dict)
+    untrained: Untrained = field(default_factory=Untrained)
 
     @classmethod
     def of(cls, model: Any, source: ModelSource, checkpoint: Path | None) -> "StoredForm":
         if checkpoint and (checkpoint / FILE).exists():
+            untrained = Untrained(open_slices([checkpoint / FILE]))
             with safe_open(checkpoint / FILE, "pt") as file:
-                untrained, names = file.keys(), json.loads(file.metadata()["names"])
-                return cls(names, {name: file.get_tensor(name) for name in untrained})
+                return cls(json.loads(file.metadata()["names"]), untrained)
         if not source.has_weights:
             return cls()
-        with source.open_weights() as stored:
-            untrained = _untrained_names(model, stored)
-            return cls(list(stored), {name: stored[name][...].clone() for name in untrained})
+        stored = source.stored_tensors()
+        return cls(list(stored), Untrained({n: stored[n] for n in _untrained_names(model, stored)}))
 
-    def save(self, checkpoint: Path) -> None:
+    def save(self, checkpoint: Path, dtype: torch.dtype) -> None:
         """An export from the checkpoint then needs nothing else."""
-        save_file(self.untrained, checkpoint / FILE, {"names": json.dumps(self.names)})
+
+        def write() -> list[str]:
+            tensors = dict(self.untrained.tensors(dtype))
+            save_file(tensors, checkpoint / FILE, {"names": json.dumps(self.names)})
+            return [FILE]
+
+        self.untrained.save(checkpoint, write)
 
     def tensors(self, model: Any) -> Iterator[tuple[str, Tensor]]:
         stored, by_inner_name = set(self.names), {_inner(n, model): n for n in self.names}
         for name, tensor in _as_saved(model).items():
             copy = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
             yield name if name in stored else by_inner_name.get(_inner(name, model), name), copy
-        yield from self.untrained.items()
+        yield from self.untrained.tensors(model.dtype)
 
 
 def _as_saved(model: Any) -> dict[str, Tensor]:

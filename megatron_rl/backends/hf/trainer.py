@@ -122,7 +122,7 @@ class HFTrainer:
         """Every rank has all of the state, and torch shares out the writing."""
         tensors = self._state(with_optimizer=True) | {self._rng_key: torch.get_rng_state()}
         if ranks.rank == 0:
-            self._form.save(folder)
+            self._form.save(folder, self.dtype)
         return prepare_write(tensors, folder, ranks, copy)
 
     def load(self, folder: Path, description: Mapping[str, Any], *, with_optimizer: bool) -> None:

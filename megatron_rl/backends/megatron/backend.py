@@ -18,7 +18,11 @@ from megatron_rl.backends.megatron.model.model_config import (
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.train.trainer import MegatronTrainer
-from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors, load_weights
+from megatron_rl.backends.megatron.weights.hf_weights import (
+    gather_hf_tensors,
+    load_weights,
+    plain_shapes,
+)
 from megatron_rl.backends.megatron.weights.initial_weights import load_torch_dist_weights
 from megatron_rl.backends.megatron.weights.weight_sync import MegatronWeightSync
 from megatron_rl.backends.protocols import Backend
@@ -26,6 +30,7 @@ from megatron_rl.config import Config, ModelSettings
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
+from megatron_rl.models.stored.form import StoredForm
 from megatron_rl.runtime.job import Job
 
 
@@ -37,13 +42,14 @@ def build_backend(
     for_generator = replace(settings, layout=config.generator_layout)
     topology = _initialise(settings if job.trains else for_generator, source)
     with_routes = config.loss.use_rollout_routing_replay
-    model = trainer = None
+    model = trainer = form = None
     if job.trains:
         model = load_model(settings, source, topology, weights)
     if model is not None and not config.replay.debug_rollout_only:
         reference = None
         if config.loss.grpo_kl_beta:
             reference = load_model(settings, source, topology, weights, frozen=True)
+        form = _stored_form(source, weights) if job.role.rank == 0 else None
         job.role.barrier()  # Some ranks load more slowly, and only the host may wait long.
         trainer = MegatronTrainer(
             model,
@@ -55,9 +61,11 @@ def build_backend(
             config.batch,
             steps,
             with_routes=with_routes,
+            form=form,
         )
+    notes = form.untrained.notes() if form else []
     if config.replay.load_debug_rollout_data:
-        return Backend(model=model, trainer=trainer)
+        return Backend(model=model, trainer=trainer, notes=notes)
 
     job.everyone.barrier()
     decoder, offloads = None, config.placement.rl_offload_optimizer_during_inference
@@ -74,6 +82,7 @@ def build_backend(
     return Backend(
         model=model,
         trainer=trainer,
+        notes=notes,
         generator=decoder,
         generator_weights=DecoderWeights(decoder) if decoder else None,
         weight_sync=MegatronWeightSync(
@@ -87,7 +96,9 @@ def read_hf_tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     topology = _initialise(settings, source)
     model = load_model(settings, source, topology, checkpoint, frozen=True)
-    return gather_hf_tensors(model, Architecture.of(source), topology)
+    plain = gather_hf_tensors(model, Architecture.of(source), topology)
+    dtype = torch.bfloat16 if settings.model.bf16 else torch.float32
+    return _stored_form(source, checkpoint).export(plain, dtype)
 
 
 def load_model(
@@ -114,6 +125,11 @@ def load_model(
     else:
         load_weights(model, architecture, source, topology)
     return model.eval().requires_grad_(False) if frozen else model
+
+
+def _stored_form(source: ModelSource, checkpoint: Path | None) -> StoredForm:
+    architecture = Architecture.of(source)
+    return StoredForm.of(source, architecture, plain_shapes(architecture), checkpoint)
 
 
 def _initialise(settings: ModelSettings, source: ModelSource) -> Topology:

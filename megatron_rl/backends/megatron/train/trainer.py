@@ -28,6 +28,7 @@ from megatron_rl.backends.protocols import UpdateResult, Work
 from megatron_rl.backends.reports import Report, detached
 from megatron_rl.batch.packing import MicroBatchPlan, Packing
 from megatron_rl.config import BatchConfig, ModelSettings, OptimizerSettings
+from megatron_rl.models.stored.form import StoredForm
 from megatron_rl.runtime.ranks import Ranks
 
 _LENGTH_MULTIPLE = 16  # Fewer distinct shapes for the matrix kernels to tune or compile for.
@@ -46,9 +47,10 @@ class MegatronTrainer:
         steps: int,
         *,
         with_routes: bool = False,
+        form: StoredForm | None = None,
     ) -> None:
-        """Collective over `ranks`, which are all that train, over gloo."""
-        self.model, self._ranks = model, ranks
+        """Collective over `ranks`, which are all that train, over gloo. The first has `form`."""
+        self.model, self._ranks, self._form = model, ranks, form
         self.topology = topology
         self.device = topology.device
         chunks = chunks_of(model)
@@ -116,7 +118,8 @@ class MegatronTrainer:
             ddp.restore_grad_buffers()
 
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        return gather_hf_tensors(self.model, self.architecture, self.topology)
+        plain = gather_hf_tensors(self.model, self.architecture, self.topology)
+        return self._form.export(plain, self.dtype) if self._form else plain
 
     def weights_fingerprint(self) -> str:
         return weights_fingerprint(self.model, self.architecture, self.topology)
@@ -132,7 +135,14 @@ class MegatronTrainer:
         pieces = state.model_pieces(self.model) + state.optimizer_pieces(self.model, self.optimizer)
         pieces += state.rng_pieces(ranks.rank, ranks.size)
         # Megatron-LM wants this version, and would otherwise reorder QKV as it loads.
-        return prepare_write(pieces, {"checkpoint_version": 3.0}, folder, ranks, copy)
+        write_pieces = prepare_write(pieces, {"checkpoint_version": 3.0}, folder, ranks, copy)
+
+        def write() -> None:
+            write_pieces()
+            if self._form:
+                self._form.save(folder, self.dtype)
+
+        return write
 
     @torch.no_grad()
     def load(self, folder: Path, description: Mapping[str, Any], *, with_optimizer: bool) -> None:

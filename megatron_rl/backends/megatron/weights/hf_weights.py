@@ -13,8 +13,20 @@ from megatron_rl.backends.megatron.parameters import OUTPUT, local_parameters, p
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.source import ModelSource
+from megatron_rl.models.stored.form import HEAD, StoredForm
+from megatron_rl.models.stored.layout import Layout
 
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+def plain_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    specs = parameter_specs(architecture).values()
+    return {name: shape for spec in specs for name, shape in spec.parts.items()}
+
+
+def plain_tensors(architecture: Architecture, source: ModelSource) -> dict[str, Any]:
+    """Returns them as lazy slices, in whichever form the folder stores them."""
+    stored = source.stored_tensors()
+    form = StoredForm(architecture, plain_shapes(architecture), Layout.of(stored, architecture))
+    return form.unpack(stored, source.name)
 
 
 @torch.no_grad()
@@ -22,19 +34,18 @@ def load_weights(
     model: Model, architecture: Architecture, source: ModelSource, topology: Topology
 ) -> None:
     specs, tp = parameter_specs(architecture), topology.tp
-    with source.open_weights() as tensors:
-        _check_tensors(tensors, architecture, source.name)
-        for name, parameter in local_parameters(model).items():
-            spec, place = specs[name], (tp.rank, tp.size, len(parameter))
-            shard = spec.read_shard(tensors, *place)
-            if spec.is_vocabulary and architecture.tied and "lm_head.weight" in tensors:
-                head = spec.read_shard(dict.fromkeys(spec.parts, tensors["lm_head.weight"]), *place)
-                if not torch.equal(shard, head):
-                    raise InputError(
-                        f"{source.name} sets tie_word_embeddings, but its lm_head.weight differs "
-                        "from its embedding; set tie_word_embeddings to false in config.json"
-                    )
-            parameter.copy_(shard)
+    tensors = plain_tensors(architecture, source)
+    for name, parameter in local_parameters(model).items():
+        spec, place = specs[name], (tp.rank, tp.size, len(parameter))
+        shard = spec.read_shard(tensors, *place)
+        if spec.is_vocabulary and architecture.tied and HEAD in tensors:
+            head = spec.read_shard(dict.fromkeys(spec.parts, tensors[HEAD]), *place)
+            if not torch.equal(shard, head):
+                raise InputError(
+                    f"{source.name} sets tie_word_embeddings, but its {HEAD} differs "
+                    "from its embedding; set tie_word_embeddings to false in config.json"
+                )
+        parameter.copy_(shard)
 
 
 def gather_hf_tensors(
@@ -43,7 +54,7 @@ def gather_hf_tensors(
     topology: Topology,
     value_of: Callable[[Any], Tensor] = lambda parameter: parameter.detach(),
 ) -> Iterator[tuple[str, Tensor]]:
-    """Collective over the role. Streams the tensors to its first rank, a parameter at a time."""
+    """Collective over the role. Streams the plain tensors to its first rank, one by one."""
     specs, ranks = parameter_specs(architecture), topology.everyone
     values = {name: value_of(parameter) for name, parameter in local_parameters(model).items()}
     own = [
@@ -70,22 +81,3 @@ def gather_hf_tensors(
                 dist.send(values[name].contiguous(), 0)
         for part, tensor in spec.split_shards(shards).items() if shards else ():
             yield part, tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-
-
-def _check_tensors(tensors: dict[str, Any], architecture: Architecture, model: str) -> None:
-    """Reads only the files' headers, so that every rank refuses alike."""
-    specs = parameter_specs(architecture).values()
-    expected = {name: shape for spec in specs for name, shape in spec.parts.items()}
-    for name, shape in expected.items():
-        if name not in tensors:
-            raise InputError(f"{model} lacks the tensor {name}")
-        found, dtype = tuple(tensors[name].get_shape()), tensors[name].get_dtype()
-        if found != shape:
-            raise InputError(
-                f"{model}: {name} has the shape {found}, but config.json gives {shape}"
-            )
-        if dtype not in _FLOAT_TYPES:
-            raise InputError(f"{model}: {name} is stored as {dtype}; use unquantized weights")
-    for name in sorted(tensors.keys() - expected.keys()):
-        if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):
-            raise InputError(f"{model} has the tensor {name}, for which config.json has no place")

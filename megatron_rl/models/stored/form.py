@@ -1,0 +1,130 @@
+"""Turns a folder's tensors into plain ones, and plain ones back into the folder's."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_rl.errors import InputError
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.source import ModelSource
+from megatron_rl.models.stored.layout import Layout
+from megatron_rl.models.stored.packings import PackedPart, Packing, Shapes, layer_packings
+from megatron_rl.models.stored.record import read_record, write_record
+from megatron_rl.models.stored.slices import FLOAT_TYPES, Slice
+from megatron_rl.models.stored.untrained import Untrained
+
+HEAD = "lm_head.weight"
+
+
+class StoredForm:
+    """`plain` are the names and shapes of the model's plain tensors."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        plain: Shapes,
+        layout: Layout,
+        untrained: Untrained | None = None,
+    ) -> None:
+        self.layout, self.untrained = layout, untrained or Untrained()
+        self._architecture, self._plain = architecture, plain
+        self._packings: dict[str, Packing] = {}
+        for number, layer in enumerate(architecture.layer_specs):
+            own = layer_packings(
+                layer, f"model.layers.{number}.", plain, fused=layout.fused_experts
+            )
+            self._packings |= {self._renamed(name): packing for name, packing in own.items()}
+        self._places = {
+            part: (name, block, place)
+            for name, packing in self._packings.items()
+            for part, block, place in packing.parts()
+        }
+
+    @classmethod
+    def of(
+        cls,
+        source: ModelSource,
+        architecture: Architecture,
+        plain: Shapes,
+        checkpoint: Path | None = None,
+    ) -> "StoredForm":
+        """With the weights in `checkpoint`, its record counts first, and nothing is downloaded."""
+        if checkpoint and (record := read_record(checkpoint)):
+            return cls(architecture, plain, *record)
+        if checkpoint and not source.has_weights_here:
+            return cls(architecture, plain, Layout())
+        stored = source.stored_tensors()
+        untrained = {n: own for n, own in stored.items() if n.startswith(architecture.untrained)}
+        return cls(architecture, plain, Layout.of(stored, architecture), Untrained(untrained))
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Returns the stored names and shapes of the plain tensors."""
+        alone = {self._renamed(n): s for n, s in self._plain.items() if n not in self._places}
+        return alone | {name: packing.shape for name, packing in self._packings.items()}
+
+    def unpack(self, stored: Mapping[str, Slice], model: str) -> dict[str, Any]:
+        """Returns the plain tensors, which read when indexed, and any copy of a tied head."""
+        self._check(stored, model)
+        plain: dict[str, Any] = {HEAD: stored[HEAD]} if HEAD in stored else {}
+        plain |= {n: stored[self._renamed(n)] for n in self._plain if n not in self._places}
+        for part, (name, block, place) in self._places.items():
+            plain[part] = PackedPart(self._packings[name], stored[name], block, place)
+        return plain
+
+    def pack(self, plain: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Yields each stored tensor as soon as its last part has come. Gradients will do too."""
+        begun: dict[str, tuple[Tensor, set[str]]] = {}
+        for part, tensor in plain:
+            if part not in self._places:
+                name = self._renamed(part)
+                dtype = self.layout.bias_types.get(name)
+                yield name, tensor.to(FLOAT_TYPES[dtype]) if dtype else tensor
+                continue
+            name, block, place = self._places[part]
+            packing = self._packings[name]
+            if name not in begun:
+                begun[name] = tensor.new_empty(packing.shape), {n for n, _, _ in packing.parts()}
+            whole, missing = begun[name]
+            packing.write(whole, block, place, tensor)
+            missing.remove(part)
+            if not missing:
+                del begun[name]
+                yield name, whole
+        for name, (_, missing) in begun.items():
+            raise RuntimeError(f"{name} lacks its part {min(missing)}")
+
+    def export(
+        self, plain: Iterable[tuple[str, Tensor]], dtype: torch.dtype
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yields all that the folder had. `dtype` is the training precision."""
+        yield from self.pack(plain)
+        yield from self.untrained.tensors(dtype)
+
+    def save(self, checkpoint: Path, dtype: torch.dtype) -> None:
+        write_record(checkpoint, self.layout, self.untrained, dtype)
+
+    def _renamed(self, name: str) -> str:
+        return self.layout.stored_name(name, self._architecture)
+
+    def _check(self, stored: Mapping[str, Slice], model: str) -> None:
+        """Reads only the files' headers, so that every rank refuses alike."""
+        expected = self.shapes()
+        for name, shape in expected.items():
+            if name not in stored:
+                raise InputError(f"{model} lacks the tensor {name}")
+            found, dtype = tuple(stored[name].get_shape()), stored[name].get_dtype()
+            if found != shape:
+                raise InputError(
+                    f"{model}: {name} has the shape {found}, but config.json gives {shape}"
+                )
+            if dtype not in FLOAT_TYPES:
+                raise InputError(f"{model}: {name} is stored as {dtype}; use unquantized weights")
+        for name in sorted(stored.keys() - expected.keys() - {HEAD}):
+            is_derived = name.endswith("rotary_emb.inv_freq")
+            if not (is_derived or name.startswith(self._architecture.untrained)):
+                raise InputError(
+                    f"{model} has the tensor {name}, for which config.json has no place"
+                )
