@@ -6,6 +6,7 @@ import random
 import shutil
 from functools import cache
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -272,7 +273,7 @@ def test_kimi_k2_is_read_as_deepseek_v3_and_keeps_its_config(tiny, tmp_path):
 
 @pytest.fixture
 def with_extras(tiny, tmp_path):
-    """DeepSeek-V3 with a multi-token layer, one tensor of it in FP8, and a router's bias in bf16."""
+    """DeepSeek-V3 with a multi-token layer that is partly in FP8, and a bias in bf16."""
     tensors = read_weights(tiny("deepseek_v3"))
     bias = "model.layers.1.mlp.gate.e_score_correction_bias"
     tensors |= {bias: tensors[bias].bfloat16(), "model.layers.3.enorm.weight": torch.randn(48)}
@@ -303,7 +304,7 @@ def test_a_checkpoint_keeps_the_form_and_shares_its_untrained_tensors(
     assert [save("first"), save("second")] == [[1, 1], [2, 2]]
     shutil.rmtree(tmp_path / "run" / "first")
     assert save("third") == [2, 2]
-    monkeypatch.setattr(os, "link", lambda *_: os.stat(tmp_path / "no links here"))
+    monkeypatch.setattr(os, "link", Mock(side_effect=PermissionError))
     assert save("fourth") == [1, 1]
 
 
