@@ -20,11 +20,34 @@ void multiply_add(Rows<float> c, Left a, Rows<T> b, int64_t rows, int64_t column
   });
 }
 
-// Hides the rest of the prefix's last page, and the keys after the query's own. `row` has the
-// prefix's scores, and from the next multiple of kLanes on those of the sequence's own tokens.
-inline void mask(float* row, int64_t shared, int64_t visible_own, int64_t width) {
-  std::fill(row + shared, row + padded(shared), -INFINITY);
-  std::fill(row + padded(shared) + visible_own, row + width, -INFINITY);
+// What a sequence's queries see. Its prefix takes the first places, and its own tokens those from
+// the next multiple of kLanes on. A query is known by `own`: the count of own tokens up to itself.
+struct Sight {
+  int64_t shared, window;  // A window of 0 has no limit.
+
+  INLINE int64_t oldest(int64_t own) const {
+    const int64_t position = window ? std::max<int64_t>(0, shared + own - window) : 0;
+    return position < shared ? position : position - shared + padded(shared);
+  }
+
+  // The start of the first page in use. Leaving out whole pages changes the order of no sum.
+  INLINE int64_t begin(int64_t own) const { return oldest(own) / kLanes * kLanes; }
+
+  // Hides the keys before the window, the rest of the prefix's last page, and the keys after the
+  // query's own. `row` has the scores of `width` places, from `first` on.
+  void mask(float* row, int64_t own, int64_t first, int64_t width) const {
+    const auto hide = [=](int64_t from, int64_t to) {
+      if (to > first) std::fill(row + (std::max(from, first) - first), row + (to - first), -INFINITY);
+    };
+    hide(first, oldest(own));
+    hide(shared, padded(shared));
+    hide(padded(shared) + own, first + width);
+  }
+};
+
+template <typename T>
+INLINE float sink_of(const T* sinks, int64_t head) {
+  return sinks ? widen(sinks[head]) : -INFINITY;
 }
 
 struct Normaliser {
@@ -32,16 +55,17 @@ struct Normaliser {
 };
 
 // Turns scores, -inf where masked, into weights that are not yet divided by their total.
-inline Normaliser exponentiate(float* scores, int64_t count) {
+// The sink is one more score, which counts only in that total.
+inline Normaliser exponentiate(float* scores, int64_t count, float sink) {
   return vectorised([=](auto) {
-    const float top = largest(scores, count);
+    const float top = std::max(largest(scores, count), sink);
     float totals[kLanes] = {}, total = 0;
     for (float* page = scores; page < scores + count; page += kLanes) {
 #pragma omp simd
       for (int i = 0; i < kLanes; ++i) totals[i] += page[i] = exp_nonpositive(page[i] - top);
     }
     for (const float part : totals) total += part;
-    return Normaliser{top, total};
+    return Normaliser{top, sink == -INFINITY ? total : total + std::exp(sink - top)};
   });
 }
 

@@ -49,6 +49,11 @@ INLINE float exp_nonpositive(float x) {
   return x < kSmallest ? 0.0f : series * scale;
 }
 
+INLINE float sigmoid(float x) {
+  const float small = exp_nonpositive(-std::fabs(x));
+  return (x < 0 ? small : 1) / (1 + small);
+}
+
 template <typename T>
 INLINE float largest(const T* values, int64_t count) {
   float top = -INFINITY;

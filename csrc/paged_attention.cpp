@@ -1,17 +1,11 @@
 // Attention of new tokens over KV pages, read in place, for both prefill and decode.
 // megatron_rl/ops/paged_attention.py is the reference, and ops/pages.py describes the spans.
-#include <vector>
-
-#include "attention.h"
+#include "spans.h"
 
 namespace {
 
-struct Span {
-  int32_t slot, shared, cached, first, count, siblings;
-};
-
 struct Shape {
-  int64_t kv_heads, queries, dim;
+  int64_t kv_heads, queries, dim, window;
   float scale;
 };
 
@@ -57,18 +51,21 @@ void store_token(const T* key, const T* value, const Pages<T>& pages, int64_t pl
 }
 
 // Attends with the span's rows from `first` on. `query` and `out` point at the span's first token
-// and this KV head's first query head.
+// and this KV head's first query head, and `sinks` at that head.
 template <typename T>
-void attend(const T* query, T* out, const Pages<T>& pages, const Span& span, int64_t first,
-            const Shape& shape, std::vector<float>& scratch) {
+void attend(const T* query, T* out, const T* sinks, Pages<T> pages, const Span& span,
+            int64_t first, const Shape& shape, std::vector<float>& scratch) {
   const int64_t queries = shape.queries, dim = shape.dim;
   const int64_t rows = std::min(kBlockRows, span.count * queries - first);
   const auto visible_own = [&](int64_t r) { return span.cached + (first + r) / queries + 1; };
   const auto place = [&](int64_t r) {
     return ((first + r) / queries * shape.kv_heads * queries + (first + r) % queries) * dim;
   };
+  const Sight sight{span.shared, shape.window};
   const int64_t own_start = padded(span.shared), end = own_start + visible_own(rows - 1);
-  const int64_t width = padded(end), used = width / kLanes;
+  const int64_t begin = sight.begin(visible_own(0)), width = padded(end) - begin;
+  const int64_t used = width / kLanes;
+  pages.numbers += begin / kLanes;  // The entries before these may be stale.
 
   scratch.assign(rows * (2 * dim + width), 0);
   float *scaled = scratch.data(), *sums = scaled + rows * dim, *scores = sums + rows * dim;
@@ -86,12 +83,13 @@ void attend(const T* query, T* out, const Pages<T>& pages, const Span& span, int
   span.count == 1 ? score(std::true_type{}) : score(std::false_type{});
   float totals[kBlockRows];
   for (int64_t r = 0; r < rows; ++r) {
-    mask(scores + r * width, span.shared, visible_own(r), width);
-    totals[r] = exponentiate(scores + r * width, width).total;
+    sight.mask(scores + r * width, visible_own(r), begin, width);
+    totals[r] = exponentiate(scores + r * width, width, sink_of(sinks, (first + r) % queries)).total;
   }
   for (int64_t start = 0; start < width; start += kLanes) {
     // An empty place may hold anything, even a NaN, so it stays out of the product.
-    const int64_t filled = std::min(kLanes, (start < own_start ? span.shared : end) - start);
+    const int64_t at = begin + start;
+    const int64_t filled = std::min(kLanes, (at < own_start ? span.shared : end) - at);
     multiply_add({sums, dim}, {scores + start, width, 1},
                  Rows<T>{pages.values_of(start / kLanes), dim}, rows, dim, filled);
   }
@@ -104,18 +102,14 @@ void attend(const T* query, T* out, const Pages<T>& pages, const Span& span, int
 
 // query, out: [tokens, kv_heads * queries, dim]. key, value: [tokens, kv_heads, dim].
 // cache: the addresses of the keys [pages, kv_heads, dim, 16] and values [pages, kv_heads, 16, dim].
-// table: [slots, table_width].
-EXPORT void paged_attention(void* query, void* key, void* value, void* out, void* const* cache,
-                            const int32_t* table, const Span* spans, int64_t span_count,
-                            int64_t table_width, int64_t kv_heads, int64_t queries, int64_t dim,
-                            double scale, int64_t is_bfloat16, int64_t threads) {
-  const Shape shape{kv_heads, queries, dim, static_cast<float>(scale)};
-  std::vector<std::pair<const Span*, int64_t>> blocks;
-  for (const Span* span = spans; span < spans + span_count; ++span) {
-    for (int64_t row = 0; row < span->count * queries; row += kBlockRows) {
-      blocks.emplace_back(span, row);
-    }
-  }
+// table: [slots, table_width]. sinks: [kv_heads * queries], or null.
+EXPORT void paged_attention(void* query, void* key, void* value, void* out, void* sinks,
+                            void* const* cache, const int32_t* table, const Span* spans,
+                            int64_t span_count, int64_t table_width, int64_t kv_heads,
+                            int64_t queries, int64_t dim, int64_t window, double scale,
+                            int64_t is_bfloat16, int64_t threads) {
+  const Shape shape{kv_heads, queries, dim, window, static_cast<float>(scale)};
+  const auto blocks = row_blocks(spans, span_count, queries);
   const int64_t block_count = blocks.size();
   with_element_type(is_bfloat16, [&](auto t) {
     using T = std::remove_pointer_t<decltype(t)>;
@@ -141,7 +135,8 @@ EXPORT void paged_attention(void* query, void* key, void* value, void* out, void
       for (int64_t item = 0; item < block_count * kv_heads; ++item) {
         const Span& span = *blocks[item % block_count].first;
         const int64_t head = item / block_count, at = (span.first * kv_heads + head) * queries * dim;
-        attend(as(query, t) + at, as(out, t) + at, pages_of(span, head), span,
+        const T* own_sinks = sinks ? as(sinks, t) + head * queries : nullptr;
+        attend(as(query, t) + at, as(out, t) + at, own_sinks, pages_of(span, head), span,
                blocks[item % block_count].second, shape, scratch);
       }
     }

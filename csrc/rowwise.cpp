@@ -13,31 +13,31 @@ INLINE float inverse_rms(const T* x, int64_t width, float epsilon) {
 }
 
 template <typename T>
-INLINE void norm_row(const T* x, const T* weight, T* out, int64_t width, float epsilon) {
+INLINE void norm_row(const T* x, const T* weight, T* out, int64_t width, float epsilon,
+                     float offset) {
   const float scale = inverse_rms(x, width, epsilon);
 #pragma omp simd
-  for (int64_t i = 0; i < width; ++i) store(out + i, widen(x[i]) * scale * widen(weight[i]));
+  for (int64_t i = 0; i < width; ++i) {
+    store(out + i, widen(x[i]) * scale * (offset + widen(weight[i])));
+  }
 }
 
 template <typename T>
 INLINE void norm_row_backward(const T* x, const T* weight, const T* d_out, T* d_x,
-                              float* d_weight, int64_t width, float epsilon) {
+                              float* d_weight, int64_t width, float epsilon, float offset) {
   const float scale = inverse_rms(x, width, epsilon);
   float along = 0;
 #pragma omp simd reduction(+ : along)
-  for (int64_t i = 0; i < width; ++i) along += widen(d_out[i]) * widen(weight[i]) * widen(x[i]);
+  for (int64_t i = 0; i < width; ++i) {
+    along += widen(d_out[i]) * (offset + widen(weight[i])) * widen(x[i]);
+  }
   along *= scale / width;
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) {
     const float normed = widen(x[i]) * scale;
-    store(d_x + i, scale * (widen(d_out[i]) * widen(weight[i]) - normed * along));
+    store(d_x + i, scale * (widen(d_out[i]) * (offset + widen(weight[i])) - normed * along));
     d_weight[i] += widen(d_out[i]) * normed;
   }
-}
-
-INLINE float sigmoid(float x) {
-  const float small = exp_nonpositive(-std::fabs(x));
-  return (x < 0 ? small : 1) / (1 + small);
 }
 
 template <typename T>
@@ -73,24 +73,24 @@ INLINE void rotate_token(const T* x, const float* cos, const float* sin, T* out,
 
 }  // namespace
 
-// x, out: [rows, width].
+// x, out: [rows, width]. It multiplies by offset + weight.
 EXPORT void rms_norm(void* x, void* weight, void* out, int64_t rows, int64_t width, double epsilon,
-                     int64_t is_bfloat16, int64_t threads) {
+                     double offset, int64_t is_bfloat16, int64_t threads) {
   for_row_chunks(rows, is_bfloat16, threads, [&](auto t, int64_t first, int64_t end) {
     for (int64_t at = first * width; at < end * width; at += width) {
-      norm_row(as(x, t) + at, as(weight, t), as(out, t) + at, width, epsilon);
+      norm_row(as(x, t) + at, as(weight, t), as(out, t) + at, width, epsilon, offset);
     }
   });
 }
 
 // d_weights: zeros, [chunks of 64 rows, width], which the caller sums.
 EXPORT void rms_norm_backward(void* x, void* weight, void* d_out, void* d_x, float* d_weights,
-                              int64_t rows, int64_t width, double epsilon, int64_t is_bfloat16,
-                              int64_t threads) {
+                              int64_t rows, int64_t width, double epsilon, double offset,
+                              int64_t is_bfloat16, int64_t threads) {
   for_row_chunks(rows, is_bfloat16, threads, [&](auto t, int64_t first, int64_t end) {
     for (int64_t at = first * width; at < end * width; at += width) {
       norm_row_backward(as(x, t) + at, as(weight, t), as(d_out, t) + at, as(d_x, t) + at,
-                        d_weights + first / kRowsInChunk * width, width, epsilon);
+                        d_weights + first / kRowsInChunk * width, width, epsilon, offset);
     }
   });
 }

@@ -13,7 +13,7 @@ struct Segment {
 };
 
 struct Shape {
-  int64_t kv_heads, queries, dim;
+  int64_t kv_heads, queries, dim, window;
   float scale;
 };
 
@@ -54,7 +54,8 @@ struct Context {
   }
 };
 
-INLINE void softmax_backward(float* scores, float* d_weights, int64_t count, float log_total) {
+// Returns the weighted mean of the weights' gradients.
+INLINE float softmax_backward(float* scores, float* d_weights, int64_t count, float log_total) {
   float mean = 0;
 #pragma omp simd reduction(+ : mean)
   for (int64_t t = 0; t < count; ++t) {
@@ -62,14 +63,15 @@ INLINE void softmax_backward(float* scores, float* d_weights, int64_t count, flo
     mean += scores[t] * d_weights[t];
   }
   for (int64_t t = 0; t < count; ++t) d_weights[t] = scores[t] * (d_weights[t] - mean);
+  return mean;
 }
 
 // Going forward, `out` is written and the gradients are null. Going backward, it is read as the
 // output's gradient.
 template <typename T>
 struct Tensors {
-  T *query, *key, *value, *out, *d_query, *d_key, *d_value;
-  float* log_totals;
+  T *query, *key, *value, *out, *d_query, *d_key, *d_value, *sinks;
+  float *d_sinks, *log_totals;
 };
 
 // A root segment, or else all that continue it, for one KV head. Each sums its own gradient of
@@ -116,10 +118,12 @@ class Family {
 
   void attend(const Segment& segment, int64_t shared) {
     const int64_t offset = padded(shared), queries = shape_.queries, dim = shape_.dim;
+    const Sight sight{shared, shape_.window};
     read(segment, offset);
     for (int64_t first = 0; first < segment.length * queries; first += kBlockRows) {
       rows_ = std::min(kBlockRows, segment.length * queries - first);
-      width_ = offset + padded((first + rows_ - 1) / queries + 1);
+      begin_ = sight.begin(first / queries + 1);
+      width_ = offset + padded((first + rows_ - 1) / queries + 1) - begin_;
       scaled_.resize(rows_ * dim);
       for (int64_t r = 0; r < rows_; ++r) {
         const int64_t token = segment.start + (first + r) / queries;
@@ -127,24 +131,30 @@ class Family {
         widen_scaled(&scaled_[r * dim], t_.query + places_[r] * dim, dim, shape_.scale);
       }
       scores_.assign(rows_ * width_, 0);
-      multiply_add({scores_.data(), width_}, {scaled_.data(), dim, 1}, keys_.dims(), rows_, width_, dim);
+      multiply_add({scores_.data(), width_}, {scaled_.data(), dim, 1}, keys_.dims().from(0, begin_),
+                   rows_, width_, dim);
       for (int64_t r = 0; r < rows_; ++r) {
-        mask(&scores_[r * width_], shared, (first + r) / queries + 1, width_);
+        sight.mask(&scores_[r * width_], (first + r) / queries + 1, begin_, width_);
       }
       sums_.assign(rows_ * dim, 0);
       t_.d_query ? backward() : forward();
     }
   }
 
+  float sink(int64_t row) const {
+    return sink_of(t_.sinks, places_[row] % (shape_.kv_heads * shape_.queries));
+  }
+
   void forward() {
     const int64_t dim = shape_.dim;
     float totals[kBlockRows];
     for (int64_t r = 0; r < rows_; ++r) {
-      const Normaliser normaliser = exponentiate(&scores_[r * width_], width_);
+      const Normaliser normaliser = exponentiate(&scores_[r * width_], width_, sink(r));
       totals[r] = normaliser.total;
       t_.log_totals[places_[r]] = normaliser.top + std::log(normaliser.total);
     }
-    multiply_add({sums_.data(), dim}, {scores_.data(), width_, 1}, values_.tokens(), rows_, dim, width_);
+    multiply_add({sums_.data(), dim}, {scores_.data(), width_, 1}, values_.tokens().from(begin_),
+                 rows_, dim, width_);
     for (int64_t r = 0; r < rows_; ++r) {
       store_scaled(t_.out + places_[r] * dim, &sums_[r * dim], dim, 1 / totals[r]);
     }
@@ -158,16 +168,20 @@ class Family {
     }
     d_scores_.assign(rows_ * width_, 0);
     float *weights = scores_.data(), *d_scores = d_scores_.data();
-    multiply_add({d_scores, width_}, {d_out_.data(), dim, 1}, values_.dims(), rows_, width_, dim);
+    multiply_add({d_scores, width_}, {d_out_.data(), dim, 1}, values_.dims().from(0, begin_),
+                 rows_, width_, dim);
     vectorised([&](auto) {
       for (int64_t r = 0; r < rows_; ++r) {
-        softmax_backward(weights + r * width_, d_scores + r * width_, width_, t_.log_totals[places_[r]]);
+        const float log_total = t_.log_totals[places_[r]];
+        const float mean = softmax_backward(weights + r * width_, d_scores + r * width_, width_, log_total);
+        if (t_.sinks) t_.d_sinks[places_[r]] = -std::exp(sink(r) - log_total) * mean;
       }
     });
     const Rows<float> d_out{d_out_.data(), dim}, scaled{scaled_.data(), dim};
-    multiply_add(values_.gradients(), {weights, 1, width_}, d_out, width_, dim, rows_);
-    multiply_add(keys_.gradients(), {d_scores, 1, width_}, scaled, width_, dim, rows_);
-    multiply_add({sums_.data(), dim}, {d_scores, width_, 1}, keys_.tokens(), rows_, dim, width_);
+    multiply_add(values_.gradients().from(begin_), {weights, 1, width_}, d_out, width_, dim, rows_);
+    multiply_add(keys_.gradients().from(begin_), {d_scores, 1, width_}, scaled, width_, dim, rows_);
+    multiply_add({sums_.data(), dim}, {d_scores, width_, 1}, keys_.tokens().from(begin_),
+                 rows_, dim, width_);
     for (int64_t r = 0; r < rows_; ++r) {
       store_scaled(t_.d_query + places_[r] * dim, &sums_[r * dim], dim, shape_.scale);
     }
@@ -177,20 +191,22 @@ class Family {
   const Shape shape_;
   const int64_t head_;
   Context keys_, values_;
-  // The block of rows under way, and each row's place among all the query heads.
-  int64_t rows_, width_, places_[kBlockRows];
+  // The block of rows under way, the keys that it sees, and each row's place among all the heads.
+  int64_t rows_, begin_, width_, places_[kBlockRows];
   std::vector<float> scaled_, scores_, sums_, d_out_, d_scores_;
 };
 
 }  // namespace
 
 // query, out, d_query: [tokens, kv_heads * queries, dim]. The others: [tokens, kv_heads, dim].
-// log_totals: [tokens, kv_heads * queries]. segments: [segment_count, 3].
+// log_totals, d_sinks: [tokens, kv_heads * queries]. The caller sums d_sinks over the tokens.
+// sinks: [kv_heads * queries], or null. table: [segment_count, 3].
 EXPORT void segment_attention(void* query, void* key, void* value, void* out, void* d_query,
-                              void* d_key, void* d_value, float* log_totals, const int64_t* table,
-                              int64_t segment_count, int64_t kv_heads, int64_t queries, int64_t dim,
+                              void* d_key, void* d_value, float* d_sinks, void* sinks,
+                              float* log_totals, const int64_t* table, int64_t segment_count,
+                              int64_t kv_heads, int64_t queries, int64_t dim, int64_t window,
                               double scale, int64_t is_bfloat16, int64_t threads) {
-  const Shape shape{kv_heads, queries, dim, static_cast<float>(scale)};
+  const Shape shape{kv_heads, queries, dim, window, static_cast<float>(scale)};
   std::vector<Segment> segments(segment_count);
   std::memcpy(segments.data(), table, segment_count * sizeof(Segment));
   std::vector<std::vector<Segment>> continuations(segment_count);
@@ -200,7 +216,8 @@ EXPORT void segment_attention(void* query, void* key, void* value, void* out, vo
   with_element_type(is_bfloat16, [&](auto t) {
     using T = std::remove_pointer_t<decltype(t)>;
     const Tensors<T> tensors{as(query, t),   as(key, t),   as(value, t),   as(out, t),
-                             as(d_query, t), as(d_key, t), as(d_value, t), log_totals};
+                             as(d_query, t), as(d_key, t), as(d_value, t), as(sinks, t),
+                             d_sinks,        log_totals};
     std::vector<std::unique_ptr<Family<T>>> halves(2 * segment_count * kv_heads);
     std::vector<std::atomic<int>> finished(segment_count * kv_heads);
 #pragma omp parallel for num_threads(threads) schedule(dynamic)

@@ -11,21 +11,23 @@ import torch
 
 from megatron_rl.ops.recording import run_as_one_call
 
-ABI_VERSION = 4
+ABI_VERSION = 5
 
 # Pointers, integers and doubles. `launch` adds the last two: is_bfloat16 and the threads.
 _CPU_SIGNATURES = {
     "differentiate_logits": "pppiid ii",
+    "gated_delta_decode": "ppppppppiiiiii ii",
     "gumbel_draw": "ppppiiiidi ii",
+    "latent_attention": "ppppppiiiiid ii",
     "nucleus_floor": "ppiidd ii",
     "pack_weight": "ppii ii",
     "packed_linear": "pppiii ii",
-    "paged_attention": "pppppppiiiiid ii",
+    "paged_attention": "ppppppppiiiiiid ii",
     "product": "pppiiiiiii ii",
-    "rms_norm": "pppiid ii",
-    "rms_norm_backward": "pppppiid ii",
+    "rms_norm": "pppiidd ii",
+    "rms_norm_backward": "pppppiidd ii",
     "rotate": "ppppiiiii ii",
-    "segment_attention": "pppppppppiiiid ii",
+    "segment_attention": "pppppppppppiiiiid ii",
     "summarise_logits": "pppiid ii",
     "swiglu": "ppii ii",
     "swiglu_backward": "pppii ii",

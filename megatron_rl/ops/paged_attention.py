@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from megatron_rl.ops import blockwise_attention
+from megatron_rl.ops.attention_checks import check_paged_variant
 from megatron_rl.ops.pages import CACHED, SHARED, SLOT, LayerPages, Spans
-from megatron_rl.ops.selector import implementation, module_of
+from megatron_rl.ops.selector import Implementation, implementation, module_of
 
 PAGE_SIZE = 16
 GATHER_BYTES = 2**30
@@ -73,9 +74,9 @@ REFERENCE: Any = sys.modules[__name__]
 def paged_attention_for(
     device: torch.device, dtype: torch.dtype, head_size: int, latent: int = 0
 ) -> PagedAttention:
-    if latent:
+    chosen = implementation("paged_attention", device, dtype, None if latent else head_size)
+    if latent and chosen == Implementation.TRITON:
         return REFERENCE
-    chosen = implementation("paged_attention", device, dtype, head_size)
     return module_of("paged_attention", chosen) or REFERENCE
 
 
@@ -100,6 +101,7 @@ def prefill(
     window: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
+    check_paged_variant(query, value, window, sinks)
     parts = []
     for slot, shared, cached, first, count, _ in spans.rows.tolist():
         oldest = 0 if window is None else max(0, shared + cached - window + 1)
@@ -127,6 +129,7 @@ def decode(
     window: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
+    check_paged_variant(query, value, window, sinks)
     table, shared = spans.table[spans.rows[:, SLOT]], spans.rows[:, SHARED, None]
     newest = (_own_start(shared) + spans.rows[:, CACHED, None]).long()
     _store(

@@ -12,15 +12,16 @@ from megatron_rl.ops.selector import kernels_for
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> Tensor:
     """Multiplies by `offset + weight`, which is added in fp32."""
     kernels = kernels_for("rowwise", x)
-    if kernels is None or weight.dtype != x.dtype or offset:
+    if kernels is None or weight.dtype != x.dtype or (offset and "triton" in kernels.__name__):
         if not offset:
             return functional.rms_norm(x, weight.shape, weight, epsilon)
         wide = torch.promote_types(x.dtype, torch.float32)
         gain = offset + weight.to(wide)
         return functional.rms_norm(x.to(wide), weight.shape, gain, epsilon).to(x.dtype)
+    settings = (epsilon, offset) if offset else (epsilon,)
     if not torch.is_grad_enabled():
-        return kernels.rms_norm(x.contiguous(), weight, epsilon)
-    return _RMSNorm.apply(kernels, x.contiguous(), weight, epsilon)
+        return kernels.rms_norm(x.contiguous(), weight, *settings)
+    return _RMSNorm.apply(kernels, x.contiguous(), weight, settings)
 
 
 def swiglu(x: Tensor) -> Tensor:
@@ -54,14 +55,16 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def forward(
+        ctx: Any, kernels: Any, x: Tensor, weight: Tensor, settings: tuple[float, ...]
+    ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.kernels, ctx.epsilon = kernels, epsilon
-        return kernels.rms_norm(x, weight, epsilon)
+        ctx.kernels, ctx.settings = kernels, settings
+        return kernels.rms_norm(x, weight, *settings)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        grads = ctx.kernels.rms_norm_backward(*ctx.saved_tensors, d_out.contiguous(), ctx.epsilon)
+        grads = ctx.kernels.rms_norm_backward(*ctx.saved_tensors, d_out.contiguous(), *ctx.settings)
         return None, *grads, None
 
 

@@ -34,11 +34,9 @@ def segment_attention(
     With a `window`, a query sees only so many positions, its own included, counted on into its
     prefix. Each of `sinks` [heads] is one more logit in its head's softmax, and has no value.
     """
-    if window is not None or sinks is not None:
-        return segment_attention_reference(query, key, value, segments, scale, window, sinks)
     kernels = kernels_for("segment_attention", query, head_size=query.shape[-1])
     attend = kernels.segment_attention if kernels else segment_attention_reference
-    return attend(query, key, value, segments, scale)
+    return attend(query, key, value, segments, scale, window, sinks)
 
 
 def segment_attention_reference(

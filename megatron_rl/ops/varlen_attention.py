@@ -13,6 +13,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from megatron_rl.ops import blockwise_attention
+from megatron_rl.ops.attention_checks import check_variant
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def varlen_attention(
     With a `window`, a query sees only so many keys, its own included. Each of `sinks` [heads] is
     one more logit in its head's softmax, and has no value.
     """
+    check_variant(query, window, sinks)
     listed = [_Listed.apply(tensor, runs.key_places) for tensor in (key, value)]
     sources = {_address(copy): t.detach() for copy, t in zip(listed, (key, value), strict=True)}
 

@@ -1,5 +1,7 @@
 """Each kernel against plain torch in float64."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
@@ -64,13 +66,36 @@ def test_the_kernels_are_built():
     assert cpu_kernels().problem == ""
 
 
-@given(DTYPES, st.integers(1, 150), st.integers(2, 70))
-def test_rms_norm(dtype, rows, width):
+@contextmanager
+def rowwise_kernels(are_used):
+    with pytest.MonkeyPatch.context() as patch:
+        if not are_used:
+            patch.setattr(rowwise, "kernels_for", lambda op, tensor: None)
+        yield
+
+
+@given(DTYPES, st.integers(1, 150), st.integers(2, 70), st.sampled_from([0, 1]), st.booleans())
+def test_rms_norm(dtype, rows, width, offset, kernels):
+    def normed(x, weight):
+        with rowwise_kernels(kernels):
+            return rowwise.rms_norm(x, weight, 1e-2, offset)
+
     check_with_gradients(
-        lambda x, weight: rowwise.rms_norm(x, weight, 1e-2),
-        lambda x, weight: x * (x.square().mean(-1, keepdim=True) + 1e-2).rsqrt() * weight,
+        normed,
+        lambda x, weight: (
+            x * (x.square().mean(-1, keepdim=True) + 1e-2).rsqrt() * (offset + weight)
+        ),
         randn(dtype, (rows, 2, width), (width,)),
     )
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_the_norms_offset_is_added_in_fp32(kernels):
+    """In bf16, one plus this weight would be one."""
+    (x,), weight = randn(torch.bfloat16, (40, 64)), torch.full((64,), 0.003).bfloat16()
+    expected = functional.rms_norm(x.double(), (64,), 1 + weight.double(), 1e-6).bfloat16()
+    with rowwise_kernels(kernels), torch.no_grad():
+        assert (rowwise.rms_norm(x, weight, 1e-6, 1.0) != expected).sum() < 5
 
 
 @given(DTYPES, st.integers(1, 150), st.integers(1, 70), st.sampled_from([1, 100]))
@@ -81,19 +106,28 @@ def test_swiglu(dtype, rows, width, size):
     )
 
 
-@given(DTYPES, st.integers(1, 80), st.integers(1, 3), st.integers(1, 20))
-def test_rotate(dtype, tokens, heads, half):
+@given(
+    DTYPES,
+    st.integers(1, 80),
+    st.integers(1, 3),
+    st.integers(1, 20),
+    st.integers(0, 2),
+    st.booleans(),
+)
+def test_rotate(dtype, tokens, heads, half, unturned, kernels):
     (angles,) = randn(torch.float32, (tokens, half))
 
     def plain(x):
-        turned = torch.complex(x[..., :half], x[..., half:-3]) * (1j * angles).exp()[:, None]
-        return torch.cat([turned.real, turned.imag], dim=-1)
+        first, second, rest, _ = x.split([half, half, unturned, 3], dim=-1)
+        turned = torch.complex(first, second) * (1j * angles).exp()[:, None]
+        return torch.cat([turned.real, turned.imag, rest], dim=-1)
 
-    check_with_gradients(
-        lambda x: rowwise.rotate(x[..., :-3], angles.cos(), angles.sin()),
-        plain,
-        randn(dtype, (tokens, heads, 2 * half + 3)),
-    )
+    with rowwise_kernels(kernels):
+        check_with_gradients(
+            lambda x: rowwise.rotate(x[..., :-3], angles.cos(), angles.sin()),
+            plain,
+            randn(dtype, (tokens, heads, 2 * half + unturned + 3)),
+        )
 
 
 @st.composite

@@ -8,19 +8,19 @@ from megatron_rl.ops.native import launch
 _ROWS_IN_CHUNK = 64  # kRowsInChunk in csrc/common.h
 
 
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> Tensor:
     out, width = torch.empty_like(x), x.shape[-1]
-    launch("rms_norm", x, weight, out, x.numel() // width, width, epsilon)
+    launch("rms_norm", x, weight, out, x.numel() // width, width, epsilon, offset)
     return out
 
 
 def rms_norm_backward(
-    x: Tensor, weight: Tensor, d_out: Tensor, epsilon: float
+    x: Tensor, weight: Tensor, d_out: Tensor, epsilon: float, offset: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     rows, width = x.numel() // len(weight), len(weight)
     d_x = torch.empty_like(x)
     d_weights = x.new_zeros((-(-rows // _ROWS_IN_CHUNK), width), dtype=torch.float32)
-    launch("rms_norm_backward", x, weight, d_out, d_x, d_weights, rows, width, epsilon)
+    launch("rms_norm_backward", x, weight, d_out, d_x, d_weights, rows, width, epsilon, offset)
     return d_x, d_weights.sum(dim=0).to(weight.dtype)
 
 

@@ -7,14 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_rl.ops.attention_checks import check_variant
 from megatron_rl.ops.native import launch
 from megatron_rl.ops.segment_attention import Segment
 
 
 def segment_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Sequence[Segment], scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Sequence[Segment],
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    return _SegmentAttention.apply(query, key, value, segments, scale)
+    check_variant(query, window, sinks)
+    sinks = None if sinks is None else sinks.to(query.dtype).contiguous()
+    return _SegmentAttention.apply(query, key, value, sinks, segments, scale, window or 0)
 
 
 class _SegmentAttention(torch.autograd.Function):
@@ -24,8 +33,10 @@ class _SegmentAttention(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
+        sinks: Tensor | None,
         segments: Sequence[Segment],
         scale: float,
+        window: int,
     ) -> Tensor:
         inputs = [tensor.contiguous() for tensor in (query, key, value)]
         starts = [0, *accumulate(segment.length for segment in segments)]
@@ -38,17 +49,20 @@ class _SegmentAttention(torch.autograd.Function):
             ]
         )
         _, heads, dim = query.shape
-        ctx.sizes = (len(table), key.shape[1], heads // key.shape[1], dim, scale)
+        ctx.sizes = (len(table), key.shape[1], heads // key.shape[1], dim, window, scale)
         out = torch.empty_like(inputs[0])
         log_totals = query.new_empty(query.shape[:2], dtype=torch.float32)
-        launch("segment_attention", *inputs, out, None, None, None, log_totals, table, *ctx.sizes)
-        ctx.save_for_backward(*inputs, log_totals, table)
+        no_grads, others = [None] * 4, (sinks, log_totals, table)
+        launch("segment_attention", *inputs, out, *no_grads, *others, *ctx.sizes)
+        ctx.save_for_backward(*inputs, *others)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, log_totals, table = ctx.saved_tensors
+        *inputs, sinks, log_totals, table = ctx.saved_tensors
         grads = [torch.empty_like(tensor) for tensor in inputs]
-        tensors = (*inputs, d_out.contiguous(), *grads, log_totals, table)
+        by_token = None if sinks is None else torch.empty_like(log_totals)
+        tensors = (*inputs, d_out.contiguous(), *grads, by_token, sinks, log_totals, table)
         launch("segment_attention", *tensors, *ctx.sizes)
-        return *grads, None, None
+        d_sinks = None if by_token is None else by_token.sum(dim=0).to(sinks.dtype)
+        return *grads, d_sinks, None, None, None
