@@ -1,4 +1,7 @@
-"""A batch that is already deep into its responses, for measuring single decode steps."""
+"""A batch that is already deep into its responses, for measuring single decode steps.
+
+The model must have full attention in every layer.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

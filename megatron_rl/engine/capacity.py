@@ -1,10 +1,8 @@
-"""Counts the cache's blocks: what sequences need of each kind, and what the memory can hold."""
+"""The cache's three kinds of block, and how many of each a run of tokens takes."""
 
-import sys
-from bisect import bisect_left
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from operator import le, mul
+from operator import le
 from typing import NamedTuple
 
 from megatron_rl.engine.shapes import KeysAndValues, LayerShape
@@ -83,43 +81,3 @@ class Footprint:
         borrowed = min(beyond, pages_for(self.page_size, PREFILL_TOKENS))
         spare = Blocks(window_pages=borrowed if self.limits.window_pages else 0)
         return Blocks(*map(sum, zip(held, self.headroom(len(responses)), spare, strict=True)))
-
-
-class RankMemory(NamedTuple):
-    """The bytes that a rank's cache may take, and those that a block of each kind takes there."""
-
-    allowed: int
-    block_bytes: Blocks
-
-    def bytes_of(self, blocks: Blocks) -> int:
-        """The spare state that padding writes to is large enough to count. A spare page is not."""
-        return sum(map(mul, blocks, self.block_bytes)) + self.block_bytes.states
-
-
-@dataclass(frozen=True)
-class Budget:
-    """The memory of all the ranks of a replica, which must have the same numbers of blocks."""
-
-    ranks: list[RankMemory]
-
-    def holds(self, blocks: Blocks) -> bool:
-        return all(rank.bytes_of(blocks) <= rank.allowed for rank in self.ranks)
-
-    def tightest(self, blocks: Blocks) -> RankMemory:
-        return min(self.ranks, key=lambda rank: rank.allowed - rank.bytes_of(blocks))
-
-    def divide(self, least: Blocks, most: Blocks) -> Blocks:
-        """Gives each kind the same bytes, but no more blocks than `most` nor fewer than `least`.
-
-        The responses' lengths are not known yet. Whatever they are, equal shares run about half as
-        many sequences as the best division would, or more. `least` counts only if it fits.
-        """
-        floors = least if self.holds(least) else Blocks()
-        sizes = [sum(rank.block_bytes[kind] for rank in self.ranks) or 1 for kind in KINDS]
-
-        def bought_with(share: int) -> Blocks:
-            return Blocks(*(min(max(share // sizes[k], floors[k]), most[k]) for k in KINDS))
-
-        shares = range(sys.maxsize)
-        too_much = bisect_left(shares, True, key=lambda share: not self.holds(bought_with(share)))
-        return bought_with(max(too_much - 1, 0))

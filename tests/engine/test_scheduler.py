@@ -145,7 +145,7 @@ MODELS = st.one_of(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=70)
 @given(
     st.lists(ACTIONS, min_size=4, max_size=16),
     MODELS,

@@ -14,12 +14,13 @@ from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.batch.packing import MicroBatch, Packing, score_tokens
 from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.config import ModelSettings, SamplingConfig
+from megatron_rl.engine.budget import Budget, LongestRequests, RankMemory
 from megatron_rl.engine.cache import KVCache
-from megatron_rl.engine.capacity import Blocks, Budget, RankMemory, pages_for
+from megatron_rl.engine.capacity import Blocks, pages_for
 from megatron_rl.engine.dealer import Dealer
 from megatron_rl.engine.engine import Engine
 from megatron_rl.engine.feed import Feed, Request, Requests
-from megatron_rl.errors import InputError, RunError
+from megatron_rl.errors import RunError
 from megatron_rl.metrics.engine_counts import EngineCounts
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.codec import Codec
@@ -29,7 +30,6 @@ from megatron_rl.samples import Sample, SamplingParams
 
 # Replicas meet to share out groups after so many batches, while there are groups left.
 _BATCHES_BETWEEN_DEALS = 8
-_BUDGET_FLAG = "--inference-dynamic-batching-buffer-size-gb"
 
 
 class Decoder:
@@ -67,7 +67,6 @@ class Decoder:
         self._cache_gb = sampling.inference_dynamic_batching_buffer_size_gb
         self.max_requests = sampling.inference_dynamic_batching_max_requests
         self._version: int | None = None
-        self._longest = Blocks()  # What the longest requests so far have needed.
         self.cache = KVCache(
             cache_shapes(architecture, topology.tp.size),
             self.model.config.params_dtype,
@@ -75,6 +74,7 @@ class Decoder:
             topology.device,
             stage=slice(layers.start, layers.stop),
         )
+        self._longest = LongestRequests(self.cache.footprint)
         self.runner = GenerationRunner(
             self.model,
             topology,
@@ -98,10 +98,8 @@ class Decoder:
 
     def budget(self) -> Budget:
         """Collective over the replica, whose schedulers must agree whatever each rank has free."""
-        if self._cache_gb is None:
-            allowed = default_cache_bytes(self._topology.device)
-        else:
-            allowed = int(self._cache_gb * 2**30)
+        device, gb = self._topology.device, self._cache_gb
+        allowed = default_cache_bytes(device) if gb is None else gb * 2**30
         return Budget(self._topology.replica.gather(RankMemory(allowed, self.cache.block_bytes)))
 
     @contextmanager
@@ -129,19 +127,19 @@ class Decoder:
         with self._making_room():
             budget, footprint = self.budget(), self.cache.footprint
 
-            def take(room: int, allocated: Blocks | None = None) -> list[Request]:
+            def take(room: int, divided: Blocks | None = None) -> list[Request]:
                 requests = feed.take(dealer.deal(room))
                 if longest := max((len(request.tokens) for request in requests), default=0):
-                    self._check_request(longest, sampling.max_new_tokens, budget, allocated)
+                    self._check_request(longest, sampling.max_new_tokens, budget, divided)
                 return requests
 
             to_start = self._blocks_to_start(feed.requests)
             most = footprint.most_blocks(self.max_requests)
-            first = take(max(self._room(budget.divide(self._longest, most), to_start), 1))
+            first = take(max(self._room(budget.divide(self._longest.blocks, most), to_start), 1))
             if feed.has_one_turn and not dealer.has_groups:
                 prompts = [request.tokens for request in first]
                 most = footprint.blocks_to_run(prompts, sampling.max_new_tokens, self.max_requests)
-            blocks = budget.divide(self._longest, most)
+            blocks = budget.divide(self._longest.blocks, most)
             with self.generating(sampling, blocks) as engine:
                 rollout = ReplicaRollout(feed, engine, self.runner)
                 rollout.submit(first)
@@ -198,25 +196,9 @@ class Decoder:
         prompt_tokens: int,
         response_tokens: int,
         budget: Budget,
-        allocated: Blocks | None = None,
+        divided: Blocks | None = None,
     ) -> None:
-        """From now on, the budget is divided between the kinds so that this request fits."""
         self.length_limit.check(prompt_tokens, response_tokens)
-        cache, runs = self.cache, (prompt_tokens - 1, response_tokens)
-        needed = cache.footprint.blocks_for(*runs)
-        request = f"a prompt of {prompt_tokens} tokens and a response of up to {response_tokens}"
-        if not budget.holds(needed):
-            rank = budget.tightest(needed)
-            raise InputError(
-                f"{request} need {rank.bytes_of(needed) / 2**30:.3g} GB of KV cache, which has "
-                f"{self._cache_gb or rank.allowed / 2**30:.3g}; raise {_BUDGET_FLAG}"
-            )
-        both = Blocks(*map(max, needed, self._longest))
-        self._longest = both if budget.holds(both) else needed
-        if allocated and not needed.fit_in(allocated):
-            raise InputError(
-                f"{request} do not fit in the KV cache as it was divided between the kinds of "
-                f"layer, for shorter prompts; put the longest first, or raise {_BUDGET_FLAG}"
-            )
+        self._longest.check(prompt_tokens, response_tokens, budget, divided)
         # A run asks at its start, so its graphs never need wider tables.
-        cache.widen_tables(pages_for(cache.page_size, *runs))
+        self.cache.widen_tables(pages_for(self.cache.page_size, prompt_tokens - 1, response_tokens))
