@@ -100,9 +100,10 @@ class _FlashPasses:
         longest = max(runs.query_lengths), max(runs.key_lengths)
         no_dropout, is_causal = 0.0, True
         self._arguments = (*runs.offsets, *longest, no_dropout, is_causal)
-        self._options = {"scale": scale}
+        # Without the right edge, runs of one query each would get their totals in another order.
+        self._options = {"scale": scale, "window_size_right": 0}
         if window is not None:
-            self._options |= {"window_size_left": window - 1, "window_size_right": 0}
+            self._options["window_size_left"] = window - 1
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         debugs = False
@@ -139,7 +140,8 @@ class _AttentionWithSinks(torch.autograd.Function):
     def forward(
         ctx: Any, passes: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
     ) -> Tensor:
-        out, log_totals = blockwise_attention.add_sinks(*passes.forward(query, key, value), sinks)
+        out, log_totals = passes.forward(query, key, value)
+        out, log_totals = blockwise_attention.add_sinks(out, log_totals, sinks)
         out = out.to(query.dtype)
         ctx.passes = passes
         ctx.save_for_backward(query, key, value, out, log_totals, sinks)

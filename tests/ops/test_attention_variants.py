@@ -17,6 +17,7 @@ from megatron_rl.ops.segment_attention import (
     segment_attention_reference,
 )
 from tests.ops.test_ops import (
+    BEST_INSTRUCTIONS,
     DTYPES,
     SCALE,
     check_with_gradients,
@@ -25,8 +26,6 @@ from tests.ops.test_ops import (
     segment_lists,
     spans_of,
 )
-
-pytestmark = pytest.mark.usefixtures("two_threads")
 
 CPU = torch.device("cpu")
 HEADS = st.sampled_from([(1, 1, 16), (6, 2, 32), (5, 1, 16), (2, 2, 192), (2, 1, 256)])
@@ -81,6 +80,46 @@ def test_the_reference_for_segments(dtype, segments, heads, window, has_sinks, b
 @given(segment_lists(), HEADS, WINDOWS, st.booleans())
 def test_the_gpus_kernel(segments, heads, window, has_sinks):
     check_segments(segment_attention, torch.bfloat16, segments, heads, window, has_sinks, "cuda")
+
+
+def plain_flash_weights(query, key, starts, key_starts, options, log_totals=None):
+    """FlashAttention's documented rule: a run's window counts back from its last key."""
+    visible = torch.block_diag(
+        *(
+            torch.ones(q, k).tril(k - q).triu(k - q - options.get("window_size_left", k))
+            for q, k in zip(starts.diff().tolist(), key_starts.diff().tolist(), strict=True)
+        )
+    )
+    scores = torch.einsum("qhd,khd->hqk", query, key) * options["scale"] + visible.log()
+    log_totals = scores.logsumexp(dim=2) if log_totals is None else log_totals
+    return (scores - log_totals[..., None]).exp(), log_totals
+
+
+def plain_flash_forward(query, key, value, starts, key_starts, *_, **options):
+    weights, log_totals = plain_flash_weights(query, key, starts, key_starts, options)
+    return torch.einsum("hqk,khd->qhd", weights, value), log_totals, None, None, None
+
+
+def plain_flash_backward(d_out, query, key, value, out, log_totals, *rest, **options):
+    weights, _ = plain_flash_weights(query, key, *rest[:2], options, log_totals)
+    d_weights = torch.einsum("qhd,khd->hqk", d_out, value) - (d_out * out).sum(2).t()[..., None]
+    d_scores = weights * d_weights * options["scale"]
+    return (
+        torch.einsum("hqk,khd->qhd", d_scores, key),
+        torch.einsum("hqk,qhd->khd", d_scores, query),
+        torch.einsum("hqk,qhd->khd", weights, d_out),
+    )
+
+
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, True), (5, True), (5, False)])
+def test_the_arithmetic_around_the_gpus_kernels(monkeypatch, window, has_sinks):
+    monkeypatch.setattr(varlen_attention, "_has_flash", lambda query: True)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", plain_flash_forward)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_backward", plain_flash_backward)
+    segments = [Segment(9), Segment(7, 0), Segment(2, 0), Segment(8)]
+    check_segments(
+        segment_attention_reference, torch.float32, segments, (3, 3, 8), window, has_sinks
+    )
 
 
 @pytest.mark.parametrize("window", [None, 3])
@@ -139,7 +178,12 @@ def assert_near_dense(out, shared, window, inputs):
 
 
 EACH_PAGED = pytest.mark.parametrize(
-    "attention", [paged_attention, cpu_paged_attention], ids=["torch", "cpp"]
+    ("attention", "each_instruction_set"),
+    [
+        pytest.param(paged_attention, BEST_INSTRUCTIONS, id="torch"),
+        *(pytest.param(cpu_paged_attention, n, id=f"cpp{n}") for n in range(BEST_INSTRUCTIONS + 1)),
+    ],
+    indirect=["each_instruction_set"],
 )
 SPLITS = st.tuples(st.integers(2, 90), st.integers(2, 50), st.floats(0, 1))
 
@@ -173,7 +217,7 @@ def test_latents_over_pages(attention, dtype, split, sizes):
         assert torch.equal(out, generate(attention, qkv, shared, 1, latent=latent))
 
 
-@pytest.mark.usefixtures("each_instruction_set")
+@pytest.mark.usefixtures("two_threads", "each_instruction_set")
 @EACH_PAGED
 @pytest.mark.parametrize(("window", "latent"), [(None, 0), (21, 0), (None, 8)])
 def test_a_batch_decodes_as_its_rows_do_alone(attention, window, latent):
@@ -212,7 +256,7 @@ def test_a_bad_window_or_sink_is_refused(window, sinks, cause):
             generate(attention, qkv, 2, 0, window, sinks)
 
 
-@EACH_PAGED
+@pytest.mark.parametrize("attention", [paged_attention, cpu_paged_attention])
 def test_latents_take_no_window(attention):
     query, key, _ = inputs_of(torch.float32, 4, (2, 1, 16), False)
     with pytest.raises(InputError, match="no window"):

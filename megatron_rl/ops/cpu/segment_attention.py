@@ -59,10 +59,20 @@ class _SegmentAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, sinks, log_totals, table = ctx.saved_tensors
-        grads = [torch.empty_like(tensor) for tensor in inputs]
+        query, key, value, sinks, log_totals, table = ctx.saved_tensors
+        grads = [torch.empty_like(tensor) for tensor in (query, key, value)]
         by_token = None if sinks is None else torch.empty_like(log_totals)
-        tensors = (*inputs, d_out.contiguous(), *grads, by_token, sinks, log_totals, table)
+        tensors = (
+            query,
+            key,
+            value,
+            d_out.contiguous(),
+            *grads,
+            by_token,
+            sinks,
+            log_totals,
+            table,
+        )
         launch("segment_attention", *tensors, *ctx.sizes)
         d_sinks = None if by_token is None else by_token.sum(dim=0).to(sinks.dtype)
         return *grads, d_sinks, None, None, None
