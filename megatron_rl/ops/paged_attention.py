@@ -14,6 +14,7 @@ from megatron_rl.ops.selector import Implementation, implementation, module_of
 
 PAGE_SIZE = 16
 GATHER_BYTES = 2**30
+_WIDEST_TRITON_LATENT = 512
 
 
 class PagedAttention(Protocol):
@@ -75,7 +76,7 @@ def paged_attention_for(
     device: torch.device, dtype: torch.dtype, head_size: int, latent: int = 0
 ) -> PagedAttention:
     chosen = implementation("paged_attention", device, dtype, None if latent else head_size)
-    if latent and chosen == Implementation.TRITON:
+    if chosen == Implementation.TRITON and latent > _WIDEST_TRITON_LATENT:
         return REFERENCE
     return module_of("paged_attention", chosen) or REFERENCE
 

@@ -12,7 +12,7 @@ from megatron_rl.ops.selector import kernels_for
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> Tensor:
     """Multiplies by `offset + weight`, which is added in fp32."""
     kernels = kernels_for("rowwise", x)
-    if kernels is None or weight.dtype != x.dtype or (offset and "triton" in kernels.__name__):
+    if kernels is None or weight.dtype != x.dtype:
         if not offset:
             return functional.rms_norm(x, weight.shape, weight, epsilon)
         wide = torch.promote_types(x.dtype, torch.float32)
