@@ -52,6 +52,37 @@ def test_a_cache_for_two_longest_responses_runs_many_short_ones(tiny, family, la
         assert a.rollout_log_probs == pytest.approx(b.rollout_log_probs, abs=1e-5)
 
 
+def with_the_least_cache_and_a_large_one(folder, flags):
+    with open_backend(folder, "--fp32", *flags) as (backend, _):
+        decoder, seen = backend.generator.decoder, []
+        decoder.codec.eos_ids = frozenset()
+        backend.sync_weights(0)
+        prompts = [Sample(prompt_tokens=tuple(range(3, 3 + length))) for length in (1, 3, 60)]
+        needed = decoder.cache.footprint.blocks_for(59, 50)
+        least = max(rank.bytes_of(needed) for rank in decoder.budget().ranks)
+        for decoder._cache_gb in (least / 2**30, 1):
+            samples = backend.generate(
+                make_groups(prompts, 2), replace(SAMPLING, max_new_tokens=50)
+            )
+            seen.append((samples, decoder.counts))
+        return seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "layout"), [("mistral", "one"), ("gpt_oss", "pp2"), ("qwen3_5", "pp2")]
+)
+def test_windows_and_states_give_the_same_in_the_least_cache(tiny, family, layout):
+    ranks, flags = LAYOUTS[layout]
+    (crowded, counts), (roomy, roomy_counts) = on_ranks(
+        ranks, with_the_least_cache_and_a_large_one, tiny(family), flags
+    )
+    assert counts.peak_running < roomy_counts.peak_running == 6
+    for a, b in zip(crowded, roomy, strict=True):
+        assert a.response_tokens == b.response_tokens
+        assert a.rollout_log_probs == pytest.approx(b.rollout_log_probs, abs=1e-4)
+
+
 def finish(engine):
     while engine.has_work:
         engine.step()
