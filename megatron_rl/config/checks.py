@@ -7,7 +7,12 @@ from typing import Any
 
 from megatron_rl.config import ARITHMETIC, Config
 from megatron_rl.config.episodes import ANY_WAY_IN
-from megatron_rl.config.megatron_flags import ARCHITECTURE, PASS_THROUGH, SETTLED
+from megatron_rl.config.megatron_flags import (
+    ARCHITECTURE,
+    PASS_THROUGH,
+    SETTLED,
+    offloaded_fraction,
+)
 from megatron_rl.config.settings import Requirement, Section, flag_name
 from megatron_rl.config.storage import NEED_CHECKPOINTS
 from megatron_rl.errors import InputError
@@ -94,6 +99,13 @@ def _with_implied(config: Config) -> Config:
         config = replace(config, reward=replace(config.reward, rm_type="gsm8k"))
     if config.layout.recompute_activations and config.layout.recompute_granularity is None:
         config = replace(config, layout=replace(config.layout, recompute_granularity="selective"))
+    can_offload = config.model.train_backend == "megatron" and config.optimizer.optimizer == "adam"
+    if "optimizer_cpu_offload" in config.megatron and can_offload:
+        config = replace(
+            config,
+            layout=replace(config.layout, use_distributed_optimizer=True),
+            megatron={**config.megatron, "use_precision_aware_optimizer": True},
+        )
     if (
         config.placement.rl_generation_lag
         and not config.loss.rl_importance_sampling_truncation_coef
@@ -131,7 +143,14 @@ def _conflicts(config: Config) -> Iterator[str]:
                 yield f"{flag_name(name)} is for Megatron, and cannot go with --train-backend hf"
 
     offloads = config.placement.rl_offload_optimizer_during_inference
-    if offloads and "use_precision_aware_optimizer" in megatron:
+    if offloads and "optimizer_cpu_offload" in megatron:
+        if offloaded_fraction(megatron) < 1:
+            yield (
+                "--rl-offload-optimizer-during-inference cannot go with an "
+                "--optimizer-offload-fraction below 1: Megatron cannot move the rest of that "
+                "optimizer"
+            )
+    elif offloads and "use_precision_aware_optimizer" in megatron:
         yield (
             "--rl-offload-optimizer-during-inference cannot go with "
             "--use-precision-aware-optimizer: the offload would cut that optimizer's views of the "
@@ -179,7 +198,12 @@ def _requirements(config: Config) -> dict[str, Requirement]:
     distributed = (layout.use_distributed_optimizer, "--use-distributed-optimizer")
     overlap = ("overlap_grad_reduce" in megatron, "--overlap-grad-reduce")
     offload = ("optimizer_cpu_offload" in megatron, "--optimizer-cpu-offload")
-    is_plain = not (saving.save or saving.load), "a run without --save and --load"
+    # Without the offload, its state is in Transformer Engine's encoding, which is not saved.
+    can_be_saved = (
+        offload[0] or not (saving.save or saving.load),
+        "--optimizer-cpu-offload, or a run without --save and --load",
+    )
+    adam = (config.optimizer.optimizer == "adam", "--optimizer adam")
     return {
         "distribute_saved_activations": (
             layout.recompute_granularity == "full"
@@ -187,16 +211,12 @@ def _requirements(config: Config) -> dict[str, Requirement]:
             and not layout.sequence_parallel,
             "full recompute and TP above 1, without --sequence-parallel",
         ),
-        "use_distributed_optimizer": (config.optimizer.optimizer == "adam", "--optimizer adam"),
+        "use_distributed_optimizer": adam,
         "overlap_param_gather": overlap if distributed[0] else distributed,
         "ddp_bucket_size": overlap,
         "ddp_pad_buckets_for_high_nccl_busbw": distributed,
-        # Its state is in Transformer Engine's own encoding, which checkpoints do not hold.
-        "use_precision_aware_optimizer": is_plain if distributed[0] else distributed,
-        "optimizer_cpu_offload": (
-            "use_precision_aware_optimizer" in megatron,
-            "--use-precision-aware-optimizer",
-        ),
+        "optimizer_cpu_offload": adam,
+        "use_precision_aware_optimizer": can_be_saved if distributed[0] else distributed,
         "optimizer_offload_fraction": offload,
         "overlap_cpu_optimizer_d2h_h2d": offload,
     }

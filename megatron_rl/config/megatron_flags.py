@@ -18,7 +18,7 @@ class PassThrough:
     field: str
     parse: Parse = None
     sets: Any = True
-    needs: Literal["transformer_engine", "cuda"] | None = None
+    needs: Literal["transformer_engine"] | None = None
 
 
 def _router_dtype(word: str) -> str:
@@ -52,13 +52,9 @@ PASS_THROUGH = {
     ),
     # Memory
     "distribute_saved_activations": PassThrough(_TRANSFORMER, "distribute_saved_activations"),
-    "optimizer_cpu_offload": PassThrough(_OPTIMIZER, "optimizer_cpu_offload", needs="cuda"),
-    "optimizer_offload_fraction": PassThrough(
-        _OPTIMIZER, "optimizer_offload_fraction", fraction, needs="cuda"
-    ),
-    "overlap_cpu_optimizer_d2h_h2d": PassThrough(
-        _OPTIMIZER, "overlap_cpu_optimizer_d2h_h2d", needs="cuda"
-    ),
+    "optimizer_cpu_offload": PassThrough(_OPTIMIZER, "optimizer_cpu_offload"),
+    "optimizer_offload_fraction": PassThrough(_OPTIMIZER, "optimizer_offload_fraction", fraction),
+    "overlap_cpu_optimizer_d2h_h2d": PassThrough(_OPTIMIZER, "overlap_cpu_optimizer_d2h_h2d"),
     # Mixture of experts
     "moe_grouped_gemm": PassThrough(_TRANSFORMER, "moe_grouped_gemm", needs="transformer_engine"),
     "moe_permute_fusion": PassThrough(
@@ -159,6 +155,11 @@ SETTLED = {
     "moe_aux_loss_coeff": Settled(_NO_AUXILIARY_LOSS, real, 0.0),
     "moe_router_load_balancing_type": Settled(_NO_AUXILIARY_LOSS, text, "none"),
 }
+
+
+def offloaded_fraction(given: Mapping[str, Any]) -> float:
+    """The default is all, as in Megatron-LM's flags. In megatron-core's config it is nothing."""
+    return given.get("optimizer_offload_fraction", 1.0) if "optimizer_cpu_offload" in given else 0.0
 
 
 def overrides_for(target: Target, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Lets unmodified megatron-core run without a GPU.
 
 Where CUDA is absent, each `megatron.core` module gets a stand-in for its global `torch`, in which
-CUDA means the CPU. No other code sees the stand-in, and a GPU needs only one missing name.
+CUDA means the CPU. No other code sees the stand-in, and a GPU needs only two names mended.
 """
 
 import sys
@@ -15,8 +15,9 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from megatron_rl.backends.megatron.libraries import hide_unusable
+from megatron_rl.backends.megatron.libraries import hide_unusable, problem_with
 from megatron_rl.ops.norm import accurate_norm
 
 _CPU = torch.device("cpu")
@@ -71,6 +72,32 @@ class _DeviceType(type):
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, torch.device)
+
+
+class _TwoDevices(TorchFunctionMode):
+    """A tensor claims to be on a GPU, unless it stems from a call of `cpu()`."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_on_host = bool(args) and hasattr(args[0], "_is_on_host")
+        if getattr(function, "__self__", None) is torch.Tensor.is_cuda:
+            return not is_on_host
+        if function is torch.Tensor.pin_memory:
+            return args[0]
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and (is_on_host or function is torch.Tensor.cpu):
+            vars(result)["_is_on_host"] = True
+        return result
+
+
+def _with_two_devices(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _TwoDevices():
+            return function(*args, **kwargs)
+
+    return call
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:
@@ -135,6 +162,9 @@ def _adapt(module: ModuleType) -> None:
     names = vars(module)
     if module.__name__ == "megatron.core.transformer.moe.moe_utils":
         names.setdefault("te_general_gemm", None)  # Without Transformer Engine, 0.16 lacks it.
+    is_optimizer_config = module.__name__ == "megatron.core.optimizer.optimizer_config"
+    if is_optimizer_config and problem_with("transformer_engine"):
+        names["is_te_min_version"] = lambda *args, **kwargs: False  # In 0.16 it would raise.
     if torch.cuda.is_available():
         return
     if "maybe_move_tensor_to_cpu" in names:
@@ -145,6 +175,11 @@ def _adapt(module: ModuleType) -> None:
         module.disable_jit_fuser()
     elif module.__name__ == "megatron.core.tensor_parallel.random":
         names.update(_get_cuda_rng_state=_rng_state, _set_cuda_rng_state=_set_rng_state)
+    elif module.__name__ == "megatron.core.optimizer.cpu_offloading.hybrid_optimizer":
+        # So it splits the parameters, and copies them, just as it does beside a GPU.
+        hybrid = module.HybridDeviceOptimizer
+        split = _with_two_devices(hybrid._get_sub_optimizer_param_groups)
+        hybrid._get_sub_optimizer_param_groups = split
 
 
 class _AdaptOnImport(MetaPathFinder):

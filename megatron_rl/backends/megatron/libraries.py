@@ -62,18 +62,17 @@ def library_notes() -> list[str]:
 
 def choose_transformer_impl(settings: ModelSettings) -> str:
     """Refuses any flag that needs what this machine lacks."""
-    problems = {
-        "transformer_engine": problem_with("transformer_engine"),
-        "cuda": "" if torch.cuda.is_available() else "it needs a GPU",
-    }
-    needs = {flag_name(n): PASS_THROUGH[n].needs for n in settings.megatron if n in PASS_THROUGH}
+    problem, given = problem_with("transformer_engine"), settings.megatron
+    needing = [flag_name(n) for n in given if n in PASS_THROUGH and PASS_THROUGH[n].needs]
+    if "optimizer_cpu_offload" in given:  # Megatron's own optimizer then holds the masters.
+        needing = [flag for flag in needing if flag != "--use-precision-aware-optimizer"]
     if "layernorm" in (settings.layout.recompute_modules or ()):
-        needs["--recompute-modules layernorm"] = "transformer_engine"
+        needing.append("--recompute-modules layernorm")
     requested = settings.model.transformer_impl
     if requested == "transformer_engine":
-        needs["--transformer-impl transformer_engine"] = "transformer_engine"
-    for flag, need in needs.items():
-        if need and problems[need]:
-            about = "Transformer Engine cannot be used: " if need == "transformer_engine" else ""
-            raise InputError(f"{flag} cannot work here: {about}{problems[need]}")
-    return requested or ("local" if problems["transformer_engine"] else "transformer_engine")
+        needing.append("--transformer-impl transformer_engine")
+    if needing and problem:
+        raise InputError(
+            f"{needing[0]} cannot work here: Transformer Engine cannot be used: {problem}"
+        )
+    return requested or ("local" if problem else "transformer_engine")

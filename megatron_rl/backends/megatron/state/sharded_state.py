@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
+from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from torch import Tensor
 
@@ -37,9 +38,10 @@ def optimizer_pieces(model: Model, optimizer: MegatronOptimizer) -> list[Sharded
     blocks, pieces = _blocks(model), []
     for part in optimizer.chained_optimizers:
         is_sharded = isinstance(part, DistributedOptimizer)
+        states = {p: inner.state[p] for inner in _updaters(part) for p in _updated_by(inner)}
         for parameter, start, master in _masters(part, model):
             tensors = {} if parameter.dtype == torch.float32 else {"fp32_param": master}
-            tensors |= {name: part.optimizer.state[master][name] for name in _moments(part)}
+            tensors |= {name: states[master][name] for name in _moments(part)}
             for name, tensor in tensors.items():
                 for piece in _pieces(blocks[parameter], tensor.detach().view(-1), start, model):
                     # Where DP ranks hold different parts, none is another's replica.
@@ -49,34 +51,48 @@ def optimizer_pieces(model: Model, optimizer: MegatronOptimizer) -> list[Sharded
     return pieces
 
 
-def set_optimizer_step(model: Model, optimizer: MegatronOptimizer, step: int) -> None:
+def set_optimizer_step(optimizer: MegatronOptimizer, step: int) -> None:
     """Also creates the moments, which an optimizer has only after its first update."""
     for part in optimizer.chained_optimizers:
-        if part.config.use_precision_aware_optimizer:
+        if part.config.use_precision_aware_optimizer and not part.config.optimizer_cpu_offload:
             continue  # It lays out its state itself, and is refused where there are checkpoints.
-        inner = part.optimizer
-        for _, _, master in _masters(part, model):
-            state = inner.state[master]
-            state.update({n: torch.zeros_like(master) for n in _moments(part) if n not in state})
-            if isinstance(inner, torch.optim.AdamW):
-                state["step"] = torch.tensor(float(step), device=master.device)
-        if part.config.optimizer == "adam" and not isinstance(inner, torch.optim.AdamW):
-            for group in inner.param_groups:  # Transformer Engine and Apex count by group.
-                group["step"] = step
+        for group in part.optimizer.param_groups:
+            group.pop("step", None)  # The hybrid optimizer would impose it on those within.
+        for inner in _updaters(part):
+            for master in _updated_by(inner):
+                state = inner.state[master]
+                state |= {n: torch.zeros_like(master) for n in _moments(part) if n not in state}
+                if isinstance(inner, torch.optim.AdamW):
+                    state["step"] = torch.tensor(float(step), device=master.device)
+            if part.config.optimizer == "adam" and not isinstance(inner, torch.optim.AdamW):
+                for group in inner.param_groups:  # Transformer Engine and Apex count by group.
+                    group["step"] = step
 
 
 def read_optimizer_step(optimizer: MegatronOptimizer) -> int | None:
     """None for an optimizer that counts nothing."""
-    inner = optimizer.chained_optimizers[0].optimizer
-    counters = [*inner.state.values(), *(group for group in inner.param_groups if group["params"])]
+    counters = (
+        counter
+        for part in optimizer.chained_optimizers
+        for inner in _updaters(part)
+        for counter in (*inner.state.values(), *(g for g in inner.param_groups if g["params"]))
+    )
     return next((int(counter["step"]) for counter in counters if "step" in counter), None)
+
+
+def refresh_fp32_copies(model: Model, optimizer: MegatronOptimizer) -> None:
+    """An fp32 parameter has no stored master, but the offload updates a host copy of it."""
+    for part in optimizer.chained_optimizers:
+        for parameter, start, master in _masters(part, model):
+            if part.config.optimizer_cpu_offload and parameter.dtype == torch.float32:
+                master.data.copy_(parameter.data.view(-1)[start : start + master.numel()])
 
 
 def describe_optimizer(model: Model, optimizer: MegatronOptimizer, ranks: Ranks) -> dict[str, Any]:
     """Collective. From the live object, not from the flags that were meant to build it."""
     blocks, own = _blocks(model), set()
     for part in optimizer.chained_optimizers:
-        groups = {p: group for group in part.optimizer.param_groups for p in group["params"]}
+        groups = {_master_of(p, part): g for g in part.optimizer.param_groups for p in g["params"]}
         for parameter, _, master in _masters(part, model):
             settings = {k: groups[master][k] for k in _GROUP_SETTINGS if k in groups[master]}
             own.add((json.dumps(settings), blocks[parameter][0].key))
@@ -84,13 +100,16 @@ def describe_optimizer(model: Model, optimizer: MegatronOptimizer, ranks: Ranks)
     members: dict[str, list[str]] = {}
     for settings_text, key in sorted(set(ranks.concatenate(list(own)))):
         members.setdefault(settings_text, []).append(key)
-    inner = optimizer.chained_optimizers[0].optimizer
-    is_decoupled = isinstance(inner, torch.optim.AdamW) or getattr(inner, "adam_w_mode", False)
+    outer = optimizer.chained_optimizers[0].optimizer
+    updaters = [inner for part in optimizer.chained_optimizers for inner in _updaters(part)]
     return {
         "kind": optimizer.config.optimizer,
-        "class": f"{type(inner).__module__}.{type(inner).__name__}",
-        "decoupled_weight_decay": bool(is_decoupled),
-        "amsgrad": any(group.get("amsgrad") for group in inner.param_groups),
+        "class": f"{type(outer).__module__}.{type(outer).__name__}",
+        "decoupled_weight_decay": all(
+            isinstance(inner, torch.optim.AdamW) or getattr(inner, "adam_w_mode", False)
+            for inner in updaters
+        ),
+        "amsgrad": any(group.get("amsgrad") for inner in updaters for group in inner.param_groups),
         "step": read_optimizer_step(optimizer),
         "groups": [json.loads(text) | {"keys": keys} for text, keys in reversed(members.items())],
     }
@@ -132,16 +151,35 @@ def _moments(part: MegatronOptimizer) -> tuple[str, ...]:
     return OptimizerSettings(optimizer=config.optimizer, sgd_momentum=config.sgd_momentum).moments
 
 
+def _updaters(part: MegatronOptimizer) -> list[torch.optim.Optimizer]:
+    """The hybrid optimizer leaves the updates to others, on the host and on the device."""
+    outer = part.optimizer
+    return outer.sub_optimizers if isinstance(outer, HybridDeviceOptimizer) else [outer]
+
+
+def _updated_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def _master_of(listed: Tensor, part: MegatronOptimizer) -> Tensor:
+    """The hybrid optimizer's groups list parts of the model itself, and other groups masters."""
+    is_hybrid = isinstance(part.optimizer, HybridDeviceOptimizer)
+    return part.optimizer.param_to_inner_param[listed] if is_hybrid else listed
+
+
 def _masters(part: MegatronOptimizer, model: Model) -> Iterator[tuple[Tensor, int, Tensor]]:
     """Yields each parameter that this rank updates, its part's start, and that part in fp32."""
     if not isinstance(part, DistributedOptimizer):
-        updated = {master for group in part.optimizer.param_groups for master in group["params"]}
+        updated = set(_updated_by(part.optimizer))
         masters = ((p, 0, getattr(p, "main_param", p)) for p in local_parameters(model).values())
         yield from (entry for entry in masters if entry[2] in updated)
         return
-    for parameter, (group, place) in part.model_param_group_index_map.items():
+    # A group lists its fp32 parameters first, which Megatron's own index map overlooks.
+    groups = zip(part.model_fp32_groups, part.model_float16_groups, strict=True)
+    parameters = [parameter for wide, narrow in groups for parameter in (*wide, *narrow)]
+    for parameter, listed in zip(parameters, _updated_by(part.optimizer), strict=True):
         start = part._get_model_param_range_map(parameter)["param"].start
-        yield parameter, start, part.optimizer.param_groups[group]["params"][place]
+        yield parameter, start, _master_of(listed, part)
 
 
 def _blocks(model: Model) -> dict[Tensor, list[ShardedTensor]]:

@@ -14,8 +14,9 @@ from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_mega
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megatron_rl.backends.megatron.model.policy import PolicyModel
+from megatron_rl.backends.megatron.train.host_offload import build_offloaded
 from megatron_rl.config import ModelSettings, OptimizerSettings
-from megatron_rl.config.megatron_flags import overrides_for
+from megatron_rl.config.megatron_flags import offloaded_fraction, overrides_for
 
 
 def wrap_in_ddp(
@@ -50,8 +51,11 @@ def build_optimizer(
         bf16=built.model.bf16,
         params_dtype=wrapped[0].config.params_dtype,
         use_distributed_optimizer=built.layout.use_distributed_optimizer,
-        **overrides_for("optimizer", built.megatron),
+        **overrides_for("optimizer", built.megatron)
+        | {"optimizer_offload_fraction": offloaded_fraction(built.megatron)},
     )
+    if optimizer_config.optimizer_cpu_offload:
+        return build_offloaded(optimizer_config, wrapped)
     optimizer = get_megatron_optimizer(optimizer_config, wrapped)
     for part in optimizer.chained_optimizers:
         # Without Transformer Engine and Apex, Megatron takes torch's AdamW in its slowest form.

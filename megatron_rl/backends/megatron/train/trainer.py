@@ -71,7 +71,7 @@ class MegatronTrainer:
         models = {OLD: model, REFERENCE: reference}
         self.scorers = {n: partial(self._score, m) for n, m in models.items() if m is not None}
         self._flops = 0  # Of this replica.
-        state.set_optimizer_step(model, self.optimizer, 0)
+        state.set_optimizer_step(self.optimizer, 0)
 
     def gradient_norm(self, work: Work) -> float:
         self._sum_gradients(work)
@@ -111,9 +111,13 @@ class MegatronTrainer:
         self.optimizer.zero_grad()
         for ddp in self.wrapped:
             ddp.offload_grad_buffers()
-        self.optimizer.offload_to_cpu()
+        # The hybrid optimizer's state is on the host already, and a move would cut its views.
+        is_on_device = not self.optimizer.config.optimizer_cpu_offload
+        if is_on_device:
+            self.optimizer.offload_to_cpu()
         yield
-        self.optimizer.restore_from_cpu()
+        if is_on_device:
+            self.optimizer.restore_from_cpu()
         for ddp in self.wrapped:
             ddp.restore_grad_buffers()
 
@@ -155,12 +159,11 @@ class MegatronTrainer:
         if rng:
             state.set_rng_states(rng)
         if with_optimizer:
-            state.set_optimizer_step(
-                self.model, self.optimizer, description["optimizer"]["step"] or 0
-            )
+            state.set_optimizer_step(self.optimizer, description["optimizer"]["step"] or 0)
             self.schedule.step(description["schedule"]["num_steps"] - self.schedule.num_steps)
         else:
             self.optimizer.reload_model_params()
+        state.refresh_fp32_copies(self.model, self.optimizer)
 
     @property
     def _layout(self) -> dict[str, Any]:
