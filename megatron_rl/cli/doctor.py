@@ -93,7 +93,10 @@ def _chunked_rule() -> str:
     from megatron_rl.ops.fla_delta import fla_problem
     from megatron_rl.runtime.device import current_device
 
-    problem = fla_problem(current_device(), torch.bfloat16)
+    try:
+        problem = fla_problem(current_device(), torch.bfloat16)
+    except InputError as error:  # Other models train all the same.
+        return f"none, so models with gated delta layers are refused: {error}"
     return f"torch ({problem})" if problem else "fla in bf16, and torch in fp32"
 
 

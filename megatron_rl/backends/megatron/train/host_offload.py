@@ -18,6 +18,8 @@ def build_offloaded(
         part.optimizer.register_step_pre_hook(_hand_over_device_gradients)
     # Megatron first builds one with masters of the whole parameters, which a cycle keeps alive.
     gc.collect()
+    if torch.cuda.is_available():
+        torch._C._host_emptyCache()  # Or its pinned memory would stay with this process.
     return optimizer
 
 
