@@ -73,6 +73,6 @@ class _SegmentAttention(torch.autograd.Function):
             log_totals,
             table,
         )
-        launch("segment_attention", *tensors, *ctx.sizes)
+        launch("segment_attention", query, *tensors, *ctx.sizes)
         d_sinks = None if by_token is None else by_token.sum(dim=0).to(sinks.dtype)
         return *grads, d_sinks, None, None, None
