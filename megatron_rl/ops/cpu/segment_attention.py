@@ -62,17 +62,7 @@ class _SegmentAttention(torch.autograd.Function):
         query, key, value, sinks, log_totals, table = ctx.saved_tensors
         grads = [torch.empty_like(tensor) for tensor in (query, key, value)]
         by_token = None if sinks is None else torch.empty_like(log_totals)
-        tensors = (
-            query,
-            key,
-            value,
-            d_out.contiguous(),
-            *grads,
-            by_token,
-            sinks,
-            log_totals,
-            table,
-        )
+        tensors = (key, value, d_out.contiguous(), *grads, by_token, sinks, log_totals, table)
         launch("segment_attention", query, *tensors, *ctx.sizes)
         d_sinks = None if by_token is None else by_token.sum(dim=0).to(sinks.dtype)
         return *grads, d_sinks, None, None, None
