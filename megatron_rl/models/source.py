@@ -61,6 +61,12 @@ class ModelSource:
         self.config = self._read_config()
         # Read now, so that a folder which is moved during the run costs it no checkpoint.
         self.small_files = self._read_small_files()
+        # transformers would guess how to split the text, which only the model's own code says.
+        if "tiktoken.model" in self.small_files and "tokenizer.json" not in self.small_files:
+            raise InputError(
+                f"{self.name} has a tiktoken.model, which needs its own code, and that is never "
+                "run; convert it to a tokenizer.json as docs/models.md shows"
+            )
 
     def _read_config(self) -> Any:
         """It describes the model as it trains, which is unquantized."""

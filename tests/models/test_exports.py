@@ -10,11 +10,13 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from tests.support import reference
+from tests.support.audits import audit
 from tests.support.ranks import launch
 from tests.support.runs import command, read_weights, refusal, train
+from tests.support.stored import FP8, MULTI_TOKEN, in_fp8, in_transformers, restored
 from tests.support.tiny import EOS, EOT, SHAPE, TEMPLATE, build_tokenizer
 
-HF = "--train-backend=hf"
+HF, MEGATRON = "--train-backend=hf", "--train-backend=megatron"
 READ_BACK = """
 import json, sys, transformers
 folder = sys.argv[1]
@@ -84,7 +86,8 @@ def test_only_what_the_run_changed_is_edited(run_flags, published, tmp_path):
     assert "cannot read --chat-template" in refusal(*run_flags, "--chat-template", tmp_path / "no")
 
 
-def test_a_vision_tower_passes_through(run_flags, tmp_path):
+@pytest.mark.parametrize("backend", [HF, pytest.param(MEGATRON, marks=pytest.mark.slow)])
+def test_a_vision_tower_passes_through(run_flags, tmp_path, backend):
     text = SHAPE | {"layer_types": ["linear_attention", "full_attention"]}
     text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
     text |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
@@ -94,7 +97,8 @@ def test_a_vision_tower_passes_through(run_flags, tmp_path):
     source, run, out = tmp_path / "source", tmp_path / "run", tmp_path / "out"
     AutoModelForImageTextToText.from_config(config).save_pretrained(source)
     build_tokenizer().save_pretrained(source)
-    train(*run_flags, HF, "--hf-checkpoint", source, "--save", run, "--save-hf", out)
+    outcome = train(*run_flags, backend, "--hf-checkpoint", source, "--save", run, "--save-hf", out)
+    assert "exports pass on 21 tensors" in outcome.output
     before, after = read_weights(source), read_weights(out)
     assert before.keys() == after.keys()
     unchanged = {name for name in before if torch.equal(before[name], after[name])}
@@ -105,6 +109,29 @@ def test_a_vision_tower_passes_through(run_flags, tmp_path):
     assert reference.largest_difference(read_weights(tmp_path / "later"), after) == 0
     _, report = AutoModelForImageTextToText.from_pretrained(out, output_loading_info=True)
     assert not report["missing_keys"]
+
+
+@pytest.mark.slow
+@pytest.mark.megatron
+def test_fused_fp8_experts_and_a_multi_token_layer_come_back_from_a_sharded_run(
+    run_flags, tiny, tmp_path
+):
+    held = in_transformers(tiny("deepseek_v3")).state_dict()
+    stored, meant = in_fp8(held | {MULTI_TOKEN: torch.randn(48, 96)})
+    source = restored(tiny("deepseek_v3"), tmp_path / "source", stored, quantization_config=FP8)
+    flags = [*run_flags, "--hf-checkpoint", source, "--save-interval=1"]
+    flags += ["--tensor-model-parallel-size=2", "--expert-model-parallel-size=2"]
+    flags += ["--sequence-parallel", "--lr=1e-30"]  # It moves only the zeros.
+    for run in (tmp_path / "run", tmp_path / "again"):
+        output = train(*flags, "--save", run, "--save-hf", f"{run}_out", ranks=2).output
+    assert "fp8 weights are dequantized" in output and "exports pass on 1 tensor " in output
+    assert audit("compare", tmp_path / "run", tmp_path / "again")[0] == 0
+    assert (run / "iter_0000002" / "untrained_0.safetensors").stat().st_nlink == 2
+    shutil.rmtree(source)
+    export(run, tmp_path / "later")
+    for folder in (tmp_path / "run_out", tmp_path / "later"):
+        torch.testing.assert_close(read_weights(folder), meant, rtol=0, atol=1e-28)
+        assert "quantization_config" not in (folder / "config.json").read_text()
 
 
 @pytest.mark.slow

@@ -1,18 +1,15 @@
 """However a folder stores a model, it gives the same plain tensors and gets its own back."""
 
-import json
 import os
 import random
 import shutil
-from functools import cache
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
-from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
 
+from megatron_rl.backends.hf import stored_form as hf
 from megatron_rl.backends.hf.model import load_model
 from megatron_rl.backends.megatron.parameters import parameter_specs
 from megatron_rl.backends.megatron.weights.hf_weights import plain_shapes, plain_tensors
@@ -24,28 +21,18 @@ from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.form import StoredForm
 from megatron_rl.models.stored.layout import IN_TRANSFORMERS, Layout
 from tests.support.runs import read_weights
+from tests.support.stored import (
+    FP8,
+    MULTI_TOKEN,
+    assert_same,
+    in_fp8,
+    in_mxfp4,
+    in_transformers,
+    restored,
+)
 
 PACKED = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "gpt_oss", "mixtral", "deepseek_v3"]
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "stored_form_v1"
-BLOCK = (32, 20)  # Most of the tiny matrices end in blocks that are not full.
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": BLOCK}
-MULTI_TOKEN = "model.layers.3.eh_proj.weight"
-FP4 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
-
-
-@cache
-def in_transformers(folder):
-    return AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
-
-
-def restored(folder, target, tensors, **config):
-    """Returns a copy of the folder, with these tensors and these changes to its config."""
-    shutil.copytree(folder, target, ignore=shutil.ignore_patterns("model.safetensors*"))
-    own = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
-    save_file(own, target / "model.safetensors")
-    path = target / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | config))
-    return target
 
 
 def form_of(folder, checkpoint=None):
@@ -61,41 +48,6 @@ def read_plain(folder):
 
 def exported(folder, dtype=torch.float32):
     return dict(form_of(folder).export(read_plain(folder).items(), dtype))
-
-
-def assert_same(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
-
-
-def in_fp8(tensors):
-    """Returns the tensors with their projections quantized, and the numbers that those mean."""
-    stored, meant = dict(tensors), dict(tensors)
-    generator = torch.Generator().manual_seed(0)
-    for name, tensor in tensors.items():
-        if "proj" in name and tensor.ndim > 1:
-            tops, lefts = (range(0, tensor.shape[n], BLOCK[n]) for n in (-2, -1))
-            scales = torch.rand(*tensor.shape[:-2], len(tops), len(lefts), generator=generator)
-            stored[name], stored[f"{name}_scale_inv"] = tensor.to(torch.float8_e4m3fn), scales
-            meant[name] = stored[name].float()
-            for row, top in enumerate(tops):
-                for column, left in enumerate(lefts):
-                    block = meant[name][..., top : top + BLOCK[0], left : left + BLOCK[1]]
-                    block *= scales[..., row, column, None, None]
-    return stored, meant
-
-
-def in_mxfp4(tensors):
-    stored, meant = dict(tensors), dict(tensors)
-    values = torch.tensor(FP4 + [-value for value in FP4])
-    torch.manual_seed(0)
-    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-        experts, inputs, outputs = stored.pop(name).shape
-        codes = torch.randint(16, (experts, outputs, inputs // 32, 32))
-        powers = torch.randint(-7, -3, codes.shape[:-1])
-        stored[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
-        stored[f"{name}_scales"] = (powers + 127).byte()
-        meant[name] = (values[codes] * 2.0 ** powers[..., None]).flatten(2).mT
-    return stored, meant
 
 
 @pytest.fixture(params=["fp8", "fused fp8", "mxfp4"])
@@ -242,7 +194,9 @@ def test_quantized_weights_load_and_export_as_the_numbers_that_they_mean(quantiz
     assert_same(read_weights(tmp_path / "out"), read_weights(meant))
     expected = in_transformers(tmp_path / "out")
     assert "quantization_config" not in (tmp_path / "out" / "config.json").read_text()
-    assert_same(load_model(ModelSource(folder), torch.float32).state_dict(), expected.state_dict())
+    model = load_model(source := ModelSource(folder), torch.float32)
+    assert_same(model.state_dict(), expected.state_dict())
+    assert_same(dict(hf.StoredForm.of(model, source, None).tensors(model)), read_weights(meant))
 
 
 @pytest.mark.parametrize(
@@ -269,6 +223,15 @@ def test_kimi_k2_is_read_as_deepseek_v3_and_keeps_its_config(tiny, tmp_path):
     export.write_export(tmp_path / "out", exported(kimi).items(), Codec(source))
     for name in ("config.json", "own.py"):
         assert (tmp_path / "out" / name).read_bytes() == (kimi / name).read_bytes()
+
+
+def test_a_tiktoken_vocabulary_alone_is_refused(tiny, tmp_path):
+    folder = shutil.copytree(tiny("mixtral"), tmp_path / "model")
+    (folder / "tiktoken.model").touch()
+    Codec(ModelSource(folder))
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(InputError, match=r"convert it to a tokenizer\.json"):
+        ModelSource(folder)
 
 
 @pytest.fixture

@@ -51,15 +51,18 @@ class StoredForm:
 
     def tensors(self, model: Any) -> Iterator[tuple[str, Tensor]]:
         stored, by_inner_name = set(self.names), {_inner(n, model): n for n in self.names}
-        for name, tensor in _as_saved(model).items():
+        for name, tensor in _as_saved(model, self.names).items():
             copy = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
             yield name if name in stored else by_inner_name.get(_inner(name, model), name), copy
         yield from self.untrained.tensors(model.dtype)
 
 
-def _as_saved(model: Any) -> dict[str, Tensor]:
-    """transformers renames and fuses some models' tensors in memory."""
-    return revert_weight_conversion(model, lasting_tensors(model))
+def _as_saved(model: Any, stored: Collection[str]) -> dict[str, Tensor]:
+    """transformers renames and fuses some models' tensors in memory, and so do some folders."""
+    held, known = lasting_tensors(model), {_inner(name, model) for name in stored}
+    original = revert_weight_conversion(model, dict(held))
+    fitting = (form for form in (original, held) if all(_inner(n, model) in known for n in form))
+    return next(fitting, original)
 
 
 def _inner(name: str, model: Any) -> str:
@@ -68,7 +71,7 @@ def _inner(name: str, model: Any) -> str:
 
 
 def _untrained_names(model: Any, stored: Collection[str]) -> list[str]:
-    saved = {_inner(name, model) for name in _as_saved(model)}
+    saved = {_inner(name, model) for name in _as_saved(model, stored)}
     own = saved | {_inner(name, model) for name in model.state_dict()}  # Tied copies are not new.
     others = [name for name in stored if _inner(name, model) not in own]
     if saved <= {_inner(name, model) for name in stored}:

@@ -79,7 +79,7 @@ class PackedPart:
 
 def layer_packings(layer: Layer, prefix: str, shapes: Shapes, *, fused: bool) -> dict[str, Packing]:
     """With `fused`, all experts' projections of one kind are one tensor."""
-    packings = {}
+    packings: dict[str, Packing] = {}
     if isinstance(layer.mixer, Attention) and layer.mixer.gated:
         packings |= _gated_queries(layer.mixer, f"{prefix}self_attn.q_proj.", shapes)
     if isinstance(layer.mixer, GatedDelta):

@@ -32,13 +32,13 @@ class Quantization:
         problem = f"the method {excerpt(repr(method), 40)}"
         if method == "fp8" and isinstance(settings, dict):
             block, scheme = settings.get("weight_block_size"), settings.get("activation_scheme")
-            is_pair = isinstance(block, list) and len(block) == 2
-            if not (is_pair and all(type(size) is int and size > 0 for size in block)):
+            sizes = tuple(block) if isinstance(block, list) else ()
+            if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
                 problem = f"fp8 with the weight_block_size {excerpt(repr(block), 40)}"
             elif scheme not in (None, "dynamic"):
                 problem = f"fp8 with the activation_scheme {excerpt(repr(scheme), 40)}"
             else:
-                return cls(model, method, tuple(block))
+                return cls(model, method, sizes)
         raise InputError(
             f"{model}: its {CONFIG_KEY} has {problem}; only fp8 in blocks and mxfp4 are read, so "
             "use the model's unquantized weights"
