@@ -24,6 +24,13 @@ SHAPES = {
     "Qwen3-8B": _shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, tied=False),
     "Qwen3-235B-A22B": _shape("qwen3_moe", 94, 4096, 12288, 64, 4, 128, 151936, tied=False),
     "tiny": _shape("qwen3", 2, 32, 64, 4, 1, 16, 49152, tied=True),
+    # A third of Qwen3.5-0.8B's layers: two with attention, and six gated delta ones.
+    "hybrid": _shape("qwen3_5_text", 8, 1024, 3584, 8, 2, 256, 49152, tied=True)
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 16},
+    # Moonlight's attention at half its width, with a dense layer and then 4 of 16 experts a token.
+    "latent": _shape("deepseek_v3", 8, 1024, 3584, 16, 16, 64, 49152, tied=True)
+    | {"q_lora_rank": None, "first_k_dense_replace": 1, "moe_intermediate_size": 352}
+    | {"n_routed_experts": 16, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1},
 }
 
 

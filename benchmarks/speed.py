@@ -77,6 +77,14 @@ def varied_lengths(work: Workload, args: argparse.Namespace) -> Iterator[str]:
     yield row(f"Rollout of {spread(lengths, 0)} tokens", ours, generate, RATE, "`generate`")
 
 
+def families(work: Workload, args: argparse.Namespace) -> Iterator[str]:
+    for shape in ("hybrid", "latent"):
+        own = replace(work, model=write_random_model(args.scratch / shape, shape=shape), gsm8k=None)
+        ours, generate = Contender(rollout_only, own), Contender(run_generate, own)
+        take_turns([ours, generate], args.steps)
+        yield row(f"Rollout of a small {shape} model", ours, generate, RATE, "`generate`")
+
+
 def pipeline(work: Workload, args: argparse.Namespace) -> Iterator[str]:
     if torch.cuda.device_count() == 1:
         yield "| Rollout at PP 2 | needs two GPUs | | |"
@@ -154,7 +162,10 @@ def describe_arithmetic() -> str:
     return f"in {str(native_dtype()).removeprefix('torch.')}{vectors}"
 
 
-ROWS = {f.__name__: f for f in (reference_step, long_prompts, varied_lengths, pipeline, ten_times)}
+ROWS = {
+    f.__name__: f
+    for f in (reference_step, long_prompts, varied_lengths, families, pipeline, ten_times)
+}
 
 
 def main() -> None:

@@ -36,6 +36,21 @@ def test_flops_are_those_that_torch_counts_in_transformers(tiny, family):
     assert flops_of(tiny(family), [sample]) == pytest.approx(expected, abs=rope_angles)
 
 
+@pytest.mark.parametrize(
+    ("family", "a_pair", "windows"),
+    [("deepseek_v3", 4 * (32 + 24), [30] * 3), ("gpt_oss", 4 * 32, [7, 30])],
+)
+def test_flops_leave_out_what_a_window_hides(tiny, family, a_pair, windows):
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = AutoModelForCausalLM.from_pretrained(tiny(family), **eager)
+    with FlopCounterMode(display=False) as counter:
+        model(torch.arange(30)[None], logits_to_keep=20)
+    hidden = sum(30 - min(place + 1, window) for window in windows for place in range(30))
+    sample = Sample(prompt_tokens=(1,) * 11, response_tokens=(2,) * 20)
+    expected = counter.get_total_flops() - 2 * a_pair * hidden
+    assert flops_of(tiny(family), [sample]) == pytest.approx(expected, abs=2 * 30 * 8)
+
+
 def pretend_a_known_card():
     performance.peak_flops = lambda device, dtype: 1e9
 

@@ -50,7 +50,7 @@ def _check_layout(
         raise InputError(
             f"{flag}tensor-model-parallel-size {tp} {problem}; use {_either(valid_tp)}"
         )
-    if cp > 1 and model.part(GatedDelta):
+    if cp > 1 and model.part(GatedDelta) is not None:
         raise InputError(
             f"{flag}context-parallel-size {cp} cannot go with the model's gated delta layers, "
             "which take a sequence's tokens in order; use 1"

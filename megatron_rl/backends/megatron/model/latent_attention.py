@@ -109,7 +109,7 @@ class LatentSelfAttention(MegatronModule):
     def _attend_to_latents(
         self, params: FlatSeqParams, plain: Tensor, rope: Tensor, latent: Tensor, rope_key: Tensor
     ) -> Tensor:
-        """Applies the expansion to the queries and the results instead, so the cache stays small."""
+        """Applies the expansion to the queries and the results, so the cache stays small."""
         spec, layer = self._spec, self._layer - params.first_layer
         by_head = self.linear_kv_up_proj.weight.view(self._heads, -1, spec.latent_rank)
         to_keys, to_values = by_head.split([spec.plain_dim, spec.value_dim], dim=1)

@@ -1,0 +1,158 @@
+"""Every family keeps a run's guarantees: export, resume, the audit, sync, episodes and Triton."""
+
+import json
+import urllib.request
+from functools import partial
+
+import pytest
+import torch
+
+from megatron_rl import Episodes, Sample, SamplingParams
+from tests.support import batches, reference
+from tests.support.audits import audit
+from tests.support.backend import CP, EP, GPP, GTP, PP, TP, open_backend
+from tests.support.checkpoints import differing_state, iteration
+from tests.support.gradients import FULL_RECOMPUTE, one_gradient
+from tests.support.ranks import on_ranks
+from tests.support.runs import export, read_metrics, read_weights, reward_only_in, train
+from tests.support.syncs import check_both_syncs, sync_perturb_sync
+from tests.support.tiny import FAMILIES, MIXTURES
+
+pytestmark = pytest.mark.megatron
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+VIRTUAL = "--num-layers-per-virtual-pipeline-stage=1"
+SELECTIVE = "--recompute-activations"
+
+
+def every_family(*quick):
+    return pytest.mark.parametrize("family", [f if f in quick else slow(f) for f in FAMILIES])
+
+
+def spread_out(family):
+    """Returns the flags of a layout on two ranks, which cuts every kind of tensor."""
+    return [TP, 2, *[EP, 2] * (family in MIXTURES)]
+
+
+def assert_same_bits(found, expected):
+    assert {n: (t.dtype, t.shape) for n, t in found.items()} == {
+        n: (t.dtype, t.shape) for n, t in expected.items()
+    }
+    assert reference.largest_difference(found, expected) == 0
+
+
+@every_family("qwen3_next", "gpt_oss")
+def test_an_export_after_no_training_equals_the_input(run_flags, tiny, tmp_path, family):
+    flags = [*run_flags, "--hf-checkpoint", tiny(family), "--lr=0", "--train-iters=1"]
+    train(*flags, *spread_out(family), "--save-hf", tmp_path / "model", ranks=2)
+    assert_same_bits(read_weights(tmp_path / "model"), read_weights(tiny(family)))
+
+
+@every_family("qwen3_5_moe", "deepseek_v3")
+def test_a_run_resumes_to_the_bit_and_into_another_layout(run_flags, tiny, tmp_path, family):
+    whole, broken, moved = (tmp_path / name for name in ("whole", "broken", "moved"))
+    flags = [*run_flags, "--hf-checkpoint", tiny(family), "--audit-trail"]
+    flags += ["--use-rollout-routing-replay"] * (family in MIXTURES)
+    first = [*flags, *spread_out(family), "--use-distributed-optimizer"]
+    run = partial(train, ranks=2, prepare=partial(reward_only_in, {1, 2}))
+    run(*first, "--save", whole, "--save-hf", whole / "model")
+    run(*first, "--load", whole, "--ckpt-step=1", "--save", broken)
+    assert differing_state(iteration(whole, 2), iteration(broken, 2)) == []
+    status, report = audit("updates", whole)
+    assert (status, report["useful_steps"]) == (0, [1, 2])
+    for row in read_metrics(whole):
+        assert row["actor/rollout_logprob_diff"] < 1e-4 and not row.get(
+            "actor/routing_disagreement"
+        )
+
+    run(*flags, PP, 2, "--load", whole, "--ckpt-step=1", "--save", moved)
+    assert differing_state(iteration(whole, 1), iteration(moved, 1), same_layout=False) == []
+    assert audit("compare", iteration(whole, 2), iteration(moved, 2), "--atol=1e-5")[0] == 0
+    assert export(whole, tmp_path / "out")[0] == 0
+    assert_same_bits(read_weights(tmp_path / "out"), read_weights(whole / "model"))
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", *map(slow, ["deepseek_v3", "qwen3_5", "gpt_oss"])])
+def test_in_bf16_a_routers_bias_keeps_its_bits_and_all_else_trains(
+    run_flags, tiny, tmp_path, family
+):
+    flags = [*run_flags[:-1], "--bf16", "--hf-checkpoint", tiny(family), "--lr=0.03"]
+    flags += [PP, 2, GPP, 1, GTP, 2, "--check-weight-update-equal"]
+    train(*flags, "--save", tmp_path, "--save-hf", tmp_path / "model", ranks=2)
+    before, after = read_weights(tiny(family)), read_weights(tmp_path / "model")
+    frozen = {name for name in before if "e_score_correction_bias" in name}
+    assert all(torch.equal(after[name], before[name]) for name in frozen)
+    unmoved = {name for name in before if torch.equal(after[name], before[name].bfloat16())}
+    assert not {name for name in unmoved if ".experts." not in name}  # An expert may get no token.
+    assert all(row["actor/rollout_logprob_diff"] < 0.05 for row in read_metrics(tmp_path))
+
+
+@every_family("qwen3_5_moe")
+def test_weights_sync_into_another_layout(tiny, family, device):
+    flags = [
+        PP,
+        2,
+        GPP,
+        1,
+        GTP,
+        2,
+        *["--rl-inference-expert-model-parallel-size=2"] * (family in MIXTURES),
+    ]
+    seen = on_ranks(2, sync_perturb_sync, tiny(family), flags, device=device)
+    check_both_syncs(tiny(family), seen)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "ranks", "flags"),
+    [
+        ("qwen3_5", {}, 2, [TP, 2, "--sequence-parallel", SELECTIVE]),
+        ("gpt_oss", {}, 2, [CP, 2, SELECTIVE]),
+        slow("deepseek_v3", {"first_k_dense_replace": 3}, 2, [TP, 2, SELECTIVE]),
+        slow("deepseek_v3", {"v_head_dim": 48}, 2, [CP, 2, "--overlap-grad-reduce"]),
+        slow("qwen3_next", {}, 2, [EP, 2, *FULL_RECOMPUTE, "--recompute-num-layers=1"]),
+        slow("qwen3_5", {"layer_types": ["linear_attention"] * 3}, 2, ["--overlap-grad-reduce"]),
+        slow("glm4_moe", {"num_hidden_layers": 4}, 2, [PP, 2, VIRTUAL]),
+        slow("glm4_moe", {}, 4, [TP, 4]),
+        slow("gpt_oss", {"attention_bias": False}, 4, [TP, 4, EP, 2]),
+        slow("qwen3_moe", {"decoder_sparse_step": 2, "norm_topk_prob": True}, 2, [EP, 2]),
+        slow("mistral", {}, 3, [CP, 3]),
+    ],
+)
+def test_further_layouts_give_the_gradient(tiny, family, changes, ranks, flags, device):
+    folder = tiny(family, **changes)
+    metrics, found = on_ranks(ranks, one_gradient, folder, flags, device=device)
+    expected = reference.gradients(reference.load(folder), batches.experiences())
+    assert reference.relative_error(found, expected) < 1e-4
+    norm = sum(gradient.square().sum() for gradient in expected.values()).sqrt()
+    assert metrics["actor/grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+
+
+def ask_twice(base_url, prompt, **_):
+    messages = [{"role": "user", "content": prompt}]
+    for _ in range(2):
+        body = json.dumps({"messages": messages, "max_tokens": 6}).encode()
+        with urllib.request.urlopen(f"{base_url}/chat/completions", body) as response:
+            messages.append(json.load(response)["choices"][0]["message"])
+        messages.append({"role": "user", "content": "and what then, do you think?"})
+
+
+def two_turn_episodes(folders):
+    episodes, played = Episodes(agent=ask_twice), []
+    for folder in folders:
+        with open_backend(folder, "--fp32") as (backend, _):
+            backend.sync_weights(0)
+            rows = [Sample(prompt="what is 12+34?", index=index) for index in range(3)]
+            played.append(backend.run_episodes(rows, SamplingParams(max_new_tokens=20), episodes))
+    return played
+
+
+@pytest.mark.parametrize("families", [slow(list(FAMILIES), id="all")])
+def test_a_two_turn_episode_matches_transformers(tiny, families):
+    """They share a process, since an agent's worker takes longer to start than to play."""
+    folders = list(map(tiny, families))
+    for folder, samples in zip(folders, on_ranks(1, two_turn_episodes, folders), strict=True):
+        model = reference.load(folder)
+        assert any(0 in sample.loss_mask for sample in samples), "no episode had two turns"
+        for sample in samples:
+            errors = torch.tensor(sample.rollout_log_probs) - reference.log_probs(model, sample)
+            assert errors[torch.tensor(sample.loss_mask).bool()].abs().max() < 1e-4, folder.name

@@ -1,0 +1,55 @@
+"""What a family cannot do is refused by name, and pasted flags are checked against the model."""
+
+import pytest
+from transformers import AutoConfig
+
+from megatron_rl import InputError
+from megatron_rl.backends.megatron.layout import check_placement
+from megatron_rl.config.flags import parse_flags
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.architecture_flags import check_flags
+from megatron_rl.models.source import ModelSource
+from tests.support.backend import CP, GTP, TP
+from tests.support.tiny import FAMILIES, SHAPE
+
+
+def check(folder, family, changes, flags):
+    AutoConfig.for_model(**SHAPE | FAMILIES[family] | changes).save_pretrained(folder)
+    model, config = Architecture.of(ModelSource(folder)), parse_flags(list(map(str, flags)))
+    check_flags(model, config.megatron)
+    check_placement(model, config.layout, config.placement, 24)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "flags", "cause"),
+    [
+        ("qwen3_5", {}, [CP, 2], "cannot go with the model's gated delta layers"),
+        ("qwen3_5", {}, [GTP, 4], "4 does not divide the model's 2 key heads in a .*use 1 or 2"),
+        ("qwen3_5", {"linear_num_value_heads": 3}, [], "linear_num_key_heads does not divide"),
+        ("qwen3_next", {"shared_expert_intermediate_size": 27}, [TP, 2], "27 columns in a shared"),
+        ("llama", {"num_attention_heads": 6, "intermediate_size": 90}, [TP, 3], "neither divides"),
+        ("glm4_moe", {"norm_topk_prob": False}, [], "norm_topk_prob is false"),
+        ("glm4_moe", {"n_group": 5}, [], "from 2 of 5 equal groups"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, [], "scoring_func is 'softmax'"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, [], "swiglu_alpha is 1.0"),
+        ("qwen3", {"layer_types": ["sliding_attention"] * 2}, [], "has no window"),
+        ("qwen3", {"partial_rotary_factor": 0.5}, [], "partial_rotary_factor of 0.5"),
+        ("deepseek_v3", {}, ["--kv-lora-rank=64"], "64 disagrees with the model, which has 32"),
+        ("qwen3", {}, ["--kv-lora-rank=64"], "which goes without it"),
+        ("glm4_moe", {}, ["--moe-router-score-function=softmax"], "which has sigmoid"),
+    ],
+)
+def test_refused(tmp_path, family, changes, flags, cause):
+    with pytest.raises(InputError, match=cause):
+        check(tmp_path, family, changes, flags)
+
+
+def test_flags_that_agree_pass(tmp_path):
+    flags = """--multi-latent-attention --q-lora-rank 40 --kv-lora-rank 32 --qk-head-dim 16
+        --qk-pos-emb-head-dim 16 --v-head-dim 24 --qk-layernorm --rotary-scaling-factor 8
+        --mscale 0.7 --mscale-all-dim 1.2 --moe-router-pre-softmax --moe-router-enable-expert-bias
+        --moe-router-num-groups 3 --moe-router-group-topk 2 --moe-router-topk-scaling-factor 1.7
+        --moe-shared-expert-intermediate-size 40 --moe-router-bias-update-rate 0"""
+    check(tmp_path, "deepseek_v3", {}, flags.split())
+    with pytest.raises(InputError, match="--mscale-all-dim"):
+        check(tmp_path, "deepseek_v3", {}, [*flags.split(), "--mscale-all-dim=1"])
