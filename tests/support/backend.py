@@ -11,6 +11,8 @@ import torch
 from megatron_rl.config.flags import parse_flags
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
+from megatron_rl.models.stored.form import StoredForm
+from megatron_rl.models.stored.layout import Layout
 from megatron_rl.runtime.device import claim_device
 from megatron_rl.runtime.job import joined
 from tests.support.steps import token_batch
@@ -61,6 +63,13 @@ def open_backend(folder, *flags, steps=3):
         yield Host(build_backend(config, Codec(ModelSource(folder)), steps, job), job), config
 
 
+def as_stored(plain, architecture):
+    """Gives plain tensors the names and shapes that transformers saves by default."""
+    from megatron_rl.backends.megatron.weights.hf_weights import plain_shapes
+
+    return StoredForm(architecture, plain_shapes(architecture), Layout()).pack(plain)
+
+
 def gradients(backend):
     from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
 
@@ -69,6 +78,7 @@ def gradients(backend):
 
     trainer = backend.trainer
     found = gather_hf_tensors(backend.model, trainer.architecture, trainer.topology, gradient)
+    found = as_stored(found, trainer.architecture)
     return {name: tensor for name, tensor in found if "e_score_correction_bias" not in name}
 
 

@@ -6,7 +6,7 @@ import torch
 from megatron_rl import SamplingParams
 from megatron_rl.samples import make_groups
 from tests.support import batches, reference
-from tests.support.backend import open_backend
+from tests.support.backend import as_stored, open_backend
 from tests.support.runs import read_weights
 
 
@@ -26,7 +26,8 @@ def sync_perturb_sync(folder, flags):
             backend.sync_weights(version)
             if own:
                 assert places == [parameter.data_ptr() for parameter in own.parameters()]
-                weights = dict(gather_hf_tensors(own, own.architecture, Topology.of(own)))
+                plain = gather_hf_tensors(own, own.architecture, Topology.of(own))
+                weights = dict(as_stored(plain, own.architecture))
                 prompts = make_groups(batches.prompts(), 2)
                 seen.append((weights, backend.generate(prompts, SamplingParams(max_new_tokens=6))))
             for parameter in backend.model.parameters() if backend.model else ():
@@ -36,7 +37,10 @@ def sync_perturb_sync(folder, flags):
 
 def check_both_syncs(folder, seen):
     for scale, (weights, samples) in zip((1, -0.5), seen, strict=True):
-        stored = {name: tensor * scale for name, tensor in read_weights(folder).items()}
+        stored = {
+            name: tensor if "e_score_correction_bias" in name else tensor * scale  # It is frozen.
+            for name, tensor in read_weights(folder).items()
+        }
         assert reference.largest_difference(weights, stored) == 0
         model = reference.load(folder)
         for parameter in model.parameters():

@@ -1,0 +1,96 @@
+"""Published models at their real sizes, on the meta device, and their recipes."""
+
+import math
+from datetime import timedelta
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM
+
+from megatron_rl.backends.megatron.layout import check_experts, check_placement
+from megatron_rl.backends.megatron.memory import expected_bytes
+from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
+from megatron_rl.config import ModelConfig, ModelSettings
+from megatron_rl.config.checks import checked
+from megatron_rl.config.flags import parse_flags
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.source import ModelSource
+from megatron_rl.models.stored.form import StoredForm
+from megatron_rl.models.stored.layout import Layout
+from megatron_rl.runtime.job import joined
+from tests.support.paths import ROOT
+from tests.support.published import write_config
+from tests.support.ranks import on_ranks
+
+
+class OnMeta(TorchFunctionMode):
+    """Megatron names the device of each tensor that it makes, so a default would not do."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.to and args[0].is_meta:
+            return args[0]
+        is_weight = function is torch.empty and "device" in (kwargs or {})
+        return function(*args, **(kwargs or {}) | ({"device": "meta"} if is_weight else {}))
+
+
+def shapes_on_meta(folder):
+    """Returns the shapes of Megatron's tensors, and of the ones that an export of them has."""
+    from megatron_rl.backends.megatron.model.model_config import transformer_config
+    from megatron_rl.backends.megatron.model.policy import PolicyModel
+    from megatron_rl.backends.megatron.model.topology import Topology
+    from megatron_rl.backends.megatron.weights.hf_weights import plain_shapes
+
+    model, settings = Architecture.of(ModelSource(folder)), ModelSettings(ModelConfig(bf16=True))
+    with joined(torch.device("cpu"), timedelta(minutes=2)):
+        topology = Topology.initialise(settings.layout, model.layers, seed=0)
+        config = transformer_config(model, settings, topology)
+        with OnMeta():
+            built = PolicyModel(config, model, topology, model.vocab_size, range(model.layers))
+    own = {name: tuple(tensor.shape) for name, tensor in local_parameters(built).items()}
+    return own, StoredForm(model, plain_shapes(model), Layout(fused_experts=True)).shapes()
+
+
+@pytest.mark.megatron
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("openai/gpt-oss-20b", 20.9),
+        ("moonshotai/Moonlight-16B-A3B-Instruct", 16.0),
+        pytest.param("Qwen/Qwen3.5-35B-A3B", 34.7, marks=pytest.mark.slow),
+        pytest.param("zai-org/GLM-4.5-Air", 106.9, marks=pytest.mark.slow),
+        pytest.param("deepseek-ai/DeepSeek-V3", 671.0, marks=pytest.mark.slow),
+    ],
+)
+def test_a_model_has_transformers_names_shapes_and_count(tmp_path, name, billions):
+    own, exported = on_ranks(1, shapes_on_meta, write_config(tmp_path, name))
+    source = ModelSource(tmp_path)
+    specs = parameter_specs(Architecture.of(source))
+    assert own == {key: spec.shard_shape(1, source.vocab_size) for key, spec in specs.items()}
+    with torch.device("meta"):
+        theirs = AutoModelForCausalLM.from_config(source.config).state_dict()
+    assert exported == {key: tuple(tensor.shape) for key, tensor in theirs.items()}
+    count = sum(map(math.prod, own.values()))
+    assert count == sum(tensor.numel() for tensor in theirs.values())
+    assert round(count / 1e9, 1) == billions
+
+
+@pytest.mark.parametrize(
+    ("recipe", "gpus"),
+    [
+        ("gpt-oss-20b", 8),
+        ("moonlight-16b-a3b", 8),
+        ("qwen3.5-35b-a3b", 8),
+        ("glm-4.5-air", 32),
+        ("deepseek-v3", 128),
+    ],
+)
+def test_a_recipe_fits_its_model_and_its_gpus(tmp_path, recipe, gpus):
+    flags = [f"--config={ROOT}/launch/recipes/{recipe}.yaml", "--prompt-data=p", "--save=out"]
+    config, _ = checked(parse_flags(flags))
+    model = Architecture.of(ModelSource(write_config(tmp_path, config.model.hf_checkpoint)))
+    check_placement(model, config.layout, config.placement, gpus)
+    assert check_experts(model, config.layout, replays_routes=True) == []
+    training, generation = expected_bytes(model, config, gpus)
+    # Of the card's 85 GB, the rest is for one layer's activations, or else for the cache.
+    assert 20e9 < sum(training.values()) + generation < 60e9
