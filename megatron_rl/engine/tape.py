@@ -44,6 +44,8 @@ class Tape(TorchDispatchMode):
             self._calls.append(partial(_communicate, call))
         elif schema.name == "aten::_has_compatible_shallow_copy_type":
             pass  # On a CPU, Megatron's router sets its weight's `data` to what it already is.
+        elif schema.name == "aten::promote_types":
+            pass  # It reads no tensor.
         elif not all(isinstance(output, Tensor) for output in outputs):
             raise RuntimeError(f"{schema.name} reads a tensor back, so it cannot be replayed")
         elif schema.name == "aten::dropout_" and not args[2]:

@@ -84,7 +84,9 @@ class EpisodeRunner:
         if (limit := self.context_limit(model)) == math.inf:
             return
         try:
-            check(2, int(limit) - 2)  # No other split between the two takes more pages.
+            # No split between the two takes more pages than the first, or more windows' pages.
+            for prompt in (2, int(limit) // 2):
+                check(prompt, int(limit) - prompt)
         except InputError as error:
             raise InputError(
                 f"an episode may grow to {limit} tokens, which --rollout-max-context-len can "

@@ -9,6 +9,8 @@ from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.config import Config
 from megatron_rl.config.flags import to_settings
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.layer_specs import GatedDelta
+from megatron_rl.ops.fla_delta import fla_problem
 from megatron_rl.ops.selector import best_implementation
 from megatron_rl.run.plan import Plan
 from megatron_rl.runtime.device import describe
@@ -28,7 +30,12 @@ def describe_start(plan: Plan, ranks: int, device: torch.device) -> Iterator[tup
         yield "weights", model.pretrained_checkpoint
     yield "layout", f"{_describe_layout(config, ranks)} on {describe(device)}"
     if model.train_backend == "megatron":
-        yield "memory", describe_memory(Architecture.of(plan.source), config, ranks, device)
+        architecture = Architecture.of(plan.source)
+        yield "memory", describe_memory(architecture, config, ranks, device)
+        if device.type == "cuda" and architecture.part(GatedDelta) is not None:
+            dtype = torch.bfloat16 if model.bf16 else torch.float32
+            if problem := fla_problem(device, dtype):
+                yield "note", f"the gated delta layers train more slowly, in torch: {problem}"
     yield from plan.describe()
     if problem := best_implementation(device)[1]:
         kind = "C++" if device.type == "cpu" else "Triton"

@@ -51,10 +51,16 @@ def claim_device() -> torch.device:
         # up the freed memory, so that the heap would grow at every step.
         for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(name, "24")
-        # With several ranks, a 1 is torchrun's default rather than the user's choice.
-        if local_ranks > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
-            torch.set_num_threads(max(1, _usable_cores() // local_ranks))
+        share_out_cores()
     return current_device()
+
+
+def share_out_cores() -> None:
+    """Gives this rank its share of the node's cores, unless the user has chosen a number."""
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    # With several ranks, a 1 is torchrun's default rather than the user's choice.
+    if local_ranks > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
+        torch.set_num_threads(max(1, _usable_cores() // local_ranks))
 
 
 def environment_with_own_gpu() -> dict[str, str]:

@@ -94,3 +94,10 @@ def test_a_recipe_fits_its_model_and_its_gpus(tmp_path, recipe, gpus):
     training, generation = expected_bytes(model, config, gpus)
     # Of the card's 85 GB, the rest is for one layer's activations, or else for the cache.
     assert 20e9 < sum(training.values()) + generation < 60e9
+
+
+def test_the_manuals_example_is_a_whole_family():
+    source = (ROOT / "megatron_rl/models/families/smollm3.py").read_text()
+    assert source in (ROOT / "docs/adding-a-family.md").read_text() and source.count("\n") < 60
+    others = [path for path in (ROOT / "megatron_rl").rglob("*.py") if path.stem != "smollm3"]
+    assert not [path for path in others if "smollm3" in path.read_text().lower()]

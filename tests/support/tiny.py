@@ -163,7 +163,8 @@ def save_model(folder, settings):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**deepcopy(settings)))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
+            # A zero-centred norm starts at 0, and any other at 1.
+            parameter.normal_(float(parameter[0]) if "norm" in name else 0.0, 0.15)
             if name.endswith(("sinks", "conv1d.weight")):
                 parameter.mul_(4)
             if name.endswith("A_log"):  # From a state that lasts to one that fades at once.

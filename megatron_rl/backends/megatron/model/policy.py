@@ -157,5 +157,7 @@ class PolicyModel(GPTModel):
                 # Each rank's differ from its TP peers' in their tokens, even at EP 1. Megatron
                 # 0.16 would then sum their gradients over DP alone.
                 parameter.allreduce, parameter.tensor_model_parallel = False, True  # type: ignore[attr-defined]
+                # That sum covers TP, over which Megatron would sum a bias's gradient again.
+                parameter.sequence_parallel = False  # type: ignore[attr-defined]
             elif axis is not None and not hasattr(parameter, "tensor_model_parallel"):
                 set_tensor_model_parallel_attributes(parameter, True, axis, 1)

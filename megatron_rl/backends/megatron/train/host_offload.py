@@ -8,10 +8,13 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 
+from megatron_rl.runtime.device import share_out_cores
+
 
 def build_offloaded(
     config: OptimizerConfig, wrapped: list[DistributedDataParallel]
 ) -> MegatronOptimizer:
+    share_out_cores()  # A rank with a GPU has had one thread so far.
     with torch.no_grad():  # Otherwise 0.16's shards of fp32 parameters are no leaves, and refused.
         optimizer = get_megatron_optimizer(config, wrapped)
     for part in optimizer.chained_optimizers:
