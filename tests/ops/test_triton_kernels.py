@@ -15,42 +15,20 @@ from megatron_rl.ops.triton.gumbel_draw import gumbel_draw
 from megatron_rl.ops.triton.logit_blocks import differentiate_logits, summarise_logits
 from megatron_rl.ops.triton.paged_attention import decode, prefill
 from megatron_rl.ops.triton.sampling_floor import sampling_floor
-from tests.support.triton_pages import DEVICE, Cache, plain_attention
+from tests.support.triton_checks import DEVICE, DTYPES, assert_near, randn
+from tests.support.triton_pages import Cache, decoding_batch, plain_attention
 
 pytestmark = pytest.mark.triton
 
-DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
 # Query heads, KV heads and the head size.
 HEADS = st.sampled_from([(1, 1, 16), (6, 2, 8), (5, 1, 80), (7, 1, 20), (16, 1, 128), (2, 1, 256)])
 SCALES = st.sampled_from([0.05, 0.3])
-
-
-def randn(dtype, *shapes):
-    generator = torch.Generator().manual_seed(len(shapes) + sum(shapes[0]))
-    return [torch.randn(shape, generator=generator).to(DEVICE, dtype) for shape in shapes]
-
-
-def assert_near(actual, expected, dtype):
-    """Compares row by row, so that one wrong row cannot hide among many right ones."""
-    assert actual.shape == expected.shape
-    tolerance = 2e-5 if dtype == torch.float32 else 2e-2
-    error, size = (actual - expected).norm(dim=-1), expected.norm(dim=-1)
-    assert (error <= tolerance * (size + 0.1)).all()
 
 
 def with_gradients(function, inputs, d_out):
     leaves = [tensor.double().requires_grad_() for tensor in inputs]
     out = function(*leaves)
     return out, *torch.autograd.grad(out, leaves, d_out.double())
-
-
-def decoding_batch(cache, groups):
-    """`groups` pairs each prefix's length with the lengths of the sequences that continue it."""
-    batch = []
-    for shared, lengths in groups:
-        prefix = cache.add(shared, shared) if shared else None
-        batch += [(cache.add(length, length - 1, prefix), length - 1) for length in lengths]
-    return batch
 
 
 LENGTHS = st.sampled_from([1, 2, 63, 64, 65, 130, 512, 513])
@@ -133,9 +111,9 @@ def test_recorded_launches_follow_a_cache_that_moved(attention):
 @pytest.mark.parametrize("attention", [decode, prefill])
 @pytest.mark.parametrize("shift", [-1, 1])
 def test_the_check_notices_a_context_that_is_off_by_one(attention, shift):
-    def faulty(query, key, value, pages, spans, scale):
+    def faulty(query, key, value, pages, spans, *settings):
         spans.rows[1, CACHED] += shift
-        return attention(query, key, value, pages, spans, scale)
+        return attention(query, key, value, pages, spans, *settings)
 
     cache = Cache((4, 2, 16), torch.bfloat16)
     batch = decoding_batch(cache, [(9, [3, 6])])
@@ -157,15 +135,17 @@ WIDTHS = st.sampled_from([2, 8, 48, 128, 1100, 2100])
 
 
 @settings(max_examples=15)
-@given(DTYPES, ROWS, WIDTHS)
-def test_rms_norm(dtype, rows, width):
+@given(DTYPES, ROWS, WIDTHS, st.sampled_from([0.0, 1.0]))
+def test_rms_norm(dtype, rows, width, offset):
     x, weight, d_out = randn(dtype, (rows, 2, width), (width,), (rows, 2, width))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rowwise, "_MOST_PARTIAL_SUMS", 3)
-        gradients = rowwise.rms_norm_backward(x, weight, d_out, 1e-2)
-    actual = rowwise.rms_norm(x, weight, 1e-2), *gradients
+        gradients = rowwise.rms_norm_backward(x, weight, d_out, 1e-2, offset)
+    actual = rowwise.rms_norm(x, weight, 1e-2, offset), *gradients
     expected = with_gradients(
-        lambda x, weight: x * (x.square().mean(-1, keepdim=True) + 1e-2).rsqrt() * weight,
+        lambda x, weight: (
+            x * (x.square().mean(-1, keepdim=True) + 1e-2).rsqrt() * (offset + weight)
+        ),
         (x, weight),
         d_out,
     )
@@ -323,6 +303,40 @@ def test_grouped_experts(dtype, tokens, sizes, local_experts, k):
     assert_near(out, expected, dtype)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "biased", "clamp"),
+    [
+        (torch.bfloat16, 5, (True, True), 7.0),
+        (torch.float32, 40, (True, True), 0.5),
+        (torch.float32, 3, (True, False), None),
+        (torch.float32, 3, (False, True), 1.0),
+    ],
+)
+def test_experts_with_biases_and_a_clamp(dtype, tokens, biased, clamp):
+    hidden, ffn = 20, 70
+    x, routing = randn(dtype, (tokens, hidden), (tokens, 4))
+    shares, experts = routing.float().softmax(dim=1).topk(2)
+    gate_up, down = randn(dtype, *[(2 * ffn, hidden)] * 3), randn(dtype, *[(hidden, ffn)] * 3)
+    # Each bias starts one element past an aligned address.
+    biases = [[b[1:] for b in randn(dtype, *[(width + 1,)] * 3)] for width in (2 * ffn, hidden)]
+    given_biases = [each if has else None for each, has in zip(biases, biased, strict=True)]
+    weights = ExpertWeights(gate_up, down, *given_biases, clamp)
+    biases[1][0] *= 30  # The biases are not copied, so an update shows.
+
+    expected = torch.zeros_like(x, dtype=torch.float64)
+    for number in range(3):
+        inner = x.double() @ gate_up[number].double().T + biased[0] * biases[0][number]
+        gate, up = inner.chunk(2, dim=1)
+        if clamp:
+            gate = gate.clamp(max=clamp)
+            activated = gate * (1.702 * gate).sigmoid() * (up.clamp(-clamp, clamp) + 1)
+        else:
+            activated = functional.silu(gate) * up
+        result = activated @ down[number].double().T + biased[1] * biases[1][number]
+        expected += (shares * (experts == 1 + number)).sum(dim=1, keepdim=True) * result
+    assert_near(grouped_experts(x, experts, shares, weights, 1), expected, dtype)
+
+
 def test_expert_weights_that_the_kernel_cannot_read_are_refused():
     gate_up, down, flat = randn(torch.float32, (8, 4), (4, 4), (17,))
     for unreadable in (flat[1:].view(4, 4), down.T):
@@ -330,3 +344,11 @@ def test_expert_weights_that_the_kernel_cannot_read_are_refused():
             ExpertWeights([gate_up], [unreadable])
     with pytest.raises(ValueError, match="differs in shape"):
         ExpertWeights([gate_up, down], [down, down])
+    for options, message in (
+        ({"down_biases": [flat[:8]]}, "differs in shape"),
+        ({"down_biases": [flat[:8:2]]}, "biases of expert 0 must be contiguous"),
+        ({"gate_up_biases": []}, "have 0 biases"),
+        ({"clamp": 0.0}, "must be positive"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            ExpertWeights([gate_up], [down], **options)

@@ -17,34 +17,65 @@ from megatron_rl.ops.triton.launch import launch
 
 _ALIGNMENT = tl.constexpr(16)
 _ASSIGNMENTS_A_STEP = tl.constexpr(2048)
+_CLAMPED_GATE_SLOPE = tl.constexpr(1.702)
 
 
 class ExpertWeights:
     """Finds this rank's experts where they lie, through tables of addresses on the device.
 
     Each of `gate_up` is [2 * ffn, hidden] with the gate's rows first, and each of `down` is
-    [hidden, ffn]. Updates in place are seen. Build a new one if a tensor's storage moves.
+    [hidden, ffn]. A bias has one element for each of its weight's rows. Updates in place are seen.
+    Build a new one if a tensor's storage moves.
+
+    The activation is SwiGLU. With `clamp` it is gpt-oss's g * sigmoid(1.702 g) * (u + 1), where g
+    is the gate, at most `clamp`, and u is the other half, clipped to plus or minus `clamp`.
     """
 
-    def __init__(self, gate_up: Sequence[Tensor], down: Sequence[Tensor]) -> None:
+    def __init__(
+        self,
+        gate_up: Sequence[Tensor],
+        down: Sequence[Tensor],
+        gate_up_biases: Sequence[Tensor] | None = None,
+        down_biases: Sequence[Tensor] | None = None,
+        clamp: float | None = None,
+    ) -> None:
         if not down or len(gate_up) != len(down):
             raise ValueError("There must be at least one expert, and two weights for each.")
+        if clamp is not None and not clamp > 0:
+            raise ValueError(f"The experts' clamp must be positive, not {clamp}.")
         self.hidden, self.ffn = down[0].shape
-        self.dtype, device = down[0].dtype, down[0].device
-        for weights, shape in ((gate_up, (2 * self.ffn, self.hidden)), (down, down[0].shape)):
-            for number, weight in enumerate(weights):
-                if (weight.shape, weight.dtype, weight.device) != (shape, self.dtype, device):
-                    raise ValueError(f"Expert {number} differs in shape, dtype or device.")
-                if not weight.is_contiguous() or weight.data_ptr() % _ALIGNMENT.value:
-                    raise ValueError(
-                        f"The weights of expert {number} must be contiguous and aligned to "
-                        f"{_ALIGNMENT.value} bytes."
-                    )
-        self._kept_alive = (*gate_up, *down)
-        self.gate_up_addresses, self.down_addresses = (
-            torch.tensor([weight.data_ptr() for weight in weights], device=device)
-            for weights in (gate_up, down)
-        )
+        self.dtype, self.device, self.clamp = down[0].dtype, down[0].device, clamp
+        self._kept_alive: list[Tensor] = []
+        self.gate_up_addresses = self._find(gate_up, (2 * self.ffn, self.hidden))
+        self.down_addresses = self._find(down, (self.hidden, self.ffn))
+        self.gate_up_bias_addresses = self._find_biases(gate_up_biases, 2 * self.ffn)
+        self.down_bias_addresses = self._find_biases(down_biases, self.hidden)
+
+    def _find_biases(self, biases: Sequence[Tensor] | None, width: int) -> Tensor | None:
+        if biases is None:
+            return None
+        if len(biases) != len(self.down_addresses):
+            raise ValueError(f"{len(self.down_addresses)} experts have {len(biases)} biases.")
+        return self._find(biases, (width,), "biases", self.dtype.itemsize)
+
+    def _find(
+        self,
+        tensors: Sequence[Tensor],
+        shape: tuple[int, ...],
+        kind: str = "weights",
+        alignment: int = _ALIGNMENT.value,
+    ) -> Tensor:
+        """Returns the tensors' addresses, after checking that the kernel can read them."""
+        for number, tensor in enumerate(tensors):
+            if (tensor.shape, tensor.dtype, tensor.device) != (shape, self.dtype, self.device):
+                raise ValueError(f"Expert {number} differs in shape, dtype or device of {kind}.")
+            if not tensor.is_contiguous() or tensor.data_ptr() % alignment:
+                raise ValueError(
+                    f"The {kind} of expert {number} must be contiguous and aligned to "
+                    f"{alignment} bytes."
+                )
+        self._kept_alive += tensors
+        return torch.tensor([tensor.data_ptr() for tensor in tensors], device=self.device)
 
 
 def grouped_experts(
@@ -71,16 +102,17 @@ def grouped_experts(
 
     activations = x.new_empty((assignments, ffn))
     results = x.new_empty((assignments, hidden))
-    for source, addresses, target, gated in (
-        (x, weights.gate_up_addresses, activations, True),
-        (activations, weights.down_addresses, results, False),
+    for source, addresses, bias_addresses, target, gated in (
+        (x, weights.gate_up_addresses, weights.gate_up_bias_addresses, activations, True),
+        (activations, weights.down_addresses, weights.down_bias_addresses, results, False),
     ):
         width = columns // 2 if gated else columns  # The gated product keeps two sums.
         launch(
             _multiply_tiles,
             (most_tiles * ceil_div(target.shape[1], width),),
-            *(source, addresses, target, counts, lists, tokens),
+            *(source, addresses, bias_addresses, target, counts, lists, tokens),
             GATED=gated,
+            CLAMP=weights.clamp if gated else None,
             K=k,
             EXPERTS=local,
             PADDED_EXPERTS=power_of_two(local),
@@ -143,11 +175,13 @@ def _list_assignments(
 def _multiply_tiles(
     source: tl.tensor,
     addresses: tl.tensor,
+    bias_addresses: tl.tensor,
     target: tl.tensor,
     counts: tl.tensor,
     lists: tl.tensor,
     tokens: tl.tensor,
     GATED: tl.constexpr,
+    CLAMP: tl.constexpr,
     K: tl.constexpr,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
@@ -157,7 +191,7 @@ def _multiply_tiles(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Writes a row of `target` for each assignment. If GATED, reads tokens and applies SwiGLU."""
+    """Writes a row of `target` for each assignment. If GATED, reads tokens and activates them."""
     ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     tile, numbers = tl.program_id(0) // ACROSS, tl.arange(0, PADDED_EXPERTS)
     tiles = (tl.load(counts + numbers, numbers < EXPERTS, other=0) + ROWS - 1) // ROWS
@@ -187,10 +221,27 @@ def _multiply_tiles(
         if GATED:
             up_weights = tl.load(weights + OUTPUTS * INPUTS + first, weight_mask, other=0.0)
             up = add_product(up, block, up_weights)
+    if bias_addresses is not None:
+        biases = tl.load(bias_addresses + expert).to(source.dtype) + columns
+        total += tl.load(biases, columns < OUTPUTS, other=0.0).to(tl.float32)
+        if GATED:
+            up += tl.load(biases + OUTPUTS, columns < OUTPUTS, other=0.0).to(tl.float32)
     if GATED:
-        total = total * sigmoid(total) * up
+        total = _activate(total, up, CLAMP)
     cells = target + assignments.to(tl.int64)[:, None] * OUTPUTS + columns
     tl.store(cells, total, listed[:, None] & (columns < OUTPUTS))
+
+
+@triton.jit
+def _activate(gate: tl.tensor, up: tl.tensor, CLAMP: tl.constexpr) -> tl.tensor:
+    if CLAMP is None:
+        opening = sigmoid(gate)
+    else:
+        # A NaN must come through, as it does in the trainer.
+        gate = tl.minimum(gate, CLAMP, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -CLAMP, CLAMP, propagate_nan=tl.PropagateNan.ALL) + 1
+        opening = sigmoid(gate * _CLAMPED_GATE_SLOPE)
+    return gate * opening * up
 
 
 @triton.jit(do_not_specialize=["tokens", "first_expert"])

@@ -2,7 +2,12 @@
 
 A softmax is a tuple of fp32 tensors: each query's largest score [queries], its mass relative to
 that score [queries], and its weighted sum of values [queries, dim]. Scores are in base 2.
+
+If ROPE is not 0, the cache holds latents: a key has DIM + ROPE dimensions, and its first DIM are
+also its value. A query's floor is the first place that its window reaches.
 """
+
+import math
 
 import triton
 import triton.language as tl
@@ -10,6 +15,7 @@ import triton.language as tl
 from megatron_rl.ops.triton.arithmetic import LOWEST, add_product
 
 PAGE = tl.constexpr(64)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -31,35 +37,62 @@ def start_softmax(QUERIES: tl.constexpr, PADDED_DIM: tl.constexpr) -> tuple:
 
 
 @triton.jit
+def start_at_sinks(softmax: tl.tuple, sinks: tl.tensor) -> tuple:
+    """Adds to an empty softmax one logit with no value. `sinks` [queries] points to the logits."""
+    _, mass, total = softmax
+    return tl.maximum(tl.load(sinks).to(tl.float32) * LOG2_E, LOWEST), mass + 1, total
+
+
+@triton.jit
+def load_queries(
+    starts: tl.tensor,
+    exists: tl.tensor,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    ROPE: tl.constexpr,
+) -> tuple:
+    """Returns one tile, or two for latents. `starts` and `exists` are [queries, 1]."""
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    tiles: tuple = (tl.load(starts + dims, exists & (dims < DIM), other=0.0),)
+    if ROPE:
+        dims = tl.arange(0, 16 if ROPE <= 16 else triton.next_power_of_2(ROPE))[None, :]
+        tiles = (tiles[0], tl.load(starts + DIM + dims, exists & (dims < ROPE), other=0.0))
+    return tiles
+
+
+@triton.jit
 def attend(
     softmax: tl.tuple,
-    query: tl.tensor,
+    queries: tl.tuple,
     scale: tl.tensor,
     cache: tl.tuple,
     page_list: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
+    floors: tl.tensor,
     positions: tl.tensor,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ROPE: tl.constexpr,
     STEP: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple:
     """Adds the places from `start` to `stop` of the pages in `page_list` to the softmax.
 
     `cache` holds the keys, the values and the KV head. `start` is a multiple of STEP, and so is
-    `stop` unless MASKED. If `positions` [queries] is not None, a query sees no place after its own.
+    `stop` unless MASKED. If MASKED, a query sees only the places from its floor to its position.
+    Each of `floors` and `positions` is [queries], or None for no bound.
     """
     peak, mass, total = softmax
     keys, values, kv_head = cache
-    steps, dims = tl.arange(0, STEP), tl.arange(0, query.shape[1])
-    within_step = steps[:, None] * DIM + dims[None, :]
+    steps, dims = tl.arange(0, STEP), tl.arange(0, queries[0].shape[1])
+    within_step = steps[:, None] * (DIM + ROPE) + dims[None, :]
     # Each step looks up the next one's page. Were it to look up its own, the compiler would spend
     # a stage of its pipeline on that, and fetch no keys while it computes.
     page = tl.load(page_list + start // PAGE, start < stop, other=0)
     for first in range(start, stop, STEP):
         place_in_page = first - first // PAGE * PAGE
-        offset = ((page.to(tl.int64) * KV_HEADS + kv_head) * PAGE + place_in_page) * DIM
+        offset = ((page.to(tl.int64) * KV_HEADS + kv_head) * PAGE + place_in_page) * (DIM + ROPE)
         offset = tl.multiple_of(offset, 16)
         page = tl.load(page_list + (first + STEP) // PAGE, first + STEP < stop, other=0)
         places = first + steps
@@ -67,14 +100,25 @@ def attend(
         if MASKED:  # Unused places may hold NaN, which a weight of zero would not remove.
             stored = stored & (places[:, None] < stop)
         key = tl.load(keys + offset + within_step, stored, other=0.0)
-        value = tl.load(values + offset + within_step, stored, other=0.0)
+        if ROPE:
+            rope_dims = tl.arange(0, queries[1].shape[1])[None, :]
+            has_rope = rope_dims < ROPE
+            if MASKED:
+                has_rope = has_rope & (places[:, None] < stop)
+            within_ropes = steps[:, None] * (DIM + ROPE) + DIM + rope_dims
+            rope = tl.load(keys + offset + within_ropes, has_rope, other=0.0)
+            value, scores = key, add_product(None, queries[1], tl.trans(rope))
+        else:
+            value, scores = tl.load(values + offset + within_step, stored, other=0.0), None
 
-        scores = add_product(None, query, tl.trans(key)) * scale
+        scores = add_product(scores, queries[0], tl.trans(key)) * scale
         if MASKED:
             if positions is None:
                 visible = places[None, :] < stop
             else:
                 visible = places[None, :] <= positions[:, None]
+            if floors is not None:
+                visible = visible & (places[None, :] >= floors[:, None])
             scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)

@@ -23,7 +23,10 @@ _ELEMENTS_A_PROGRAM = 2048
 
 
 def store(key: Tensor, value: Tensor, pages: LayerPages, spans: Spans, decoding: bool) -> None:
-    """`key` and `value` are [tokens, KV heads, dim], with a last stride of 1."""
+    """`key` and `value` are [tokens, KV heads, dim], with a last stride of 1.
+
+    A value that is narrower than its key is that key's latent, and is not stored again.
+    """
     tokens, kv_heads, dim = key.shape
     span_count, padded_dim = len(spans.rows), power_of_two(dim)
     tile = min(256, _ELEMENTS_A_PROGRAM // padded_dim)
@@ -38,6 +41,7 @@ def store(key: Tensor, value: Tensor, pages: LayerPages, spans: Spans, decoding:
         PADDED_DIM=padded_dim,
         TILE=tile,
         DECODING=decoding,
+        HAS_VALUES=value.shape[2] == dim,
     )
 
 
@@ -61,6 +65,7 @@ def _store(
     PADDED_DIM: tl.constexpr,
     TILE: tl.constexpr,
     DECODING: tl.constexpr,
+    HAS_VALUES: tl.constexpr,
 ) -> None:
     """A program copies a tile of items, each of which is one KV head of one token."""
     if DECODING:
@@ -83,8 +88,11 @@ def _store(
     dims = tl.arange(0, PADDED_DIM)[None, :]
     mask = exists[:, None] & (dims < DIM)
     new_keys = tl.load(key + rows * key_token_stride + heads * key_head_stride + dims, mask)
-    new_values = tl.load(value + rows * value_token_stride + heads * value_head_stride + dims, mask)
+    if HAS_VALUES:
+        sources = value + rows * value_token_stride + heads * value_head_stride + dims
+        new_values = tl.load(sources, mask)
     targets = ((page[:, None] * KV_HEADS + heads) * PAGE + places[:, None] % PAGE) * DIM + dims
     keys, values = find_cache(addresses, key)
     tl.store(keys + targets, new_keys, mask)
-    tl.store(values + targets, new_values, mask)
+    if HAS_VALUES:
+        tl.store(values + targets, new_values, mask)

@@ -2,18 +2,21 @@
 
 Queries and results are [tokens, heads, dim], and new keys and values [tokens, KV heads, dim]. Both
 functions store the whole batch's keys and values first, and then read only the pages.
+
+A value that is narrower than its key is that key's latent, and the results are as narrow.
 """
 
-import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from megatron_rl.errors import InputError
 from megatron_rl.ops.pages import LayerPages, Spans
 from megatron_rl.ops.triton.arithmetic import ceil_div, power_of_two
-from megatron_rl.ops.triton.decode_attention import SPLIT, attend_to_splits, merge_splits
+from megatron_rl.ops.triton.decode_attention import attend_to_splits, merge_splits
 from megatron_rl.ops.triton.launch import has_warp_groups, launch
-from megatron_rl.ops.triton.page_softmax import PAGE
+from megatron_rl.ops.triton.page_softmax import LOG2_E, PAGE
 from megatron_rl.ops.triton.page_store import store
 from megatron_rl.ops.triton.prefill_attention import attend_to_spans
 from megatron_rl.ops.triton.span_lookup import count_tiles
@@ -21,57 +24,92 @@ from megatron_rl.ops.triton.span_lookup import count_tiles
 PAGE_SIZE: int = PAGE.value
 
 _PROGRAMS_TO_FILL_A_GPU = 1024  # About four waves of two programs on each of an H100's 132 SMs.
-_LOG2_E = math.log2(math.e)
+_SPLIT = 512
+
+
+class _Tile(NamedTuple):
+    """The queries and places that a program takes at a time, its warps and its pipeline's depth."""
+
+    queries: int
+    step: int
+    warps: int
+    stages: int = 3
 
 
 def allocate(
-    pages: int, kv_heads: int, dim: int, dtype: torch.dtype, device: torch.device
+    pages: int, kv_heads: int, dim: int, dtype: torch.dtype, device: torch.device, latent: int = 0
 ) -> tuple[Tensor, Tensor]:
     """Returns uninitialised keys and values, indexed [page, place, KV head, dim].
 
     In memory the KV head comes before the place, so that a program reads one unbroken block.
+    With `latent`, there is one KV head and the values are a view of the keys.
     """
+    if latent:
+        keys = torch.empty(pages, PAGE_SIZE, 1, dim, dtype=dtype, device=device)
+        return keys, keys[..., :latent]
     keys, values = torch.empty(2, pages, kv_heads, PAGE_SIZE, dim, dtype=dtype, device=device)
     return keys.transpose(1, 2), values.transpose(1, 2)
 
 
 def decode(
-    query: Tensor, key: Tensor, value: Tensor, pages: LayerPages, spans: Spans, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pages: LayerPages,
+    spans: Spans,
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attends with one new token a span. A row's bits do not depend on the rest of its batch."""
     query, key, value = map(_with_unit_stride, (query, key, value))
     store(key, value, pages, spans, decoding=True)
 
-    (rows, heads, dim), kv_heads, table_width = query.shape, key.shape[1], spans.table.shape[1]
-    group, padded_dim = heads // kv_heads, max(16, power_of_two(dim))
-    table_splits = ceil_div(table_width * PAGE_SIZE, SPLIT.value)
-    most_splits = table_splits + 1  # The prefix and the own tokens may each end in a short split.
+    (rows, heads, _), (_, kv_heads, dim) = query.shape, value.shape
+    rope, padded_dim = key.shape[2] - dim, max(16, power_of_two(dim))
+    group, split, table_width = heads // kv_heads, _SPLIT, spans.table.shape[1]
+    if rope:
+        tile = _latent_tile(padded_dim, query.dtype)
+        group = next(size for size in range(tile.queries, 0, -1) if heads % size == 0)
+        # With many heads, a short split's means would take more bytes than its latents.
+        split *= ceil_div(heads, 32)
+    else:
+        tile = _decode_tile(padded_dim, query.dtype)
+    part_splits = ceil_div(table_width * PAGE_SIZE, split)
+    if window is not None:
+        part_splits = min(part_splits, ceil_div(window, split) + 1)
+    most_splits = part_splits + 1  # The prefix and the own tokens may each end in a short split.
     means = query.new_empty((rows, heads, most_splits, dim), dtype=torch.float32)
     log_masses = query.new_empty((rows, heads, most_splits), dtype=torch.float32)
     # Even a full batch gets two lanes, so that one long row does not finish far behind the rest.
-    lanes = min(table_splits, max(2, _PROGRAMS_TO_FILL_A_GPU // max(1, rows * kv_heads)))
-    queries, step = _decode_tile(padded_dim, query.dtype)
+    lanes = min(part_splits, max(2, _PROGRAMS_TO_FILL_A_GPU // max(1, rows * heads // group)))
     launch(
         attend_to_splits,
-        (kv_heads, rows, lanes),
+        (heads // group, rows, lanes),
         *(query, *query.stride()[:2], pages.addresses, spans.table, table_width, spans.rows, rows),
-        *(scale * _LOG2_E, means, log_masses, most_splits),
+        *(scale * LOG2_E.value, means, log_masses, most_splits),
+        WINDOW=window,
+        SPLIT=split,
+        HEADS=heads,
         KV_HEADS=kv_heads,
         GROUP=group,
         DIM=dim,
         PADDED_DIM=padded_dim,
-        SHARED_QUERIES=max(queries, power_of_two(group)),
+        ROPE=rope,
+        SHARED_QUERIES=max(tile.queries, power_of_two(group)),
         OWN_QUERIES=max(16, power_of_two(group)),
-        STEP=step,
-        num_warps=4,
-        num_stages=3,
+        STEP=tile.step,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
 
-    out, pairs = query.new_empty(query.shape), 512 // padded_dim
+    out, pairs = query.new_empty((rows, heads, dim)), 512 // padded_dim
     launch(
         merge_splits,
         (ceil_div(rows * heads, pairs),),
-        *(means, log_masses, most_splits, spans.rows, rows, out),
+        *(means, log_masses, most_splits, spans.rows, rows, _checked(sinks, heads), out),
+        WINDOW=window,
+        SPLIT=split,
         HEADS=heads,
         DIM=dim,
         PADDED_DIM=padded_dim,
@@ -81,52 +119,73 @@ def decode(
 
 
 def prefill(
-    query: Tensor, key: Tensor, value: Tensor, pages: LayerPages, spans: Spans, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pages: LayerPages,
+    spans: Spans,
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attends causally with any number of new tokens a span."""
     query, key, value = map(_with_unit_stride, (query, key, value))
     store(key, value, pages, spans, decoding=False)
 
-    (tokens, heads, dim), kv_heads, span_count = query.shape, key.shape[1], len(spans.rows)
-    group, padded_dim = heads // kv_heads, max(16, power_of_two(dim))
-    queries, step = _prefill_tile(padded_dim, query.dtype)
-    out = query.new_empty(query.shape)
+    (tokens, heads, _), (_, kv_heads, dim), span_count = query.shape, value.shape, len(spans.rows)
+    group, rope, padded_dim = heads // kv_heads, key.shape[2] - dim, max(16, power_of_two(dim))
+    tile = (_latent_tile if rope else _prefill_tile)(padded_dim, query.dtype)
+    out = query.new_empty((tokens, heads, dim))
     launch(
         attend_to_spans,
-        (count_tiles(tokens * group, span_count, queries) * kv_heads,),
+        (count_tiles(tokens * group, span_count, tile.queries) * kv_heads,),
         *(query, *query.stride()[:2], pages.addresses, spans.table, spans.table.shape[1]),
-        *(spans.rows, span_count, scale * _LOG2_E, out),
+        *(spans.rows, span_count, scale * LOG2_E.value, _checked(sinks, heads), out),
+        WINDOW=window,
         KV_HEADS=kv_heads,
         GROUP=group,
         DIM=dim,
         PADDED_DIM=padded_dim,
-        QUERIES=queries,
-        STEP=step,
-        num_warps=8,
-        num_stages=3,
+        ROPE=rope,
+        QUERIES=tile.queries,
+        STEP=tile.step,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
     return out
 
 
-def _decode_tile(padded_dim: int, dtype: torch.dtype) -> tuple[int, int]:
-    """Returns how many queries of siblings, and how many places, a program takes at a time."""
+def _decode_tile(padded_dim: int, dtype: torch.dtype) -> _Tile:
+    """Its queries are those of the siblings that read a prefix together."""
     size = _register_cost(padded_dim, dtype)
-    return (64, 64) if size <= 128 else (32, 32) if size <= 256 else (16, 16)
+    side = 64 if size <= 128 else 32 if size <= 256 else 16
+    return _Tile(side, side, 4)
 
 
-def _prefill_tile(padded_dim: int, dtype: torch.dtype) -> tuple[int, int]:
-    """Returns the most queries and places that eight warps can take at a time without spilling."""
+def _prefill_tile(padded_dim: int, dtype: torch.dtype) -> _Tile:
+    """Returns the most that eight warps can take at a time without spilling."""
     size = _register_cost(padded_dim, dtype)
     if size <= 128:
-        return 128, 64 if size <= 64 or has_warp_groups() else 32
+        return _Tile(128, 64 if size <= 64 or has_warp_groups() else 32, 8)
     if size <= 256:
-        return (128, 32) if has_warp_groups() and dtype != torch.float32 else (64, 16)
-    return 32, 16
+        is_roomy = has_warp_groups() and dtype != torch.float32
+        return _Tile(128, 32, 8) if is_roomy else _Tile(64, 16, 8)
+    return _Tile(32, 16, 8)
+
+
+def _latent_tile(padded_dim: int, dtype: torch.dtype) -> _Tile:
+    return _Tile(32, 16, 8)
 
 
 def _register_cost(padded_dim: int, dtype: torch.dtype) -> int:
     # Without tensor cores, a product in fp32 keeps far more in registers.
     return padded_dim * (4 if dtype == torch.float32 else 1)
+
+
+def _checked(sinks: Tensor | None, heads: int) -> Tensor | None:
+    if sinks is not None and sinks.shape != (heads,):
+        raise InputError(f"{heads} heads need one sink each, not the shape {tuple(sinks.shape)}")
+    return None if sinks is None else sinks.contiguous()
 
 
 def _with_unit_stride(tensor: Tensor) -> Tensor:

@@ -3,12 +3,20 @@
 import triton
 import triton.language as tl
 
-from megatron_rl.ops.triton.page_softmax import PAGE, attend, find_cache, start_softmax
+from megatron_rl.ops.triton.page_softmax import (
+    PAGE,
+    attend,
+    find_cache,
+    load_queries,
+    start_at_sinks,
+    start_softmax,
+)
 from megatron_rl.ops.triton.span_lookup import CACHED, COUNT, FIRST, SHARED, SLOT, find_tile
 
 
 @triton.jit(
-    do_not_specialize=["table_width", "span_count"], do_not_specialize_on_alignment=["spans"]
+    do_not_specialize=["table_width", "span_count"],
+    do_not_specialize_on_alignment=["spans", "sinks"],
 )
 def attend_to_spans(
     query: tl.tensor,
@@ -20,11 +28,14 @@ def attend_to_spans(
     spans: tl.tensor,
     span_count: tl.tensor,
     scale: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
+    WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    ROPE: tl.constexpr,
     QUERIES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
@@ -39,9 +50,10 @@ def attend_to_spans(
     shared, cached = tl.load(span + SHARED), tl.load(span + CACHED)
     pairs, dims = first_pair + tl.arange(0, QUERIES), tl.arange(0, PADDED_DIM)[None, :]
     tokens = (tl.load(span + FIRST) + pairs // GROUP).to(tl.int64)[:, None]
-    heads = (kv_head * GROUP + pairs % GROUP).to(tl.int64)[:, None]
-    mask = (pairs < count * GROUP)[:, None] & (dims < DIM)
-    tile = tl.load(query + tokens * token_stride + heads * head_stride + dims, mask, other=0.0)
+    heads = (kv_head * GROUP + pairs % GROUP).to(tl.int64)
+    exists = (pairs < count * GROUP)[:, None]
+    starts = query + tokens * token_stride + heads[:, None] * head_stride
+    tiles = load_queries(starts, exists, DIM, PADDED_DIM, ROPE)
 
     keys, values = find_cache(addresses, query)
     cache = (keys, values, kv_head)
@@ -53,13 +65,32 @@ def attend_to_spans(
     positions = cached + pairs // GROUP
 
     softmax = start_softmax(QUERIES, PADDED_DIM)
+    if sinks is not None:
+        softmax = start_at_sinks(softmax, sinks + heads)
+    if WINDOW is None:
+        floors, prefix_floors, prefix_start, clear = None, None, 0, 0
+    else:
+        # Floors count from the first own token, so a negative one lies in the prefix.
+        floors, lowest = positions - WINDOW + 1, cached + first_pair // GROUP - WINDOW + 1
+        prefix_floors = shared + floors
+        prefix_start = tl.where(lowest < 0, tl.maximum(shared + lowest, 0) // STEP * STEP, shared)
+        # From here to the diagonal, the places are in every query's window.
+        clear = tl.minimum((tl.maximum(stop - WINDOW, 0) + STEP - 1) // STEP * STEP, diagonal)
+        softmax = attend(
+            softmax, tiles, scale, cache, own, tl.maximum(lowest, 0) // STEP * STEP, clear,
+            floors, None, KV_HEADS, DIM, ROPE, STEP, True,
+        )  # fmt: skip
     softmax = attend(
-        softmax, tile, scale, cache, prefix, 0, shared, None, KV_HEADS, DIM, STEP, True
-    )
+        softmax, tiles, scale, cache, prefix, prefix_start, shared,
+        prefix_floors, None, KV_HEADS, DIM, ROPE, STEP, True,
+    )  # fmt: skip
     softmax = attend(
-        softmax, tile, scale, cache, own, 0, diagonal, None, KV_HEADS, DIM, STEP, False
-    )
+        softmax, tiles, scale, cache, own, clear, diagonal,
+        None, None, KV_HEADS, DIM, ROPE, STEP, False,
+    )  # fmt: skip
     _, mass, total = attend(
-        softmax, tile, scale, cache, own, diagonal, stop, positions, KV_HEADS, DIM, STEP, True
-    )
-    tl.store(out + (tokens * (KV_HEADS * GROUP) + heads) * DIM + dims, total / mass[:, None], mask)
+        softmax, tiles, scale, cache, own, diagonal, stop,
+        floors, positions, KV_HEADS, DIM, ROPE, STEP, True,
+    )  # fmt: skip
+    targets = out + (tokens * (KV_HEADS * GROUP) + heads[:, None]) * DIM + dims
+    tl.store(targets, total / mass[:, None], exists & (dims < DIM))

@@ -12,14 +12,16 @@ _ELEMENTS_A_PROGRAM = 2048
 _MOST_PARTIAL_SUMS = 512  # Enough programs to fill a GPU, and few enough sums to add up quickly.
 
 
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> Tensor:
+    """The gains are `offset + weight`."""
     out, rows, shape = torch.empty_like(x), x.numel() // len(weight), _whole_rows(len(weight))
-    launch(_rms_norm, (ceil_div(rows, shape["ROWS"]),), x, weight, out, rows, epsilon, **shape)
+    grid = (ceil_div(rows, shape["ROWS"]),)
+    launch(_rms_norm, grid, x, weight, out, rows, epsilon, offset, **shape)
     return out
 
 
 def rms_norm_backward(
-    x: Tensor, weight: Tensor, d_out: Tensor, epsilon: float
+    x: Tensor, weight: Tensor, d_out: Tensor, epsilon: float, offset: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """Returns the gradients of `x` and of `weight`."""
     d_x, rows, shape = torch.empty_like(x), x.numel() // len(weight), _whole_rows(len(weight))
@@ -27,7 +29,7 @@ def rms_norm_backward(
     d_weights = x.new_empty((programs, len(weight)), dtype=torch.float32)
     tensors = (x, weight, d_out, d_x, d_weights)
     # Left alone, the assembler spills to reach a round number of registers.
-    launch(_rms_norm_backward, (programs,), *tensors, rows, epsilon, maxnreg=128, **shape)
+    launch(_rms_norm_backward, (programs,), *tensors, rows, epsilon, offset, maxnreg=128, **shape)
     return d_x, d_weights.sum(dim=0).to(weight.dtype)
 
 
@@ -95,6 +97,7 @@ def _rms_norm(
     out: tl.tensor,
     count: tl.tensor,
     epsilon: tl.tensor,
+    OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -102,6 +105,8 @@ def _rms_norm(
     rows, columns, mask = _locate(tl.program_id(0), count, WIDTH, ROWS, COLUMNS)
     values = tl.load(x + rows * WIDTH + columns, mask, other=0.0).to(tl.float32)
     gains = tl.load(weight + columns, columns < WIDTH).to(tl.float32)
+    if OFFSET != 0:
+        gains += OFFSET
     inverse = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + epsilon)[:, None]
     tl.store(out + rows * WIDTH + columns, values * inverse * gains, mask)
 
@@ -115,6 +120,7 @@ def _rms_norm_backward(
     d_weights: tl.tensor,
     count: tl.tensor,
     epsilon: tl.tensor,
+    OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -122,6 +128,8 @@ def _rms_norm_backward(
     """The programs take the tiles in turn, and each leaves one row of `d_weights`."""
     program, columns = tl.program_id(0), tl.arange(0, COLUMNS)
     gains = tl.load(weight + columns, columns < WIDTH, other=0.0).to(tl.float32)[None, :]
+    if OFFSET != 0:
+        gains += OFFSET
     d_gains = tl.full([ROWS, COLUMNS], 0, tl.float32)
     for tile in range(program, (count + ROWS - 1) // ROWS, tl.num_programs(0)):
         rows, _, mask = _locate(tile, count, WIDTH, ROWS, COLUMNS)
