@@ -27,7 +27,7 @@ _BOTH = (Implementation.CPP, Implementation.TRITON)
 OPS: dict[str, tuple[Implementation, ...]] = {
     "paged_attention": _BOTH,
     "segment_attention": (Implementation.CPP,),  # On a GPU, the reference runs FlashAttention.
-    "gated_delta": (Implementation.CPP,),  # These decode. Training and prefill take a chunked rule.
+    "gated_delta": _BOTH,  # These decode. Training and prefill take a chunked rule.
     "gumbel_draw": _BOTH,
     "sampling_floor": _BOTH,
     "logit_blocks": _BOTH,

@@ -10,6 +10,8 @@ from unittest.mock import patch
 import triton
 from triton.backends.compiler import GPUTarget
 
+LOAD_OF_16_BITS = re.compile(r"ld\.global\S*\.b16")
+
 
 @contextmanager
 def compiling_for(architecture):
@@ -46,11 +48,14 @@ def describe(binary):
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
     ptx = binary.asm["ptx"]
+    # LLVM says in a comment after each block's label whether the block is in a loop.
+    loops = "".join(block for block in re.split(r"\$L__BB\w+:|// %bb", ptx) if "Depth=" in block)
     return {
         "name": binary.name,
         "registers": int(usage["REG"]),
         "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
         "shared": binary.metadata.shared,
-        "loads_16_bits": bool(re.search(r"ld\.global\S*\.b16", ptx)),
+        "loads_16_bits": bool(LOAD_OF_16_BITS.search(ptx)),
+        "loops_load_16_bits": bool(LOAD_OF_16_BITS.search(loops)),
         "copies_ahead": "cp.async.cg" in ptx,
     }

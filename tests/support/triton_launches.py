@@ -1,6 +1,6 @@
 """Compiles the launches that real models make, and prints what each kernel takes as JSON.
 
-Run `python -m tests.support.triton_launches 90` without `TRITON_INTERPRET`.
+Run `python -m tests.support.triton_launches 90 qwen3` without `TRITON_INTERPRET`.
 """
 
 import importlib
@@ -15,8 +15,9 @@ import triton
 import triton.language as tl
 
 from megatron_rl.ops import triton as package
+from megatron_rl.ops.delta_states import DeltaInputs, DeltaShape, LayerStates
 from megatron_rl.ops.pages import SPAN_COLUMNS, LayerPages, Spans
-from megatron_rl.ops.triton import logit_blocks, paged_attention, rowwise
+from megatron_rl.ops.triton import gated_delta, logit_blocks, paged_attention, rowwise
 from megatron_rl.ops.triton.experts import ExpertWeights, grouped_experts
 from megatron_rl.ops.triton.gumbel_draw import gumbel_draw
 from megatron_rl.ops.triton.launch import launch
@@ -28,25 +29,36 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def launch_attention(tokens, heads, kv_heads, dim, dtype=torch.bfloat16):
-    fused = empty(tokens, heads + 2 * kv_heads, dim, dtype=dtype)
-    query, key, value = fused.split([heads, kv_heads, kv_heads], dim=1)
-    cache = paged_attention.allocate(9, kv_heads, dim, dtype, fused.device)
+def launch_paged(query, key, value, window=None, sinks=None):
+    tokens, kv_heads, dim = key.shape
+    latent = value.shape[2] if value.shape[2] < dim else 0
+    cache = paged_attention.allocate(9, kv_heads, dim, key.dtype, key.device, latent)
     pages = LayerPages(*cache, empty(2, dtype=torch.int64))
     table = empty(257, 512, dtype=torch.int32)
     spans = Spans(table, empty(min(tokens, 256), SPAN_COLUMNS, dtype=torch.int32))
     attention = paged_attention.decode if tokens <= 256 else paged_attention.prefill
-    attention(query, key, value, pages, spans, dim**-0.5)
+    attention(query, key, value, pages, spans, dim**-0.5, window, sinks)
+
+
+def launch_latents(tokens, heads, dtype=torch.bfloat16):
+    key = empty(tokens, 1, 576, dtype=dtype)
+    launch_paged(empty(tokens, heads, 576, dtype=dtype), key, key[..., :512])
+
+
+def launch_attention(tokens, heads, kv_heads, dim, dtype=torch.bfloat16, window=None, sinks=None):
+    fused = empty(tokens, heads + 2 * kv_heads, dim, dtype=dtype)
+    query, key, value = fused.split([heads, kv_heads, kv_heads], dim=1)
+    launch_paged(query, key, value, window, sinks)
     angles = empty(tokens, dim // 2, dtype=torch.float32)
     rowwise.rotate(query, angles, angles)
     rowwise.rotate(key, angles, angles)
 
 
-def launch_rowwise(tokens, norm_widths, ffn, dtype=torch.bfloat16):
+def launch_rowwise(tokens, norm_widths, ffn, dtype=torch.bfloat16, offset=0.0):
     for width in norm_widths:
         x, weight = empty(tokens, width, dtype=dtype), empty(width, dtype=dtype)
-        rowwise.rms_norm(x, weight, 1e-6)
-        rowwise.rms_norm_backward(x, weight, x, 1e-6)
+        rowwise.rms_norm(x, weight, 1e-6, offset)
+        rowwise.rms_norm_backward(x, weight, x, 1e-6, offset)
     x = empty(tokens, 2 * ffn, dtype=dtype)
     rowwise.swiglu_backward(x, rowwise.swiglu(x))
 
@@ -62,20 +74,56 @@ def launch_vocabulary(rows, vocabulary, dtype=torch.bfloat16):
         gumbel_draw(logits, empty(rows, 2, dtype=torch.int32), floors, 0, temperature)
 
 
-def launch_experts(tokens, hidden, ffn, experts, k, dtype=torch.bfloat16):
+def launch_experts(tokens, hidden, ffn, experts, k, dtype=torch.bfloat16, clamp=None):
     gate_up, down = empty(2 * ffn, hidden, dtype=dtype), empty(hidden, ffn, dtype=dtype)
-    weights = ExpertWeights([gate_up] * experts, [down] * experts)
+    biases = [[empty(len(w), dtype=dtype)] * experts if clamp else None for w in (gate_up, down)]
+    weights = ExpertWeights([gate_up] * experts, [down] * experts, *biases, clamp)
     routing = empty(tokens, k, dtype=torch.int64), empty(tokens, k, dtype=torch.float32)
     grouped_experts(empty(tokens, hidden, dtype=dtype), *routing, weights, 0)
 
 
-def launch_models(tokens):
-    """Launches at the shapes of Qwen3-8B and Qwen3-30B-A3B, and with heads of size 256."""
+def launch_gated_delta(rows, shape):
+    gates, numbers = (
+        empty(rows, shape.value_heads, dtype=torch.float32),
+        empty(rows, dtype=torch.int32),
+    )
+    mixed, taps = empty(rows, shape.channels), empty(shape.channels, shape.conv_width)
+    states = LayerStates(None, None, empty(2, dtype=torch.int64))
+    gated_delta.decode(DeltaInputs(mixed, gates, gates, taps, shape), states, numbers, numbers)
+
+
+def launch_qwen3(tokens):
+    """Launches every kernel, at the shapes of Qwen3-8B and Qwen3-30B-A3B.
+
+    Qwen3.5-35B-A3B adds its heads of size 256 and its gated delta layer.
+    """
     for heads in ((32, 8, 128), (32, 4, 128), (16, 2, 256)):
         launch_attention(tokens, *heads)
     launch_rowwise(tokens, (4096, 2048, 128), 12288)
     launch_vocabulary(tokens, 151936)
     launch_experts(tokens, 2048, 768, 128, 8)
+    launch_gated_delta(tokens, DeltaShape(16, 32, 128, 128, 4))
+
+
+def launch_others(tokens):
+    """Launches at the shapes of gpt-oss-20b, DeepSeek-V3, Moonlight and Qwen3.5-35B-A3B."""
+    for window in (None, 128):
+        launch_attention(tokens, 64, 8, 64, window=window, sinks=empty(64))
+    launch_attention(tokens, 32, 8, 128, window=4096)  # Mistral-7B.
+    launch_rowwise(tokens, (2880,), 2880)
+    launch_experts(tokens, 2880, 2880, 32, 4, clamp=7.0)
+
+    for heads in (128, 16):  # DeepSeek-V3 has 16 at TP 8, as Moonlight has at TP 1.
+        launch_latents(tokens, heads)
+    launch_rowwise(tokens, (7168, 1536, 512), 18432)
+    launch_experts(tokens, 7168, 2048, 32, 8)
+    launch_experts(tokens, 2048, 1408, 64, 6)
+
+    launch_rowwise(tokens, (2048, 256), 512, offset=1.0)
+    launch_experts(tokens, 2048, 512, 256, 8)
+
+
+MODELS = {"qwen3": launch_qwen3, "others": launch_others}
 
 
 def launched_kernels():
@@ -92,7 +140,7 @@ def planted_spill(x, SIZE: tl.constexpr):
     tl.store(x + tl.arange(0, SIZE), values / tl.sum(values))
 
 
-def main(architecture):
+def main(architecture, launch_models):
     with compiling_for(architecture) as compiled:
         for tokens in (1, 256, 8192):
             launch_models(tokens)
@@ -107,4 +155,4 @@ def main(architecture):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), MODELS[sys.argv[2]])

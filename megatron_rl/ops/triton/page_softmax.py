@@ -53,11 +53,12 @@ def load_queries(
 ) -> tuple:
     """Returns one tile, or two for latents. `starts` and `exists` are [queries, 1]."""
     dims = tl.arange(0, PADDED_DIM)[None, :]
-    tiles: tuple = (tl.load(starts + dims, exists & (dims < DIM), other=0.0),)
+    tile = tl.load(starts + dims, exists & (dims < DIM), other=0.0)
     if ROPE:
         dims = tl.arange(0, 16 if ROPE <= 16 else triton.next_power_of_2(ROPE))[None, :]
-        tiles = (tiles[0], tl.load(starts + DIM + dims, exists & (dims < ROPE), other=0.0))
-    return tiles
+        return tile, tl.load(starts + DIM + dims, exists & (dims < ROPE), other=0.0)
+    else:
+        return (tile,)
 
 
 @triton.jit
