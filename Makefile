@@ -27,8 +27,12 @@ test: venv
 test-all: venv
 	$(BIN)/pytest -q -n 2
 
+# The tests whose results can depend on the release of megatron-core.
 test-megatron: venv
-	$(BIN)/pytest -q -n 2 -m 'megatron and not slow' -k 'not triton or ep2'
+	$(BIN)/pytest -q -n 2 -m 'megatron and not slow' -k 'not triton or ep2' \
+		tests/families tests/backends tests/config tests/models tests/launch tests/engine/test_graphs.py \
+		tests/checkpoint/test_resume.py tests/checkpoint/test_optimizer_offload.py \
+		tests/rollout/test_placement.py tests/audit
 
 test-oldest-triton: venv
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oldest-triton 'triton==3.6.*'

@@ -13,9 +13,10 @@ from megatron_rl.algorithms.columns import ADVANTAGE, BEHAVIOUR, OLD, REFERENCE,
 from megatron_rl.algorithms.losses import PolicyLoss
 from megatron_rl.config import LossConfig
 from tests.support import batches, reference
-from tests.support.backend import EVERY_LAYOUT, LAYOUTS
+from tests.support.backend import LAYOUTS
 from tests.support.checkpoints import differing_state, iteration, timeless_metrics
 from tests.support.gradients import MODES, gradients_off_policy
+from tests.support.marks import slow
 from tests.support.paths import FIXTURES
 from tests.support.ranks import on_ranks
 from tests.support.runs import read_metrics, read_weights, refusal, train, try_train
@@ -24,7 +25,9 @@ OWN = FIXTURES / "algorithms.py"
 
 
 @pytest.mark.megatron
-@pytest.mark.parametrize("layout", EVERY_LAYOUT)
+@pytest.mark.parametrize(
+    "layout", ["dp2", "tp2_pp2", *map(slow, ["one", "tp2", "pp2", "tp2_dp2", "pp2_dp2"])]
+)
 def test_every_loss_aggregation_and_micro_batch_gives_the_plain_gradient(tiny, layout):
     ranks, flags = LAYOUTS[layout]
     folders = tiny("qwen2"), tiny("qwen2", rms_norm_eps=0.03)

@@ -14,6 +14,7 @@ from tests.support.audits import audit
 from tests.support.backend import CP, EP, GPP, GTP, PP, TP, gradients, open_backend
 from tests.support.checkpoints import differing_state, iteration
 from tests.support.gradients import FULL_RECOMPUTE
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 from tests.support.runs import export, read_metrics, read_weights, refusal, reward_only_in, train
 from tests.support.steps import Experience, train_step
@@ -22,7 +23,6 @@ from tests.support.syncs import check_both_syncs, sync_perturb_sync
 pytestmark = pytest.mark.megatron
 
 GEP, REPLAY = "--rl-inference-expert-model-parallel-size", "--use-rollout-routing-replay"
-slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_recordings_keep_the_routes(flags, tiny, tmp_path, suffix):
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
-        (2, [EP, 2, "--use-distributed-optimizer", "--no-fp32", "--bf16"]),
+        slow(2, [EP, 2, "--use-distributed-optimizer", "--no-fp32", "--bf16"]),
         slow(2, [EP, 2]),
         slow(2, [TP, 2]),
         slow(4, [TP, 2, EP, 2, "--use-distributed-optimizer"]),

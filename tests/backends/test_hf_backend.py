@@ -12,6 +12,7 @@ from megatron_rl import SamplingParams, load_rollouts
 from tests.support import reference
 from tests.support.backend import PP
 from tests.support.checkpoints import checkpoint_names, differing_state, iteration, timeless_metrics
+from tests.support.marks import slow
 from tests.support.ranks import launch
 from tests.support.runs import command, read_metrics, read_weights, refusal, train
 from tests.support.tiny import EOS, build_tokenizer
@@ -35,7 +36,7 @@ def experts(tmp_path):
     ("family", "ranks", "extra"),
     [
         ("llama", 1, "--lr-decay-style=cosine --rollout-top-p=0.8 --rollout-temperature=0.7"),
-        ("qwen2", 2, "--lr-decay-style=linear --lr-warmup-iters=1 --micro-batch-size=3"),
+        slow("qwen2", 2, "--lr-decay-style=linear --lr-warmup-iters=1 --micro-batch-size=3"),
         ("qwen3", 1, "--lr-decay-style=inverse-square-root --optimizer=sgd --rollout-stop=a"),
     ],
 )

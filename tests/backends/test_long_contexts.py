@@ -1,7 +1,5 @@
 """Context parallelism, the virtual pipeline and unequal stages."""
 
-from functools import partial
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +10,7 @@ from tests.support.audits import audit
 from tests.support.backend import CP, EP, GPP, PP, TP
 from tests.support.checkpoints import differing_state, iteration
 from tests.support.gradients import FULL_RECOMPUTE, OVERLAPPED, gradients_off_policy, one_gradient
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 from tests.support.runs import refusal, train
 
@@ -19,7 +18,6 @@ pytestmark = pytest.mark.megatron
 
 VIRTUAL = "--num-layers-per-virtual-pipeline-stage=1"
 FIRST, LAST = "--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers"
-slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

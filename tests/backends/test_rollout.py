@@ -11,7 +11,8 @@ from megatron_rl import Sample, SamplingParams
 from megatron_rl.errors import RunError
 from megatron_rl.samples import make_groups
 from tests.support import batches, reference
-from tests.support.backend import COMMON_LAYOUTS, LAYOUTS, PP, open_backend
+from tests.support.backend import LAYOUTS, PP, open_backend
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 from tests.support.steps import Experience, train_step
 from tests.support.tiny import BOS, EOS, EOT, TOKENS
@@ -143,7 +144,7 @@ def sync_twice(folder, flags):
         return seen
 
 
-@pytest.mark.parametrize("layout", COMMON_LAYOUTS)
+@pytest.mark.parametrize("layout", ["tp2", "pp2", "dp2", slow("one"), slow("tp2_pp2")])
 @pytest.mark.parametrize(
     ("family", "flags"),
     [("qwen2", ["--bf16"]), ("llama_biased", ["--use-distributed-optimizer"])],

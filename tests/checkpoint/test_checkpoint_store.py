@@ -25,6 +25,7 @@ from megatron_rl.metrics.sinks import TensorBoardSink
 from megatron_rl.run.saver import Saver
 from megatron_rl.runtime.ranks import Ranks
 from tests.support.checkpoints import checkpoint_names, differing_state, iteration, timeless_metrics
+from tests.support.marks import slow
 from tests.support.ranks import started
 from tests.support.runs import command, refusal, train, try_train
 
@@ -105,7 +106,7 @@ def test_a_kill_at_each_stage_of_a_save(flags, tmp_path):
     assert 8 < moment < 99
 
 
-@pytest.mark.parametrize(("ranks", "extra"), [(1, []), (2, ["--async-save"])])
+@pytest.mark.parametrize(("ranks", "extra"), [(1, []), slow(2, ["--async-save"])])
 def test_kills_at_random_moments(flags, tmp_path, ranks, extra):
     flags += ["--train-iters=14", *extra]
     train(*flags, "--save", tmp_path / "unbroken", ranks=ranks)

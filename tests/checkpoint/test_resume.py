@@ -23,6 +23,7 @@ from tests.support.checkpoints import (
     read_tensors,
     timeless_metrics,
 )
+from tests.support.marks import slow
 from tests.support.paths import FIXTURES
 from tests.support.ranks import on_ranks, started
 from tests.support.runs import (
@@ -81,7 +82,10 @@ def test_a_restart_after_every_step(flags, prompt_file, tmp_path):
 @pytest.mark.parametrize(
     ("layout", "extra"),
     [
-        *((name, kind) for name in ("one", "dp2", "tp2", "pp2") for kind in ([], [DISTRIBUTED])),
+        ("tp2", []),
+        ("pp2", [DISTRIBUTED]),
+        *(slow(name, []) for name in ("one", "dp2", "pp2")),
+        *(slow(name, [DISTRIBUTED]) for name in ("one", "dp2", "tp2")),
         ("one", ["--optimizer=sgd"]),
         ("dp2", [DISTRIBUTED, "--overlap-grad-reduce", "--overlap-param-gather", "--async-save"]),
         pytest.param("tp2_pp2", ["--sequence-parallel"], marks=pytest.mark.slow),
@@ -118,9 +122,9 @@ def test_state_comes_back_on_a_gpu(flags, tmp_path, extra):
 @pytest.mark.parametrize(
     ("precision", "family", "source", "target"),
     [
-        ("--fp32", "qwen3", ("tp2", []), ("pp2", [DISTRIBUTED])),
-        ("--fp32", "qwen2", ("dp2", [DISTRIBUTED]), ("tp2_pp2", [])),
-        ("--bf16", "llama_biased", ("pp2", []), ("tp2_dp2", [DISTRIBUTED])),
+        slow("--fp32", "qwen3", ("tp2", []), ("pp2", [DISTRIBUTED])),
+        slow("--fp32", "qwen2", ("dp2", [DISTRIBUTED]), ("tp2_pp2", [])),
+        slow("--bf16", "llama_biased", ("pp2", []), ("tp2_dp2", [DISTRIBUTED])),
         ("--bf16", "llama", ("pp2_dp2", [DISTRIBUTED]), ("one", [])),
     ],
 )

@@ -18,6 +18,7 @@ from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import make_groups
 from tests.support import batches
 from tests.support.backend import EP, LAYOUTS, TP, open_backend
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 
 GROUPS, LONG = 20, 90
@@ -68,10 +69,12 @@ def generate_unevenly(folder, flags, limit, jitters):
 
 @pytest.mark.megatron
 @pytest.mark.parametrize(
-    "layout",
-    ["dp2", "ep2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("tp2_dp2", "pp2_ep2"))],
+    ("layout", "limit"),
+    [
+        *[("dp2", "slots"), ("ep2", "pages"), slow("dp2", "pages"), slow("ep2", "slots")],
+        *(slow(name, limit) for name in ("tp2_dp2", "pp2_ep2") for limit in ("slots", "pages")),
+    ],
 )
-@pytest.mark.parametrize("limit", ["slots", "pages"])
 def test_the_free_replica_takes_the_groups_whatever_the_timing(tiny, layout, limit, device):
     folder, (ranks, flags) = tiny("mixtral" if "ep" in layout else "llama"), LAYOUTS[layout]
     plain, delayed = on_ranks(

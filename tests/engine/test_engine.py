@@ -11,6 +11,7 @@ from megatron_rl.engine.sequences import Turn
 from megatron_rl.samples import make_groups
 from tests.support import batches, reference
 from tests.support.backend import LAYOUTS, open_backend
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.megatron
@@ -32,7 +33,7 @@ def with_a_small_cache_and_a_large_one(folder, flags):
 
 @pytest.mark.parametrize(
     ("family", "layout", "kernels"),
-    [("llama", "one", "1"), ("llama", "pp2", "1"), ("mixtral", "one", "0")],
+    [("llama", "one", "1"), slow("llama", "pp2", "1"), ("mixtral", "one", "0")],
 )
 def test_a_cache_for_two_longest_responses_runs_many_short_ones(tiny, family, layout, kernels):
     ranks, flags = LAYOUTS[layout]

@@ -13,13 +13,13 @@ from tests.support.audits import audit
 from tests.support.backend import CP, EP, GPP, GTP, PP, TP, open_backend
 from tests.support.checkpoints import differing_state, iteration
 from tests.support.gradients import FULL_RECOMPUTE, one_gradient
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 from tests.support.runs import export, read_metrics, read_weights, reward_only_in, train
 from tests.support.syncs import check_both_syncs, sync_perturb_sync
 from tests.support.tiny import FAMILIES, MIXTURES
 
 pytestmark = pytest.mark.megatron
-slow = partial(pytest.param, marks=pytest.mark.slow)
 
 VIRTUAL = "--num-layers-per-virtual-pipeline-stage=1"
 SELECTIVE = "--recompute-activations"

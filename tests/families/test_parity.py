@@ -4,18 +4,16 @@ Replicas get unequal numbers of prompts, tokens and micro-batches, and at times 
 shared, and longer than any window.
 """
 
-from functools import partial
-
 import pytest
 import torch
 
 from tests.support import reference
+from tests.support.marks import slow
 from tests.support.parity import CHECKS, observed, responses
 from tests.support.runs import read_weights
 from tests.support.tiny import DENSE, FAMILIES, MIXTURES
 
 pytestmark = pytest.mark.megatron
-slow = partial(pytest.param, marks=pytest.mark.slow)
 
 CASES = [
     *((f, layout) for f in FAMILIES for layout in ("one", "tp2", "pp2", "dp2", "tp2_pp2")),

@@ -12,6 +12,7 @@ from megatron_rl.rewards.scorer import Scorer
 from tests.support import reference
 from tests.support.backend import GPP, GTP, PP, TP, open_backend
 from tests.support.checkpoints import differing_state, iteration, timeless_metrics
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 from tests.support.runs import read_metrics, read_weights, refusal, train
 from tests.support.steps import build_experiences
@@ -43,7 +44,7 @@ def tokens_of(folder):
     ("ranks", "placement"),
     [
         (2, SPLIT),
-        (4, ["--rollout-num-gpus=2", PP, 2, GPP, 1, GTP, 2]),
+        slow(4, ["--rollout-num-gpus=2", PP, 2, GPP, 1, GTP, 2]),
         (2, [TP, 2, GTP, 1, GPP, 2]),
     ],
 )

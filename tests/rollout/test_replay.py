@@ -14,6 +14,7 @@ from megatron_rl.backends.megatron.parameters import local_parameters
 from megatron_rl.backends.megatron.weights.weight_sync import MegatronWeightSync
 from tests.support import reference
 from tests.support.backend import LAYOUTS
+from tests.support.marks import slow
 from tests.support.runs import read_metrics, read_weights, refusal, train, try_train
 from tests.support.steps import Experience
 
@@ -60,7 +61,7 @@ def edit(folder, rollout_id, change=lambda sample: sample, **new_metadata):
     save_rollouts(folder / f"{rollout_id}.parquet", changed, metadata=metadata | new_metadata)
 
 
-@pytest.mark.parametrize("layout", ["one", "tp2", "pp2", "dp2"])
+@pytest.mark.parametrize("layout", ["one", "pp2", slow("tp2"), slow("dp2")])
 def test_a_run_matches_its_own_recording(flags, baseline, tmp_path, layout):
     ranks, layout_flags = LAYOUTS[layout]
     gates = [INJECT, template(baseline), MIN_MATCH, 1, MAX_DIFF, 1e-4]
@@ -147,7 +148,7 @@ def plant(fault):
     MegatronWeightSync.run = faulty_sync
 
 
-@pytest.mark.parametrize("precision", RECOMMENDED)
+@pytest.mark.parametrize("precision", [p if "bf16" in p else slow(p) for p in RECOMMENDED])
 def test_at_the_recommended_thresholds_harmless_changes_pass_and_faults_fail(
     run_flags, tmp_path, precision
 ):

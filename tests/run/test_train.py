@@ -12,6 +12,7 @@ from megatron_rl.models import export
 from megatron_rl.rewards.graders import GRADERS, Grader
 from tests.support import reference
 from tests.support.backend import LAYOUTS, PP, TP
+from tests.support.marks import slow
 from tests.support.paths import FIXTURES
 from tests.support.runs import read_metrics, read_weights, refusal, train
 from tests.support.tiny import EOS, EOT, TEMPLATE
@@ -70,7 +71,7 @@ def test_what_a_run_writes(run_flags, prompt_file, tmp_path):
     assert not {"\r", "\x1b"} & set(outcome.output) and "arning" not in outcome.output
 
 
-@pytest.mark.parametrize("layout", ["dp2", "tp2", "pp2", "tp2_pp2"])
+@pytest.mark.parametrize("layout", ["dp2", "tp2_pp2", slow("tp2"), slow("pp2")])
 def test_a_run_ends_the_same_in_any_layout(run_flags, tiny, tmp_path, layout):
     ranks, flags = LAYOUTS[layout]
     settings = [*run_flags, "--train-iters=3", "--grpo-kl-beta=0.1", "--global-batch-size=5"]

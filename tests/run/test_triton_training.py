@@ -1,19 +1,17 @@
 """Whole runs on the GPU's kernels, beside the same runs on the torch references."""
 
-from functools import partial
-
 import pytest
 
 from megatron_rl import load_rollouts
 from tests.support import reference
 from tests.support.backend import LAYOUTS
+from tests.support.marks import slow
 from tests.support.runs import read_metrics, read_weights, train
 
 pytestmark = [pytest.mark.megatron, pytest.mark.triton]
 
 FILTERS = ["--rl-default-temperature=0.8", "--rl-default-top-p=0.9", "--rl-default-top-k=30"]
 REPLAY = ["--use-rollout-routing-replay"]
-slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def run(flags, folder, kernels, ranks, device, prepare=None):
@@ -38,9 +36,9 @@ def run(flags, folder, kernels, ranks, device, prepare=None):
     ("family", "layout", "more"),
     [
         ("qwen3", "one", FILTERS),
-        ("llama_biased", "tp2", ["--sequence-parallel"]),
-        ("mixtral", "one", REPLAY),
-        ("mixtral", "tp2", []),
+        slow("llama_biased", "tp2", ["--sequence-parallel"]),
+        slow("mixtral", "one", REPLAY),
+        slow("mixtral", "tp2", []),
         # One replica has two groups and the other has one, so each idles or prefills in turn.
         ("qwen3_moe", "ep2", ["--grpo-prompts-per-step=3", "--grpo-group-size=2"]),
         slow("llama", "pp2", []),

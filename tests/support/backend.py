@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from datetime import timedelta
 from types import SimpleNamespace
 
-import pytest
 import torch
 
 from megatron_rl.config.flags import parse_flags
@@ -28,11 +27,6 @@ LAYOUTS = {
     "tp2_dp2": (4, [TP, 2]),
     "pp2_dp2": (4, [PP, 2]),
 }
-COMMON_LAYOUTS = ["one", "dp2", "tp2", "pp2", "tp2_pp2"]
-EVERY_LAYOUT = [
-    name if name in COMMON_LAYOUTS else pytest.param(name, marks=pytest.mark.slow)
-    for name in LAYOUTS
-]
 LAYOUTS |= {  # For models with experts.
     "ep2": (2, [EP, 2]),
     "tp2_ep2": (2, [TP, 2, EP, 2]),
