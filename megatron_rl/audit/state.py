@@ -94,7 +94,12 @@ class State:
 
     def _read_manifest(self) -> set[str]:
         content = read_content(self.folder)
-        content.get("identity", {}).pop(RENDERING, None)  # It tells releases apart, and not runs.
+        # These tell releases apart, and not runs. The model's own config is compared as a file.
+        content["identity"] = {
+            name: value
+            for name, value in content.get("identity", {}).items()
+            if name != RENDERING and not name.startswith("the model's ")
+        }
         self.values.update(leaves("", {k: v for k, v in content.items() if k not in _BOOKKEEPING}))
         return set(content["files"])
 

@@ -18,10 +18,9 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> 
         wide = torch.promote_types(x.dtype, torch.float32)
         gain = offset + weight.to(wide)
         return functional.rms_norm(x.to(wide), weight.shape, gain, epsilon).to(x.dtype)
-    settings = (epsilon, offset) if offset else (epsilon,)
     if not torch.is_grad_enabled():
-        return kernels.rms_norm(x.contiguous(), weight, *settings)
-    return _RMSNorm.apply(kernels, x.contiguous(), weight, settings)
+        return kernels.rms_norm(x.contiguous(), weight, epsilon, offset)
+    return _RMSNorm.apply(kernels, x.contiguous(), weight, (epsilon, offset))
 
 
 def swiglu(x: Tensor) -> Tensor:
