@@ -110,7 +110,7 @@ def test_weights_sync_into_another_layout(tiny, family, device):
         slow("deepseek_v3", {"first_k_dense_replace": 3}, 2, [TP, 2, SELECTIVE]),
         slow("deepseek_v3", {"v_head_dim": 48}, 2, [CP, 2, "--overlap-grad-reduce"]),
         slow("qwen3_next", {}, 2, [EP, 2, *FULL_RECOMPUTE, "--recompute-num-layers=1"]),
-        slow("qwen3_5", {"layer_types": ["linear_attention"] * 3}, 2, ["--overlap-grad-reduce"]),
+        slow("qwen3_5", {}, 2, ["--overlap-grad-reduce"]),
         slow("glm4_moe", {"num_hidden_layers": 4}, 2, [PP, 2, VIRTUAL]),
         slow("glm4_moe", {}, 4, [TP, 4]),
         slow("gpt_oss", {"attention_bias": False}, 4, [TP, 4, EP, 2]),
@@ -146,10 +146,10 @@ def two_turn_episodes(folders):
     return played
 
 
-@pytest.mark.parametrize("families", [slow(list(FAMILIES), id="all")])
-def test_a_two_turn_episode_matches_transformers(tiny, families):
+@pytest.mark.slow
+def test_a_two_turn_episode_matches_transformers(tiny):
     """They share a process, since an agent's worker takes longer to start than to play."""
-    folders = list(map(tiny, families))
+    folders = list(map(tiny, FAMILIES))
     for folder, samples in zip(folders, on_ranks(1, two_turn_episodes, folders), strict=True):
         model = reference.load(folder)
         assert any(0 in sample.loss_mask for sample in samples), "no episode had two turns"
