@@ -1,6 +1,6 @@
-# Moonlight on one node of eight 80 GB GPUs. Its tokenizer needs a step first; see docs/models.md.
+# Moonlight on one node of eight 80 GB GPUs. First convert its tokenizer, as docs/models.md shows:
 #   launch/train.sh 8 --config launch/recipes/moonlight-16b-a3b.yaml --prompt-data train.jsonl \
-#     --save runs/moonlight-16b-a3b
+#     --hf-checkpoint ./Moonlight-16B-A3B-Instruct --save runs/moonlight-16b-a3b
 # With Transformer Engine, add --moe-grouped-gemm.
 hf-checkpoint: moonshotai/Moonlight-16B-A3B-Instruct
 expert-model-parallel-size: 8

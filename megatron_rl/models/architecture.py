@@ -1,6 +1,6 @@
 """A model as its family describes it. What Megatron would compute wrongly is refused."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ Part = TypeVar("Part")
 
 @dataclass(frozen=True)
 class Architecture:
-    """Parts of one kind have the same sizes in every layer, as Megatron has only one config."""
+    """Parts of one kind are alike in every layer, as Megatron has only one config."""
 
     layer_specs: tuple[Layer, ...]
     hidden_size: int
@@ -35,14 +35,15 @@ class Architecture:
     @classmethod
     def of(cls, source: ModelSource) -> "Architecture":
         try:
-            return cls._read(_family_of(source.config), source.config.get_text_config())
+            return cls._read(_family_of(source.config), source.config)
         except UnsupportedError as problem:
             raise InputError(
                 f"{source.name} cannot be trained on Megatron: {problem}. Try --train-backend hf"
             ) from None
 
     @classmethod
-    def _read(cls, family: Family, config: Any) -> "Architecture":
+    def _read(cls, family: Family, whole: Any) -> "Architecture":
+        config = whole.get_text_config()
         if config.hidden_act not in ("silu", "swish"):
             raise UnsupportedError(f"its hidden_act is {config.hidden_act!r}, not 'silu'")
         if dropout := config.attention_dropout:
@@ -50,6 +51,7 @@ class Architecture:
                 f"its attention_dropout is {dropout}; set it to 0 in config.json"
             )
         layers = tuple(family.layer(config, n) for n in range(config.num_hidden_layers))
+        _check_alike(layers)
         for experts in {layer.mlp for layer in layers if isinstance(layer.mlp, Experts)}:
             _check_experts(experts)
         turned = [
@@ -65,7 +67,7 @@ class Architecture:
             max_positions=config.max_position_embeddings,
             norm_epsilon=config.rms_norm_eps,
             zero_centred_norms=family.zero_centred_norms,
-            tied=config.tie_word_embeddings,
+            tied=config.tie_word_embeddings or whole.tie_word_embeddings,
             rope=Rope.of(config, max(turned, default=0)),
             untrained=family.untrained(config),
         )
@@ -132,6 +134,21 @@ def _family_of(config: Any) -> Family:
             f"its architectures are {config.architectures}, not {' or '.join(family.architectures)}"
         )
     return family
+
+
+def _check_alike(layers: tuple[Layer, ...]) -> None:
+    """Only whether a layer has the window, and whether it has RoPE, may vary within a kind."""
+    parts = {part for layer in layers for part in (layer.mixer, layer.mlp)}
+    attentions = [part for part in parts if isinstance(part, Attention)]
+    kinds = {replace(p, window=None, rope_dim=0) if isinstance(p, Attention) else p for p in parts}
+    windows = {part.window for part in attentions if part.window}
+    turned = {getattr(part, "rope_dim", 0) for part in parts} - {0}
+    if len(kinds) > len(set(map(type, kinds))) or len(windows) > 1 or len(turned) > 1:
+        raise UnsupportedError("its layers of one kind differ in their sizes or settings")
+    mlps = {layer.mlp for layer in layers}
+    shared = {MLP(ffn_size=0) for mlp in mlps if isinstance(mlp, Experts) and mlp.shared}
+    if len({(mlp.bias, getattr(mlp, "clamp", None)) for mlp in mlps | shared}) > 1:
+        raise UnsupportedError("its MLPs and experts differ in their biases or their activation")
 
 
 def _check_experts(experts: Experts) -> None:

@@ -46,7 +46,9 @@ class Codec:
         self.chat = ChatTemplate(self.tokenizer, source.name, template_kwargs or {})
         self.applies_chat_template = apply_chat_template
         self._continues_final_message = continues_final_message
-        self.eos_ids = frozenset(source.eos_ids | {self.tokenizer.eos_token_id} - {None})
+        # A checkpoint knows its run by these, which leave out a nested config's.
+        self.listed_eos_ids = frozenset(source.eos_ids | {self.tokenizer.eos_token_id} - {None})
+        self.eos_ids = self.listed_eos_ids | source.text_model_eos_ids
 
     def render(self, prompt: Prompt, options: Options | None = None) -> str:
         if not self.applies_chat_template:

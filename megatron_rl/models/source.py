@@ -120,19 +120,24 @@ class ModelSource:
 
     @property
     def eos_ids(self) -> set[int]:
-        found: set[int] = set()
-        for file, given in (
-            ("config.json", getattr(self.config, "eos_token_id", None)),
-            ("generation_config.json", self.generation_config.get("eos_token_id")),
-        ):
-            ids = given if isinstance(given, list) else [] if given is None else [given]
-            if not all(type(token) is int for token in ids):
-                raise InputError(
-                    f"{self.name}: eos_token_id in {file} must be a token id or a list of them, "
-                    f"not {excerpt(repr(given), 60)}"
-                )
-            found.update(ids)
-        return found
+        in_config = self._token_ids(getattr(self.config, "eos_token_id", None), "config.json")
+        given = self.generation_config.get("eos_token_id")
+        return in_config | self._token_ids(given, "generation_config.json")
+
+    @property
+    def text_model_eos_ids(self) -> set[int]:
+        """Beside a vision tower, the text model has a config of its own."""
+        given = getattr(self.config.get_text_config(), "eos_token_id", None)
+        return self._token_ids(given, "config.json")
+
+    def _token_ids(self, given: Any, file: str) -> set[int]:
+        ids = given if isinstance(given, list) else [] if given is None else [given]
+        if not all(type(token) is int for token in ids):
+            raise InputError(
+                f"{self.name}: eos_token_id in {file} must be a token id or a list of them, "
+                f"not {excerpt(repr(given), 60)}"
+            )
+        return set(ids)
 
     def check_tokens(self, tokens: Sequence[int], what: str) -> None:
         if not tokens:

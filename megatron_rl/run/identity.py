@@ -27,7 +27,7 @@ def run_identity(plan: Plan) -> dict[str, Any]:
         "--train-backend": config.model.train_backend,
         **{f"the model's {name}": value for name, value in shape.items()},
         "the tokenizer": plan.codec.fingerprint,
-        "the EOS ids": sorted(plan.codec.eos_ids),
+        "the EOS ids": sorted(plan.codec.listed_eos_ids),
         "the precision": "bf16" if config.model.bf16 else "fp32",
         "the tokens or labels of --prompt-data": prompts.fingerprint if prompts else "none",
         DEMONSTRATIONS: plan.demonstrations.fingerprint if plan.demonstrations else "none",

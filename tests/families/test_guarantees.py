@@ -1,11 +1,13 @@
 """Every family keeps a run's guarantees: export, resume, the audit, sync, episodes and Triton."""
 
 import json
+import shutil
 import urllib.request
 from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from megatron_rl import Episodes, Sample, SamplingParams
 from tests.support import batches, reference
@@ -72,19 +74,62 @@ def test_a_run_resumes_to_the_bit_and_into_another_layout(run_flags, tiny, tmp_p
     assert_same_bits(read_weights(tmp_path / "out"), read_weights(whole / "model"))
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", *map(slow, ["deepseek_v3", "qwen3_5", "gpt_oss"])])
-def test_in_bf16_a_routers_bias_keeps_its_bits_and_all_else_trains(
-    run_flags, tiny, tmp_path, family
-):
-    flags = [*run_flags[:-1], "--bf16", "--hf-checkpoint", tiny(family), "--lr=0.03"]
-    flags += [PP, 2, GPP, 1, GTP, 2, "--check-weight-update-equal"]
-    train(*flags, "--save", tmp_path, "--save-hf", tmp_path / "model", ranks=2)
-    before, after = read_weights(tiny(family)), read_weights(tmp_path / "model")
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        ("glm4_moe", []),
+        slow("qwen3_5", []),
+        slow("qwen3_next", ["--use-distributed-optimizer"]),
+        slow("qwen3_5_moe", ["--optimizer-cpu-offload", "--optimizer-offload-fraction=0.5"]),
+        slow("deepseek_v3", []),
+        slow("gpt_oss", []),
+    ],
+)
+def test_in_bf16_all_but_a_routers_bias_trains_and_resumes(run_flags, tiny, tmp_path, family, more):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    flags = [*run_flags[:-1], "--bf16", "--hf-checkpoint", tiny(family), "--lr=0.03", *more]
+    flags += [PP, 2, GPP, 1, GTP, 2, "--check-weight-update-equal", "--audit-trail"]
+    flags += ["--use-rollout-routing-replay"] * (family in MIXTURES)  # Rounding flips some routes.
+    run = partial(train, *flags, ranks=2, prepare=partial(reward_only_in, {1, 2}))
+    run("--save", whole, "--save-hf", whole / "model")
+    run("--load", whole, "--ckpt-step=1", "--save", broken)
+    assert differing_state(iteration(whole, 2), iteration(broken, 2)) == []
+    assert audit("updates", whole)[0] == 0
+    assert all(row["actor/rollout_logprob_diff"] < 0.05 for row in read_metrics(whole))
+
+    before, after = read_weights(tiny(family)), read_weights(whole / "model")
+    unmoved = {n for n in before if torch.equal(after[n], before[n].to(after[n].dtype))}
     frozen = {name for name in before if "e_score_correction_bias" in name}
-    assert all(torch.equal(after[name], before[name]) for name in frozen)
-    unmoved = {name for name in before if torch.equal(after[name], before[name].bfloat16())}
-    assert not {name for name in unmoved if ".experts." not in name}  # An expert may get no token.
-    assert all(row["actor/rollout_logprob_diff"] < 0.05 for row in read_metrics(tmp_path))
+    assert {n for n in unmoved if ".experts." not in n} == frozen  # An expert may get no token.
+    assert all(after[name].dtype == torch.float32 for name in frozen)
+
+
+@pytest.mark.parametrize("wide", [("A_log", "linear_attn.norm.weight"), slow(())], ids=len)
+def test_a_folder_in_bf16_with_some_tensors_in_fp32_comes_back(run_flags, tiny, tmp_path, wide):
+    folder = shutil.copytree(tiny("qwen3_5"), tmp_path / "source")
+    stored = {n: t if n.endswith(wide) else t.bfloat16() for n, t in read_weights(folder).items()}
+    save_file(stored, folder / "model.safetensors")
+    flags = [*run_flags[:-1], "--bf16", "--hf-checkpoint", folder, "--lr=0", "--train-iters=1"]
+    train(*flags, "--save-hf", tmp_path / "model")
+    assert_same_bits(read_weights(tmp_path / "model"), stored)
+
+
+def gradient_under_a_gpus_fusions(folder):
+    from megatron_rl.backends.megatron.model import model_config
+
+    def fusions(model, usual=model_config._fusions, **_):
+        needs_a_gpu = {"moe_permute_fusion": False, "gradient_accumulation_fusion": False}
+        return usual(model, uses_te=True, on_gpu=True) | needs_a_gpu
+
+    model_config._fusions = fusions
+    return one_gradient(folder, [])[1]
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", slow("glm4_moe"), slow("llama_biased")])
+def test_megatrons_fused_activations_give_the_gradient(tiny, family):
+    expected = reference.gradients(reference.load(tiny(family)), batches.experiences())
+    found = on_ranks(1, gradient_under_a_gpus_fusions, tiny(family))
+    assert reference.relative_error(found, expected) < 1e-4
 
 
 @every_family("qwen3_5_moe")

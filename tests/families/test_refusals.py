@@ -1,5 +1,7 @@
 """What a family cannot do is refused by name, and pasted flags are checked against the model."""
 
+from dataclasses import replace
+
 import pytest
 from transformers import AutoConfig
 
@@ -8,9 +10,11 @@ from megatron_rl.backends.megatron.layout import check_placement
 from megatron_rl.config.flags import parse_flags
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.architecture_flags import check_flags
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.family import known_families
 from megatron_rl.models.source import ModelSource
 from tests.support.backend import CP, GTP, TP
-from tests.support.tiny import FAMILIES, SHAPE
+from tests.support.tiny import EOS, EOT, FAMILIES, SHAPE, build_tokenizer
 
 
 def check(folder, family, changes, flags):
@@ -42,6 +46,37 @@ def check(folder, family, changes, flags):
 def test_refused(tmp_path, family, changes, flags, cause):
     with pytest.raises(InputError, match=cause):
         check(tmp_path, family, changes, flags)
+
+
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [("mlp", {"scale": 9.0}), ("mlp", {"clamp": 7.0}), ("mixer", {"rope_dim": 4})],
+)
+def test_a_family_whose_layers_differ_is_refused(tmp_path, monkeypatch, part, change):
+    family = known_families()["glm4_moe"]
+
+    def layer(config, number):
+        usual = family.layer(config, number)
+        is_changed = number == 2 or (number == 1 and "clamp" in change)
+        return (
+            replace(usual, **{part: replace(getattr(usual, part), **change)})
+            if is_changed
+            else usual
+        )
+
+    monkeypatch.setitem(known_families(), "glm4_moe", replace(family, layer=layer))
+    with pytest.raises(InputError, match="differ in their"):
+        check(tmp_path, "glm4_moe", {}, [])
+
+
+def test_a_config_beside_a_vision_tower_gives_its_eos_and_its_tied_head(tmp_path):
+    text = SHAPE | FAMILIES["qwen3_5"] | {"eos_token_id": EOT, "tie_word_embeddings": False}
+    AutoConfig.for_model("qwen3_5", text_config=text, tie_word_embeddings=True).save_pretrained(
+        tmp_path
+    )
+    build_tokenizer().save_pretrained(tmp_path)
+    source = ModelSource(tmp_path)
+    assert Architecture.of(source).tied and Codec(source).eos_ids == {EOS, EOT}
 
 
 def test_flags_that_agree_pass(tmp_path):

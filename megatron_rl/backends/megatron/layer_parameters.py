@@ -78,8 +78,9 @@ def _gated_delta(spec: GatedDelta, hidden: int, prefix: str) -> Specs:
     return {
         **_columns("in_proj", f"{prefix}in_proj.", rows, hidden, groups=spec.key_heads),
         "taps": ParameterSpec(taps, 0, spec.key_heads),
-        **{n: ParameterSpec({prefix + n: (spec.value_heads,)}, 0) for n in ("A_log", "dt_bias")},
-        **_norm("out_norm", f"{prefix}norm", spec.value_dim),
+        "A_log": ParameterSpec({f"{prefix}A_log": (spec.value_heads,)}, 0, in_fp32=True),
+        "dt_bias": ParameterSpec({f"{prefix}dt_bias": (spec.value_heads,)}, 0),
+        "out_norm.weight": ParameterSpec({f"{prefix}norm.weight": (spec.value_dim,)}, in_fp32=True),
         **_rows("out_proj", f"{prefix}out_proj", hidden, value),
     }
 
@@ -101,7 +102,7 @@ def _experts(spec: Experts, hidden: int, prefix: str) -> Specs:
     specs = _whole(_columns("router", prefix, {spec.router: spec.count}, hidden, spec.bias))
     if spec.sigmoid:
         bias = {f"{prefix}{spec.router}.e_score_correction_bias": (spec.count,)}
-        specs["router.expert_bias"] = ParameterSpec(bias, is_frozen=True)
+        specs["router.expert_bias"] = ParameterSpec(bias, in_fp32=True)
     expert = MLP(ffn_size=spec.ffn_size, bias=spec.bias)
     for number in range(spec.count):
         for name, own in _mlp(

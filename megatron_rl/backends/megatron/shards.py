@@ -31,7 +31,7 @@ class ParameterSpec:
     groups: int | None = None
     is_vocabulary: bool = False  # Rows are padded before they are sharded.
     is_expert: bool = False
-    is_frozen: bool = False  # It is a buffer in fp32, whatever the model's precision.
+    in_fp32: bool = False  # Whatever the model's precision, since published folders keep it so.
 
     def read_shard(self, tensors: dict[str, Any], rank: int, size: int, rows: int) -> Tensor:
         """`tensors` may be lazy slices, of which only this rank's part is read."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.source import ModelSource
-from megatron_rl.models.stored.layout import Layout
+from megatron_rl.models.stored.layout import FROZEN_BIAS, Layout
 from megatron_rl.models.stored.packings import PackedPart, Packing, Shapes, layer_packings
 from megatron_rl.models.stored.record import read_record, write_record
 from megatron_rl.models.stored.slices import FLOAT_TYPES, Slice
@@ -79,9 +79,7 @@ class StoredForm:
         begun: dict[str, tuple[Tensor, set[str]]] = {}
         for part, tensor in plain:
             if part not in self._places:
-                name = self._renamed(part)
-                dtype = self.layout.bias_types.get(name)
-                yield name, tensor.to(FLOAT_TYPES[dtype]) if dtype else tensor
+                yield self._renamed(part), tensor
                 continue
             name, block, place = self._places[part]
             packing = self._packings[name]
@@ -100,7 +98,11 @@ class StoredForm:
         self, plain: Iterable[tuple[str, Tensor]], dtype: torch.dtype
     ) -> Iterator[tuple[str, Tensor]]:
         """Yields all that the folder had. `dtype` is the training precision."""
-        yield from self.pack(plain)
+        for name, tensor in self.pack(plain):
+            stored_type = FLOAT_TYPES.get(self.layout.narrow_types.get(name, ""))
+            # What has trained is never rounded to less than the training precision.
+            is_rounded = stored_type == dtype or (stored_type and name.endswith(FROZEN_BIAS))
+            yield name, tensor.to(stored_type) if is_rounded else tensor
         yield from self.untrained.tensors(dtype)
 
     def save(self, checkpoint: Path, dtype: torch.dtype) -> None:

@@ -8,6 +8,8 @@ from megatron_rl.models.stored.slices import Slice
 
 TEXT_MODEL = "model."
 _BESIDE_A_VISION_TOWER = "model.language_model."
+FROZEN_BIAS = ".e_score_correction_bias"
+_KEPT_IN_FP32 = (FROZEN_BIAS, ".linear_attn.A_log", ".linear_attn.norm.weight")
 
 
 @dataclass(frozen=True)
@@ -17,23 +19,24 @@ class Layout:
     text_model: str = TEXT_MODEL  # How the names of its tensors start, but for the head's.
     fused_experts: bool = False
     experts_in_mlp: bool = False  # Their block is called `mlp`, though the family's name differs.
-    # The stored types of the routers' frozen biases, where they are not F32.
-    bias_types: dict[str, str] = field(default_factory=dict)
+    # The stored types of the tensors that a model keeps in fp32, where they are not F32.
+    narrow_types: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, stored: Mapping[str, Slice], architecture: Architecture) -> "Layout":
         names = [name for name in stored if not name.startswith(architecture.untrained)]
         is_nested = any(name.startswith(_BESIDE_A_VISION_TOWER) for name in names)
         text_model = _BESIDE_A_VISION_TOWER if is_nested else TEXT_MODEL
+        types = {name: stored[name].get_dtype() for name in names if name.endswith(_KEPT_IN_FP32)}
+        narrow = {name: dtype for name, dtype in types.items() if dtype != "F32"}
         if not (experts := architecture.experts) or experts.stored_transposed:
-            return cls(text_model)
+            return cls(text_model, narrow_types=narrow)
         fused = (".experts.gate_up_proj", ".experts.down_proj")
-        biases = {n: stored[n].get_dtype() for n in names if n.endswith(".e_score_correction_bias")}
         return cls(
             text_model,
             fused_experts=any(name.endswith(fused) for name in names),
             experts_in_mlp=experts.block != "mlp" and any(".mlp.experts." in n for n in names),
-            bias_types={name: dtype for name, dtype in biases.items() if dtype != "F32"},
+            narrow_types=narrow,
         )
 
     def stored_name(self, name: str, architecture: Architecture) -> str:

@@ -45,7 +45,7 @@ def read_record(checkpoint: Path) -> tuple[Layout, Untrained] | None:
         is_sound = (
             record["format_version"] == FORMAT_VERSION
             and isinstance(layout.text_model, str)
-            and all(dtype in FLOAT_TYPES for dtype in layout.bias_types.values())
+            and all(dtype in FLOAT_TYPES for dtype in layout.narrow_types.values())
             and all(Path(name).name == name for name in files)
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

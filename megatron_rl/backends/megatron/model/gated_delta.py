@@ -6,6 +6,7 @@ samples nor decodes, and in no release can several samples go on from one prompt
 
 from typing import Any
 
+import torch
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
@@ -14,7 +15,6 @@ from torch.nn.functional import silu, softplus
 from megatron_rl.backends.megatron.model.cache_shapes import delta_shape
 from megatron_rl.backends.megatron.model.layers import (
     FlatSeqParams,
-    RMSNorm,
     SplitByHead,
     column_linear,
     row_linear,
@@ -23,6 +23,7 @@ from megatron_rl.backends.megatron.model.layers import (
 from megatron_rl.models.layer_specs import GatedDelta
 from megatron_rl.ops.delta_states import DeltaInputs
 from megatron_rl.ops.rowwise import rms_norm
+from megatron_rl.runtime.device import current_device
 
 
 class GatedDeltaLayer(SplitByHead):
@@ -44,7 +45,7 @@ class GatedDeltaLayer(SplitByHead):
         self._widths = [self._shape.head_channels, ratio * spec.value_dim, ratio, ratio]
         self.in_proj = column_linear(config, group, hidden, spec.key_heads * sum(self._widths))
         self.taps = self.new_parameter(self._shape.channels, spec.conv_width)
-        self.A_log = self.new_parameter(self._shape.value_heads)
+        self.A_log = self.new_parameter(self._shape.value_heads, dtype=torch.float32)
         self.dt_bias = self.new_parameter(self._shape.value_heads)
         self.out_norm = _HeadNorm(config, spec.value_dim, group)
         self.out_proj = row_linear(config, group, spec.value_heads * spec.value_dim, hidden)
@@ -57,7 +58,7 @@ class GatedDeltaLayer(SplitByHead):
         mixed, gate, strength, rate = (
             part.contiguous().view(len(part), -1) for part in by_head.split(self._widths, dim=2)
         )
-        decay = -self.A_log.float().exp() * softplus(rate.float() + self.dt_bias)
+        decay = -self.A_log.exp() * softplus(rate.float() + self.dt_bias)
 
         def recur(mixed: Tensor, decay: Tensor, strength: Tensor, taps: Tensor) -> Tensor:
             inputs = DeltaInputs(mixed, decay, strength, taps, shape)
@@ -67,16 +68,16 @@ class GatedDeltaLayer(SplitByHead):
         return self.out_proj((self.out_norm(out).view_as(gate) * silu(gate))[:, None])
 
 
-class _HeadNorm(RMSNorm):
-    """All heads share its weight, which is never zero-centred."""
+class _HeadNorm(torch.nn.Module):
+    """All heads share its weight, which is kept in fp32 and is never zero-centred."""
 
     def __init__(self, config: TransformerConfig, size: int, group: Any) -> None:
-        super().__init__(config, size, config.layernorm_epsilon)
-        self.weight.sequence_parallel = False  # type: ignore[attr-defined]
-        self._group = group
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.empty(size, device=current_device()))
+        self._epsilon, self._group = config.layernorm_epsilon, group
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
+        weight: Tensor = self.weight
         if weight.requires_grad:  # Each rank has some of the heads, and so a part of the gradient.
             weight = copy_to_tensor_model_parallel_region(weight, group=self._group)
-        return rms_norm(x, weight, self.epsilon)
+        return rms_norm(x, weight.to(x.dtype), self._epsilon)

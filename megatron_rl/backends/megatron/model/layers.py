@@ -73,9 +73,9 @@ class SplitByHead(MegatronModule):
         super().__init__(config)
         self.tp_group = tp_group
 
-    def new_parameter(self, *shape: int) -> torch.nn.Parameter:
-        values = torch.empty(shape, dtype=self.config.params_dtype, device=current_device())
-        return torch.nn.Parameter(values)
+    def new_parameter(self, *shape: int, dtype: torch.dtype | None = None) -> torch.nn.Parameter:
+        dtype = dtype or self.config.params_dtype
+        return torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=current_device()))
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None

@@ -20,19 +20,8 @@ def transformer_config(model: Architecture, settings: ModelSettings, topology: T
     layout = settings.layout
     dtype = torch.bfloat16 if settings.model.bf16 else torch.float32
     uses_te = settings.model.transformer_impl == "transformer_engine"
-    on_gpu = topology.device.type == "cuda"
     clamp = model.experts and model.experts.clamp
-    fusions = {
-        "bias_activation_fusion": uses_te,
-        # This takes the activation from the layer spec.
-        "use_te_activation_func": not (uses_te or clamp),
-        "bias_dropout_fusion": on_gpu,
-        # Unfused, a GPU adds up a token's experts in any order, and no two runs agree.
-        "moe_permute_fusion": uses_te and bool(model.experts),
-        # The output layer is Megatron's own under either impl, and asks for Apex's kernel.
-        "gradient_accumulation_fusion": on_gpu
-        and bool(find_spec("fused_weight_gradient_mlp_cuda")),
-    }
+    fusions = _fusions(model, uses_te=uses_te, on_gpu=topology.device.type == "cuda")
     return TransformerConfig(
         num_layers=model.layers,
         hidden_size=model.hidden_size,
@@ -68,6 +57,24 @@ def transformer_config(model: Architecture, settings: ModelSettings, topology: T
         **_pipeline(layout.stages(model.layers), topology),
         **fusions | _experts(model, topology) | overrides_for("transformer", settings.megatron),
     )
+
+
+def _fusions(model: Architecture, *, uses_te: bool, on_gpu: bool) -> dict[str, bool]:
+    experts = model.experts
+    is_clamped, has_biased_experts = bool(experts and experts.clamp), bool(experts and experts.bias)
+    return {
+        # The fused activation clamps before it adds the bias, and gpt-oss clamps after.
+        "bias_activation_fusion": uses_te and not is_clamped,
+        # This takes the activation from the layer spec.
+        "use_te_activation_func": not (uses_te or is_clamped),
+        # Megatron's grouped experts refuse it beside biases.
+        "bias_dropout_fusion": on_gpu and not has_biased_experts,
+        # Unfused, a GPU adds up a token's experts in any order, and no two runs agree.
+        "moe_permute_fusion": uses_te and bool(experts),
+        # The output layer is Megatron's own under either impl, and asks for Apex's kernel.
+        "gradient_accumulation_fusion": on_gpu
+        and bool(find_spec("fused_weight_gradient_mlp_cuda")),
+    }
 
 
 def _heads(model: Architecture) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def gather_hf_tensors(
         shards = []
         for _, (rank, shape) in sorted(holders[name].items()):
             if ranks.rank == 0:
-                dtype = torch.float32 if spec.is_frozen else like.dtype
+                dtype = torch.float32 if spec.in_fp32 else like.dtype
                 shards.append(like.new_empty(shape, dtype=dtype) if rank else values[name])
                 if rank:
                     dist.recv(shards[-1], rank)

@@ -57,18 +57,18 @@ class MegatronWeightSync:
             _alias(source, own)
             return
         dtype = ranks.concatenate([value.dtype for value in own.values()][:1])[0]
-        # A plan moves one dtype, and a router's frozen bias stays in fp32.
+        # A plan moves one dtype, and a few small tensors are in fp32 in any model.
         specs, bucket_mb = parameter_specs(architecture), placement.weight_sync_bucket_mb
         self._reshardings = [
             Resharding(
-                [block for block in held if specs[block.parameter].is_frozen == is_frozen],
-                [block for block in wanted if specs[block.parameter].is_frozen == is_frozen],
+                [block for block in held if specs[block.parameter].in_fp32 == in_fp32],
+                [block for block in wanted if specs[block.parameter].in_fp32 == in_fp32],
                 ranks,
                 devices,
-                torch.float32 if is_frozen else dtype,
+                torch.float32 if in_fp32 else dtype,
                 bucket_mb,
             )
-            for is_frozen in sorted({spec.is_frozen for spec in specs.values()})
+            for in_fp32 in sorted({spec.in_fp32 for spec in specs.values()})
         ]
 
     def run(self, trained: Model | None, version: int) -> None:
@@ -126,7 +126,7 @@ class MegatronWeightSync:
             tensors[part] = tensor
             for name, shard in ending_in.get(part, ()):
                 values = specs[name].read_shard(tensors, *shard)
-                values = values if specs[name].is_frozen else values.to(dtype)
+                values = values if specs[name].in_fp32 else values.to(dtype)
                 yield (name, shard), _digest(values[: specs[name].real_rows(*shard)])
             if part in ending_in:
                 tensors.clear()
