@@ -22,10 +22,10 @@ def does_not_fit(kernel, architecture):
     return kernel["spilled"] > 0 or kernel["shared"] > SHARED_BYTES[architecture]
 
 
-@pytest.mark.parametrize("architecture", SHARED_BYTES)
-def test_the_kernels_fit(architecture):
+def compile_and_check(architecture, models):
+    """Returns the report, once every kernel is known to fit."""
     process = subprocess.run(
-        [sys.executable, "-m", "tests.support.triton_launches", str(architecture)],
+        [sys.executable, "-m", "tests.support.triton_launches", str(architecture), models],
         cwd=ROOT,
         env={name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
         capture_output=True,
@@ -34,10 +34,29 @@ def test_the_kernels_fit(architecture):
     assert process.returncode == 0, process.stderr
     report = json.loads(process.stdout.splitlines()[-1])
     kernels = report["kernels"]
-    assert sorted({kernel["name"] for kernel in kernels}) == report["launched"]
     assert [kernel for kernel in kernels if does_not_fit(kernel, architecture)] == []
     assert does_not_fit(report["planted"], architecture)
     assert report["recompiled"] == [], "Other batch lengths must reuse the same kernels."
     for kernel in kernels:
         if kernel["name"] in STREAMING:
-            assert kernel["copies_ahead"] and not kernel["loads_16_bits"], kernel
+            assert kernel["copies_ahead"] and not kernel["loops_load_16_bits"], kernel
+    return report
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [90, *(pytest.param(other, marks=pytest.mark.slow) for other in (80, 100))],
+)
+def test_the_kernels_fit(architecture):
+    report = compile_and_check(architecture, "qwen3")
+    kernels = report["kernels"]
+    assert sorted({kernel["name"] for kernel in kernels}) == report["launched"]
+    # Only sinks and biases, which these models lack, may be read an element at a time.
+    assert not any(kernel["loads_16_bits"] for kernel in kernels if kernel["name"] in STREAMING)
+
+
+# The names have no numbers, so that `-k 90` selects only the quick case.
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", SHARED_BYTES, ids=["ampere", "hopper", "blackwell"])
+def test_the_kernels_fit_at_other_families_shapes(architecture):
+    compile_and_check(architecture, "others")

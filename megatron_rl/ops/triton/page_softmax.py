@@ -91,7 +91,10 @@ def attend(
     # Each step looks up the next one's page. Were it to look up its own, the compiler would spend
     # a stage of its pipeline on that, and fetch no keys while it computes.
     page = tl.load(page_list + start // PAGE, start < stop, other=0)
-    for first in range(start, stop, STEP):
+    # Triton 3.9 loses the pages' alignment unless a window's loops count from zero.
+    origin = 0 if floors is None else start
+    for count in range(start - origin, stop - origin, STEP):
+        first = origin + count
         place_in_page = first - first // PAGE * PAGE
         offset = ((page.to(tl.int64) * KV_HEADS + kv_head) * PAGE + place_in_page) * (DIM + ROPE)
         offset = tl.multiple_of(offset, 16)

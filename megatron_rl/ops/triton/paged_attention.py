@@ -28,12 +28,15 @@ _SPLIT = 512
 
 
 class _Tile(NamedTuple):
-    """The queries and places that a program takes at a time, its warps and its pipeline's depth."""
+    """The queries and places that a program takes at a time, and its warps."""
 
     queries: int
     step: int
     warps: int
-    stages: int = 3
+
+
+# With latents of 512 + 64 in bf16, this fits in the 99 KB of shared memory that every GPU has.
+_LATENT_TILE = _Tile(32, 16, 8)
 
 
 def allocate(
@@ -69,12 +72,12 @@ def decode(
     rope, padded_dim = key.shape[2] - dim, max(16, power_of_two(dim))
     group, split, table_width = heads // kv_heads, _SPLIT, spans.table.shape[1]
     if rope:
-        tile = _latent_tile(padded_dim, query.dtype)
+        tile = _LATENT_TILE
         group = next(size for size in range(tile.queries, 0, -1) if heads % size == 0)
         # With many heads, a short split's means would take more bytes than its latents.
         split *= ceil_div(heads, 32)
     else:
-        tile = _decode_tile(padded_dim, query.dtype)
+        tile = _decode_tile(padded_dim, query.dtype, window is not None)
     part_splits = ceil_div(table_width * PAGE_SIZE, split)
     if window is not None:
         part_splits = min(part_splits, ceil_div(window, split) + 1)
@@ -100,7 +103,9 @@ def decode(
         OWN_QUERIES=max(16, power_of_two(group)),
         STEP=tile.step,
         num_warps=tile.warps,
-        num_stages=tile.stages,
+        num_stages=3,
+        # Left alone, the assembler spills to reach a round number of registers.
+        maxnreg=255 if rope else None,
     )
 
     out, pairs = query.new_empty((rows, heads, dim)), 512 // padded_dim
@@ -134,7 +139,7 @@ def prefill(
 
     (tokens, heads, _), (_, kv_heads, dim), span_count = query.shape, value.shape, len(spans.rows)
     group, rope, padded_dim = heads // kv_heads, key.shape[2] - dim, max(16, power_of_two(dim))
-    tile = (_latent_tile if rope else _prefill_tile)(padded_dim, query.dtype)
+    tile = _LATENT_TILE if rope else _prefill_tile(padded_dim, query.dtype)
     out = query.new_empty((tokens, heads, dim))
     launch(
         attend_to_spans,
@@ -150,16 +155,17 @@ def prefill(
         QUERIES=tile.queries,
         STEP=tile.step,
         num_warps=tile.warps,
-        num_stages=tile.stages,
+        num_stages=3,
     )
     return out
 
 
-def _decode_tile(padded_dim: int, dtype: torch.dtype) -> _Tile:
+def _decode_tile(padded_dim: int, dtype: torch.dtype, has_window: bool) -> _Tile:
     """Its queries are those of the siblings that read a prefix together."""
     size = _register_cost(padded_dim, dtype)
     side = 64 if size <= 128 else 32 if size <= 256 else 16
-    return _Tile(side, side, 4)
+    # A window's bounds need registers too.
+    return _Tile(max(16, side // 2) if has_window and size > 64 else side, side, 4)
 
 
 def _prefill_tile(padded_dim: int, dtype: torch.dtype) -> _Tile:
@@ -170,10 +176,6 @@ def _prefill_tile(padded_dim: int, dtype: torch.dtype) -> _Tile:
     if size <= 256:
         is_roomy = has_warp_groups() and dtype != torch.float32
         return _Tile(128, 32, 8) if is_roomy else _Tile(64, 16, 8)
-    return _Tile(32, 16, 8)
-
-
-def _latent_tile(padded_dim: int, dtype: torch.dtype) -> _Tile:
     return _Tile(32, 16, 8)
 
 
