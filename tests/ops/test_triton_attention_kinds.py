@@ -52,7 +52,7 @@ def test_prefill_with_windows_and_sinks(dtype, window, has_sinks):
 @pytest.mark.parametrize("attention", [decode, prefill])
 @pytest.mark.parametrize(
     ("dtype", "heads", "latent", "rope"),
-    [(torch.float32, 3, 24, 8), (torch.bfloat16, 128, 512, 64)],
+    [(torch.float32, 3, 24, 8), pytest.param(torch.bfloat16, 128, 512, 64, marks=pytest.mark.slow)],
 )
 def test_latents(attention, dtype, heads, latent, rope):
     cache = Cache((heads, 1, latent + rope), dtype, pages=8, latent=latent)

@@ -25,6 +25,8 @@ PAGE_SIZE: int = PAGE.value
 
 _PROGRAMS_TO_FILL_A_GPU = 1024  # About four waves of two programs on each of an H100's 132 SMs.
 _SPLIT = 512
+# Left alone, the assembler makes some kernels spill to reach a round number of registers.
+_MOST_REGISTERS = 255
 
 
 class _Tile(NamedTuple):
@@ -104,8 +106,7 @@ def decode(
         STEP=tile.step,
         num_warps=tile.warps,
         num_stages=3,
-        # Left alone, the assembler spills to reach a round number of registers.
-        maxnreg=255 if rope else None,
+        maxnreg=_MOST_REGISTERS if rope else None,
     )
 
     out, pairs = query.new_empty((rows, heads, dim)), 512 // padded_dim
@@ -156,6 +157,7 @@ def prefill(
         STEP=tile.step,
         num_warps=tile.warps,
         num_stages=3,
+        maxnreg=None if sinks is None else _MOST_REGISTERS,
     )
     return out
 
