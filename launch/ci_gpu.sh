@@ -13,6 +13,6 @@ export HF_HUB_OFFLINE=1
 python setup.py --quiet build_ext --inplace
 python -m megatron_rl doctor
 python -c 'from megatron_rl.ops.native import cuda_kernels as k; exit(k().problem or 0)'
-python -m pytest tests/ops/test_triton_kernels.py
+python -m pytest tests/ops/test_triton_{kernels,attention_kinds,gated_delta}.py
 python -m pytest -m gpu --require-gpu
 launch/ci_inject.sh "$gpus"

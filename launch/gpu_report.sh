@@ -31,7 +31,7 @@ pytest=(python -m pytest -q --tb=short --require-gpu -n "$(($(nproc) < 8 ? $(npr
 status=0
 for part in "${parts[@]}"; do
   case $part in
-    kernels) command=("${pytest[@]}" tests/ops/test_triton_kernels.py) ;;
+    kernels) command=("${pytest[@]}" tests/ops/test_triton_{kernels,attention_kinds,gated_delta}.py) ;;
     runs) command=("${pytest[@]}" -m gpu) ;;
     *) command=(python -m benchmarks.gpu "$part") ;;
   esac
