@@ -16,12 +16,11 @@ from megatron_rl.ops.segment_attention import (
     segment_attention,
     segment_attention_reference,
 )
-from tests.ops.test_ops import (
+from tests.support.ops import (
     BEST_INSTRUCTIONS,
     DTYPES,
     SCALE,
     check_with_gradients,
-    each_instruction_set,  # noqa: F401
     randn,
     segment_lists,
     spans_of,

@@ -8,7 +8,7 @@ from torch.nn.functional import silu
 
 from megatron_rl.ops.cpu.gated_delta import decode
 from megatron_rl.ops.delta_states import NO_STATE, DeltaInputs, DeltaShape, LayerStates
-from tests.ops.test_ops import DTYPES, each_instruction_set, randn  # noqa: F401
+from tests.support.ops import DTYPES, randn
 
 pytestmark = pytest.mark.usefixtures("two_threads", "each_instruction_set")
 

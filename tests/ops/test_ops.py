@@ -15,8 +15,8 @@ from megatron_rl.ops.cpu import linear as cpu_linear
 from megatron_rl.ops.cpu import paged_attention as cpu_paged_attention
 from megatron_rl.ops.gumbel_draw import gumbel_draw, gumbel_draw_reference
 from megatron_rl.ops.linear import frozen_linear
-from megatron_rl.ops.native import INSTRUCTION_SETS, cpu_kernels
-from megatron_rl.ops.pages import LayerPages, Spans
+from megatron_rl.ops.native import cpu_kernels
+from megatron_rl.ops.pages import LayerPages
 from megatron_rl.ops.sampling_floor import sampling_floor, sampling_floor_reference
 from megatron_rl.ops.segment_attention import (
     Segment,
@@ -25,40 +25,16 @@ from megatron_rl.ops.segment_attention import (
 )
 from megatron_rl.ops.varlen_attention import Runs, flash_attention
 from tests.support.noise import noise_keys
+from tests.support.ops import (
+    DTYPES,
+    SCALE,
+    check_with_gradients,
+    randn,
+    segment_lists,
+    spans_of,
+)
 
 pytestmark = pytest.mark.usefixtures("two_threads", "each_instruction_set")
-
-DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
-SCALE = 0.17
-BEST_INSTRUCTIONS = INSTRUCTION_SETS.get(torch.backends.cpu.get_cpu_capability(), 0)
-
-
-@pytest.fixture(scope="module", params=range(BEST_INSTRUCTIONS + 1))
-def each_instruction_set(request):
-    """The portable code, and each wider version that this processor can run."""
-    cpu_kernels().library.use_instruction_set(request.param)
-    cpu_linear._ask.cache_clear()
-    yield
-    cpu_kernels().library.use_instruction_set(BEST_INSTRUCTIONS)
-    cpu_linear._ask.cache_clear()
-
-
-def randn(dtype, *shapes):
-    generator = torch.Generator().manual_seed(len(shapes) + sum(shapes[0]))
-    return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
-
-
-def check_with_gradients(function, plain, inputs):
-    """Gradients are those of a random mixture of the outputs."""
-    results = []
-    for run, values in ((function, inputs), (plain, [tensor.double() for tensor in inputs])):
-        leaves = [tensor.detach().requires_grad_() for tensor in values]
-        out = run(*leaves)
-        (mixture,) = randn(torch.bfloat16, out.shape)
-        results.append([out, *torch.autograd.grad(out, leaves, mixture.to(out.dtype))])
-    tolerance = 2e-5 if inputs[0].dtype == torch.float32 else 3e-2
-    for actual, expected in zip(*results, strict=True):
-        assert (actual - expected).norm() <= tolerance * (expected.norm() + 1)
 
 
 def test_the_kernels_are_built():
@@ -130,16 +106,6 @@ def test_rotate(dtype, tokens, heads, half, unturned, kernels):
         )
 
 
-@st.composite
-def segment_lists(draw):
-    segments = []
-    for _ in range(draw(st.integers(1, 3))):
-        root = len(segments)
-        segments.append(Segment(draw(st.integers(1, 70))))
-        segments += [Segment(n, root) for n in draw(st.lists(st.integers(1, 40), max_size=3))]
-    return segments
-
-
 def dense_attention(query, key, value, segments):
     owner = torch.repeat_interleave(torch.tensor([segment.length for segment in segments]))
     prefix = torch.tensor([-1 if s.prefix is None else s.prefix for s in segments])[owner]
@@ -179,14 +145,6 @@ def pages_of(attention, kv_heads, dim, dtype):
     if attention is cpu_paged_attention:  # It must never use an empty place.
         keys.fill_(torch.nan), values.fill_(torch.nan)
     return LayerPages(keys, values, torch.tensor([keys.data_ptr(), values.data_ptr()]))
-
-
-def spans_of(table, *rows):
-    """Each row has a slot, and the counts of shared, cached and new tokens."""
-    firsts = np.cumsum([0] + [row[3] for row in rows])
-    spans = [(*row[:3], first, row[3], 0) for row, first in zip(rows, firsts, strict=False)]
-    tables = (torch.tensor(values, dtype=torch.int32) for values in (table, spans))
-    return Spans(*tables)
 
 
 def test_gathering_a_few_rows_at_a_time_changes_nothing(monkeypatch):

@@ -1,0 +1,48 @@
+"""Inputs and checks that the tests of the CPU's kernels share."""
+
+import torch
+from hypothesis import strategies as st
+
+from megatron_rl.ops.native import INSTRUCTION_SETS
+from megatron_rl.ops.pages import Spans
+from megatron_rl.ops.segment_attention import Segment
+
+DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
+SCALE = 0.17
+BEST_INSTRUCTIONS = INSTRUCTION_SETS.get(torch.backends.cpu.get_cpu_capability(), 0)
+
+
+def randn(dtype, *shapes):
+    generator = torch.Generator().manual_seed(len(shapes) + sum(shapes[0]))
+    return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+
+
+def check_with_gradients(function, plain, inputs):
+    """Gradients are those of a random mixture of the outputs."""
+    results = []
+    for run, values in ((function, inputs), (plain, [tensor.double() for tensor in inputs])):
+        leaves = [tensor.detach().requires_grad_() for tensor in values]
+        out = run(*leaves)
+        (mixture,) = randn(torch.bfloat16, out.shape)
+        results.append([out, *torch.autograd.grad(out, leaves, mixture.to(out.dtype))])
+    tolerance = 2e-5 if inputs[0].dtype == torch.float32 else 3e-2
+    for actual, expected in zip(*results, strict=True):
+        assert (actual - expected).norm() <= tolerance * (expected.norm() + 1)
+
+
+@st.composite
+def segment_lists(draw):
+    segments = []
+    for _ in range(draw(st.integers(1, 3))):
+        root = len(segments)
+        segments.append(Segment(draw(st.integers(1, 70))))
+        segments += [Segment(n, root) for n in draw(st.lists(st.integers(1, 40), max_size=3))]
+    return segments
+
+
+def spans_of(table, *rows):
+    """Each row has a slot, and the counts of shared, cached and new tokens."""
+    firsts = np.cumsum([0] + [row[3] for row in rows])
+    spans = [(*row[:3], first, row[3], 0) for row, first in zip(rows, firsts, strict=False)]
+    tables = (torch.tensor(values, dtype=torch.int32) for values in (table, spans))
+    return Spans(*tables)
