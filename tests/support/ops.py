@@ -1,5 +1,6 @@
 """Inputs and checks that the tests of the CPU's kernels share."""
 
+import numpy as np
 import torch
 from hypothesis import strategies as st
 
