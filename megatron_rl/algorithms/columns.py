@@ -11,6 +11,7 @@ WEIGHT = "weight"  # The token's share of the update, and so one over its denomi
 BEHAVIOUR = "behaviour_log_prob"  # The generator's; NaN where the sample has none.
 OLD = "old_log_prob"  # The trainer's, before the step's first update.
 REFERENCE = "reference_log_prob"
+TEACHER = "teacher_log_prob"
 
 
 class Mean(NamedTuple):

@@ -12,6 +12,7 @@ from megatron_rl.algorithms.columns import (
     OLD,
     REFERENCE,
     SAMPLE_ID,
+    TEACHER,
     WEIGHT,
     LossOutput,
     Mean,
@@ -38,11 +39,15 @@ class PolicyLoss:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        optional = {OLD: self.weights_move, REFERENCE: self.config.grpo_kl_beta}
+        beta, pull = self.config.grpo_kl_beta, self.config.teacher_coef
+        optional = {OLD: self.weights_move, REFERENCE: beta, TEACHER: pull}
         return (SAMPLE_ID, ADVANTAGE, WEIGHT, BEHAVIOUR, *(n for n in optional if optional[n]))
 
     def without_regularisers(self) -> "PolicyLoss":
-        config = replace(self.config, grpo_kl_beta=0.0, grpo_entropy_term_weight=0.0)
+        """Returns the part of the loss that the rewards alone give."""
+        config = replace(
+            self.config, grpo_kl_beta=0.0, grpo_entropy_term_weight=0.0, opd_teacher_load=None
+        )
         return replace(self, config=config)
 
     def __call__(
@@ -50,11 +55,15 @@ class PolicyLoss:
     ) -> LossOutput:
         config, weights, sample_ids = self.config, columns[WEIGHT], columns[SAMPLE_ID]
         old = columns[OLD] if self.weights_move else log_probs.detach()
-        tokens = Tokens(log_probs, old, columns[ADVANTAGE], sample_ids)
+        advantages, sums = columns[ADVANTAGE], {}
+        if config.teacher_coef:
+            sums["teacher_kl"] = old - columns[TEACHER]
+            advantages = advantages - config.teacher_coef * sums["teacher_kl"]
+        tokens = Tokens(log_probs, old, advantages, sample_ids)
         surrogate, is_clipped = token_losses(tokens, config)
         has_behaviour = ~columns[BEHAVIOUR].isnan()
         drift = torch.where(has_behaviour, old - columns[BEHAVIOUR], 0)
-        sums = {"pg_clipfrac": is_clipped, "ppo_kl": old - log_probs, "entropy": entropy}
+        sums |= {"pg_clipfrac": is_clipped, "ppo_kl": old - log_probs, "entropy": entropy}
         corrections = torch.ones_like(drift)
         if config.rl_importance_sampling_truncation_coef is not None:
             corrections = sums["importance_weight"] = importance_weights(drift, sample_ids, config)

@@ -67,6 +67,8 @@ def _reason(span: Span, log: Row, signal: Signal) -> str:
         return "old momentum" if span.movement.had_momentum else "decay only"
     if log["actor/policy_grad_norm"]:
         return USEFUL if signal.tokens_with_advantage else "no reward signal"
+    if span.settings.get("opd-teacher-load") and log.get("actor/teacher_kl"):
+        return "teacher only"
     return "expert data only" if _has_experts(log) else "KL or entropy only"
 
 
@@ -126,7 +128,8 @@ def _signal_problems(span: Span, log: Row, signal: Signal) -> Iterator[str]:
     )
     if signal.tokens_with_advantage and not (policy_norm or is_muted or is_custom):
         yield "the recording has advantages, but the policy term has no gradient"
-    has_others = settings.get("grpo-kl-beta") or settings.get("grpo-entropy-term-weight")
+    others = ("grpo-kl-beta", "grpo-entropy-term-weight", "opd-teacher-load")
+    has_others = any(settings.get(name) for name in others)
     if log["actor/grad_norm"] and not (policy_norm or has_others or _has_experts(log)):
         yield "there is a gradient, but no term of the loss could have given it"
 

@@ -1,7 +1,7 @@
 """What a run needs from a backend. Every method is collective over the ranks that have the part."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,6 +19,7 @@ from megatron_rl.models.limits import LengthLimit
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Sample, SamplingParams
 
+BASE = "base"
 Work = Sequence[tuple[MicroBatchPlan, Loss]]
 
 
@@ -88,10 +89,16 @@ class TokenScorer(Protocol):
 
 class WeightSource(Protocol):
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields the weights on rank 0 alone, under their Hugging Face names."""
+        """Yields the weights on rank 0 alone, under their Hugging Face names.
+
+        An adapter is merged into them.
+        """
+
+    def adapter_tensors(self) -> dict[str, Tensor]:
+        """Returns the adapter in PEFT's form, on rank 0 alone."""
 
     def weights_fingerprint(self) -> str:
-        """Returns a digest that is the same in every layout."""
+        """Returns a digest that is the same in every layout. It leaves an adapter out."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +160,8 @@ class Backend:
     generator_weights: GeneratorWeights | None = None
     weight_sync: WeightSync | None = None  # A replay has none.
     notes: Sequence[str] = ()  # What loading the weights has shown.
+    # Of the weights that never change, by the column that they fill. The base of an adapter is BASE.
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
 
     def sync_weights(self, version: int) -> None:
         if self.weight_sync:

@@ -38,7 +38,9 @@ def estimate_advantages(
     constant_groups = len(groups) - len(varying)
     if loss.grpo_filter_groups_with_same_reward:
         groups = varying
-    if path := loss.custom_advantage_function_path:
+    if loss.opd_teacher_only:
+        values = [[0.0] * len(group) for group in groups]
+    elif path := loss.custom_advantage_function_path:
         values = _ask_user(path, samples, groups, rewards, ranks)
     else:
         estimate = ESTIMATORS[loss.advantage_estimator]

@@ -1,5 +1,6 @@
 """A run's settings, and the flags that give them."""
 
+from megatron_rl.config.adapters import AdapterConfig
 from megatron_rl.config.episodes import EpisodeConfig
 from megatron_rl.config.generation import (
     ARITHMETIC,
@@ -15,6 +16,7 @@ from megatron_rl.config.storage import ReplayConfig, SavingConfig
 
 __all__ = [
     "ARITHMETIC",
+    "AdapterConfig",
     "BatchConfig",
     "Config",
     "DataConfig",

@@ -34,6 +34,7 @@ _ALTERNATIVES = (
 _COMPANIONS = {
     "use_kl_loss": "grpo_kl_beta",
     "rl_inference_logprobs_is_correction": "rl_importance_sampling_truncation_coef",
+    "use_opd": "opd_teacher_load",
     "rl_partial_rollouts": "rl_generation_lag",
 }
 # What peers' reward functions call these settings, beyond the aliases that the flags have.

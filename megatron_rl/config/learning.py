@@ -142,6 +142,17 @@ class LossConfig(Section):
     grpo_kl_beta: float = setting(
         0.0, non_negative, "the weight of KL to the initial model", aliases=("--kl-loss-coef",)
     )
+    ref_load: str | None = setting(
+        None, path, "another model or checkpoint for that KL", metavar="NAME_OR_DIR"
+    )
+    opd_teacher_load: str | None = setting(
+        None, path, "distil this model or checkpoint, on-policy", metavar="NAME_OR_DIR"
+    )
+    opd_kl_coef: float | None = setting(None, positive, "the weight of KL to the teacher (1)")
+    opd_teacher_only: bool | None = switch(None, "rewards are only logged, and grade evaluations")
+    offload_frozen_models: bool | None = switch(
+        None, "the teacher and the KL reference wait in host memory between uses"
+    )
     grpo_entropy_term_weight: float = setting(
         0.0, non_negative, "the weight of an entropy bonus", aliases=("--entropy-coef",)
     )
@@ -170,9 +181,13 @@ class LossConfig(Section):
         return self.policy_loss or implied or "ppo"
 
     @property
+    def teacher_coef(self) -> float:
+        return (self.opd_kl_coef or 1.0) if self.opd_teacher_load else 0.0
+
+    @property
     def has_regularisers(self) -> bool:
         """Whether any term has a gradient without a reward."""
-        return bool(self.grpo_kl_beta or self.grpo_entropy_term_weight)
+        return bool(self.grpo_kl_beta or self.grpo_entropy_term_weight or self.teacher_coef)
 
     def conflicts(self) -> Iterator[str]:
         implied = replace(self, policy_loss=None).loss_name
@@ -190,6 +205,9 @@ class LossConfig(Section):
         cap = self.rl_importance_sampling_truncation_coef
         return {
             **dict.fromkeys(weighting, (cap, "--rl-importance-sampling-truncation-coef")),
+            "ref_load": (self.grpo_kl_beta, "--grpo-kl-beta above 0"),
+            "opd_kl_coef": (self.opd_teacher_load, "--opd-teacher-load"),
+            "opd_teacher_only": (self.opd_teacher_load, "--opd-teacher-load"),
             "eps_clip_c": (self.loss_name != "cispo", "--policy-loss ppo or gspo"),
             "overlong_penalty_factor": (self.overlong_buffer_len, "--overlong-buffer-len"),
         }

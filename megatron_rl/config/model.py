@@ -106,6 +106,10 @@ class LayoutConfig(Section):
         bounds = [0, *accumulate(counts[rank] for rank in range(depth))]
         return [[range(start, stop)] for start, stop in pairwise(bounds)]
 
+    def for_other_model(self) -> "LayoutConfig":
+        """Returns the same groups, without what depends on the trained model's layers."""
+        return LayoutConfig(*self.sizes.values(), sequence_parallel=self.sequence_parallel)
+
     def conflicts(self) -> Iterator[str]:
         is_full = self.recompute_granularity == "full"
         if is_full and not (self.recompute_method and self.recompute_num_layers):

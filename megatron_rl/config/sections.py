@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from megatron_rl.config.adapters import AdapterConfig
 from megatron_rl.config.episodes import EpisodeConfig
 from megatron_rl.config.generation import DataConfig, EvalConfig, RewardConfig, SamplingConfig
 from megatron_rl.config.learning import BatchConfig, LossConfig, MixConfig, OptimizerSettings
@@ -16,6 +17,7 @@ from megatron_rl.samples import SamplingParams
 @dataclass(frozen=True)
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
+    adapter: AdapterConfig = field(default_factory=AdapterConfig)
     layout: LayoutConfig = field(default_factory=LayoutConfig)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     batch: BatchConfig = field(default_factory=BatchConfig)

@@ -45,15 +45,26 @@ class SavingConfig(Section):
     exit_signal_handler: bool = switch(False, "on SIGTERM, finish the step, save and exit")
     audit_trail: bool = switch(False, "keep the initial state, and every step's state and rollouts")
     save_hf: str | None = setting(None, path, "the final weights, for transformers", metavar="DIR")
+    save_lora: str | None = setting(None, path, "the final adapter, for PEFT", metavar="DIR")
     tensorboard_dir: str | None = setting(None, path, "default: under --save", metavar="DIR")
     wandb_project: str | None = setting(None, text, "also log to Weights & Biases", metavar="NAME")
     wandb_exp_name: str | None = setting(None, text, "the run's name there", metavar="NAME")
+
+    @property
+    def exports(self) -> dict[str, str]:
+        """The templates of the folders to write, by flag."""
+        given = {"--save-hf": self.save_hf, "--save-lora": self.save_lora}
+        return {flag: template for flag, template in given.items() if template}
+
+    def exports_due(self, *, is_last: bool) -> dict[str, str]:
+        """A run exports at its end, and at every save if the path has a place for the step."""
+        return {flag: t for flag, t in self.exports.items() if is_last or "{rollout_id}" in t}
 
     def requirements(self) -> dict[str, Requirement]:
         resume = (self.save or self.load, "--load or --save")
         return {
             **dict.fromkeys(NEED_CHECKPOINTS, (self.save, "--save")),
-            "save_interval": (self.save or "{rollout_id}" in (self.save_hf or ""), "--save"),
+            "save_interval": (self.save or self.exports_due(is_last=False), "--save"),
             "wandb_exp_name": (self.wandb_project, "--wandb-project"),
             "ckpt_step": resume,
             "no_load_optim": resume,

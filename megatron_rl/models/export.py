@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -36,12 +36,19 @@ def check_export_folder(folder: Path, flag: str) -> None:
 
 
 def write_export(folder: Path, tensors: NamedTensors, codec: Codec) -> None:
+    def fill(staging: Path) -> None:
+        write_model_files(staging, codec, _write_weights(staging, tensors))
+
+    write_folder(folder, fill)
+
+
+def write_folder(folder: Path, fill: Callable[[Path], None]) -> None:
     """An earlier export stays whole until the new one is written. Other files are left alone."""
     staging = folder / _STAGING
     remove_unfinished_export(folder)
     try:
         staging.mkdir(parents=True)
-        write_model_files(staging, codec, _write_weights(staging, tensors))
+        fill(staging)
         _publish(staging, folder)
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or excerpt(error, 200)

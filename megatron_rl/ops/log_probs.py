@@ -66,8 +66,8 @@ class _BlockwiseLogProbs(torch.autograd.Function):
         hidden, weight, targets, log_mass, mean = ctx.saved_tensors
         terms = torch.stack([log_mass, mean, d_log_prob, d_entropy], dim=1)
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        d_weight = torch.empty_like(weight)
-        d_weight[ctx.shard.size :] = 0
+        if (d_weight := torch.empty_like(weight) if ctx.needs_input_grad[1] else None) is not None:
+            d_weight[ctx.shard.size :] = 0
         for block in _blocks(hidden, ctx.shard):
             columns = targets - (ctx.shard.first_id + block.start)
             logits = ctx.kept.pop(block.start, None)
@@ -75,7 +75,8 @@ class _BlockwiseLogProbs(torch.autograd.Function):
                 logits = multiply(hidden, weight[block].t())
             d_logits = differentiate_logits(logits, columns, terms, ctx.scale)
             d_hidden += multiply(d_logits, weight[block])
-            multiply(d_logits.t(), hidden, out=d_weight[block])
+            if d_weight is not None:
+                multiply(d_logits.t(), hidden, out=d_weight[block])
         return d_hidden.to(hidden.dtype), d_weight, None, None, None, None
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
@@ -19,6 +20,8 @@ from megatron_rl.models.stored.quantized import read_whole
 from megatron_rl.models.stored.slices import Slice
 from megatron_rl.runtime.device import current_device
 from megatron_rl.util.text import excerpt
+
+_ADAPTER = ".lora_"  # In the names of the parameters that PEFT adds.
 
 
 def load_model(source: ModelSource, dtype: torch.dtype, checkpoint: Path | None = None) -> Any:
@@ -64,6 +67,21 @@ def lasting_tensors(model: Any) -> dict[str, Tensor]:
     """Parameters and persistent buffers, such as a router's bias, each under one name."""
     own = dict(model.named_parameters()) | dict(model.named_buffers())
     return {name: tensor for name, tensor in model.state_dict().items() if name in own}
+
+
+def changing_tensors(model: Any) -> dict[str, Tensor]:
+    """Of a model with an adapter, only the adapter is state."""
+    lasting = lasting_tensors(model)
+    return {name: tensor for name, tensor in lasting.items() if _ADAPTER in name} or lasting
+
+
+def fingerprint(model: Any) -> str:
+    """It leaves an adapter out."""
+    digest = xxhash.xxh3_64()
+    for name, parameter in model.named_parameters():
+        if _ADAPTER not in name:
+            digest.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()
 
 
 @torch.no_grad()

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-import xxhash
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from megatron_rl.algorithms.columns import OLD, REFERENCE, Loss
-from megatron_rl.backends.hf.model import lasting_tensors, score
+from megatron_rl.algorithms.columns import OLD, Loss
+from megatron_rl.backends.frozen import FrozenModel
+from megatron_rl.backends.hf.model import changing_tensors, fingerprint, score
 from megatron_rl.backends.hf.schedule import learning_rate
 from megatron_rl.backends.hf.stored_form import StoredForm
 from megatron_rl.backends.protocols import UpdateResult, Work
@@ -23,21 +23,25 @@ from megatron_rl.config import BatchConfig, OptimizerSettings
 from megatron_rl.ops.norm import accurate_norm
 from megatron_rl.runtime.ranks import Ranks
 
+if TYPE_CHECKING:
+    from megatron_rl.backends.hf.adapters import PeftAdapter
+
 
 class HFTrainer:
     def __init__(
         self,
         model: Any,
-        reference: Any,
+        frozen: Mapping[str, FrozenModel],
         form: StoredForm,
         replicas: Ranks,
         optimizer: OptimizerSettings,
         batch: BatchConfig,
         steps: int,
+        peft: "PeftAdapter | None" = None,
     ) -> None:
-        self.model, self._form = model, form
-        models = {OLD: model, REFERENCE: reference}
-        self.scorers = {name: partial(_score, m) for name, m in models.items() if m is not None}
+        self.model, self._form, self._peft = model, form, peft
+        models = {OLD: FrozenModel(model), **frozen}
+        self.scorers = {name: partial(_score, own) for name, own in models.items()}
         self.device, self.dtype, self.replicas = model.device, model.dtype, replicas
         # A layer has about 12 h² products for each token, and 2 h for each pair of them.
         hidden = model.get_input_embeddings().weight.shape[1]
@@ -50,7 +54,7 @@ class HFTrainer:
         self._settings, self._run_steps = optimizer, steps
         self._steps_done = self._updates_done = 0
 
-        self._parameters = dict(model.named_parameters())
+        self._parameters = {n: p for n, p in model.named_parameters() if p.requires_grad or not peft}
         self._masters = {name: p.detach().float() for name, p in self._parameters.items()}
         sizes = [master.numel() for master in self._masters.values()]
         self._gradients = torch.zeros(sum(sizes), device=self.device)
@@ -88,13 +92,16 @@ class HFTrainer:
         return bool(get_total_norm(self._parameters.values()).isfinite())
 
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        return self._form.tensors(self.model) if self.replicas.rank == 0 else iter(())
+        if self.replicas.rank:
+            return iter(())
+        return self._peft.merged(self._form) if self._peft else self._form.tensors(self.model)
+
+    def adapter_tensors(self) -> dict[str, Tensor]:
+        assert self._peft
+        return {} if self.replicas.rank else self._peft.tensors()
 
     def weights_fingerprint(self) -> str:
-        digest = xxhash.xxh3_64()
-        for parameter in self._parameters.values():
-            digest.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy())
-        return digest.hexdigest()
+        return fingerprint(self.model)
 
     def describe(self) -> dict[str, Any]:
         names = {master: name for name, master in self._masters.items()}
@@ -121,7 +128,7 @@ class HFTrainer:
     def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
         """Every rank has all of the state, and torch shares out the writing."""
         tensors = self._state(with_optimizer=True) | {self._rng_key: torch.get_rng_state()}
-        if ranks.rank == 0:
+        if ranks.rank == 0 and not self._peft:
             self._form.save(folder, self.dtype)
         return prepare_write(tensors, folder, ranks, copy)
 
@@ -184,7 +191,7 @@ class HFTrainer:
                 state["step"] = torch.tensor(float(count), device=self.device)
 
     def _state(self, *, with_optimizer: bool) -> dict[str, Tensor]:
-        tensors = lasting_tensors(self.model)
+        tensors = changing_tensors(self.model)
         for name, master in self._masters.items() if with_optimizer else ():
             if tensors[name].dtype != torch.float32:
                 tensors[f"optimizer.state.fp32_param.{name}"] = master
@@ -194,8 +201,9 @@ class HFTrainer:
 
 
 @torch.no_grad()
-def _score(model: Any, plans: Sequence[MicroBatchPlan]) -> Tensor:
-    return torch.cat([score(model, plan.build())[0] for plan in plans])
+def _score(scoring: FrozenModel, plans: Sequence[MicroBatchPlan]) -> Tensor:
+    with scoring.in_use():
+        return torch.cat([score(scoring.model, plan.build())[0] for plan in plans])
 
 
 def prepare_write(

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from megatron_rl.backends.hf.decoder import HFDecoder
-from megatron_rl.backends.hf.model import lasting_tensors
+from megatron_rl.backends.hf.model import changing_tensors
 from megatron_rl.backends.hf.trainer import prepare_write
 from megatron_rl.checkpoint.dcp_io import read_tensors
 from megatron_rl.runtime.ranks import Ranks
@@ -20,7 +20,9 @@ class HFWeightSync:
 
     def run(self, trained: torch.nn.Module, version: int) -> None:
         if self.copy is not None:
-            self.copy.load_state_dict(trained.state_dict())
+            fresh = changing_tensors(trained)
+            for name, tensor in changing_tensors(self.copy).items():
+                tensor.copy_(fresh[name])
         self.decoder.sample_from(trained if self.copy is None else self.copy, version)
 
 
@@ -30,7 +32,7 @@ class CopiedWeights:
     model: torch.nn.Module
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        return lasting_tensors(self.model)
+        return changing_tensors(self.model)
 
     def set_version(self, version: int) -> None:
         self.decoder.sample_from(self.model, version)

@@ -1,13 +1,20 @@
 """Builds a rank's trainer, its generator, or both."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from megatron_rl.algorithms.columns import REFERENCE
+from megatron_rl.backends.frozen import FrozenModel, ModelOrigin
+from megatron_rl.backends.megatron.adapter_places import AdapterPlaces
+from megatron_rl.backends.megatron.model.adapters import adapter_off, adapter_parameters, add_adapter, initialise_adapter
+from megatron_rl.backends.megatron.weights.adapter_sync import AdapterSync
+from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.backends.megatron.generate.decoder import Decoder
 from megatron_rl.backends.megatron.generate.own_weights import DecoderWeights
 from megatron_rl.backends.megatron.model.model_config import (
@@ -23,9 +30,9 @@ from megatron_rl.backends.megatron.weights.hf_weights import (
     load_weights,
     plain_shapes,
 )
-from megatron_rl.backends.megatron.weights.initial_weights import load_torch_dist_weights
+from megatron_rl.backends.megatron.weights.initial_weights import load_torch_dist_weights, weights_fingerprint
 from megatron_rl.backends.megatron.weights.weight_sync import MegatronWeightSync
-from megatron_rl.backends.protocols import Backend
+from megatron_rl.backends.protocols import BASE, Backend
 from megatron_rl.config import Config, ModelSettings
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.codec import Codec
@@ -35,25 +42,43 @@ from megatron_rl.runtime.job import Job
 
 
 def build_backend(
-    config: Config, codec: Codec, steps: int, job: Job, weights: Path | None = None
+    config: Config, codec: Codec, steps: int, job: Job, weights: Path | None = None, adapter: Adapter | None = None, others: Mapping[str, ModelOrigin] | None = None,
 ) -> Backend:
-    """`weights` is a torch_dist checkpoint to start from, in place of the model's safetensors."""
+    """`weights` is a torch_dist checkpoint to start from, in place of the model's safetensors.
+
+    `others` are the teacher and a separate reference, by the column that each fills.
+    """
     settings, source = config.trained_model, codec.source
     for_generator = replace(settings, layout=config.generator_layout)
     topology = _initialise(settings if job.trains else for_generator, source)
     with_routes = config.loss.use_rollout_routing_replay
     model = trainer = form = None
+    fingerprints = {}
     if job.trains:
         model = load_model(settings, source, topology, weights)
+        if adapter:
+            fingerprints[BASE] = weights_fingerprint(model, Architecture.of(source), topology)
+            add_adapter(model, adapter)
+            initialise_adapter(model, adapter)
     if model is not None and not config.replay.debug_rollout_only:
-        reference = None
-        if config.loss.grpo_kl_beta:
-            reference = load_model(settings, source, topology, weights, frozen=True)
+        frozen, offloaded = {}, bool(config.loss.offload_frozen_models)
+        for column, origin in (others or {}).items():
+            own = replace(settings, layout=settings.layout.for_other_model())
+            other = load_model(own, origin.source, topology, origin.checkpoint, frozen=True)
+            job.role.barrier()
+            architecture = Architecture.of(origin.source)
+            fingerprints[column] = weights_fingerprint(other, architecture, topology)
+            frozen[column] = FrozenModel.of(other, offloaded=offloaded)
+        if config.loss.grpo_kl_beta and adapter:
+            frozen.setdefault(REFERENCE, FrozenModel(model, partial(adapter_off, model)))
+        elif config.loss.grpo_kl_beta and REFERENCE not in frozen:
+            initial = load_model(settings, source, topology, weights, frozen=True)
+            frozen[REFERENCE] = FrozenModel.of(initial, offloaded=offloaded)
         form = _stored_form(source, weights) if job.role.rank == 0 else None
         job.role.barrier()  # Some ranks load more slowly, and only the host may wait long.
         trainer = MegatronTrainer(
             model,
-            reference,
+            frozen,
             topology,
             job.role,
             settings,
@@ -62,10 +87,11 @@ def build_backend(
             steps,
             with_routes=with_routes,
             form=form,
+            adapter=adapter,
         )
     notes = form.untrained.notes() if form else []
     if config.replay.load_debug_rollout_data:
-        return Backend(model=model, trainer=trainer, notes=notes)
+        return Backend(model=model, trainer=trainer, notes=notes, fingerprints=fingerprints)
 
     job.everyone.barrier()
     decoder, offloads = None, config.placement.rl_offload_optimizer_during_inference
@@ -76,6 +102,7 @@ def build_backend(
             codec,
             topology.with_layout(for_generator.layout),
             job.role,
+            adapter=adapter,
             keeps_routes=with_routes,
             making_room=trainer.offloaded if trainer and offloads else nullcontext,
         )
@@ -83,9 +110,10 @@ def build_backend(
         model=model,
         trainer=trainer,
         notes=notes,
+        fingerprints=fingerprints,
         generator=decoder,
         generator_weights=DecoderWeights(decoder) if decoder else None,
-        weight_sync=MegatronWeightSync(
+        weight_sync=(AdapterSync if adapter else MegatronWeightSync)(
             model, decoder, Architecture.of(source), config.placement, job.everyone, job.devices
         ),
     )
@@ -99,6 +127,20 @@ def read_hf_tensors(
     plain = gather_hf_tensors(model, Architecture.of(source), topology)
     dtype = torch.bfloat16 if settings.model.bf16 else torch.float32
     return _stored_form(source, checkpoint).export(plain, dtype)
+
+
+def read_merged_tensors(
+    origin: ModelOrigin, adapter: Adapter, settings: ModelSettings, check: Callable[[str], None]
+) -> Iterator[tuple[str, Tensor]]:
+    """`check` is given the base's fingerprint."""
+    source, architecture = origin.source, Architecture.of(origin.source)
+    topology = _initialise(settings, source)
+    model = load_model(settings, source, topology, origin.checkpoint, frozen=True)
+    check(weights_fingerprint(model, architecture, topology))
+    plain = gather_hf_tensors(model, architecture, topology)
+    merged = AdapterPlaces(adapter, architecture).merged(plain, adapter.initial_tensors())
+    dtype = torch.bfloat16 if settings.model.bf16 else torch.float32
+    return _stored_form(source, origin.checkpoint).export(merged, dtype)
 
 
 def load_model(

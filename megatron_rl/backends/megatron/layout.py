@@ -26,6 +26,19 @@ def check_placement(
     _check_layout(model, generator, "--rl-inference-", apart or world_size, whole, launch)
 
 
+def check_frozen_model(model: Architecture, layout: LayoutConfig) -> None:
+    """A teacher or a reference is split over the trainer's own groups."""
+    tp, pp, cp, ep = layout.sizes.values()
+    problems = {
+        f"TP {tp} {_problem_with_tp(model, tp)}": _problem_with_tp(model, tp),
+        f"PP {pp} is above its {model.layers} layers": pp > model.layers,
+        f"CP {cp} cannot go with its gated delta layers": cp > 1 and model.part(GatedDelta),
+        f"EP {ep} does not divide its experts": model.experts and model.experts.count % ep,
+    }
+    for problem in (text for text, is_there in problems.items() if is_there):
+        raise InputError(f"it takes the trainer's layout, and {problem}")
+
+
 def check_experts(model: Architecture, layout: LayoutConfig, *, replays_routes: bool) -> list[str]:
     """Refuses what only a model with experts can do, or cannot. Returns notes for start-up."""
     if not model.experts:

@@ -40,14 +40,14 @@ def parameter_specs(model: Architecture) -> dict[str, ParameterSpec]:
 
 
 def local_parameters(model: Any) -> dict[str, Tensor]:
-    """Returns this rank's parameters, and its routers' frozen biases, which are buffers."""
+    """Returns this rank's parameters, and its routers' frozen biases, but no adapter's."""
     chunks = model if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
     # Transformer Engine keeps an empty parameter where a layer has no bias.
     return {
         _canonical(name, chunk): value
         for chunk in chunks
         for name, value in [*chunk.named_parameters(), *_frozen_biases(chunk)]
-        if value.numel()
+        if value.numel() and ".lora." not in name
     }
 
 

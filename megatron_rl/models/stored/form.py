@@ -65,6 +65,13 @@ class StoredForm:
         alone = {self._renamed(n): s for n, s in self._plain.items() if n not in self._places}
         return alone | {name: packing.shape for name, packing in self._packings.items()}
 
+    def place_of(self, part: str) -> tuple[str, int, Tensor]:
+        """Returns the stored tensor that has a plain one, the block there, and that block's rows."""
+        if part not in self._places:
+            return self._renamed(part), 0, torch.arange(self._plain[part][0])
+        name, block, place = self._places[part]
+        return name, block, self._packings[name].rows(place)
+
     def unpack(self, stored: Mapping[str, Slice], model: str) -> dict[str, Any]:
         """Returns the plain tensors, which read when indexed, and any copy of a tied head."""
         self._check(stored, model)

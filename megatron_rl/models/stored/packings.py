@@ -40,15 +40,16 @@ class Packing:
     def read(self, stored: Slice, block: int, place: int, index: Any) -> Tensor:
         """Reads from the first of the rows that `index` selects in the part, to the last."""
         own_rows, *columns = spans(index, len(self.shapes[place]))
-        rows = self._rows(place)[own_rows]
+        rows = self.rows(place)[own_rows]
         span = slice(int(rows[0]), int(rows[-1]) + 1)
         piece = stored[self._in_stored_order(slice(block, block + 1), (span, *columns), slice(1))]
         return self._block(piece, 0)[rows - span.start]
 
     def write(self, stored: Tensor, block: int, place: int, part: Tensor) -> None:
-        self._block(stored, block)[self._rows(place)] = part
+        self._block(stored, block)[self.rows(place)] = part
 
-    def _rows(self, place: int) -> Tensor:
+    def rows(self, place: int) -> Tensor:
+        """Returns the rows of a block that a part has."""
         heights = [shape[0] // self.groups for shape in self.shapes]
         rows = torch.arange(sum(heights) * self.groups).view(self.groups, -1)
         return rows.split(heights, dim=1)[place].flatten()

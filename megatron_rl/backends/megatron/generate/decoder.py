@@ -7,6 +7,7 @@ from torch import Tensor
 
 from megatron_rl.backends.megatron.generate.generation import GenerationRunner
 from megatron_rl.backends.megatron.generate.replica_rollout import ReplicaRollout
+from megatron_rl.backends.megatron.model.adapters import add_adapter
 from megatron_rl.backends.megatron.model.cache_shapes import cache_shapes
 from megatron_rl.backends.megatron.model.model_config import decoding_config, padded_vocab_size
 from megatron_rl.backends.megatron.model.policy import PolicyModel
@@ -22,6 +23,7 @@ from megatron_rl.engine.engine import Engine
 from megatron_rl.engine.feed import Feed, Request, Requests
 from megatron_rl.errors import RunError
 from megatron_rl.metrics.engine_counts import EngineCounts
+from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.codec import Codec
 from megatron_rl.runtime.device import default_cache_bytes
@@ -43,6 +45,7 @@ class Decoder:
         topology: Topology,
         ranks: Ranks,
         *,
+        adapter: Adapter | None = None,
         keeps_routes: bool = False,
         making_room: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
@@ -62,6 +65,8 @@ class Decoder:
             padded_vocab_size(architecture, settings.model, topology),
             layers,
         )
+        if adapter:
+            add_adapter(self.model, adapter)
         self.model.eval().requires_grad_(False)
         self._topology, self._making_room = topology, making_room
         self._cache_gb = sampling.inference_dynamic_batching_buffer_size_gb

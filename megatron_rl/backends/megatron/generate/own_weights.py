@@ -8,9 +8,10 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from torch import Tensor
 
 from megatron_rl.backends.megatron.generate.decoder import Decoder
+from megatron_rl.backends.megatron.model.adapters import trained_parameters
 from megatron_rl.backends.megatron.model.topology import Topology
-from megatron_rl.backends.megatron.parameters import local_parameters
 from megatron_rl.backends.megatron.state.checkpoint_io import prepare_write, read_into
+from megatron_rl.backends.megatron.weights.adapter_weights import adapter_pieces
 from megatron_rl.backends.megatron.weights.blocks import checkpoint_pieces
 from megatron_rl.runtime.ranks import Ranks
 
@@ -20,7 +21,7 @@ class DecoderWeights:
     decoder: Decoder
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: p.data for name, p in local_parameters(self.decoder.model).items()}
+        return {name: p.data for name, p in trained_parameters(self.decoder.model).items()}
 
     def set_version(self, version: int) -> None:
         self.decoder.set_version(version)
@@ -33,5 +34,7 @@ class DecoderWeights:
 
     def _pieces(self) -> list[ShardedTensor]:
         model = self.decoder.model
+        if pairs := adapter_pieces(model):
+            return list(pairs.values())
         tp = Topology.of(model).tp
         return checkpoint_pieces(self.tensors(), model.architecture, tp, self.decoder.ranks)

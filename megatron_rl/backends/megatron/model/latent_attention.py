@@ -111,9 +111,22 @@ class LatentSelfAttention(MegatronModule):
     ) -> Tensor:
         """Applies the expansion to the queries and the results, so the cache stays small."""
         spec, layer = self._spec, self._layer - params.first_layer
-        by_head = self.linear_kv_up_proj.weight.view(self._heads, -1, spec.latent_rank)
-        to_keys, to_values = by_head.split([spec.plain_dim, spec.value_dim], dim=1)
-        query = torch.cat([torch.bmm(plain.transpose(0, 1), to_keys).transpose(0, 1), rope], dim=2)
+        plain, adapter = plain.transpose(0, 1), self.linear_kv_up_proj.adapter
+        to_keys, to_values = self._by_head(self.linear_kv_up_proj.weight)
+        absorbed = torch.bmm(plain, to_keys)
+        if adapter is not None:
+            down, up = adapter()
+            low_to_keys, low_to_values = self._by_head(up)
+            absorbed += torch.bmm(plain, low_to_keys) @ down
+        query = torch.cat([absorbed.transpose(0, 1), rope], dim=2)
         key = torch.cat([latent, rope_key], dim=2)
         out = params.batch.attend(layer, query, key, key[..., : spec.latent_rank], spec.scale)
-        return torch.bmm(out.transpose(0, 1), to_values.transpose(1, 2)).transpose(0, 1)
+        values = torch.bmm(out.transpose(0, 1), to_values.transpose(1, 2))
+        if adapter is not None:
+            values += torch.bmm((out @ down.t()).transpose(0, 1), low_to_values.transpose(1, 2))
+        return values.transpose(0, 1)
+
+    def _by_head(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """Splits the expansion's rows into each head's for its keys, and for its values."""
+        by_head = rows.view(self._heads, -1, rows.shape[1])
+        return by_head.split([self._spec.plain_dim, self._spec.value_dim], dim=1)

@@ -21,6 +21,7 @@ from megatron.core.transformer.utils import (
 )
 from torch import Tensor
 
+from megatron_rl.backends.megatron.model.low_rank import LowRank, add_product
 from megatron_rl.backends.megatron.model.routing import Routing
 from megatron_rl.ops.delta_states import DeltaInputs
 from megatron_rl.ops.linear import FrozenLinear, has_faster_product, linear
@@ -124,12 +125,38 @@ class RMSNorm(torch.nn.RMSNorm):
         return rms_norm(x, self.weight, self.epsilon, self._offset)
 
 
-class _OwnProducts:
-    """Comes before a parallel linear layer of Megatron's, and changes only who multiplies."""
+class _Adaptable:
+    """A linear layer that may be given an adapter, as its submodule `lora`."""
 
     frozen: FrozenLinear | None = None  # Set while the weight cannot change.
+    _modules: dict[str, Any]
+
+    @property
+    def adapter(self) -> LowRank | None:
+        module = self._modules.get("lora")
+        return module if module is not None and module.is_on else None
+
+    def _with_adapter(self, output: Tensor, input: Tensor) -> Tensor:
+        return output if (adapter := self.adapter) is None else adapter.added_to(output, input)
+
+
+class _OwnProducts(_Adaptable):
+    """Comes before a parallel linear layer of Megatron's, and changes only what is multiplied."""
 
     def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+        if (adapter := self.adapter) is None:
+            return self._product(input, weight, **options)
+        if options["sequence_parallel"]:
+            # Gathered after the first factor, or backward would keep every rank's tokens.
+            down, up = adapter()
+            low = gather_from_sequence_parallel_region(input @ down.t(), group=options["tp_group"])
+            return add_product(self._product(input, weight, **options), low, up)
+        if options["allreduce_dgrad"]:  # Once, for the weight's and the adapter's sum.
+            input = copy_to_tensor_model_parallel_region(input, group=options["tp_group"])
+        output = self._product(input, weight, **options | {"allreduce_dgrad": False})
+        return adapter.added_to(output, input)
+
+    def _product(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
         if not has_faster_product(input):
             return super()._forward_impl(input, weight, **options)  # type: ignore[misc]
         if options["sequence_parallel"]:
@@ -144,7 +171,7 @@ class ColumnLinear(_OwnProducts, ColumnParallelLinear):
     def forward(self, input: Tensor, *args: Any) -> tuple[Tensor, Tensor | None]:
         if self.frozen is None:
             return super().forward(input, *args)
-        return _with_bias(self, self.frozen(input))
+        return _with_bias(self, self._with_adapter(self.frozen(input), input))
 
 
 class RowLinear(_OwnProducts, RowParallelLinear):
@@ -153,16 +180,14 @@ class RowLinear(_OwnProducts, RowParallelLinear):
             output, bias = super().forward(input)
             # Megatron adds an expert's bias in place, which autograd refuses for this view.
             return (output.clone() if self.is_expert and bias is not None else output), bias
-        output = self.frozen(input)
+        output = self._with_adapter(self.frozen(input), input)
         if self.tp_group.size() > 1:
             output = reduce_from_tensor_model_parallel_region(output, group=self.tp_group)
         return _with_bias(self, output)
 
 
-class WholeLinear(torch.nn.Linear):
+class WholeLinear(_Adaptable, torch.nn.Linear):
     """Every TP rank has all of it. Megatron has such a layer only in Transformer Engine."""
-
-    frozen: FrozenLinear | None = None
 
     def __init__(self, config: TransformerConfig, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__(inputs, outputs, bias, current_device(), config.params_dtype)
@@ -174,8 +199,9 @@ class WholeLinear(torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if self.frozen is None:
-            return super().forward(input)
-        return self.frozen(input) if self.bias is None else self.frozen(input) + self.bias
+            return self._with_adapter(super().forward(input), input)
+        output = self._with_adapter(self.frozen(input), input)
+        return output if self.bias is None else output + self.bias
 
 
 def column_linear(config: TransformerConfig, group: Any, inputs: int, outputs: int) -> ColumnLinear:

@@ -1,7 +1,7 @@
 """Megatron's GPTModel, with the one flat forward that training, prefill and decode share."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megatron_rl.backends.megatron.model import layers
 from megatron_rl.backends.megatron.model.layer_spec import block_spec
+from megatron_rl.backends.megatron.model.low_rank import LowRank
 from megatron_rl.backends.megatron.model.routing import RouterHook, Routing
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
@@ -56,6 +57,7 @@ class PolicyModel(GPTModel):
             self.output_layer = self._own_output_layer(topology)
         self._mark_sharded_parameters()
         self._frozen: dict[Any, FrozenLinear | None] = {}
+        self.adapters: list[LowRank] = []
 
     def forward(
         self,
@@ -99,7 +101,10 @@ class PolicyModel(GPTModel):
                 frozen.prepare(weight)
             linear.frozen = frozen
         try:
-            yield
+            with ExitStack() as stack:
+                for adapter in self.adapters:
+                    stack.enter_context(adapter.frozen())
+                yield
         finally:
             for linear in linears:
                 if linear.frozen:
@@ -120,6 +125,9 @@ class PolicyModel(GPTModel):
 
     def _embed(self, tokens: Tensor) -> Tensor:
         hidden, padding_id = self.embedding(tokens[None], None), self.architecture.padding_id
+        if self.adapters and torch.is_grad_enabled():
+            # Recompute skips backward for a layer whose input has no gradient.
+            return hidden.requires_grad_()
         if padding_id is None or not hidden.requires_grad:
             return hidden
         if len(hidden) < len(tokens):  # Sequence parallelism has left this rank its share.

@@ -17,8 +17,10 @@ from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from torch import Tensor
 
+from megatron_rl.backends.megatron.model.adapters import trained_parameters
 from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
 from megatron_rl.backends.megatron.parameters import EMBEDDING, OUTPUT, local_parameters
+from megatron_rl.backends.megatron.weights.adapter_weights import adapter_pieces
 from megatron_rl.config import OptimizerSettings
 from megatron_rl.runtime.ranks import Ranks
 
@@ -171,7 +173,7 @@ def _masters(part: MegatronOptimizer, model: Model) -> Iterator[tuple[Tensor, in
     """Yields each parameter that this rank updates, its part's start, and that part in fp32."""
     if not isinstance(part, DistributedOptimizer):
         updated = set(_updated_by(part.optimizer))
-        masters = ((p, 0, getattr(p, "main_param", p)) for p in local_parameters(model).values())
+        masters = ((p, 0, getattr(p, "main_param", p)) for p in trained_parameters(model).values())
         yield from (entry for entry in masters if entry[2] in updated)
         return
     # A group lists its fp32 parameters first, which Megatron's own index map overlooks.
@@ -183,7 +185,12 @@ def _masters(part: MegatronOptimizer, model: Model) -> Iterator[tuple[Tensor, in
 
 
 def _blocks(model: Model) -> dict[Tensor, list[ShardedTensor]]:
-    """Each parameter as runs of rows: one, or two for the MLP's gate and up."""
+    """Each parameter as runs of rows: one, or two for the MLP's gate and up.
+
+    Of a model with an adapter, only the adapter is state.
+    """
+    if pairs := adapter_pieces(model):
+        return {parameter: [piece] for parameter, piece in pairs.items()}
     parameters = {p.data_ptr(): p for p in local_parameters(model).values()}
     entries = [
         entry

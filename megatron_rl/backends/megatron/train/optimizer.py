@@ -13,6 +13,7 @@ from megatron.core.distributed import (
 from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
+from megatron_rl.backends.megatron.model.adapters import sum_adapter_gradients
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.train.host_offload import build_offloaded
 from megatron_rl.config import ModelSettings, OptimizerSettings
@@ -90,3 +91,4 @@ def build_schedule(
 def _finalize_without_scaling(model: list[torch.nn.Module], _tokens: Any, **options: Any) -> None:
     """Each loss term already has its own denominator."""
     finalize_model_grads(model, None, **options)
+    sum_adapter_gradients(model)

@@ -55,7 +55,9 @@ def run_schedule(
 
         return model(shard or batch, scoring, routing), loss_of
 
-    result.reports = get_forward_backward_func()(
+    # A teacher's pipeline is never virtual, whatever the trained model's is.
+    schedule = get_forward_backward_func(topology.pp.size, len(chunks) if len(chunks) > 1 else None)
+    result.reports = schedule(
         forward_step_func=forward_step,
         data_iterator=[iter(range(len(padded))) for _ in chunks],
         model=list(chunks),

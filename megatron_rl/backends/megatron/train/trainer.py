@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from megatron_rl.algorithms.columns import OLD, REFERENCE, LossOutput
+from megatron_rl.algorithms.columns import OLD, LossOutput
+from megatron_rl.backends.frozen import FrozenModel
+from megatron_rl.backends.megatron.adapter_places import AdapterPlaces
+from megatron_rl.backends.megatron.model.adapters import trained_parameters
 from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.state import sharded_state as state
@@ -22,12 +25,14 @@ from megatron_rl.backends.megatron.train.optimizer import (
     wrap_in_ddp,
 )
 from megatron_rl.backends.megatron.train.schedule import Pass, run_schedule
+from megatron_rl.backends.megatron.weights.adapter_weights import gather_adapter
 from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
 from megatron_rl.backends.megatron.weights.initial_weights import weights_fingerprint
 from megatron_rl.backends.protocols import UpdateResult, Work
 from megatron_rl.backends.reports import Report, detached
 from megatron_rl.batch.packing import MicroBatchPlan, Packing
 from megatron_rl.config import BatchConfig, ModelSettings, OptimizerSettings
+from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.stored.form import StoredForm
 from megatron_rl.runtime.ranks import Ranks
 
@@ -38,7 +43,7 @@ class MegatronTrainer:
     def __init__(
         self,
         model: Model,
-        reference: Model | None,
+        frozen: Mapping[str, FrozenModel],
         topology: Topology,
         ranks: Ranks,
         settings: ModelSettings,
@@ -48,9 +53,10 @@ class MegatronTrainer:
         *,
         with_routes: bool = False,
         form: StoredForm | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
         """Collective over `ranks`, which are all that train, over gloo. The first has `form`."""
-        self.model, self._ranks, self._form = model, ranks, form
+        self.model, self._ranks, self._form, self._adapter = model, ranks, form, adapter
         self.topology = topology
         self.device = topology.device
         chunks = chunks_of(model)
@@ -68,8 +74,8 @@ class MegatronTrainer:
         self.wrapped = wrap_in_ddp(chunks, settings)
         self.optimizer = build_optimizer(self.wrapped, settings, optimizer)
         self.schedule = build_schedule(self.optimizer, optimizer, steps)
-        models = {OLD: model, REFERENCE: reference}
-        self.scorers = {n: partial(self._score, m) for n, m in models.items() if m is not None}
+        self.scorers = {name: partial(self._score_frozen, own) for name, own in frozen.items()}
+        self.scorers[OLD] = partial(self._score, model, replays_routes=True)
         self._flops = 0  # Of this replica.
         state.set_optimizer_step(self.optimizer, 0)
 
@@ -101,8 +107,7 @@ class MegatronTrainer:
 
     @torch.no_grad()
     def has_finite_weights(self) -> bool:
-        own = [parameter for chunk in chunks_of(self.model) for parameter in chunk.parameters()]
-        is_finite = bool(get_total_norm(own).isfinite())
+        is_finite = bool(get_total_norm(trained_parameters(self.model).values()).isfinite())
         return all(self._ranks.gather(is_finite))
 
     @contextmanager
@@ -123,7 +128,15 @@ class MegatronTrainer:
 
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
         plain = gather_hf_tensors(self.model, self.architecture, self.topology)
+        if self._adapter:
+            pairs = gather_adapter(self.model, self._ranks)
+            plain = AdapterPlaces(self._adapter, self.architecture).merged(plain, pairs)
         return self._form.export(plain, self.dtype) if self._form else plain
+
+    def adapter_tensors(self) -> dict[str, Tensor]:
+        assert self._adapter
+        pairs = gather_adapter(self.model, self._ranks)
+        return self._adapter.in_peft_form(pairs) if pairs else {}
 
     def weights_fingerprint(self) -> str:
         return weights_fingerprint(self.model, self.architecture, self.topology)
@@ -143,7 +156,7 @@ class MegatronTrainer:
 
         def write() -> None:
             write_pieces()
-            if self._form:
+            if self._form and not self._adapter:
                 self._form.save(folder, self.dtype)
 
         return write
@@ -176,7 +189,8 @@ class MegatronTrainer:
             ddp.zero_grad_buffer()
         self.optimizer.zero_grad()
         plans = [plan for plan, _ in work]
-        self._flops += 3 * sum(forward_flops(self.architecture, plan) for plan in plans)
+        passes = 2 if self._adapter else 3  # Frozen weights need no gradient.
+        self._flops += passes * sum(forward_flops(self.architecture, plan) for plan in plans)
 
         def finish(place: int, log_probs: Tensor, entropy: Tensor) -> tuple[Tensor, LossOutput]:
             plan, loss = work[place]
@@ -187,15 +201,22 @@ class MegatronTrainer:
             self.wrapped, plans, finish, self.topology, self.packing, replays_routes=True
         )
 
+    def _score_frozen(self, frozen: FrozenModel, plans: Sequence[MicroBatchPlan]) -> Tensor | None:
+        with frozen.in_use():
+            return self._score(frozen.model, plans)
+
     @torch.no_grad()
-    def _score(self, model: Model, plans: Sequence[MicroBatchPlan]) -> Tensor | None:
-        self._flops += sum(forward_flops(self.architecture, plan) for plan in plans)
+    def _score(
+        self, model: Model, plans: Sequence[MicroBatchPlan], *, replays_routes: bool = False
+    ) -> Tensor | None:
+        architecture = chunks_of(model)[0].architecture
+        self._flops += sum(forward_flops(architecture, plan) for plan in plans)
         done = run_schedule(
             chunks_of(model),
             plans,
             lambda place, log_probs, entropy: (log_probs.new_zeros(()), log_probs),
             self.topology,
             self.packing,
-            replays_routes=model is self.model,  # The initial model routes for itself.
+            replays_routes=replays_routes,
         )
         return torch.cat(done.reports) if done.reports else None

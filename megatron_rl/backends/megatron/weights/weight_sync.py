@@ -100,7 +100,7 @@ class MegatronWeightSync:
         wrong = [
             f"{name} on rank {ranks.rank}"
             for name, shard in held
-            if _digest(own[name][: specs[name].real_rows(*shard)]) != expected.get((name, shard))
+            if digest(own[name][: specs[name].real_rows(*shard)]) != expected.get((name, shard))
         ]
         if wrong := ranks.concatenate(wrong):
             others = f", and so do {len(wrong) - 1} more" if len(wrong) > 1 else ""
@@ -127,7 +127,7 @@ class MegatronWeightSync:
             for name, shard in ending_in.get(part, ()):
                 values = specs[name].read_shard(tensors, *shard)
                 values = values if specs[name].in_fp32 else values.to(dtype)
-                yield (name, shard), _digest(values[: specs[name].real_rows(*shard)])
+                yield (name, shard), digest(values[: specs[name].real_rows(*shard)])
             if part in ending_in:
                 tensors.clear()
 
@@ -145,5 +145,5 @@ def _alias(source: Parameters, target: Parameters) -> None:
         parameter.data = source[name].data
 
 
-def _digest(tensor: Tensor) -> int:
+def digest(tensor: Tensor) -> int:
     return xxhash.xxh3_128_intdigest(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)

@@ -1,0 +1,126 @@
+"""Puts an adapter into a model's layers, and freezes all the rest."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.transformer.moe.router import Router
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from torch import Tensor
+from torch.nn.functional import linear
+
+from megatron_rl.backends.megatron.adapter_places import AdapterPlaces
+from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
+from megatron_rl.backends.megatron.model.low_rank import LowRank
+from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
+from megatron_rl.backends.megatron.shards import Box
+from megatron_rl.models.adapters.adapter import Adapter, Pair
+
+
+def add_adapter(model: Model, adapter: Adapter) -> None:
+    """The pairs are zeros until they are initialised or synced."""
+    chunks = chunks_of(model)
+    architecture, tp = chunks[0].architecture, chunks[0].pg_collection.tp
+    specs, places = parameter_specs(architecture), AdapterPlaces(adapter, architecture)
+    for chunk in chunks:
+        chunk.requires_grad_(False)
+        owners = {p: module for module in chunk.modules() for p in module.parameters(recurse=False)}
+        for name, weight in local_parameters(chunk).items():
+            spec = specs[name]
+            boxes = list(spec.boxes(tp.rank(), tp.size(), len(weight)))
+            # Every rank has all the pairs, even one of which its own rows need nothing.
+            pairs = list(dict.fromkeys(p.pair for p in map(places.of, spec.parts) if p))
+            if not pairs:
+                continue
+            columns = slice(boxes[0].left, boxes[0].left + boxes[0].columns)
+            module = LowRank(pairs, _rows(boxes, pairs, places), columns, weight)
+            is_split = spec.axis is not None or chunk.config.sequence_parallel
+            for parameter in module.parameters():
+                _mark(parameter, is_expert=spec.is_expert, is_split=is_split)
+            _install(owners[weight], module)
+        chunk.adapters = [module for module in chunk.modules() if isinstance(module, LowRank)]
+
+
+@torch.no_grad()
+def initialise_adapter(model: Model, adapter: Adapter) -> None:
+    for module in _modules(model):
+        for pair, down, up in zip(module.pairs, module.downs, module.ups, strict=True):
+            for parameter, values in zip((down, up), adapter.initial(pair), strict=True):
+                parameter.copy_(values)
+
+
+def adapter_parameters(model: Model) -> dict[str, Tensor]:
+    """Returns this rank's, under their pairs' names. A model without an adapter has none."""
+    return {name: p for module in _modules(model) for name, p in module.named_pairs().items()}
+
+
+def trained_parameters(model: Model) -> dict[str, Tensor]:
+    return adapter_parameters(model) or local_parameters(chunks_of(model))
+
+
+@contextmanager
+def adapter_off(model: Model) -> Iterator[None]:
+    for module in _modules(model):
+        module.is_on = False
+    try:
+        yield
+    finally:
+        for module in _modules(model):
+            module.is_on = True
+
+
+def sum_adapter_gradients(model: Model) -> None:
+    """Collective over TP. Each rank has the part that its own rows, columns or tokens gave."""
+    group = chunks_of(model)[0].pg_collection.tp
+    own: list[Any] = list(adapter_parameters(model).values())
+    parts = [parameter.main_grad for parameter in own if parameter.has_partial_gradient]
+    if parts and group.size() > 1:
+        flat = torch.cat([part.flatten() for part in parts])
+        dist.all_reduce(flat, group=group)
+        for part, total in zip(parts, flat.split([p.numel() for p in parts]), strict=True):
+            part.copy_(total.view_as(part))
+
+
+def _modules(model: Model) -> list[LowRank]:
+    return [module for chunk in chunks_of(model) for module in getattr(chunk, "adapters", ())]
+
+
+def _rows(boxes: list[Box], pairs: list[Pair], places: AdapterPlaces) -> Tensor:
+    starts, total = {}, 0
+    for pair in pairs:
+        starts[pair], total = total, total + pair.projection.outputs
+    runs = [
+        starts[place.pair] + place.rows[box.top : box.top + box.rows]
+        if (place := places.of(box.part))
+        else torch.full((box.rows,), total)
+        for box in boxes
+    ]
+    return torch.cat(runs)
+
+
+def _mark(parameter: Any, *, is_expert: bool, is_split: bool) -> None:
+    # Megatron sums an expert's gradient over all ranks that hold it, and those include TP's.
+    parameter.allreduce, parameter.tensor_model_parallel = not is_expert, is_expert
+    parameter.has_partial_gradient = is_split and not is_expert
+
+
+def _install(owner: Any, module: LowRank) -> None:
+    """Our linear layers look for `lora` themselves, and these two of Megatron's do not."""
+    owner.lora = module
+    if isinstance(owner, Router):
+        owner.gating = partial(_adapted_gating, owner.gating, module)
+    elif isinstance(owner, SharedExpertMLP):
+        owner.use_shared_expert_gate = False
+        owner.register_forward_hook(_apply_adapted_gate)
+
+
+def _adapted_gating(gating: Callable[[Tensor], Tensor], module: LowRank, hidden: Tensor) -> Tensor:
+    return module.added_to(gating(hidden), hidden)
+
+
+def _apply_adapted_gate(shared: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    (hidden,) = inputs
+    return output * shared.lora.added_to(linear(hidden, shared.gate_weight), hidden).sigmoid()

@@ -1,0 +1,82 @@
+"""The adapters of one of Megatron's matrices, which may do the work of several projections."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad
+
+from megatron_rl.models.adapters.adapter import Pair
+
+
+class LowRank(torch.nn.Module):
+    """Every TP rank holds each pair whole, as PEFT does, so that any rank works at any TP.
+
+    `rows` are this rank's among all the pairs' outputs, with one more for a row that has no
+    adapter. `columns` are its inputs.
+    """
+
+    def __init__(self, pairs: Sequence[Pair], rows: Tensor, columns: slice, like: Tensor) -> None:
+        super().__init__()
+        self.pairs, self.is_on = pairs, True
+        self.downs: list[torch.nn.Parameter] = []
+        self.ups: list[torch.nn.Parameter] = []
+        for place, pair in enumerate(pairs):
+            own = pair.projection
+            self.downs.append(torch.nn.Parameter(like.new_zeros(own.rank, own.inputs)))
+            self.ups.append(torch.nn.Parameter(like.new_zeros(own.outputs, own.rank)))
+            # As this module's own, since DDP's hook waits for the parameters of what is called.
+            self.register_parameter(f"down{place}", self.downs[-1])
+            self.register_parameter(f"up{place}", self.ups[-1])
+        is_plain = torch.equal(rows, torch.arange(sum(map(len, self.ups))))
+        self._rows, self._columns = None if is_plain else rows.to(like.device), columns
+        self._lasting: tuple[Tensor, Tensor] | None = None
+        self._is_frozen = False
+
+    def named_pairs(self) -> dict[str, torch.nn.Parameter]:
+        names = (name for pair in self.pairs for name in pair.names)
+        return dict(zip(names, self.parameters(), strict=True))
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """Returns `down` and `up`, whose product is what this rank's matrix gains."""
+        return self.lasting if self._is_frozen else self._factors()
+
+    def added_to(self, output: Tensor, input: Tensor) -> Tensor:
+        """For a layer whose input is all here. Without gradients, `output` changes in place."""
+        if not self.is_on:
+            return output
+        down, up = self()
+        return add_product(output, linear(input.flatten(0, -2), down), up)
+
+    @property
+    def lasting(self) -> tuple[Tensor, Tensor]:
+        """The factors at addresses that never change, since a recorded decode step reads them."""
+        if self._lasting is None:
+            down, up = self._factors()
+            self._lasting = down.contiguous(), up
+        return self._lasting
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Builds the factors once, for as long as the pairs stay as they are."""
+        for kept, fresh in zip(self.lasting, self._factors(), strict=True):
+            kept.copy_(fresh)
+        self._is_frozen = True
+        try:
+            yield
+        finally:
+            self._is_frozen = False
+
+    def _factors(self) -> tuple[Tensor, Tensor]:
+        scaled = [up * pair.projection.scale for up, pair in zip(self.ups, self.pairs, strict=True)]
+        up = torch.block_diag(*scaled) if len(scaled) > 1 else scaled[0]
+        if self._rows is not None:
+            up = pad(up, (0, 0, 0, 1)).index_select(0, self._rows)
+        return torch.cat(list(self.downs))[:, self._columns], up
+
+
+def add_product(output: Tensor, low: Tensor, up: Tensor) -> Tensor:
+    flat, low, up = output.flatten(0, -2), low.flatten(0, -2).to(output.dtype), up.to(output.dtype)
+    add = flat.addmm if torch.is_grad_enabled() else flat.addmm_
+    return add(low, up.t()).view_as(output)

@@ -1,0 +1,1 @@
+"""LoRA adapters as PEFT defines and stores them."""

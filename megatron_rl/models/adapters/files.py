@@ -1,0 +1,88 @@
+"""Reads a PEFT adapter's folder, and refuses any setting that would not be honoured."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from megatron_rl.errors import InputError
+from megatron_rl.models.adapters.adapter import CONFIG_FILE, WEIGHTS_FILE
+from megatron_rl.util.text import excerpt
+
+HONOURED = (
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "target_modules",
+    "target_parameters",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "fan_in_fan_out",
+)
+# These describe the file, or act only beside a setting that is refused.
+_IDLE = (
+    "auto_mapping",
+    "base_model_name_or_path",
+    "ensure_weight_tying",
+    "eva_config",
+    "inference_mode",
+    "megatron_core",
+    "peft_version",
+    "qalora_group_size",
+    "revision",
+)
+_ALLOWED = {
+    "peft_type": ["LORA"],
+    "task_type": ["CAUSAL_LM", None],
+    "bias": ["none"],
+    # PiSSA, OLoRA, LoftQ and the like also change the base model.
+    "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal"],
+}
+
+
+def read_settings(folder: Path, note: Callable[[str], None]) -> dict[str, Any]:
+    try:
+        settings = json.loads((folder / CONFIG_FILE).read_bytes())
+    except FileNotFoundError:
+        raise InputError(f"it has no {CONFIG_FILE}; name a folder that PEFT saved") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {CONFIG_FILE}: {excerpt(error)}") from None
+    if not (isinstance(settings, dict) and {"r", "lora_alpha"} <= settings.keys()):
+        raise InputError(f"{CONFIG_FILE} lacks r or lora_alpha, so it is not of a LoRA adapter")
+    if dropout := settings.pop("lora_dropout", None):
+        note(
+            f"the adapter's lora_dropout of {excerpt(dropout)} is not applied: it would set the "
+            "trainer against the generator"
+        )
+    for name, value in settings.items():
+        is_fine = value in _ALLOWED[name] if name in _ALLOWED else not value
+        if not (is_fine or name in HONOURED or name in _IDLE):
+            raise InputError(
+                f"its {excerpt(name)} is {excerpt(json.dumps(value), 60)}, which is not supported; "
+                "merge the adapter with PEFT, and pass the result as --hf-checkpoint"
+            )
+    return {name: settings[name] for name in HONOURED if name in settings}
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    if not (folder / WEIGHTS_FILE).exists():
+        raise InputError(
+            f"it has no {WEIGHTS_FILE}; weights are read from safetensors only, since loading a "
+            "pickle can run code"
+        )
+    try:
+        tensors = load_file(folder / WEIGHTS_FILE)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot read {WEIGHTS_FILE}: {excerpt(error)}") from None
+    for name, tensor in tensors.items():
+        if not (tensor.is_floating_point() and tensor.float().isfinite().all()):
+            raise InputError(f"its tensor {excerpt(name)} does not hold finite numbers")
+    # The adapter may have been trained beside a vision tower, and only the text model is loaded.
+    return {name.replace(".language_model.", ".", 1): tensor for name, tensor in tensors.items()}

@@ -1,0 +1,171 @@
+"""Asks PEFT what an adapter's settings mean, on a model that has no weights."""
+
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from megatron_rl.config import AdapterConfig
+from megatron_rl.errors import InputError
+from megatron_rl.models.adapters.adapter import Adapter, Projection
+from megatron_rl.models.adapters.files import HONOURED, read_settings, read_tensors
+from megatron_rl.models.source import ModelSource
+from megatron_rl.util.text import excerpt
+
+_ALL = "all-linear"
+_DEFAULT_ALPHA = 32
+# transformers stacks the experts' projections into these parameters, which are no modules.
+_STACKED = {"gate_up_proj": {"gate_proj", "up_proj"}, "down_proj": {"down_proj"}}
+_OLDER_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+def resolve_adapter(
+    config: AdapterConfig, source: ModelSource, seed: int, note: Callable[[str], None]
+) -> Adapter:
+    if not (path := config.lora_adapter_path):
+        assert config.lora_rank
+        return _new(config.lora_rank, config.lora_alpha, config.target_modules, source, seed)
+    try:
+        settings = read_settings(Path(path), note)
+        adapter = _resolved(settings, source, seed, read_tensors(Path(path)))
+    except InputError as error:
+        raise InputError(f"--lora-adapter-path {path}: {error}") from None
+    rank, alpha = settings["r"], settings["lora_alpha"]
+    agreement = {
+        "--lora-rank": config.lora_rank in (None, rank),
+        "--lora-alpha": config.lora_alpha in (None, alpha),
+        "--target-modules": not config.target_modules
+        or _new(rank, alpha, config.target_modules, source, seed).projections.keys()
+        == adapter.projections.keys(),
+    }
+    for flag in (flag for flag, agrees in agreement.items() if not agrees):
+        raise InputError(f"{flag} disagrees with {path}, which has {adapter.description}; omit it")
+    return adapter
+
+
+def with_peft_layers(model: Any, settings: Mapping[str, Any]) -> Any:
+    """Returns a PeftModel around the model, whose adapter has no values yet."""
+    config = LoraConfig(
+        task_type="CAUSAL_LM", **{k: deepcopy(v) for k, v in settings.items() if k in HONOURED}
+    )
+    with warnings.catch_warnings(action="ignore"):  # They are of what PEFT then sets right itself.
+        return get_peft_model(model, config, low_cpu_mem_usage=True, autocast_adapter_dtype=False)
+
+
+def _new(
+    rank: int, alpha: float | None, given: Sequence[str], source: ModelSource, seed: int
+) -> Adapter:
+    targets = [name for word in given for name in word.split(",") if name] or [_ALL]
+    if _ALL in targets and len(targets) > 1:
+        raise InputError(f"--target-modules takes {_ALL} or names, not both")
+    alpha, model = alpha or _DEFAULT_ALPHA, _without_weights(source)
+    stacked = _stacked_targets(targets, model)
+    # As in PEFT, the gate's and the up projection's pairs become one of twice the rank.
+    fused = [rf".*\.{name}" for name in stacked if len(_STACKED[name]) == 2]
+    settings = {
+        "r": rank,
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+        "target_modules": _ALL if targets == [_ALL] else targets,
+        "target_parameters": stacked or None,
+        "rank_pattern": dict.fromkeys(fused, 2 * rank),
+        "alpha_pattern": dict.fromkeys(fused, 2 * alpha),
+    }
+    known = [f".{name}" for name, _ in model.named_modules()]
+    known += [f".{n}" for name in stacked for n in (*_STACKED[name], *_OLDER_NAMES)]
+    for target in targets if targets != [_ALL] else ():
+        if not any(name.endswith(f".{target}") for name in known):
+            linears = (n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear))
+            names = dict.fromkeys(name.rpartition(".")[2] for name in linears if "." in name)
+            raise InputError(
+                f"--target-modules {excerpt(target)} is no module of {source.name}, which has "
+                f"{', '.join(names)}"
+            )
+    try:
+        return _resolved(settings, source, seed)
+    except InputError as error:
+        raise InputError(f"--target-modules {excerpt(' '.join(targets))}: {error}") from None
+
+
+def _stacked_targets(targets: Sequence[str], model: Any) -> list[str]:
+    """PEFT finds the experts by these names in some families only."""
+    present = {name.rpartition(".")[2] for name, p in model.named_parameters() if p.dim() == 3}
+    wanted, found = {_OLDER_NAMES.get(target, target) for target in targets}, []
+    for name, parts in _STACKED.items():
+        if name in present and (_ALL in wanted or parts <= wanted):
+            found.append(name)
+        elif name in present and parts & wanted:
+            raise InputError(
+                f"--target-modules must name both or neither of {' and '.join(sorted(parts))}: "
+                "this model's experts hold them as one matrix"
+            )
+    return found
+
+
+def _resolved(
+    settings: Mapping[str, Any],
+    source: ModelSource,
+    seed: int,
+    tensors: dict[str, Tensor] | None = None,
+) -> Adapter:
+    try:
+        model = with_peft_layers(_without_weights(source), settings)
+        projections = _projections(model)
+        stored = None if tensors is None else _loaded(model, tensors)
+    except (ValueError, TypeError, RuntimeError, AttributeError, KeyError, re.error) as error:
+        raise InputError(f"PEFT cannot fit it to {source.name}: {excerpt(error, 300)}") from None
+    final = model.peft_config["default"].to_dict()
+    return Adapter(
+        {k: sorted(v) if isinstance(v := final[k], set) else v for k in HONOURED}
+        | {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": source.name},
+        projections,
+        seed,
+        stored,
+    )
+
+
+def _without_weights(source: ModelSource) -> Any:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(deepcopy(source.config), trust_remote_code=False)
+
+
+def _projections(model: Any) -> dict[str, Projection]:
+    found = {}
+    for key, layer in model.named_modules():
+        if not isinstance(layer, LoraLayer):
+            continue
+        owner = key.removeprefix("base_model.model.").replace(".base_layer", "")
+        if not isinstance(layer, Linear | ParamWrapper) or layer is model.get_output_embeddings():
+            raise InputError(f"{owner} cannot have an adapter; only the layers' projections can")
+        name = f"{owner}.{getattr(layer, 'parameter_name', 'weight')}"
+        is_stacked = isinstance(layer, ParamWrapper) and layer.get_param().dim() == 3
+        found[name] = Projection(
+            weight=name,
+            key=key,
+            inputs=layer.lora_A["default"].in_features,
+            outputs=layer.lora_B["default"].out_features,
+            rank=layer.r["default"],
+            scale=layer.scaling["default"],
+            experts=layer.num_experts if is_stacked else 0,
+        )
+    return found
+
+
+def _loaded(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """PEFT also joins the pairs of an adapter from before transformers stacked the experts."""
+    result = set_peft_model_state_dict(model, tensors, low_cpu_mem_usage=True)
+    for name in result.unexpected_keys:
+        raise InputError(f"it has the tensor {excerpt(name)}, for which the model has no place")
+    if base := [name for name in tensors if ".lora_" not in name]:
+        raise InputError(f"it has the tensor {excerpt(base[0])}, which would replace the model's")
+    stored = get_peft_model_state_dict(model, save_embedding_layers=False)
+    for name in (name for name, tensor in stored.items() if tensor.is_meta):
+        raise InputError(f"it lacks the tensor {name}")
+    return stored

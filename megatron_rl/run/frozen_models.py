@@ -1,0 +1,94 @@
+"""Finds the teacher and a separate KL reference, and refuses one that does not fit the run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from megatron_rl.algorithms.columns import REFERENCE, TEACHER
+from megatron_rl.backends.frozen import ModelOrigin
+from megatron_rl.backends.megatron.layout import check_frozen_model
+from megatron_rl.checkpoint.manifest import MANIFEST, MODEL_FILES, Manifest
+from megatron_rl.checkpoint.resume import weights_folder
+from megatron_rl.checkpoint.store import find_checkpoint
+from megatron_rl.config import Config
+from megatron_rl.errors import InputError
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.limits import LengthLimit
+from megatron_rl.models.source import ModelSource, find_folder
+from megatron_rl.runtime.node import Node
+from megatron_rl.runtime.ranks import Ranks
+
+FLAGS = {TEACHER: "--opd-teacher-load", REFERENCE: "--ref-load"}
+
+
+@dataclass(frozen=True)
+class FrozenPlan:
+    name: str  # As the flag gives it.
+    origin: ModelOrigin
+    limit: LengthLimit
+
+
+def plan_frozen_models(config: Config, codec: Codec, ranks: Ranks) -> dict[str, FrozenPlan]:
+    """Collective. Returns them by the column that each fills."""
+    given = {TEACHER: config.loss.opd_teacher_load, REFERENCE: config.loss.ref_load}
+    plans = {}
+    for column, name in given.items() if not config.replay.debug_rollout_only else ():
+        try:
+            if name:
+                plans[column] = _plan(name, config, codec, ranks)
+        except InputError as error:
+            cause = str(error).removeprefix(f"--hf-checkpoint {name} ")
+            raise type(error)(f"{FLAGS[column]} {name}: {cause}") from None
+    return plans
+
+
+def check_length(plans: Mapping[str, FrozenPlan], tokens: float, mend: str) -> None:
+    for column, plan in plans.items():
+        if tokens > plan.limit.tokens:
+            raise InputError(
+                f"{FLAGS[column]} {plan.name} has a {plan.limit.name} of {plan.limit.tokens}, "
+                f"and would have to score {tokens:,.0f} tokens; {mend}"
+            )
+
+
+def _plan(name: str, config: Config, codec: Codec, ranks: Ranks) -> FrozenPlan:
+    origin = _find(name, config.model.train_backend, codec.source, ranks)
+    source = origin.source
+    if source is not codec.source:
+        _check_vocabulary(Codec(source, apply_chat_template=False), codec)
+    plan = FrozenPlan(name, origin, source.length_limit)
+    if config.model.train_backend == "hf":
+        return plan
+    architecture = Architecture.of(source)
+    check_frozen_model(architecture, config.layout)
+    return replace(plan, limit=architecture.length_limit)
+
+
+def _find(name: str, backend: str, trained: ModelSource, ranks: Ranks) -> ModelOrigin:
+    if not (Path(name).is_dir() and find_checkpoint(Path(name))):
+        return ModelOrigin(ModelSource(name, Node.among(ranks).once(lambda: find_folder(name))))
+    folder = weights_folder(Path(name), None, ranks)
+    is_ours = (folder / MANIFEST).exists()
+    if (stored := Manifest.read(folder).backend if is_ours else "megatron") != backend:
+        raise InputError(
+            f"it is a checkpoint of --train-backend {stored}; write it as a Hugging Face folder "
+            "with `megatron-rl export`"
+        )
+    # Megatron-LM's checkpoints have no config, so they must be of the model that is trained.
+    return ModelOrigin(ModelSource(folder / MODEL_FILES) if is_ours else trained, folder)
+
+
+def _check_vocabulary(theirs: Codec, ours: Codec) -> None:
+    if theirs.fingerprint != ours.fingerprint:
+        pairs = (codec.tokenizer.get_vocab().items() for codec in (theirs, ours))
+        token, number = min(set.symmetric_difference(*map(set, pairs)), key=lambda p: p[::-1])
+        raise InputError(
+            f"its tokenizer differs from that of {ours.source.name}: only one of them has "
+            f"{token!r} as token {number}. It scores the sampled ids, so they must mean the same"
+        )
+    if theirs.source.vocab_size < ours.source.vocab_size:
+        raise InputError(
+            f"its vocab_size of {theirs.source.vocab_size} is below the trained model's "
+            f"{ours.source.vocab_size}, so it could not score every id that may be sampled"
+        )
