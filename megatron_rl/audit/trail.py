@@ -62,6 +62,10 @@ class Trail:
         self._logged = _read_metrics(root / METRICS_FILE)
         digests.add([root / METRICS_FILE])
 
+    @property
+    def is_supervised(self) -> bool:
+        return _is_supervised(self._points[-1].manifest["settings"])
+
     def steps(self) -> list[dict[str, Any]]:
         found: dict[int, dict[str, Any]] = {}
         for before, after in pairwise(self._points):
@@ -86,6 +90,8 @@ class Trail:
             yield step, judge(span, logged, row, self._signal(step, span.settings))
 
     def _signal(self, step: int, settings: Mapping[str, Any]) -> Signal:
+        if _is_supervised(settings):
+            return Signal()  # It has no rollouts to record.
         path = fill_template(self._store.trail_template, step - 1)
         self._digests.add([path])
         try:
@@ -120,6 +126,11 @@ class Trail:
 
     def _refusal(self, reason: str) -> InputError:
         return InputError(f"cannot qualify {self._store.root}: {reason}")
+
+
+def _is_supervised(settings: Mapping[str, Any]) -> bool:
+    has_rollouts = "prompt-data" in settings or "load-debug-rollout-data" in settings
+    return "expert-data" in settings and not has_rollouts
 
 
 def _optimizer_problem(manifest: dict[str, Any]) -> str | None:

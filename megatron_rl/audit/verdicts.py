@@ -8,6 +8,7 @@ from typing import Any
 from megatron_rl.audit.adamw import Movement
 
 USEFUL, INCONSISTENT = "useful", "inconsistent evidence"
+DEMONSTRATIONS_ONLY = "expert data only"
 _NEEDED = ("actor/grad_norm", "actor/policy_grad_norm", "actor/updates", "actor/lr")
 _NORM_TOLERANCE = 1e-3
 Row = Mapping[str, Any]
@@ -67,7 +68,7 @@ def _reason(span: Span, log: Row, signal: Signal) -> str:
         return "old momentum" if span.movement.had_momentum else "decay only"
     if log["actor/policy_grad_norm"]:
         return USEFUL if signal.tokens_with_advantage else "no reward signal"
-    return "expert data only" if _has_experts(log) else "KL or entropy only"
+    return DEMONSTRATIONS_ONLY if _has_experts(log) else "KL or entropy only"
 
 
 def _has_experts(log: Row) -> bool:

@@ -151,7 +151,7 @@ class Backend:
     trainer: Trainer | None
     generator: Generator | None = None
     generator_weights: GeneratorWeights | None = None
-    weight_sync: WeightSync | None = None  # A replay has none.
+    weight_sync: WeightSync | None = None  # A run that generates nothing has none.
     notes: Sequence[str] = ()  # What loading the weights has shown.
 
     def sync_weights(self, version: int) -> None:

@@ -35,10 +35,11 @@ def _evaluate(config: Config, notes: Sequence[str]) -> None:
         console = Console(step, enabled=job.everyone.rank == 0)
         weights = config.model.pretrained_checkpoint or config.model.hf_checkpoint
         console.show_facts([("weights", weights), *plan.describe(), *(("note", n) for n in notes)])
-        evaluator = assemble(plan, job).evaluator
-        assert evaluator
-        metrics = evaluator.evaluate(RunState(step=step, policy_version=step))
-        console.show_results(evaluator.first, evaluator.latest)
+        parts, state = assemble(plan, job), RunState(step=step, policy_version=step)
+        metrics = parts.held_out_loss.evaluate(state) if parts.held_out_loss else {}
+        if evaluator := parts.evaluator:
+            metrics |= evaluator.evaluate(state)
+            console.show_results(evaluator.first, evaluator.latest)
         console.show_facts((name, f"{value:.4f}") for name, value in metrics.items())
 
 

@@ -29,6 +29,27 @@ _USED_BY_DEMONSTRATIONS = (
     "tools",
     "environment",
 )
+_EVALUATION_SCHEDULE = ("eval_interval", "skip_eval_before_train")
+_SIZES_OF_ROLLOUTS = (
+    "grpo_prompts_per_step",
+    "grpo_group_size",
+    "dynamic_sampling_max_rounds",
+    "over_sampling_batch_size",
+)
+# With the loss's own settings, these would have a supervised run train otherwise than it does.
+_NEED_ROLLOUTS = (
+    "grpo_iterations",
+    "expert_data_ratio",
+    "expert_loss_weight",
+    "expert_loss_warmup_iters",
+    "expert_loss_decay_iters",
+    "min_expert_loss_weight",
+    "rollout_num_gpus",
+    "update_weights_interval",
+    "rl_generation_lag",
+    "debug_rollout_only",
+    "ci_inject_rollout_data_path",
+)
 _EVALUATION_LAYOUT = (
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
@@ -56,6 +77,8 @@ _TRUNCATION_UNDER_LAG = 2.0
 
 def checked(config: Config) -> tuple[Config, list[str]]:
     """Returns the config with what follows from it filled in, and the notes for start-up."""
+    for problem in _supervised_conflicts(config):
+        raise InputError(problem)
     config = _with_implied(config)
     for problem in (*_replay_conflicts(config), *_missing(config), *_conflicts(config)):
         raise InputError(problem)
@@ -65,9 +88,10 @@ def checked(config: Config) -> tuple[Config, list[str]]:
 def checked_for_evaluation(config: Config) -> tuple[Config, list[str]]:
     """What only training uses is named in a note, and put back to its default."""
     kept = {"load", "ckpt_step", "save", "save_debug_rollout_data", *_EVALUATION_LAYOUT}
+    kept.add("eval_expert_data")
     sections = ("layout", "optimizer", "batch", "loss", "mix", "placement", "saving", "replay")
     unused = [n for n in _names(*(getattr(config, s) for s in sections)) if n not in kept]
-    unused += ["prompt_data", "rollout_shuffle", "eval_interval", "skip_eval_before_train"]
+    unused += ["prompt_data", "rollout_shuffle", *_EVALUATION_SCHEDULE]
     given = [flag_name(name) for name in (*unused, *PASS_THROUGH) if config.is_set(name)]
 
     def without_unused(section: Any) -> Any:
@@ -84,12 +108,18 @@ def checked_for_evaluation(config: Config) -> tuple[Config, list[str]]:
     config = _with_implied(replace(config, replay=replace(config.replay, debug_rollout_only=True)))
     if not (config.model.hf_checkpoint or config.saving.load or config.saving.save):
         raise InputError("name the model with --hf-checkpoint, or a checkpoint with --load")
-    if not config.evaluation.eval_prompt_data:
-        raise InputError("name the prompts with --eval-prompt-data NAME PATH")
+    has_prompts = config.evaluation.eval_prompt_data
+    if not (has_prompts or config.mix.eval_expert_data):
+        raise InputError(
+            "name the prompts with --eval-prompt-data NAME PATH, or answers with --eval-expert-data"
+        )
     missing = config.reward.missing(episodes_may_score=config.episodes.passes_rows)
-    for problem in (*missing, *_conflicts(config)):
+    for problem in (*(missing if has_prompts else ()), *_conflicts(config)):
         raise InputError(problem)
-    return config, [f"only training uses {', '.join(given)}"] if given else []
+    notes = [f"only training uses {', '.join(given)}"] if given else []
+    if not has_prompts:
+        notes += _idle_notes(config, _idle_without_prompts(config))
+    return config, notes
 
 
 def _with_implied(config: Config) -> Config:
@@ -122,11 +152,24 @@ def _missing(config: Config) -> Iterator[str]:
         if not config.batch.train_iters:
             yield "a replay has no epochs; set its number of recordings with --train-iters"
         return
-    if not config.data.prompt_data:
-        yield f"name the prompts with --prompt-data PATH, or try --prompt-data {ARITHMETIC}"
+    if not (config.data.prompt_data or config.is_supervised):
+        yield (
+            f"name the prompts with --prompt-data PATH, or try --prompt-data {ARITHMETIC}; for "
+            "supervised fine-tuning, name answers with --expert-data PATH"
+        )
     if not (config.batch.train_iters or config.batch.num_epoch):
         yield "set the run's length with --train-iters or --num-epoch"
-    yield from config.reward.missing(episodes_may_score=config.episodes.passes_rows)
+    if config.needs_generator:
+        yield from config.reward.missing(episodes_may_score=config.episodes.passes_rows)
+
+
+def _supervised_conflicts(config: Config) -> Iterator[str]:
+    names = (*_names(config.loss), *_NEED_ROLLOUTS) if config.is_supervised else ()
+    if given := [flag_name(name) for name in names if config.is_set(name)]:
+        yield (
+            "--expert-data without --prompt-data is supervised fine-tuning, which trains on no "
+            f"rollouts; add --prompt-data, or leave out {', '.join(given)}"
+        )
 
 
 def _conflicts(config: Config) -> Iterator[str]:
@@ -157,7 +200,7 @@ def _conflicts(config: Config) -> Iterator[str]:
             "model, which would then never train"
         )
     is_too_large = (config.batch.global_batch_size or 0) > config.batch.samples_per_step
-    if is_too_large and not config.replay.load_debug_rollout_data:
+    if is_too_large and not (config.replay.load_debug_rollout_data or config.is_supervised):
         yield (
             f"--global-batch-size {config.batch.global_batch_size} is above the "
             f"{config.batch.samples_per_step} samples of a step; lower it or leave it out"
@@ -230,10 +273,10 @@ def _notes(config: Config) -> Iterator[str]:
     if config.replay.load_debug_rollout_data:
         unused = _names(config.data, config.sampling, config.reward, config.evaluation)
         unused += _names(config.placement, config.episodes)
-        used = [*_USED_IN_REPLAY, *(_USED_BY_DEMONSTRATIONS if config.mix.expert_data else ())]
+        has_demonstrations = config.mix.expert_data or config.mix.eval_expert_data
+        used = [*_USED_IN_REPLAY, *(_USED_BY_DEMONSTRATIONS if has_demonstrations else ())]
         unused = [name for name in unused if name not in used]
-        unused += ["grpo_prompts_per_step", "grpo_group_size"]
-        unused += ["dynamic_sampling_max_rounds", "over_sampling_batch_size"]
+        unused += _SIZES_OF_ROLLOUTS
         idle |= dict.fromkeys(unused, "a replay generates and scores nothing")
     if config.replay.debug_rollout_only:
         unused = [
@@ -244,14 +287,17 @@ def _notes(config: Config) -> Iterator[str]:
             "rl_offload_optimizer_during_inference",
         ]
         idle |= dict.fromkeys(unused, "--debug-rollout-only trains nothing")
-    for why in dict.fromkeys(idle.values()):
-        given = [flag_name(name) for name in idle if idle[name] == why and config.is_set(name)]
-        if given:
-            yield f"{', '.join(given)} change{'s' if len(given) == 1 else ''} nothing: {why}"
+    if config.is_supervised:
+        idle |= {} if config.needs_generator else _idle_without_prompts(config)
+        idle |= dict.fromkeys(_SIZES_OF_ROLLOUTS, "a supervised step is --global-batch-size rows")
+    if config.mix.eval_expert_data:
+        used = ["eval_expert_data", *_EVALUATION_SCHEDULE]
+        idle = {name: why for name, why in idle.items() if name not in used}
+    yield from _idle_notes(config, idle)
     if config.replay.debug_rollout_only:
         return
 
-    if batch.updates_per_step > 1:
+    if batch.updates_per_step > 1 and not config.is_supervised:
         yield (
             f"a step has {batch.updates_per_step} optimizer updates; --train-iters and the "
             "learning-rate flags count steps, where Megatron-LM counts updates"
@@ -264,10 +310,29 @@ def _notes(config: Config) -> Iterator[str]:
             else "--rl-importance-sampling-truncation-coef would correct for that"
         )
     sampling = config.train_sampling
-    if batch.grpo_group_size == 1 or sampling.temperature == 0 or sampling.top_k == 1:
+    are_alike = batch.grpo_group_size == 1 or sampling.temperature == 0 or sampling.top_k == 1
+    if are_alike and not config.is_supervised:
         yield "the samples of a group cannot differ, so every advantage will be 0"
     if not (config.saving.save or config.saving.save_hf):
         yield "without --save or --save-hf, the trained weights are not kept"
+
+
+def _idle_without_prompts(config: Config) -> dict[str, str]:
+    """Returns what changes nothing where all the data are demonstrations."""
+    unused = _names(config.data, config.sampling, config.reward, config.evaluation)
+    unused += [*_names(config.placement, config.episodes), "save_debug_rollout_data"]
+    return {
+        name: "without --prompt-data or --eval-prompt-data, nothing is generated"
+        for name in unused
+        if name not in (*_USED_BY_DEMONSTRATIONS, *_EVALUATION_SCHEDULE)
+    }
+
+
+def _idle_notes(config: Config, idle: dict[str, str]) -> Iterator[str]:
+    for why in dict.fromkeys(idle.values()):
+        given = [flag_name(name) for name in idle if idle[name] == why and config.is_set(name)]
+        if given:
+            yield f"{', '.join(given)} change{'s' if len(given) == 1 else ''} nothing: {why}"
 
 
 def _names(*sections: Section) -> list[str]:

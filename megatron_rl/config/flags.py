@@ -21,7 +21,7 @@ from megatron_rl.config.settings import Flag, flag_name, fraction, json_object
 from megatron_rl.errors import InputError
 from megatron_rl.util.text import excerpt
 
-_USAGE = "%(prog)s --hf-checkpoint NAME --prompt-data PATH --train-iters N [FLAGS]"
+_USAGE = "%(prog)s --hf-checkpoint NAME {--prompt-data|--expert-data} PATH --train-iters N [FLAGS]"
 # Of each pair, the command line's choice also overrides the other one in --config.
 _ALTERNATIVES = (
     ("bf16", "fp32"),

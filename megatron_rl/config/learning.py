@@ -1,6 +1,7 @@
 """The settings of the optimizer, the batch and the loss."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -21,6 +22,8 @@ from megatron_rl.config.settings import (
     text,
     whole_number,
 )
+
+_SUPERVISED_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,9 @@ class BatchConfig(Section):
     """Length and batch"""
 
     train_iters: int | None = setting(None, positive_int, "steps", aliases=("--num-rollout",))
-    num_epoch: float | None = setting(None, positive, "passes over the prompts")
+    num_epoch: float | None = setting(
+        None, positive, "passes over the prompts, or else --expert-data"
+    )
     grpo_prompts_per_step: int = setting(
         32, positive_int, "groups in a step", aliases=("--rollout-batch-size",)
     )
@@ -85,7 +90,9 @@ class BatchConfig(Section):
         None, positive_int, "prompts in such a round; default: a step's"
     )
     global_batch_size: int | None = setting(
-        None, positive_int, "samples in an update; default: the whole step"
+        None,
+        positive_int,
+        f"samples in an update; default: the whole step, or {_SUPERVISED_ROWS} if supervised",
     )
     grpo_iterations: int = setting(1, positive_int, "passes over a step's samples")
     micro_batch_size: int | None = setting(None, positive_int, "samples in a micro-batch")
@@ -96,6 +103,10 @@ class BatchConfig(Section):
     @property
     def samples_per_step(self) -> int:
         return self.grpo_prompts_per_step * self.grpo_group_size
+
+    @property
+    def rows_per_supervised_step(self) -> int:
+        return self.global_batch_size or _SUPERVISED_ROWS
 
     @property
     def updates_per_step(self) -> int:
@@ -203,9 +214,18 @@ class LossConfig(Section):
 
 @dataclass(frozen=True)
 class MixConfig(Section):
-    """MIX"""
+    """Supervised fine-tuning and MIX"""
 
-    expert_data: str | None = setting(None, text, "also train on these answers", metavar="PATH")
+    expert_data: str | None = setting(
+        None, text, "answers to train on: alone, or beside --prompt-data as MIX", metavar="PATH"
+    )
+    eval_expert_data: tuple[tuple[str, str], ...] = setting(
+        (),
+        text,
+        "held-out answers, for their loss; repeatable",
+        metavar=("NAME", "PATH"),
+        many=True,
+    )
     expert_data_ratio: float = setting(0.5, below_one, "the experts' share of a step's samples")
     expert_loss_weight: float = setting(0.1, fraction, "their share of the loss, at its peak")
     expert_loss_warmup_iters: int = setting(0, whole_number, "steps up to that peak")
@@ -216,9 +236,17 @@ class MixConfig(Section):
     def conflicts(self) -> Iterator[str]:
         if self.min_expert_loss_weight > self.expert_loss_weight:
             yield "--min-expert-loss-weight is above --expert-loss-weight"
+        names = [name for name, _ in self.eval_expert_data]
+        for name in names:
+            if names.count(name) > 1 or not re.fullmatch(r"[\w.-]+", name):
+                yield (
+                    f"--eval-expert-data takes NAME PATH, and the name {name!r} must be unique "
+                    "and made of letters, digits, dots and dashes"
+                )
 
     def requirements(self) -> dict[str, Requirement]:
+        training = [name for name in self.names() if name != "eval_expert_data"]
         return {
-            **dict.fromkeys(self.names(), (self.expert_data, "--expert-data")),
+            **dict.fromkeys(training, (self.expert_data, "--expert-data")),
             "min_expert_loss_weight": (self.expert_loss_decay_iters, "--expert-loss-decay-iters"),
         }

@@ -33,6 +33,18 @@ class Config:
     megatron: Mapping[str, Any] = field(default_factory=dict)
 
     @property
+    def is_supervised(self) -> bool:
+        """Whether the run trains on demonstrations alone."""
+        has_rollouts = self.data.prompt_data or self.replay.load_debug_rollout_data
+        return bool(self.mix.expert_data and not has_rollouts)
+
+    @property
+    def needs_generator(self) -> bool:
+        if self.is_supervised:
+            return bool(self.evaluation.eval_prompt_data)
+        return not self.replay.load_debug_rollout_data
+
+    @property
     def generator_layout(self) -> LayoutConfig:
         return self.placement.generator_layout(self.layout)
 

@@ -1,12 +1,14 @@
 """Loads demonstrations: conversations, of which the assistant's turns are trained on."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 
 import xxhash
 
-from megatron_rl.config import DataConfig
-from megatron_rl.data.sources import open_sources
+from megatron_rl.config import ARITHMETIC, DataConfig
+from megatron_rl.data.arithmetic import arithmetic_rows
+from megatron_rl.data.sources import RowSource, open_sources
 from megatron_rl.data.spool import Spool
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
@@ -26,13 +28,16 @@ class Demonstrations:
         codec: Codec,
         limit: LengthLimit,
         node: Node = THIS_PROCESS,
+        *,
+        held_out: bool = False,
     ) -> None:
         self._spool = Spool(node)
 
         def write() -> tuple[list[str], str]:
             notes: list[str] = []
             digest = xxhash.xxh3_64()
-            for sample in read_demonstrations(path, config, codec, limit, notes.append):
+            samples = read_demonstrations(path, config, codec, limit, notes.append, held_out)
+            for sample in samples:
                 self._spool.append(sample)
                 tokens = (sample.prompt_tokens, sample.response_tokens)
                 digest.update(json.dumps((*tokens, sample.loss_mask, sample.label)).encode())
@@ -50,12 +55,20 @@ class Demonstrations:
 
 
 def read_demonstrations(
-    path: str, config: DataConfig, codec: Codec, limit: LengthLimit, note: Callable[[str], None]
+    path: str,
+    config: DataConfig,
+    codec: Codec,
+    limit: LengthLimit,
+    note: Callable[[str], None],
+    held_out: bool = False,
 ) -> Iterator[Sample]:
     reader = RowReader(template=config.prompt_template)
     known = (*PAIRS, *CONVERSATION_KEYS, *ANSWER_KEYS)
     known += reader.template.columns if reader.template else ()
-    for source in open_sources(path, known, note):
+    sources: Iterable[RowSource] = open_sources(path, known, note)
+    if path == ARITHMETIC:
+        sources = [RowSource(path, "row", enumerate(arithmetic_rows(held_out=held_out), 1))]
+    for source in sources:
         for number, stored in source.rows:
             try:
                 row = reader.read_demonstration(stored)
@@ -69,6 +82,17 @@ def read_demonstrations(
                 reader.remarks["'tools' is left out, as the chat template has no place for it"] += 1
     for remark in reader.notes(path):
         note(remark)
+
+
+def with_trained_marked(sample: Sample, codec: Codec) -> str:
+    """Returns a demonstration's text, with the trained parts in brackets."""
+    mask = (0,) * len(sample.prompt_tokens) + tuple(sample.loss_mask or ())
+    pairs = zip(mask, (*sample.prompt_tokens, *sample.response_tokens), strict=True)
+    texts = [
+        (is_trained, codec.decode([token for _, token in run], special_tokens=True))
+        for is_trained, run in groupby(pairs, lambda pair: pair[0])
+    ]
+    return "".join(f"[{text}]" if is_trained else text for is_trained, text in texts)
 
 
 def _to_sample(row: Row, system_prompt: str | None, codec: Codec) -> Sample:

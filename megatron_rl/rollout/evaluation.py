@@ -49,11 +49,6 @@ class Evaluator:
     first: Evaluation | None = None
     latest: Evaluation | None = None
 
-    def is_due(self, step: int, last_step: int) -> bool:
-        if step == 0:
-            return not self.settings.skip_eval_before_train
-        return step == last_step or step % (self.settings.eval_interval or last_step) == 0
-
     def evaluate(self, state: RunState) -> dict[str, float]:
         """Collective over the job."""
         with self.policy.current(state):
@@ -86,6 +81,12 @@ class Evaluator:
         groups = samples.table.groups()[:_EXAMPLES] if ranks.rank == 0 else []
         found = samples.fetch([group[0] for group in groups], ranks)
         return ScoredSet(samples.table, [found[group[0]].whole() for group in groups])
+
+
+def is_evaluation_due(settings: EvalConfig, step: int, last_step: int) -> bool:
+    if step == 0:
+        return not settings.skip_eval_before_train
+    return step == last_step or step % (settings.eval_interval or last_step) == 0
 
 
 def pass_at_k(n: int, passed: int, k: int) -> float:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from megatron_rl.algorithms.dynamic_sampling import best_groups, is_filled
 from megatron_rl.batch.share import SampleShare
+from megatron_rl.batch.table import SampleTable
 from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.checkpoint.stateful import PendingSave, Stateful
@@ -176,3 +177,19 @@ class ReplayedRollouts:
 
     def load(self, checkpoint: Checkpoint, note: Callable[[str], None]) -> None:
         checkpoint.manifest.run_state.generator_version = None
+
+
+class NoRollouts:
+    """A supervised step has none, and trains on its demonstrations alone."""
+
+    def collect(self, state: RunState, watch: Stopwatch) -> Rollouts:
+        return Rollouts(SampleShare(SampleTable.of([], 0), {}), {})
+
+    def meanwhile(self, state: RunState, watch: Stopwatch) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def prepare_save(self, state: RunState, folder: Path, job: Job, *, copy: bool) -> PendingSave:
+        return PendingSave()
+
+    def load(self, checkpoint: Checkpoint, note: Callable[[str], None]) -> None:
+        """Its only state is the demonstrations' cursor, which the run's state has."""

@@ -16,9 +16,15 @@ from megatron_rl.models.source import ModelSource
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout.behaviour import BehaviourPolicy
 from megatron_rl.rollout.evaluation import Evaluator
+from megatron_rl.rollout.held_out_loss import HeldOutLoss
 from megatron_rl.rollout.injection import InjectedRollouts
 from megatron_rl.rollout.recorder import Recorder
-from megatron_rl.rollout.sources import GeneratedRollouts, ReplayedRollouts, RolloutSource
+from megatron_rl.rollout.sources import (
+    GeneratedRollouts,
+    NoRollouts,
+    ReplayedRollouts,
+    RolloutSource,
+)
 from megatron_rl.rollout.worker import RolloutWorker
 from megatron_rl.run.console import Console
 from megatron_rl.run.loop import Parts
@@ -57,7 +63,10 @@ def assemble(plan: Plan, job: Job, note: Callable[[str], None] = print) -> Parts
         note(text)
     policy = BehaviourPolicy(backend.sync_weights, backend.generator_weights, config.placement, job)
     worker, recorder = _build_worker(plan, backend, job), _build_recorder(plan, job)
-    evaluator = demonstrations = None
+    evaluator = demonstrations = held_out_loss = None
+    learns = not config.replay.debug_rollout_only
+    if plan.held_out:
+        held_out_loss = HeldOutLoss(config.evaluation, plan.held_out, backend, job.everyone, learns)
     if plan.summary and plan.summary.eval_sets:
         sets = plan.inputs.eval_sets if plan.inputs else {}
         evaluator = Evaluator(
@@ -73,7 +82,8 @@ def assemble(plan: Plan, job: Job, note: Callable[[str], None] = print) -> Parts
         trainer=backend.trainer,
         evaluator=evaluator,
         settings=update_settings(config),
-        learns=not config.replay.debug_rollout_only,
+        learns=learns,
+        held_out_loss=held_out_loss,
     )
 
 
@@ -85,6 +95,7 @@ def update_settings(config: Config) -> UpdateSettings:
         max_response_len=config.sampling.rollout_max_response_len,
         temperature=config.train_sampling.log_prob_temperature,
         is_audited=config.saving.audit_trail,
+        is_supervised=config.is_supervised,
     )
 
 
@@ -130,6 +141,8 @@ def _build_source(
     plan: Plan, worker: RolloutWorker | None, policy: BehaviourPolicy, note: Callable[[str], None]
 ) -> RolloutSource:
     config, rows = plan.config, plan.inputs.prompts if plan.inputs else None
+    if config.is_supervised:
+        return NoRollouts()
     if plan.recordings and config.replay.load_debug_rollout_data:
         return ReplayedRollouts(plan.recordings)
     shuffle, seed = config.data.rollout_shuffle, config.model.seed

@@ -32,7 +32,9 @@ class Console:
         if self._enabled and "time/step" in metrics:
             self._show_progress(step, metrics)
         scores = [
-            f"{k} {v:.3f}" for k, v in metrics.items() if k.startswith("eval/") and "/mean@" in k
+            f"{k} {v:.3f}"
+            for k, v in metrics.items()
+            if k.startswith("eval/") and ("/mean@" in k or k.endswith("/loss"))
         ]
         if scores:
             self._print(f"step {step}/{self._steps}  {'  '.join(scores)}")
@@ -75,6 +77,8 @@ class Console:
             "log-prob diff {:.2g}": "ci/logprob_diff",
             "{:.1f} s": "time/step",
         }
+        if "rollout/reward/mean" not in metrics:  # A supervised step has no reward.
+            columns = {"loss {:.3f}": "actor/loss"} | columns
         figures = [form.format(metrics[key]) for form, key in columns.items() if key in metrics]
         status = "  ".join([*figures, f"{left} left"])
         if not sys.stdout.isatty():

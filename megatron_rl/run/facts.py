@@ -77,4 +77,5 @@ def _describe_layout(config: Config, ranks: int) -> str:
     generation = config.generator_layout.describe(apart or ranks)
     if apart:
         return f"{training} trains, and from rank {ranks - apart} on {generation} generates,"
-    return training if training == generation else f"{training}, generating at {generation},"
+    is_one = training == generation or not config.needs_generator
+    return training if is_one else f"{training}, generating at {generation},"

@@ -21,7 +21,7 @@ from megatron_rl.samples import SamplingParams
 @dataclass(frozen=True)
 class InputSummary:
     reward: str
-    prompts: PromptSummary | None  # An evaluation alone has none.
+    prompts: PromptSummary | None  # An evaluation alone has none, nor has a supervised run.
     eval_sets: dict[str, PromptSummary]
 
 

@@ -1,4 +1,4 @@
-"""The RL loop. Every rank runs it, with the step's table and its own share of the samples."""
+"""The training loop. Every rank runs it, with the step's table and its own share of the samples."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,8 @@ from megatron_rl.data.stream import Stream
 from megatron_rl.errors import OnEveryRank
 from megatron_rl.metrics.sinks import Sink
 from megatron_rl.metrics.stopwatch import Stopwatch
-from megatron_rl.rollout.evaluation import Evaluator
+from megatron_rl.rollout.evaluation import Evaluator, is_evaluation_due
+from megatron_rl.rollout.held_out_loss import HeldOutLoss
 from megatron_rl.rollout.metrics import rollout_metrics
 from megatron_rl.rollout.recorder import Recorder
 from megatron_rl.rollout.sources import RolloutSource
@@ -39,6 +40,7 @@ class Parts:
     evaluator: Evaluator | None
     settings: UpdateSettings
     learns: bool  # Whether any rank has a trainer.
+    held_out_loss: HeldOutLoss | None = None
 
 
 class Loop:
@@ -107,13 +109,17 @@ class Loop:
         prompts_drawn = state.prompts_drawn
         try:
             rollouts = parts.source.collect(state, watch)
-            parts.recorder.record_step(state.step, rollouts.samples, rollouts.metadata)
+            if not settings.is_supervised:
+                parts.recorder.record_step(state.step, rollouts.samples, rollouts.metadata)
         except OnEveryRank:
             state.prompts_drawn = prompts_drawn  # The state that is saved is the last step's.
             raise
         samples = rollouts.samples
         advantages = estimate_advantages(samples, settings.loss, settings.max_response_len, ranks)
-        metrics = rollout_metrics(samples.table) | rollouts.metrics | advantages.metrics
+        metrics: dict[str, float] = {}
+        if not settings.is_supervised:
+            metrics = rollout_metrics(samples.table) | rollouts.metrics | advantages.metrics
+        shown = None
         if parts.learns:
             with watch("train"):
                 shown = self._draw_demonstrations(len(samples.table))
@@ -124,7 +130,8 @@ class Loop:
                 metrics |= self._train(batches, watch)
             state.policy_version += 1
         state.step += 1
-        return metrics | step_performance(samples.table, watch.metrics()["time/step"], ranks)
+        table = shown.table if shown and settings.is_supervised else samples.table
+        return metrics | step_performance(table, watch.metrics()["time/step"], ranks)
 
     def _train(self, batches: StepBatches, watch: Stopwatch) -> dict[str, float]:
         if (trainer := self._parts.trainer) is None:
@@ -138,18 +145,22 @@ class Loop:
     def _draw_demonstrations(self, rollouts: int) -> SampleShare | None:
         if (stream := self._parts.demonstrations) is None:
             return None
-        first, ranks = self.state.experts_drawn, self._ranks
-        count = demonstration_count(rollouts, self._parts.settings.mix.expert_data_ratio)
+        first, ranks, settings = self.state.experts_drawn, self._ranks, self._parts.settings
+        if settings.is_supervised:
+            count = settings.batch.rows_per_supervised_step
+        else:
+            count = demonstration_count(rollouts, settings.mix.expert_data_ratio)
         self.state.experts_drawn += count
         own = SampleMixin.split_evenly(range(count), ranks.size)[ranks.rank]
         return SampleShare.gather({n: CompactSample.of(stream.row(first + n)) for n in own}, ranks)
 
     def _evaluate_if_due(self, watch: Stopwatch) -> dict[str, float]:
-        evaluator = self._parts.evaluator
-        if not (evaluator and evaluator.is_due(self.state.step, self._steps)):
-            return {}
-        with watch("eval"):
-            return evaluator.evaluate(self.state)
+        scores: dict[str, float] = {}
+        for evaluator in (self._parts.held_out_loss, self._parts.evaluator):
+            if evaluator and is_evaluation_due(evaluator.settings, self.state.step, self._steps):
+                with watch("eval"):
+                    scores |= evaluator.evaluate(self.state)
+        return scores
 
     def _save_if_due(self, watch: Stopwatch, is_last: bool) -> None:
         if self.saver:

@@ -14,7 +14,7 @@ from megatron_rl.backends.megatron.layout import check_experts, check_placement
 from megatron_rl.backends.megatron.libraries import choose_transformer_impl, library_notes
 from megatron_rl.config import BatchConfig, Config, OptimizerSettings
 from megatron_rl.config.settings import flag_name
-from megatron_rl.data.demonstrations import Demonstrations
+from megatron_rl.data.demonstrations import Demonstrations, with_trained_marked
 from megatron_rl.data.text_files import TextFile
 from megatron_rl.episodes.workers.wire import Toolkit
 from megatron_rl.errors import InputError
@@ -47,9 +47,10 @@ class Plan:
     limit: LengthLimit
     steps: int = 0
     recordings: Recordings | None = None
-    summary: InputSummary | None = None  # A replay has no prompts and no rewards.
+    summary: InputSummary | None = None  # A run that generates nothing has no prompts or rewards.
     inputs: Inputs | None = None  # Only a rank that generates has those themselves.
     demonstrations: Demonstrations | None = None
+    held_out: dict[str, Demonstrations] = field(default_factory=dict)
     episodes: EpisodePlan | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -71,6 +72,13 @@ class Plan:
             rows = f"{counted(len(self.demonstrations), 'row')} from {self.config.mix.expert_data}"
             count = demonstration_count(batch.samples_per_step, self.config.mix.expert_data_ratio)
             yield "experts", rows + (f", {count} a step" if prompts else "")
+            if self.config.is_supervised:
+                yield (
+                    "trained",
+                    excerpt(with_trained_marked(self.demonstrations[0], self.codec), 400),
+                )
+        for name, path in self.config.mix.eval_expert_data:
+            yield f"loss {name}", f"{counted(len(self.held_out[name]), 'held-out row')} from {path}"
         if self.recordings:
             yield "replay", f"{self.recordings.flag} {self.recordings.template}"
         if prompts:
@@ -82,7 +90,10 @@ class Plan:
             yield "example", excerpt(sets[0].example, 400)
             yield from self.episodes.describe(self.codec, self.limit) if self.episodes else ()
             yield "reward", summary.reward
-        if self.steps:
+        if self.config.is_supervised:
+            rows = counted(batch.rows_per_supervised_step, "row")
+            yield "steps", f"{self.steps:,} supervised, of {rows}"
+        elif self.steps:
             groups = counted(batch.grpo_prompts_per_step, "prompt")
             groups += f" x {counted(batch.grpo_group_size, 'sample')}"
             yield "steps", f"{self.steps:,}, of {groups if prompts else 'one recording each'}"
@@ -94,11 +105,15 @@ def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
     """Collective over `job`. One process alone may also plan for any `world_size`."""
     node = Node.among(job.everyone)
     plan = replace(_plan_model(config, world_size, job, node), steps=config.batch.train_iters or 0)
-    if not config.replay.load_debug_rollout_data:
+    if config.needs_generator:
         plan = _with_inputs(plan, job)
     if path := config.mix.expert_data:
         shown = Demonstrations(path, config.data, plan.codec, plan.limit, node)
         plan = replace(plan, demonstrations=shown, notes=plan.notes + shown.notes)
+        if config.is_supervised:
+            steps = _count_steps(config.batch, len(shown), config.batch.rows_per_supervised_step)
+            plan = replace(plan, steps=steps)
+    plan = _with_held_out(plan, node)
     for name in ("custom_advantage_function_path", "custom_loss_function_path"):
         if function := getattr(config.loss, name):
             load_function(function, flag_name(name))
@@ -108,7 +123,9 @@ def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
 
 
 def make_evaluation_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
-    return _with_inputs(_plan_model(config, world_size, job, Node.among(job.everyone)), job)
+    node = Node.among(job.everyone)
+    plan = _with_held_out(_plan_model(config, world_size, job, node), node)
+    return _with_inputs(plan, job) if config.evaluation.eval_prompt_data else plan
 
 
 def _plan_model(config: Config, world_size: int, job: Job, node: Node) -> Plan:
@@ -158,8 +175,18 @@ def _with_inputs(plan: Plan, job: Job) -> Plan:
     inputs, summary = load_inputs(plan.config, plan.codec, plan.limit, toolkit, job)
     if plan.episodes:
         plan.episodes.check_room(summary, plan.limit)
-    steps = _count_steps(plan.config.batch, summary.prompts.count) if summary.prompts else 0
+    batch, prompts = plan.config.batch, summary.prompts
+    steps = _count_steps(batch, prompts.count, batch.grpo_prompts_per_step) if prompts else 0
     return replace(plan, inputs=inputs, summary=summary, steps=steps)
+
+
+def _with_held_out(plan: Plan, node: Node) -> Plan:
+    sets = {
+        name: Demonstrations(path, plan.config.data, plan.codec, plan.limit, node, held_out=True)
+        for name, path in plan.config.mix.eval_expert_data
+    }
+    notes = [note for rows in sets.values() for note in rows.notes]
+    return replace(plan, held_out=sets, notes=plan.notes + notes)
 
 
 def _with_recordings(plan: Plan, ranks: Ranks) -> Plan:
@@ -232,10 +259,10 @@ def _with_hardware_choices(config: Config) -> Config:
     return replace(config, model=model)
 
 
-def _count_steps(batch: BatchConfig, rows: int) -> int:
+def _count_steps(batch: BatchConfig, rows: int, rows_a_step: int) -> int:
     if batch.train_iters:
         return batch.train_iters
-    return math.ceil(Fraction(str(batch.num_epoch)) * rows / batch.grpo_prompts_per_step)
+    return math.ceil(Fraction(str(batch.num_epoch)) * rows / rows_a_step)
 
 
 def _check_schedule(optimizer: OptimizerSettings, steps: int) -> None:

@@ -13,6 +13,8 @@ from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.errors import RunError
 from megatron_rl.run.update_batches import StepBatches, UpdateBatch, UpdateSettings
 
+_POLICY_METRICS = ("pg_loss", "kl_loss", "usual/")
+
 
 def train_step(
     trainer: Trainer, step: StepBatches, settings: UpdateSettings, steps_done: int
@@ -20,6 +22,7 @@ def train_step(
     """Collective over the training ranks. Returns the `actor/` metrics."""
     passes, mix = settings.batch.grpo_iterations, settings.mix
     weight = demonstration_weight(mix, steps_done) if mix.expert_data else None
+    weight = 1.0 if settings.is_supervised else weight
     loss = PolicyLoss(settings.loss, len(step.updates) * passes > 1, 1 - (weight or 0.0))
     # All columns are filled first, as the old policy is the one before any update.
     updates = [
@@ -53,6 +56,8 @@ def train_step(
         )
 
     metrics = _metrics(results, weight)
+    if settings.is_supervised:
+        metrics = {name: v for name, v in metrics.items() if not name.startswith(_POLICY_METRICS)}
     if step.computed_token_share is not None:
         metrics["computed_token_share"] = step.computed_token_share
     if settings.is_audited:

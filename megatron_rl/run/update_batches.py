@@ -30,6 +30,7 @@ class UpdateSettings:
     max_response_len: int
     temperature: float  # Of the log-probabilities.
     is_audited: bool
+    is_supervised: bool
 
 
 @dataclass(frozen=True)

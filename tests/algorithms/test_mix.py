@@ -20,6 +20,8 @@ from tests.support.rows import turns, write_rows
 from tests.support.runs import read_metrics, refusal, train
 from tests.support.steps import train_step
 
+MIX = ["--prompt-data=given", "--expert-data=given"]
+
 
 @pytest.mark.parametrize(
     "row",
@@ -99,7 +101,7 @@ def expert_samples(count):
 
 
 def mixed_gradient(folder, flags, rollouts, experts):
-    settings = ["--lr=0", "--clip-grad=0", "--rollout-temperature=0.6", "--expert-data=given"]
+    settings = ["--lr=0", "--clip-grad=0", "--rollout-temperature=0.6", *MIX]
     with open_backend(folder, *settings, "--expert-loss-weight=0.3", *flags) as (backend, config):
         experiences = batches.experiences()[:rollouts]
         metrics = train_step(backend.trainer, experiences, config, expert_samples(experts))
@@ -148,7 +150,7 @@ def test_the_gradient_equals_a_plain_reference(tiny, layout, flags, rollouts, ex
 
 
 def expert_tokens_by_update(folder):
-    flags = ["--expert-data=given", "--global-batch-size=4", "--grpo-iterations=2"]
+    flags = [*MIX, "--global-batch-size=4", "--grpo-iterations=2"]
     with open_backend(folder, *flags) as (backend, config):
         update, results = backend.trainer.update, []
         backend.trainer.update = lambda *args: results.append(update(*args)) or results[-1]

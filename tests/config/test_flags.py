@@ -135,9 +135,9 @@ def test_help_is_grouped_and_imports_nothing_heavy():
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 def test_recipes_are_valid(recipe):
-    _, notes = checked(
-        parse_flags(["--config", str(recipe), "--prompt-data=p", "--expert-data=e", "--save=out"])
-    )
+    is_supervised = recipe.stem.endswith("-sft")
+    data = ["--eval-expert-data", "held-out", "h"] if is_supervised else ["--prompt-data=p"]
+    _, notes = checked(parse_flags([f"--config={recipe}", *data, "--expert-data=e", "--save=out"]))
     assert not [note for note in notes if "changes nothing" in note]
 
 

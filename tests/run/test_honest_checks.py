@@ -48,7 +48,8 @@ def step_of(folder, flags, experiences):
 
 
 def test_a_mean_of_nothing_is_left_out(tiny):
-    metrics, *_ = on_ranks(1, step_of, tiny("llama"), ["--expert-data=given"], [])
+    mix = ["--prompt-data=given", "--expert-data=given"]
+    metrics, *_ = on_ranks(1, step_of, tiny("llama"), mix, [])
     names = {name.rpartition("/")[2] for name in metrics}
     assert not names & {"rollout_logprob_diff", "entropy", "ppo_kl", "pg_clipfrac", "nll"}
     assert metrics["actor/grad_norm"] == 0

@@ -32,6 +32,8 @@ def build_backend(
         reference = _load(settings, source, weights) if config.loss.grpo_kl_beta else None
         form = StoredForm.of(model, source, weights) if replicas.rank == 0 else form
         trainer = HFTrainer(model, reference, form, replicas, config.optimizer, config.batch, steps)
+    if not config.needs_generator:
+        return Backend(model=model, trainer=trainer, notes=form.untrained.notes())
     decoder = HFDecoder(codec, job.role, config.sampling.inference_dynamic_batching_max_requests)
     copy = deepcopy(model) if config.placement.is_off_policy else None
     return Backend(

@@ -64,7 +64,7 @@ def build_backend(
             form=form,
         )
     notes = form.untrained.notes() if form else []
-    if config.replay.load_debug_rollout_data:
+    if not config.needs_generator:
         return Backend(model=model, trainer=trainer, notes=notes)
 
     job.everyone.barrier()

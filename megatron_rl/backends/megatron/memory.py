@@ -29,7 +29,7 @@ def _describe_held(model: Architecture, config: Config, ranks: int, device: torc
     if given or device.type == "cpu":
         cache = _gigabytes(given * 2**30 if given else CPU_CACHE_BYTES)
     cache = f"a KV cache of up to {cache} while it generates"
-    if config.replay.load_debug_rollout_data:
+    if not config.needs_generator:
         return f"a rank holds {_itemised(training)}, and activations"
     if apart:
         return (
