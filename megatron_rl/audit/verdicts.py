@@ -8,6 +8,7 @@ from typing import Any
 from megatron_rl.audit.adamw import Movement
 
 USEFUL, INCONSISTENT = "useful", "inconsistent evidence"
+DEMONSTRATIONS_ONLY, TEACHER_ONLY = "expert data only", "teacher only"
 _NEEDED = ("actor/grad_norm", "actor/policy_grad_norm", "actor/updates", "actor/lr")
 _NORM_TOLERANCE = 1e-3
 Row = Mapping[str, Any]
@@ -68,8 +69,8 @@ def _reason(span: Span, log: Row, signal: Signal) -> str:
     if log["actor/policy_grad_norm"]:
         return USEFUL if signal.tokens_with_advantage else "no reward signal"
     if span.settings.get("opd-teacher-load") and log.get("actor/teacher_kl"):
-        return "teacher only"
-    return "expert data only" if _has_experts(log) else "KL or entropy only"
+        return TEACHER_ONLY
+    return DEMONSTRATIONS_ONLY if _has_experts(log) else "KL or entropy only"
 
 
 def _has_experts(log: Row) -> bool:

@@ -158,7 +158,7 @@ class Backend:
     trainer: Trainer | None
     generator: Generator | None = None
     generator_weights: GeneratorWeights | None = None
-    weight_sync: WeightSync | None = None  # A replay has none.
+    weight_sync: WeightSync | None = None  # A run that generates nothing has none.
     notes: Sequence[str] = ()  # What loading the weights has shown.
     # Of the weights that never change, by the column that they fill. The base of an adapter is BASE.
     fingerprints: Mapping[str, str] = field(default_factory=dict)

@@ -53,6 +53,8 @@ def build_backend(
             initial = _load(settings, source, weights)
             frozen[REFERENCE] = FrozenModel.of(initial, offloaded=offloaded)
         trainer = HFTrainer(model, frozen, form, replicas, config.optimizer, config.batch, steps, peft)
+    if not config.needs_generator:
+        return Backend(model=model, trainer=trainer, notes=form.untrained.notes(), fingerprints=fingerprints)
     decoder = HFDecoder(codec, job.role, config.sampling.inference_dynamic_batching_max_requests)
     copy = deepcopy(model) if config.placement.is_off_policy else None
     return Backend(

@@ -90,7 +90,7 @@ def build_backend(
             adapter=adapter,
         )
     notes = form.untrained.notes() if form else []
-    if config.replay.load_debug_rollout_data:
+    if not config.needs_generator:
         return Backend(model=model, trainer=trainer, notes=notes, fingerprints=fingerprints)
 
     job.everyone.barrier()
