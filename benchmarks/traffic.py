@@ -36,7 +36,9 @@ class _CountTorch(TorchDispatchMode):
         )
         storages = {tensor.untyped_storage().data_ptr() for tensor in inputs}
         is_view = any(tensor.untyped_storage().data_ptr() in storages for tensor in outputs)
-        if op._schema.is_mutable or not (is_view or "empty" in op._schema.name):
+        if op._schema.name == "aten::index_put_":  # It writes only the entries that it is given.
+            self._moved["torch"] += sum(tensor.nbytes for tensor in [*inputs[1:], inputs[-1]])
+        elif op._schema.is_mutable or not (is_view or "empty" in op._schema.name):
             read = outputs if op._schema.name in _LOOKUPS else inputs
             self._moved["torch"] += sum(tensor.nbytes for tensor in read + outputs)
         return result

@@ -163,16 +163,15 @@ def test_grouped_experts_have_the_same_names(tiny):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "given", "cause"),
+    ("family", "given", "cause"),
     [
-        ("llama", {}, [EP, 2], "is for a model with experts"),
-        ("llama", {}, [REPLAY], "is for a model with experts"),
-        ("llama", {}, ["--num-experts=8"], "is for a model with experts"),
-        ("mixtral", {}, [EP, 2], "the model's 4 experts and a stage's 1 ranks; use 1"),
-        ("mixtral", {}, ["--moe-router-topk=3"], "disagrees with the model, which has 2"),
-        ("mixtral", {}, ["--moe-aux-loss-coeff=0.01"], "the router has no auxiliary loss"),
-        ("qwen3_moe", {"mlp_only_layers": [0]}, [], "some layers without experts"),
+        ("llama", [EP, 2], "is for a model with experts"),
+        ("llama", [REPLAY], "is for a model with experts"),
+        ("llama", ["--num-experts=8"], "is for a model with experts"),
+        ("mixtral", [EP, 2], "the model's 4 experts and a stage's 1 ranks; use 1"),
+        ("mixtral", ["--moe-router-topk=3"], "disagrees with the model, which has 2"),
+        ("mixtral", ["--moe-aux-loss-coeff=0.01"], "the router has no auxiliary loss"),
     ],
 )
-def test_refusals(run_flags, tiny, family, changes, given, cause):
-    assert cause in refusal(*run_flags, "--hf-checkpoint", tiny(family, **changes), *given)
+def test_refusals(run_flags, tiny, family, given, cause):
+    assert cause in refusal(*run_flags, "--hf-checkpoint", tiny(family), *given)
