@@ -12,7 +12,14 @@ from megatron_rl.algorithms.advantages import rewards_vary
 from megatron_rl.audit.adamw import Group, Moments, Movement
 from megatron_rl.audit.state import Digests
 from megatron_rl.audit.stored import StoredTensors, slabs
-from megatron_rl.audit.verdicts import Signal, Span, judge
+from megatron_rl.audit.verdicts import (
+    DEMONSTRATIONS_ONLY,
+    TEACHER_ONLY,
+    USEFUL,
+    Signal,
+    Span,
+    judge,
+)
 from megatron_rl.batch.advantages import estimate_advantages
 from megatron_rl.batch.share import SampleShare
 from megatron_rl.checkpoint.manifest import MANIFEST, read_content
@@ -63,8 +70,12 @@ class Trail:
         digests.add([root / METRICS_FILE])
 
     @property
-    def is_supervised(self) -> bool:
-        return _is_supervised(self._points[-1].manifest["settings"])
+    def wanted_verdict(self) -> str:
+        """That of a step which learned from what the run was set up to learn from."""
+        settings = self._points[-1].manifest["settings"]
+        if _is_supervised(settings):
+            return DEMONSTRATIONS_ONLY
+        return TEACHER_ONLY if settings.get("opd-teacher-only") else USEFUL
 
     def steps(self) -> list[dict[str, Any]]:
         found: dict[int, dict[str, Any]] = {}

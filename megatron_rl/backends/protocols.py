@@ -160,7 +160,7 @@ class Backend:
     generator_weights: GeneratorWeights | None = None
     weight_sync: WeightSync | None = None  # A run that generates nothing has none.
     notes: Sequence[str] = ()  # What loading the weights has shown.
-    # Of the weights that never change, by the column that they fill. The base of an adapter is BASE.
+    # Of the frozen models, by the column that each fills. An adapter's base is under BASE.
     fingerprints: Mapping[str, str] = field(default_factory=dict)
 
     def sync_weights(self, version: int) -> None:

@@ -15,7 +15,10 @@ from megatron_rl.util.files import atomic_write
 
 MANIFEST = "megatron_rl_manifest.json"
 MODEL_FILES = "hf"  # The config and tokenizer, so that an export needs nothing else.
-FORMAT_VERSION = 1
+ADAPTER_FILES = "adapter"  # A LoRA run's adapter, as PEFT stores it.
+FORMAT_VERSION = 2  # It holds an adapter in place of the model. Other checkpoints are version 1.
+INITIAL_WEIGHTS = "the initial weights"  # A key of the identity, as is the next.
+ADAPTER = "the adapter"
 # Two keys of the identity. A checkpoint without the second is from before the chat template alone
 # rendered demonstrations.
 DEMONSTRATIONS = "the tokens of --expert-data"
@@ -39,8 +42,12 @@ class Manifest:
     def backend(self) -> str:
         return self.trainer["layout"]["backend"]
 
+    @property
+    def has_adapter(self) -> bool:
+        return ADAPTER in self.identity
+
     def write(self, folder: Path) -> None:
-        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        content = {"format_version": FORMAT_VERSION if self.has_adapter else 1, **asdict(self)}
         with atomic_write(folder / MANIFEST) as file:
             file.write(json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode())
 

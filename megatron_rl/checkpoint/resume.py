@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.checkpoint.manifest import (
+    ADAPTER,
+    ADAPTER_FILES,
     DEMONSTRATIONS,
     MANIFEST,
     RENDERING,
@@ -36,7 +38,7 @@ class Checkpoint:
         return cls(folder, manifest)
 
     def check_identity(self, identity: Mapping[str, Any], note: Callable[[str], None]) -> None:
-        stored = dict(self.manifest.identity)
+        stored, identity = ({ADAPTER: "none", **own} for own in (self.manifest.identity, identity))
         then, now = stored.get(DEMONSTRATIONS, ""), identity.get(DEMONSTRATIONS, "")
         if RENDERING not in stored and then != now and then.split(",")[0] == now.split(",")[0]:
             del stored[DEMONSTRATIONS]
@@ -103,8 +105,11 @@ def weights_folder(path: Path, step: int | None, ranks: Ranks) -> Path:
     folder = find_checkpoint(path, step)
     if folder is None:
         raise InputError(f"{path} holds no torch_dist checkpoint")
-    if (folder / MANIFEST).exists():
-        Checkpoint.open(folder, ranks)
+    if (folder / MANIFEST).exists() and Checkpoint.open(folder, ranks).manifest.has_adapter:
+        raise InputError(
+            f"{folder} holds only an adapter; merge it into its base with `megatron-rl export`, "
+            f"or train it further with --lora-adapter-path {folder / ADAPTER_FILES}"
+        )
     return folder
 
 

@@ -87,7 +87,7 @@ def _compare(args: argparse.Namespace, digests: "Digests") -> Report:
 
 def _updates(args: argparse.Namespace, digests: "Digests") -> Report:
     from megatron_rl.audit.trail import Trail
-    from megatron_rl.audit.verdicts import DEMONSTRATIONS_ONLY, INCONSISTENT, USEFUL
+    from megatron_rl.audit.verdicts import INCONSISTENT
 
     if (args.atol or args.rtol) and not args.against:
         raise InputError("--atol and --rtol are for the comparison with --against")
@@ -95,7 +95,7 @@ def _updates(args: argparse.Namespace, digests: "Digests") -> Report:
     reports: list[Report] = []
     for root, trail in [(root, Trail(root, digests)) for root in roots]:
         steps = trail.steps()
-        wanted = DEMONSTRATIONS_ONLY if trail.is_supervised else USEFUL
+        wanted = trail.wanted_verdict
         useful = [step["step"] for step in steps if step["verdict"] == wanted]
         has_moved = any(
             step["verdict"] == wanted and step["evidence"]["masters_changed_share"]

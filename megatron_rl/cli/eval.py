@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.config import Config
 from megatron_rl.config.checks import checked_for_evaluation
 from megatron_rl.config.flags import parse_flags
+
+if TYPE_CHECKING:
+    from megatron_rl.checkpoint.adapter_base import AdapterBase
 
 _USAGE = "%(prog)s {--hf-checkpoint NAME | --load DIR} --eval-prompt-data NAME PATH [FLAGS]"
 
@@ -21,6 +25,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _evaluate(config: Config, notes: Sequence[str]) -> None:
+    from megatron_rl.backends.protocols import BASE
     from megatron_rl.checkpoint.run_state import RunState
     from megatron_rl.run.assembly import assemble
     from megatron_rl.run.console import Console
@@ -29,13 +34,19 @@ def _evaluate(config: Config, notes: Sequence[str]) -> None:
     from megatron_rl.runtime.job import joined, world_size
 
     device = claim_device()
-    config, step = _with_checkpoint(config)
+    config, step, base = _with_checkpoint(config)
     with joined(device, timedelta(minutes=config.layout.distributed_timeout_minutes)) as job:
         plan = make_evaluation_plan(config, world_size(), job)
         console = Console(step, enabled=job.everyone.rank == 0)
         weights = config.model.pretrained_checkpoint or config.model.hf_checkpoint
+        if adapter := config.adapter.lora_adapter_path:
+            weights += f", with the adapter {adapter}"
         console.show_facts([("weights", weights), *plan.describe(), *(("note", n) for n in notes)])
         parts, state = assemble(plan, job), RunState(step=step, policy_version=step)
+        if base and base.bf16 == plan.config.model.bf16:
+            base.check(parts.fingerprints[BASE])
+        elif base:
+            console.note("the base is not checked against the run's, which had another precision")
         metrics = parts.held_out_loss.evaluate(state) if parts.held_out_loss else {}
         if evaluator := parts.evaluator:
             metrics |= evaluator.evaluate(state)
@@ -43,23 +54,54 @@ def _evaluate(config: Config, notes: Sequence[str]) -> None:
         console.show_facts((name, f"{value:.4f}") for name, value in metrics.items())
 
 
-def _with_checkpoint(config: Config) -> tuple[Config, int]:
+def _with_checkpoint(config: Config) -> tuple[Config, int, "AdapterBase | None"]:
     """A checkpoint of ours brings its own config, tokenizer and backend."""
+    from megatron_rl.checkpoint.adapter_base import AdapterBase
     from megatron_rl.checkpoint.manifest import MODEL_FILES, Manifest
+    from megatron_rl.checkpoint.resume import Checkpoint
     from megatron_rl.checkpoint.store import find_checkpoint
     from megatron_rl.errors import InputError
+    from megatron_rl.runtime.ranks import Ranks
 
     source = config.saving.load or config.saving.save
     if source is None:
-        return config, 0
+        return config, 0, None
     folder = find_checkpoint(Path(source), config.saving.ckpt_step)
     if folder is None:
         raise InputError(f"{source} holds no checkpoint to evaluate")
     manifest = Manifest.read(folder)
+    if manifest.has_adapter:
+        base = AdapterBase.of(folder, Checkpoint.open(folder, Ranks()).manifest)
+        template = folder / MODEL_FILES / "chat_template.jinja"
+        own_template = str(template) if "chat-template" in manifest.settings else None
+        config = _with_adapter(config, base, manifest.backend, own_template)
+        return config, manifest.run_state.step, base
     model = replace(
         config.model,
         hf_checkpoint=str(folder / MODEL_FILES),
         pretrained_checkpoint=str(folder),
         train_backend=manifest.backend,
     )
-    return replace(config, model=model), manifest.run_state.step
+    return replace(config, model=model), manifest.run_state.step, None
+
+
+def _with_adapter(
+    config: Config, base: "AdapterBase", backend: str, template: str | None
+) -> Config:
+    """The base is where the run found it, unless the flags say where it is now."""
+    given = config.model
+    model = replace(
+        given,
+        hf_checkpoint=given.hf_checkpoint or base.hf_checkpoint,
+        pretrained_checkpoint=given.pretrained_checkpoint or base.pretrained_checkpoint,
+        train_backend=backend,
+        transformer_impl="local",
+        bf16=given.bf16 or (base.bf16 and not given.fp32),
+        fp32=given.fp32 or not (base.bf16 or given.bf16),
+    )
+    return replace(
+        config,
+        model=model,
+        adapter=replace(config.adapter, lora_adapter_path=str(base.adapter)),
+        data=replace(config.data, chat_template=config.data.chat_template or template),
+    )

@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from megatron_rl.cli.quiet import silence_libraries
-from megatron_rl.config import ModelConfig, ModelSettings
+from megatron_rl.config import AdapterConfig, ModelConfig, ModelSettings
 from megatron_rl.config.parser import Parser, explained
 from megatron_rl.config.settings import whole_number
 from megatron_rl.errors import InputError
@@ -22,7 +22,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("out", type=Path, metavar="OUT")
     parser.add_argument("--ckpt-step", type=explained(whole_number), help="default: the latest")
     parser.add_argument(
-        "--hf-checkpoint", help="the config and tokenizer, for a checkpoint of Megatron-LM's"
+        "--hf-checkpoint",
+        help="the model of a Megatron-LM checkpoint, or an adapter's base if that has moved",
     )
     args = parser.parse_args(argv)
     if os.environ.get("WORLD_SIZE", "1") != "1":
@@ -38,8 +39,9 @@ def _export(path: Path, step: int | None, hf_checkpoint: str | None, out: Path) 
     import torch
 
     from megatron_rl.checkpoint.dcp_io import read_metadata
-    from megatron_rl.checkpoint.manifest import MANIFEST, MODEL_FILES, Manifest
+    from megatron_rl.checkpoint.manifest import ADAPTER_FILES, MANIFEST, MODEL_FILES, Manifest
     from megatron_rl.checkpoint.resume import weights_folder
+    from megatron_rl.checkpoint.store import find_checkpoint
     from megatron_rl.models.codec import Codec
     from megatron_rl.models.export import check_export_folder, write_export
     from megatron_rl.models.source import ModelSource
@@ -48,6 +50,10 @@ def _export(path: Path, step: int | None, hf_checkpoint: str | None, out: Path) 
     from megatron_rl.runtime.ranks import Ranks
 
     check_export_folder(out, "OUT")
+    found = find_checkpoint(path, step)
+    if found and (found / ADAPTER_FILES).is_dir():
+        _export_merged(found, hf_checkpoint, out)
+        return found
     folder = weights_folder(path, step, Ranks())
     if hf_checkpoint is None and not (folder / MODEL_FILES).is_dir():
         raise InputError(f"{folder} has no model config; name the model with --hf-checkpoint")
@@ -63,3 +69,32 @@ def _export(path: Path, step: int | None, hf_checkpoint: str | None, out: Path) 
         tensors = backend_module(backend).read_hf_tensors(folder, settings, codec.source)
         write_export(out, tensors, codec)
     return folder
+
+
+def _export_merged(folder: Path, hf_checkpoint: str | None, out: Path) -> None:
+    import torch
+
+    from megatron_rl.backends.frozen import ModelOrigin
+    from megatron_rl.checkpoint.adapter_base import AdapterBase
+    from megatron_rl.checkpoint.manifest import MODEL_FILES
+    from megatron_rl.checkpoint.resume import Checkpoint, weights_folder
+    from megatron_rl.models.adapters.resolve import resolve_adapter
+    from megatron_rl.models.codec import Codec
+    from megatron_rl.models.export import write_export
+    from megatron_rl.models.source import ModelSource
+    from megatron_rl.run.assembly import backend_module
+    from megatron_rl.runtime.job import joined
+    from megatron_rl.runtime.ranks import Ranks
+
+    manifest = Checkpoint.open(folder, Ranks()).manifest
+    base = AdapterBase.of(folder, manifest)
+    source, weights = ModelSource(hf_checkpoint or base.hf_checkpoint), None
+    if base.pretrained_checkpoint and not hf_checkpoint:
+        weights = weights_folder(Path(base.pretrained_checkpoint), None, Ranks())
+    adapter = resolve_adapter(AdapterConfig(lora_adapter_path=str(base.adapter)), source, 0, print)
+    module, settings = backend_module(manifest.backend), ModelSettings(ModelConfig(bf16=base.bf16))
+    with joined(torch.device("cpu"), timedelta(minutes=10)):
+        tensors = module.read_merged_tensors(
+            ModelOrigin(source, weights), adapter, settings, base.check
+        )
+        write_export(out, tensors, Codec(ModelSource(folder / MODEL_FILES)))

@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from megatron_rl.config import ARITHMETIC, Config
+from megatron_rl.config.adapters import EITHER_ADAPTER
 from megatron_rl.config.episodes import ANY_WAY_IN
 from megatron_rl.config.megatron_flags import (
     ARCHITECTURE,
@@ -49,6 +50,12 @@ _NEED_ROLLOUTS = (
     "rl_generation_lag",
     "debug_rollout_only",
     "ci_inject_rollout_data_path",
+)
+_SHAPE_REWARDS = (
+    "dynamic_sampling_max_rounds",
+    "grpo_filter_groups_with_same_reward",
+    "overlong_buffer_len",
+    "custom_advantage_function_path",
 )
 _EVALUATION_LAYOUT = (
     "tensor_model_parallel_size",
@@ -124,8 +131,14 @@ def checked_for_evaluation(config: Config) -> tuple[Config, list[str]]:
 
 def _with_implied(config: Config) -> Config:
     sources = config.data.prompt_data or [path for _, path in config.evaluation.eval_prompt_data]
-    has_reward = config.reward.rm_type or config.reward.custom_rm_path
-    if not has_reward and set(sources) == {ARITHMETIC}:
+    can_score = config.reward.count or config.episodes.passes_rows
+    if config.loss.opd_teacher_load and not (can_score or config.replay.load_debug_rollout_data):
+        is_refused = config.loss.opd_teacher_only is False  # Then the reward is asked for.
+        config = replace(config, loss=replace(config.loss, opd_teacher_only=not is_refused))
+    if config.adapter.is_on and config.model.train_backend == "megatron":
+        impl = config.model.transformer_impl or "local"
+        config = replace(config, model=replace(config.model, transformer_impl=impl))
+    if not config.reward.count and set(sources) == {ARITHMETIC}:
         config = replace(config, reward=replace(config.reward, rm_type="gsm8k"))
     if config.layout.recompute_activations and config.layout.recompute_granularity is None:
         config = replace(config, layout=replace(config.layout, recompute_granularity="selective"))
@@ -160,7 +173,8 @@ def _missing(config: Config) -> Iterator[str]:
     if not (config.batch.train_iters or config.batch.num_epoch):
         yield "set the run's length with --train-iters or --num-epoch"
     if config.needs_generator:
-        yield from config.reward.missing(episodes_may_score=config.episodes.passes_rows)
+        needs_none = bool(config.episodes.passes_rows or config.loss.opd_teacher_only)
+        yield from config.reward.missing(episodes_may_score=needs_none)
 
 
 def _supervised_conflicts(config: Config) -> Iterator[str]:
@@ -184,6 +198,23 @@ def _conflicts(config: Config) -> Iterator[str]:
         for name in (*layout_flags, *_MEGATRON_ONLY, *PASS_THROUGH, *ARCHITECTURE):
             if config.is_set(name):
                 yield f"{flag_name(name)} is for Megatron, and cannot go with --train-backend hf"
+
+    if config.adapter.is_on:
+        needing = [n for n in megatron if n in PASS_THROUGH and PASS_THROUGH[n].needs]
+        flags = [flag_name(name) for name in needing if name != "use_precision_aware_optimizer"]
+        flags += ["--recompute-modules layernorm"] * (
+            "layernorm" in (layout.recompute_modules or ())
+        )
+        if config.model.transformer_impl == "transformer_engine":
+            flags.append("--transformer-impl transformer_engine")
+        for flag in flags:
+            yield (
+                f"{flag} cannot go with LoRA, which takes Megatron's own layers: Transformer "
+                "Engine's fused norms hide an adapter's input"
+            )
+    for name in _SHAPE_REWARDS if config.loss.opd_teacher_only else ():
+        if config.is_set(name):
+            yield f"{flag_name(name)} acts on rewards, and this run learns from its teacher only"
 
     offloads = config.placement.rl_offload_optimizer_during_inference
     if offloads and "optimizer_cpu_offload" in megatron:
@@ -225,7 +256,7 @@ def _conflicts(config: Config) -> Iterator[str]:
 
 def _replay_conflicts(config: Config) -> Iterator[str]:
     modes = ["load_debug_rollout_data", "debug_rollout_only", "ci_inject_rollout_data_path"]
-    weights = ("save_hf", "save_interval", "load", *NEED_CHECKPOINTS)
+    weights = ("save_hf", "save_lora", "save_interval", "load", *NEED_CHECKPOINTS)
     for first, second in [
         *combinations(modes, 2),
         *(("debug_rollout_only", name) for name in weights),
@@ -247,7 +278,13 @@ def _requirements(config: Config) -> dict[str, Requirement]:
         "--optimizer-cpu-offload, or a run without --save and --load",
     )
     adam = (config.optimizer.optimizer == "adam", "--optimizer adam")
+    has_copy = config.loss.ref_load or (config.loss.grpo_kl_beta and not config.adapter.is_on)
     return {
+        "save_lora": (config.adapter.is_on, EITHER_ADAPTER),
+        "offload_frozen_models": (
+            has_copy or config.loss.opd_teacher_load,
+            "a teacher, or a KL reference that has weights of its own",
+        ),
         "distribute_saved_activations": (
             layout.recompute_granularity == "full"
             and layout.tensor_model_parallel_size > 1
@@ -311,9 +348,9 @@ def _notes(config: Config) -> Iterator[str]:
         )
     sampling = config.train_sampling
     are_alike = batch.grpo_group_size == 1 or sampling.temperature == 0 or sampling.top_k == 1
-    if are_alike and not config.is_supervised:
+    if are_alike and not (config.is_supervised or config.loss.opd_teacher_only):
         yield "the samples of a group cannot differ, so every advantage will be 0"
-    if not (config.saving.save or config.saving.save_hf):
+    if not (config.saving.save or config.saving.exports):
         yield "without --save or --save-hf, the trained weights are not kept"
 
 

@@ -1,16 +1,18 @@
 """Builds a run's parts from its plan."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
 from torch import Tensor
 
+from megatron_rl.backends.frozen import ModelOrigin
 from megatron_rl.backends.protocols import Backend
 from megatron_rl.checkpoint.resume import weights_folder
 from megatron_rl.checkpoint.store import Store
 from megatron_rl.config import Config, ModelSettings
 from megatron_rl.data.stream import Stream
+from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.rewards.scorer import Scorer
@@ -37,11 +39,26 @@ from megatron_rl.util.keys import derive_seed
 
 class BackendModule(Protocol):
     def build_backend(
-        self, config: Config, codec: Codec, steps: int, job: Job, weights: Path | None = None
+        self,
+        config: Config,
+        codec: Codec,
+        steps: int,
+        job: Job,
+        weights: Path | None = None,
+        adapter: Adapter | None = None,
+        others: Mapping[str, ModelOrigin] | None = None,
     ) -> Backend: ...
 
     def read_hf_tensors(
         self, checkpoint: Path, settings: ModelSettings, source: ModelSource
+    ) -> Iterator[tuple[str, Tensor]]: ...
+
+    def read_merged_tensors(
+        self,
+        origin: ModelOrigin,
+        adapter: Adapter,
+        settings: ModelSettings,
+        check: Callable[[str], None],
     ) -> Iterator[tuple[str, Tensor]]: ...
 
 
@@ -84,6 +101,7 @@ def assemble(plan: Plan, job: Job, note: Callable[[str], None] = print) -> Parts
         settings=update_settings(config),
         learns=learns,
         held_out_loss=held_out_loss,
+        fingerprints=backend.fingerprints,
     )
 
 
@@ -103,11 +121,15 @@ def _build_backend(plan: Plan, job: Job) -> Backend:
     config, pretrained = plan.config, plan.config.model.pretrained_checkpoint
     weights = weights_folder(Path(pretrained), None, job.everyone) if pretrained else None
     module = backend_module(config.model.train_backend)
-    if job.trains and not weights:
-        # One rank of each node downloads them, and the others then find them there.
-        Node.among(job.role).once(plan.source.weight_files)
+    others = {column: frozen.origin for column, frozen in plan.frozen.items()}
+    for origin in (ModelOrigin(plan.source, weights), *others.values()):
+        if job.trains and not origin.checkpoint:
+            # One rank of each node downloads them, and the others then find them there.
+            Node.among(job.role).once(origin.source.weight_files)
     job.everyone.barrier()
-    backend = module.build_backend(config, plan.codec, plan.steps, job, weights)
+    backend = module.build_backend(
+        config, plan.codec, plan.steps, job, weights, plan.adapter, others
+    )
     if backend.generator and plan.episodes:
         plan.episodes.runner.check_fits(backend.generator.check_fits, plan.limit)
     elif backend.generator:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from megatron_rl.backends.megatron.memory import describe_memory
+from megatron_rl.algorithms.columns import REFERENCE, TEACHER
+from megatron_rl.backends.megatron.memory import Beside, describe_memory
 from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.config import Config
 from megatron_rl.config.flags import to_settings
@@ -28,10 +29,19 @@ def describe_start(plan: Plan, ranks: int, device: torch.device) -> Iterator[tup
     )
     if model.pretrained_checkpoint:
         yield "weights", model.pretrained_checkpoint
+    if adapter := plan.adapter:
+        count = sum(adapter.count_parameters(of_experts=kind) for kind in (False, True))
+        origin = f", from {path}" if (path := config.adapter.lora_adapter_path) else ""
+        yield "adapter", f"{adapter.description}, with {count:,} parameters{origin}"
+    if teacher := plan.frozen.get(TEACHER):
+        rewards = "alone" if config.loss.opd_teacher_only else "on top of the rewards"
+        yield "teacher", f"{teacher.name}, at a weight of {config.loss.teacher_coef:g}, {rewards}"
+    if config.loss.grpo_kl_beta and (reference := plan.frozen.get(REFERENCE)):
+        yield "KL to", reference.name
     yield "layout", f"{_describe_layout(config, ranks)} on {describe(device)}"
     if model.train_backend == "megatron":
         architecture = Architecture.of(plan.source)
-        yield "memory", describe_memory(architecture, config, ranks, device)
+        yield "memory", describe_memory(architecture, config, ranks, device, _beside(plan))
         if device.type == "cuda" and architecture.part(GatedDelta) is not None:
             dtype = torch.bfloat16 if model.bf16 else torch.float32
             if problem := fla_problem(device, dtype):
@@ -67,8 +77,14 @@ def describe_end(plan: Plan, step: int, early_exit: EarlyExit) -> Iterator[tuple
         yield "stopped", f"after step {step}, for {early_exit.reason}; run it again to go on"
     if saving.save:
         yield "run", saving.save
-    if saving.save_hf and step >= plan.steps:
-        yield "model", str(fill_template(saving.save_hf, step - 1))
+    for name, template in (("model", saving.save_hf), ("adapter", saving.save_lora)):
+        if template and step >= plan.steps:
+            yield name, str(fill_template(template, step - 1))
+
+
+def _beside(plan: Plan) -> Beside:
+    frozen = {column: Architecture.of(own.origin.source) for column, own in plan.frozen.items()}
+    return Beside(plan.adapter, frozen.get(TEACHER), frozen.get(REFERENCE))
 
 
 def _describe_layout(config: Config, ranks: int) -> str:

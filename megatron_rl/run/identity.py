@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from megatron_rl.checkpoint.manifest import DEMONSTRATIONS, RENDERING
+from megatron_rl.checkpoint.manifest import ADAPTER, DEMONSTRATIONS, RENDERING
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.architecture_flags import as_flags
 from megatron_rl.models.layer_specs import LatentAttention
@@ -34,6 +34,7 @@ def run_identity(plan: Plan) -> dict[str, Any]:
         RENDERING: 2,
         "--rollout-shuffle": config.data.rollout_shuffle,
         "--seed": config.model.seed,
+        **({ADAPTER: plan.adapter.description} if plan.adapter else {}),
     }
 
 

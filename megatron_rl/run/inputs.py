@@ -10,12 +10,16 @@ from megatron_rl.episodes.workers.wire import Toolkit
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
-from megatron_rl.rewards.suite import RewardSuite
+from megatron_rl.rewards.outcomes import Outcome
+from megatron_rl.rewards.suite import Reward, RewardSuite
 from megatron_rl.rows.reader import RowTakers
 from megatron_rl.runtime.job import Job
 from megatron_rl.runtime.node import Node
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import SamplingParams
+
+# A teacher needs no reward, but a sample without one would be left out.
+NO_REWARD = Reward("none", 1.0, lambda groups, _: [Outcome(0.0) for group in groups for _ in group])
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,17 @@ def _load(
 ) -> Inputs:
     own_reward = toolkit.name if toolkit.gives_reward else None
     rewards = RewardSuite(config.reward, to_reward_arguments(config), codec, own_reward)
+    if (
+        config.loss.opd_teacher_load
+        and not config.reward.count
+        and (config.loss.opd_teacher_only or not own_reward)
+    ):
+        rewards.rewards.append(NO_REWARD)
+        if config.evaluation.eval_prompt_data and not own_reward:
+            raise InputError(
+                "--eval-prompt-data needs a reward to grade with; give one, and keep it out of "
+                "training with --opd-teacher-only"
+            )
     if not rewards.rewards:
         raise InputError(
             f"the environment {toolkit.name} has no get_reward(); add one, or choose the reward "

@@ -1,7 +1,7 @@
 """The training loop. Every rank runs it, with the step's table and its own share of the samples."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from megatron_rl.algorithms.mix import demonstration_count
 from megatron_rl.backends.protocols import Trainer
@@ -41,6 +41,7 @@ class Parts:
     settings: UpdateSettings
     learns: bool  # Whether any rank has a trainer.
     held_out_loss: HeldOutLoss | None = None
+    fingerprints: Mapping[str, str] = field(default_factory=dict)  # Of the frozen weights.
 
 
 class Loop:
@@ -183,9 +184,7 @@ class Loop:
             self.saver.wait()
 
     def _exports_at(self, step: int) -> bool:
-        """A run exports at its end, and at every save if the path has a place for the step."""
-        template = self._saving.save_hf
-        return bool(template and (step >= self._steps or "{rollout_id}" in template))
+        return bool(self._saving.exports_due(is_last=step >= self._steps))
 
     def _log(self, metrics: dict[str, float]) -> None:
         for sink in self._sinks:

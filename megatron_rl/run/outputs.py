@@ -55,6 +55,6 @@ def _remove_partial_writes(plan: Plan, store: Store | None) -> None:
     templates += [str(store.root / "{rollout_id}"), store.trail_template] if store else []
     for template in filter(None, templates):
         remove_partial_files(template)
-    if export := plan.config.saving.save_hf:
+    for export in plan.config.saving.exports.values():
         for step in range(plan.steps) if "{rollout_id}" in export else [0]:
             remove_unfinished_export(fill_template(export, step))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.algorithms.mix import demonstration_count
+from megatron_rl.backends.megatron.adapter_places import check_adapter
 from megatron_rl.backends.megatron.layout import check_experts, check_placement
 from megatron_rl.backends.megatron.libraries import choose_transformer_impl, library_notes
 from megatron_rl.config import BatchConfig, Config, OptimizerSettings
@@ -18,6 +19,7 @@ from megatron_rl.data.demonstrations import Demonstrations, with_trained_marked
 from megatron_rl.data.text_files import TextFile
 from megatron_rl.episodes.workers.wire import Toolkit
 from megatron_rl.errors import InputError
+from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.architecture_flags import check_flags
 from megatron_rl.models.codec import Codec
@@ -28,6 +30,7 @@ from megatron_rl.replay.provenance import differing_settings, provenance
 from megatron_rl.rollout.injection import require_log_probs
 from megatron_rl.rollout.recordings import Recordings
 from megatron_rl.run.episodes import EpisodePlan, plan_episodes
+from megatron_rl.run.frozen_models import FLAGS, FrozenPlan, check_length, plan_frozen_models
 from megatron_rl.run.inputs import Inputs, InputSummary, load_inputs
 from megatron_rl.runtime.device import has_native_bf16
 from megatron_rl.runtime.job import ALONE, Job
@@ -52,6 +55,8 @@ class Plan:
     demonstrations: Demonstrations | None = None
     held_out: dict[str, Demonstrations] = field(default_factory=dict)
     episodes: EpisodePlan | None = None
+    adapter: Adapter | None = None
+    frozen: dict[str, FrozenPlan] = field(default_factory=dict)  # By the column that each fills.
     notes: list[str] = field(default_factory=list)
 
     def longest_requests(self) -> Iterator[tuple[int, int]]:
@@ -113,7 +118,7 @@ def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
         if config.is_supervised:
             steps = _count_steps(config.batch, len(shown), config.batch.rows_per_supervised_step)
             plan = replace(plan, steps=steps)
-    plan = _with_held_out(plan, node)
+    plan = _with_frozen_models(_with_held_out(plan, node), job.everyone)
     for name in ("custom_advantage_function_path", "custom_loss_function_path"):
         if function := getattr(config.loss, name):
             load_function(function, flag_name(name))
@@ -153,9 +158,32 @@ def _plan_model(config: Config, world_size: int, job: Job, node: Node) -> Plan:
     )
     if episodes:
         episodes.runner.parser(codec)
-    return Plan(
-        _with_hardware_choices(config), source, codec, limit, episodes=episodes, notes=notes
-    )
+    adapter, config = _plan_adapter(config, source, notes), _with_hardware_choices(config)
+    return Plan(config, source, codec, limit, episodes=episodes, adapter=adapter, notes=notes)
+
+
+def _plan_adapter(config: Config, source: ModelSource, notes: list[str]) -> Adapter | None:
+    if not config.adapter.is_on:
+        return None
+    from megatron_rl.models.adapters.resolve import resolve_adapter  # PEFT is slow to import.
+
+    adapter = resolve_adapter(config.adapter, source, config.model.seed, notes.append)
+    if config.model.train_backend == "megatron":
+        check_adapter(adapter, Architecture.of(source), config.layout)
+    return adapter
+
+
+def _with_frozen_models(plan: Plan, ranks: Ranks) -> Plan:
+    frozen = plan_frozen_models(plan.config, plan.codec, ranks)
+    if plan.episodes:
+        longest = plan.episodes.runner.context_limit(plan.limit)
+        check_length(frozen, longest, "lower --rollout-max-context-len")
+    elif plan.summary and plan.summary.prompts:
+        longest = sum(next(plan.longest_requests()))
+        check_length(
+            frozen, longest, "lower --rollout-max-response-len or --rollout-max-prompt-len"
+        )
+    return replace(plan, frozen=frozen)
 
 
 def _read_template(path: str | None, notes: list[str]) -> str | None:
@@ -204,6 +232,8 @@ def _with_recordings(plan: Plan, ranks: Ranks) -> Plan:
             len(sample.response_tokens),
             "use the model that it was recorded with",
         )
+        length = len(sample.prompt_tokens) + len(sample.response_tokens)
+        check_length(plan.frozen, length, "use one that takes this recording's samples")
         if abs(sample.reward or 0) > MAX_REWARD:
             raise InputError(f"its reward of {sample.reward:g} is beyond ±{MAX_REWARD:g}")
         if replay.ci_inject_rollout_data_max_logprob_diff is not None:
@@ -282,18 +312,21 @@ def _check_outputs(plan: Plan) -> None:
         check_writable(Path(saving.tensorboard_dir), "--tensorboard-dir")
     if saving.wandb_project and find_spec("wandb") is None:
         raise InputError("--wandb-project needs the wandb library; pip install wandb")
-    if saving.save_hf:
-        export = fill_template(saving.save_hf, plan.steps - 1)
-        check_export_folder(export, "--save-hf")
+    exports = {flag: fill_template(t, plan.steps - 1) for flag, t in saving.exports.items()}
+    for own, export in exports.items():
+        check_export_folder(export, own)
         others = {
             "--save": saving.save,
             "--tensorboard-dir": saving.tensorboard_dir,
             "--save-debug-rollout-data": plan.config.replay.save_debug_rollout_data,
             # A resume needs the initial weights.
             "--hf-checkpoint": saving.save and str(plan.source.folder),
+            "--lora-adapter-path": saving.save and plan.config.adapter.lora_adapter_path,
+            **{FLAGS[column]: saving.save and plan.frozen[column].name for column in plan.frozen},
+            **{flag: str(folder) for flag, folder in exports.items() if flag != own},
         }
         for flag, other in others.items():
             if other and Path(other).resolve().is_relative_to(export.resolve()):
-                raise InputError(f"{flag} is in --save-hf {export}; give the export its own folder")
+                raise InputError(f"{flag} is in {own} {export}; give the export its own folder")
     if template := plan.config.replay.save_debug_rollout_data:
         check_writable(fill_template(template, 0).parent, "--save-debug-rollout-data")

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_rl.backends.protocols import Trainer
-from megatron_rl.checkpoint.manifest import MODEL_FILES
+from megatron_rl.checkpoint.manifest import ADAPTER_FILES, MODEL_FILES
 from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.checkpoint.stateful import PendingSave
+from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.model_files import write_model_files
 from megatron_rl.runtime.job import Job
@@ -18,9 +19,13 @@ from megatron_rl.runtime.job import Job
 class TrainerState:
     trainer: Trainer
     codec: Codec
+    adapter: Adapter | None = None
 
     def prepare_save(self, state: RunState, folder: Path, job: Job, *, copy: bool) -> PendingSave:
         description = self.trainer.describe()
+        tensors = self.trainer.adapter_tensors() if self.adapter else {}
+        if self.adapter and job.role.rank == 0:
+            self.adapter.write(folder / ADAPTER_FILES, tensors)
         if job.role.rank == 0:
             write_model_files(folder / MODEL_FILES, self.codec, self.trainer.dtype)
         return PendingSave(self.trainer.prepare_save(folder, job.role, copy=copy), description)

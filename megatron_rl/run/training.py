@@ -1,13 +1,12 @@
 """A training run from start to end: what comes before the loop, and after it."""
 
-from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-from megatron_rl.backends.protocols import WeightSource
+from megatron_rl.checkpoint.manifest import INITIAL_WEIGHTS
 from megatron_rl.checkpoint.resume import Checkpoint, checkpoint_to_resume
 from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.checkpoint.stateful import Stateful
@@ -16,12 +15,11 @@ from megatron_rl.config import Config, OptimizerSettings
 from megatron_rl.config.flags import to_settings
 from megatron_rl.errors import InputError
 from megatron_rl.metrics.sinks import Sink
-from megatron_rl.metrics.stopwatch import in_phase
-from megatron_rl.models.codec import Codec
-from megatron_rl.models.export import check_export_folder, write_export
 from megatron_rl.run.assembly import assemble
 from megatron_rl.run.console import Console
+from megatron_rl.run.exports import Exporter
 from megatron_rl.run.facts import describe_end, describe_resume, describe_start
+from megatron_rl.run.frozen_models import FLAGS
 from megatron_rl.run.identity import run_identity
 from megatron_rl.run.loop import Loop
 from megatron_rl.run.outputs import open_sinks, take_over_outputs
@@ -32,7 +30,6 @@ from megatron_rl.runtime.device import claim_device
 from megatron_rl.runtime.job import joined, world_size
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.runtime.stopping import EarlyExit
-from megatron_rl.util.files import fill_template
 
 
 def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
@@ -59,8 +56,9 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
         parts = assemble(plan, job, console.note)
         stateful: dict[str, Stateful] = {"rollouts": parts.source}
         if parts.trainer:
-            identity["the initial weights"] = parts.trainer.weights_fingerprint()
-            stateful[TRAINER] = TrainerState(parts.trainer, plan.codec)
+            identity[INITIAL_WEIGHTS] = parts.trainer.weights_fingerprint()
+            identity |= {f"the weights of {FLAGS[n]}": parts.fingerprints[n] for n in plan.frozen}
+            stateful[TRAINER] = TrainerState(parts.trainer, plan.codec, plan.adapter)
         if checkpoint:
             checkpoint.check_identity(identity, lambda _: None)  # The notes are out already.
             console.show_facts(describe_resume(checkpoint, config))
@@ -100,7 +98,7 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
             state=state,
             saving=config.saving,
             saver=saver,
-            export=partial(_export, config.saving.save_hf, parts.trainer, plan.codec, world),
+            export=Exporter(plan, parts.trainer, world),
             should_exit=partial(early_exit.is_due, ranks=world),
             sinks=sinks,
             unlogged=checkpoint.manifest.metrics if checkpoint and not is_logged else None,
@@ -148,17 +146,3 @@ def _start_trail(
         saver.save(state, checkpoint.manifest.metrics if checkpoint else {})
     elif world.rank == 0:
         (folder / TRAIL_MARK).touch()
-
-
-def _export(
-    template: str | None, weights: WeightSource | None, codec: Codec, world: Ranks, step: int
-) -> None:
-    if not (template and weights):
-        return
-    with in_phase("export"):
-        if world.rank == 0:
-            folder = fill_template(template, step - 1)
-            check_export_folder(folder, "--save-hf")
-            write_export(folder, weights.hf_tensors(), codec)
-        else:
-            deque(weights.hf_tensors(), maxlen=0)

@@ -40,6 +40,8 @@ def open_backend(folder, *flags, steps=3):
     """Both TP ranks hold real vocabulary rows, unless the flags ask for more padding."""
     from megatron_rl import MegatronRolloutMixin
     from megatron_rl.backends.megatron.backend import build_backend
+    from megatron_rl.models.adapters.resolve import resolve_adapter
+    from megatron_rl.run.frozen_models import plan_frozen_models
 
     class Host(MegatronRolloutMixin):
         """A run's own parts, behind the mixin."""
@@ -54,7 +56,11 @@ def open_backend(folder, *flags, steps=3):
     with joined(
         claim_device(), timedelta(minutes=2), config.placement.rollout_num_gpus or 0
     ) as job:
-        yield Host(build_backend(config, Codec(ModelSource(folder)), steps, job), job), config
+        codec, adapter = Codec(ModelSource(folder)), None
+        if config.adapter.is_on:
+            adapter = resolve_adapter(config.adapter, codec.source, config.model.seed, print)
+        others = {n: p.origin for n, p in plan_frozen_models(config, codec, job.everyone).items()}
+        yield Host(build_backend(config, codec, steps, job, None, adapter, others), job), config
 
 
 def as_stored(plain, architecture):

@@ -36,12 +36,17 @@ def objective(new, before, advantage, policy, dual=None):
 def loss(
     model, experiences, *, mode="token-mean", temperature=1.0, old=None, initial=None, **terms
 ):
-    """`old` and `initial` are models. `terms`: policy, dual, cap, beta, entropy and max_len."""
+    """`old` and `initial` are models. `terms`: policy, dual, cap, beta, entropy, max_len, and
+    a teacher with its coef.
+    """
     episodes = defaultdict(list)
     for place, sample, advantage in _segments(experiences):
         mask = torch.tensor(sample.loss_mask or [1] * len(sample.response_tokens)).bool()
         new = log_probs(model, sample, temperature)[mask]
         before = log_probs(old or model, sample, temperature)[mask].detach()
+        if "teacher" in terms:
+            theirs = log_probs(terms["teacher"], sample, temperature)[mask].detach()
+            advantage = advantage - terms["coef"] * (before - theirs)
         row = -objective(new, before, advantage, terms.get("policy", "ppo"), terms.get("dual"))
         if "cap" in terms:
             behaviour = torch.tensor(sample.rollout_log_probs)[mask]

@@ -74,10 +74,14 @@ def launch_vocabulary(rows, vocabulary, dtype=torch.bfloat16):
         gumbel_draw(logits, empty(rows, 2, dtype=torch.int32), floors, 0, temperature)
 
 
-def launch_experts(tokens, hidden, ffn, experts, k, dtype=torch.bfloat16, clamp=None):
+def launch_experts(tokens, hidden, ffn, experts, k, dtype=torch.bfloat16, clamp=None, rank=0):
     gate_up, down = empty(2 * ffn, hidden, dtype=dtype), empty(hidden, ffn, dtype=dtype)
     biases = [[empty(len(w), dtype=dtype)] * experts if clamp else None for w in (gate_up, down)]
-    weights = ExpertWeights([gate_up] * experts, [down] * experts, *biases, clamp)
+    factors = [
+        [(empty(r, w.shape[1], dtype=dtype), empty(len(w), r, dtype=dtype))] * experts if r else None
+        for w, r in ((gate_up, 2 * rank), (down, rank))
+    ]
+    weights = ExpertWeights([gate_up] * experts, [down] * experts, *biases, clamp, *factors)
     routing = empty(tokens, k, dtype=torch.int64), empty(tokens, k, dtype=torch.float32)
     grouped_experts(empty(tokens, hidden, dtype=dtype), *routing, weights, 0)
 
@@ -121,6 +125,8 @@ def launch_others(tokens):
 
     launch_rowwise(tokens, (2048, 256), 512, offset=1.0)
     launch_experts(tokens, 2048, 512, 256, 8)
+    for rank in (7, 32):  # With adapters.
+        launch_experts(tokens, 2048, 512, 256, 8, rank=rank)
 
 
 MODELS = {"qwen3": launch_qwen3, "others": launch_others}

@@ -10,7 +10,6 @@ import torch.distributed as dist
 
 from megatron_rl.algorithms.columns import REFERENCE
 from megatron_rl.backends.frozen import FrozenModel, ModelOrigin
-from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.backends.hf.decoder import HFDecoder
 from megatron_rl.backends.hf.model import fingerprint, load_model
 from megatron_rl.backends.hf.stored_form import StoredForm
@@ -18,6 +17,7 @@ from megatron_rl.backends.hf.trainer import HFTrainer
 from megatron_rl.backends.hf.weights import CopiedWeights, HFWeightSync
 from megatron_rl.backends.protocols import BASE, Backend
 from megatron_rl.config import Config, ModelSettings
+from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.runtime.job import Job
@@ -28,7 +28,13 @@ if TYPE_CHECKING:
 
 
 def build_backend(
-    config: Config, codec: Codec, steps: int, job: Job, weights: Path | None = None, adapter: Adapter | None = None, others: Mapping[str, ModelOrigin] | None = None,
+    config: Config,
+    codec: Codec,
+    steps: int,
+    job: Job,
+    weights: Path | None = None,
+    adapter: Adapter | None = None,
+    others: Mapping[str, ModelOrigin] | None = None,
 ) -> Backend:
     """`weights` is a checkpoint to start from, in place of the model's safetensors.
 
@@ -52,9 +58,13 @@ def build_backend(
         elif config.loss.grpo_kl_beta and REFERENCE not in frozen:
             initial = _load(settings, source, weights)
             frozen[REFERENCE] = FrozenModel.of(initial, offloaded=offloaded)
-        trainer = HFTrainer(model, frozen, form, replicas, config.optimizer, config.batch, steps, peft)
+        trainer = HFTrainer(
+            model, frozen, form, replicas, config.optimizer, config.batch, steps, peft
+        )
     if not config.needs_generator:
-        return Backend(model=model, trainer=trainer, notes=form.untrained.notes(), fingerprints=fingerprints)
+        return Backend(
+            model=model, trainer=trainer, notes=form.untrained.notes(), fingerprints=fingerprints
+        )
     decoder = HFDecoder(codec, job.role, config.sampling.inference_dynamic_batching_max_requests)
     copy = deepcopy(model) if config.placement.is_off_policy else None
     return Backend(

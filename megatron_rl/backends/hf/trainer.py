@@ -54,7 +54,9 @@ class HFTrainer:
         self._settings, self._run_steps = optimizer, steps
         self._steps_done = self._updates_done = 0
 
-        self._parameters = {n: p for n, p in model.named_parameters() if p.requires_grad or not peft}
+        self._parameters = {
+            n: p for n, p in model.named_parameters() if p.requires_grad or not peft
+        }
         self._masters = {name: p.detach().float() for name, p in self._parameters.items()}
         sizes = [master.numel() for master in self._masters.values()]
         self._gradients = torch.zeros(sum(sizes), device=self.device)

@@ -12,11 +12,13 @@ from torch import Tensor
 from megatron_rl.algorithms.columns import REFERENCE
 from megatron_rl.backends.frozen import FrozenModel, ModelOrigin
 from megatron_rl.backends.megatron.adapter_places import AdapterPlaces
-from megatron_rl.backends.megatron.model.adapters import adapter_off, adapter_parameters, add_adapter, initialise_adapter
-from megatron_rl.backends.megatron.weights.adapter_sync import AdapterSync
-from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.backends.megatron.generate.decoder import Decoder
 from megatron_rl.backends.megatron.generate.own_weights import DecoderWeights
+from megatron_rl.backends.megatron.model.adapters import (
+    adapter_off,
+    add_adapter,
+    initialise_adapter,
+)
 from megatron_rl.backends.megatron.model.model_config import (
     for_inference,
     padded_vocab_size,
@@ -25,15 +27,20 @@ from megatron_rl.backends.megatron.model.model_config import (
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.train.trainer import MegatronTrainer
+from megatron_rl.backends.megatron.weights.adapter_sync import AdapterSync
 from megatron_rl.backends.megatron.weights.hf_weights import (
     gather_hf_tensors,
     load_weights,
     plain_shapes,
 )
-from megatron_rl.backends.megatron.weights.initial_weights import load_torch_dist_weights, weights_fingerprint
+from megatron_rl.backends.megatron.weights.initial_weights import (
+    load_torch_dist_weights,
+    weights_fingerprint,
+)
 from megatron_rl.backends.megatron.weights.weight_sync import MegatronWeightSync
 from megatron_rl.backends.protocols import BASE, Backend
 from megatron_rl.config import Config, ModelSettings
+from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
@@ -42,7 +49,13 @@ from megatron_rl.runtime.job import Job
 
 
 def build_backend(
-    config: Config, codec: Codec, steps: int, job: Job, weights: Path | None = None, adapter: Adapter | None = None, others: Mapping[str, ModelOrigin] | None = None,
+    config: Config,
+    codec: Codec,
+    steps: int,
+    job: Job,
+    weights: Path | None = None,
+    adapter: Adapter | None = None,
+    others: Mapping[str, ModelOrigin] | None = None,
 ) -> Backend:
     """`weights` is a torch_dist checkpoint to start from, in place of the model's safetensors.
 

@@ -66,7 +66,7 @@ class StoredForm:
         return alone | {name: packing.shape for name, packing in self._packings.items()}
 
     def place_of(self, part: str) -> tuple[str, int, Tensor]:
-        """Returns the stored tensor that has a plain one, the block there, and that block's rows."""
+        """Returns the stored tensor that has a plain one, its block, and its rows in that."""
         if part not in self._places:
             return self._renamed(part), 0, torch.arange(self._plain[part][0])
         name, block, place = self._places[part]

@@ -6,6 +6,7 @@ that expert's rows, so an expert with no token is never read, and a busy one get
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,7 +18,17 @@ from megatron_rl.ops.triton.launch import launch
 
 _ALIGNMENT = tl.constexpr(16)
 _ASSIGNMENTS_A_STEP = tl.constexpr(2048)
+_RANKS_A_STEP = tl.constexpr(16)
 _CLAMPED_GATE_SLOPE = tl.constexpr(1.702)
+
+
+Factors = Sequence[tuple[Tensor, Tensor]]
+
+
+class _LowRank(NamedTuple):
+    rank: int
+    down_addresses: Tensor
+    up_addresses: Tensor
 
 
 class ExpertWeights:
@@ -26,6 +37,9 @@ class ExpertWeights:
     Each of `gate_up` is [2 * ffn, hidden] with the gate's rows first, and each of `down` is
     [hidden, ffn]. A bias has one element for each of its weight's rows. Updates in place are seen.
     Build a new one if a tensor's storage moves.
+
+    An adapter's factors are each expert's [rank, inputs] and [outputs, rank]. Their product is
+    added to the weight, without being formed.
 
     The activation is SwiGLU. With `clamp` it is gpt-oss's g * sigmoid(1.702 g) * (u + 1), where g
     is the gate, at most `clamp`, and u is the other half, clipped to plus or minus `clamp`.
@@ -38,6 +52,8 @@ class ExpertWeights:
         gate_up_biases: Sequence[Tensor] | None = None,
         down_biases: Sequence[Tensor] | None = None,
         clamp: float | None = None,
+        gate_up_factors: Factors | None = None,
+        down_factors: Factors | None = None,
     ) -> None:
         if not down or len(gate_up) != len(down):
             raise ValueError("There must be at least one expert, and two weights for each.")
@@ -50,6 +66,15 @@ class ExpertWeights:
         self.down_addresses = self._find(down, (self.hidden, self.ffn))
         self.gate_up_bias_addresses = self._find_biases(gate_up_biases, 2 * self.ffn)
         self.down_bias_addresses = self._find_biases(down_biases, self.hidden)
+        self.gate_up_low_rank = self._find_factors(gate_up_factors, 2 * self.ffn, self.hidden)
+        self.down_low_rank = self._find_factors(down_factors, self.hidden, self.ffn)
+
+    def _find_factors(self, factors: Factors | None, outputs: int, inputs: int) -> _LowRank | None:
+        if factors is None:
+            return None
+        downs, ups = zip(*factors, strict=True)
+        rank = len(downs[0])
+        return _LowRank(rank, self._find(downs, (rank, inputs)), self._find(ups, (outputs, rank)))
 
     def _find_biases(self, biases: Sequence[Tensor] | None, width: int) -> Tensor | None:
         if biases is None:
@@ -100,24 +125,32 @@ def grouped_experts(
     lists = experts.new_empty((local, tokens), dtype=torch.int32)
     launch(_list_assignments, (local,), experts, counts, lists, tokens, first_expert, K=k)
 
-    activations = x.new_empty((assignments, ffn))
-    results = x.new_empty((assignments, hidden))
-    for source, addresses, bias_addresses, target, gated in (
-        (x, weights.gate_up_addresses, weights.gate_up_bias_addresses, activations, True),
-        (activations, weights.down_addresses, weights.down_bias_addresses, results, False),
-    ):
+    def multiply(
+        source: Tensor,
+        addresses: Tensor,
+        outputs: int,
+        bias_addresses: Tensor | None = None,
+        low_rank: _LowRank | None = None,
+        *,
+        gated: bool = False,
+    ) -> Tensor:
+        lows = multiply(source, low_rank.down_addresses, low_rank.rank) if low_rank else None
+        target = x.new_empty((assignments, outputs))
         width = columns // 2 if gated else columns  # The gated product keeps two sums.
         launch(
             _multiply_tiles,
-            (most_tiles * ceil_div(target.shape[1], width),),
+            (most_tiles * ceil_div(outputs, width),),
             *(source, addresses, bias_addresses, target, counts, lists, tokens),
+            *(lows, low_rank.up_addresses if low_rank else None),
+            BY_TOKEN=source is x,
             GATED=gated,
             CLAMP=weights.clamp if gated else None,
             K=k,
             EXPERTS=local,
             PADDED_EXPERTS=power_of_two(local),
             INPUTS=source.shape[1],
-            OUTPUTS=target.shape[1],
+            OUTPUTS=outputs,
+            RANK=low_rank.rank if low_rank else 0,
             ROWS=rows,
             COLUMNS=width,
             DEPTH=depth,
@@ -125,6 +158,12 @@ def grouped_experts(
             num_stages=4,
             maxnreg=255,  # Left alone, the assembler spills to reach a round number of registers.
         )
+        return target
+
+    extras = weights.gate_up_bias_addresses, weights.gate_up_low_rank
+    activations = multiply(x, weights.gate_up_addresses, ffn, *extras, gated=True)
+    extras = weights.down_bias_addresses, weights.down_low_rank
+    results = multiply(activations, weights.down_addresses, hidden, *extras)
 
     width = min(1024, power_of_two(hidden))
     launch(
@@ -180,6 +219,9 @@ def _multiply_tiles(
     counts: tl.tensor,
     lists: tl.tensor,
     tokens: tl.tensor,
+    lows: tl.tensor,
+    up_addresses: tl.tensor,
+    BY_TOKEN: tl.constexpr,
     GATED: tl.constexpr,
     CLAMP: tl.constexpr,
     K: tl.constexpr,
@@ -187,11 +229,15 @@ def _multiply_tiles(
     PADDED_EXPERTS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    RANK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Writes a row of `target` for each assignment. If GATED, reads tokens and activates them."""
+    """Writes a row of `target` for each assignment, which is activated if GATED.
+
+    With a RANK, `lows` are the inputs times an adapter's first factor.
+    """
     ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     tile, numbers = tl.program_id(0) // ACROSS, tl.arange(0, PADDED_EXPERTS)
     tiles = (tl.load(counts + numbers, numbers < EXPERTS, other=0) + ROWS - 1) // ROWS
@@ -202,7 +248,7 @@ def _multiply_tiles(
     places = (tile - tl.sum(tl.where(passed, tiles, 0))) * ROWS + tl.arange(0, ROWS)
     listed = places < tl.load(counts + expert)
     assignments = tl.load(lists + expert.to(tl.int64) * tokens + places, listed, other=0)
-    rows = assignments // K if GATED else assignments
+    rows = assignments // K if BY_TOKEN else assignments
 
     weight = tl.multiple_of(tl.load(addresses + expert).to(source.dtype), _ALIGNMENT)
     columns = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -221,6 +267,17 @@ def _multiply_tiles(
         if GATED:
             up_weights = tl.load(weights + OUTPUTS * INPUTS + first, weight_mask, other=0.0)
             up = add_product(up, block, up_weights)
+    if RANK:
+        factor = tl.multiple_of(tl.load(up_addresses + expert).to(source.dtype), _ALIGNMENT)
+        for first in tl.range(0, RANK, _RANKS_A_STEP, num_stages=1):
+            ranks = first + tl.arange(0, _RANKS_A_STEP)
+            own = lows + assignments.to(tl.int64)[:, None] * RANK + ranks[None, :]
+            low = tl.load(own, listed[:, None] & (ranks < RANK)[None, :], other=0.0)
+            factors = factor + columns * RANK + ranks[:, None]
+            exists = (columns < OUTPUTS) & (ranks < RANK)[:, None]
+            total = add_product(total, low, tl.load(factors, exists, other=0.0))
+            if GATED:
+                up = add_product(up, low, tl.load(factors + OUTPUTS * RANK, exists, other=0.0))
     if bias_addresses is not None:
         biases = tl.load(bias_addresses + expert).to(source.dtype) + columns
         total += tl.load(biases, columns < OUTPUTS, other=0.0).to(tl.float32)

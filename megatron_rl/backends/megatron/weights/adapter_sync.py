@@ -27,7 +27,9 @@ class AdapterSync:
     ) -> None:
         # The base never changes, so even a generator that lags may share it.
         current = replace(placement, update_weights_interval=1, rl_generation_lag=0)
-        MegatronWeightSync(trained, generator, architecture, current, ranks, devices).run(trained, 0)
+        MegatronWeightSync(trained, generator, architecture, current, ranks, devices).run(
+            trained, 0
+        )
         self._generator, self._ranks = generator, ranks
         self._verifies = placement.check_weight_update_equal
         self._source = adapter_parameters(trained) if trained else {}

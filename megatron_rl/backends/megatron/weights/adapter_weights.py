@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from torch import Tensor
 
@@ -22,7 +21,9 @@ def adapter_pieces(model: Model) -> dict[Tensor, ShardedTensor]:
     groups, pieces = chunks_of(model)[0].pg_collection, {}
     for name, parameter in adapter_parameters(model).items():
         is_dense = parameter.allreduce  # type: ignore[attr-defined]
-        replica = (groups.tp.rank(), groups.dp_cp.rank()) if is_dense else (0, groups.expt_dp.rank())
+        replica = (
+            (groups.tp.rank(), groups.dp_cp.rank()) if is_dense else (0, groups.expt_dp.rank())
+        )
         pieces[parameter] = ShardedTensor.from_rank_offsets(
             name, parameter.data, replica_id=(0, *replica)
         )
@@ -30,20 +31,7 @@ def adapter_pieces(model: Model) -> dict[Tensor, ShardedTensor]:
 
 
 def gather_adapter(model: Model, ranks: Ranks) -> dict[str, Tensor]:
-    """Collective over the trainer's `ranks`, on the host. The first gets it all, and others none."""
-    own = [piece for piece in adapter_pieces(model).values() if not any(piece.replica_id)]
-    shapes = ranks.gather({piece.key: piece.local_shape for piece in own})
-    dtype = chunks_of(model)[0].config.params_dtype
-    flat = torch.cat([torch.empty(0, dtype=dtype), *(p.data.cpu().flatten() for p in own)])
-    found: dict[str, Tensor] = {}
-    for rank, theirs in enumerate(shapes):
-        sizes = [rows * columns for rows, columns in theirs.values()]
-        if ranks.rank == 0:
-            if rank and theirs:
-                flat = flat.new_empty(sum(sizes))
-                torch.distributed.recv(flat, group=ranks.group, group_src=rank)
-            for (name, shape), part in zip(theirs.items(), flat.split(sizes) if theirs else (), strict=True):
-                found[name] = part.view(shape)
-        elif ranks.rank == rank and theirs:
-            torch.distributed.send(flat, group=ranks.group, group_dst=0)
-    return found
+    """Collective over the trainer's ranks, on the host. Only the first gets the tensors."""
+    pieces = (piece for piece in adapter_pieces(model).values() if not any(piece.replica_id))
+    own = {piece.key: piece.data.to("cpu", copy=True) for piece in pieces}
+    return {name: t for part in ranks.exchange({0: own}).values() for name, t in part.items()}

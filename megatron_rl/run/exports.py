@@ -1,0 +1,41 @@
+"""Writes a run's weights for transformers, and its adapter for PEFT."""
+
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from megatron_rl.backends.protocols import WeightSource
+from megatron_rl.metrics.stopwatch import in_phase
+from megatron_rl.models.export import check_export_folder, write_export, write_folder
+from megatron_rl.run.plan import Plan
+from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.util.files import fill_template
+
+
+@dataclass(frozen=True)
+class Exporter:
+    plan: Plan
+    weights: WeightSource | None  # A rank that only generates has none.
+    world: Ranks
+
+    def __call__(self, step: int) -> None:
+        """Collective over the training ranks."""
+        due = self.plan.config.saving.exports_due(is_last=step >= self.plan.steps)
+        for flag, template in due.items() if self.weights else ():
+            with in_phase("export"):
+                self._export(flag, fill_template(template, step - 1))
+
+    def _export(self, flag: str, folder: Path) -> None:
+        assert self.weights
+        if is_writer := self.world.rank == 0:
+            check_export_folder(folder, flag)
+        if flag == "--save-lora":
+            assert self.plan.adapter
+            tensors = self.weights.adapter_tensors()
+            if is_writer:
+                write_folder(folder, partial(self.plan.adapter.write, tensors=tensors))
+        elif is_writer:
+            write_export(folder, self.weights.hf_tensors(), self.plan.codec)
+        else:
+            deque(self.weights.hf_tensors(), maxlen=0)
