@@ -109,8 +109,11 @@ class RewardConfig(Section):
     custom_rm_path: tuple[str, ...] = setting(
         (), path, "FILE.py:NAME or package.module.name; repeatable", metavar="PATH", many=True
     )
+    reward_model: str | None = setting(
+        None, path, "a sequence classifier that scores the conversation", metavar="NAME_OR_DIR"
+    )
     rm_weights: tuple[float, ...] = setting(
-        (), weight, "one a reward, --rm-type's first", many=True
+        (), weight, "one a reward: --rm-type's first, --reward-model's last", many=True
     )
     rm_dialect: str | None = choice(None, ["trl", "verl", "slime", "swift"], "default: detected")
     rm_kwargs: Mapping[str, Any] | None = setting(
@@ -129,15 +132,22 @@ class RewardConfig(Section):
     rm_timeout: float = setting(60, wait, "seconds for one call of a function")
     rm_workers: int = setting(1, positive_int, "processes for each function, on each rank")
 
+    @property
+    def count(self) -> int:
+        """The number of rewards given, without an environment's or an agent's own."""
+        return bool(self.rm_type) + len(self.custom_rm_path) + bool(self.reward_model)
+
     def missing(self, *, episodes_may_score: bool) -> Iterator[str]:
         """Yields what a run that scores samples still has to be told."""
-        count = bool(self.rm_type) + len(self.custom_rm_path)
-        if not (count or episodes_may_score):
-            yield "choose the reward with --rm-type gsm8k, math or exact, or with --custom-rm-path"
+        if not (self.count or episodes_may_score):
+            yield (
+                "choose the reward with --rm-type gsm8k, math or exact, or with --custom-rm-path "
+                "or --reward-model"
+            )
         if self.rm_type == "remote_rm" and not self.rm_url:
             yield "--rm-type remote_rm needs --rm-url"
-        if self.rm_weights and len(self.rm_weights) != count:
-            yield f"--rm-weights has {len(self.rm_weights)} values, for {count} rewards"
+        if self.rm_weights and len(self.rm_weights) != self.count:
+            yield f"--rm-weights has {len(self.rm_weights)} values, for {self.count} rewards"
 
     def requirements(self) -> dict[str, Requirement]:
         function = (self.custom_rm_path, "--custom-rm-path")
@@ -151,7 +161,8 @@ class RewardConfig(Section):
         if self.custom_rm_path or self.rm_type == "remote_rm":
             return {}
         unused = ["rm_concurrency", "reward_key", "rollout_skip_special_tokens"]
-        idle = dict.fromkeys(unused, "the reward is a built-in grader")
+        why = "no reward is a function" if self.reward_model else "the reward is a built-in grader"
+        idle = dict.fromkeys(unused, why)
         if self.rm_type not in ("math", "deepscaler"):
             idle |= dict.fromkeys(["rm_timeout", "rm_workers"], "this reward needs no worker")
         return idle

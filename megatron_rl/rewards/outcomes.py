@@ -16,6 +16,7 @@ class Outcome:
     reward: float | None = None
     failure: str | None = None
     details: Mapping[str, float] = field(default_factory=dict)
+    is_noted_once: bool = False  # For a failure that will recur, and that has its own metric.
 
 
 def read_batch(

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from statistics import fmean
 from typing import NamedTuple
@@ -22,6 +22,7 @@ class _Tally(NamedTuple):
     unscored: int
     failures: list[tuple[int, str]]  # The first only, with its sample's index.
     values: dict[str, list[float]]  # Of each function, and of the further numbers that it gave.
+    recurring: list[tuple[int, str]]  # For each sample that has only failures which are noted once.
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Scorer:
     ranks: Ranks
     note: Callable[[str], None] = print
     steps: int = 0
+    _noted: list[str] = field(default_factory=list, init=False)
 
     def score(
         self, samples: Sequence[Sample], steps_done: int = 0
@@ -62,26 +64,36 @@ class Scorer:
 
     def _tally(self, scored: Sequence[Sample], outcomes: Sequence[Sequence[Outcome]]) -> _Tally:
         values, failures = defaultdict(list), []
+        recurring: list[tuple[int, str]] = []
         for sample, row in zip(scored, outcomes, strict=True):
             if sample.finish_reason == "failed":
                 failures.append(
                     (sample.index, f"an episode failed: {sample.metadata[FAILURE_KEY]}")
                 )
+            recurs = all(outcome.is_noted_once for outcome in row if outcome.failure)
             for reward, outcome in zip(self.rewards, row, strict=True):
-                if outcome.failure:
-                    failures.append((sample.index, f"{reward.name} {outcome.failure}"))
+                if outcome.failure and outcome.is_noted_once == recurs:
+                    cause = (sample.index, f"{reward.name} {outcome.failure}")
+                    (recurring if recurs else failures).append(cause)
                 if outcome.reward is not None:
                     values[reward.name].append(outcome.reward)
                 for key, value in outcome.details.items():
                     values[f"{reward.name}/{key}"].append(value)
         unscored = sum(sample.reward is None for sample in scored)
-        return _Tally(len(scored), unscored, failures[:1], dict(values))
+        return _Tally(len(scored), unscored, failures[:1], dict(values), recurring)
 
     def _report_failures(self, tallies: Sequence[_Tally]) -> None:
         if not (unscored := sum(tally.unscored for tally in tallies)):
             return
         failures = [failure for tally in tallies for failure in tally.failures]
+        recurring = [failure for tally in tallies for failure in tally.recurring]
         _, cause = min(failures, default=(0, "every reward function returned None"))
         if unscored == (samples := sum(tally.samples for tally in tallies)):
+            cause = cause if failures or not recurring else min(recurring)[1]
             raise SharedRunError(f"no sample got a reward: {cause}")
-        self.note(f"{unscored} of {samples} samples got no reward and are left out: {cause}")
+        left_out = f"of {samples} samples got no reward and are left out"
+        if others := unscored - len(recurring):
+            self.note(f"{others} {left_out}: {cause}")
+        if recurring and not self._noted:
+            self._noted.append(min(recurring)[1])
+            self.note(f"{len(recurring)} {left_out}, which is noted only once: {self._noted[0]}")

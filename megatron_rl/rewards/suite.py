@@ -16,10 +16,13 @@ from megatron_rl.rewards.outcomes import Outcome
 from megatron_rl.rewards.texts import GRADER, Texts
 from megatron_rl.rewards.workers import WorkerPool
 from megatron_rl.rows.columns import column_name
+from megatron_rl.runtime.node import THIS_PROCESS, Node
 from megatron_rl.samples import Episode, Sample
 from megatron_rl.util.text import excerpt
 
 Groups = Sequence[Sequence[Sample]]
+
+_MODEL = "reward_model"  # Its name in metrics.
 
 # The built-in rewards that need a worker, and the dialect of the text that each is shown.
 _IN_WORKERS = {
@@ -36,12 +39,15 @@ class Reward:
     run: Callable[[Groups, Progress], list[Outcome]]
     dialect: str | None = None
     columns: Sequence[str] = ()
+    model: str | None = None
+    load: Callable[[], None] = lambda: None
 
 
 class RewardSuite:
     """`settings` are what a function finds in its `args`.
 
-    `own_reward` names the environment or the agent, if that gives a reward itself.
+    `own_reward` names the environment or the agent, if that gives a reward itself. With a
+    reward model, building the suite is collective over the ranks of `node`.
     """
 
     def __init__(
@@ -50,6 +56,7 @@ class RewardSuite:
         settings: Mapping[str, Any],
         codec: Codec,
         own_reward: str | None = None,
+        node: Node = THIS_PROCESS,
     ) -> None:
         self.rewards: list[Reward] = []
         self.takes_environments = False
@@ -58,7 +65,7 @@ class RewardSuite:
         self._config, self._texts = config, Texts(codec, config.rollout_skip_special_tokens)
         self._grader = GRADERS.get(config.rm_type or "")
         self._needs_label = config.rm_type not in (None, "remote_rm")
-        weights = iter(config.rm_weights or [1.0] * (1 + len(config.custom_rm_path)))
+        weights = iter(config.rm_weights or [1.0] * config.count)
         if self._grader:
             self.rewards.append(Reward(self._grader.name, next(weights), self._grade))
         elif config.rm_type:
@@ -74,8 +81,21 @@ class RewardSuite:
             self.rewards.append(Reward(name, next(weights), run, dialect, columns))
             self._needs_label |= dialect == "verl"
             self.takes_environments |= pool.description.takes_environments
+        if config.reward_model:
+            # Only runs that have one pay for importing transformers' models.
+            from megatron_rl.rewards.reward_model import RewardModel
+
+            model = RewardModel(config.reward_model, settings, codec, node)
+            self.rewards.append(
+                Reward(_MODEL, next(weights), model.run, model=config.reward_model, load=model.load)
+            )
         if own_reward:
             self.rewards.append(Reward(own_reward, 1.0, _own_rewards))
+
+    def load(self) -> None:
+        """Collective. Loads a reward model's weights, which otherwise waits for its first use."""
+        for reward in self.rewards:
+            reward.load()
 
     @property
     def description(self) -> str:
@@ -83,6 +103,7 @@ class RewardSuite:
             (f"{r.weight:g} x " if r.weight != 1 else "")
             + r.name
             + (f" ({r.dialect} dialect)" if r.dialect else "")
+            + (f" ({r.model})" if r.model else "")
             for r in self.rewards
         )
 
@@ -143,7 +164,8 @@ def _names(config: RewardConfig) -> list[str]:
     names = [config.rm_type] if config.rm_type else []
     for path in config.custom_rm_path:
         name = re.split("[:.]", path)[-1]
-        names.append(f"{name}_{len(names) + 1}" if name in names else name)
+        is_taken = name in names or (config.reward_model and name == _MODEL)
+        names.append(f"{name}_{len(names) + 1}" if is_taken else name)
     return names[bool(config.rm_type) :]
 
 
