@@ -68,7 +68,12 @@ def run_megatron_rl(work: Workload, report: Report, extra_flags: Sequence[str] =
 
 
 def run_trl(
-    work: Workload, report: Report, micro_batch: int, tools: Sequence[Any] = (), turns: int = 1
+    work: Workload,
+    report: Report,
+    micro_batch: int,
+    tools: Sequence[Any] = (),
+    turns: int = 1,
+    peft_config: Any = None,
 ) -> None:
     from datasets import Dataset
     from transformers import PrinterCallback, TrainerCallback
@@ -90,7 +95,8 @@ def run_trl(
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             output_dir=folder,
-            model_init_kwargs={"dtype": torch.float32},  # The masters; any bf16 is by autocast.
+            # Weights that train are fp32 masters under autocast. A frozen base needs no masters.
+            model_init_kwargs={"dtype": native_dtype() if peft_config else torch.float32},
             bf16=native_dtype() == torch.bfloat16,
             use_cpu=current_device().type == "cpu",
             gradient_checkpointing=False,  # TRL's default, on, is slower.
@@ -115,6 +121,7 @@ def run_trl(
             train_dataset=Dataset.from_dict({"prompt": work.conversations()}),
             callbacks=[Clock()],
             tools=list(tools) or None,
+            peft_config=peft_config,
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
