@@ -137,7 +137,8 @@ def test_an_adapters_own_settings_are_honoured(tiny, tmp_path, family, layout, s
 
 @pytest.mark.triton
 @pytest.mark.parametrize(
-    ("family", "layout"), [slow("qwen3_next", "one"), slow("gpt_oss", "ep2"), slow("moonlight", "one")]
+    ("family", "layout"),
+    [slow("qwen3_next", "one"), slow("gpt_oss", "ep2"), slow("moonlight", "one")],
 )
 def test_the_gpus_kernels_apply_the_adapter(tiny, adapter_of, family, layout, device):
     if device == "cuda_te":
@@ -162,7 +163,9 @@ def keep_the_adapter_on_for_the_reference():
     backend.adapter_off = nullcontext
 
 
-@pytest.mark.parametrize("fault", [skip_the_sum_over_tp, slow(keep_the_adapter_on_for_the_reference)])
+@pytest.mark.parametrize(
+    "fault", [skip_the_sum_over_tp, slow(keep_the_adapter_on_for_the_reference)]
+)
 def test_a_planted_fault_would_show(tiny, adapter_of, fault):
     folder = tiny("llama")
     seen = on_ranks(2, observe, folder, adapter_of(folder), [TP, 2], fault)

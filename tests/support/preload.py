@@ -9,6 +9,7 @@ silence_libraries()
 for module in (
     "megatron_rl.backends.megatron.backend",
     "megatron_rl.backends.hf.backend",
+    "megatron_rl.backends.hf.adapters",
     "megatron_rl.config.checks",
     "megatron_rl.run.training",
     "megatron_rl.cli.train",

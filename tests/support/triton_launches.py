@@ -78,7 +78,9 @@ def launch_experts(tokens, hidden, ffn, experts, k, dtype=torch.bfloat16, clamp=
     gate_up, down = empty(2 * ffn, hidden, dtype=dtype), empty(hidden, ffn, dtype=dtype)
     biases = [[empty(len(w), dtype=dtype)] * experts if clamp else None for w in (gate_up, down)]
     factors = [
-        [(empty(r, w.shape[1], dtype=dtype), empty(len(w), r, dtype=dtype))] * experts if r else None
+        [(empty(r, w.shape[1], dtype=dtype), empty(len(w), r, dtype=dtype))] * experts
+        if r
+        else None
         for w, r in ((gate_up, 2 * rank), (down, rank))
     ]
     weights = ExpertWeights([gate_up] * experts, [down] * experts, *biases, clamp, *factors)

@@ -119,6 +119,8 @@ def _resolved(
         model = with_peft_layers(_without_weights(source), settings)
         projections = _projections(model)
         stored = None if tensors is None else _loaded(model, tensors)
+    except InputError:
+        raise
     except (ValueError, TypeError, RuntimeError, AttributeError, KeyError, re.error) as error:
         raise InputError(f"PEFT cannot fit it to {source.name}: {excerpt(error, 300)}") from None
     final = model.peft_config["default"].to_dict()
@@ -160,12 +162,12 @@ def _projections(model: Any) -> dict[str, Projection]:
 
 def _loaded(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """PEFT also joins the pairs of an adapter from before transformers stacked the experts."""
+    given: dict[str, Tensor] = {}
+    # A model without weights keeps none of what it loads, so the tensors are caught on their way.
+    model.register_load_state_dict_pre_hook(lambda _, state, *rest: given.update(state))
     result = set_peft_model_state_dict(model, tensors, low_cpu_mem_usage=True)
-    for name in result.unexpected_keys:
-        raise InputError(f"it has the tensor {excerpt(name)}, for which the model has no place")
-    if base := [name for name in tensors if ".lora_" not in name]:
-        raise InputError(f"it has the tensor {excerpt(base[0])}, which would replace the model's")
-    stored = get_peft_model_state_dict(model, save_embedding_layers=False)
-    for name in (name for name, tensor in stored.items() if tensor.is_meta):
-        raise InputError(f"it lacks the tensor {name}")
-    return stored
+    for name in (*result.unexpected_keys, *(name for name in given if ".lora_" not in name)):
+        raise InputError(f"it has the tensor {excerpt(name)}, for which its settings have no place")
+    for name in (name for name in result.missing_keys if ".lora_" in name):
+        raise InputError(f"it lacks the tensor {name.replace('.default.', '.')}")
+    return get_peft_model_state_dict(model, given, save_embedding_layers=False)
