@@ -121,6 +121,8 @@ def _build_backend(plan: Plan, job: Job) -> Backend:
     config, pretrained = plan.config, plan.config.model.pretrained_checkpoint
     weights = weights_folder(Path(pretrained), None, job.everyone) if pretrained else None
     module = backend_module(config.model.train_backend)
+    if plan.inputs:  # First, so that the KV cache is sized by the memory that is then free.
+        plan.inputs.rewards.load()
     others = {column: frozen.origin for column, frozen in plan.frozen.items()}
     for origin in (ModelOrigin(plan.source, weights), *others.values()):
         if job.trains and not origin.checkpoint:

@@ -58,7 +58,8 @@ def _load(
     config: Config, codec: Codec, limit: LengthLimit, toolkit: Toolkit, ranks: Ranks
 ) -> Inputs:
     own_reward = toolkit.name if toolkit.gives_reward else None
-    rewards = RewardSuite(config.reward, to_reward_arguments(config), codec, own_reward)
+    node = Node.among(ranks)
+    rewards = RewardSuite(config.reward, to_reward_arguments(config), codec, own_reward, node)
     if (
         config.loss.opd_teacher_load
         and not config.reward.count
@@ -73,9 +74,8 @@ def _load(
     if not rewards.rewards:
         raise InputError(
             f"the environment {toolkit.name} has no get_reward(); add one, or choose the reward "
-            "with --rm-type or --custom-rm-path"
+            "with --rm-type, --custom-rm-path or --reward-model"
         )
-    node = Node.among(ranks)
     takers = RowTakers(tuple(toolkit.tool_names), config.episodes.passes_rows)
 
     def load(sources: Sequence[str], sampling: SamplingParams, held_out: bool) -> PromptSet:
