@@ -27,6 +27,20 @@ def frozen_linear(weight: Tensor) -> FrozenLinear | None:
     return kernels.frozen_linear(weight) if kernels else None
 
 
+class FrozenLowRank(Protocol):
+    """Adds x down^T up^T to `out` in place. A recorded call stays valid after a new `prepare`."""
+
+    def prepare(self, down: Tensor, up: Tensor) -> None: ...
+
+    def __call__(self, out: Tensor, x: Tensor) -> None: ...
+
+
+def frozen_low_rank(down: Tensor, up: Tensor) -> FrozenLowRank | None:
+    """Returns None where nothing is faster than torch's two products."""
+    kernels = kernels_for("linear", down)
+    return kernels.PackedLowRank(down, up) if kernels else None
+
+
 def has_faster_product(tensor: Tensor) -> bool:
     kernels = kernels_for("linear", tensor)
     return bool(kernels) and tensor.dtype == torch.float32 and kernels.beats_mkl()

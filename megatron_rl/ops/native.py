@@ -11,10 +11,11 @@ import torch
 
 from megatron_rl.ops.recording import run_as_one_call
 
-ABI_VERSION = 5
+ABI_VERSION = 6
 
 # Pointers, integers and doubles. `launch` adds the last two: is_bfloat16 and the threads.
 _CPU_SIGNATURES = {
+    "add_low_rank": "ppppiiii ii",
     "differentiate_logits": "pppiid ii",
     "gated_delta_decode": "ppppppppiiiiii ii",
     "gumbel_draw": "ppppiiiidi ii",

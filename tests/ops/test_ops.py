@@ -14,7 +14,7 @@ from megatron_rl.ops import log_probs, logit_blocks, paged_attention, rowwise
 from megatron_rl.ops.cpu import linear as cpu_linear
 from megatron_rl.ops.cpu import paged_attention as cpu_paged_attention
 from megatron_rl.ops.gumbel_draw import gumbel_draw, gumbel_draw_reference
-from megatron_rl.ops.linear import frozen_linear
+from megatron_rl.ops.linear import frozen_linear, frozen_low_rank
 from megatron_rl.ops.native import cpu_kernels
 from megatron_rl.ops.pages import LayerPages
 from megatron_rl.ops.sampling_floor import sampling_floor, sampling_floor_reference
@@ -185,6 +185,20 @@ def test_frozen_linear(dtype, rows, width, outputs):
     torch.testing.assert_close(
         multiply(x.transpose(0, 1)).double(), expected, rtol=torch.finfo(dtype).eps, atol=1e-3
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@given(st.integers(0, 60), st.integers(1, 200), st.integers(1, 70), st.integers(1, 600))
+def test_frozen_low_rank(dtype, rows, inputs, rank, outputs):
+    shapes = (rows, 1, inputs), (rank, inputs), (outputs, rank), (rows, 1, outputs)
+    x, down, up, out = randn(dtype, *shapes)
+    # With whole numbers, the first product is exact before it is rounded.
+    x, down = (4 * x).round(), (4 * down).round()
+    expected = out.double() + (x.double() @ down.double().t()).to(dtype).double() @ up.double().t()
+    add = frozen_low_rank(down, up)
+    add.prepare(down, up)
+    add(out, x)
+    torch.testing.assert_close(out.double(), expected, rtol=torch.finfo(dtype).eps, atol=5e-3)
 
 
 @given(st.integers(0, 330), st.integers(0, 600), st.integers(0, 140), st.booleans(), st.booleans())

@@ -12,6 +12,7 @@ from megatron_rl.ops.native import cpu_kernels, launch
 from megatron_rl.ops.recording import run_as_one_call
 from megatron_rl.runtime.device import can_prepack_bf16
 
+_LANES = 16  # kLanes in csrc/tiles.h
 _DECODE_ROWS = 128  # With more rows, packing the weight is a small part of a product.
 
 
@@ -41,6 +42,23 @@ def product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 @cache
 def _ask(question: str) -> Any:
     return getattr(cpu_kernels().library, question)()
+
+
+class PackedLowRank:
+    def __init__(self, down: Tensor, up: Tensor) -> None:
+        self._down, self._up = (
+            factor.new_zeros(factor.shape[1], -(-len(factor) // _LANES) * _LANES)
+            for factor in (down, up)
+        )
+
+    def prepare(self, down: Tensor, up: Tensor) -> None:
+        self._down[:, : len(down)], self._up[:, : len(up)] = down.t(), up.t()
+
+    def __call__(self, out: Tensor, x: Tensor) -> None:
+        """`out` is contiguous, and both have the factors' dtype."""
+        flat = x.reshape(-1, x.shape[-1]).contiguous()
+        sizes = *flat.shape, len(self._up), out.shape[-1]
+        launch("add_low_rank", flat, self._down, self._up, out, *sizes)
 
 
 class _Frozen(ABC):

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from megatron_rl.models.adapters.adapter import Pair
+from megatron_rl.ops.linear import FrozenLowRank, frozen_low_rank
 
 
 class LowRank(torch.nn.Module):
@@ -32,6 +33,7 @@ class LowRank(torch.nn.Module):
         is_plain = torch.equal(rows, torch.arange(sum(map(len, self.ups))))
         self._rows, self._columns = None if is_plain else rows.to(like.device), columns
         self._lasting: tuple[Tensor, Tensor] | None = None
+        self._kernel: FrozenLowRank | None = None
         self._is_frozen = False
 
     def named_pairs(self) -> dict[str, torch.nn.Parameter]:
@@ -45,6 +47,10 @@ class LowRank(torch.nn.Module):
     def added_to(self, output: Tensor, input: Tensor) -> Tensor:
         """For a layer whose input is all here. Without gradients, `output` changes in place."""
         if not self.is_on:
+            return output
+        is_plain = output.is_contiguous() and output.dtype == input.dtype == self.ups[0].dtype
+        if self._is_frozen and self._kernel and is_plain:
+            self._kernel(output, input)
             return output
         down, up = self()
         return add_product(output, linear(input.flatten(0, -2), down), up)
@@ -62,6 +68,9 @@ class LowRank(torch.nn.Module):
         """Builds the factors once, for as long as the pairs stay as they are."""
         for kept, fresh in zip(self.lasting, self._factors(), strict=True):
             kept.copy_(fresh)
+        self._kernel = self._kernel or frozen_low_rank(*self.lasting)
+        if self._kernel:
+            self._kernel.prepare(*self.lasting)
         self._is_frozen = True
         try:
             yield
