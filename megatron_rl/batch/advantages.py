@@ -38,6 +38,7 @@ def estimate_advantages(
     constant_groups = len(groups) - len(varying)
     if loss.grpo_filter_groups_with_same_reward:
         groups = varying
+    values: Sequence[Sequence[float]]
     if loss.opd_teacher_only:
         values = [[0.0] * len(group) for group in groups]
     elif path := loss.custom_advantage_function_path:

@@ -108,7 +108,8 @@ class LayoutConfig(Section):
 
     def for_other_model(self) -> "LayoutConfig":
         """Returns the same groups, without what depends on the trained model's layers."""
-        return LayoutConfig(*self.sizes.values(), sequence_parallel=self.sequence_parallel)
+        tp, pp, cp, ep = self.sizes.values()
+        return LayoutConfig(tp, pp, cp, ep, sequence_parallel=self.sequence_parallel)
 
     def conflicts(self) -> Iterator[str]:
         is_full = self.recompute_granularity == "full"

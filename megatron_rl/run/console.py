@@ -72,12 +72,13 @@ class Console:
         columns = {
             "reward {:.3f}": "rollout/reward/mean",
             "length {:.0f}": "rollout/response_length/mean",
+            "KL to teacher {:.3f}": "actor/teacher_kl",
             "grad norm {:.3g}": "actor/grad_norm",
             "match {:.3f}": "ci/token_match/mean",
             "log-prob diff {:.2g}": "ci/logprob_diff",
             "{:.1f} s": "time/step",
         }
-        if "rollout/reward/mean" not in metrics:  # A supervised step has no reward.
+        if "rollout/response_length/mean" not in metrics:  # The step is supervised.
             columns = {"loss {:.3f}": "actor/loss"} | columns
         figures = [form.format(metrics[key]) for form, key in columns.items() if key in metrics]
         status = "  ".join([*figures, f"{left} left"])

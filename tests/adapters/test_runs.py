@@ -162,8 +162,8 @@ def test_a_checkpoint_knows_its_base_and_its_adapter(run_flags, tiny, prompt_fil
         "--rm-type=exact",
         "--rollout-max-response-len=8",
     ]
-    score = read_metrics(run)[-1]["eval/held/mean@4"]
-    assert score != read_metrics(run)[0]["eval/held/mean@4"]
+    first, score = (read_metrics(run)[place]["eval/held/reward/mean@4"] for place in (0, -1))
+    assert score != first
     assert f"mean@4: {score:.4f}" in launch(1, command, evaluation).output
 
     assert "the adapter (rank 3" in refusal(*flags, "--lora-rank=4")
@@ -179,9 +179,8 @@ def test_a_checkpoint_knows_its_base_and_its_adapter(run_flags, tiny, prompt_fil
 
 
 def test_a_version_2_checkpoint_still_resumes_and_exports(tmp_path):
-    """Its base is the model of the released export."""
     run = shutil.copytree(FIXTURE, tmp_path / "run")
-    base = ["--hf-checkpoint", FIXTURE.parent / "export_v1"]
+    base = ["--hf-checkpoint", run / "base"]
     assert export(run, tmp_path / "merged", *base)[0] == 0
     sample = batches.experiences()[2].sample
     models = (

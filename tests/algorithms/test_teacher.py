@@ -64,11 +64,11 @@ def test_the_gradient_equals_a_plain_reference(tiny, student, teacher, ranks, fl
     student, teacher = (tiny(family, **changes) for family, changes in (student, teacher))
     flags = [*flags, "--opd-teacher-load", teacher, "--opd-kl-coef=0.7"]
     found = on_ranks(
-        ranks, observe, student, [*flags, "--grpo-kl-beta=0.3", "--ref-load", tiny("qwen2")]
+        ranks, observe, student, [*flags, "--grpo-kl-beta=0.01", "--ref-load", tiny("qwen2")]
     )
     model, models = reference.load(student), map(reference.load, (teacher, tiny("qwen2")))
     terms = dict(zip(("teacher", "initial"), models, strict=True))
-    terms |= {"coef": 0.7, "beta": 0.3, "temperature": 0.6, "max_len": 13}
+    terms |= {"coef": 0.7, "beta": 0.01, "temperature": 0.6, "max_len": 13}
     for mode, (metrics, ours) in found.items():
         expected = reference.gradients(model, batches.experiences(), mode=mode, **terms)
         assert reference.relative_error(ours, expected) < 1e-4

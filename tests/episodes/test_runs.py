@@ -7,11 +7,14 @@ import threading
 from functools import partial
 
 import pytest
+import torch
 
 from megatron_rl import load_rollouts
 from megatron_rl.cli import main
 from megatron_rl.episodes.renderer import Renderer
 from megatron_rl.run.loop import Loop
+from megatron_rl.samples import segments_of
+from tests.support import reference
 from tests.support.audits import audit
 from tests.support.backend import EP, GPP, LAYOUTS
 from tests.support.checkpoints import differing_state, iteration, timeless_metrics
@@ -65,6 +68,26 @@ def test_neither_delays_nor_the_layout_change_a_token(
     rows = read_metrics(tmp_path / "b")
     assert all(row["rollout/turns/mean"] > 1 and row["actor/grad_norm"] > 0 for row in rows)
     assert is_split or all(row["actor/rollout_logprob_diff"] < 1e-4 for row in rows)
+
+
+@pytest.mark.parametrize("way", [AGENT, pytest.param(TOOLS, marks=slow)], ids=["agent", "tools"])
+def test_an_adapter_learns_the_sampled_tokens_from_a_teacher(episode_flags, talker, tmp_path, way):
+    student, teacher = talker("example"), talker("example", "mixtral")
+    flags = [*episode_flags, *way, "--hf-checkpoint", student, "--train-iters=1", "--lora-rank=2"]
+    flags += ["--opd-teacher-load", teacher, "--opd-teacher-only", "--audit-trail"]
+    train(*flags, *into(tmp_path))
+    segments = [part for s in load_rollouts(tmp_path / "0.pt")[0] for part in segments_of(s)]
+    ours, theirs = (
+        torch.cat(
+            [reference.log_probs(model, s)[torch.tensor(s.loss_mask).bool()] for s in segments]
+        )
+        for model in map(reference.load, (student, teacher))
+    )
+    (row,), expected = read_metrics(tmp_path), (ours - theirs).mean().item()
+    assert len(ours) < sum(len(segment.response_tokens) for segment in segments)
+    assert row["actor/teacher_kl"] == pytest.approx(expected, rel=1e-3) and abs(expected) > 1e-3
+    status, report = audit("updates", tmp_path)
+    assert (status, report["steps"][0]["verdict"]) == (0, "teacher only")
 
 
 def die_in_step_3():

@@ -29,10 +29,11 @@ def check_placement(
 def check_frozen_model(model: Architecture, layout: LayoutConfig) -> None:
     """A teacher or a reference is split over the trainer's own groups."""
     tp, pp, cp, ep = layout.sizes.values()
+    is_recurrent = model.part(GatedDelta) is not None
     problems = {
         f"TP {tp} {_problem_with_tp(model, tp)}": _problem_with_tp(model, tp),
         f"PP {pp} is above its {model.layers} layers": pp > model.layers,
-        f"CP {cp} cannot go with its gated delta layers": cp > 1 and model.part(GatedDelta),
+        f"CP {cp} cannot go with its gated delta layers": cp > 1 and is_recurrent,
         f"EP {ep} does not divide its experts": model.experts and model.experts.count % ep,
     }
     for problem in (text for text, is_there in problems.items() if is_there):

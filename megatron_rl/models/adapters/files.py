@@ -38,7 +38,7 @@ _IDLE = (
     "qalora_group_size",
     "revision",
 )
-_ALLOWED = {
+_ALLOWED: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
     "task_type": ["CAUSAL_LM", None],
     "bias": ["none"],
