@@ -32,7 +32,7 @@ test-megatron: venv
 	$(BIN)/pytest -q -n 2 -m 'megatron and not slow' -k 'not triton or ep2' \
 		tests/families tests/backends tests/config tests/models tests/launch tests/engine/test_graphs.py \
 		tests/checkpoint/test_resume.py tests/checkpoint/test_optimizer_offload.py \
-		tests/rollout/test_placement.py tests/audit
+		tests/rollout/test_placement.py tests/audit tests/adapters/test_parity.py
 
 test-oldest-triton: venv
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oldest-triton 'triton==3.6.*'

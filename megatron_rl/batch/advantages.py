@@ -1,5 +1,6 @@
 """Decides which of a step's samples are trained on, and with what advantage."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from megatron_rl.algorithms.advantages import (
