@@ -1,18 +1,15 @@
 """The reference step with LoRA, beside the full step and beside TRL's GRPOTrainer with PEFT."""
 
 import argparse
-import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-import torch
-
 from benchmarks.contenders import Report, run_megatron_rl, run_trl
 from benchmarks.random_models import write_random_model
-from benchmarks.speed import SECONDS, describe_arithmetic
+from benchmarks.speed import SECONDS, describe_arithmetic, parse_step_arguments
 from benchmarks.turns import Contender, take_turns
 from benchmarks.workload import MODEL, Workload, spread
 from megatron_rl.cli.quiet import silence_libraries
@@ -45,17 +42,8 @@ def table(contenders: Mapping[str, Contender]) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("gsm8k", type=Path, nargs="?", help="GSM8K's train.jsonl")
-    source.add_argument("--random-weights", action="store_true", help="downloads nothing")
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
-    parser.add_argument("--steps", type=int, default=3, help="measured, after the warm-up")
     parser.add_argument("--trl-micro-batch", type=int, default=8, choices=[1, 2, 4, 8, 16, 32])
-    args = parser.parse_args()
-    if args.device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch sees no GPU")
+    args = parse_step_arguments(parser)
     silence_libraries()
     size = args.trl_micro_batch
     runs = {

@@ -168,22 +168,28 @@ ROWS = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_step_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Adds what every benchmark of the reference step takes, and chooses the device."""
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("gsm8k", type=Path, nargs="?", help="GSM8K's train.jsonl")
     source.add_argument("--random-weights", action="store_true", help="downloads nothing")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--steps", type=int, default=3, help="measured, after the warm-up")
-    parser.add_argument("--long-steps", type=int, default=2, help="the same, where steps are long")
-    parser.add_argument("--trl-micro-batch", type=int, nargs="+", default=[4, 8, 16])
-    parser.add_argument("--trl-long-micro-batch", type=int, default=2)
     args = parser.parse_args()
     if args.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU")
+    return args
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--long-steps", type=int, default=2, help="the same, where steps are long")
+    parser.add_argument("--trl-micro-batch", type=int, nargs="+", default=[4, 8, 16])
+    parser.add_argument("--trl-long-micro-batch", type=int, default=2)
+    args = parse_step_arguments(parser)
     silence_libraries()
     with tempfile.TemporaryDirectory() as scratch:
         args.scratch, args.notes = Path(scratch), []

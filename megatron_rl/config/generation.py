@@ -1,6 +1,5 @@
 """The settings of prompts, sampling, rewards and evaluation."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from megatron_rl.config.settings import (
     Requirement,
     Section,
+    bad_set_names,
     choice,
     fraction,
     json_object,
@@ -184,13 +184,7 @@ class EvalConfig(Section):
     skip_eval_before_train: bool = switch(False, "no evaluation at step 0")
 
     def conflicts(self) -> Iterator[str]:
-        names = [name for name, _ in self.eval_prompt_data]
-        for name in names:
-            if names.count(name) > 1 or not re.fullmatch(r"[\w.-]+", name):
-                yield (
-                    f"--eval-prompt-data takes NAME PATH, and the name {name!r} must be unique "
-                    "and made of letters, digits, dots and dashes"
-                )
+        yield from bad_set_names("--eval-prompt-data", self.eval_prompt_data)
 
     def idle(self) -> dict[str, str]:
         unused = () if self.eval_prompt_data else self.names()

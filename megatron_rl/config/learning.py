@@ -1,7 +1,6 @@
 """The settings of the optimizer, the batch and the loss."""
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -9,6 +8,7 @@ from megatron_rl.config.settings import (
     Requirement,
     Section,
     above_one,
+    bad_set_names,
     below_one,
     choice,
     flag_name,
@@ -254,13 +254,7 @@ class MixConfig(Section):
     def conflicts(self) -> Iterator[str]:
         if self.min_expert_loss_weight > self.expert_loss_weight:
             yield "--min-expert-loss-weight is above --expert-loss-weight"
-        names = [name for name, _ in self.eval_expert_data]
-        for name in names:
-            if names.count(name) > 1 or not re.fullmatch(r"[\w.-]+", name):
-                yield (
-                    f"--eval-expert-data takes NAME PATH, and the name {name!r} must be unique "
-                    "and made of letters, digits, dots and dashes"
-                )
+        yield from bad_set_names("--eval-expert-data", self.eval_expert_data)
 
     def requirements(self) -> dict[str, Requirement]:
         training = [name for name in self.names() if name != "eval_expert_data"]

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -61,6 +62,17 @@ def choice(default: str | None, choices: Sequence[str], help: str, **options: An
 
 def flag_name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
+
+
+def bad_set_names(flag: str, sets: Sequence[tuple[str, str]]) -> Iterator[str]:
+    """The name of a held-out set becomes a part of its metrics' keys."""
+    names = [name for name, _ in sets]
+    for name in names:
+        if names.count(name) > 1 or not re.fullmatch(r"[\w.-]+", name):
+            yield (
+                f"{flag} takes NAME PATH, and the name {name!r} must be unique and made of "
+                "letters, digits, dots and dashes"
+            )
 
 
 def _number(kind: type, expected: str, holds: Callable[[Any], bool]) -> Callable[[str], Any]:

@@ -58,6 +58,14 @@ def test_a_setting_that_is_not_honoured_is_refused_by_name(load, settings):
         load(settings)
 
 
+@pytest.mark.parametrize(
+    "settings", [{"lora_alpha": torch.nan}, {"alpha_pattern": {"q_proj": torch.inf}}]
+)
+def test_an_alpha_must_be_finite(load, settings):
+    with pytest.raises(InputError, match="not a finite number"):
+        load(settings)
+
+
 NAME = "base_model.model.model.layers.1.mlp.up_proj.lora_B.weight"
 
 

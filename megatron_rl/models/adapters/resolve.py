@@ -1,5 +1,6 @@
 """Asks PEFT what an adapter's settings mean, on a model that has no weights."""
 
+import math
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -146,6 +147,8 @@ def _projections(model: Any) -> dict[str, Projection]:
         owner = key.removeprefix("base_model.model.").replace(".base_layer", "")
         if not isinstance(layer, Linear | ParamWrapper) or layer is model.get_output_embeddings():
             raise InputError(f"{owner} cannot have an adapter; only the layers' projections can")
+        if not math.isfinite(layer.scaling["default"]):
+            raise InputError(f"the alpha of {owner} is not a finite number")
         name = f"{owner}.{getattr(layer, 'parameter_name', 'weight')}"
         is_stacked = isinstance(layer, ParamWrapper) and layer.get_param().dim() == 3
         found[name] = Projection(
