@@ -29,6 +29,7 @@ def _evaluate(config: Config, notes: Sequence[str]) -> None:
     from megatron_rl.checkpoint.run_state import RunState
     from megatron_rl.run.assembly import assemble
     from megatron_rl.run.console import Console
+    from megatron_rl.run.identity import run_identity
     from megatron_rl.run.plan import make_evaluation_plan
     from megatron_rl.runtime.device import claim_device
     from megatron_rl.runtime.job import joined, world_size
@@ -37,6 +38,8 @@ def _evaluate(config: Config, notes: Sequence[str]) -> None:
     config, step, base = _with_checkpoint(config)
     with joined(device, timedelta(minutes=config.layout.distributed_timeout_minutes)) as job:
         plan = make_evaluation_plan(config, world_size(), job)
+        if base:
+            base.check_model(run_identity(plan))
         console = Console(step, enabled=job.everyone.rank == 0)
         weights = config.model.pretrained_checkpoint or config.model.hf_checkpoint
         if adapter := config.adapter.lora_adapter_path:
@@ -71,6 +74,12 @@ def _with_checkpoint(config: Config) -> tuple[Config, int, "AdapterBase | None"]
         raise InputError(f"{source} holds no checkpoint to evaluate")
     manifest = Manifest.read(folder)
     if manifest.has_adapter:
+        given = config.adapter.lora_adapter_path
+        if given not in (None, manifest.settings.get("lora-adapter-path")):
+            raise InputError(
+                f"{folder} has its own adapter; to evaluate --lora-adapter-path {given}, name "
+                "its base with --hf-checkpoint, and leave out --load and --save"
+            )
         base = AdapterBase.of(folder, Checkpoint.open(folder, Ranks()).manifest)
         template = folder / MODEL_FILES / "chat_template.jinja"
         own_template = str(template) if "chat-template" in manifest.settings else None

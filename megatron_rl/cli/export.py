@@ -89,9 +89,11 @@ def _export_merged(folder: Path, hf_checkpoint: str | None, out: Path) -> None:
     manifest = Checkpoint.open(folder, Ranks()).manifest
     base = AdapterBase.of(folder, manifest)
     source, weights = ModelSource(hf_checkpoint or base.hf_checkpoint), None
-    if base.pretrained_checkpoint and not hf_checkpoint:
-        weights = weights_folder(Path(base.pretrained_checkpoint), None, Ranks())
-    adapter = resolve_adapter(AdapterConfig(lora_adapter_path=str(base.adapter)), source, 0, print)
+    start = base.pretrained_checkpoint
+    if start and (Path(start).exists() or not hf_checkpoint):  # Or else that may be its export.
+        weights = weights_folder(Path(start), None, Ranks())
+    stored = AdapterConfig(lora_adapter_path=str(base.adapter))
+    adapter = resolve_adapter(stored, source, 0, lambda _: None)  # The fingerprint tells the base.
     module, settings = backend_module(manifest.backend), ModelSettings(ModelConfig(bf16=base.bf16))
     with joined(torch.device("cpu"), timedelta(minutes=10)):
         tensors = module.read_merged_tensors(

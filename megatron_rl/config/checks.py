@@ -45,6 +45,7 @@ _NEED_ROLLOUTS = (
     "expert_loss_warmup_iters",
     "expert_loss_decay_iters",
     "min_expert_loss_weight",
+    "expert_token_weighting",
     "rollout_num_gpus",
     "update_weights_interval",
     "rl_generation_lag",
@@ -129,12 +130,33 @@ def checked_for_evaluation(config: Config) -> tuple[Config, list[str]]:
     return config, notes
 
 
+def without_reward(config: Config) -> Config:
+    """A run that has no reward learns from its teacher alone, if it has one."""
+    if not config.loss.opd_teacher_load or config.loss.opd_teacher_only is not None:
+        return config
+    if config.replay.load_debug_rollout_data:
+        raise InputError(
+            "a replay cannot tell whether the recorded rewards were trained on beside the "
+            "teacher; pass --opd-teacher-only or --no-opd-teacher-only"
+        )
+    config = replace(config, loss=replace(config.loss, opd_teacher_only=True))
+    for problem in _teacher_conflicts(config):
+        raise InputError(problem)
+    return config
+
+
+def _teacher_conflicts(config: Config) -> Iterator[str]:
+    for name in _SHAPE_REWARDS if config.loss.opd_teacher_only else ():
+        if config.is_set(name):
+            yield f"{flag_name(name)} acts on rewards, and this run learns from its teacher only"
+
+
 def _with_implied(config: Config) -> Config:
     sources = config.data.prompt_data or [path for _, path in config.evaluation.eval_prompt_data]
-    can_score = config.reward.count or config.episodes.passes_rows
-    if config.loss.opd_teacher_load and not (can_score or config.replay.load_debug_rollout_data):
-        is_refused = config.loss.opd_teacher_only is False  # Then the reward is asked for.
-        config = replace(config, loss=replace(config.loss, opd_teacher_only=not is_refused))
+    # A replay cannot see what an environment or an agent gave.
+    is_known = config.replay.load_debug_rollout_data or not config.episodes.passes_rows
+    if is_known and not config.reward.count:
+        config = without_reward(config)
     if config.adapter.is_on and config.model.train_backend == "megatron":
         impl = config.model.transformer_impl or "local"
         config = replace(config, model=replace(config.model, transformer_impl=impl))
@@ -212,9 +234,7 @@ def _conflicts(config: Config) -> Iterator[str]:
                 f"{flag} cannot go with LoRA, which takes Megatron's own layers: Transformer "
                 "Engine's fused norms hide an adapter's input"
             )
-    for name in _SHAPE_REWARDS if config.loss.opd_teacher_only else ():
-        if config.is_set(name):
-            yield f"{flag_name(name)} acts on rewards, and this run learns from its teacher only"
+    yield from _teacher_conflicts(config)
 
     offloads = config.placement.rl_offload_optimizer_during_inference
     if offloads and "optimizer_cpu_offload" in megatron:

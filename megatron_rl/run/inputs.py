@@ -60,11 +60,7 @@ def _load(
     own_reward = toolkit.name if toolkit.gives_reward else None
     node = Node.among(ranks)
     rewards = RewardSuite(config.reward, to_reward_arguments(config), codec, own_reward, node)
-    if (
-        config.loss.opd_teacher_load
-        and not config.reward.count
-        and (config.loss.opd_teacher_only or not own_reward)
-    ):
+    if config.loss.opd_teacher_only and not config.reward.count:
         rewards.rewards.append(NO_REWARD)
         if config.evaluation.eval_prompt_data and not own_reward:
             raise InputError(

@@ -14,6 +14,7 @@ from megatron_rl.backends.megatron.adapter_places import check_adapter
 from megatron_rl.backends.megatron.layout import check_experts, check_placement
 from megatron_rl.backends.megatron.libraries import choose_transformer_impl, library_notes
 from megatron_rl.config import BatchConfig, Config, OptimizerSettings
+from megatron_rl.config.checks import without_reward
 from megatron_rl.config.settings import flag_name
 from megatron_rl.data.demonstrations import Demonstrations, with_trained_marked
 from megatron_rl.data.text_files import TextFile
@@ -110,6 +111,9 @@ def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
     """Collective over `job`. One process alone may also plan for any `world_size`."""
     node = Node.among(job.everyone)
     plan = replace(_plan_model(config, world_size, job, node), steps=config.batch.train_iters or 0)
+    has_reward = config.reward.count or not plan.episodes or plan.episodes.toolkit.gives_reward
+    if not has_reward:  # Only now is it known whether an environment has one.
+        plan = replace(plan, config=without_reward(plan.config))
     if config.needs_generator:
         plan = _with_inputs(plan, job)
     if path := config.mix.expert_data:
@@ -167,7 +171,13 @@ def _plan_adapter(config: Config, source: ModelSource, notes: list[str]) -> Adap
         return None
     from megatron_rl.models.adapters.resolve import resolve_adapter  # PEFT is slow to import.
 
-    adapter = resolve_adapter(config.adapter, source, config.model.seed, notes.append)
+    checkpoint = config.model.pretrained_checkpoint
+    adapter = resolve_adapter(config.adapter, source, config.model.seed, notes.append, checkpoint)
+    if checkpoint and config.saving.save_lora:
+        notes.append(
+            f"the adapter belongs on the weights in {checkpoint}; to use it in PEFT, write those "
+            "as a model with `megatron-rl export`"
+        )
     if config.model.train_backend == "megatron":
         check_adapter(adapter, Architecture.of(source), config.layout)
     return adapter
@@ -319,8 +329,8 @@ def _check_outputs(plan: Plan) -> None:
             "--save": saving.save,
             "--tensorboard-dir": saving.tensorboard_dir,
             "--save-debug-rollout-data": plan.config.replay.save_debug_rollout_data,
-            # A resume needs the initial weights.
-            "--hf-checkpoint": saving.save and str(plan.source.folder),
+            # A resume needs the initial weights, and so does an adapter.
+            "--hf-checkpoint": (saving.save or saving.save_lora) and str(plan.source.folder),
             "--lora-adapter-path": saving.save and plan.config.adapter.lora_adapter_path,
             **{FLAGS[column]: saving.save and plan.frozen[column].name for column in plan.frozen},
             **{flag: str(folder) for flag, folder in exports.items() if flag != own},

@@ -30,6 +30,7 @@ pytestmark = pytest.mark.megatron
 
 HF = ["--train-backend=hf"]
 LORA = ["--lora-rank=3", "--lr=1e-2", "--grpo-kl-beta=0.1"]
+MLPS_ONLY = ["--target-modules", "gate_proj", "up_proj", "down_proj"]
 FIXTURE = ROOT / "tests" / "fixtures" / "checkpoint_v2"
 
 
@@ -90,6 +91,9 @@ def test_both_backends_train_one_adapter_that_peft_loads(run_flags, tiny, tmp_pa
         slow("llama", 1, ["--optimizer-cpu-offload"]),
         slow("qwen3_next", 2, [EP, 2, *OVERLAPPED, "--update-weights-interval=2"]),
         slow("glm4_moe", 2, [TP, 2, "--use-rollout-routing-replay"]),
+        ("mixtral", 1, MLPS_ONLY),
+        slow("mixtral", 1, [*MLPS_ONLY, "--optimizer-cpu-offload"]),
+        slow("mixtral", 2, [*MLPS_ONLY, *OVERLAPPED]),
     ],
 )
 def test_resume_is_to_the_bit(run_flags, tiny, tmp_path, family, ranks, flags):
@@ -117,6 +121,18 @@ def test_a_run_goes_on_in_another_layout(run_flags, tiny, tmp_path, family, firs
     train(*flags, *first, "--save", tmp_path / "run", "--exit-interval=1", ranks=2)
     train(*flags, *second, "--save", tmp_path / "run", "--save-lora", tmp_path / "two", ranks=2)
     adapters = (read_adapter(tmp_path / name) for name in ("one", "two"))
+    assert reference.largest_difference(*adapters) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dense_layers", [[], [0]])
+@pytest.mark.parametrize("layout", [[PP, 2], [EP, 2, *DISTRIBUTED], [TP, 2, EP, 2]], ids=str)
+def test_a_rank_may_train_only_experts(run_flags, tiny, tmp_path, dense_layers, layout):
+    folder = tiny("qwen3_moe", mlp_only_layers=dense_layers)
+    flags = [*run_flags, "--hf-checkpoint", folder, *LORA, *MLPS_ONLY, "--clip-grad=0.01"]
+    train(*flags, *HF, "--save-lora", tmp_path / "peft")
+    train(*flags, *layout, "--save", tmp_path / "run", "--save-lora", tmp_path / "ours", ranks=2)
+    adapters = (read_adapter(tmp_path / name) for name in ("peft", "ours"))
     assert reference.largest_difference(*adapters) < 1e-4
 
 
@@ -166,6 +182,11 @@ def test_a_checkpoint_knows_its_base_and_its_adapter(run_flags, tiny, prompt_fil
     assert score != first
     assert f"mean@4: {score:.4f}" in launch(1, command, evaluation).output
 
+    other = ["--hf-checkpoint", tiny("llama", rms_norm_eps=0.1)]
+    assert "trained on another model" in launch(1, command, [*evaluation, *other]).output
+    other = ["--lora-adapter-path", iteration(run, 2) / "adapter"]
+    assert "has its own adapter" in launch(1, command, [*evaluation, *other]).output
+
     assert "the adapter (rank 3" in refusal(*flags, "--lora-rank=4")
     assert "then, none now" in refusal(*flags)
     assert "holds only an adapter" in refusal(*run_flags, "--pretrained-checkpoint", run)
@@ -176,6 +197,24 @@ def test_a_checkpoint_knows_its_base_and_its_adapter(run_flags, tiny, prompt_fil
     status, output = export(run, tmp_path / "out")
     assert status == 2 and "trained on other weights" in output
     assert "trained on other weights" in launch(1, command, evaluation).output
+
+
+def test_an_adapter_on_a_checkpoint_names_that_as_its_base(run_flags, tiny, tmp_path):
+    start, run, adapter = (tmp_path / name for name in ("start", "run", "adapter"))
+    train(*run_flags, "--save", start, "--save-hf", tmp_path / "model")
+    flags = [*run_flags, *LORA, "--pretrained-checkpoint", start, "--save", run]
+    assert "to use it in PEFT" in train(*flags, "--save-lora", adapter).output
+    settings = json.loads((adapter / "adapter_config.json").read_text())
+    assert settings["base_model_name_or_path"] == str(start)
+    assert f"was trained on {start}" in train(*run_flags, "--lora-adapter-path", adapter).output
+
+    assert export(run, tmp_path / "a", "--hf-checkpoint", tiny("llama"))[0] == 0
+    shutil.rmtree(start)
+    assert export(run, tmp_path / "b", "--hf-checkpoint", tmp_path / "model")[0] == 0
+    assert reference.largest_difference(*(read_weights(tmp_path / name) for name in "ab")) == 0
+
+    over_its_base = ["--hf-checkpoint", tmp_path / "model", "--save-hf", tmp_path / "model"]
+    assert "its own folder" in refusal(*run_flags, *LORA, *over_its_base, "--save-lora", adapter)
 
 
 def test_a_version_2_checkpoint_still_resumes_and_exports(tmp_path):

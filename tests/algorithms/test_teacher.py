@@ -149,6 +149,7 @@ def test_what_cannot_work_is_refused(run_flags, tiny, prompt_file, tmp_path):
         ([*run_flags, "--use-opd"], "--use-opd needs --opd-teacher-load"),
         ([*run_flags, "--ref-load", changed], "--ref-load needs --grpo-kl-beta"),
         ([*alone, teacher, changed, "--grpo-filter-groups-with-same-reward"], "teacher only"),
+        ([*alone, teacher, changed, "--load-debug-rollout-data={rollout_id}.pt"], "cannot tell"),
         ([*alone, teacher, changed, "--eval-prompt-data", "a", prompt_file], "a reward to grade"),
     ]:
         assert cause in refusal(*flags)

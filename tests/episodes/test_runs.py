@@ -90,6 +90,16 @@ def test_an_adapter_learns_the_sampled_tokens_from_a_teacher(episode_flags, talk
     assert (status, report["steps"][0]["verdict"]) == (0, "teacher only")
 
 
+def test_a_teacher_is_alone_where_the_environment_has_no_reward(episode_flags, talker, tmp_path):
+    (tmp_path / "idle.py").write_text("class Idle:\n    def reset(self, **row): ...\n")
+    flags = [*episode_flags, "--environment", f"{tmp_path}/idle.py:Idle", "--train-iters=1"]
+    flags += TOOLS[:2]
+    flags += ["--opd-teacher-load", talker("example", "mixtral")]
+    assert "teacher only" in refusal(*flags, "--grpo-filter-groups-with-same-reward")
+    assert ", alone" in train(*flags, "--save", tmp_path / "run", "--audit-trail").output
+    assert audit("updates", tmp_path / "run")[0] == 0
+
+
 def die_in_step_3():
     step = Loop._step
 

@@ -134,10 +134,11 @@ def in_small_pieces_and_without_a_generator():
     ],
 )
 def test_a_run_equals_a_plain_loop(tiny, flags, tmp_path, family, ranks, layout):
-    flags += ["--hf-checkpoint", tiny(family), "--fp32", "--no-rollout-shuffle", "--num-epoch=2"]
+    folder = tiny(family, num_hidden_layers=4) if ranks == 4 else tiny(family)
+    flags += ["--hf-checkpoint", folder, "--fp32", "--no-rollout-shuffle", "--num-epoch=2"]
     flags += ["--save", tmp_path / "run", "--eval-interval=2", *layout]
     output = train(*flags, ranks=ranks, prepare=in_small_pieces_and_without_a_generator).output
-    logged, model = read_metrics(tmp_path / "run"), reference.load(tiny(family))
+    logged, model = read_metrics(tmp_path / "run"), reference.load(folder)
     optimizer = reference.adamw(model, 1e-2)
     assert ["eval/held/loss" in row for row in logged] == [True, False, True, True]
     for step, row in enumerate(logged):
@@ -297,6 +298,7 @@ def test_the_built_in_answers_have_a_held_out_split(tiny):
     [
         ("--grpo-kl-beta 0.1 --loss-aggregation seq-mean-token-mean", "--loss-aggregation, --grpo"),
         ("--expert-loss-weight 0.5", "add --prompt-data, or leave out --expert-loss-weight"),
+        ("--expert-token-weighting chord", "leave out --expert-token-weighting"),
         ("--grpo-iterations 2", "leave out --grpo-iterations"),
         ("--rollout-num-gpus 1", "leave out --rollout-num-gpus"),
         ("--debug-rollout-only", "leave out --debug-rollout-only"),

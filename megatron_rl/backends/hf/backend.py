@@ -50,7 +50,8 @@ def build_backend(
     if learns:
         frozen, offloaded = {}, bool(config.loss.offload_frozen_models)
         for column, origin in (others or {}).items():
-            other = _load(settings, origin.source, origin.checkpoint)
+            with torch.random.fork_rng([]):  # A checkpoint is read into random weights.
+                other = _load(settings, origin.source, origin.checkpoint)
             fingerprints[column] = fingerprint(other)
             frozen[column] = FrozenModel.of(other, offloaded=offloaded)
         if config.loss.grpo_kl_beta and peft:

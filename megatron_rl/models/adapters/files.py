@@ -13,6 +13,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.models.adapters.adapter import CONFIG_FILE, WEIGHTS_FILE
 from megatron_rl.util.text import excerpt
 
+BASE_NAME = "base_model_name_or_path"
 HONOURED = (
     "r",
     "lora_alpha",
@@ -29,7 +30,7 @@ HONOURED = (
 # These describe the file, or act only beside a setting that is refused.
 _IDLE = (
     "auto_mapping",
-    "base_model_name_or_path",
+    BASE_NAME,
     "ensure_weight_tying",
     "eva_config",
     "inference_mode",
@@ -47,7 +48,8 @@ _ALLOWED: dict[str, list[Any]] = {
 }
 
 
-def read_settings(folder: Path, note: Callable[[str], None]) -> dict[str, Any]:
+def read_settings(folder: Path, base: str, note: Callable[[str], None]) -> dict[str, Any]:
+    """`base` names the weights that the adapter is to go on."""
     try:
         settings = json.loads((folder / CONFIG_FILE).read_bytes())
     except FileNotFoundError:
@@ -60,6 +62,11 @@ def read_settings(folder: Path, note: Callable[[str], None]) -> dict[str, Any]:
         note(
             f"the adapter's lora_dropout of {excerpt(dropout)} is not applied: it would set the "
             "trainer against the generator"
+        )
+    if (own := settings.get(BASE_NAME)) and own != base:
+        note(
+            f"the adapter was trained on {excerpt(own)}, and is now put on {base}; it means the "
+            "same only if those hold the same weights"
         )
     for name, value in settings.items():
         is_fine = value in _ALLOWED[name] if name in _ALLOWED else not value

@@ -5,6 +5,8 @@ import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from transformers import AutoModelForCausalLM
 from megatron_rl.config import AdapterConfig
 from megatron_rl.errors import InputError
 from megatron_rl.models.adapters.adapter import Adapter, Projection
-from megatron_rl.models.adapters.files import HONOURED, read_settings, read_tensors
+from megatron_rl.models.adapters.files import BASE_NAME, HONOURED, read_settings, read_tensors
 from megatron_rl.models.source import ModelSource
 from megatron_rl.util.text import excerpt
 
@@ -29,13 +31,31 @@ _OLDER_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 def resolve_adapter(
-    config: AdapterConfig, source: ModelSource, seed: int, note: Callable[[str], None]
+    config: AdapterConfig,
+    source: ModelSource,
+    seed: int,
+    note: Callable[[str], None],
+    checkpoint: str | None = None,
 ) -> Adapter:
-    if not (path := config.lora_adapter_path):
+    """`checkpoint` holds the base's weights, if the source does not."""
+    base = checkpoint or source.name
+    if path := config.lora_adapter_path:
+        adapter = _stored(path, config, source, seed, partial(read_settings, base=base, note=note))
+    else:
         assert config.lora_rank
-        return _new(config.lora_rank, config.lora_alpha, config.target_modules, source, seed)
+        adapter = _new(config.lora_rank, config.lora_alpha, config.target_modules, source, seed)
+    return replace(adapter, settings={**adapter.settings, BASE_NAME: base})
+
+
+def _stored(
+    path: str,
+    config: AdapterConfig,
+    source: ModelSource,
+    seed: int,
+    read: Callable[[Path], dict[str, Any]],
+) -> Adapter:
     try:
-        settings = read_settings(Path(path), note)
+        settings = read(Path(path))
         adapter = _resolved(settings, source, seed, read_tensors(Path(path)))
     except InputError as error:
         raise InputError(f"--lora-adapter-path {path}: {error}") from None
@@ -127,7 +147,7 @@ def _resolved(
     final = model.peft_config["default"].to_dict()
     return Adapter(
         {k: sorted(v) if isinstance(v := final[k], set) else v for k in HONOURED}
-        | {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": source.name},
+        | {"peft_type": "LORA", "task_type": "CAUSAL_LM"},
         projections,
         seed,
         stored,

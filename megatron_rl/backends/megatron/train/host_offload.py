@@ -18,7 +18,8 @@ def build_offloaded(
     with torch.no_grad():  # Otherwise 0.16's shards of fp32 parameters are no leaves, and refused.
         optimizer = get_megatron_optimizer(config, wrapped)
     for part in optimizer.chained_optimizers:
-        part.optimizer.register_step_pre_hook(_hand_over_device_gradients)
+        if part.optimizer:
+            part.optimizer.register_step_pre_hook(_hand_over_device_gradients)
     # Megatron first builds one with masters of the whole parameters, which a cycle keeps alive.
     gc.collect()
     if torch.cuda.is_available():

@@ -10,7 +10,12 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
-from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import (
+    ChainedOptimizer,
+    MegatronOptimizer,
+    OptimizerConfig,
+    get_megatron_optimizer,
+)
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megatron_rl.backends.megatron.model.adapters import sum_adapter_gradients
@@ -55,15 +60,15 @@ def build_optimizer(
         **overrides_for("optimizer", built.megatron)
         | {"optimizer_offload_fraction": offloaded_fraction(built.megatron)},
     )
-    if optimizer_config.optimizer_cpu_offload:
-        return build_offloaded(optimizer_config, wrapped)
-    optimizer = get_megatron_optimizer(optimizer_config, wrapped)
-    for part in optimizer.chained_optimizers:
+    build = build_offloaded if optimizer_config.optimizer_cpu_offload else get_megatron_optimizer
+    # Where only the experts have adapters, the part for the other weights is an empty stub.
+    parts = [p for p in build(optimizer_config, wrapped).chained_optimizers if p.optimizer]
+    for part in parts:
         # Without Transformer Engine and Apex, Megatron takes torch's AdamW in its slowest form.
         if type(part.optimizer) is torch.optim.AdamW:
             for group in part.optimizer.param_groups:
                 group["fused"] = True
-    return optimizer
+    return ChainedOptimizer(parts)
 
 
 def build_schedule(
