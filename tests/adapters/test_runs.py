@@ -136,13 +136,19 @@ def test_a_rank_may_train_only_experts(run_flags, tiny, tmp_path, dense_layers, 
     assert reference.largest_difference(*adapters) < 1e-4
 
 
-def train_and_look(folder):
+def bits_of(model):
+    """As integers, since the generator's padding rows are never set, and may be NaN."""
     from megatron_rl.backends.megatron.parameters import local_parameters
+
+    return torch.cat([p.data.view(torch.int16).flatten() for p in local_parameters(model).values()])
+
+
+def train_and_look(folder):
     from megatron_rl.backends.megatron.weights.resharding import Resharding
 
     with open_backend(folder, "--bf16", *LORA, TP, 2, GTP, 1) as (backend, config):
         models = backend.model, backend.generator.decoder.model
-        before = [{n: p.clone() for n, p in local_parameters(m).items()} for m in models]
+        before = list(map(bits_of, models))
         moved, run = [], Resharding.run
         Resharding.run = lambda self, source, target: (
             moved.extend(target),
@@ -151,8 +157,7 @@ def train_and_look(folder):
         for version in range(3):
             train_step(backend.trainer, batches.experiences(), config)
             backend.sync_weights(version)
-        for model, then in zip(models, before, strict=True):
-            assert all(torch.equal(p, then[n]) for n, p in local_parameters(model).items())
+        assert all(map(torch.equal, map(bits_of, models), before))
         (part,) = backend.trainer.optimizer.chained_optimizers
         states = sum(tensor.numel() for tensor in part.optimizer.state)
         return moved, states, backend.trainer.adapter_tensors()
