@@ -337,6 +337,33 @@ def test_experts_with_biases_and_a_clamp(dtype, tokens, biased, clamp):
     assert_near(grouped_experts(x, experts, shares, weights, 1), expected, dtype)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "rank"),
+    [(torch.float32, 5, 1), (torch.bfloat16, 9, 35), (torch.bfloat16, 300, 7)],
+)
+def test_experts_with_adapters(dtype, tokens, rank):
+    shapes = (48, 40), (40, 24)
+    x, routing = randn(dtype, (tokens, 40), (tokens, 3))
+    shares, experts = routing.float().softmax(dim=1).topk(2)
+    plain = [[weight / 6 for weight in randn(dtype, *[shape] * 3)] for shape in shapes]
+    factors = []
+    for outputs, inputs in shapes:
+        drawn = [f / 4 for f in randn(dtype, *[(rank, inputs), (outputs, rank)] * 3)]
+        factors.append(list(zip(drawn[::2], drawn[1::2], strict=True)))
+
+    expected = torch.zeros_like(x, dtype=torch.float64)
+    for number in range(3):
+        gate_up, down = (
+            weights[number].double() + pairs[number][1].double() @ pairs[number][0].double()
+            for weights, pairs in zip(plain, factors, strict=True)
+        )
+        gate, up = (x.double() @ gate_up.T).chunk(2, dim=1)
+        share = (shares * (experts == number)).sum(dim=1, keepdim=True)
+        expected += share * ((functional.silu(gate) * up) @ down.T)
+    weights = ExpertWeights(*plain, None, None, None, *factors)
+    assert_near(grouped_experts(x, experts, shares, weights, 0), expected, dtype)
+
+
 def test_expert_weights_that_the_kernel_cannot_read_are_refused():
     gate_up, down, flat = randn(torch.float32, (8, 4), (4, 4), (17,))
     for unreadable in (flat[1:].view(4, 4), down.T):

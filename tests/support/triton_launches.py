@@ -127,7 +127,7 @@ def launch_others(tokens):
 
     launch_rowwise(tokens, (2048, 256), 512, offset=1.0)
     launch_experts(tokens, 2048, 512, 256, 8)
-    for rank in (7, 32):  # With adapters.
+    for rank in (7, 32, 64):  # With adapters.
         launch_experts(tokens, 2048, 512, 256, 8, rank=rank)
 
 

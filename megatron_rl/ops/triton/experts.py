@@ -120,6 +120,8 @@ def grouped_experts(
         return out
 
     rows, columns, depth, warps = _tile_shape(min(tokens, assignments // local), x.dtype)
+    if weights.gate_up_low_rank and rows >= 64:
+        rows, warps = 64, 8  # An adapter's product takes registers too.
     most_tiles = min(assignments // rows + min(local, assignments), local * ceil_div(tokens, rows))
     counts = experts.new_empty(local, dtype=torch.int32)
     lists = experts.new_empty((local, tokens), dtype=torch.int32)
@@ -134,14 +136,15 @@ def grouped_experts(
         *,
         gated: bool = False,
     ) -> Tensor:
-        lows = multiply(source, low_rank.down_addresses, low_rank.rank) if low_rank else None
+        rank = low_rank.rank if low_rank else 0
+        lows = multiply(source, low_rank.down_addresses, rank) if low_rank else None
         target = x.new_empty((assignments, outputs))
         width = columns // 2 if gated else columns  # The gated product keeps two sums.
         launch(
             _multiply_tiles,
             (most_tiles * ceil_div(outputs, width),),
             *(source, addresses, bias_addresses, target, counts, lists, tokens),
-            *(lows, low_rank.up_addresses if low_rank else None),
+            *(lows, low_rank.up_addresses if low_rank else None, rank),
             BY_TOKEN=source is x,
             GATED=gated,
             CLAMP=weights.clamp if gated else None,
@@ -150,7 +153,7 @@ def grouped_experts(
             PADDED_EXPERTS=power_of_two(local),
             INPUTS=source.shape[1],
             OUTPUTS=outputs,
-            RANK=low_rank.rank if low_rank else 0,
+            RANK=rank,
             ROWS=rows,
             COLUMNS=width,
             DEPTH=depth,
@@ -210,7 +213,7 @@ def _list_assignments(
     tl.store(counts + expert, tl.minimum(count, tokens))
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "rank"])
 def _multiply_tiles(
     source: tl.tensor,
     addresses: tl.tensor,
@@ -221,6 +224,7 @@ def _multiply_tiles(
     tokens: tl.tensor,
     lows: tl.tensor,
     up_addresses: tl.tensor,
+    rank: tl.tensor,
     BY_TOKEN: tl.constexpr,
     GATED: tl.constexpr,
     CLAMP: tl.constexpr,
@@ -269,7 +273,9 @@ def _multiply_tiles(
             up = add_product(up, block, up_weights)
     if RANK:
         factor = tl.multiple_of(tl.load(up_addresses + expert).to(source.dtype), _ALIGNMENT)
-        for first in tl.range(0, RANK, _RANKS_A_STEP, num_stages=1):
+        # With a constant bound, the compiler would unroll a long loop and run out of registers.
+        end = rank if RANK > _RANKS_A_STEP else RANK
+        for first in tl.range(0, end, _RANKS_A_STEP, num_stages=1):
             ranks = first + tl.arange(0, _RANKS_A_STEP)
             own = lows + assignments.to(tl.int64)[:, None] * RANK + ranks[None, :]
             low = tl.load(own, listed[:, None] & (ranks < RANK)[None, :], other=0.0)
