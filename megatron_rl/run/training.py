@@ -6,6 +6,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+from megatron_rl.backends.protocols import BASE
 from megatron_rl.checkpoint.manifest import INITIAL_WEIGHTS
 from megatron_rl.checkpoint.resume import Checkpoint, checkpoint_to_resume
 from megatron_rl.checkpoint.run_state import RunState
@@ -56,7 +57,8 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
         parts = assemble(plan, job, console.note)
         stateful: dict[str, Stateful] = {"rollouts": parts.source}
         if parts.trainer:
-            identity[INITIAL_WEIGHTS] = parts.trainer.weights_fingerprint()
+            base = parts.fingerprints.get(BASE)  # An adapter's base has been read through already.
+            identity[INITIAL_WEIGHTS] = base or parts.trainer.weights_fingerprint()
             identity |= {f"the weights of {FLAGS[n]}": parts.fingerprints[n] for n in plan.frozen}
             stateful[TRAINER] = TrainerState(parts.trainer, plan.codec, plan.adapter)
         if checkpoint:

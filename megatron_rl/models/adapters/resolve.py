@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +39,7 @@ def resolve_adapter(
     """`checkpoint` holds the base's weights, if the source does not."""
     base = checkpoint or source.name
     if path := config.lora_adapter_path:
-        adapter = _stored(path, config, source, seed, partial(read_settings, base=base, note=note))
+        adapter = _stored(path, config, source, seed, base, note)
     else:
         assert config.lora_rank
         adapter = _new(config.lora_rank, config.lora_alpha, config.target_modules, source, seed)
@@ -52,10 +51,11 @@ def _stored(
     config: AdapterConfig,
     source: ModelSource,
     seed: int,
-    read: Callable[[Path], dict[str, Any]],
+    base: str,
+    note: Callable[[str], None],
 ) -> Adapter:
     try:
-        settings = read(Path(path))
+        settings = read_settings(Path(path), base, note)
         adapter = _resolved(settings, source, seed, read_tensors(Path(path)))
     except InputError as error:
         raise InputError(f"--lora-adapter-path {path}: {error}") from None
