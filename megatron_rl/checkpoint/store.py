@@ -114,9 +114,11 @@ class Store:
             with atomic_write(self.root / name) as file:
                 file.write(text.encode())
 
-    def prune(self, keep: int | None) -> None:
-        for step in self.steps()[:-keep] if keep else []:
-            if not (self.folder(step) / TRAIL_MARK).exists():
+    def prune(self, keep: int | None, interval: int | None = None) -> None:
+        """Keeps the latest `keep`, and the multiples of `interval`. With neither, it keeps all."""
+        for step in self.steps()[: -(keep or 1)] if keep or interval else []:
+            is_retained = interval and step % interval == 0
+            if not (is_retained or (self.folder(step) / TRAIL_MARK).exists()):
                 self.folder(step).rename(self.root / f".{self.folder(step).name}.deleted")
         self.remove_leftovers()
 

@@ -12,6 +12,7 @@ from megatron_rl.runtime.report import report
 
 COMMANDS = {
     "train": "train with GRPO, in one process or under torchrun",
+    "plan": "check train's flags as if for N GPUs, and estimate the memory",
     "eval": "evaluate a model or a checkpoint, without training",
     "export": "write a checkpoint as a Hugging Face folder",
     "rollouts": "show a recording, or compare two",

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.config import Config
-from megatron_rl.config.checks import checked_for_evaluation
-from megatron_rl.config.flags import parse_flags
+from megatron_rl.config.checks import check_for_evaluation
+from megatron_rl.config.flags import read_flags
+from megatron_rl.util.problems import Problems
 
 if TYPE_CHECKING:
     from megatron_rl.checkpoint.adapter_base import AdapterBase
@@ -18,8 +19,11 @@ _USAGE = "%(prog)s {--hf-checkpoint NAME | --load DIR} --eval-prompt-data NAME P
 
 
 def main(argv: Sequence[str]) -> int:
-    config, notes = checked_for_evaluation(parse_flags(argv, "megatron-rl eval", _USAGE))
+    problems = Problems()
+    config = read_flags(argv, problems, "megatron-rl eval", _USAGE)
     silence_libraries()
+    config, notes = check_for_evaluation(config, problems)
+    problems.refuse(config.origin.spellings)
     _evaluate(config, notes)
     return 0
 

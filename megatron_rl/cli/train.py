@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 
 from megatron_rl.cli.quiet import silence_libraries
-from megatron_rl.config.checks import checked
-from megatron_rl.config.flags import parse_flags
+from megatron_rl.config.flags import read_flags
+from megatron_rl.run.launch import accept
 from megatron_rl.runtime.stopping import EarlyExit
+from megatron_rl.util.problems import Problems
 
 
 def main(argv: Sequence[str]) -> int:
-    config, notes = checked(parse_flags(argv))
+    problems = Problems()
+    config = read_flags(argv, problems)
     early_exit = EarlyExit(config.saving)
     silence_libraries()
+    config, notes = accept(config, problems)
     from megatron_rl.run.training import train  # Seconds of imports, which --help must not pay.
 
     train(config, notes, early_exit)

@@ -12,7 +12,7 @@ from megatron_rl.config.generation import (
 from megatron_rl.config.learning import BatchConfig, LossConfig, MixConfig, OptimizerSettings
 from megatron_rl.config.model import LayoutConfig, ModelConfig, ModelSettings, PlacementConfig
 from megatron_rl.config.sections import Config
-from megatron_rl.config.storage import ReplayConfig, SavingConfig
+from megatron_rl.config.storage import MonitoringConfig, ReplayConfig, SavingConfig
 
 __all__ = [
     "ARITHMETIC",
@@ -27,6 +27,7 @@ __all__ = [
     "MixConfig",
     "ModelConfig",
     "ModelSettings",
+    "MonitoringConfig",
     "OptimizerSettings",
     "PlacementConfig",
     "ReplayConfig",

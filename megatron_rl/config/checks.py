@@ -8,15 +8,13 @@ from typing import Any
 from megatron_rl.config import ARITHMETIC, Config
 from megatron_rl.config.adapters import EITHER_ADAPTER
 from megatron_rl.config.episodes import ANY_WAY_IN
-from megatron_rl.config.megatron_flags import (
-    ARCHITECTURE,
-    PASS_THROUGH,
-    SETTLED,
-    offloaded_fraction,
-)
+from megatron_rl.config.megatron_flags import ARCHITECTURE, PASS_THROUGH, offloaded_fraction
+from megatron_rl.config.peer_flags import ALL_SETTLED
+from megatron_rl.config.sections import SECTIONS
 from megatron_rl.config.settings import Requirement, Section, flag_name
 from megatron_rl.config.storage import NEED_CHECKPOINTS
 from megatron_rl.errors import InputError
+from megatron_rl.util.problems import Problems, refuse
 
 # The first sets the log-probs, and the second the divisor of one loss aggregation.
 _USED_IN_REPLAY = ("rl_default_temperature", "rollout_max_response_len")
@@ -84,21 +82,42 @@ _TRUNCATION_UNDER_LAG = 2.0
 
 
 def checked(config: Config) -> tuple[Config, list[str]]:
+    problems = Problems()
+    result = check_for_training(config, problems)
+    problems.refuse(config.origin.spellings)
+    return result
+
+
+def check_for_training(config: Config, problems: Problems) -> tuple[Config, list[str]]:
     """Returns the config with what follows from it filled in, and the notes for start-up."""
-    for problem in _supervised_conflicts(config):
-        raise InputError(problem)
-    config = _with_implied(config)
-    for problem in (*_replay_conflicts(config), *_missing(config), *_conflicts(config)):
-        raise InputError(problem)
-    return config, list(_notes(config))
+    config = _checked_as_given(config, problems)
+    problems.add(*_missing(config))
+    return config, [*config.origin.notes, *_notes(config)]
 
 
-def checked_for_evaluation(config: Config) -> tuple[Config, list[str]]:
+def check_for_planning(config: Config, problems: Problems) -> tuple[Config, list[str]]:
+    """A plan needs no data, reward or length, so it only notes that they are missing."""
+    config = _checked_as_given(config, problems)
+    missing = [f"before you train, {problem}" for problem in _missing(config)]
+    return config, [*config.origin.notes, *missing, *_notes(config)]
+
+
+def _checked_as_given(config: Config, problems: Problems) -> Config:
+    problems.add(*_supervised_conflicts(config))
+    config = _with_implied(config, problems)
+    if not config.model.hf_checkpoint:
+        problems.add("name the model with --hf-checkpoint")
+    problems.add(*_replay_conflicts(config), *_conflicts(config))
+    return config
+
+
+def check_for_evaluation(config: Config, problems: Problems) -> tuple[Config, list[str]]:
     """What only training uses is named in a note, and put back to its default."""
     kept = {"load", "ckpt_step", "save", "save_debug_rollout_data", *_EVALUATION_LAYOUT}
     kept.add("eval_expert_data")
-    sections = ("layout", "optimizer", "batch", "loss", "mix", "placement", "saving", "replay")
-    unused = [n for n in _names(*(getattr(config, s) for s in sections)) if n not in kept]
+    training = [config.layout, config.optimizer, config.batch, config.loss, config.mix]
+    training += [config.placement, config.saving, config.monitoring, config.replay]
+    unused = [name for name in _names(*training) if name not in kept]
     unused += ["prompt_data", "rollout_shuffle", *_EVALUATION_SCHEDULE]
     given = [flag_name(name) for name in (*unused, *PASS_THROUGH) if config.is_set(name)]
 
@@ -107,24 +126,24 @@ def checked_for_evaluation(config: Config) -> tuple[Config, list[str]]:
             section, **{n: getattr(type(section), n) for n in _names(section) if n in unused}
         )
 
-    own = {
-        name: without_unused(value) for name, value in vars(config).items() if name != "megatron"
-    }
     config = Config(
-        **own, megatron={k: v for k, v in config.megatron.items() if k not in PASS_THROUGH}
+        **{name: without_unused(getattr(config, name)) for name in SECTIONS},
+        megatron={k: v for k, v in config.megatron.items() if k not in PASS_THROUGH},
+        origin=config.origin,
     )
-    config = _with_implied(replace(config, replay=replace(config.replay, debug_rollout_only=True)))
+    config = replace(config, replay=replace(config.replay, debug_rollout_only=True))
+    config = _with_implied(config, problems)
     if not (config.model.hf_checkpoint or config.saving.load or config.saving.save):
-        raise InputError("name the model with --hf-checkpoint, or a checkpoint with --load")
+        problems.add("name the model with --hf-checkpoint, or a checkpoint with --load")
     has_prompts = config.evaluation.eval_prompt_data
     if not (has_prompts or config.mix.eval_expert_data):
-        raise InputError(
+        problems.add(
             "name the prompts with --eval-prompt-data NAME PATH, or answers with --eval-expert-data"
         )
     missing = config.reward.missing(episodes_may_score=config.episodes.passes_rows)
-    for problem in (*(missing if has_prompts else ()), *_conflicts(config)):
-        raise InputError(problem)
-    notes = [f"only training uses {', '.join(given)}"] if given else []
+    problems.add(*(missing if has_prompts else ()), *_conflicts(config))
+    notes = [*config.origin.notes, *([f"only training uses {', '.join(given)}"] if given else [])]
+    notes += _idle_notes(config, {name: entry.why for name, entry in ALL_SETTLED.items()})
     if not has_prompts:
         notes += _idle_notes(config, _idle_without_prompts(config))
     return config, notes
@@ -140,8 +159,7 @@ def without_reward(config: Config) -> Config:
             "teacher; pass --opd-teacher-only or --no-opd-teacher-only"
         )
     config = replace(config, loss=replace(config.loss, opd_teacher_only=True))
-    for problem in _teacher_conflicts(config):
-        raise InputError(problem)
+    refuse(_teacher_conflicts(config))
     return config
 
 
@@ -151,12 +169,16 @@ def _teacher_conflicts(config: Config) -> Iterator[str]:
             yield f"{flag_name(name)} acts on rewards, and this run learns from its teacher only"
 
 
-def _with_implied(config: Config) -> Config:
+def _with_implied(config: Config, problems: Problems) -> Config:
     sources = config.data.prompt_data or [path for _, path in config.evaluation.eval_prompt_data]
     # A replay cannot see what an environment or an agent gave.
     is_known = config.replay.load_debug_rollout_data or not config.episodes.passes_rows
     if is_known and not config.reward.count:
-        config = without_reward(config)
+        with problems.caught():
+            config = without_reward(config)
+    if config.episodes.is_on and not config.episodes.rollout_max_context_len:
+        episodes = replace(config.episodes, rollout_max_context_len=config.model.seq_length)
+        config = replace(config, episodes=episodes)
     if config.adapter.is_on and config.model.train_backend == "megatron":
         impl = config.model.transformer_impl or "local"
         config = replace(config, model=replace(config.model, transformer_impl=impl))
@@ -181,8 +203,6 @@ def _with_implied(config: Config) -> Config:
 
 
 def _missing(config: Config) -> Iterator[str]:
-    if not config.model.hf_checkpoint:
-        yield "name the model with --hf-checkpoint"
     if config.replay.load_debug_rollout_data:
         if not config.batch.train_iters:
             yield "a replay has no epochs; set its number of recordings with --train-iters"
@@ -210,10 +230,18 @@ def _supervised_conflicts(config: Config) -> Iterator[str]:
 
 def _conflicts(config: Config) -> Iterator[str]:
     layout, megatron = config.layout, config.megatron
-    for name, entry in SETTLED.items():
-        if entry.only is not None and megatron.get(name, entry.only) != entry.only:
-            only = "on" if entry.only is True else entry.only
-            yield f"{flag_name(name)} can only be {only}: {entry.why}"
+    for name, entry in ALL_SETTLED.items():
+        if entry.only and megatron.get(name, entry.only[0]) not in entry.only:
+            yield f"{flag_name(name)} can only be {' or '.join(map(str, entry.only))}: {entry.why}"
+    if megatron.get("finetune") and config.saving.loads_another_run:
+        yield "--finetune takes only the weights from --load; give that as --pretrained-checkpoint"
+    lengths = {
+        "--rollout-max-response-len": config.sampling.rollout_max_response_len,
+        "--rollout-max-context-len": config.episodes.rollout_max_context_len or 0,
+    }
+    for flag, tokens in lengths.items():
+        if tokens > (config.model.seq_length or tokens):
+            yield f"{flag} {tokens} is above --seq-length {config.model.seq_length}"
 
     if config.model.train_backend == "hf":
         layout_flags = [name for name in _names(layout) if name != "distributed_timeout_minutes"]
@@ -301,6 +329,7 @@ def _requirements(config: Config) -> dict[str, Requirement]:
     has_copy = config.loss.ref_load or (config.loss.grpo_kl_beta and not config.adapter.is_on)
     return {
         "save_lora": (config.adapter.is_on, EITHER_ADAPTER),
+        "profile": (saving.save or saving.tensorboard_dir, "--save or --tensorboard-dir"),
         "offload_frozen_models": (
             has_copy or config.loss.opd_teacher_load,
             "a teacher, or a KL reference that has weights of its own",
@@ -324,7 +353,7 @@ def _requirements(config: Config) -> dict[str, Requirement]:
 
 def _notes(config: Config) -> Iterator[str]:
     optimizer, batch = config.optimizer, config.batch
-    idle = {name: entry.why for name, entry in SETTLED.items()}
+    idle = {name: entry.why for name, entry in ALL_SETTLED.items()}
     for section in config.sections:
         idle |= section.idle()
     if config.replay.load_debug_rollout_data:
@@ -345,11 +374,14 @@ def _notes(config: Config) -> Iterator[str]:
         ]
         idle |= dict.fromkeys(unused, "--debug-rollout-only trains nothing")
     if config.is_supervised:
+        idle["log_samples"] = "a supervised step has no samples"
         idle |= {} if config.needs_generator else _idle_without_prompts(config)
         idle |= dict.fromkeys(_SIZES_OF_ROLLOUTS, "a supervised step is --global-batch-size rows")
     if config.mix.eval_expert_data:
         used = ["eval_expert_data", *_EVALUATION_SCHEDULE]
         idle = {name: why for name, why in idle.items() if name not in used}
+    if not (config.saving.save or config.saving.tensorboard_dir or config.saving.wandb_project):
+        idle["log_samples"] = "there is no --save, --tensorboard-dir or --wandb-project"
     yield from _idle_notes(config, idle)
     if config.replay.debug_rollout_only:
         return

@@ -23,6 +23,7 @@ from megatron_rl.config.settings import (
     wait,
     weight,
 )
+from megatron_rl.errors import InputError
 from megatron_rl.rows.prompt_template import PromptTemplate
 
 ARITHMETIC = "builtin:arithmetic"
@@ -66,7 +67,10 @@ class DataConfig(Section):
 
     def conflicts(self) -> Iterator[str]:
         if self.prompt_template:
-            PromptTemplate(self.prompt_template)  # It refuses a template that is malformed.
+            try:
+                PromptTemplate(self.prompt_template)
+            except InputError as malformed:
+                yield str(malformed)
             if self.input_key:
                 yield "give --input-key or --prompt-template, not both"
 
@@ -176,6 +180,9 @@ class EvalConfig(Section):
         (), text, "a held-out set; repeatable", metavar=("NAME", "PATH"), many=True
     )
     eval_interval: int | None = setting(None, positive_int, "steps; the last is always evaluated")
+    rl_prompts_per_eval: int | None = setting(
+        None, positive_int, "evaluate only each set's first prompts; default: all"
+    )
     n_samples_per_eval_prompt: int = setting(1, positive_int, "the n of mean@n")
     eval_temperature: float | None = setting(None, non_negative, "default: training's")
     eval_top_p: float | None = setting(None, fraction, "default: training's")

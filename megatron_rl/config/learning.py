@@ -216,7 +216,11 @@ class LossConfig(Section):
         cap = self.rl_importance_sampling_truncation_coef
         return {
             **dict.fromkeys(weighting, (cap, "--rl-importance-sampling-truncation-coef")),
-            "ref_load": (self.grpo_kl_beta, "--grpo-kl-beta above 0"),
+            "ref_load": (
+                self.grpo_kl_beta,
+                "--grpo-kl-beta above 0, or remove it; unlike in slime it never gives the first "
+                "weights, which come from --hf-checkpoint or --pretrained-checkpoint",
+            ),
             "opd_kl_coef": (self.opd_teacher_load, "--opd-teacher-load"),
             "opd_teacher_only": (self.opd_teacher_load, "--opd-teacher-load"),
             "eps_clip_c": (self.loss_name != "cispo", "--policy-loss ppo or gspo"),

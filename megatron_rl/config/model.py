@@ -36,6 +36,9 @@ class ModelConfig(Section):
     transformer_impl: str | None = choice(
         None, ["local", "transformer_engine"], "default: Transformer Engine where it works"
     )
+    seq_length: int | None = setting(
+        None, positive_int, "tokens in prompt and response together; responses get what is left"
+    )
     make_vocab_size_divisible_by: int = setting(128, positive_int, "padding of each TP shard")
     seed: int = setting(1234, whole_number, "keys the order of prompts and the sampling")
 

@@ -1,7 +1,7 @@
 """All of a run's settings, a section for each group of flags in --help."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from megatron_rl.config.adapters import AdapterConfig
@@ -10,8 +10,16 @@ from megatron_rl.config.generation import DataConfig, EvalConfig, RewardConfig, 
 from megatron_rl.config.learning import BatchConfig, LossConfig, MixConfig, OptimizerSettings
 from megatron_rl.config.model import LayoutConfig, ModelConfig, ModelSettings, PlacementConfig
 from megatron_rl.config.settings import Section
-from megatron_rl.config.storage import ReplayConfig, SavingConfig
+from megatron_rl.config.storage import MonitoringConfig, ReplayConfig, SavingConfig
 from megatron_rl.samples import SamplingParams
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How the settings were given. It changes what is said about them, and nothing else."""
+
+    notes: tuple[str, ...] = ()
+    spellings: Mapping[str, str] = field(default_factory=dict)  # What was typed for a flag of ours.
 
 
 @dataclass(frozen=True)
@@ -30,9 +38,11 @@ class Config:
     placement: PlacementConfig = field(default_factory=PlacementConfig)
     evaluation: EvalConfig = field(default_factory=EvalConfig)
     saving: SavingConfig = field(default_factory=SavingConfig)
+    monitoring: MonitoringConfig = field(default_factory=MonitoringConfig)
     replay: ReplayConfig = field(default_factory=ReplayConfig)
     # The flags of the tables in megatron_flags.py that were given, by field name.
     megatron: Mapping[str, Any] = field(default_factory=dict)
+    origin: Origin = field(default_factory=Origin, compare=False)
 
     @property
     def is_supervised(self) -> bool:
@@ -84,3 +94,8 @@ class Config:
         """Returns whether a setting differs from its default."""
         owners = [section for section in self.sections if name in section.names()]
         return owners[0].is_set(name) if owners else name in self.megatron
+
+
+SECTIONS: dict[str, Any] = {
+    item.name: item.type for item in fields(Config) if item.name not in ("megatron", "origin")
+}

@@ -23,6 +23,7 @@ NEED_CHECKPOINTS = (
     "async_save",
     "audit_trail",
     "max_checkpoints_to_keep",
+    "save_retain_interval",
     "exit_interval",
     "exit_duration_in_mins",
     "exit_signal_handler",
@@ -40,6 +41,9 @@ class SavingConfig(Section):
     save_interval: int | None = setting(None, positive_int, "steps; the last is always saved")
     async_save: bool = switch(False, "write checkpoints while the next step runs")
     max_checkpoints_to_keep: int | None = setting(None, positive_int, "default: all")
+    save_retain_interval: int | None = setting(
+        None, positive_int, "keep checkpoints at multiples of this, and of the others the latest"
+    )
     exit_interval: int | None = setting(None, positive_int, "save and exit at multiples of this")
     exit_duration_in_mins: float | None = setting(None, positive, "save and exit after so long")
     exit_signal_handler: bool = switch(False, "on SIGTERM, finish the step, save and exit")
@@ -60,19 +64,54 @@ class SavingConfig(Section):
         """A run exports at its end, and at every save if the path has a place for the step."""
         return {flag: t for flag, t in self.exports.items() if is_last or "{rollout_id}" in t}
 
+    @property
+    def loads_another_run(self) -> bool:
+        return bool(self.load and Path(self.load).resolve() != Path(self.save or "").resolve())
+
+    def conflicts(self) -> Iterator[str]:
+        if (self.save_retain_interval or 0) % (self.save_interval or 1):
+            yield "--save-retain-interval must be a multiple of --save-interval"
+
     def requirements(self) -> dict[str, Requirement]:
         resume = (self.save or self.load, "--load or --save")
         return {
             **dict.fromkeys(NEED_CHECKPOINTS, (self.save, "--save")),
             "save_interval": (self.save or self.exports_due(is_last=False), "--save"),
+            "save_retain_interval": (
+                self.save and self.save_interval,
+                "--save and --save-interval",
+            ),
             "wandb_exp_name": (self.wandb_project, "--wandb-project"),
             "ckpt_step": resume,
             "no_load_optim": resume,
         }
 
     def idle(self) -> dict[str, str]:
+        retention = ["max_checkpoints_to_keep", "save_retain_interval"]
         why = "retention leaves an audit trail alone"
-        return {"max_checkpoints_to_keep": why} if self.audit_trail else {}
+        return dict.fromkeys(retention if self.audit_trail else (), why)
+
+
+@dataclass(frozen=True)
+class MonitoringConfig(Section):
+    """Samples and the profiler"""
+
+    log_samples: int = setting(2, whole_number, "groups a step, to samples.jsonl and the logs")
+    profile: bool = switch(False, "write a torch profiler trace of a few steps")
+    profile_step_start: int = setting(10, whole_number, "the trace starts after this step")
+    profile_step_end: int = setting(12, positive_int, "and ends with this one")
+    profile_ranks: tuple[int, ...] = setting((), whole_number, "default: all", many=True)
+
+    def conflicts(self) -> Iterator[str]:
+        if self.profile_step_end <= self.profile_step_start:
+            yield (
+                f"--profile-step-end {self.profile_step_end} must be above --profile-step-start "
+                f"{self.profile_step_start}"
+            )
+
+    def requirements(self) -> dict[str, Requirement]:
+        names = ["profile_step_start", "profile_step_end", "profile_ranks"]
+        return dict.fromkeys(names, (self.profile, "--profile"))
 
 
 @dataclass(frozen=True)

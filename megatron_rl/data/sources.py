@@ -44,6 +44,12 @@ def open_sources(
         yield RowSource(str(path), unit, _guarded(rows, path))
 
 
+def check_present(source: str) -> None:
+    """Refuses a path that matches no file, without reading any."""
+    if not source.startswith((HUB_PREFIX, "builtin:")):
+        _files(source, lambda note: None)
+
+
 def _files(source: str, note: Callable[[str], None]) -> list[Path]:
     path = Path(source).expanduser()
     if path.is_file():

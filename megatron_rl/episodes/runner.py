@@ -73,10 +73,7 @@ class EpisodeRunner:
 
     def context_limit(self, model: LengthLimit) -> float:
         if (limit := self._config.rollout_max_context_len or model.tokens) > model.tokens:
-            raise InputError(
-                f"--rollout-max-context-len {limit} is above the model's {model.name} of "
-                f"{model.tokens}"
-            )
+            raise InputError(f"--rollout-max-context-len {limit} is above {model}")
         return limit
 
     def check_fits(self, check: Callable[[int, int], None], model: LengthLimit) -> None:

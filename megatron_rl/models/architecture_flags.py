@@ -1,12 +1,13 @@
 """A model in the words of Megatron-LM's flags, against which a pasted script is checked."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from megatron_rl.config.megatron_flags import layers_with_experts
 from megatron_rl.config.settings import flag_name
-from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import Attention, GatedDelta, LatentAttention
+from megatron_rl.util.problems import refuse
 
 _TRUE_EITHER_WAY = (
     "group_query_attention",
@@ -30,9 +31,20 @@ _DELTA_FLAGS = {
 
 
 def check_flags(model: Architecture, given: Mapping[str, Any]) -> None:
+    refuse(_disagreements(model, given))
+
+
+def _disagreements(model: Architecture, given: Mapping[str, Any]) -> Iterator[str]:
     for name in () if model.experts else given:
         if name.startswith("moe_") or name == "num_experts":
-            raise InputError(f"{flag_name(name)} is for a model with experts; remove the flag")
+            yield f"{flag_name(name)} is for a model with experts; remove the flag"
+    if model.experts and (pattern := given.get("moe_layer_freq")):
+        marks = [int(layer in model.expert_layers) for layer in range(model.layers)]
+        if layers_with_experts(pattern, model.layers) != marks:
+            yield (
+                f"--moe-layer-freq disagrees with the model, which has experts in {sum(marks)} of "
+                f"{model.layers} layers, from layer {marks.index(1)} on; remove the flag"
+            )
     is_stretched = model.rope.parameters.get("factor", 1) > 1
     for name, actual in as_flags(model).items():
         says_nothing = given.get(name) is False and name in _TRUE_EITHER_WAY
@@ -44,7 +56,7 @@ def check_flags(model: Architecture, given: Mapping[str, Any]) -> None:
             truth = {"True": "needs it", "False": "goes without it", "None": "goes without it"}.get(
                 str(actual), f"has {actual}"
             )
-            raise InputError(f"{claim} disagrees with the model, which {truth}; remove the flag")
+            yield f"{claim} disagrees with the model, which {truth}; remove the flag"
 
 
 def as_flags(model: Architecture) -> dict[str, Any]:

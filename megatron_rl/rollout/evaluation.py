@@ -71,8 +71,9 @@ class Evaluator:
         assert self.worker
         rows, n = self.sets[name], self.settings.n_samples_per_eval_prompt
         sampling = replace(self.sampling, seed=derive_seed(self.sampling.seed, "eval", name))
+        places = range(len(rows))[: self.settings.rl_prompts_per_eval]
         try:
-            return self.worker.run(Prompts(rows.__getitem__, range(len(rows)), n), sampling, step)
+            return self.worker.run(Prompts(rows.__getitem__, places, n), sampling, step)
         except SharedRunError as error:
             raise SharedRunError(f"in the evaluation {name} at step {step}, {error}") from None
 

@@ -2,19 +2,18 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from megatron_rl.algorithms.mix import demonstration_count
 from megatron_rl.backends.megatron.adapter_places import check_adapter
-from megatron_rl.backends.megatron.layout import check_experts, check_placement
-from megatron_rl.backends.megatron.libraries import choose_transformer_impl, library_notes
-from megatron_rl.config import BatchConfig, Config, OptimizerSettings
-from megatron_rl.config.checks import without_reward
+from megatron_rl.backends.megatron.libraries import library_notes
+from megatron_rl.config import BatchConfig, Config
+from megatron_rl.config.checks import check_for_planning, without_reward
+from megatron_rl.config.flags import read_flags
 from megatron_rl.config.settings import flag_name
 from megatron_rl.data.demonstrations import Demonstrations, with_trained_marked
 from megatron_rl.data.text_files import TextFile
@@ -22,23 +21,23 @@ from megatron_rl.episodes.workers.wire import Toolkit
 from megatron_rl.errors import InputError
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.architecture_flags import check_flags
 from megatron_rl.models.codec import Codec
-from megatron_rl.models.export import check_export_folder
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource, find_folder
 from megatron_rl.replay.provenance import differing_settings, provenance
 from megatron_rl.rollout.injection import require_log_probs
 from megatron_rl.rollout.recordings import Recordings
 from megatron_rl.run.episodes import EpisodePlan, plan_episodes
-from megatron_rl.run.frozen_models import FLAGS, FrozenPlan, check_length, plan_frozen_models
+from megatron_rl.run.export_folders import check_export_folders
+from megatron_rl.run.frozen_models import FrozenPlan, check_length, plan_frozen_models
 from megatron_rl.run.inputs import Inputs, InputSummary, load_inputs
-from megatron_rl.runtime.device import has_native_bf16
+from megatron_rl.run.preflight import Machine, check_inputs, check_logs, check_model, fit_to_machine
+from megatron_rl.run.response_room import with_response_room
 from megatron_rl.runtime.job import ALONE, Job
-from megatron_rl.runtime.node import Node
+from megatron_rl.runtime.node import THIS_PROCESS, Node
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import MAX_REWARD, Sample, SamplingParams
-from megatron_rl.util.files import check_writable, fill_template
+from megatron_rl.util.problems import Problems, refuse
 from megatron_rl.util.text import counted, excerpt
 from megatron_rl.util.user_code import load_function
 
@@ -109,8 +108,9 @@ class Plan:
 
 def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
     """Collective over `job`. One process alone may also plan for any `world_size`."""
-    node = Node.among(job.everyone)
-    plan = replace(_plan_model(config, world_size, job, node), steps=config.batch.train_iters or 0)
+    node, problems = Node.among(job.everyone), Problems()
+    check_logs(config, world_size, problems)
+    plan = _plan_model(config, world_size, job, node, problems)
     has_reward = config.reward.count or not plan.episodes or plan.episodes.toolkit.gives_reward
     if not has_reward:  # Only now is it known whether an environment has one.
         plan = replace(plan, config=without_reward(plan.config))
@@ -122,48 +122,84 @@ def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
         if config.is_supervised:
             steps = _count_steps(config.batch, len(shown), config.batch.rows_per_supervised_step)
             plan = replace(plan, steps=steps)
-    plan = _with_frozen_models(_with_held_out(plan, node), job.everyone)
+    plan = _with_held_out(plan, node)
+    _check_frozen_lengths(plan)
     for name in ("custom_advantage_function_path", "custom_loss_function_path"):
         if function := getattr(config.loss, name):
             load_function(function, flag_name(name))
-    _check_schedule(config.optimizer, plan.steps)
-    _check_outputs(plan)
+    refuse(_problems_with_steps(config, plan.steps))
+    check_export_folders(config, plan.steps, plan.source.folder, plan.frozen)
     return _with_recordings(plan, job.everyone)
 
 
 def make_evaluation_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
     node = Node.among(job.everyone)
-    plan = _with_held_out(_plan_model(config, world_size, job, node), node)
+    plan = _with_held_out(_plan_model(config, world_size, job, node, Problems()), node)
     return _with_inputs(plan, job) if config.evaluation.eval_prompt_data else plan
 
 
-def _plan_model(config: Config, world_size: int, job: Job, node: Node) -> Plan:
-    name = config.model.hf_checkpoint
-    source = ModelSource(name, node.once(lambda: find_folder(name)))
-    limit, notes = source.length_limit, []
+def make_outline(argv: Sequence[str], world_size: int, machine: Machine) -> Plan:
+    """Checks train's flags as if on that machine. It reads no data, and runs no user's code."""
+    problems, absent = Problems(), Problems()
+    config, notes = check_for_planning(read_flags(argv, problems), problems)
+    plan = _outline(config, world_size, machine, problems) if config.model.hf_checkpoint else None
+    problems.refuse(config.origin.spellings)
+    assert plan
+    check_inputs(config, absent)
+    notes += (f"not checked, as it is not on this machine: {problem}" for problem in absent)
+    return replace(plan, notes=plan.notes + notes)
+
+
+def check_alone(config: Config, world_size: int, problems: Problems) -> None:
+    """Adds the problems that `make_plan` would start with, without waiting for other ranks."""
+    _outline(config, world_size, Machine.here(), problems)
+    check_inputs(config, problems)
+    check_logs(config, world_size, problems)
+
+
+def _plan_model(config: Config, world_size: int, job: Job, node: Node, problems: Problems) -> Plan:
+    plan = _outline(config, world_size, Machine.here(), problems, node)
+    check_inputs(config, problems, generates=job.generates)
+    problems.refuse(config.origin.spellings)
+    assert plan
+    if not plan.config.model.bf16:  # Transformer Engine would otherwise multiply in TF32.
+        os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     if config.model.train_backend == "megatron":
-        architecture = Architecture.of(source)
-        check_flags(architecture, config.megatron)
-        check_placement(architecture, config.layout, config.placement, world_size)
-        replays = config.loss.use_rollout_routing_replay
-        notes = check_experts(architecture, config.layout, replays_routes=replays) + library_notes()
-        limit = architecture.length_limit
-    if source.quantization:
-        notes.append(source.quantization.note)
-    episodes, options = plan_episodes(config, job), config.data.apply_chat_template_kwargs
-    if episodes and episodes.toolkit.schemas:  # Prompts and demonstrations then both show them.
-        options = {**(options or {}), "tools": episodes.toolkit.schemas}
-    codec = Codec(
+        plan.notes.extend(library_notes())
+    if episodes := plan_episodes(config, job):
+        if schemas := episodes.toolkit.schemas:  # Prompts and demonstrations then both show them.
+            plan = replace(plan, codec=_codec(config, plan.source, [], tools=schemas))
+        episodes.runner.parser(plan.codec)
+    return replace(plan, episodes=episodes)
+
+
+def _outline(
+    config: Config, world_size: int, machine: Machine, problems: Problems, node: Node = THIS_PROCESS
+) -> Plan | None:
+    """Collective. Goes as far as it can, and returns None if the model cannot be read."""
+    config, steps = fit_to_machine(config, machine, problems), config.batch.train_iters or 0
+    problems.add(*(_problems_with_steps(config, steps) if steps else ()))
+    with problems.caught():
+        name = config.model.hf_checkpoint
+        source = ModelSource(name, node.once(lambda: find_folder(name)))
+        limit, notes = check_model(config, source, world_size, problems)
+        plan = Plan(config, source, _codec(config, source, notes), limit, steps, notes=notes)
+        with problems.caught():
+            plan = replace(plan, adapter=_plan_adapter(config, source, notes))
+        with problems.caught():
+            plan = replace(plan, frozen=plan_frozen_models(config, plan.codec, node.ranks))
+        return plan
+    return None
+
+
+def _codec(config: Config, source: ModelSource, notes: list[str], **options: Any) -> Codec:
+    return Codec(
         source,
         apply_chat_template=config.data.apply_chat_template,
-        template_kwargs=options,
+        template_kwargs={**(config.data.apply_chat_template_kwargs or {}), **options} or None,
         chat_template=_read_template(config.data.chat_template, notes),
         continues_final_message=config.data.continue_final_message,
     )
-    if episodes:
-        episodes.runner.parser(codec)
-    adapter, config = _plan_adapter(config, source, notes), _with_hardware_choices(config)
-    return Plan(config, source, codec, limit, episodes=episodes, adapter=adapter, notes=notes)
 
 
 def _plan_adapter(config: Config, source: ModelSource, notes: list[str]) -> Adapter | None:
@@ -183,8 +219,8 @@ def _plan_adapter(config: Config, source: ModelSource, notes: list[str]) -> Adap
     return adapter
 
 
-def _with_frozen_models(plan: Plan, ranks: Ranks) -> Plan:
-    frozen = plan_frozen_models(plan.config, plan.codec, ranks)
+def _check_frozen_lengths(plan: Plan) -> None:
+    frozen = plan.frozen
     if plan.episodes:
         longest = plan.episodes.runner.context_limit(plan.limit)
         check_length(frozen, longest, "lower --rollout-max-context-len")
@@ -193,7 +229,6 @@ def _with_frozen_models(plan: Plan, ranks: Ranks) -> Plan:
         check_length(
             frozen, longest, "lower --rollout-max-response-len or --rollout-max-prompt-len"
         )
-    return replace(plan, frozen=frozen)
 
 
 def _read_template(path: str | None, notes: list[str]) -> str | None:
@@ -210,6 +245,8 @@ def _read_template(path: str | None, notes: list[str]) -> str | None:
 
 def _with_inputs(plan: Plan, job: Job) -> Plan:
     toolkit = plan.episodes.toolkit if plan.episodes else Toolkit()
+    config, notes = with_response_room(plan.config, plan.codec, plan.limit, job)
+    plan = replace(plan, config=config, notes=plan.notes + notes)
     inputs, summary = load_inputs(plan.config, plan.codec, plan.limit, toolkit, job)
     if plan.episodes:
         plan.episodes.check_room(summary, plan.limit)
@@ -279,64 +316,19 @@ def _with_recordings(plan: Plan, ranks: Ranks) -> Plan:
     return replace(plan, recordings=recordings)
 
 
-def _with_hardware_choices(config: Config) -> Config:
-    bf16 = config.model.bf16 or (not config.model.fp32 and has_native_bf16())
-    if "grad_reduce_in_bf16" in config.megatron and not bf16:
-        raise InputError("--grad-reduce-in-bf16 needs --bf16")
-    if config.placement.rl_offload_optimizer_during_inference and not bf16:
-        raise InputError(
-            "--rl-offload-optimizer-during-inference needs --bf16: in fp32, the optimizer holds "
-            "the very weights that generate"
-        )
-    if not bf16:  # Transformer Engine would otherwise multiply in TF32.
-        os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
-    impl = (
-        choose_transformer_impl(config.trained_model)
-        if config.model.train_backend == "megatron"
-        else None
-    )
-    model = replace(config.model, bf16=bf16, fp32=not bf16, transformer_impl=impl)
-    return replace(config, model=model)
-
-
 def _count_steps(batch: BatchConfig, rows: int, rows_a_step: int) -> int:
     if batch.train_iters:
         return batch.train_iters
     return math.ceil(Fraction(str(batch.num_epoch)) * rows / rows_a_step)
 
 
-def _check_schedule(optimizer: OptimizerSettings, steps: int) -> None:
+def _problems_with_steps(config: Config, steps: int) -> Iterator[str]:
+    optimizer, start = config.optimizer, config.monitoring.profile_step_start
     decay_steps = optimizer.lr_decay_iters or steps
     if optimizer.lr_decay_style != "constant" and optimizer.lr_warmup_iters >= decay_steps:
-        raise InputError(
+        yield (
             f"--lr-warmup-iters {optimizer.lr_warmup_iters} must be below the {decay_steps} steps "
             "of the decay; lower it or raise --lr-decay-iters"
         )
-
-
-def _check_outputs(plan: Plan) -> None:
-    saving = plan.config.saving
-    if saving.save:
-        check_writable(Path(saving.save), "--save")
-    if saving.tensorboard_dir:
-        check_writable(Path(saving.tensorboard_dir), "--tensorboard-dir")
-    if saving.wandb_project and find_spec("wandb") is None:
-        raise InputError("--wandb-project needs the wandb library; pip install wandb")
-    exports = {flag: fill_template(t, plan.steps - 1) for flag, t in saving.exports.items()}
-    for own, export in exports.items():
-        check_export_folder(export, own)
-        others = {
-            "--save": saving.save,
-            "--tensorboard-dir": saving.tensorboard_dir,
-            "--save-debug-rollout-data": plan.config.replay.save_debug_rollout_data,
-            # A resume needs the initial weights, and so does an adapter.
-            "--hf-checkpoint": (saving.save or saving.save_lora) and str(plan.source.folder),
-            "--lora-adapter-path": saving.save and plan.config.adapter.lora_adapter_path,
-            **{FLAGS[column]: saving.save and plan.frozen[column].name for column in plan.frozen},
-            **{flag: str(folder) for flag, folder in exports.items() if flag != own},
-        }
-        for flag, other in others.items():
-            if other and Path(other).resolve().is_relative_to(export.resolve()):
-                raise InputError(f"{flag} is in {own} {export}; give the export its own folder")
-    if template := plan.config.replay.save_debug_rollout_data:
-        check_writable(fill_template(template, 0).parent, "--save-debug-rollout-data")
+    if config.monitoring.profile and start >= steps:
+        yield f"--profile-step-start {start} leaves none of the {steps} steps to trace; lower it"

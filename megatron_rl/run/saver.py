@@ -97,7 +97,8 @@ class Saver:
         if self._ranks.rank == 0:
             replace(manifest, files=files).write(staging)
             self._store.publish(manifest.run_state, self._note)
-            self._store.prune(self._config.max_checkpoints_to_keep)
+            config = self._config
+            self._store.prune(config.max_checkpoints_to_keep, config.save_retain_interval)
         self._ranks.barrier()
 
     def _guarded(self, step: int, action: Callable[..., Any], *arguments: Any) -> Any:

@@ -91,12 +91,13 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def check_roles(rollout_ranks: int, ranks: int) -> None:
-    if rollout_ranks >= ranks:
-        raise InputError(
-            f"--rollout-num-gpus {rollout_ranks} leaves none of the job's {ranks} ranks to train; "
-            "launch more (torchrun --nproc-per-node)"
-        )
+def problem_with_roles(rollout_ranks: int, ranks: int) -> str:
+    if rollout_ranks < ranks:
+        return ""
+    return (
+        f"--rollout-num-gpus {rollout_ranks} leaves none of the job's {ranks} ranks to train; "
+        "launch more (torchrun --nproc-per-node)"
+    )
 
 
 @contextmanager
@@ -106,7 +107,8 @@ def joined(device: torch.device, timeout: timedelta, rollout_ranks: int = 0) -> 
     A rank that freezes or dies ends them within `timeout`. It also limits a collective of GPUs,
     so ranks meet on the host, where they wait without a limit, after any work of uneven length.
     """
-    check_roles(rollout_ranks, world_size())
+    if problem := problem_with_roles(rollout_ranks, world_size()):
+        raise InputError(problem)
     backend = "nccl" if device.type == "cuda" else "gloo"
     if world_size() == 1:
         dist.init_process_group(

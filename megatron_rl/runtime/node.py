@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TypeVar
 
+from megatron_rl.errors import InputError
 from megatron_rl.runtime.ranks import Ranks
 
 T = TypeVar("T")
@@ -28,10 +29,16 @@ class Node:
         return cls(ranks, tuple(n for n, name in enumerate(names) if name == names[ranks.rank]))
 
     def once(self, work: Callable[[], T]) -> T:
-        """Runs the work on the node's first rank, and returns its result on all of the node's."""
-        is_first = self.ranks.rank == self.members[0]
-        results = dict.fromkeys(self.members, work()) if is_first else {}
-        return self.ranks.exchange(results)[self.members[0]]
+        """Runs the work on the node's first rank, and gives all of the node's its outcome."""
+        results: dict[int, T | InputError] = {}
+        if self.ranks.rank == self.members[0]:
+            try:
+                results = dict.fromkeys(self.members, work())
+            except InputError as refusal:
+                results = dict.fromkeys(self.members, refusal)
+        if isinstance(result := self.ranks.exchange(results)[self.members[0]], InputError):
+            raise result
+        return result
 
     def scratch_file(self) -> IO[bytes]:
         """Returns a file that the node's ranks share. It has no name, so it goes when they do."""

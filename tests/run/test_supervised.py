@@ -10,11 +10,12 @@ import torch
 
 from megatron_rl import InputError, Sample
 from megatron_rl.algorithms.mix import DemonstrationLoss
-from megatron_rl.config.checks import checked, checked_for_evaluation
+from megatron_rl.config.checks import check_for_evaluation, checked
 from megatron_rl.config.flags import parse_flags
 from megatron_rl.rollout import held_out_loss
 from megatron_rl.run import assembly, update
 from megatron_rl.run.plan import make_plan
+from megatron_rl.util.problems import Problems
 from tests.support import batches, reference
 from tests.support.audits import audit, set_element
 from tests.support.backend import CP, LAYOUTS, PP, gradients, open_backend
@@ -335,5 +336,5 @@ def test_flags_with_an_effect_get_no_note():
     for more in ("", "--eval-prompt-data a x --rm-type math --rollout-temperature 0"):
         assert checked(parse_flags([*NEEDED, *used.split(), *more.split()]))[1] == []
     words = ["--hf-checkpoint=m", "--eval-expert-data", "a", "x", "--rm-type=math"]
-    (note,) = checked_for_evaluation(parse_flags(words))[1]
+    (note,) = check_for_evaluation(parse_flags(words), Problems())[1]
     assert note.startswith("--rm-type changes nothing")

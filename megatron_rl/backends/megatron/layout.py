@@ -1,29 +1,46 @@
 """Refuses a parallel layout that cannot work, with the values that would."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import product
 
 from megatron_rl.config import LayoutConfig, PlacementConfig
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import MLP, Attention, GatedDelta, LatentAttention
-from megatron_rl.runtime.job import check_roles
+from megatron_rl.runtime.job import problem_with_roles
+from megatron_rl.util.problems import refuse
+
+_GENERATOR = "--rl-inference-"
 
 
 def check_placement(
     model: Architecture, layout: LayoutConfig, placement: PlacementConfig, world_size: int
 ) -> None:
-    apart = placement.rollout_num_gpus or 0
-    check_roles(apart, world_size)
-    whole, launch = f"the world size of {world_size}", "launch"
-    if apart:
-        trainers = world_size - apart
-        _check_layout(model, layout, "--", trainers, f"the {trainers} training ranks", launch)
-        whole, launch = f"--rollout-num-gpus {apart}", "give it"
-    else:
-        _check_layout(model, layout, "--", world_size, whole, launch)
-    generator = placement.generator_layout(layout)
-    _check_layout(model, generator, "--rl-inference-", apart or world_size, whole, launch)
+    refuse(placement_problems(model, layout, placement, world_size))
+
+
+def placement_problems(
+    model: Architecture, layout: LayoutConfig, placement: PlacementConfig, world_size: int
+) -> Iterator[str]:
+    apart, generator = placement.rollout_num_gpus or 0, placement.generator_layout(layout)
+    yield from (own := list(_model_problems(model, layout, "--")))
+    for problem in _model_problems(model, generator, _GENERATOR):
+        if problem.replace(_GENERATOR, "--") not in own:  # It is mended with the trainer's.
+            yield problem
+    if problem := problem_with_roles(apart, world_size):
+        yield problem
+        return
+    trainers, whole = world_size - apart, f"the world size of {world_size}"
+    pool = f"the {trainers} training ranks" if apart else whole
+    yield from (own := list(_rank_problems(model, layout, "--", trainers, pool, "launch")))
+    pool, mend = (f"--rollout-num-gpus {apart}", "give it") if apart else (whole, "launch")
+    if apart or not (own and _splits(generator) == _splits(layout)):
+        yield from _rank_problems(model, generator, _GENERATOR, apart or world_size, pool, mend)
+
+
+def _splits(layout: LayoutConfig) -> list[int]:
+    return [layout.sizes[name] for name in ("TP", "PP", "EP")]
 
 
 def check_frozen_model(model: Architecture, layout: LayoutConfig) -> None:
@@ -53,39 +70,47 @@ def check_experts(model: Architecture, layout: LayoutConfig, *, replays_routes: 
     return []
 
 
-def _check_layout(
-    model: Architecture, layout: LayoutConfig, flag: str, ranks: int, pool: str, mend: str
-) -> None:
-    """`flag` starts the flags' names, `pool` names the ranks, and `mend` says how to get more."""
-    tp, pp, cp, ep = layout.sizes.values()
-    sizes = range(1, math.gcd(*_split_by_tp(model).values()) + 1)
-    valid_tp = [size for size in sizes if not _problem_with_tp(model, size)]
+def _model_problems(model: Architecture, layout: LayoutConfig, flag: str) -> Iterator[str]:
+    """Yields what no number of ranks would mend. `flag` starts the flags' names."""
+    tp, _, cp, _ = layout.sizes.values()
     if problem := _problem_with_tp(model, tp):
-        raise InputError(
-            f"{flag}tensor-model-parallel-size {tp} {problem}; use {_either(valid_tp)}"
-        )
+        yield f"{flag}tensor-model-parallel-size {tp} {problem}; use {_either(_valid_tp(model))}"
     if cp > 1 and model.part(GatedDelta) is not None:
-        raise InputError(
+        yield (
             f"{flag}context-parallel-size {cp} cannot go with the model's gated delta layers, "
             "which take a sequence's tokens in order; use 1"
         )
-    _check_stages(model.layers, layout, flag)
-    if ranks % (tp * pp * cp):
-        depths = range(1, model.layers + 1)
-        fitting = [f"{t} x {p}" for t in valid_tp for p in depths if ranks % (t * p * cp) == 0]
+    if problem := _problem_with_stages(model.layers, layout, flag):
+        yield problem
+
+
+def _rank_problems(
+    model: Architecture, layout: LayoutConfig, flag: str, ranks: int, pool: str, mend: str
+) -> Iterator[str]:
+    """`pool` names the ranks, and `mend` says how to get more."""
+    tp, pp, cp, ep = layout.sizes.values()
+    # Where TP or PP has to change anyway, it says nothing that they do not divide the ranks.
+    if ranks % (tp * pp * cp) and not _problem_with_tp(model, tp) and pp <= model.layers:
+        pairs = product(_valid_tp(model), range(1, model.layers + 1))
+        fitting = [f"{t} x {p}" for t, p in pairs if ranks % (t * p * cp) == 0]
         flags = f"{flag}tensor-model-parallel-size x {flag}pipeline-model-parallel-size"
-        raise InputError(
+        yield (
             f"TP {tp} x PP {pp}{f' x CP {cp}' * (cp > 1)} does not divide {pool}; {mend} a "
             f"multiple of {tp * pp * cp} ranks, or "
             + (f"set {flags} to {_either(fitting)}" if fitting else "lower CP")
         )
-    experts = model.experts.count if model.experts else 1
-    if ep not in (valid_ep := _divisors(math.gcd(experts, ranks // pp))):
-        why = f"must divide the model's {experts} experts and a stage's {ranks // pp} ranks"
-        raise InputError(
+    experts, in_a_stage = model.experts.count if model.experts else 1, max(ranks // pp, 1)
+    if ep not in (valid_ep := _divisors(math.gcd(experts, in_a_stage))):
+        why = f"must divide the model's {experts} experts and a stage's {in_a_stage} ranks"
+        yield (
             f"{flag}expert-model-parallel-size {ep} "
             f"{why if model.experts else 'is for a model with experts'}; use {_either(valid_ep)}"
         )
+
+
+def _valid_tp(model: Architecture) -> list[int]:
+    sizes = range(1, math.gcd(*_split_by_tp(model).values()) + 1)
+    return [size for size in sizes if not _problem_with_tp(model, size)]
 
 
 def _split_by_tp(model: Architecture) -> dict[str, int]:
@@ -113,34 +138,33 @@ def _problem_with_tp(model: Architecture, tp: int) -> str:
     return ""
 
 
-def _check_stages(layers: int, layout: LayoutConfig, flag: str) -> None:
+def _problem_with_stages(layers: int, layout: LayoutConfig, flag: str) -> str:
     depth, virtual = (
         layout.pipeline_model_parallel_size,
         layout.num_layers_per_virtual_pipeline_stage,
     )
     if depth > layers:
-        raise InputError(
-            f"{flag}pipeline-model-parallel-size {depth} is above the model's {layers} layers"
-        )
+        return f"{flag}pipeline-model-parallel-size {depth} is above the model's {layers} layers"
     valid = [] if layers % depth else _divisors(layers // depth)[:-1]
     if virtual and virtual not in valid:
-        raise InputError(
+        return (
             f"--num-layers-per-virtual-pipeline-stage {virtual} must cut the model's {layers} "
             f"layers into two or more chunks for each of {depth} ranks; "
             + (f"use {_either(valid)}" if valid else "no value does at this PP")
         )
     counts = [len(run) for runs in layout.stages(layers) for run in runs]
     if sum(counts) != layers or not all(counts):
-        raise InputError(
+        return (
             "--decoder-first-pipeline-num-layers and --decoder-last-pipeline-num-layers must "
             f"leave each of the {depth} stages a layer, and {layers} in all"
         )
     chunk, valid = layout.recompute_num_layers or 1, _divisors(math.gcd(*counts))
     if layout.recompute_method == "uniform" and chunk not in valid:
-        raise InputError(
+        return (
             f"--recompute-num-layers {chunk} does not divide a stage's "
             f"{_either(sorted(set(counts)))} layers; use {_either(valid)}"
         )
+    return ""
 
 
 def _divisors(number: int) -> list[int]:

@@ -10,7 +10,6 @@ import torch
 from megatron_rl.config import ModelSettings
 from megatron_rl.config.megatron_flags import PASS_THROUGH
 from megatron_rl.config.settings import flag_name
-from megatron_rl.errors import InputError
 from megatron_rl.util.text import excerpt
 
 # What must import for each to be of use, and how to get it.
@@ -60,19 +59,14 @@ def library_notes() -> list[str]:
     return [f"{name} is not used: {why}" for name, why in problems.items() if _BROKEN in why]
 
 
-def choose_transformer_impl(settings: ModelSettings) -> str:
-    """Refuses any flag that needs what this machine lacks."""
-    problem, given = problem_with("transformer_engine"), settings.megatron
+def flags_needing_engine(settings: ModelSettings) -> list[str]:
+    """Returns the given flags that cannot work without Transformer Engine."""
+    given = settings.megatron
     needing = [flag_name(n) for n in given if n in PASS_THROUGH and PASS_THROUGH[n].needs]
     if "optimizer_cpu_offload" in given:  # Megatron's own optimizer then holds the masters.
         needing = [flag for flag in needing if flag != "--use-precision-aware-optimizer"]
     if "layernorm" in (settings.layout.recompute_modules or ()):
         needing.append("--recompute-modules layernorm")
-    requested = settings.model.transformer_impl
-    if requested == "transformer_engine":
+    if settings.model.transformer_impl == "transformer_engine":
         needing.append("--transformer-impl transformer_engine")
-    if needing and problem:
-        raise InputError(
-            f"{needing[0]} cannot work here: Transformer Engine cannot be used: {problem}"
-        )
-    return requested or ("local" if problem else "transformer_engine")
+    return needing

@@ -1,0 +1,32 @@
+"""Refuses a folder for an export that would overwrite something which the run needs."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from megatron_rl.config import Config
+from megatron_rl.errors import InputError
+from megatron_rl.models.export import check_export_folder
+from megatron_rl.run.frozen_models import FLAGS, FrozenPlan
+from megatron_rl.util.files import fill_template
+
+
+def check_export_folders(
+    config: Config, steps: int, model: Path, frozen: Mapping[str, FrozenPlan]
+) -> None:
+    saving = config.saving
+    exports = {flag: fill_template(t, steps - 1) for flag, t in saving.exports.items()}
+    for own, export in exports.items():
+        check_export_folder(export, own)
+        others = {
+            "--save": saving.save,
+            "--tensorboard-dir": saving.tensorboard_dir,
+            "--save-debug-rollout-data": config.replay.save_debug_rollout_data,
+            # A resume needs the initial weights, and so does an adapter.
+            "--hf-checkpoint": (saving.save or saving.save_lora) and str(model),
+            "--lora-adapter-path": saving.save and config.adapter.lora_adapter_path,
+            **{FLAGS[column]: saving.save and frozen[column].name for column in frozen},
+            **{flag: str(folder) for flag, folder in exports.items() if flag != own},
+        }
+        for flag, other in others.items():
+            if other and Path(other).resolve().is_relative_to(export.resolve()):
+                raise InputError(f"{flag} is in {own} {export}; give the export its own folder")

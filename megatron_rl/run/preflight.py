@@ -1,0 +1,151 @@
+"""The checks that need no weights, no rows of data and none of the user's code."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from megatron_rl.backends.megatron.layout import check_experts, placement_problems
+from megatron_rl.backends.megatron.libraries import flags_needing_engine, problem_with
+from megatron_rl.checkpoint.store import find_checkpoint
+from megatron_rl.config import Config
+from megatron_rl.config.settings import flag_name
+from megatron_rl.data.sources import check_present
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.architecture_flags import check_flags
+from megatron_rl.models.limits import LengthLimit
+from megatron_rl.models.source import ModelSource
+from megatron_rl.runtime.device import has_native_bf16
+from megatron_rl.util.files import check_writable, fill_template
+from megatron_rl.util.problems import Problems
+
+_CODE = ("custom_rm_path", "tools", "environment", "custom_agent_function_path")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the choice of precision and layers depends on."""
+
+    has_bf16: bool
+    engine_problem: str  # Why Transformer Engine cannot be used. Empty if it can.
+
+    @classmethod
+    def here(cls) -> "Machine":
+        return cls(has_native_bf16(), problem_with("transformer_engine"))
+
+    @classmethod
+    def with_gpus(cls) -> "Machine":
+        return cls(has_bf16=True, engine_problem="")
+
+
+def fit_to_machine(config: Config, machine: Machine, problems: Problems) -> Config:
+    """Returns the config with its precision and its layers chosen."""
+    bf16 = config.model.bf16 or (not config.model.fp32 and machine.has_bf16)
+    if "grad_reduce_in_bf16" in config.megatron and not bf16:
+        problems.add("--grad-reduce-in-bf16 needs --bf16")
+    if config.placement.rl_offload_optimizer_during_inference and not bf16:
+        problems.add(
+            "--rl-offload-optimizer-during-inference needs --bf16: in fp32, the optimizer holds "
+            "the very weights that generate"
+        )
+    impl, why = None, machine.engine_problem
+    if config.model.train_backend == "megatron":
+        impl = config.model.transformer_impl or ("local" if why else "transformer_engine")
+        for flag in flags_needing_engine(config.trained_model) if why else ():
+            problems.add(f"{flag} cannot work here: Transformer Engine cannot be used: {why}")
+    model = replace(config.model, bf16=bf16, fp32=not bf16, transformer_impl=impl)
+    return replace(config, model=model)
+
+
+def check_model(
+    config: Config, source: ModelSource, world_size: int, problems: Problems
+) -> tuple[LengthLimit, list[str]]:
+    """Returns the limit on a sequence's length, and notes for start-up."""
+    limit, notes = source.length_limit, []
+    if config.model.train_backend == "megatron":
+        model = Architecture.of(source)
+        limit = model.length_limit
+        with problems.caught():
+            check_flags(model, config.megatron)
+        problems.add(*placement_problems(model, config.layout, config.placement, world_size))
+        with problems.caught():
+            replays = config.loss.use_rollout_routing_replay
+            notes += check_experts(model, config.layout, replays_routes=replays)
+    if source.quantization:
+        notes.append(source.quantization.note)
+    problems.add(*_length_problems(config, limit))
+    if tokens := config.model.seq_length:
+        limit = LengthLimit("--seq-length", tokens)
+    return limit, notes
+
+
+def _length_problems(config: Config, limit: LengthLimit) -> Iterator[str]:
+    total, context = config.model.seq_length, config.episodes.rollout_max_context_len
+    if total and total > limit.tokens:
+        yield f"--seq-length {total} is above {limit}"
+    elif context and context > limit.tokens:
+        yield f"--rollout-max-context-len {context} is above {limit}"
+    if config.episodes.is_on or not config.needs_generator:
+        return
+    responses = {"--rollout-max-response-len": config.train_sampling.max_new_tokens}
+    if config.evaluation.eval_prompt_data and (own := config.evaluation.eval_max_response_len):
+        trains = config.data.prompt_data
+        responses = (responses if trains else {}) | {"--eval-max-response-len": own}
+    for flag, tokens in responses.items():
+        room = LengthLimit("--seq-length", total) if total else limit
+        if tokens != total and tokens >= room.tokens:
+            yield f"{flag} {tokens} leaves a prompt no room within {room}; lower it"
+
+
+def check_inputs(config: Config, problems: Problems, *, generates: bool = True) -> None:
+    """Looks whether the files are there. A rank that only trains needs no prompts or rewards."""
+    generates = generates and config.needs_generator
+    data = {"--expert-data": [config.mix.expert_data]}
+    data["--eval-expert-data"] = [path for _, path in config.mix.eval_expert_data]
+    code = ["custom_advantage_function_path", "custom_loss_function_path"]
+    if generates:
+        data["--prompt-data"] = list(config.data.prompt_data)
+        data["--eval-prompt-data"] = [path for _, path in config.evaluation.eval_prompt_data]
+        code += _CODE
+    for flag, sources in data.items():
+        for source in filter(None, sources):
+            with problems.caught(f"{flag}: "):
+                check_present(source)
+    settings = vars(config.loss) | vars(config.reward) | vars(config.episodes)
+    for name in code:
+        paths = settings[name] if isinstance(settings[name], tuple) else [settings[name] or ""]
+        for path in paths:
+            file = path.rpartition(":")[0]
+            if file.endswith(".py") and not Path(file).is_file():
+                problems.add(f"cannot load {flag_name(name)} {path}: there is no such file")
+    with problems.caught():
+        problems.add(*_missing_checkpoints(config))
+
+
+def _missing_checkpoints(config: Config) -> Iterator[str]:
+    weights, saving = config.model.pretrained_checkpoint, config.saving
+    if weights and not find_checkpoint(Path(weights)):
+        yield f"--pretrained-checkpoint {weights} holds no torch_dist checkpoint"
+    # A requeued job goes on from --save, whatever has become of --load.
+    folders = [Path(folder) for folder in (saving.load, saving.save) if folder]
+    needs_one = saving.loads_another_run and saving.ckpt_step is None
+    if needs_one and not any(map(find_checkpoint, folders)):
+        yield f"--load {saving.load} holds no checkpoint"
+
+
+def check_logs(config: Config, world_size: int, problems: Problems) -> None:
+    """Looks whether this machine can write what the run will."""
+    saving, recordings = config.saving, config.replay.save_debug_rollout_data
+    folders = {
+        "--save": saving.save,
+        "--tensorboard-dir": saving.tensorboard_dir,
+        "--save-debug-rollout-data": recordings and fill_template(recordings, 0).parent,
+    }
+    for flag, folder in folders.items():
+        with problems.caught():
+            if folder:
+                check_writable(Path(folder), flag)
+    if saving.wandb_project and find_spec("wandb") is None:
+        problems.add("--wandb-project needs the wandb library; pip install wandb")
+    if max(config.monitoring.profile_ranks, default=0) >= world_size:
+        problems.add(f"--profile-ranks must be below the world size of {world_size}")
