@@ -9,6 +9,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.samples import Completion, Sample, SampleMixin, SamplingParams
 
 if TYPE_CHECKING:
+    from megatron_rl.api import train
     from megatron_rl.backends.hf.generator import HFGenerator
     from megatron_rl.backends.hf.mixin import HFRolloutMixin
     from megatron_rl.backends.megatron.generator import MegatronGenerator
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from megatron_rl.episodes.public import Episodes
     from megatron_rl.ops.token_match import token_match
     from megatron_rl.replay.recording import load_rollouts, save_rollouts
+    from megatron_rl.run.result import TrainResult
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,10 +32,12 @@ __all__ = [
     "Sample",
     "SampleMixin",
     "SamplingParams",
+    "TrainResult",
     "load_hf_weights",
     "load_rollouts",
     "save_rollouts",
     "token_match",
+    "train",
 ]
 
 # Loaded on first use: torch and Megatron take seconds to import.
@@ -43,10 +47,12 @@ _LAZY = {
     "HFRolloutMixin": "megatron_rl.backends.hf.mixin",
     "MegatronGenerator": "megatron_rl.backends.megatron.generator",
     "MegatronRolloutMixin": "megatron_rl.backends.megatron.mixin",
+    "TrainResult": "megatron_rl.run.result",
     "load_hf_weights": "megatron_rl.backends.megatron.model.stock_model",
     "load_rollouts": "megatron_rl.replay.recording",
     "save_rollouts": "megatron_rl.replay.recording",
     "token_match": "megatron_rl.ops.token_match",
+    "train": "megatron_rl.api",
 }
 
 

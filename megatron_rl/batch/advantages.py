@@ -36,7 +36,7 @@ def estimate_advantages(
     rewards = _shaped_rewards(table, loss, max_response_len)
     groups = table.groups(rewards)
     varying = [group for group in groups if rewards_vary(rewards[place] for place in group)]
-    constant_groups = len(groups) - len(varying)
+    constant_groups, scored_groups = len(groups) - len(varying), len(groups)
     if loss.grpo_filter_groups_with_same_reward:
         groups = varying
     values: Sequence[Sequence[float]]
@@ -52,6 +52,7 @@ def estimate_advantages(
         "experience_pipeline/experience_count": len(places),
         "experience_pipeline/filtered_count": len(rewards) - len(places),
         "experience_pipeline/zero_variance_groups": constant_groups,
+        "experience_pipeline/zero_variance_ratio": constant_groups / max(scored_groups, 1),
         "experience_pipeline/reward_failures": len(table) - len(rewards),
     }
     return Advantages(places, [value for group in values for value in group], metrics)

@@ -57,11 +57,11 @@ class SampleShare:
 
     def fetch(self, places: Iterable[int], ranks: Ranks) -> dict[int, CompactSample]:
         """Returns the samples that this rank asks for. Each rank may ask for others, or none."""
-        return self._fetch(places, ranks, lambda sample: sample)
+        return self.fetch_as(lambda sample: sample, places, ranks)
 
     def fetch_arrays(self, places: Iterable[int], ranks: Ranks) -> dict[int, list[TokenArrays]]:
         """Like `fetch`, but returns only each segment's arrays. Texts stay where they are."""
-        return self._fetch(places, ranks, lambda sample: sample.segment_arrays)
+        return self.fetch_as(lambda sample: sample.segment_arrays, places, ranks)
 
     def pieces_on_rank_0(self, ranks: Ranks) -> Iterator[list[CompactSample]]:
         """Yields all the samples in order, a few at a time. Other ranks get as many empty lists."""
@@ -72,9 +72,10 @@ class SampleShare:
             found = self.fetch(places, ranks)
             yield [found[place] for place in places]
 
-    def _fetch(
-        self, places: Iterable[int], ranks: Ranks, part: Callable[[CompactSample], T]
+    def fetch_as(
+        self, part: Callable[[CompactSample], T], places: Iterable[int], ranks: Ranks
     ) -> dict[int, T]:
+        """Like `fetch`, but only what `part` makes of each sample travels."""
         wanted: dict[int, list[int]] = {}
         for place in dict.fromkeys(places):
             wanted.setdefault(int(self.table.owner[place]), []).append(place)

@@ -4,6 +4,8 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _LIBRARIES = (
     "apex",
@@ -16,6 +18,19 @@ _LIBRARIES = (
     "transformers",
     "triton",
 )
+
+
+@contextmanager
+def libraries_silenced() -> Iterator[None]:
+    """Like `silence_libraries`, but gives the caller's warnings and loggers back afterwards."""
+    levels = {name: logging.getLogger(name).level for name in _LIBRARIES}
+    try:
+        with warnings.catch_warnings():
+            silence_libraries()
+            yield
+    finally:
+        for name, level in levels.items():
+            logging.getLogger(name).setLevel(level)
 
 
 def silence_libraries() -> None:

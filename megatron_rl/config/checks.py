@@ -380,7 +380,7 @@ def _notes(config: Config) -> Iterator[str]:
     if config.mix.eval_expert_data:
         used = ["eval_expert_data", *_EVALUATION_SCHEDULE]
         idle = {name: why for name, why in idle.items() if name not in used}
-    if not (config.saving.save or config.saving.tensorboard_dir or config.saving.wandb_project):
+    if not config.saving.has_logs:
         idle["log_samples"] = "there is no --save, --tensorboard-dir or --wandb-project"
     yield from _idle_notes(config, idle)
     if config.replay.debug_rollout_only:

@@ -65,6 +65,10 @@ class SavingConfig(Section):
         return {flag: t for flag, t in self.exports.items() if is_last or "{rollout_id}" in t}
 
     @property
+    def has_logs(self) -> bool:
+        return bool(self.save or self.tensorboard_dir or self.wandb_project)
+
+    @property
     def loads_another_run(self) -> bool:
         return bool(self.load and Path(self.load).resolve() != Path(self.save or "").resolve())
 

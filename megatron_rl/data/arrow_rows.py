@@ -31,7 +31,13 @@ def read_hub_rows(source: str) -> Iterator[tuple[int, Any]]:
         dataset = load_dataset(name, config or None, split=split or "train")
     except Exception as error:  # Its errors share no base class.
         raise InputError(f"cannot load {source}: {excerpt(error, 300)}") from None
-    yield from _numbered(dataset.with_format("arrow").iter(_BATCH_ROWS))
+    yield from dataset_rows(dataset)
+
+
+def dataset_rows(dataset: Any) -> Iterator[tuple[int, Any]]:
+    if dataset.format["type"] == "custom":  # Another format would leave its transform out.
+        return enumerate(dataset, 1)
+    return _numbered(dataset.with_format("arrow").iter(_BATCH_ROWS))
 
 
 def _numbered(batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:

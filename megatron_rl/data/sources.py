@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.data.arrow_rows import HUB_PREFIX, read_hub_rows, read_parquet_rows
+from megatron_rl.data.arrow_rows import HUB_PREFIX, dataset_rows, read_hub_rows, read_parquet_rows
 from megatron_rl.data.json_rows import MAX_DOCUMENT_CHARACTERS, read_json_document, read_json_lines
 from megatron_rl.data.table_rows import read_table_rows
 from megatron_rl.data.text_files import TextFile
 from megatron_rl.errors import InputError
+from megatron_rl.util.given import Given
 from megatron_rl.util.text import excerpt
 
 Rows = Iterable[tuple[int, Any]]
@@ -35,6 +36,11 @@ def open_sources(
     source: str, known: Collection[str], note: Callable[[str], None]
 ) -> Iterator[RowSource]:
     """`known` are the columns of the prompt's text. A table's header has one of them."""
+    if isinstance(source, Given):
+        rows = source.value
+        is_listed = isinstance(rows, list | tuple)
+        yield RowSource(str(source), "row", enumerate(rows, 1) if is_listed else dataset_rows(rows))
+        return
     if source.startswith(HUB_PREFIX):
         yield RowSource(source, "row", read_hub_rows(source))
         return
@@ -46,7 +52,7 @@ def open_sources(
 
 def check_present(source: str) -> None:
     """Refuses a path that matches no file, without reading any."""
-    if not source.startswith((HUB_PREFIX, "builtin:")):
+    if not (isinstance(source, Given) or source.startswith((HUB_PREFIX, "builtin:"))):
         _files(source, lambda note: None)
 
 

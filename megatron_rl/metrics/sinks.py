@@ -1,30 +1,38 @@
-"""Files that metrics are written to. Each step is flushed, so a kill loses none."""
+"""Where metrics and samples are written. Each step is flushed, so a kill loses none."""
 
 import json
 import math
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Protocol
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from megatron_rl.util.files import atomic_write
+from megatron_rl.errors import InputError
 from megatron_rl.util.keys import derive_seed
 
-METRICS_FILE = "metrics.jsonl"
+METRICS_FILE, SAMPLES_FILE, WARNINGS_FILE = "metrics.jsonl", "samples.jsonl", "warnings.jsonl"
+
+Rows = Sequence[Mapping[str, Any]]
+
+_STEP = re.compile(rb'\{"step": ?(\d+)[,}]')
+# JSON allows these as they are, but a terminal obeys them, or a reader ends the line there.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class Sink(Protocol):
     def write(self, step: int, metrics: Mapping[str, float]) -> None: ...
 
-    def close(self) -> None: ...
-
 
 class JsonlSink:
+    """A file of objects that each start with their step. It is open only while it is written."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -33,21 +41,29 @@ class JsonlSink:
 
         Returns the last step that is left, or -1.
         """
-        lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
-        steps = list(takewhile(lambda logged: logged <= step, map(_step_of, lines)))
-        if len(steps) < len(lines):
-            with self._path.with_name(f"superseded_{self._path.name}").open("ab") as file:
-                file.writelines(line.rstrip() + b"\n" for line in lines[len(steps) :])
-            with atomic_write(self._path) as file:
-                file.writelines(lines[: len(steps)])
-        return int(steps[-1]) if steps else -1
+        if not self._path.exists():
+            return -1
+        last, kept = -1, 0
+        with self._path.open("r+b") as file:
+            for line in takewhile(lambda line: _step_of(line) <= step, file):
+                last, kept = int(_step_of(line)), kept + len(line)
+            if kept < self._path.stat().st_size:
+                file.seek(kept)
+                with self._path.with_name(f"superseded_{self._path.name}").open("ab") as later:
+                    later.writelines(line.rstrip() + b"\n" for line in file)
+                file.truncate(kept)
+        return last
 
-    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+    def read(self) -> list[dict[str, Any]]:
+        lines = self._path.read_bytes().splitlines() if self._path.exists() else []
+        try:
+            return list(map(json.loads, lines))
+        except ValueError as error:
+            raise InputError(f"{self._path} is damaged ({error}); mend or remove it") from None
+
+    def append(self, step: int, rows: Rows) -> None:
         with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **metrics}) + "\n")
-
-    def close(self) -> None:
-        """The file is open only while a step is written."""
+            file.writelines(_as_json({"step": step, **row}) + "\n" for row in rows)
 
 
 class TensorBoardSink:
@@ -68,6 +84,17 @@ class TensorBoardSink:
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
         self._add(step=step, summary=Summary(value=values))
+
+    def write_samples(self, step: int, rows: Rows) -> None:
+        """TensorBoard renders Markdown, so the text goes in an indented block, which it shows."""
+        text = "\n\n".join(
+            "\n".join(f"{name}: {value}" for name, value in _readable(row).items()) for row in rows
+        )
+        block = "".join(f"    {line}\n" for line in text.splitlines())
+        content = TensorProto(dtype="DT_STRING", string_val=[block.encode()])
+        kind = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
+        value = Summary.Value(tag="samples", tensor=content, metadata=kind)
+        self._add(step=step, summary=Summary(value=[value]))
 
     def _add(self, **content: Any) -> None:
         self._writer.write(Event(wall_time=time.time(), **content).SerializeToString())
@@ -100,13 +127,35 @@ class WandbSink:
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         self._run.log({"step": step, **metrics})
 
+    def write_samples(self, step: int, rows: Rows) -> None:
+        import wandb
+
+        shown = list(map(_readable, rows))
+        table = wandb.Table(columns=list(shown[0]), data=[list(row.values()) for row in shown])
+        self._run.log({"step": step, "samples": table})
+
     def close(self) -> None:
         self._run.finish()
 
 
 def _step_of(line: bytes) -> float:
     """A line that a kill cut short counts as later than any."""
-    try:
-        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
-    except (ValueError, KeyError, TypeError):
-        return math.inf
+    found = _STEP.match(line)
+    return int(found[1]) if found and line.endswith(b"\n") else math.inf
+
+
+def _as_json(value: Any) -> str:
+    return _escaped(json.dumps(value, ensure_ascii=False, default=str))
+
+
+def _escaped(text: str) -> str:
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def _readable(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a sample as a dashboard shows it, with numbers and text alone."""
+    texts = {name: row[name] for name in ("prompt", "label", "response")}
+    return {
+        **{name: row[name] for name in ("group", "reward", "advantage", "finish_reason")},
+        **{name: _escaped(v) if isinstance(v, str) else _as_json(v) for name, v in texts.items()},
+    }

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-# Both belong to the process, as its main thread is in one phase whichever stopwatch times it.
+# These belong to the process, as its main thread is in one phase whichever stopwatch times it.
 _phases = ["between steps"]
 _listeners: list[Callable[[str], None]] = []
+_wrappers: list[Callable[[str], AbstractContextManager[object]]] = []
 
 
 @contextmanager
@@ -20,11 +21,24 @@ def phase_listener(listener: Callable[[str], None]) -> Iterator[None]:
 
 
 @contextmanager
+def phase_wrapper(wrapper: Callable[[str], AbstractContextManager[object]]) -> Iterator[None]:
+    """Runs each phase inside the context that the wrapper makes of its name."""
+    _wrappers.append(wrapper)
+    try:
+        yield
+    finally:
+        _wrappers.remove(wrapper)
+
+
+@contextmanager
 def in_phase(name: str) -> Iterator[None]:
     _phases.append(name)
     _announce()
     try:
-        yield
+        with ExitStack() as wrapped:
+            for wrapper in _wrappers:
+                wrapped.enter_context(wrapper(name))
+            yield
     finally:
         _phases.pop()
     _announce()

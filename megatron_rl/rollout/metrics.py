@@ -14,8 +14,15 @@ def rollout_metrics(table: SampleTable) -> dict[str, float]:
         "reward/max": max(rewards),
         "response_length/mean": fmean(table.sampled_length.tolist()),
         "truncated_ratio": fmean(table.is_truncated.tolist()),
+        "truncated_ratio_of_best": _truncated_among_best(table, min(rewards), max(rewards)),
     }
     return {f"rollout/{name}": value for name, value in metrics.items()}
+
+
+def _truncated_among_best(table: SampleTable, lowest: float, highest: float) -> float:
+    """Where all rewards are equal, only a pass counts as the best."""
+    has_best = highest > lowest or highest >= 1
+    return float(table.is_truncated[table.reward == highest].mean()) if has_best else 0.0
 
 
 def episode_metrics(counts: Counter[str]) -> dict[str, float]:

@@ -59,7 +59,9 @@ def _load(
 ) -> Inputs:
     own_reward = toolkit.name if toolkit.gives_reward else None
     node = Node.among(ranks)
-    rewards = RewardSuite(config.reward, to_reward_arguments(config), codec, own_reward, node)
+    # The environment may be an object, which a function that reads its state has to load.
+    settings = to_reward_arguments(config) | {"environment": config.episodes.environment}
+    rewards = RewardSuite(config.reward, settings, codec, own_reward, node)
     if config.loss.opd_teacher_only and not config.reward.count:
         rewards.rewards.append(NO_REWARD)
         if config.evaluation.eval_prompt_data and not own_reward:

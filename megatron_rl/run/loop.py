@@ -1,11 +1,12 @@
 """The training loop. Every rank runs it, with the step's table and its own share of the samples."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 from megatron_rl.algorithms.mix import demonstration_count
 from megatron_rl.backends.protocols import Trainer
-from megatron_rl.batch.advantages import estimate_advantages
+from megatron_rl.batch.advantages import Advantages, estimate_advantages
 from megatron_rl.batch.share import SampleShare
 from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.config import SavingConfig
@@ -58,12 +59,15 @@ class Loop:
         should_exit: Callable[[int], bool] = lambda step: False,
         sinks: Sequence[Sink] = (),
         unlogged: dict[str, float] | None = None,
+        log_samples: Callable[[int, SampleShare, Advantages], None] = lambda *_: None,
+        around_step: Callable[[int], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         """`unlogged` are the metrics of the state's step, if its run died before logging them."""
         self.state, self.saver = state or RunState(), saver
         self._parts, self._steps, self._ranks = parts, steps, ranks
         self._saving, self._export = saving or SavingConfig(), export
         self._should_exit, self._sinks, self._unlogged = should_exit, sinks, unlogged
+        self._log_samples, self._around_step = log_samples, around_step
         self._saved_step = self.state.step
         self._metrics: dict[str, float] = {}  # The last finished step's.
 
@@ -72,7 +76,8 @@ class Loop:
             self._catch_up()
             is_last = self.state.step >= self._steps
             while not is_last:
-                is_last = self._run_step()
+                with self._around_step(self.state.step + 1):
+                    is_last = self._run_step()
         except OnEveryRank as failure:
             if self.saver and self.state.step:
                 self._save(wait=True)
@@ -120,6 +125,8 @@ class Loop:
         metrics: dict[str, float] = {}
         if not settings.is_supervised:
             metrics = rollout_metrics(samples.table) | rollouts.metrics | advantages.metrics
+            # Before the update, so that the samples of a step that diverges can be read.
+            self._log_samples(state.step + 1, samples, advantages)
         shown = None
         if parts.learns:
             with watch("train"):

@@ -1,15 +1,12 @@
-"""Makes a run's output folders and logs ready. The first rank alone does this."""
+"""Makes a run's output folders ready. The first rank alone does this."""
 
 from pathlib import Path
 
 from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.checkpoint.store import Store
-from megatron_rl.config import Config
-from megatron_rl.config.flags import to_settings, to_yaml
-from megatron_rl.metrics.sinks import METRICS_FILE, JsonlSink, Sink, TensorBoardSink, WandbSink
 from megatron_rl.models.export import remove_unfinished_export
 from megatron_rl.run.plan import Plan
-from megatron_rl.util.files import atomic_write, fill_template, remove_partial_files
+from megatron_rl.util.files import fill_template, remove_partial_files
 
 
 def take_over_outputs(plan: Plan, store: Store | None, checkpoint: Checkpoint | None) -> list[Path]:
@@ -23,30 +20,6 @@ def take_over_outputs(plan: Plan, store: Store | None, checkpoint: Checkpoint | 
     moved = store.set_aside_after(checkpoint.manifest.run_state.step)
     store.point_at(checkpoint.manifest.run_state)
     return moved
-
-
-def open_sinks(config: Config, checkpoint: Checkpoint | None) -> tuple[list[Sink], int]:
-    """Also returns the last step that they have. metrics.jsonl, the record of that, goes last."""
-    sinks: list[Sink] = []
-    # A run that resumes from its initial state logs step 0 anew.
-    step = (checkpoint.manifest.run_state.step or -1) if checkpoint else -1
-    logged = step
-    save, tensorboard = config.saving.save, config.saving.tensorboard_dir
-    if save:
-        with atomic_write(Path(save, "config.yaml")) as file:
-            file.write(to_yaml(config).encode())
-        jsonl = JsonlSink(Path(save, METRICS_FILE))
-        logged = jsonl.rewind_to(step)
-        sinks.append(jsonl)
-        tensorboard = tensorboard or str(Path(save, "tensorboard"))
-    if tensorboard:
-        sinks.insert(0, TensorBoardSink(Path(tensorboard), first_step=logged + 1))
-    if project := config.saving.wandb_project:
-        folder = Path(save) if save else None
-        sinks.insert(
-            0, WandbSink(project, config.saving.wandb_exp_name, folder, to_settings(config))
-        )
-    return sinks, logged
 
 
 def _remove_partial_writes(plan: Plan, store: Store | None) -> None:

@@ -17,9 +17,8 @@ from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource
 from megatron_rl.runtime.device import has_native_bf16
 from megatron_rl.util.files import check_writable, fill_template
+from megatron_rl.util.given import is_lost
 from megatron_rl.util.problems import Problems
-
-_CODE = ("custom_rm_path", "tools", "environment", "custom_agent_function_path")
 
 
 @dataclass(frozen=True)
@@ -100,26 +99,36 @@ def _length_problems(config: Config, limit: LengthLimit) -> Iterator[str]:
 def check_inputs(config: Config, problems: Problems, *, generates: bool = True) -> None:
     """Looks whether the files are there. A rank that only trains needs no prompts or rewards."""
     generates = generates and config.needs_generator
-    data = {"--expert-data": [config.mix.expert_data]}
-    data["--eval-expert-data"] = [path for _, path in config.mix.eval_expert_data]
-    code = ["custom_advantage_function_path", "custom_loss_function_path"]
+    paths: dict[str, list[str | None]] = {
+        "expert_data": [config.mix.expert_data],
+        "eval_expert_data": [path for _, path in config.mix.eval_expert_data],
+        "custom_advantage_function_path": [config.loss.custom_advantage_function_path],
+        "custom_loss_function_path": [config.loss.custom_loss_function_path],
+    }
     if generates:
-        data["--prompt-data"] = list(config.data.prompt_data)
-        data["--eval-prompt-data"] = [path for _, path in config.evaluation.eval_prompt_data]
-        code += _CODE
-    for flag, sources in data.items():
-        for source in filter(None, sources):
-            with problems.caught(f"{flag}: "):
-                check_present(source)
-    settings = vars(config.loss) | vars(config.reward) | vars(config.episodes)
-    for name in code:
-        paths = settings[name] if isinstance(settings[name], tuple) else [settings[name] or ""]
-        for path in paths:
-            file = path.rpartition(":")[0]
-            if file.endswith(".py") and not Path(file).is_file():
-                problems.add(f"cannot load {flag_name(name)} {path}: there is no such file")
+        paths |= {
+            "prompt_data": [*config.data.prompt_data],
+            "eval_prompt_data": [path for _, path in config.evaluation.eval_prompt_data],
+            "custom_rm_path": [*config.reward.custom_rm_path],
+            "tools": [*config.episodes.tools],
+            "environment": [config.episodes.environment],
+            "custom_agent_function_path": [config.episodes.custom_agent_function_path],
+        }
+    for name, given in paths.items():
+        for path in filter(None, given):
+            _check_path(flag_name(name), path, problems)
     with problems.caught():
         problems.add(*_missing_checkpoints(config))
+
+
+def _check_path(flag: str, path: str, problems: Problems) -> None:
+    if is_lost(path):
+        problems.add(f"{flag} {path} was an object given to megatron_rl.train; give it again")
+    elif flag.endswith("-data"):
+        with problems.caught(f"{flag}: "):
+            check_present(path)
+    elif (file := path.rpartition(":")[0]).endswith(".py") and not Path(file).is_file():
+        problems.add(f"cannot load {flag} {path}: there is no such file")
 
 
 def _missing_checkpoints(config: Config) -> Iterator[str]:

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from megatron_rl.backends.protocols import BASE
+from megatron_rl.batch.advantages import Advantages
+from megatron_rl.batch.share import SampleShare
 from megatron_rl.checkpoint.manifest import INITIAL_WEIGHTS
 from megatron_rl.checkpoint.resume import Checkpoint, checkpoint_to_resume
 from megatron_rl.checkpoint.run_state import RunState
@@ -15,30 +17,40 @@ from megatron_rl.checkpoint.store import TRAIL_MARK, Store
 from megatron_rl.config import Config, OptimizerSettings
 from megatron_rl.config.flags import to_settings
 from megatron_rl.errors import InputError
-from megatron_rl.metrics.sinks import Sink
+from megatron_rl.rollout.shown_samples import shown_samples
 from megatron_rl.run.assembly import assemble
 from megatron_rl.run.console import Console
 from megatron_rl.run.exports import Exporter
 from megatron_rl.run.facts import describe_end, describe_resume, describe_start
 from megatron_rl.run.frozen_models import FLAGS
 from megatron_rl.run.identity import run_identity
+from megatron_rl.run.logs import Logs
 from megatron_rl.run.loop import Loop
-from megatron_rl.run.outputs import open_sinks, take_over_outputs
-from megatron_rl.run.plan import make_plan
+from megatron_rl.run.outputs import take_over_outputs
+from megatron_rl.run.plan import Plan, make_plan
+from megatron_rl.run.profiler import Profiler
+from megatron_rl.run.result import TrainResult
 from megatron_rl.run.saver import TRAINER, Saver
 from megatron_rl.run.trainer_state import TrainerState
 from megatron_rl.runtime.device import claim_device
 from megatron_rl.runtime.job import joined, world_size
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.runtime.stopping import EarlyExit
+from megatron_rl.util.files import fill_template
 
 
-def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
+def train(
+    config: Config, notes: Sequence[str], early_exit: EarlyExit, *, returns_to_caller: bool = False
+) -> TrainResult:
+    """With `returns_to_caller`, a failure that all ranks share is raised, and ends no process."""
     device = claim_device()
     store = Store(Path(config.saving.save)) if config.saving.save else None
     timeout = timedelta(minutes=config.layout.distributed_timeout_minutes)
     rollout_ranks = config.placement.rollout_num_gpus or 0
-    with joined(device, timeout, rollout_ranks) as job, ExitStack() as cleanup:
+    with (
+        joined(device, timeout, rollout_ranks, raises=returns_to_caller) as job,
+        ExitStack() as cleanup,
+    ):
         plan = make_plan(config, world_size(), job)
         config, world, notes = plan.config, job.everyone, list(notes)
         if store and world.rank == 0:
@@ -83,14 +95,14 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
                 cleanup.callback(saver.wait)
 
         world.barrier()  # Every rank has looked at the output folders before any writes there.
-        sinks: list[Sink] = []
-        logged = 0
+        logs = None
         if world.rank == 0:
             moved = take_over_outputs(plan, store, checkpoint)
             console.show_facts(("note", f"a later checkpoint is now {path}") for path in moved)
-            sinks, logged = open_sinks(config, checkpoint)
-            sinks = [*(cleanup.enter_context(closing(sink)) for sink in sinks), console]
-        is_logged = world.broadcast(logged, 0) >= state.step
+            logs = cleanup.enter_context(closing(Logs(config, checkpoint, console)))
+        is_logged = world.broadcast(logs.last_step if logs else 0, 0) >= state.step
+        profiler = cleanup.enter_context(closing(Profiler(config, world, console.note)))
+        profiler.note_if_past(state.step)
         if store and saver and config.saving.audit_trail:
             _start_trail(store, saver, state, checkpoint, world)
         Loop(
@@ -102,14 +114,49 @@ def train(config: Config, notes: Sequence[str], early_exit: EarlyExit) -> None:
             saver=saver,
             export=Exporter(plan, parts.trainer, world),
             should_exit=partial(early_exit.is_due, ranks=world),
-            sinks=sinks,
+            sinks=[logs] if logs else [],
             unlogged=checkpoint.manifest.metrics if checkpoint and not is_logged else None,
+            log_samples=partial(_log_samples, config, logs, world),
+            around_step=profiler.step,
         ).run()
+        profiler.write()
 
         if parts.evaluator:
             console.show_results(parts.evaluator.first, parts.evaluator.latest)
         console.close()
         console.show_facts(describe_end(plan, state.step, early_exit))
+        result = world.broadcast(logs and _result(plan, state.step, store, logs), 0)
+    assert result
+    return result
+
+
+def _log_samples(
+    config: Config,
+    logs: Logs | None,
+    world: Ranks,
+    step: int,
+    samples: SampleShare,
+    advantages: Advantages,
+) -> None:
+    if groups := config.monitoring.log_samples * config.saving.has_logs:
+        rows = shown_samples(samples, advantages, groups, world)
+        if logs:
+            logs.write_samples(step, rows)
+
+
+def _result(plan: Plan, step: int, store: Store | None, logs: Logs) -> TrainResult:
+    due = plan.config.saving.exports_due(is_last=step >= plan.steps)
+    exports = {flag: fill_template(template, step - 1) for flag, template in due.items()}
+    written = {flag: folder for flag, folder in exports.items() if folder.exists()}
+    return TrainResult(
+        step=step,
+        metrics=logs.metrics,
+        warnings=logs.warnings,
+        save=store.root if store else None,
+        checkpoint=store.latest() if store else None,
+        save_hf=written.get("--save-hf"),
+        save_lora=written.get("--save-lora"),
+    )
 
 
 def _check_resume(checkpoint: Checkpoint, config: Config, steps: int) -> None:

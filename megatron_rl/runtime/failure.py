@@ -18,7 +18,9 @@ from megatron_rl.runtime.sigterm import SigtermListener
 
 _FAILURE_KEY = "megatron_rl/failure"
 _INFORMED_KEY = "megatron_rl/informed"
+_FAILED_KEY = "megatron_rl/failed"
 _LINGER_SECONDS = 3
+_PATIENCE_FOR_PEERS_SECONDS = 20
 # SIGTERM may mean that a rank has died, or that a healthy job is to save, which must not fail.
 _PATIENCE_WHILE_SAVING_SECONDS = 30
 
@@ -50,6 +52,18 @@ class FailureWatch:
         self._cleanup.close()
         for thread in self._threads:
             thread.join(_LINGER_SECONDS)
+
+    def all_fail(self) -> bool:
+        """Says that this rank has failed, and returns whether all the others soon do too."""
+        deadline = time.monotonic() + _PATIENCE_FOR_PEERS_SECONDS
+        with suppress(dist.DistError):  # The store's host has then seen that they did, and left.
+            failed = self._store.add(_FAILED_KEY, 1)
+            while failed < self._size:
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(POLL_SECONDS / 5)
+                failed = self._store.add(_FAILED_KEY, 0)
+        return True
 
     def fail(self, error: Exception) -> None:
         """Does not return: tearing down groups that peers still wait in could hang."""

@@ -24,6 +24,8 @@ from megatron_rl.runtime.ranks import HOST_TIMEOUT, Ranks, collective_timeout
 
 T = TypeVar("T")
 
+_MET: list[tuple[dist.Store, int, int]] = []
+
 
 @dataclass(frozen=True)
 class Job:
@@ -101,14 +103,22 @@ def problem_with_roles(rollout_ranks: int, ranks: int) -> str:
 
 
 @contextmanager
-def joined(device: torch.device, timeout: timedelta, rollout_ranks: int = 0) -> Iterator[Job]:
+def joined(
+    device: torch.device, timeout: timedelta, rollout_ranks: int = 0, *, raises: bool = False
+) -> Iterator[Job]:
     """An exception inside ends every rank, each naming that exception.
+
+    With `raises`, a refusal or a failed check that all the ranks meet is raised on each instead.
 
     A rank that freezes or dies ends them within `timeout`. It also limits a collective of GPUs,
     so ranks meet on the host, where they wait without a limit, after any work of uneven length.
     """
     if problem := problem_with_roles(rollout_ranks, world_size()):
         raise InputError(problem)
+    if dist.is_initialized():
+        raise InputError(
+            "a run sets up torch.distributed itself; call destroy_process_group() before it"
+        )
     backend = "nccl" if device.type == "cuda" else "gloo"
     if world_size() == 1:
         dist.init_process_group(
@@ -121,9 +131,10 @@ def joined(device: torch.device, timeout: timedelta, rollout_ranks: int = 0) -> 
         return
 
     _allow_open_files()
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    store, rank, size = _rendezvous(timeout)
     store = _for_this_attempt(store, rank, size, timeout)
     watch = FailureWatch(store.clone(), rank, size, timeout)  # type: ignore[attr-defined]
+    job = ALONE
     try:
         job = _form_groups(store, rank, size, rollout_ranks, backend, collective_timeout(timeout))
         if backend == "nccl":
@@ -132,11 +143,26 @@ def joined(device: torch.device, timeout: timedelta, rollout_ranks: int = 0) -> 
         yield job
         job.everyone.barrier()
     except Exception as error:
-        watch.fail(error)
+        if not (raises and isinstance(error, InputError | RunError) and watch.all_fail()):
+            watch.fail(error)
+        _leave(job, watch, backend)
+        raise
+    _leave(job, watch, backend)
+
+
+def _leave(job: Job, watch: FailureWatch, backend: str) -> None:
     watch.stop()
-    if rollout_ranks and backend == "nccl" and job.devices.group:
+    if job.rollout_ranks and backend == "nccl" and job.devices.group:
         job.devices.group.shutdown()
     dist.destroy_process_group()
+
+
+def _rendezvous(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """Later runs use the first one's store, or a rank could find the old one as it closes."""
+    if not _MET:
+        _MET.append(next(dist.rendezvous("env://", timeout=timeout)))
+    _MET[0][0].set_timeout(timeout)
+    return _MET[0]
 
 
 def _allow_open_files() -> None:

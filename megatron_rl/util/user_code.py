@@ -14,11 +14,14 @@ from types import ModuleType
 from typing import Any
 
 from megatron_rl.errors import InputError
+from megatron_rl.util.given import Given
 from megatron_rl.util.text import excerpt
 
 
 def load_named(path: str, registry: str | None = None) -> Any:
     """A name that the module lacks is looked up in its dict `registry`, as plugins fill it."""
+    if isinstance(path, Given):
+        return path.value
     file, _, name = path.rpartition(":")
     if file.endswith(".py"):
         module = _load_file(Path(file).resolve())
@@ -78,6 +81,12 @@ def load_function(path: str, flag: str) -> Callable[..., Any]:
     if not callable(function):
         raise InputError(f"{flag} {path} is not a function")
     return function
+
+
+def forget_loaded_code() -> None:
+    """A later run in this process must find a file as it is then, and its own objects."""
+    _load_file.cache_clear()
+    load_function.cache_clear()
 
 
 def describe_error(error: BaseException) -> str:

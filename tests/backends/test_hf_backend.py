@@ -1,5 +1,6 @@
 """The two backends are the same trainer."""
 
+import json
 import shutil
 
 import pytest
@@ -14,7 +15,7 @@ from tests.support.backend import PP
 from tests.support.checkpoints import checkpoint_names, differing_state, iteration, timeless_metrics
 from tests.support.marks import slow
 from tests.support.ranks import launch
-from tests.support.runs import command, read_metrics, read_weights, refusal, train
+from tests.support.runs import command, read_lines, read_metrics, read_weights, refusal, train
 from tests.support.tiny import EOS, build_tokenizer
 
 HF = "--train-backend=hf"
@@ -238,3 +239,8 @@ def test_weights_and_biases_offline(run_flags, tmp_path):
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     for row in read_metrics(tmp_path):
         assert repr(row["actor/grad_norm"]).encode() in log.read_bytes()
+    tables = [json.loads(p.read_text()) for p in log.parent.rglob("samples_*.table.json")]
+    shown = [dict(zip(t["columns"], row, strict=True)) for t in tables for row in t["data"]]
+    assert sorted(row["response"] for row in shown) == sorted(
+        row["response"] for row in read_lines(tmp_path / "samples.jsonl")
+    )

@@ -84,7 +84,7 @@ def test_a_bad_config_file_is_named(with_file, text, cause):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--tensor-parallel-size 2", "did you mean --tensor-model-parallel-size?"),
+        ("--tensor-parallel-size 1", "did you mean --tensor-model-parallel-size?"),
         ("--train_iters 2", "did you mean --train-iters?"),
         ("--fp8-format hybrid", "--fp8-format is a Megatron-LM flag"),
         ("--lr fast", "--lr: expected a number of 0 or more, not 'fast'"),
@@ -102,11 +102,12 @@ def test_a_bad_config_file_is_named(with_file, text, cause):
         ("--no-colocate", "needs --rollout-num-gpus"),
         ("--rm-weights 1 2", "2 values, for 1 rewards"),
         ("--expert-tensor-parallel-size 2", "can only be 1"),
-        ("--eval-prompt-data a x --eval-prompt-data a y", "must be unique"),
+        ("--eval-prompt-data a hf:x --eval-prompt-data a hf:y", "must be unique"),
     ],
 )
-def test_refusals_name_the_cause(capsys, flags, cause):
-    assert main(["train", *NEEDED, *flags.split()]) == 2
+def test_refusals_name_the_cause(capsys, tiny, flags, cause):
+    model = [f"--hf-checkpoint={tiny('llama')}", "--rollout-max-response-len=8"]
+    assert main(["train", *NEEDED, *model, *flags.split()]) == 2
     error = capsys.readouterr().err
     assert cause in error and error.count("\n") == 1
 

@@ -8,6 +8,7 @@ import pytest
 
 from megatron_rl.config import Config
 from megatron_rl.config.megatron_flags import ARCHITECTURE, PASS_THROUGH, SETTLED
+from megatron_rl.config.peer_flags import MAPPED_IN_MEGATRON_LM
 from megatron_rl.config.settings import flag_name
 from tests.support.backend import open_backend
 from tests.support.ranks import on_ranks
@@ -59,9 +60,9 @@ def test_spellings_are_megatron_lms():
     theirs = on_ranks(1, megatron_lm_switches)
     if theirs is None:
         pytest.skip("this megatron-core does not ship megatron.training")
-    from_slime = {"use_dynamic_batch_size"}
-    ours = {name: entry.parse for name, entry in {**PASS_THROUGH, **SETTLED}.items()} | ARCHITECTURE
+    tables = PASS_THROUGH | SETTLED | MAPPED_IN_MEGATRON_LM
+    ours = {name: entry.parse for name, entry in tables.items()} | ARCHITECTURE
     for section in (Config().layout, Config().optimizer):
         ours |= {item.name: item.metadata["flag"].parse for item in fields(section)}
-    for name in ours.keys() - from_slime:
+    for name in ours:
         assert theirs.get(flag_name(name)) == (ours[name] is None), name

@@ -13,6 +13,7 @@ for module in (
     "megatron_rl.config.checks",
     "megatron_rl.run.training",
     "megatron_rl.cli.train",
+    "megatron_rl.api",
     "transformers.models.llama.modeling_llama",
     "tests.support.backend",
     "tests.support.reference",

@@ -1,0 +1,36 @@
+"""Picks a few groups of each step for people to read."""
+
+from typing import Any
+
+from megatron_rl.batch.advantages import Advantages
+from megatron_rl.batch.share import SampleShare
+from megatron_rl.data.compact import CompactSample
+from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.samples import FAILURE_KEY
+
+
+def shown_samples(
+    samples: SampleShare, advantages: Advantages, groups: int, ranks: Ranks
+) -> list[dict[str, Any]]:
+    """Collective. The first rank gets the step's first groups, which no layout changes."""
+    first = samples.table.groups()[:groups] if ranks.rank == 0 else []
+    places = [place for group in first for place in group]
+    found = samples.fetch_as(_row, places, ranks)
+    values = dict(zip(advantages.places, advantages.values, strict=True))
+    return [found[place] | {"advantage": values.get(place)} for place in places]
+
+
+def _row(sample: CompactSample) -> dict[str, Any]:
+    own = sample.rest
+    return {
+        "group": own.group_index,
+        "index": own.index,
+        "prompt": own.prompt,
+        "label": own.label,
+        "response": own.response,
+        "reward": own.reward,
+        "finish_reason": own.finish_reason,
+        "response_tokens": sample.sampled_length,
+        "conversations": own.messages and [one.rest.messages for one in sample.segments()],
+        "failure": own.metadata.get(FAILURE_KEY),
+    }

@@ -1,0 +1,129 @@
+"""Warns, once for each, of the signs that a run has stopped learning."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from megatron_rl.config import Config
+
+Metrics = Mapping[str, float]
+
+_STEPS = 3  # Each sign is a mean over so many, since one step may be chance.
+_CONSTANT_SHARE = 0.95
+_TRUNCATED_SHARE = 0.5
+_CUT_SHARE_OF_BEST = 0.25
+_ENTROPY_LEFT = 0.1
+# Rounding alone gives about 1e-6 in fp32, and up to 0.03 in bf16.
+_DRIFT, _DRIFT_IN_FP32 = 0.1, 0.01
+
+
+class Watchdog:
+    """It goes by the metrics alone, so a resumed run can catch up from its log."""
+
+    def __init__(self, config: Config, warn: Callable[[int, str, str], None]) -> None:
+        """`warn` gets the step, the kind of warning and its message."""
+        self._config, self._warn = config, warn
+        self._recent: deque[Metrics] = deque(maxlen=_STEPS)
+        self._most_entropy, self._least_truncated = 0.0, 1.0
+        self._given: set[str] = set()
+
+    def catch_up(self, logged: Iterable[Metrics], given: set[str]) -> None:
+        """Takes the metrics of a run that is resumed, and the kinds of warning that it had."""
+        self._given = given
+        for metrics in logged:
+            self._take(metrics)
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        mean = self._take(metrics)
+        for kind, message in self._signs(mean) if mean else ():
+            if kind not in self._given:
+                self._given.add(kind)
+                self._warn(step, kind, f"in steps {step - _STEPS + 1} to {step}, {message}")
+
+    def _take(self, metrics: Metrics) -> Metrics:
+        """Returns the means over the last few steps, once there have been so many."""
+        if "rollout/reward/mean" not in metrics:  # An evaluation, or a supervised step.
+            return {}
+        self._recent.append(metrics)
+        if len(self._recent) < _STEPS:
+            return {}
+        names = set(metrics).intersection(*self._recent)
+        mean = {name: sum(row[name] for row in self._recent) / _STEPS for name in names}
+        self._most_entropy = max(self._most_entropy, mean.get("actor/entropy", 0))
+        self._least_truncated = min(self._least_truncated, mean["rollout/truncated_ratio"])
+        return mean
+
+    def _signs(self, mean: Metrics) -> Iterator[tuple[str, str]]:
+        config = self._config
+        constant = mean.get("experience_pipeline/zero_variance_ratio", 0)
+        if constant >= _CONSTANT_SHARE and not config.loss.opd_teacher_only:
+            sign = f"the rewards did not vary within {constant:.0%} of the groups"
+            yield "constant_rewards", f"{sign}, so those teach nothing. {self._why_constant(mean)}"
+        # A limit that was tight from the start is no fault, if cut responses still do best.
+        is_harmless = mean.get("rollout/truncated_ratio_of_best", 1) >= _CUT_SHARE_OF_BEST
+        truncated = mean["rollout/truncated_ratio"]
+        has_grown = self._least_truncated < _TRUNCATED_SHARE / 2
+        if truncated > _TRUNCATED_SHARE and (has_grown or not is_harmless):
+            sign = f"{truncated:.0%} of the responses were truncated"
+            yield "truncation", f"{sign}. {self._why_truncated()}"
+        entropy = mean.get("actor/entropy", self._most_entropy)
+        if entropy < _ENTROPY_LEFT * self._most_entropy:
+            sign = f"the entropy has collapsed from {self._most_entropy:.3g} to {entropy:.3g}"
+            yield "entropy_collapse", f"{sign}. {_WHY_COLLAPSED}"
+        is_exact = not (config.model.bf16 or config.placement.is_off_policy or self._replays)
+        drift = mean.get("actor/rollout_logprob_diff", 0)
+        if drift > (_DRIFT_IN_FP32 if is_exact else _DRIFT):
+            sign = f"generator and trainer drifted apart, by {drift:.3g} in a token's log-prob"
+            yield "drift", f"{sign}. {self._why_apart()}"
+
+    @property
+    def _replays(self) -> bool:
+        replay = self._config.replay
+        return bool(replay.load_debug_rollout_data or replay.ci_inject_rollout_data_path)
+
+    def _why_constant(self, mean: Metrics) -> str:
+        sampling, reward = self._config.train_sampling, mean["rollout/reward/mean"]
+        if self._config.batch.grpo_group_size == 1:
+            return "A group has one sample; raise --grpo-group-size."
+        if sampling.temperature == 0 or sampling.top_k == 1:
+            return "Greedy samples are all alike; raise --rl-default-temperature or the top-k."
+        if mean["rollout/reward/min"] < mean["rollout/reward/max"]:
+            return (
+                "Each prompt always gets the same reward, so the prompts are probably too easy "
+                "or too hard, or the reward ignores the response."
+            )
+        if reward >= 1:
+            return f"Every sample gets {reward:g}, so the task is learned, or the reward too kind."
+        if mean["rollout/truncated_ratio"] > _TRUNCATED_SHARE:
+            return f"Every sample gets {reward:g}, probably as responses are cut before the answer."
+        return (
+            f"Every sample gets {reward:g}, so the reward probably cannot read the answers or the "
+            "labels, or the task is too hard. Read a few samples."
+        )
+
+    def _why_truncated(self) -> str:
+        limit = f"--rollout-max-response-len {self._config.sampling.rollout_max_response_len}"
+        if self._config.episodes.is_on:
+            return f"{limit}, --rollout-max-context-len or --max-turns is probably too low."
+        if not self._config.data.apply_chat_template:
+            return f"Without its chat template a model may never stop; or else raise {limit}."
+        return f"Either {limit} is too low, or the model does not stop; see --rollout-stop."
+
+    def _why_apart(self) -> str:
+        config = self._config
+        if self._replays:
+            return "The recordings probably come from other weights than this run's."
+        if config.placement.is_off_policy:
+            return (
+                "The generator's weights are probably too old for this --lr; lower that, "
+                "--update-weights-interval or --rl-generation-lag."
+            )
+        return (
+            "The weights may not reach the generator whole, which --check-weight-update-equal "
+            "verifies. A model with experts may need --use-rollout-routing-replay."
+        )
+
+
+_WHY_COLLAPSED = (
+    "The model has stopped exploring. Unless the task is learned, --lr is probably too high; "
+    "--grpo-clamp-eps-upper 0.28 or --grpo-entropy-term-weight also keep it up."
+)
