@@ -12,8 +12,8 @@ grpo-group-size: 8
 global-batch-size: 16
 lr: 2.0e-5
 
-eps-clip: 0.2
-eps-clip-high: 0.28
+grpo-clamp-eps-lower: 0.2
+grpo-clamp-eps-upper: 0.28
 loss-aggregation: token-mean
 dynamic-sampling-max-rounds: 3
 overlong-buffer-len: 4

@@ -13,6 +13,6 @@ global-batch-size: 16
 lr: 2.0e-5
 
 policy-loss: gspo
-eps-clip: 3.0e-4
-eps-clip-high: 4.0e-4
+grpo-clamp-eps-lower: 3.0e-4
+grpo-clamp-eps-upper: 4.0e-4
 loss-aggregation: seq-mean-token-mean

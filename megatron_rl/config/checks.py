@@ -204,6 +204,13 @@ def _with_implied(config: Config, problems: Problems) -> Config:
 
 def _missing(config: Config) -> Iterator[str]:
     if config.replay.load_debug_rollout_data:
+        loss = config.loss
+        uses_limit = loss.overlong_buffer_len or loss.loss_aggregation == "seq-mean-token-sum-norm"
+        if uses_limit and config.sampling.rollout_max_response_len == config.model.seq_length:
+            yield (
+                "this loss depends on the room that --seq-length left the recorded responses; "
+                "give that as --rollout-max-response-len"
+            )
         if not config.batch.train_iters:
             yield "a replay has no epochs; set its number of recordings with --train-iters"
         return
@@ -410,6 +417,8 @@ def _idle_without_prompts(config: Config) -> dict[str, str]:
     """Returns what changes nothing where all the data are demonstrations."""
     unused = _names(config.data, config.sampling, config.reward, config.evaluation)
     unused += [*_names(config.placement, config.episodes), "save_debug_rollout_data"]
+    if config.sampling.rollout_max_response_len == config.model.seq_length:
+        unused.remove("rollout_max_response_len")  # That is its default under --seq-length.
     return {
         name: "without --prompt-data or --eval-prompt-data, nothing is generated"
         for name in unused

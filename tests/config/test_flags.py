@@ -107,6 +107,7 @@ def test_a_bad_config_file_is_named(with_file, text, cause):
 )
 def test_refusals_name_the_cause(capsys, tiny, flags, cause):
     model = [f"--hf-checkpoint={tiny('llama')}", "--rollout-max-response-len=8"]
+    capsys.readouterr()
     assert main(["train", *NEEDED, *model, *flags.split()]) == 2
     error = capsys.readouterr().err
     assert cause in error and error.count("\n") == 1

@@ -170,3 +170,10 @@ def test_a_pattern_of_layers_is_checked_and_never_run(tiny):
     make_plan(
         checked(parse_flags([*words, "--moe-layer-freq=[0]+[1]*2", "--seq-length=200"]))[0], 1
     )
+
+
+def test_a_replay_refuses_to_guess_the_length_that_its_loss_divides_by():
+    words = [*NEEDED, "--load-debug-rollout-data={rollout_id}.pt", "--seq-length=99"]
+    checked(parse_flags(words))
+    with pytest.raises(InputError, match="give that as --rollout-max-response-len"):
+        checked(parse_flags([*words, "--loss-aggregation=seq-mean-token-sum-norm"]))
