@@ -15,6 +15,7 @@ COMMANDS = {
     "plan": "check train's flags as if for N GPUs, and estimate the memory",
     "eval": "evaluate a model or a checkpoint, without training",
     "export": "write a checkpoint as a Hugging Face folder",
+    "report": "write one HTML page that shows a run, or compares several",
     "rollouts": "show a recording, or compare two",
     "audit": "compare two runs' states, or check that updates came from the rewards",
     "doctor": "show what is installed and used, and how to mend what is not",

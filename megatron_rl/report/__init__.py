@@ -1,0 +1,1 @@
+"""One HTML page from the folders of runs. Nothing here imports torch."""

@@ -1,0 +1,7 @@
+// Fills the page. The plots come last, once the rest has settled the page's width.
+
+showOverview();
+showSamples();
+showSettings();
+showCurves();
+showTimings();

@@ -1,0 +1,142 @@
+"""Turns metrics into charts: which come first, and which points of a long curve are kept."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from megatron_rl.report.encoding import number, numbers
+from megatron_rl.report.folder import Run, Series
+
+MOST_POINTS_A_CURVE = 2_000
+MOST_POINTS_A_PAGE = 250_000
+_FEWEST_POINTS_A_CURVE = 50
+_TREND_POINTS = 100
+_SHORTEST_TREND_WINDOW = 4
+
+# The charts that the page opens with, in order. A title may use the groups of its pattern.
+_MAIN_CHARTS = {
+    r"rollout/reward/mean": "Reward",
+    r"actor/loss": "Loss",
+    r"eval/(.+)/reward/mean@\d+": r"Evaluation reward: \1",
+    r"eval/(.+)/loss": r"Held-out loss: \1",
+    r"actor/teacher_kl": "KL to the teacher",
+    r"rollout/response_length/mean": "Response length",
+    r"rollout/truncated_ratio": "Share of responses truncated",
+    r"rollout/turns/mean": "Turns in an episode",
+    r"actor/(?:usual/)?entropy": "Entropy",
+    r"actor/grad_norm": "Gradient norm",
+    r"actor/(?:usual/)?rollout_logprob_diff": "Log-prob difference, generator to trainer",
+    r"actor/(?:usual/)?kl_loss": "KL to the reference",
+    r"actor/expert/nll": "NLL of the demonstrations",
+    r"actor/expert/entropy": "Entropy on the demonstrations",
+    r"actor/lr": "Learning rate",
+}
+
+
+def points_a_curve(runs: Sequence[Run]) -> int:
+    """Returns the most points that a curve may keep, so that all of them fit on the page."""
+    lengths = np.array([len(series) for run in runs for series in run.metrics.values()])
+    limit = MOST_POINTS_A_CURVE
+    while limit > _FEWEST_POINTS_A_CURVE and np.minimum(lengths, limit).sum() > MOST_POINTS_A_PAGE:
+        limit = max(limit // 2, _FEWEST_POINTS_A_CURVE)
+    return limit
+
+
+def thinning_notes(runs: Sequence[Run], limit: int) -> list[str]:
+    longest = max((len(series) for run in runs for series in run.metrics.values()), default=0)
+    if longest <= limit:
+        return []
+    return [
+        f"Curves of up to {longest:,} points are thinned to at most {limit:,}. Each stretch of "
+        "steps keeps its lowest and its highest value, so spikes remain."
+    ]
+
+
+def charts(runs: Sequence[Run], limit: int) -> list[dict[str, Any]]:
+    """Returns a chart for each metric, with a curve for each run that has it.
+
+    The main charts come first, and they alone have a title.
+    """
+    keys = sorted({key for run in runs for key in run.metrics})
+    titles = _main_titles(keys)
+    if not any(map(_is_supervised, runs)):
+        titles.pop("actor/loss", None)  # A policy's loss stays near 0, and says little.
+    return [
+        {
+            "key": key,
+            "title": titles.get(key),
+            "curves": [
+                {"run": place, **_curve(run.metrics[key], limit)}
+                for place, run in enumerate(runs)
+                if key in run.metrics
+            ],
+        }
+        for key in dict.fromkeys([*titles, *keys])
+    ]
+
+
+def thin(series: Series, limit: int) -> Series:
+    """Keeps both ends, and the lowest and the highest value of each stretch of steps."""
+    if len(series) <= limit:
+        return series
+    kept = [0, len(series) - 1]
+    for stretch in np.array_split(np.arange(len(series)), limit // 2 - 1):
+        values = series.values[stretch]
+        kept += [stretch[values.argmin()], stretch[values.argmax()]]
+    return series[np.unique(kept)]
+
+
+def window_means(values: np.ndarray, window: int) -> np.ndarray:
+    """Returns the mean of each `window` values in turn. The last window may be shorter."""
+    starts = np.arange(0, len(values), window)
+    sizes = np.diff(starts, append=len(values))
+    # Dividing first keeps a sum of huge values finite.
+    return np.add.reduceat(values / np.repeat(sizes, sizes), starts)
+
+
+def _main_titles(keys: Sequence[str]) -> dict[str, str]:
+    return {
+        key: found.expand(title)
+        for pattern, title in _MAIN_CHARTS.items()
+        for key in keys
+        if (found := re.fullmatch(pattern, key))
+    }
+
+
+def _is_supervised(run: Run) -> bool:
+    return "actor/loss" in run.metrics and "rollout/response_length/mean" not in run.metrics
+
+
+def _curve(series: Series, limit: int) -> dict[str, Any]:
+    finite, broken = series.finite(), series.steps[~np.isfinite(series.values)]
+    shown = thin(finite, limit)
+    return {
+        "x": shown.steps.tolist(),
+        "y": numbers(shown.values.tolist()),
+        "last": number(series.values[-1]),
+        "trend": _trend(finite, min(_TREND_POINTS, limit // 4)),
+        "brokenCount": len(broken),
+        "brokenSteps": _spread_out(broken, limit // 4).tolist(),
+    }
+
+
+def _trend(series: Series, points: int) -> dict[str, Any] | None:
+    """A long curve is mostly noise to the eye, so the page draws its means over it."""
+    if len(series) <= _TREND_POINTS:
+        return None
+    window = max(-(-len(series) // points), _SHORTEST_TREND_WINDOW)
+    return {
+        "window": window,
+        "x": numbers(window_means(series.steps, window)),
+        "y": numbers(window_means(series.values, window)),
+    }
+
+
+def _spread_out(steps: np.ndarray, limit: int) -> np.ndarray:
+    """Keeps the first step of each stretch, so that one that lies alone is never lost."""
+    if len(steps) <= limit:
+        return steps
+    stretches = (steps - steps[0]) // ((steps[-1] - steps[0]) // limit + 1)
+    return steps[np.unique(stretches, return_index=True)[1]]

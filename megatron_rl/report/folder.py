@@ -1,0 +1,148 @@
+"""Reads the settings, the metrics and the warnings in a run's folder."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_rl.config.config_file import MAX_BYTES, read_config_file
+from megatron_rl.errors import InputError
+from megatron_rl.report.records import (
+    NUMBER,
+    Record,
+    check_fields,
+    check_type,
+    open_records,
+    read_records,
+)
+
+CONFIG_FILE, METRICS_FILE = "config.yaml", "metrics.jsonl"
+SAMPLES_FILE, WARNINGS_FILE = "samples.jsonl", "warnings.jsonl"
+
+_SETTINGS_AS_JSON = json.JSONEncoder(ensure_ascii=False, skipkeys=True, default=str)
+
+
+@dataclass(frozen=True)
+class Series:
+    """One metric's values, in the order of their steps."""
+
+    steps: np.ndarray
+    values: np.ndarray
+
+    def finite(self) -> "Series":
+        return self[np.isfinite(self.values)]
+
+    def __getitem__(self, places: np.ndarray) -> "Series":
+        return Series(self.steps[places], self.values[places])
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    folder: Path
+    settings: dict[str, str]  # From each flag to its value as text.
+    metrics: dict[str, Series]
+    warnings: list[Record]
+
+    @property
+    def last_step(self) -> int | None:
+        return max((int(series.steps[-1]) for series in self.metrics.values()), default=None)
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """A folder that is named twice counts once."""
+    for folder in folders:
+        _check_is_run(folder)
+    distinct = list({folder.resolve(): folder for folder in folders}.values())
+    return [
+        Run(
+            name,
+            folder,
+            _read_settings(folder / CONFIG_FILE),
+            _read_metrics(folder / METRICS_FILE),
+            _read_warnings(folder / WARNINGS_FILE),
+        )
+        for name, folder in zip(_short_names(distinct), distinct, strict=True)
+    ]
+
+
+def _check_is_run(folder: Path) -> None:
+    mend = "give the folder that was a run's --save"
+    if not folder.is_dir():
+        cause = "is not a folder" if folder.exists() else "does not exist"
+        raise InputError(f"{folder} {cause}; {mend}")
+    # A run that has only just started has its settings, and no metrics yet.
+    if not any((folder / name).exists() for name in (CONFIG_FILE, METRICS_FILE)):
+        inner = min(folder.glob(f"*/{METRICS_FILE}"), default=None)
+        example = f", such as {inner.parent}" if inner else ""
+        raise InputError(f"{folder} has no {METRICS_FILE} and no {CONFIG_FILE}; {mend}{example}")
+
+
+def _short_names(folders: Sequence[Path]) -> list[str]:
+    """Returns as much of the end of each path as it takes to tell them all apart."""
+    paths = [Path(os.path.normpath(folder.absolute())).parts for folder in folders]
+    for depth in range(1, max(map(len, paths)) + 1):
+        names = [str(Path(*parts[-depth:])) for parts in paths]
+        if len(set(names)) == len(names):
+            break
+    return names
+
+
+def _read_settings(path: Path) -> dict[str, str]:
+    if not path.exists():
+        return {}
+    try:
+        settings = dict(read_config_file(path, free_text=()))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    # The reader bounds the number of values, but each may be an alias of one long text.
+    lengths = accumulate(map(len, _SETTINGS_AS_JSON.iterencode(settings)))
+    if any(length > 2 * MAX_BYTES for length in lengths):
+        raise InputError(f"{path}: with its aliases written out, it is over {MAX_BYTES:,} bytes")
+    return {flag: _setting_as_text(value) for flag, value in settings.items()}
+
+
+def _setting_as_text(value: Any, separator: str = "\n") -> str:
+    if isinstance(value, list):
+        return separator.join(_setting_as_text(item, " ") for item in value)
+    return value if isinstance(value, str) else _SETTINGS_AS_JSON.encode(value)
+
+
+def _read_metrics(path: Path) -> dict[str, Series]:
+    by_key: dict[str, dict[int, float]] = defaultdict(dict)
+    last_step = 0
+
+    def check(record: Record) -> None:
+        if record["step"] < last_step:
+            raise ValueError(f"step {record['step']} follows step {last_step}; keep one run a file")
+        for key, value in record.items():
+            if type(value) is not float and value is not None:
+                check_type(key, value, NUMBER)
+                float(value)  # This refuses a whole number that is too large.
+
+    with open_records(path) as file:
+        for _, record in read_records(file, check):
+            last_step = record.pop("step")
+            for key, value in record.items():
+                by_key[key][last_step] = value
+    # A null, which is what other tools make of a NaN, becomes a NaN again here.
+    return {
+        key: Series(np.array(list(values)), np.array(list(values.values()), dtype=float))
+        for key, values in by_key.items()
+    }
+
+
+def _read_warnings(path: Path) -> list[Record]:
+    fields = {"kind": (str,), "message": (str,)}
+    with open_records(path) as file:
+        records = read_records(file, lambda record: check_fields(record, fields))
+        return [{name: record[name] for name in ("step", *fields)} for _, record in records]

@@ -1,0 +1,102 @@
+"""Reads a run's JSON Lines files, which the run may still be writing."""
+
+import codecs
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from io import BytesIO
+from pathlib import Path
+from types import NoneType
+from typing import Any, BinaryIO
+
+from megatron_rl.errors import InputError
+from megatron_rl.util.text import excerpt
+
+Record = dict[str, Any]
+Fields = Mapping[str, tuple[type, ...]]
+
+NEWEST_VERSION = 1
+NUMBER = (int, float)
+_LAST_STEP = 2**53  # JavaScript counts no further.
+_TYPE_NAMES = {str: "text", int: "a number", float: "a number", list: "a list", NoneType: "null"}
+
+
+@contextmanager
+def open_records(path: Path) -> Iterator[BinaryIO]:
+    """A file that the run has not written reads as an empty one."""
+    try:
+        with path.open("rb") if path.exists() else BytesIO() as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_records(file: BinaryIO, check: Callable[[Record], None]) -> Iterator[tuple[int, Record]]:
+    """Yields each line's offset and its object. `check` raises a ValueError to refuse one."""
+    offset = 0
+    for number, line in enumerate(file, 1):
+        if line.removeprefix(codecs.BOM_UTF8).strip():
+            try:
+                record = _parse(line)
+                _check_step(record)
+                check(record)
+            except (ValueError, RecursionError, OverflowError) as error:
+                if _is_cut_short(line, error):
+                    return
+                raise InputError(f"{file.name}, line {number}: {_cause(error)}") from None
+            yield offset, record
+        if not line.endswith(b"\n"):
+            return  # Whatever the run has written since is the rest of this line.
+        offset += len(line)
+
+
+def record_at(file: BinaryIO, offset: int) -> Record:
+    """Reads a line again that `read_records` has accepted."""
+    file.seek(offset)
+    return _parse(file.readline())
+
+
+def check_fields(record: Record, fields: Fields) -> None:
+    """Checks a record of a format with versions. A field that may be null may also be left out."""
+    version = record.get("version")
+    if type(version) is int and version > NEWEST_VERSION:
+        raise ValueError(
+            f"it has version {version}, and this release reads up to version {NEWEST_VERSION}; "
+            "upgrade megatron-rl"
+        )
+    for name, types in {"version": (int,), **fields}.items():
+        check_type(name, record.get(name), types)
+
+
+def check_type(name: str, value: object, types: tuple[type, ...]) -> None:
+    if type(value) not in types:
+        expected = " or ".join(dict.fromkeys(_TYPE_NAMES[kind] for kind in types))
+        found = "missing" if value is None else excerpt(json.dumps(value), 60)
+        raise ValueError(f"{excerpt(name, 60)!r} must be {expected}, and is {found}")
+
+
+def _parse(line: bytes) -> Record:
+    return json.loads(line.decode("utf-8-sig"))
+
+
+def _check_step(record: object) -> None:
+    step = record.get("step") if isinstance(record, dict) else None
+    if type(step) is not int or not 0 <= step <= _LAST_STEP:
+        raise ValueError("expected an object whose 'step' is a whole number")
+
+
+def _is_cut_short(line: bytes, error: Exception) -> bool:
+    """Returns whether the line is the start of an object that is still being written."""
+    if line.endswith(b"\n") or not line.removeprefix(codecs.BOM_UTF8).startswith(b"{"):
+        return False
+    if isinstance(error, UnicodeDecodeError):
+        return error.reason == "unexpected end of data"
+    return isinstance(error, json.JSONDecodeError) and error.msg != "Extra data"
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        return "not UTF-8; save the file in that encoding"
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg}, column {error.pos + 1}); mend or remove the line"
+    return str(error)

@@ -1,0 +1,113 @@
+"""Checks a line of samples.jsonl, and turns it into the plain texts that the page shows."""
+
+import json
+from dataclasses import dataclass
+from types import NoneType
+from typing import Any
+
+from megatron_rl.report.encoding import number
+from megatron_rl.report.records import NUMBER, Fields, Record, check_fields
+
+LONGEST_TEXT = 8_000
+_LONGEST_CONVERSATION = 24_000
+_SHORTEST_CUT_TEXT = 200
+
+_FIELDS: Fields = {
+    "group": (int, NoneType),
+    "index": (int, NoneType),
+    "prompt": (str, list, NoneType),
+    "response": (str, NoneType),
+    "reward": (*NUMBER, NoneType),
+    "advantage": (*NUMBER, NoneType),
+    "finish_reason": (str, NoneType),
+    "response_tokens": (int, NoneType),
+    "conversations": (list, NoneType),
+    "failure": (str, NoneType),
+}
+
+
+def check_sample(record: Record) -> None:
+    check_fields(record, _FIELDS)
+    for name in ("reward", "advantage"):
+        float(record.get(name) or 0)  # This refuses a whole number that is too large.
+    if isinstance(record.get("prompt"), list) and not _is_messages(record["prompt"]):
+        raise ValueError("'prompt' must be text or a list of messages")
+    if not all(map(_is_messages, record.get("conversations") or ())):
+        raise ValueError("'conversations' must be a list of lists of messages")
+
+
+def sample_view(record: Record, *, whole: bool) -> dict[str, Any]:
+    """Unless `whole`, long texts lose their middles, and those of a long episode lose more."""
+    conversations, prompt = record.get("conversations") or [], record.get("prompt") or ""
+    share = _LONGEST_CONVERSATION // max(sum(map(len, conversations)), 1)
+    texts = _Texts(None if whole else min(max(share, _SHORTEST_CUT_TEXT), LONGEST_TEXT))
+    if isinstance(prompt, str):
+        prompt = [{"role": "prompt", "content": prompt}]
+    reply = [{"role": "response", "content": record.get("response")}]
+    return {
+        "group": record.get("group"),
+        "index": record.get("index"),
+        "reward": _number_or_none(record.get("reward")),
+        "advantage": _number_or_none(record.get("advantage")),
+        "finish": record.get("finish_reason"),
+        "tokens": record.get("response_tokens"),
+        "failure": texts.of(record.get("failure")),
+        "task": {"prompt": texts.of_messages(prompt), "label": texts.of(record.get("label"))},
+        "segments": [
+            texts.of_messages(_after_prompt(messages, prompt))
+            for messages in conversations or [reply]
+        ],
+        "isCut": texts.has_cut,
+    }
+
+
+@dataclass
+class _Texts:
+    """Makes a text of at most about `limit` characters from any value."""
+
+    limit: int | None
+    has_cut: bool = False
+
+    def of(self, value: Any) -> str | None:
+        if value is None:
+            return None
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        if self.limit is None or len(text) <= self.limit:
+            return text
+        self.has_cut, half = True, self.limit // 2
+        gap = f"[… the report leaves out {len(text) - 2 * half:,} characters here …]"
+        return f"{text[:half]}\n\n{gap}\n\n{text[-half:]}"
+
+    def of_messages(self, messages: list[Record]) -> list[dict[str, Any]]:
+        return [
+            {
+                "role": self.of(message.get("role")),
+                "reasoning": self.of(message.get("reasoning_content")),
+                "content": self.of(message.get("content")),
+                "calls": [self._of_call(call) for call in _as_list(message.get("tool_calls"))],
+            }
+            for message in messages
+        ]
+
+    def _of_call(self, call: Any) -> str | None:
+        match call:
+            case {"function": {"name": name, "arguments": arguments}}:
+                return f"{self.of(name)}({self.of(arguments) or ''})"
+        return self.of(call)
+
+
+def _is_messages(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(message, dict) for message in value)
+
+
+def _after_prompt(messages: list[Record], prompt: list[Record]) -> list[Record]:
+    """The page shows the prompt once for its group. A segment that starts otherwise stays whole."""
+    return messages[len(prompt) :] if messages[: len(prompt)] == prompt else messages
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _number_or_none(value: float | None) -> float | str | None:
+    return None if value is None else number(value)
