@@ -8,7 +8,7 @@ from importlib import import_module
 from megatron_rl import __version__
 from megatron_rl.errors import InputError
 from megatron_rl.runtime.huge_pages import prefer_huge_pages
-from megatron_rl.runtime.report import report
+from megatron_rl.runtime.report import report as report_failure  # `report` is a command.
 
 COMMANDS = {
     "train": "train with GRPO, in one process or under torchrun",
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise InputError(f"unknown command {command!r}; the commands are {', '.join(COMMANDS)}")
         return import_module(f"megatron_rl.cli.{command}").main(arguments)
     except Exception as error:
-        return report(error)
+        return report_failure(error)
     except KeyboardInterrupt:
         return 130
 

@@ -23,16 +23,19 @@ _MAIN_CHARTS = {
     r"eval/(.+)/loss": r"Held-out loss: \1",
     r"actor/teacher_kl": "KL to the teacher",
     r"rollout/response_length/mean": "Response length",
-    r"rollout/truncated_ratio": "Share of responses truncated",
+    r"rollout/truncated_ratio": "Truncated responses",
     r"rollout/turns/mean": "Turns in an episode",
     r"actor/(?:usual/)?entropy": "Entropy",
     r"actor/grad_norm": "Gradient norm",
-    r"actor/(?:usual/)?rollout_logprob_diff": "Log-prob difference, generator to trainer",
+    r"actor/(?:usual/)?rollout_logprob_diff": "Log-prob difference",
     r"actor/(?:usual/)?kl_loss": "KL to the reference",
     r"actor/expert/nll": "NLL of the demonstrations",
     r"actor/expert/entropy": "Entropy on the demonstrations",
     r"actor/lr": "Learning rate",
+    r"time/step": "Seconds a step",
 }
+# These say nothing in a run without a KL term or a schedule.
+_MAIN_IF_VARYING = ("actor/kl_loss", "actor/usual/kl_loss", "actor/lr")
 
 
 def points_a_curve(runs: Sequence[Run]) -> int:
@@ -63,6 +66,9 @@ def charts(runs: Sequence[Run], limit: int) -> list[dict[str, Any]]:
     titles = _main_titles(keys)
     if not any(map(_is_supervised, runs)):
         titles.pop("actor/loss", None)  # A policy's loss stays near 0, and says little.
+    for key in _MAIN_IF_VARYING:
+        if not any(len(np.unique(run.metrics[key].values)) > 1 for run in runs if key in run.metrics):
+            titles.pop(key, None)
     return [
         {
             "key": key,

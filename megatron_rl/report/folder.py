@@ -114,7 +114,9 @@ def _read_settings(path: Path) -> dict[str, str]:
 def _setting_as_text(value: Any, separator: str = "\n") -> str:
     if isinstance(value, list):
         return separator.join(_setting_as_text(item, " ") for item in value)
-    return value if isinstance(value, str) else _SETTINGS_AS_JSON.encode(value)
+    # Quotes and escapes show the white space at a text's ends, as of a stop string.
+    is_plain = isinstance(value, str) and value and value == value.strip()
+    return value if is_plain else _SETTINGS_AS_JSON.encode(value)
 
 
 def _read_metrics(path: Path) -> dict[str, Series]:

@@ -30,7 +30,7 @@ function curveHint(charts) {
   const hasSamples = DATA.runs.some((run) => run.sampleSteps.length);
   return [
     "Curves are drawn by step, with their last value above them.",
-    hasTrend && "A dark line is the mean of the pale one.",
+    hasTrend && "A bold line is the mean of the faint one.",
     "Drag to zoom, and double-click to zoom out.",
     hasSamples && "Click a point to read the nearest samples.",
   ].filter(Boolean).join(" ");
@@ -66,12 +66,13 @@ function chartCard(chart, plot) {
 }
 
 function lastValues(chart) {
-  return chart.curves.map((curve) => {
+  const values = chart.curves.map((curve) => {
     const colour = IS_COMPARISON && swatch(runColour(curve.run));
     const value = element("span.last", colour, formatNumber(curve.last));
     value.title = `The last value of ${DATA.runs[curve.run].name}`;
     return value;
   });
+  return element(IS_COMPARISON ? "span.last-values.several" : "span.last-values", values);
 }
 
 /** A spike flattens the rest of its curve, which a logarithmic axis brings back. */
@@ -97,11 +98,14 @@ function brokenNote(curve) {
 function drawChart(chart, plot) {
   const traces = [valueTrace, trendTrace, brokenTrace].flatMap((trace) => chart.curves.map(trace));
   const layout = { ...plotLayout(), shapes: warningLines(chart) };
+  // Plotly would give a flat curve a range of ±1, in which a learning rate looks like 0.
+  if (new Set(chart.curves.flatMap((curve) => curve.y)).size === 1) layout.yaxis.rangemode = "tozero";
   // The crosses for NaN sit along the top, on an axis of their own.
   layout.yaxis2 = { overlaying: "y", range: [0, 1], visible: false, fixedrange: true };
   drawPlot(plot, traces.filter(Boolean), layout);
   plot.on("plotly_click", ({ points }) => {
-    const point = points.find((one) => DATA.runs[one.data.meta].sampleSteps.length);
+    const sampled = points.filter((one) => DATA.runs[one.data.meta].sampleSteps.length);
+    const point = sampled.find((one) => DATA.runs[one.data.meta] === chosenRun()) ?? sampled[0];
     if (point) openSamples(point.data.meta, point.x);
   });
 }

@@ -5,6 +5,7 @@ function showOverview() {
   document.title = `${heading} · megatron-rl`;
   byId("heading").textContent = heading;
   byId("runs").append(...DATA.runs.map(runSummary));
+  if (IS_COMPARISON) byId("legend").append(...DATA.runs.map((_, place) => runLabel(place)));
   byId("warnings").append(...DATA.runs.flatMap((run, place) => run.warnings.map((one) => warningCard(one, place))));
   byId("footer").textContent = `Made by megatron-rl ${DATA.release}.`;
 }

@@ -34,6 +34,7 @@ function plotLayout() {
       ...axis,
       ...(lastStep < 8 && { dtick: 1 }),
       ...(zoomedSteps && { range: [...zoomedSteps] }),
+      nticks: 7,
       showgrid: false,
       showline: true,
       linecolor: themeColour("line"),
@@ -42,7 +43,7 @@ function plotLayout() {
       // Every chart spans the whole run, even if its metric starts late or ends early.
       autorangeoptions: { include: [0, lastStep] },
     },
-    yaxis: { ...axis, nticks: 6, exponentformat: "e", hoverformat: ".5~g" },
+    yaxis: { ...axis, nticks: 7, ticklabelstandoff: 4, exponentformat: "e", hoverformat: ".5~g" },
   };
 }
 

@@ -52,7 +52,8 @@ function timingHint({ window, overlaps, slowest, firstEvaluation }) {
 
 function drawTiming(timing, plot) {
   const x = timing.firstSteps.map((first, place) => (first + timing.lastSteps[place]) / 2);
-  const width = timing.firstSteps.map((first, place) => 0.85 * (timing.lastSteps[place] - first + 1));
+  const filled = timing.window > 1 ? 1 : 0.85;
+  const width = timing.firstSteps.map((first, place) => filled * (timing.lastSteps[place] - first + 1));
   const bars = timing.phases.map((phase) => ({
     type: "bar", x, y: phase.means, width,
     name: plotLabel(phase.name),
