@@ -67,7 +67,9 @@ def charts(runs: Sequence[Run], limit: int) -> list[dict[str, Any]]:
     if not any(map(_is_supervised, runs)):
         titles.pop("actor/loss", None)  # A policy's loss stays near 0, and says little.
     for key in _MAIN_IF_VARYING:
-        if not any(len(np.unique(run.metrics[key].values)) > 1 for run in runs if key in run.metrics):
+        if not any(
+            len(np.unique(run.metrics[key].values)) > 1 for run in runs if key in run.metrics
+        ):
             titles.pop(key, None)
     return [
         {

@@ -13,7 +13,7 @@ from megatron_rl.report import page as page_module
 from tests.report.runs import PROMPT, sample, step_metrics, warning, write_report, write_run
 
 # With no slash in it, this can name a folder too. Its addresses lead to no host and no file.
-MARKUP = "<script>planted=1<\\script><a href='#planted'>&amp;<img src=planted.png>%{y}$data"
+MARKUP = "<b>&amp;<script>planted=1<\\script><a href='#planted'><img src=planted.png>%{y}$data"
 RESPONSE = f"</script><script>window.planted = 1</script><!--<script>{MARKUP} é \ud800"
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": MARKUP}}}
 EPISODE = [
@@ -122,7 +122,7 @@ def test_the_curves_are_drawn_and_markup_stays_text_and_nothing_is_fetched(open_
     assert MARKUP in tab.texts("#metrics h3")
     for plot in (tab.plot("rollout/reward/mean"), tab.page.locator("#time .plot").first):
         tab.point_at(plot.locator(".point").nth(1))
-        expect(plot.locator(".hoverlayer")).to_contain_text(MARKUP)
+        expect(plot.locator(".hoverlayer")).to_contain_text("<b>&amp;")
         assert tab.planted_elements() == 0
     assert tab.page.evaluate("window.planted") is None
     assert (tab.requests, tab.errors) == ([report.as_uri()], [])
@@ -166,16 +166,24 @@ def test_samples_are_browsed_by_step_and_by_reward(open_tab, report):
     assert shown() == [9] and not tab.errors
 
 
-def test_a_zoom_holds_for_every_chart(open_tab, report):
+def test_a_zoom_holds_for_every_chart_and_a_double_click_only_undoes_it(open_tab, report):
     tab = open_tab(report)
-    dragged, other = tab.plot("rollout/reward/mean"), tab.plot("actor/grad_norm")
-    x, y = tab.point_at(dragged)
+    plot, ticks = tab.plot("rollout/reward/mean"), tab.plot("actor/grad_norm").locator(".xtick")
+    x, y = tab.point_at(plot.locator(".point").first)
+    tab.page.mouse.move(x + 30, y - 20)
     tab.page.mouse.down()
-    tab.page.mouse.move(x + 80, y, steps=2)
+    tab.page.mouse.move(x - 30, y - 20, steps=2)
     tab.page.mouse.up()
-    expect(other.locator(".xtick text")).to_have_text(["2"])
-    tab.page.mouse.dblclick(x, y - 40, delay=20)
-    expect(other.locator(".xtick text")).to_have_count(4)
+    expect(ticks).to_have_text(["1"])
+
+    # With the page's clock stopped, a busy machine cannot pull the two clicks apart.
+    tab.page.clock.pause_at("2100-01-01")
+    place = tab.point_at(plot.locator(".point").first)
+    tab.page.clock.run_for(1000)
+    tab.page.mouse.dblclick(*place)
+    tab.page.clock.run_for(1000)
+    expect(ticks).to_have_count(4)
+    assert tab.page.input_value("#sample-step") == "3" and not tab.errors
 
 
 def test_a_phone_shows_the_differing_settings_first_and_never_scrolls_sideways(open_tab, report):

@@ -103,7 +103,7 @@ function drawChart(chart, plot) {
   // The crosses for NaN sit along the top, on an axis of their own.
   layout.yaxis2 = { overlaying: "y", range: [0, 1], visible: false, fixedrange: true };
   drawPlot(plot, traces.filter(Boolean), layout);
-  plot.on("plotly_click", ({ points }) => {
+  onSingleClick(plot, (points) => {
     const sampled = points.filter((one) => DATA.runs[one.data.meta].sampleSteps.length);
     const point = sampled.find((one) => DATA.runs[one.data.meta] === chosenRun()) ?? sampled[0];
     if (point) openSamples(point.data.meta, point.x);

@@ -1,11 +1,15 @@
 // What all plots share: their look, and one range of steps.
 
+const DOUBLE_CLICK_MS = 350;
+const LONGEST_LABEL = 28; // A longer one would push its tooltip out of the chart.
 const PLOTS = [];
 let zoomedSteps = null;
 
 /** Plotly reads some tags in a label, links among them, so a name must pass through here. */
 function plotLabel(text) {
-  return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+  const half = LONGEST_LABEL / 2;
+  const short = text.length > LONGEST_LABEL ? `${text.slice(0, half)}…${text.slice(-half)}` : text;
+  return short.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
 
 function themeColour(name) {
@@ -41,17 +45,32 @@ function plotLayout() {
       hoverformat: ",d",
       spikethickness: 1,
       // Every chart spans the whole run, even if its metric starts late or ends early.
-      autorangeoptions: { include: [0, lastStep] },
+      autorangeoptions: { include: [0, lastStep], clipmin: -0.05 * lastStep - 0.1 },
     },
     yaxis: { ...axis, nticks: 7, ticklabelstandoff: 4, exponentformat: "e", hoverformat: ".5~g" },
   };
 }
 
 function drawPlot(target, traces, layout) {
-  const config = { displayModeBar: false, responsive: true, showTips: false, doubleClick: "autosize" };
-  Plotly.newPlot(target, traces, layout, config);
+  Plotly.newPlot(target, traces, layout, {
+    displayModeBar: false,
+    responsive: true,
+    showTips: false,
+    doubleClick: "autosize",
+    doubleClickDelay: DOUBLE_CLICK_MS,
+  });
   target.on("plotly_relayout", (change) => shareZoom(target, change));
   PLOTS.push(target);
+}
+
+/** Plotly reports the first half of a double click as a click, so this waits for the second. */
+function onSingleClick(plot, action) {
+  let timer;
+  plot.on("plotly_click", ({ points }) => {
+    clearTimeout(timer);
+    timer = setTimeout(action, DOUBLE_CLICK_MS, points);
+  });
+  plot.on("plotly_doubleclick", () => clearTimeout(timer));
 }
 
 function shareZoom(source, change) {
