@@ -37,6 +37,15 @@ class Packing:
         """Returns each replica's places, balanced by tokens and by the cost of attention."""
         return Costs.of(samples, self.shares_prompts, self.pairs_per_token).split(replicas)
 
+    def token_limit(self, device: torch.device, total: int, longest: int) -> int:
+        """Returns a micro-batch's limit, for a batch of `total` tokens and its longest sample."""
+        default = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
+        limit = (self.max_tokens or default) * self.context_ranks
+        if self.max_tokens or self.pipeline_depth == 1:
+            return limit
+        # A pipeline idles unless it has a few micro-batches for each stage.
+        return min(limit, total // (2 * self.pipeline_depth) + longest)
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -184,12 +193,8 @@ def _partition(batch: TokenBatch, packing: Packing, device: torch.device) -> lis
     if not len(batch):
         return []
     costs = Costs.of(batch, packing.shares_prompts)
-    default = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
-    limit = (packing.max_tokens or default) * packing.context_ranks
-    if not packing.max_tokens and packing.pipeline_depth > 1:
-        # A pipeline idles unless it has a few micro-batches for each stage.
-        longest = int((batch.prompt_length + batch.response_length).max()) - 1
-        limit = min(limit, costs.totals[-1] // (2 * packing.pipeline_depth) + longest)
+    longest = int((batch.prompt_length + batch.response_length).max()) - 1
+    limit = packing.token_limit(device, costs.totals[-1], longest)
     return [run for run in costs.split(len(costs.fill(limit))) if run]
 
 

@@ -38,9 +38,7 @@ class KVCache:
         self.footprint = Footprint.of(shapes, self.page_size)
         self._shapes, self._dtype = shapes[stage], dtype
         self.kinds = [kind_of(shape) for shape in self._shapes]
-        self.block_bytes = Blocks(
-            *(sum(self._bytes(s) for s in self._shapes if kind_of(s) == kind) for kind in KINDS)
-        )
+        self.block_bytes = block_bytes(self._shapes, dtype, self.page_size)
         self.layers: list[LayerPages | LayerStates] = []
         # Slot 0 and block 0 are for the rows that only pad a batch.
         self.tables = torch.zeros(len(KINDS), slots + 1, 1, dtype=torch.int32, device=device)
@@ -111,13 +109,19 @@ class KVCache:
         kv_heads, dim, latent = _page_sizes(shape)
         return self.attention.allocate(count, kv_heads, dim, self._dtype, self.device, latent)
 
-    def _bytes(self, shape: LayerShape) -> int:
-        """Returns the size of one block in one layer."""
-        if isinstance(shape, DeltaShape):
-            matrices = shape.value_heads * shape.key_dim * shape.value_dim * torch.float32.itemsize
-            return matrices + (shape.conv_width - 1) * shape.channels * self._dtype.itemsize
-        kv_heads, dim, latent = _page_sizes(shape)
-        return (1 if latent else 2) * self.page_size * kv_heads * dim * self._dtype.itemsize
+
+def block_bytes(shapes: Sequence[LayerShape], dtype: torch.dtype, page_size: int) -> Blocks:
+    """Returns the size of a block of each kind, over all of these layers."""
+    sizes = [(kind_of(shape), _bytes_in_a_layer(shape, dtype, page_size)) for shape in shapes]
+    return Blocks(*(sum(size for own, size in sizes if own == kind) for kind in KINDS))
+
+
+def _bytes_in_a_layer(shape: LayerShape, dtype: torch.dtype, page_size: int) -> int:
+    if isinstance(shape, DeltaShape):
+        matrices = shape.value_heads * shape.key_dim * shape.value_dim * torch.float32.itemsize
+        return matrices + (shape.conv_width - 1) * shape.channels * dtype.itemsize
+    kv_heads, dim, latent = _page_sizes(shape)
+    return (1 if latent else 2) * page_size * kv_heads * dim * dtype.itemsize
 
 
 def _page_sizes(shape: KeysAndValues | Latents) -> tuple[int, int, int]:

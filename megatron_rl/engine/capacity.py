@@ -68,13 +68,14 @@ class Footprint:
         """Returns so many blocks that no sequence ever waits for one."""
         running = min(len(prompts), max_running)
         prefixes = sorted((len(prompt) - 1 for prompt in set(prompts)), reverse=True)[:running]
-        return self._without_waiting(prefixes, [response_tokens] * running)
+        return self.without_waiting(prefixes, [response_tokens] * running)
 
     def most_blocks(self, max_running: int) -> Blocks:
         """Returns `blocks_to_run` for prompts and responses of any length."""
-        return self._without_waiting([_UNLIMITED] * max_running, [_UNLIMITED] * max_running)
+        return self.without_waiting([_UNLIMITED] * max_running, [_UNLIMITED] * max_running)
 
-    def _without_waiting(self, prefixes: list[int], responses: list[int]) -> Blocks:
+    def without_waiting(self, prefixes: list[int], responses: list[int]) -> Blocks:
+        """Returns the blocks with which responses of these lengths all run behind such prefixes."""
         held = self.blocks_for(*prefixes, *responses)
         # While its chunk is computed, a prefix borrows the pages that it has beyond a window's.
         beyond = pages_for(self.page_size, *prefixes) - self.blocks_for(*prefixes).window_pages

@@ -16,7 +16,7 @@ from megatron_rl.engine.tape import Tape
 Step = Callable[..., tuple[Tensor, ...]]
 # Above this, Python is a small part of a step. A tape also holds all of its step's activations,
 # where CUDA's graphs share one pool.
-_CPU_ROWS = 64
+MOST_TAPED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Graphs:
                 fixed.copy_(tensor)
             graph.replay()
             results = graph.outputs
-        elif inputs[0].is_cpu and len(inputs[0]) > _CPU_ROWS:
+        elif inputs[0].is_cpu and len(inputs[0]) > MOST_TAPED_ROWS:
             return step(*inputs)
         else:
             record = self._record_tape if inputs[0].is_cpu else self._record_cuda
