@@ -5,14 +5,17 @@ from collections.abc import Iterator
 import torch
 
 from megatron_rl.algorithms.columns import REFERENCE, TEACHER
-from megatron_rl.backends.megatron.memory import Beside, describe_memory
 from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.config import Config
 from megatron_rl.config.flags import to_settings
+from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import GatedDelta
 from megatron_rl.ops.fla_delta import fla_problem
 from megatron_rl.ops.selector import best_implementation
+from megatron_rl.run.estimate.estimator import Estimator
+from megatron_rl.run.estimate.hardware import hardware_of
+from megatron_rl.run.estimate.text import describe_peak, memory_line
 from megatron_rl.run.plan import Plan
 from megatron_rl.runtime.device import describe
 from megatron_rl.runtime.stopping import EarlyExit
@@ -39,13 +42,12 @@ def describe_start(plan: Plan, ranks: int, device: torch.device) -> Iterator[tup
     if config.loss.grpo_kl_beta and (reference := plan.frozen.get(REFERENCE)):
         yield "KL to", reference.name
     yield "layout", f"{_describe_layout(config, ranks)} on {describe(device)}"
-    if model.train_backend == "megatron":
-        architecture = Architecture.of(plan.source)
-        yield "memory", describe_memory(architecture, config, ranks, device, _beside(plan))
-        if device.type == "cuda" and architecture.part(GatedDelta) is not None:
-            dtype = torch.bfloat16 if model.bf16 else torch.float32
-            if problem := fla_problem(device, dtype):
-                yield "note", f"the gated delta layers train more slowly, in torch: {problem}"
+    yield from _describe_memory(plan, ranks, device)
+    is_megatron_on_gpu = model.train_backend == "megatron" and device.type == "cuda"
+    if is_megatron_on_gpu and Architecture.of(plan.source).part(GatedDelta) is not None:
+        dtype = torch.bfloat16 if model.bf16 else torch.float32
+        if problem := fla_problem(device, dtype):
+            yield "note", f"the gated delta layers train more slowly, in torch: {problem}"
     yield from plan.describe()
     if problem := best_implementation(device)[1]:
         kind = "C++" if device.type == "cpu" else "Triton"
@@ -82,9 +84,22 @@ def describe_end(plan: Plan, step: int, early_exit: EarlyExit) -> Iterator[tuple
             yield name, str(fill_template(template, step - 1))
 
 
-def _beside(plan: Plan) -> Beside:
-    frozen = {column: Architecture.of(own.origin.source) for column, own in plan.frozen.items()}
-    return Beside(plan.adapter, frozen.get(TEACHER), frozen.get(REFERENCE))
+def _describe_memory(plan: Plan, ranks: int, device: torch.device) -> Iterator[tuple[str, str]]:
+    """The estimate is for the longest sequences that could come, so it never refuses a run."""
+    try:
+        estimator = Estimator.of(plan)
+    except InputError as error:
+        yield "memory", f"not estimated: {error}"
+        return
+    estimate = estimator.estimate(plan.config, ranks, hardware_of(device))
+    basis = "this is for " + ", and ".join(estimator.assumptions())
+    yield "memory", "; ".join([memory_line(estimate), basis, *estimator.caveats(estimate.hardware)])
+    if estimate.peak > estimate.hardware.usable:
+        yield (
+            "note",
+            f"the run may run out of memory, as its estimated peak is {describe_peak(estimate)}. "
+            "`megatron-rl plan` suggests settings that fit",
+        )
 
 
 def _describe_layout(config: Config, ranks: int) -> str:

@@ -1,0 +1,106 @@
+"""The KV cache that a replica will allocate, by the engine's own arithmetic."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+import torch
+
+from megatron_rl.backends.megatron.memory.parts import Decoding, Hardware
+from megatron_rl.backends.megatron.memory.workload import Sequences, Workload
+from megatron_rl.config import Config
+from megatron_rl.engine.budget import Budget, LongestRequests, RankMemory
+from megatron_rl.engine.cache import block_bytes
+from megatron_rl.engine.capacity import Blocks, Footprint
+from megatron_rl.engine.shapes import KeysAndValues, Latents, LayerShape
+from megatron_rl.errors import InputError
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.layer_specs import Attention, GatedDelta, Mixer
+from megatron_rl.ops.delta_states import DeltaShape
+from megatron_rl.ops.paged_attention import PAGE_SIZE
+from megatron_rl.runtime.device import _GPU_WORKING_BYTES, CPU_CACHE_BYTES
+
+GPU_PAGE_SIZE = 64  # That of the Triton kernels, which a machine that plans may be unable to load.
+
+
+class CachePlan:
+    """Follows what `Decoder` does with a rollout, as if every prompt were the longest."""
+
+    def __init__(
+        self, model: Architecture, config: Config, ranks: int, hardware: Hardware, work: Workload
+    ) -> None:
+        self._config, self._hardware, self._work = config, hardware, work
+        layout = config.generator_layout
+        self._replicas = layout.replicas(config.placement.rollout_num_gpus or ranks)
+        self._max_running = config.sampling.inference_dynamic_batching_max_requests
+        shapes = [_shape(own.mixer, layout.tensor_model_parallel_size) for own in model.layer_specs]
+        self._footprint = Footprint.of(shapes, PAGE_SIZE if hardware.is_cpu else GPU_PAGE_SIZE)
+        dtype = torch.bfloat16 if config.model.bf16 else torch.float32
+        self._block_bytes = [
+            block_bytes(shapes[run.start : run.stop], dtype, self._footprint.page_size)
+            for (run,) in layout.stages(model.layers)
+        ]
+
+    def budget(self, held: Sequence[float]) -> Budget:
+        """`held` has the bytes that are in use on each stage's device as the cache is sized."""
+        allowed = [self._allowed(self._hardware.usable - own) for own in held]
+        return Budget(list(map(RankMemory, allowed, self._block_bytes)))
+
+    def allocated(self, rollout: Sequences, budget: Budget) -> list[int]:
+        """Returns the bytes on each stage."""
+        blocks = self._blocks(rollout, budget)
+        return [rank.bytes_of(blocks) for rank in budget.ranks]
+
+    def decoding(self, rollout: Sequences, budget: Budget) -> Decoding:
+        blocks, wanted = self._blocks(rollout, budget), self.share_of(rollout)
+        counts = range(1, min(wanted, self._max_running) + 1)
+
+        def is_too_many(count: int) -> bool:
+            prefixes = [rollout.prompt - 1] * rollout.groups_in(count)
+            held = self._footprint.blocks_for(*prefixes, *[rollout.response] * count)
+            return not held.fit_in(blocks)
+
+        return Decoding(bisect_left(counts, True, key=is_too_many), wanted)
+
+    def problem(self, budget: Budget) -> str:
+        """Returns the refusal that the run would get as it starts, if any."""
+        try:
+            for rollout in self._work.rollouts:
+                LongestRequests(self._footprint).check(rollout.prompt, rollout.response, budget)
+        except InputError as refusal:
+            # It ends with advice for a cache of a given size, which a search does better.
+            return str(refusal).partition(";")[0]
+        return ""
+
+    def share_of(self, rollout: Sequences) -> int:
+        return rollout.share_of(self._replicas)
+
+    def _blocks(self, rollout: Sequences, budget: Budget) -> Blocks:
+        footprint, share = self._footprint, self.share_of(rollout)
+        longest = [footprint.blocks_for(r.prompt - 1, r.response) for r in self._work.rollouts]
+        least = Blocks(*map(max, zip(*longest, strict=True)))
+        is_dealt_at_once = self._replicas == 1 or share - rollout.group_size < self._max_running
+        if not (self._work.has_one_turn and is_dealt_at_once):
+            # More requests will come, of lengths that are not known, so it takes all that it may.
+            return budget.divide(least, footprint.most_blocks(self._max_running))
+        running = min(share, self._max_running)
+        prefixes = [rollout.prompt - 1] * min(rollout.groups_in(share), running)
+        most = footprint.without_waiting(prefixes, [rollout.response] * running)
+        return budget.divide(least, most)
+
+    def _allowed(self, free: float) -> float:
+        """Gives what `default_cache_bytes` would, on a device with so many bytes free."""
+        if (given := self._config.sampling.inference_dynamic_batching_buffer_size_gb) is not None:
+            return given * 2**30
+        if self._hardware.is_cpu:
+            return CPU_CACHE_BYTES
+        return max(0.95 * free - _GPU_WORKING_BYTES, free / 2, 0)
+
+
+def _shape(mixer: Mixer, tp: int) -> LayerShape:
+    """`model/cache_shapes.py` gives the same, but its package loads Megatron."""
+    if isinstance(mixer, Attention):
+        return KeysAndValues(max(mixer.kv_heads // tp, 1), mixer.head_dim, mixer.window)
+    if isinstance(mixer, GatedDelta):
+        heads = mixer.key_heads // tp, mixer.value_heads // tp
+        return DeltaShape(*heads, mixer.key_dim, mixer.value_dim, mixer.conv_width)
+    return Latents(mixer.latent_rank, mixer.rope_dim)

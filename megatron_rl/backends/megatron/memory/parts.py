@@ -1,0 +1,98 @@
+"""The names of the parts of a rank's memory, and the estimate that is made of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import torch
+
+GB = 2**30
+
+
+class Part(StrEnum):
+    WEIGHTS = "weights"
+    ADAPTER = "adapter"
+    GRADIENTS = "gradients"
+    OPTIMIZER = "optimizer"
+    REFERENCE = "KL reference"
+    TEACHER = "teacher"
+    GENERATOR_COPY = "generator's copy"
+    REWARD_MODEL = "reward model"
+    GRAPHS = "decode graphs"
+    PACKED_WEIGHTS = "packed weights"
+    CHECKPOINT_COPY = "checkpoint copy"
+    ACTIVATIONS = "activations"
+    LOGITS = "logits"
+    KV_CACHE = "KV cache"
+
+
+Parts = Mapping[Part, float]  # In bytes.
+
+
+def added(*several: Parts) -> dict[Part, float]:
+    """Returns the sum of each part that takes any memory."""
+    sums = {part: sum(parts.get(part, 0) for parts in several) for part in Part}
+    return {part: size for part, size in sums.items() if size}
+
+
+def total(parts: Parts) -> float:
+    return sum(parts.values())
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A rank's device, with sizes in bytes. `reserve` is what it needs beside the run's tensors."""
+
+    device: torch.device
+    memory: float
+    reserve: float
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def usable(self) -> float:
+        return self.memory - self.reserve
+
+
+@dataclass(frozen=True)
+class RoleMemory:
+    """What the fullest rank holds at the fullest moment of training, or of generation."""
+
+    parts: Parts
+    host: Parts = field(default_factory=dict)  # What a rank with a GPU keeps in host memory then.
+    stage: int = 0  # That rank's place in the role's pipeline.
+
+    @property
+    def peak(self) -> float:
+        return total(self.parts)
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The sequences of one replica, if every response runs to its limit."""
+
+    at_once: int
+    wanted: int  # With a cache of any size and no limit on requests, so many would run.
+    problem: str = ""  # Why the run would be refused, if the cache cannot hold even one.
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A run that does not train, or does not generate, has None for that role."""
+
+    hardware: Hardware
+    trainer: RoleMemory | None
+    generator: RoleMemory | None
+    micro_batch_tokens: int | None
+    decoding: Decoding | None
+
+    @property
+    def peak(self) -> float:
+        """A rank gives up the working memory of one role before it takes that of the other."""
+        return max(role.peak for role in (self.trainer, self.generator) if role)
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.hardware.usable and not (self.decoding and self.decoding.problem)

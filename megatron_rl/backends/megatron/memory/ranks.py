@@ -1,0 +1,169 @@
+"""Adds up each rank's parts at each moment of a step, and finds the fullest."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import attrgetter
+
+from megatron_rl.backends.megatron.memory import state
+from megatron_rl.backends.megatron.memory.cache import CachePlan
+from megatron_rl.backends.megatron.memory.generation import GenerationPasses
+from megatron_rl.backends.megatron.memory.parts import (
+    Decoding,
+    Estimate,
+    Hardware,
+    Part,
+    Parts,
+    RoleMemory,
+    added,
+    total,
+)
+from megatron_rl.backends.megatron.memory.state import Models
+from megatron_rl.backends.megatron.memory.training import TrainingPasses, trainer_packing
+from megatron_rl.backends.megatron.memory.workload import MicroBatches, Workload
+from megatron_rl.config import Config
+
+_PEAK = attrgetter("peak")
+
+
+@dataclass(frozen=True)
+class Rank:
+    """A kind of rank: its stage in each role that it has, and what it holds between their work."""
+
+    trainer_stage: int | None
+    generator_stage: int | None
+    held: Parts
+    host: Parts
+
+
+@dataclass(frozen=True)
+class RunMemory:
+    """`reward_model` has that model's weights, and the activations of one of its batches."""
+
+    models: Models
+    config: Config
+    world_size: int
+    hardware: Hardware
+    work: Workload
+    reward_model: Parts
+
+    def estimate(self) -> Estimate:
+        trainer = generator = tokens = decoding = None
+        if self.work.updates:
+            trainer, tokens = max(self._while_training(), key=_PEAK), self._training.batches.tokens
+        if self.work.rollouts:
+            generator, decoding = max(self._while_generating(), key=_PEAK), self._decoding()
+        return Estimate(self.hardware, trainer, generator, tokens, decoding)
+
+    def _while_training(self) -> Iterator[RoleMemory]:
+        for rank in self._ranks:
+            if (stage := rank.trainer_stage) is None:
+                continue
+            yield self._moment(rank, stage, self._training.of_update(stage))
+            for part, size in state.frozen_models(self.models, self.config, stage).items():
+                model = self.models.others.get(part, self.models.trained)
+                loaded = {part: size} if self.config.loss.offload_frozen_models else {}
+                yield self._moment(rank, stage, loaded, self._training.of_scoring(model, stage))
+
+    def _while_generating(self) -> Iterator[RoleMemory]:
+        generating = [(rank, rank.generator_stage) for rank in self._ranks]
+        budget = self._cache.budget(self._held_by_stage(makes_room=True))
+        for rollout in self.work.rollouts:
+            cache, samples = self._cache.allocated(rollout, budget), self._cache.share_of(rollout)
+            for rank, stage in generating:
+                if stage is not None:
+                    passes = self._generation.of_rollout(rollout, samples, stage)
+                    room = self._with_room_made(rank)
+                    yield self._moment(room, stage, passes, {Part.KV_CACHE: cache[stage]})
+        if scoring := self.reward_model.get(Part.ACTIVATIONS):  # By then the cache is freed.
+            for rank, stage in generating:
+                if stage is not None:
+                    yield self._moment(rank, stage, {Part.ACTIVATIONS: scoring})
+
+    def _decoding(self) -> Decoding:
+        budget = self._cache.budget(self._held_by_stage(makes_room=True))
+        # A run checks its longest request at the start, with the optimizer still on the device.
+        problem = self._cache.problem(self._cache.budget(self._held_by_stage(makes_room=False)))
+        return replace(self._cache.decoding(self.work.rollouts[0], budget), problem=problem)
+
+    def _moment(self, rank: Rank, stage: int, *working: Parts) -> RoleMemory:
+        if self.hardware.is_cpu:  # It has only one memory, so an offload frees nothing.
+            return RoleMemory(added(rank.held, rank.host, *working), {}, stage)
+        return RoleMemory(added(rank.held, *working), rank.host, stage)
+
+    def _with_room_made(self, rank: Rank) -> Rank:
+        """The gradients are dropped, and the optimizer's state moves to the host."""
+        if self.hardware.is_cpu or not self.config.placement.rl_offload_optimizer_during_inference:
+            return rank
+        held = {**rank.held, Part.GRADIENTS: 0, Part.OPTIMIZER: 0}
+        moved = {Part.OPTIMIZER: rank.held.get(Part.OPTIMIZER, 0)}
+        return replace(rank, held=held, host=added(rank.host, moved))
+
+    def _held_by_stage(self, *, makes_room: bool) -> list[float]:
+        ranks = [self._with_room_made(rank) if makes_room else rank for rank in self._ranks]
+        return [
+            max(total(rank.held) for rank in ranks if rank.generator_stage == stage)
+            for stage in range(self.config.generator_layout.pipeline_model_parallel_size)
+        ]
+
+    @cached_property
+    def _ranks(self) -> list[Rank]:
+        return [self._rank(*stages) for stages in self._stages()]
+
+    def _stages(self) -> list[tuple[int | None, int | None]]:
+        """Each stage of a pipeline is a run of consecutive ranks."""
+        config, size = self.config, self.world_size
+        ours, theirs = (own.sizes["PP"] for own in (config.layout, config.generator_layout))
+        if not self.work.rollouts:
+            return [(stage, None) for stage in range(ours)]
+        if config.placement.rollout_num_gpus:
+            return [*((n, None) for n in range(ours)), *((None, n) for n in range(theirs))]
+        return list(dict.fromkeys((n * ours // size, n * theirs // size) for n in range(size)))
+
+    def _rank(self, trainer_stage: int | None, generator_stage: int | None) -> Rank:
+        models, config = self.models, self.config
+        held: list[Parts] = []
+        host: list[Parts] = []
+        if trainer_stage is not None:
+            where = models, config, self.world_size, trainer_stage
+            held.append(state.trainer_state(*where))
+            host.append({Part.OPTIMIZER: state.offloaded_bytes(*where)})
+            host.append({Part.CHECKPOINT_COPY: state.checkpoint_copy_bytes(*where)})
+            frozen = state.frozen_models(models, config, trainer_stage)
+            (host if config.loss.offload_frozen_models else held).append(frozen)
+        if generator_stage is not None:
+            held.append(state.generator_state(models, config, generator_stage))
+            held.append({Part.GRAPHS: self._graphs(generator_stage)})
+            held.append({Part.REWARD_MODEL: self.reward_model.get(Part.REWARD_MODEL, 0)})
+        return Rank(trainer_stage, generator_stage, added(*held), added(*host))
+
+    def _graphs(self, stage: int) -> float:
+        """A tape has its sampling settings built in, so an evaluation with others has its own."""
+        sizes = [
+            self._generation.graphs(self._cache.share_of(rollout), stage)
+            for rollout in self.work.rollouts
+        ]
+        train, other = self.config.train_sampling, self.config.eval_sampling
+        is_alike = replace(other, max_new_tokens=train.max_new_tokens) == train
+        if is_alike or not self.hardware.is_cpu:
+            return max(sizes)
+        return sizes[0] + max(sizes[1:], default=0)
+
+    @cached_property
+    def _training(self) -> TrainingPasses:
+        config, device = self.config, self.hardware.device
+        trainers = self.world_size - (config.placement.rollout_num_gpus or 0)
+        batches = MicroBatches.of(
+            self.work.updates, trainer_packing(config), config.layout.replicas(trainers), device
+        )
+        return TrainingPasses(self.models, config, self.hardware, batches)
+
+    @cached_property
+    def _generation(self) -> GenerationPasses:
+        return GenerationPasses(self.models.trained, self.config, self.hardware)
+
+    @cached_property
+    def _cache(self) -> CachePlan:
+        return CachePlan(
+            self.models.trained, self.config, self.world_size, self.hardware, self.work
+        )

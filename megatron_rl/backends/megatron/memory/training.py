@@ -1,0 +1,141 @@
+"""A training rank's working memory: the activations and the logits of its micro-batches."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from megatron_rl.backends.megatron.memory import layers
+from megatron_rl.backends.megatron.memory.parts import Hardware, Part, Parts
+from megatron_rl.backends.megatron.memory.state import (
+    Models,
+    adapter_parameters,
+    number_bytes,
+    vocabulary_rows,
+)
+from megatron_rl.backends.megatron.memory.workload import MicroBatches
+from megatron_rl.batch.packing import Packing
+from megatron_rl.config import Config
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.ops.log_probs import _CPU_BLOCK_WIDTH, _GPU_BLOCK_WIDTH, _KEPT_BYTES
+
+_LENGTH_MULTIPLE = 16  # The trainer pads a micro-batch to this, times TP and CP.
+
+
+def trainer_packing(config: Config) -> Packing:
+    tp, pp, cp, _ = config.layout.sizes.values()
+    batch = config.batch
+    return Packing(
+        batch.micro_batch_size, batch.max_tokens_per_gpu, _LENGTH_MULTIPLE * tp * cp, pp, cp
+    )
+
+
+@dataclass(frozen=True)
+class TrainingPasses:
+    """Every method returns bytes on one rank."""
+
+    models: Models
+    config: Config
+    hardware: Hardware
+    batches: MicroBatches
+
+    def of_update(self, stage: int) -> Parts:
+        """The peak comes as the first backward pass starts, with the pipeline full."""
+        chunks = self.config.layout.stages(self.models.trained.layers)[stage]
+        waiting = self._in_flight(stage, len(chunks)) * max(map(self.saved_by, chunks))
+        backward = max(map(self._in_backward, chunks))
+        if stage == 0:  # The embedding's gradient comes last, when the layers' are gone.
+            backward = max(backward, self._vocabulary_gradient)
+        logits = self._logits() if self._is_last(stage) else 0
+        return {Part.ACTIVATIONS: waiting + backward, Part.LOGITS: logits}
+
+    def of_scoring(self, model: Architecture, stage: int) -> Parts:
+        """A frozen model scores one micro-batch at a time, and keeps nothing."""
+        on = self._sharding(model)
+        a_token = max(layers.inference_bytes(layer, on) for layer in set(model.layer_specs))
+        logits = self._block_of_logits(model) if self._is_last(stage) else 0
+        return {Part.ACTIVATIONS: self.batches.tokens * a_token, Part.LOGITS: logits}
+
+    def saved_by(self, chunk: range) -> float:
+        """Returns what a micro-batch leaves in a run of layers, until its backward pass."""
+        layout, a_boundary = self.config.layout, self.batches.tokens * self._on.hidden_bytes
+        groups = self._recomputed_groups(chunk)
+        plain = chunk[sum(map(len, groups)) :]
+        split = "distribute_saved_activations" in self.config.megatron
+        inputs = len(groups) * a_boundary / (layout.tensor_model_parallel_size if split else 1)
+        return (
+            inputs + sum(map(self._saved_in_layer, plain)) + a_boundary
+        )  # The last is the output.
+
+    def _recomputed_groups(self, chunk: range) -> list[range]:
+        """Returns the runs of layers of which full recompute keeps only the input."""
+        layout = self.config.layout
+        if not (size := layout.recompute_num_layers):
+            return []
+        if layout.recompute_method == "block":
+            return [range(number, number + 1) for number in chunk[:size]]
+        return [chunk[start : start + size] for start in range(0, len(chunk), size)]
+
+    def _in_backward(self, chunk: range) -> float:
+        again = [sum(map(self._saved_in_layer, group)) for group in self._recomputed_groups(chunk)]
+        kinds = {self.models.trained.layer_specs[number] for number in chunk}
+        a_token = max(layers.backward_bytes(layer, self._on) for layer in kinds)
+        return max(again, default=0) + self.batches.tokens * a_token
+
+    def _saved_in_layer(self, number: int) -> float:
+        layer, adapted = self.models.trained.layer_specs[number], self.models.adapted[number]
+        saved = self.batches.tokens * layers.kept_bytes(layer, self._on)
+        if not adapted:
+            return saved
+        # Each pair keeps a token's low-rank vector, and each pass builds the factors anew.
+        copies = getattr(layer.mlp, "top_k", 0) / self._on.sp
+        ranks = sum(own.rank * (copies if own.experts else 1) for own in adapted)
+        factors = sum(adapter_parameters(adapted, self.config.layout))
+        return saved + (self.batches.tokens * ranks + 2 * factors) * self._on.width
+
+    def _in_flight(self, stage: int, chunks: int) -> int:
+        """Counts the forward passes, each through one chunk, that Megatron's schedules hold."""
+        depth, count = self.config.layout.pipeline_model_parallel_size, self.batches.count
+        if chunks == 1:
+            return min(depth - stage, count)
+        warm_up = 2 * (depth - stage - 1) + (chunks - 1) * depth
+        return min(warm_up + 1, (count + -count % depth) * chunks)
+
+    def _logits(self) -> float:
+        model, width = self.models.trained, self._on.width
+        rows = vocabulary_rows(model, self.config, self.config.layout)
+        kept = min(self.batches.trained * rows * width, _KEPT_BYTES)
+        # The trained tokens' hidden states are copied, and their gradient is summed in fp32.
+        hidden = self.batches.trained * model.hidden_size * (2 * width + 4)
+        return kept + self._block_of_logits(model) + hidden + self._vocabulary_gradient
+
+    def _block_of_logits(self, model: Architecture) -> float:
+        columns = _CPU_BLOCK_WIDTH if self.hardware.is_cpu else _GPU_BLOCK_WIDTH
+        columns = min(columns, vocabulary_rows(model, self.config, self.config.layout))
+        return self.batches.trained * columns * self._on.width
+
+    def _is_last(self, stage: int) -> bool:
+        return stage == self.config.layout.pipeline_model_parallel_size - 1
+
+    @property
+    def _vocabulary_gradient(self) -> float:
+        """It is built whole, before it is added to the gradients' buffer."""
+        model = self.models.trained
+        rows = 0 if self.models.adapter else vocabulary_rows(model, self.config, self.config.layout)
+        return rows * model.hidden_size * self._on.width
+
+    @cached_property
+    def _on(self) -> layers.Sharding:
+        return self._sharding(self.models.trained)
+
+    def _sharding(self, model: Architecture) -> layers.Sharding:
+        layout = self.config.layout
+        tp, _, cp, _ = layout.sizes.values()
+        is_selective = layout.recompute_granularity == "selective"
+        return layers.Sharding(
+            model.hidden_size,
+            number_bytes(self.config),
+            tp=tp,
+            sp=tp if layout.sequence_parallel or model.experts else 1,
+            cp=cp,
+            uses_flash=not self.hardware.is_cpu,
+            recomputed=(layout.recompute_modules or ("core_attn",)) if is_selective else (),
+        )

@@ -1,0 +1,67 @@
+"""The one estimate that `plan` and `train` both print."""
+
+from dataclasses import dataclass
+
+from megatron_rl.algorithms.columns import REFERENCE, TEACHER
+from megatron_rl.backends.megatron.memory.parts import Estimate, Hardware, Part, Parts
+from megatron_rl.backends.megatron.memory.ranks import RunMemory
+from megatron_rl.backends.megatron.memory.state import Models, number_bytes
+from megatron_rl.config import Config
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.run.estimate.hf_backend import HFRunMemory, PlainModels
+from megatron_rl.run.estimate.lengths import Lengths
+from megatron_rl.run.estimate.plain_models import PlainModel, reward_model_parts
+from megatron_rl.run.estimate.workload import describe_workload, workload_of
+from megatron_rl.run.plan import Plan
+
+_PARTS = {TEACHER: Part.TEACHER, REFERENCE: Part.REFERENCE}
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """Reads the models' configs and the data once, and then estimates any settings quickly."""
+
+    plan: Plan
+    models: Models | PlainModels
+    lengths: Lengths
+    reward_model: Parts
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Estimator":
+        config = plan.config
+        name = config.reward.reward_model if config.needs_generator else None
+        reward_model = reward_model_parts(name, number_bytes(config)) if name else {}
+        return cls(plan, _models(plan), Lengths.of(plan), reward_model)
+
+    def estimate(self, config: Config, world_size: int, hardware: Hardware) -> Estimate:
+        """`config` is the plan's, or one that differs from it in how the run is laid out."""
+        work = workload_of(config, self.lengths, self.plan.limit)
+        run = config, world_size, hardware, work, self.reward_model
+        if isinstance(self.models, PlainModels):
+            return HFRunMemory(self.models, *run).estimate()
+        return RunMemory(self.models, *run).estimate()
+
+    def assumptions(self) -> list[str]:
+        return list(describe_workload(self.plan.config, self.lengths, self.plan.limit))
+
+    def caveats(self, hardware: Hardware) -> list[str]:
+        """Returns why this run's estimate is less sure than others."""
+        if isinstance(self.models, PlainModels):
+            return ["under --train-backend hf, activations and the KV cache are only rough figures"]
+        caveats = []
+        if self.models.trained.experts and self.plan.config.layout.expert_model_parallel_size > 1:
+            caveats.append("the estimate takes the routers to spread tokens evenly over the ranks")
+        if not (hardware.is_cpu or self.plan.config.model.bf16):
+            caveats.append("in fp32 a GPU has no FlashAttention, and long samples may take more")
+        return caveats
+
+
+def _models(plan: Plan) -> Models | PlainModels:
+    adapter = plan.adapter
+    others = {_PARTS[column]: own.origin.source for column, own in plan.frozen.items()}
+    if plan.config.model.train_backend == "megatron":
+        frozen = {part: Architecture.of(source) for part, source in others.items()}
+        return Models(Architecture.of(plan.source), adapter, frozen)
+    pairs = sum(adapter.count_parameters(of_experts=k) for k in (False, True)) if adapter else 0
+    plain = {part: PlainModel.of(source) for part, source in others.items()}
+    return PlainModels(PlainModel.of(plan.source), pairs, plain)

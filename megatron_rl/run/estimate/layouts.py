@@ -1,0 +1,60 @@
+"""The other layouts that a run could take, on its own GPUs or on more."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+
+from megatron_rl.backends.megatron.layout import check_frozen_model, check_placement
+from megatron_rl.backends.megatron.memory.state import Models
+from megatron_rl.config import Config
+from megatron_rl.errors import InputError
+from megatron_rl.run.estimate.changes import Change, joined
+from megatron_rl.run.estimate.estimator import Estimator
+
+_MOST_TP = 8  # Beyond a node's GPUs, TP is too slow to suggest.
+_MOST_PP, _MOST_CP, _MOST_EP = 16, 8, 64
+_RANKS_FACTORS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_COST_OF_TWICE_THE_GPUS = 12
+
+
+def other_layouts(estimator: Estimator, world_size: int) -> Iterator[Change]:
+    """Yields only those that pass the layout checks."""
+    config, models = estimator.plan.config, estimator.models
+    for factor in _RANKS_FACTORS:
+        apart = config.placement.rollout_num_gpus
+        settings = {"rollout_num_gpus": apart * factor} if apart and factor > 1 else {}
+        more = Change(settings, _COST_OF_TWICE_THE_GPUS * math.log2(factor), factor)
+        if not isinstance(models, Models):
+            return  # Under the hf backend, every rank holds everything.
+        for sizes in product(*_larger_sizes(config, models)):
+            change = joined(more, *sizes)
+            if change.cost and _is_valid(models, change.applied_to(config), world_size * factor):
+                yield change
+
+
+def _larger_sizes(config: Config, models: Models) -> Iterator[list[Change]]:
+    """Yields the choices for each size, of which the first leaves it as it is."""
+    tp, pp, cp, ep = config.layout.sizes.values()
+    if models.trained.experts:
+        yield _doubling("expert_model_parallel_size", ep, _MOST_EP, cost=3)
+    yield _doubling("tensor_model_parallel_size", tp, _MOST_TP, cost=5)
+    yield _doubling("pipeline_model_parallel_size", pp, _MOST_PP, cost=5.5)
+    yield _doubling("context_parallel_size", cp, _MOST_CP, cost=7)
+    # Unless it was given sizes of its own, the generator follows the trainer.
+    if size := config.placement.rl_inference_tensor_model_parallel_size:
+        yield _doubling("rl_inference_tensor_model_parallel_size", size, _MOST_TP, cost=3)
+
+
+def _doubling(name: str, now: int, most: int, cost: float) -> list[Change]:
+    sizes = [now << shift for shift in range(1, most.bit_length()) if now << shift <= most]
+    return [Change(), *(Change({name: size}, cost + place) for place, size in enumerate(sizes))]
+
+
+def _is_valid(models: Models, config: Config, ranks: int) -> bool:
+    try:
+        check_placement(models.trained, config.layout, config.placement, ranks)
+        for other in models.others.values():
+            check_frozen_model(other, config.layout)
+    except InputError:
+        return False
+    return True

@@ -1,0 +1,131 @@
+"""How long a run's prompts and demonstrations are: from its data, or else by an assumption."""
+
+import glob
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.config import ARITHMETIC
+from megatron_rl.data.arrow_rows import HUB_PREFIX
+from megatron_rl.data.demonstrations import read_demonstrations
+from megatron_rl.data.prompts import PromptSet, PromptSummary
+from megatron_rl.errors import InputError
+from megatron_rl.run.plan import Plan
+from megatron_rl.samples import Sample, SamplingParams
+
+_ASSUMED_PROMPT, _ASSUMED_DEMONSTRATION, _ASSUMED_EVAL_PROMPTS = 1024, 2048, 1000
+# So much is read in a few seconds. Every demonstration has to be tokenized, but few prompts.
+_MOST_PROMPT_BYTES, _MOST_DEMONSTRATION_BYTES = 16 * 2**20, 4 * 2**20
+_COMPRESSION = 4  # About so many bytes of text are in a byte of a Parquet or gzip file.
+_FIRST_ROWS, _MOST_SCANNED_ROWS = 1000, 50_000
+
+
+@dataclass(frozen=True)
+class Longest:
+    """The tokens of a set's longest row. `basis` says how they are known."""
+
+    tokens: int
+    basis: str
+    rows: int = _ASSUMED_EVAL_PROMPTS
+
+
+@dataclass(frozen=True)
+class Lengths:
+    prompts: Longest | None
+    eval_sets: dict[str, Longest]
+    demonstrations: Longest | None
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Lengths":
+        """A run's plan has read its data. For an outline, this reads what is here and small."""
+        config, summary = plan.config, plan.summary
+        prompts = None
+        if not config.is_supervised:
+            known = summary.prompts if summary else None
+            prompts = _prompts(plan, config.data.prompt_data, known, held_out=False)
+        eval_sets = {
+            name: _prompts(plan, [path], summary.eval_sets[name] if summary else None, True)
+            for name, path in (config.evaluation.eval_prompt_data if config.needs_generator else ())
+        }
+        path = config.mix.expert_data
+        return cls(prompts, eval_sets, _demonstrations(plan, path) if path else None)
+
+
+class _NoNeeds:
+    """Rewards are users' code, so what they need of the data is left for `train` to check."""
+
+    def check_label(self, label: Any) -> None:
+        pass
+
+    def check_columns(self, columns: set[str]) -> None:
+        pass
+
+
+def _prompts(
+    plan: Plan, sources: Sequence[str], known: PromptSummary | None, held_out: bool
+) -> Longest:
+    config = plan.config
+    sampling = config.eval_sampling if held_out else config.train_sampling
+    if config.episodes.is_on:  # Only users' code knows the tools that its prompts show.
+        return Longest(0, "")
+    if not config.needs_generator:
+        return _assumed_prompt(plan, sampling, "recordings are not read for this")
+    if known is None:
+        size = _stored_bytes(sources)
+        if size is None or size > _MOST_PROMPT_BYTES:
+            why = "the data is not here" if size is None else "the data is too large to read now"
+            return _assumed_prompt(plan, sampling, why)
+        room = plan.limit, sampling.max_new_tokens
+        rows = PromptSet(sources, config.data, plan.codec, _NoNeeds(), *room, held_out=held_out)
+        known = rows.summary
+    return Longest(known.longest, "the longest in the data", known.count)
+
+
+def _assumed_prompt(plan: Plan, sampling: SamplingParams, why: str) -> Longest:
+    plan.limit.check(1, sampling.max_new_tokens)
+    room = plan.limit.tokens - sampling.max_new_tokens
+    if given := plan.config.data.rollout_max_prompt_len:
+        return Longest(int(min(given, room)), f"from --rollout-max-prompt-len, as {why}")
+    advice = "; --rollout-max-prompt-len sets it" if plan.config.needs_generator else ""
+    return Longest(int(min(_ASSUMED_PROMPT, room)), f"assumed, as {why}{advice}")
+
+
+def _demonstrations(plan: Plan, path: str) -> Longest:
+    if rows := plan.demonstrations:
+        places = range(0, len(rows), -(-len(rows) // _MOST_SCANNED_ROWS))
+        among = "the data" if places.step == 1 else f"{len(places):,} evenly spaced rows"
+        return _longest_of(map(rows.__getitem__, places), among, path)
+    if (size := _stored_bytes([path])) is None:
+        tokens = int(min(_ASSUMED_DEMONSTRATION, plan.limit.tokens))
+        return Longest(tokens, "assumed, as the data is not here")
+    samples = read_demonstrations(path, plan.config.data, plan.codec, plan.limit, lambda _: None)
+    if size <= _MOST_DEMONSTRATION_BYTES:
+        return _longest_of(samples, "the data", path)
+    return _longest_of(islice(samples, _FIRST_ROWS), f"the first {_FIRST_ROWS:,} rows", path)
+
+
+def _longest_of(samples: Iterable[Sample], among: str, path: str) -> Longest:
+    lengths = (len(sample.prompt_tokens) + len(sample.response_tokens) for sample in samples)
+    if not (tokens := max(lengths, default=0)):
+        raise InputError(f"{path} has no rows")
+    return Longest(tokens, f"the longest in {among}")
+
+
+def _stored_bytes(sources: Sequence[str]) -> int | None:
+    """Returns about how much text they hold, or None if any is absent or on the hub."""
+    size = 0
+    for source in (source for source in sources if source != ARITHMETIC):
+        if not (files := [] if source.startswith(HUB_PREFIX) else _files(source)):
+            return None
+        for file in files:
+            is_compressed = file.suffix.lower() in (".parquet", ".gz")
+            size += file.stat().st_size * (_COMPRESSION if is_compressed else 1)
+    return size if sources else None
+
+
+def _files(source: str) -> set[Path]:
+    path = Path(source).expanduser()
+    matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 - may be absolute
+    return {file for match in matches for file in (match, *match.rglob("*")) if file.is_file()}

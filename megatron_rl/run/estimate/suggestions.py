@@ -1,0 +1,89 @@
+"""Searches for the least intrusive settings with which a run fits."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+
+from megatron_rl.backends.megatron.memory.parts import Estimate, Hardware
+from megatron_rl.run.estimate.changes import Change, Ladder, joined
+from megatron_rl.run.estimate.estimator import Estimator
+from megatron_rl.run.estimate.layouts import other_layouts
+from megatron_rl.run.estimate.savings import savings
+
+_MOST_SUGGESTIONS = 3
+_COST = attrgetter("cost")
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    flags: list[str]  # To add to those that were given.
+    world_size: int
+    estimate: Estimate
+
+
+@dataclass(frozen=True)
+class Search:
+    """`is_accepted` says whether `train` would take these further flags, on so many ranks."""
+
+    estimator: Estimator
+    world_size: int
+    hardware: Hardware
+    is_accepted: Callable[[list[str], int], bool]
+
+    def suggestions(self) -> list[Suggestion]:
+        """None of them only adds to another."""
+        found: list[Change] = []
+        for layout in sorted(self._layouts(), key=_COST):
+            if len(found) == _MOST_SUGGESTIONS and layout.cost >= found[-1].cost:
+                break
+            if any(layout.includes(other) for other in found):
+                continue
+            for change in self._fitting(layout):
+                if self._is_worth_adding(change, found):
+                    found = [other for other in found if not other.includes(change)]
+                    found = sorted([*found, change], key=_COST)[:_MOST_SUGGESTIONS]
+        return [Suggestion(c.flags, self._ranks(c), self._estimate(c)) for c in found]
+
+    def _is_worth_adding(self, change: Change, found: list[Change]) -> bool:
+        if len(found) == _MOST_SUGGESTIONS and change.cost >= found[-1].cost:
+            return False
+        is_new = not any(change.includes(other) for other in found)
+        return is_new and self.is_accepted(change.flags, self._ranks(change))
+
+    def _layouts(self) -> Iterator[Change]:
+        yield Change()
+        if not self.hardware.is_cpu:  # On a CPU, more ranks share the same memory.
+            yield from other_layouts(self.estimator, self.world_size)
+
+    def _fitting(self, layout: Change) -> Iterator[Change]:
+        """Yields each saving that is enough alone in this layout, or else several together."""
+        config, ranks = layout.applied_to(self.estimator.plan.config), self._ranks(layout)
+        ladders = savings(self.estimator, config, ranks, self.hardware)
+        if self._fits(layout):
+            yield layout
+        elif self._fits(joined(layout, *(ladder[-1] for ladder in ladders))):
+            alone = [self._mildest(ladder, layout) for ladder in ladders]
+            yield from sorted((joined(layout, rung) for rung in alone if rung), key=_COST)
+            yield self._trimmed(layout, ladders)
+
+    def _trimmed(self, layout: Change, ladders: list[Ladder]) -> Change:
+        """Starts with every saving, and gives up what it can of each, the dearest first."""
+        ladders = sorted(ladders, key=lambda ladder: -ladder[0].cost)
+        chosen = [ladder[-1] for ladder in ladders]
+        for place, ladder in enumerate(ladders):
+            others = joined(layout, *chosen[:place], *chosen[place + 1 :])
+            chosen[place] = self._mildest([Change(), *ladder], others) or chosen[place]
+        return joined(layout, *chosen)
+
+    def _mildest(self, ladder: Ladder, others: Change) -> Change | None:
+        return next((rung for rung in ladder if self._fits(joined(others, rung))), None)
+
+    def _fits(self, change: Change) -> bool:
+        return self._estimate(change).fits
+
+    def _estimate(self, change: Change) -> Estimate:
+        config = change.applied_to(self.estimator.plan.config)
+        return self.estimator.estimate(config, self._ranks(change), self.hardware)
+
+    def _ranks(self, change: Change) -> int:
+        return self.world_size * change.ranks_factor

@@ -1,0 +1,77 @@
+"""The estimate in words: one line for a run's start, and a table for `plan`."""
+
+from collections.abc import Iterator
+
+from megatron_rl.backends.megatron.memory.parts import (
+    GB,
+    Decoding,
+    Estimate,
+    Part,
+    Parts,
+    RoleMemory,
+    added,
+    total,
+)
+from megatron_rl.util.text import counted
+
+
+def gigabytes(size: float) -> str:
+    return f"{_number(size)} GB"
+
+
+def memory_line(estimate: Estimate) -> str:
+    roles = {"trains": estimate.trainer, "generates": estimate.generator}
+    held = [f"{_itemised(role.parts)} while it {work}" for work, role in roles.items() if role]
+    facts = [f"a rank holds up to {', and '.join(held)}"]
+    if host := max((role.host for role in roles.values() if role), key=total):
+        facts.append(f"it keeps {_itemised(host)} in host memory")
+    if estimate.decoding:
+        facts.append(describe_decoding(estimate.decoding))
+    return "; ".join(facts)
+
+
+def describe_decoding(decoding: Decoding) -> str:
+    if decoding.at_once == decoding.wanted:
+        return f"a replica decodes its {counted(decoding.wanted, 'sequence')} at once"
+    return (
+        f"a replica decodes {decoding.at_once:,} of its {decoding.wanted:,} sequences at once, "
+        "at their full length"
+    )
+
+
+def describe_peak(estimate: Estimate) -> str:
+    hardware = estimate.hardware
+    whose = "a rank's share of this machine" if hardware.is_cpu else "a GPU"
+    reserved = "Python and its libraries" if hardware.is_cpu else "CUDA, NCCL and fragments"
+    return (
+        f"{gigabytes(estimate.peak)} of the {gigabytes(max(hardware.usable, 0))} that are usable; "
+        f"{whose} has {gigabytes(hardware.memory)}, less a reserve of "
+        f"{gigabytes(hardware.reserve)} for {reserved}"
+    )
+
+
+def memory_table(roles: dict[str, RoleMemory]) -> Iterator[str]:
+    """Yields a row for each part, with a column for each role."""
+    columns = roles.values()
+
+    def row(name: str, cells: list[str]) -> str:
+        return f"  {name:<26}" + "".join(f"{cell:>12}" for cell in cells)
+
+    def sizes(name: str, values: list[float]) -> str:
+        return row(name, [f"{value / GB:.2f}" if value else "-" for value in values])
+
+    yield row("GB on the fullest rank", list(roles))
+    for part in added(*(role.parts for role in columns)):
+        yield sizes(part, [role.parts.get(part, 0) for role in columns])
+    yield sizes("total", [role.peak for role in columns])
+    for part in added(*(role.host for role in columns)):
+        yield sizes(f"{part}, on the host", [role.host.get(part, 0) for role in columns])
+
+
+def _itemised(parts: Parts) -> str:
+    items = ", ".join(f"{part} {_number(parts[part])}" for part in Part if part in parts)
+    return f"{gigabytes(total(parts))} ({items})"
+
+
+def _number(size: float) -> str:
+    return f"{size / GB:,.2f}"
