@@ -163,14 +163,14 @@ def test_a_device_optimizer_that_counts_by_group_resumes(flags, tmp_path, fracti
 
 def offloaded_share(folder, flags):
     """Returns the share of the parameters on the host, and their bytes over those foreseen."""
-    from megatron_rl.backends.megatron.memory import offloaded_bytes
+    from megatron_rl.backends.megatron.memory.state import Models, offloaded_bytes
 
     with open_backend(folder, *flags, *PLAIN, "--bf16") as (backend, config):
         hybrid = backend.trainer.optimizer.chained_optimizers[0].optimizer
         on_host = [master for inner in hybrid.cpu_optimizers for master in inner.state]
         assert not any(master.is_cuda for master in on_host)
         count = sum(master.numel() for master in on_host)
-        foreseen = offloaded_bytes(backend.trainer.architecture, config, 1)
+        foreseen = offloaded_bytes(Models(backend.trainer.architecture), config, 1, 0)
         return count / sum(p.numel() for p in hybrid.param_to_inner_param), 16 * count / foreseen
 
 

@@ -8,12 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
-from megatron_rl.backends.megatron.layout import check_experts, check_placement
-from megatron_rl.backends.megatron.memory import expected_bytes
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
 from megatron_rl.config import ModelConfig, ModelSettings
-from megatron_rl.config.checks import checked
-from megatron_rl.config.flags import parse_flags
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.form import StoredForm
@@ -73,27 +69,6 @@ def test_a_model_has_transformers_names_shapes_and_count(tmp_path, name, billion
     count = sum(map(math.prod, own.values()))
     assert count == sum(tensor.numel() for tensor in theirs.values())
     assert round(count / 1e9, 1) == billions
-
-
-@pytest.mark.parametrize(
-    ("recipe", "gpus"),
-    [
-        ("gpt-oss-20b", 8),
-        ("moonlight-16b-a3b", 8),
-        ("qwen3.5-35b-a3b", 8),
-        ("glm-4.5-air", 32),
-        ("deepseek-v3", 128),
-    ],
-)
-def test_a_recipe_fits_its_model_and_its_gpus(tmp_path, recipe, gpus):
-    flags = [f"--config={ROOT}/launch/recipes/{recipe}.yaml", "--prompt-data=p", "--save=out"]
-    config, _ = checked(parse_flags(flags))
-    model = Architecture.of(ModelSource(write_config(tmp_path, config.model.hf_checkpoint)))
-    check_placement(model, config.layout, config.placement, gpus)
-    assert check_experts(model, config.layout, replays_routes=True) == []
-    training, generation = expected_bytes(model, config, gpus)
-    # Of the card's 85 GB, the rest is for one layer's activations, or else for the cache.
-    assert 20e9 < sum(training.values()) + generation < 60e9
 
 
 def test_the_manuals_example_is_a_whole_family():

@@ -9,14 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from transformers import AutoConfig
 
-from megatron_rl.backends.megatron.layout import check_placement
-from megatron_rl.backends.megatron.memory import expected_bytes
-from megatron_rl.config.checks import checked
-from megatron_rl.config.flags import parse_flags
-from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.source import ModelSource
 from tests.support.checkpoints import differing_state, iteration, timeless_metrics
 from tests.support.paths import ROOT
 from tests.support.processes import BIN, ON_CPU, run
@@ -88,36 +81,6 @@ def test_the_slurm_script_starts_torchrun_on_the_first_host(tmp_path):
         "900|--nnodes|2|--rdzv-backend|c10d|--rdzv-endpoint|gpu07:29400|--rdzv-id|9|"
         "--nproc-per-node|8|--max-restarts|5|-m|megatron_rl|train|--system-prompt|two words|"
     )
-
-
-# The published sizes: layers, hidden, MLP, heads, KV heads, and whether the embedding is tied.
-MODELS = {
-    "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", 28, 1536, 8960, 12, 2, True),
-    "Qwen/Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, False),
-    "Qwen/Qwen3-32B": ("qwen3", 64, 5120, 25600, 64, 8, False),
-}
-
-
-@pytest.mark.parametrize("gpus", [1, 8, 32])
-def test_a_recipe_fits_its_model_and_its_gpus(tmp_path, gpus):
-    recipe = ROOT / f"launch/recipes/gpu{gpus}.yaml"
-    config, _ = checked(parse_flags([f"--config={recipe}", "--prompt-data=p", "--save=out"]))
-    family, *sizes = MODELS[config.model.hf_checkpoint]
-    names = "num_hidden_layers hidden_size intermediate_size num_attention_heads"
-    names += " num_key_value_heads tie_word_embeddings"
-    settings = dict(zip(names.split(), sizes, strict=True))
-    AutoConfig.for_model(family, vocab_size=151936, **settings).save_pretrained(tmp_path)
-    model = Architecture.of(ModelSource(tmp_path))
-    check_placement(model, config.layout, config.placement, gpus)
-    training, generation = expected_bytes(model, config, gpus)
-    beside = 0 if config.placement.rollout_num_gpus else generation
-    layout = config.layout
-    kept_layers = 1 if layout.recompute_granularity == "full" else model.layers
-    # Qwen3-8B keeps 147 kB for each token and layer, which is 36 bytes for each hidden unit.
-    a_token = 36 * model.hidden_size * kept_layers / layout.tensor_model_parallel_size
-    activations = a_token * (config.batch.max_tokens_per_gpu or 4096)
-    # Of the card's 85 GB, the rest is for logits, NCCL and fragments.
-    assert 10e9 < sum(training.values()) + beside + activations < 75e9
 
 
 @pytest.mark.slow

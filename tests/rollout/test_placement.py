@@ -173,7 +173,7 @@ def test_offloading_the_optimizer_changes_no_result(flags, tmp_path, extra, devi
 
 
 def held_and_expected(folder, flags):
-    from megatron_rl.backends.megatron.memory import expected_bytes
+    from megatron_rl.backends.megatron.memory.state import Models, generator_state, trainer_state
 
     with open_backend(folder, *flags) as (backend, config):
         states = [
@@ -190,8 +190,9 @@ def held_and_expected(folder, flags):
             *backend.own_weights().values(),
         ]
         held = max(backend.job.everyone.concatenate([sum(tensor.nbytes for tensor in tensors)]))
-        training, generation = expected_bytes(backend.model.architecture, config, 2)
-        return held, sum(training.values()) + generation
+        models, stages = Models(backend.model.architecture), range(config.layout.sizes["PP"])
+        training = max(sum(trainer_state(models, config, 2, stage).values()) for stage in stages)
+        return held, training + sum(generator_state(models, config, 0).values())
 
 
 @pytest.mark.parametrize(

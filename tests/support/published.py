@@ -2,13 +2,45 @@
 
 import json
 
+from tests.support.tiny import build_tokenizer
+
 _LATENT = {
     "model_type": "deepseek_v3",
     "architectures": ["DeepseekV3ForCausalLM"],
     **{"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
     **{"scoring_func": "sigmoid", "moe_layer_freq": 1, "norm_topk_prob": True},
 }
+_QWEN3 = {
+    "model_type": "qwen3",
+    "architectures": ["Qwen3ForCausalLM"],
+    **{"vocab_size": 151936, "num_key_value_heads": 8, "head_dim": 128, "rope_theta": 1000000},
+    **{"max_position_embeddings": 40960, "tie_word_embeddings": False},
+}
 CONFIGS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        **{"num_hidden_layers": 30, "hidden_size": 576, "vocab_size": 49152},
+        **{"num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536},
+        **{"max_position_embeddings": 8192, "rope_theta": 100000, "tie_word_embeddings": True},
+    },
+    "Qwen/Qwen2.5-1.5B-Instruct": {
+        "model_type": "qwen2",
+        "architectures": ["Qwen2ForCausalLM"],
+        **{"num_hidden_layers": 28, "hidden_size": 1536, "vocab_size": 151936},
+        **{"num_attention_heads": 12, "num_key_value_heads": 2, "intermediate_size": 8960},
+        **{"max_position_embeddings": 32768, "rope_theta": 1000000, "tie_word_embeddings": True},
+    },
+    "Qwen/Qwen3-8B": {
+        **_QWEN3,
+        **{"num_hidden_layers": 36, "hidden_size": 4096},
+        **{"num_attention_heads": 32, "intermediate_size": 12288},
+    },
+    "Qwen/Qwen3-32B": {
+        **_QWEN3,
+        **{"num_hidden_layers": 64, "hidden_size": 5120},
+        **{"num_attention_heads": 64, "intermediate_size": 25600},
+    },
     "Qwen/Qwen3.5-35B-A3B": {
         "model_type": "qwen3_5_moe",
         "architectures": ["Qwen3_5MoeForConditionalGeneration"],
@@ -82,3 +114,9 @@ CONFIGS = {
 def write_config(folder, name):
     (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
     return folder
+
+
+def write_with_tokenizer(folder, name):
+    """Makes a folder that can be planned for: the model's config, and a tiny tokenizer."""
+    build_tokenizer().save_pretrained(folder)
+    return write_config(folder, name)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import product
 
-from megatron_rl.backends.megatron.layout import check_frozen_model, check_placement
+from megatron_rl.backends.megatron.layout import check_frozen_model, placement_problems
 from megatron_rl.backends.megatron.memory.state import Models
 from megatron_rl.config import Config
 from megatron_rl.errors import InputError
@@ -20,12 +20,12 @@ _COST_OF_TWICE_THE_GPUS = 12
 def other_layouts(estimator: Estimator, world_size: int) -> Iterator[Change]:
     """Yields only those that pass the layout checks."""
     config, models = estimator.plan.config, estimator.models
+    if not isinstance(models, Models):
+        return  # Under the hf backend, every rank holds everything.
+    apart = config.placement.rollout_num_gpus
     for factor in _RANKS_FACTORS:
-        apart = config.placement.rollout_num_gpus
         settings = {"rollout_num_gpus": apart * factor} if apart and factor > 1 else {}
         more = Change(settings, _COST_OF_TWICE_THE_GPUS * math.log2(factor), factor)
-        if not isinstance(models, Models):
-            return  # Under the hf backend, every rank holds everything.
         for sizes in product(*_larger_sizes(config, models)):
             change = joined(more, *sizes)
             if change.cost and _is_valid(models, change.applied_to(config), world_size * factor):
@@ -51,8 +51,9 @@ def _doubling(name: str, now: int, most: int, cost: float) -> list[Change]:
 
 
 def _is_valid(models: Models, config: Config, ranks: int) -> bool:
+    if any(placement_problems(models.trained, config.layout, config.placement, ranks)):
+        return False
     try:
-        check_placement(models.trained, config.layout, config.placement, ranks)
         for other in models.others.values():
             check_frozen_model(other, config.layout)
     except InputError:

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from megatron_rl.config import ARITHMETIC
+from megatron_rl.config import ARITHMETIC, Config
 from megatron_rl.data.arrow_rows import HUB_PREFIX
 from megatron_rl.data.demonstrations import read_demonstrations
 from megatron_rl.data.prompts import PromptSet, PromptSummary
 from megatron_rl.errors import InputError
 from megatron_rl.run.plan import Plan
+from megatron_rl.run.response_room import _AnyRow
 from megatron_rl.samples import Sample, SamplingParams
 
 _ASSUMED_PROMPT, _ASSUMED_DEMONSTRATION, _ASSUMED_EVAL_PROMPTS = 1024, 2048, 1000
@@ -52,15 +52,16 @@ class Lengths:
         path = config.mix.expert_data
         return cls(prompts, eval_sets, _demonstrations(plan, path) if path else None)
 
+    def response(self, config: Config, sampling: SamplingParams) -> int:
+        """Returns the most tokens that a response may have."""
+        sets = filter(None, (self.prompts, *self.eval_sets.values()))
+        taken = max((own.tokens for own in sets), default=0) * takes_the_rest(config, sampling)
+        return sampling.max_new_tokens - taken
 
-class _NoNeeds:
-    """Rewards are users' code, so what they need of the data is left for `train` to check."""
 
-    def check_label(self, label: Any) -> None:
-        pass
-
-    def check_columns(self, columns: set[str]) -> None:
-        pass
+def takes_the_rest(config: Config, sampling: SamplingParams) -> bool:
+    """Whether a response gets what the longest prompt leaves of --seq-length."""
+    return sampling.max_new_tokens == config.model.seq_length
 
 
 def _prompts(
@@ -77,16 +78,20 @@ def _prompts(
         if size is None or size > _MOST_PROMPT_BYTES:
             why = "the data is not here" if size is None else "the data is too large to read now"
             return _assumed_prompt(plan, sampling, why)
-        room = plan.limit, sampling.max_new_tokens
-        rows = PromptSet(sources, config.data, plan.codec, _NoNeeds(), *room, held_out=held_out)
+        # Rewards are users' code, so what they need of the rows is left for `train` to check.
+        room = plan.limit, 1 if takes_the_rest(config, sampling) else sampling.max_new_tokens
+        rows = PromptSet(sources, config.data, plan.codec, _AnyRow(), *room, held_out=held_out)
         known = rows.summary
     return Longest(known.longest, "the longest in the data", known.count)
 
 
 def _assumed_prompt(plan: Plan, sampling: SamplingParams, why: str) -> Longest:
-    plan.limit.check(1, sampling.max_new_tokens)
-    room = plan.limit.tokens - sampling.max_new_tokens
-    if given := plan.config.data.rollout_max_prompt_len:
+    given, room = plan.config.data.rollout_max_prompt_len, plan.limit.tokens
+    if takes_the_rest(plan.config, sampling):
+        room = room - 1 if given else room // 2
+    else:
+        room = max(room - sampling.max_new_tokens, 1)
+    if given:
         return Longest(int(min(given, room)), f"from --rollout-max-prompt-len, as {why}")
     advice = "; --rollout-max-prompt-len sets it" if plan.config.needs_generator else ""
     return Longest(int(min(_ASSUMED_PROMPT, room)), f"assumed, as {why}{advice}")

@@ -61,7 +61,7 @@ class Verdict:
     @classmethod
     def of(cls, argv: Sequence[str], world_size: int, hardware: Hardware) -> "Verdict":
         """`argv` has train's flags. Raises InputError where train would refuse them."""
-        machine = Machine.without_gpus() if hardware.is_cpu else Machine.with_gpus()
+        machine = Machine.here() if hardware.is_cpu else Machine.with_gpus()
 
         def is_accepted(flags: list[str], ranks: int) -> bool:
             try:

@@ -14,7 +14,7 @@ _ASSUMED_CONTEXT = 32768  # For episodes, where neither the model nor a flag set
 
 
 def workload_of(config: Config, lengths: Lengths, limit: LengthLimit) -> Workload:
-    batch, response = config.batch, config.sampling.rollout_max_response_len
+    batch, response = config.batch, lengths.response(config, config.train_sampling)
 
     def sequences(groups: int, size: int, prompts: Longest, response: int) -> Sequences:
         if config.episodes.is_on:  # An episode may fill its context, and share next to nothing.
@@ -30,10 +30,8 @@ def workload_of(config: Config, lengths: Lengths, limit: LengthLimit) -> Workloa
     if shown := lengths.demonstrations:
         updates.append(Sequences(_demonstrations_an_update(config), 1, 1, shown.tokens - 1))
     size = config.evaluation.n_samples_per_eval_prompt
-    for held_out in lengths.eval_sets.values():
-        rollouts.append(
-            sequences(held_out.rows, size, held_out, config.eval_sampling.max_new_tokens)
-        )
+    response = lengths.response(config, config.eval_sampling)
+    rollouts += [sequences(own.rows, size, own, response) for own in lengths.eval_sets.values()]
     return Workload(
         () if config.replay.debug_rollout_only else tuple(one for one in updates if one.count),
         tuple(rollouts) if config.needs_generator else (),
@@ -61,7 +59,7 @@ def describe_workload(config: Config, lengths: Lengths, limit: LengthLimit) -> I
             if prompts:
                 yield (
                     f"{name} of {prompts.tokens:,} tokens ({prompts.basis}) with responses of "
-                    f"{sampling.max_new_tokens:,}"
+                    f"{lengths.response(config, sampling):,}"
                 )
     if shown := lengths.demonstrations:
         yield f"demonstrations of {shown.tokens:,} tokens ({shown.basis})"

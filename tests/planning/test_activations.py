@@ -1,0 +1,165 @@
+"""The formulas for activations, against the bytes that autograd really saves for backward."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megatron_rl.backends.megatron.memory.state import Models
+from megatron_rl.backends.megatron.memory.training import TrainingPasses, trainer_packing
+from megatron_rl.backends.megatron.memory.workload import MicroBatches, Sequences
+from megatron_rl.batch.packing import MicroBatch, Packing, pack
+from megatron_rl.ops.segment_attention import Segment
+from megatron_rl.run.estimate.hardware import share_of_this_machine
+from megatron_rl.samples import Sample
+from tests.support.backend import CP, EP, PP, TP, open_backend
+from tests.support.marks import slow
+from tests.support.ranks import on_ranks
+from tests.support.steps import Experience, token_batch, train_step
+
+pytestmark = pytest.mark.megatron
+TOKENS = 256
+SELECTIVE = ["--recompute-granularity=selective"]
+FULL = ["--recompute-granularity=full", "--recompute-method"]
+
+
+class Saved:
+    """Counts the storages that wait for backward, each once, and but for the weights."""
+
+    def __init__(self, model):
+        self.most, self._holders = 0, {}
+        self._weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
+
+    def watching(self):
+        counter = self
+
+        class Holder:
+            def __init__(self, tensor):
+                self.tensor, storage = tensor.detach(), tensor.untyped_storage()
+                self.key = storage.data_ptr(), storage.nbytes()
+                counter.count(self.key, +1)
+
+            def __del__(self):
+                counter.count(self.key, -1)
+
+        return torch.autograd.graph.saved_tensors_hooks(Holder, lambda holder: holder.tensor)
+
+    def count(self, key, change):
+        self._holders[key] = self._holders.get(key, 0) + change
+        held = (key for key, holders in self._holders.items() if holders)
+        self.most = max(self.most, sum(size for at, size in held if at not in self._weights))
+
+
+def passes_of(backend, config, batches):
+    models = Models(backend.trainer.architecture, backend.trainer._adapter)
+    return TrainingPasses(models, config, share_of_this_machine(1), batches)
+
+
+def saved_and_foreseen(folder, flags):
+    """Under EP one rank's experts get more tokens than another's, so this takes the mean."""
+    with open_backend(folder, *flags) as (backend, config):
+        tokens, places = torch.randint(60, (TOKENS,)), torch.arange(TOKENS)
+        saved = Saved(backend.model)
+        with saved.watching():
+            backend.model(MicroBatch(tokens, places, [Segment(TOKENS)], places, tokens, 1.0))
+        everyone = backend.job.everyone.gather(saved.most)
+        passes = passes_of(backend, config, MicroBatches(1, TOKENS, TOKENS))
+        foreseen = passes.saved_by(range(backend.trainer.architecture.layers))
+        return sum(everyone) / len(everyone), foreseen
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "flags"),
+    [
+        ("qwen3", 1, ["--bf16"]),
+        ("deepseek_v3", 1, ["--bf16"]),
+        ("gpt_oss", 1, ["--bf16"]),
+        ("qwen3_5_moe", 1, ["--bf16"]),
+        ("qwen3", 2, ["--bf16", TP, 2, "--sequence-parallel"]),
+        ("qwen3", 1, ["--bf16", *FULL, "block", "--recompute-num-layers=1"]),
+        slow("qwen2", 1, ["--fp32"]),
+        slow("qwen3", 1, ["--bf16", "--lora-rank=8"]),
+        slow("qwen3_moe", 1, ["--bf16", "--lora-rank=4"]),
+        slow("qwen3", 2, ["--bf16", TP, 2]),
+        slow("qwen3", 1, ["--bf16", *SELECTIVE]),
+        slow("qwen3", 1, ["--bf16", *SELECTIVE, "--recompute-modules=mlp"]),
+        slow("qwen3_5", 1, ["--bf16", *SELECTIVE]),
+        slow("qwen3_5", 2, ["--bf16", TP, 2]),
+        slow("qwen3_next", 1, ["--fp32"]),
+        slow("moonlight", 2, ["--bf16", TP, 2, EP, 2]),
+        slow("mixtral", 2, ["--bf16", EP, 2]),
+    ],
+)
+def test_the_formula_gives_what_a_forward_pass_saves(tiny, family, ranks, flags):
+    saved, foreseen = on_ranks(ranks, saved_and_foreseen, tiny(family), flags)
+    # In so narrow a model, RoPE's angles and the token ids are a few percent, and are not counted.
+    assert foreseen == pytest.approx(saved, rel=0.05)
+
+
+def random_samples(groups, size, prompt, response):
+    def tokens(count):
+        return tuple(torch.randint(3, 60, (count,)).tolist())
+
+    torch.manual_seed(0)
+    return [
+        Sample(prompt_tokens=shared, response_tokens=tokens(response), loss_mask=(1,) * response)
+        for shared in [tokens(prompt) for _ in range(groups)]
+        for _ in range(size)
+    ]
+
+
+def most_saved_in_an_update(folder, flags):
+    with open_backend(folder, "--bf16", "--micro-batch-size=1", *flags) as (backend, config):
+        samples, saved = random_samples(8, 1, 1, 128), Saved(backend.model)
+        with saved.watching():
+            train_step(backend.trainer, [Experience(sample, 1.0) for sample in samples], config)
+        passes = passes_of(backend, config, MicroBatches(8, 128, 128))
+        foreseen = sum(passes.of_update(backend.trainer.topology.pp.rank).values())
+        return backend.job.everyone.gather((saved.most, foreseen))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [PP, 2],
+        slow([PP, 2, "--num-layers-per-virtual-pipeline-stage=2"]),
+        slow([PP, 2, *FULL, "uniform", "--recompute-num-layers=2"]),
+    ],
+)
+def test_each_stage_of_a_pipeline_holds_as_many_micro_batches_as_foreseen(tiny, flags):
+    folder = tiny("qwen3", num_hidden_layers=8)
+    for saved, foreseen in on_ranks(2, most_saved_in_an_update, folder, flags):
+        # The estimate adds what is never saved: the gradients of one layer and of the logits.
+        assert 0.97 * saved < foreseen < 1.35 * saved
+
+
+def trainers_packing_is_foreseen(folder, flags):
+    with open_backend(folder, "--bf16", *flags) as (backend, config):
+        return replace(backend.trainer.packing, pairs_per_token=None) == trainer_packing(config)
+
+
+@pytest.mark.slow
+def test_the_estimate_packs_as_the_trainer_does(tiny):
+    flags = [TP, 2, CP, 2, "--max-tokens-per-gpu=100"]
+    assert on_ranks(4, trainers_packing_is_foreseen, tiny("qwen3"), flags)
+
+
+@pytest.mark.parametrize(
+    "packing",
+    [
+        Packing(length_multiple=16),
+        Packing(max_tokens=300, length_multiple=16),
+        Packing(max_tokens=50, length_multiple=16),  # Each sample is longer.
+        Packing(max_tokens=150, length_multiple=32, context_ranks=2),
+        Packing(max_samples=3, length_multiple=16),
+        Packing(pipeline_depth=4, length_multiple=16),
+        Packing(max_tokens=300, shares_prompts=False),
+    ],
+)
+def test_no_micro_batch_is_larger_than_foreseen(packing):
+    cpu = torch.device("cpu")
+    plans = pack(token_batch(random_samples(6, 4, 40, 30)), packing, cpu)
+    foreseen = MicroBatches.of([Sequences(24, 4, 40, 30)], packing, 1, cpu)
+    largest = max(plan.length for plan in plans) / packing.context_ranks
+    assert largest <= foreseen.tokens <= 1.3 * largest
+    assert max(plan.trained_tokens for plan in plans) <= foreseen.trained * packing.context_ranks
