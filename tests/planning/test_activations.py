@@ -91,7 +91,10 @@ def saved_and_foreseen(folder, flags):
     ],
 )
 def test_the_formula_gives_what_a_forward_pass_saves(tiny, family, ranks, flags):
-    saved, foreseen = on_ranks(ranks, saved_and_foreseen, tiny(family), flags)
+    # With only one key head on a rank, torch would skip some copies that real models make.
+    wider = {"linear_num_key_heads": 4, "linear_num_value_heads": 8} if TP in flags else {}
+    folder = tiny(family, **wider) if family == "qwen3_5" else tiny(family)
+    saved, foreseen = on_ranks(ranks, saved_and_foreseen, folder, flags)
     # In so narrow a model, RoPE's angles and the token ids are a few percent, and are not counted.
     assert foreseen == pytest.approx(saved, rel=0.05)
 
@@ -114,7 +117,7 @@ def most_saved_in_an_update(folder, flags):
         with saved.watching():
             train_step(backend.trainer, [Experience(sample, 1.0) for sample in samples], config)
         passes = passes_of(backend, config, MicroBatches(8, 128, 128))
-        foreseen = sum(passes.of_update(backend.trainer.topology.pp.rank).values())
+        foreseen = passes.most_saved(backend.trainer.topology.pp.rank)
         return backend.job.everyone.gather((saved.most, foreseen))
 
 
@@ -129,8 +132,8 @@ def most_saved_in_an_update(folder, flags):
 def test_each_stage_of_a_pipeline_holds_as_many_micro_batches_as_foreseen(tiny, flags):
     folder = tiny("qwen3", num_hidden_layers=8)
     for saved, foreseen in on_ranks(2, most_saved_in_an_update, folder, flags):
-        # The estimate adds what is never saved: the gradients of one layer and of the logits.
-        assert 0.97 * saved < foreseen < 1.35 * saved
+        # The formula also has the outputs that wait to be sent on, which autograd does not save.
+        assert 0.95 * saved < foreseen < 1.2 * saved
 
 
 def trainers_packing_is_foreseen(folder, flags):
@@ -153,12 +156,14 @@ def test_the_estimate_packs_as_the_trainer_does(tiny):
         Packing(max_tokens=150, length_multiple=32, context_ranks=2),
         Packing(max_samples=3, length_multiple=16),
         Packing(pipeline_depth=4, length_multiple=16),
-        Packing(max_tokens=300, shares_prompts=False),
+        Packing(max_tokens=280, shares_prompts=False),
     ],
 )
 def test_no_micro_batch_is_larger_than_foreseen(packing):
     cpu = torch.device("cpu")
-    plans = pack(token_batch(random_samples(6, 4, 40, 30)), packing, cpu)
+    # The hf backend gives each sample a row with its own prompt, as if no two shared one.
+    samples = random_samples(*((6, 4) if packing.shares_prompts else (24, 1)), 40, 30)
+    plans = pack(token_batch(samples), packing, cpu)
     foreseen = MicroBatches.of([Sequences(24, 4, 40, 30)], packing, 1, cpu)
     largest = max(plan.length for plan in plans) / packing.context_ranks
     assert largest <= foreseen.tokens <= 1.3 * largest

@@ -13,6 +13,7 @@ from megatron_rl.run.estimate import lengths
 from megatron_rl.run.estimate.hardware import share_of_this_machine
 from megatron_rl.run.plan import make_plan
 from tests.support.backend import TP
+from tests.support.marks import slow
 from tests.support.processes import run
 from tests.support.rows import write_rows
 
@@ -89,7 +90,8 @@ def start_up_facts(flags):
 
 
 @pytest.mark.parametrize(
-    "more", [[], ["--train-backend=hf"], ["--expert-data=builtin:arithmetic", "--grpo-kl-beta=1"]]
+    "more",
+    [[], ["--train-backend=hf"], slow(["--expert-data=builtin:arithmetic", "--grpo-kl-beta=1"])],
 )
 def test_train_prints_the_same_numbers(plan, published, more):
     flags = ["--hf-checkpoint", published(SMOL), *ARITHMETIC, *more]

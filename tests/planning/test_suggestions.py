@@ -10,7 +10,7 @@ SHARDED = [TP, 2, "--use-distributed-optimizer", "--sequence-parallel"]
 
 
 def test_the_least_intrusive_setting_comes_first(qwen):
-    assert qwen()["suggestions"][0]["flags"][0] == "--use-distributed-optimizer"
+    assert qwen(TP, 2)["suggestions"][0]["flags"] == ["--use-distributed-optimizer"]
     first, second, *_ = qwen(*SHARDED, "--max-tokens-per-gpu=32768")["suggestions"]
     assert first["flags"] == ["--max-tokens-per-gpu", "8192"]
     assert second["flags"][:2] == ["--recompute-granularity", "full"]

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from megatron_rl.algorithms.columns import REFERENCE, TEACHER
-from megatron_rl.backends.megatron.memory.parts import Estimate, Hardware, Part, Parts
+from megatron_rl.backends.megatron.memory.parts import Estimate, Hardware, Part, Parts, total
 from megatron_rl.backends.megatron.memory.ranks import RunMemory
-from megatron_rl.backends.megatron.memory.state import Models, number_bytes
+from megatron_rl.backends.megatron.memory.state import Models, number_bytes, trainer_state
 from megatron_rl.config import Config
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.run.estimate.hf_backend import HFRunMemory, PlainModels
@@ -40,6 +40,12 @@ class Estimator:
         if isinstance(self.models, PlainModels):
             return HFRunMemory(self.models, *run).estimate()
         return RunMemory(self.models, *run).estimate()
+
+    def least_bytes(self, config: Config, world_size: int) -> float:
+        """Returns a bound below the peak that is far quicker to find: one stage's lasting state."""
+        if isinstance(self.models, PlainModels):
+            return 0
+        return total(trainer_state(self.models, config, world_size, 0))
 
     def assumptions(self) -> list[str]:
         return list(describe_workload(self.plan.config, self.lengths, self.plan.limit))

@@ -15,10 +15,11 @@ _MOST_TP = 8  # Beyond a node's GPUs, TP is too slow to suggest.
 _MOST_PP, _MOST_CP, _MOST_EP = 16, 8, 64
 _RANKS_FACTORS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _COST_OF_TWICE_THE_GPUS = 12
+_DENSE = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
 
 
 def other_layouts(estimator: Estimator, world_size: int) -> Iterator[Change]:
-    """Yields only those that pass the layout checks."""
+    """Yields those whose sizes divide the ranks, which `is_valid` has yet to check."""
     config, models = estimator.plan.config, estimator.models
     if not isinstance(models, Models):
         return  # Under the hf backend, every rank holds everything.
@@ -28,7 +29,8 @@ def other_layouts(estimator: Estimator, world_size: int) -> Iterator[Change]:
         more = Change(settings, _COST_OF_TWICE_THE_GPUS * math.log2(factor), factor)
         for sizes in product(*_larger_sizes(config, models)):
             change = joined(more, *sizes)
-            if change.cost and _is_valid(models, change.applied_to(config), world_size * factor):
+            split = (change.settings.get(name, getattr(config.layout, name)) for name in _DENSE)
+            if change.cost and (world_size - (apart or 0)) * factor % math.prod(split) == 0:
                 yield change
 
 
@@ -50,7 +52,9 @@ def _doubling(name: str, now: int, most: int, cost: float) -> list[Change]:
     return [Change(), *(Change({name: size}, cost + place) for place, size in enumerate(sizes))]
 
 
-def _is_valid(models: Models, config: Config, ranks: int) -> bool:
+def is_valid(estimator: Estimator, config: Config, ranks: int) -> bool:
+    if not isinstance(models := estimator.models, Models):
+        return True
     if any(placement_problems(models.trained, config.layout, config.placement, ranks)):
         return False
     try:

@@ -7,7 +7,7 @@ from operator import attrgetter
 from megatron_rl.backends.megatron.memory.parts import Estimate, Hardware
 from megatron_rl.run.estimate.changes import Change, Ladder, joined
 from megatron_rl.run.estimate.estimator import Estimator
-from megatron_rl.run.estimate.layouts import other_layouts
+from megatron_rl.run.estimate.layouts import is_valid, other_layouts
 from megatron_rl.run.estimate.savings import savings
 
 _MOST_SUGGESTIONS = 3
@@ -56,14 +56,15 @@ class Search:
             yield from other_layouts(self.estimator, self.world_size)
 
     def _fitting(self, layout: Change) -> Iterator[Change]:
-        """Yields each saving that is enough alone in this layout, or else several together."""
+        """Yields the savings that this layout needs, and for the given one each that does alone."""
         config, ranks = layout.applied_to(self.estimator.plan.config), self._ranks(layout)
         ladders = savings(self.estimator, config, ranks, self.hardware)
-        if self._fits(layout):
-            yield layout
-        elif self._fits(joined(layout, *(ladder[-1] for ladder in ladders))):
-            alone = [self._mildest(ladder, layout) for ladder in ladders]
-            yield from sorted((joined(layout, rung) for rung in alone if rung), key=_COST)
+        utmost = joined(layout, *(ladder[-1] for ladder in ladders))
+        if self._is_hopeless(utmost) or not is_valid(self.estimator, config, ranks):
+            return
+        if self._fits(utmost):
+            alone = [self._mildest(ladder, layout) for ladder in ladders if not layout.cost]
+            yield from sorted((rung for rung in alone if rung), key=_COST)
             yield self._trimmed(layout, ladders)
 
     def _trimmed(self, layout: Change, ladders: list[Ladder]) -> Change:
@@ -73,13 +74,17 @@ class Search:
         for place, ladder in enumerate(ladders):
             others = joined(layout, *chosen[:place], *chosen[place + 1 :])
             chosen[place] = self._mildest([Change(), *ladder], others) or chosen[place]
-        return joined(layout, *chosen)
+        return joined(layout, *reversed(chosen))
 
     def _mildest(self, ladder: Ladder, others: Change) -> Change | None:
         return next((rung for rung in ladder if self._fits(joined(others, rung))), None)
 
     def _fits(self, change: Change) -> bool:
-        return self._estimate(change).fits
+        return not self._is_hopeless(change) and self._estimate(change).fits
+
+    def _is_hopeless(self, change: Change) -> bool:
+        config = change.applied_to(self.estimator.plan.config)
+        return self.estimator.least_bytes(config, self._ranks(change)) > self.hardware.usable
 
     def _estimate(self, change: Change) -> Estimate:
         config = change.applied_to(self.estimator.plan.config)

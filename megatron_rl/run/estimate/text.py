@@ -23,7 +23,7 @@ def memory_line(estimate: Estimate) -> str:
     roles = {"trains": estimate.trainer, "generates": estimate.generator}
     held = [f"{_itemised(role.parts)} while it {work}" for work, role in roles.items() if role]
     facts = [f"a rank holds up to {', and '.join(held)}"]
-    if host := max((role.host for role in roles.values() if role), key=total):
+    if host := estimate.host:
         facts.append(f"it keeps {_itemised(host)} in host memory")
     if estimate.decoding:
         facts.append(describe_decoding(estimate.decoding))
@@ -31,6 +31,8 @@ def memory_line(estimate: Estimate) -> str:
 
 
 def describe_decoding(decoding: Decoding) -> str:
+    if not decoding.at_once:
+        return "the KV cache has no room for a sequence of full length"
     if decoding.at_once == decoding.wanted:
         return f"a replica decodes its {counted(decoding.wanted, 'sequence')} at once"
     return (
@@ -48,6 +50,16 @@ def describe_peak(estimate: Estimate) -> str:
         f"{whose} has {gigabytes(hardware.memory)}, less a reserve of "
         f"{gigabytes(hardware.reserve)} for {reserved}"
     )
+
+
+def summarise(estimate: Estimate) -> str:
+    """Gives what a user would choose between two settings by."""
+    facts = [f"peak {gigabytes(estimate.peak)}"]
+    if estimate.host:
+        facts.append(f"{gigabytes(total(estimate.host))} of host memory a rank")
+    if estimate.decoding:
+        facts.append(f"{counted(estimate.decoding.at_once, 'sequence')} at once")
+    return ", ".join(facts)
 
 
 def memory_table(roles: dict[str, RoleMemory]) -> Iterator[str]:

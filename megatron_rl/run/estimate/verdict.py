@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron_rl.backends.megatron.memory.parts import (
@@ -12,13 +12,14 @@ from megatron_rl.backends.megatron.memory.parts import (
     Part,
     Parts,
     RoleMemory,
+    total,
 )
 from megatron_rl.config import LayoutConfig
 from megatron_rl.errors import InputError
 from megatron_rl.run.estimate import text
 from megatron_rl.run.estimate.estimator import Estimator
 from megatron_rl.run.estimate.suggestions import Search, Suggestion
-from megatron_rl.run.plan import make_outline
+from megatron_rl.run.plan import Plan, make_outline
 from megatron_rl.run.preflight import Machine
 from megatron_rl.util.text import counted
 
@@ -65,12 +66,12 @@ class Verdict:
 
         def is_accepted(flags: list[str], ranks: int) -> bool:
             try:
-                make_outline([*argv, *flags], ranks, machine)
+                _outline([*argv, *flags], ranks, machine)
             except InputError:
                 return False
             return True
 
-        estimator = Estimator.of(make_outline(argv, world_size, machine))
+        estimator = Estimator.of(_outline(argv, world_size, machine))
         estimate = estimator.estimate(estimator.plan.config, world_size, hardware)
         search = Search(estimator, world_size, hardware, is_accepted)
         return cls(estimator, world_size, estimate, [] if estimate.fits else search.suggestions())
@@ -89,14 +90,7 @@ class Verdict:
             "sequences_at_once": decoding and decoding.at_once,
             "sequences_per_replica": decoding and decoding.wanted,
             "problem": None if estimate.fits else self._problem(),
-            "suggestions": [
-                {
-                    "flags": one.flags,
-                    "world_size": one.world_size,
-                    "peak_gb": one.estimate.peak / GB,
-                }
-                for one in self.suggestions
-            ],
+            "suggestions": list(map(_suggestion_as_json, self.suggestions)),
             "assumptions": self.estimator.assumptions(),
             "notes": self._notes(),
         }
@@ -131,8 +125,8 @@ class Verdict:
         yield "fits", "yes" if estimate.fits else f"no: {self._problem()}"
         for place, one in enumerate(self.suggestions):
             more = ["--world-size", str(one.world_size)] * (one.world_size != self.world_size)
-            peak = text.gigabytes(one.estimate.peak)
-            yield "or" if place else "try", f"{shlex.join([*more, *one.flags])}  (peak {peak})"
+            flags = shlex.join([*more, *one.flags])
+            yield "or" if place else "try", f"{flags}  ({text.summarise(one.estimate)})"
 
     def _problem(self) -> str:
         estimate = self.estimate
@@ -155,6 +149,28 @@ class Verdict:
             ranks = apart or self.world_size
             roles["generator"] = Role(config.generator_layout, ranks, estimate.generator)
         return roles
+
+
+def _outline(argv: Sequence[str], world_size: int, machine: Machine) -> Plan:
+    """A recipe says how often to save, and leaves the folder to the launch."""
+    try:
+        return make_outline(argv, world_size, machine)
+    except InputError as refusal:
+        if "needs --save" not in str(refusal):
+            raise
+    plan = make_outline([*argv, "--save", "DIR"], world_size, machine)
+    return replace(plan, notes=[*plan.notes, "before you train, name a folder with --save"])
+
+
+def _suggestion_as_json(suggestion: Suggestion) -> dict[str, Any]:
+    estimate = suggestion.estimate
+    return {
+        "flags": suggestion.flags,
+        "world_size": suggestion.world_size,
+        "peak_gb": estimate.peak / GB,
+        "host_memory_gb": total(estimate.host) / GB,
+        "sequences_at_once": estimate.decoding and estimate.decoding.at_once,
+    }
 
 
 def _fact(name: str, fact: str) -> str:

@@ -80,11 +80,11 @@ def _attention(spec: Attention, on: Sharding) -> TokenBytes:
     heads = spec.heads // on.tp
     query, key = heads * spec.head_dim, max(spec.kv_heads // on.tp, 1) * spec.head_dim
     projected = query * (1 + spec.gated) + 2 * key
-    kept = 2 * query + 2 * key * on.cp  # The queries, the result, and every CP rank's keys.
-    if spec.qk_norm:
-        kept += query + key
-    if on.uses_flash and on.cp == 1:  # The values are a view, which keeps the whole projection.
-        kept += projected - key
+    kept = 2 * query + spec.qk_norm * (query + key)  # The queries, the result, and the norms'.
+    if "core_attn" in on.recomputed or (on.uses_flash and on.cp == 1):
+        kept += projected + key  # The values are then a view, which keeps the whole projection.
+    else:
+        kept += 2 * key * on.cp  # Every CP rank has all the keys and values.
     gate = query * (on.width + _FP32) if spec.gated else 0
     # RoPE and the kernel copy what they are given, and FlashAttention lists the keys once more.
     passing = projected + query + key + 2 * key * on.cp * on.uses_flash

@@ -94,5 +94,9 @@ class Estimate:
         return max(role.peak for role in (self.trainer, self.generator) if role)
 
     @property
+    def host(self) -> Parts:
+        return max((role.host for role in (self.trainer, self.generator) if role), key=total)
+
+    @property
     def fits(self) -> bool:
         return self.peak <= self.hardware.usable and not (self.decoding and self.decoding.problem)

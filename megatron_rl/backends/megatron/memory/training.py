@@ -8,6 +8,7 @@ from megatron_rl.backends.megatron.memory.parts import Hardware, Part, Parts
 from megatron_rl.backends.megatron.memory.state import (
     Models,
     adapter_parameters,
+    layers_of,
     number_bytes,
     vocabulary_rows,
 )
@@ -39,13 +40,20 @@ class TrainingPasses:
 
     def of_update(self, stage: int) -> Parts:
         """The peak comes as the first backward pass starts, with the pipeline full."""
+        model = self.models.trained
+        kinds = {model.layer_specs[n] for n in layers_of(model, self.config.layout, stage)}
+        a_token = max(layers.backward_bytes(layer, self._on) for layer in kinds)
+        # The embedding's gradient comes last, when the layers' are gone.
+        gradients = max(self.batches.tokens * a_token, self._vocabulary_gradient * (stage == 0))
+        logits = self._logits() if self._is_last(stage) else 0
+        return {Part.ACTIVATIONS: self.most_saved(stage) + gradients, Part.LOGITS: logits}
+
+    def most_saved(self, stage: int) -> float:
+        """Returns what all waiting micro-batches have saved, and what recompute adds to that."""
         chunks = self.config.layout.stages(self.models.trained.layers)[stage]
         waiting = self._in_flight(stage, len(chunks)) * max(map(self.saved_by, chunks))
-        backward = max(map(self._in_backward, chunks))
-        if stage == 0:  # The embedding's gradient comes last, when the layers' are gone.
-            backward = max(backward, self._vocabulary_gradient)
-        logits = self._logits() if self._is_last(stage) else 0
-        return {Part.ACTIVATIONS: waiting + backward, Part.LOGITS: logits}
+        groups = [group for chunk in chunks for group in self._recomputed_groups(chunk)]
+        return waiting + max((sum(map(self._saved_in_layer, own)) for own in groups), default=0)
 
     def of_scoring(self, model: Architecture, stage: int) -> Parts:
         """A frozen model scores one micro-batch at a time, and keeps nothing."""
@@ -73,12 +81,6 @@ class TrainingPasses:
         if layout.recompute_method == "block":
             return [range(number, number + 1) for number in chunk[:size]]
         return [chunk[start : start + size] for start in range(0, len(chunk), size)]
-
-    def _in_backward(self, chunk: range) -> float:
-        again = [sum(map(self._saved_in_layer, group)) for group in self._recomputed_groups(chunk)]
-        kinds = {self.models.trained.layer_specs[number] for number in chunk}
-        a_token = max(layers.backward_bytes(layer, self._on) for layer in kinds)
-        return max(again, default=0) + self.batches.tokens * a_token
 
     def _saved_in_layer(self, number: int) -> float:
         layer, adapted = self.models.trained.layer_specs[number], self.models.adapted[number]
