@@ -1,0 +1,84 @@
+"""Every example in the manual runs, unless it is exempted here."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.docs.parsers import parse_commands
+from tests.docs.reader import Reader
+from tests.support.manual import PAGES, examples, read_page
+from tests.support.marks import slow
+from tests.support.ranks import on_ranks
+from tests.support.stand_ins import MODELS
+
+pytestmark = pytest.mark.megatron
+
+SLOW = {"kernels.md", "performance.md"}
+# For each page, text that marks the blocks which cannot run here, and why. Their flags are parsed.
+EXEMPT = {
+    "README.md": {"make quickstart": "installs, and trains a real model"},
+}
+# Python that makes what a page takes for granted, beyond what `furnish` gives to every page.
+GIVEN = {
+    "python-api.md": """
+from tests.docs.givens import population, stock_model
+model = stock_model()
+""",
+    "training.md": """
+from tests.docs.givens import first_run
+first_run()
+""",
+}
+# Text that depends on the length of a run, which is shorter here.
+REPLACED = {"episodes.md": {"29.parquet": "3.parquet"}}
+
+
+def follow(text, folder, exempt=(), given="", replaced=()):
+    blocks = examples(text)
+    for mark in exempt:
+        assert any(mark in block.code for block in blocks), f"no block has {mark!r} any more"
+    read = [block for block in blocks if any(mark in block.code for mark in exempt)]
+    if commands := [words for block in read if block.language == "sh" for words in block.commands]:
+        on_ranks(1, parse_commands, commands)
+    blocks = [block for block in blocks if block not in read]
+    for old, new in dict(replaced).items():
+        blocks = [replace(block, code=block.code.replace(old, new)) for block in blocks]
+    with Reader(folder, blocks) as reader:
+        if given:
+            reader.python(given)
+        for block in blocks:
+            reader.follow(block)
+        assert not reader.unused, f"no example uses {', '.join(reader.unused)}"
+
+
+@pytest.mark.parametrize(
+    "page", [slow(name) if name in SLOW else name for name in PAGES if examples(read_page(name))]
+)
+def test_a_pages_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRATCH", str(tmp_path))
+    tables = EXEMPT.get(page, {}), GIVEN.get(page, ""), REPLACED.get(page, {})
+    follow(read_page(page), tmp_path, *tables)
+
+
+SHORT = f"--hf-checkpoint {MODELS[0]} --prompt-data train.jsonl --train-iters 1"
+REWARD = "```python\n# mine.py\ndef score(solution_str, ground_truth):\n    return {}\n```\n"
+REWARDED = f"```sh\nmegatron-rl train {SHORT} --custom-rm-path mine.py:score\n```"
+
+
+@pytest.mark.parametrize(
+    ("page", "exempt", "cause"),
+    [
+        (f"```sh\nmegatron-rl train {SHORT} --lrate 1\necho done\n```", (), "--lrate"),
+        ("```sh\nsbatch launch/train.sbatch --lrate 1\n```", ["sbatch"], "--lrate"),
+        ("```sh\nmegatron-rl export a b --step 1\n```", ["export"], "--step"),
+        (REWARD.format("1 / 0") + REWARDED, (), "ZeroDivisionError"),
+        (REWARD.format("1"), (), "no example uses score"),
+        ("```yaml\n# run.yaml\nlr: 1\n```", (), "no example uses run.yaml"),
+        ("```python\nfrom megatron_rl import Trainer\n```", (), "cannot import name 'Trainer'"),
+        ("```bash\ntrue\n```", (), "line 1: bash"),
+    ],
+    ids=["flag", "exempt train", "exempt export", "reward", "unused", "file", "python", "language"],
+)
+def test_a_planted_fault_fails(page, exempt, cause, tmp_path):
+    with pytest.raises(AssertionError, match=cause):
+        follow(page, tmp_path, exempt)
