@@ -7,7 +7,7 @@ import torch
 
 from megatron_rl import cli
 from tests.support.ranks import free_port
-from tests.support.stand_ins import MODELS
+from tests.support.stand_ins import MODELS, save_reward_model
 
 
 def first_run():
@@ -15,6 +15,14 @@ def first_run():
     flags = f"--hf-checkpoint {MODELS[0]} --prompt-data train.jsonl --rm-type gsm8k --train-iters 1"
     flags += " --eval-prompt-data gsm8k test.jsonl --save runs/first"
     assert cli.main(["train", *flags.split()]) == 0
+
+
+def quickstarts_model():
+    shutil.copytree(MODELS[1], "runs/quickstart-1/model")
+
+
+def reward_model():
+    save_reward_model("my-reward-model")
 
 
 def stock_model():

@@ -17,17 +17,29 @@ SLOW = {"kernels.md", "performance.md"}
 # For each page, text that marks the blocks which cannot run here, and why. Their flags are parsed.
 EXEMPT = {
     "README.md": {"make quickstart": "installs, and trains a real model"},
+    "adding-a-family.md": {
+        "FAMILY = ": "a copy of a source file, which tests/families compares with the original",
+        '"smollm3": {': "one line of tests/support/tiny.py",
+        "pytest tests/families": "runs other tests",
+    },
+    "architecture.md": {"make lint test": "runs this test"},
+    "clusters.md": {"sbatch": "needs four nodes of GPUs"},
+    "kernels.md": {"launch/gpu_report.sh": "needs a GPU"},
+    "models.md": {
+        "launch/train.sh 8": "needs eight GPUs",
+        "TikTokenConverter": "needs Moonlight's own files, and tiktoken",
+        "make test-all": "runs this test",
+    },
+    "performance.md": {"python -m benchmarks.": "takes minutes, most with a real model"},
+    "replay.md": {"python -m benchmarks.": "takes minutes, with a real model"},
 }
 # Python that makes what a page takes for granted, beyond what `furnish` gives to every page.
 GIVEN = {
-    "python-api.md": """
-from tests.docs.givens import population, stock_model
-model = stock_model()
-""",
-    "training.md": """
-from tests.docs.givens import first_run
-first_run()
-""",
+    "distillation.md": "givens.quickstarts_model()",
+    "performance.md": "givens.quickstarts_model()",
+    "python-api.md": "model, population = givens.stock_model(), givens.population",
+    "rewards.md": "givens.reward_model()",
+    "training.md": "givens.first_run()",
 }
 # Text that depends on the length of a run, which is shorter here.
 REPLACED = {"episodes.md": {"29.parquet": "3.parquet"}}
@@ -45,7 +57,7 @@ def follow(text, folder, exempt=(), given="", replaced=()):
         blocks = [replace(block, code=block.code.replace(old, new)) for block in blocks]
     with Reader(folder, blocks) as reader:
         if given:
-            reader.python(given)
+            reader.python(f"from tests.docs import givens\n{given}")
         for block in blocks:
             reader.follow(block)
         assert not reader.unused, f"no example uses {', '.join(reader.unused)}"

@@ -57,7 +57,7 @@ def furnish(folder, blocks=()):
 
     The models answer with digits, and also call each tool that the blocks define.
     """
-    for name in ("launch", "examples"):
+    for name in ("launch", "examples", "tests"):
         (folder / name).symlink_to(ROOT / name)
     for seed, name in enumerate(MODELS):
         _save_policy(folder / name, _tool_calls(blocks), seed)
