@@ -17,6 +17,7 @@ from megatron_rl.ops.segment_attention import Segment, segment_attention
 from megatron_rl.runtime.device import to_device
 
 _CPU_TOKENS, _GPU_TOKENS = 2048, 4096  # In a micro-batch. On a CPU, more is no faster.
+LENGTH_MULTIPLE = 16  # Fewer distinct shapes for the matrix kernels to tune or compile for.
 
 
 @dataclass(frozen=True)

@@ -96,10 +96,15 @@ def check_for_training(config: Config, problems: Problems) -> tuple[Config, list
 
 
 def check_for_planning(config: Config, problems: Problems) -> tuple[Config, list[str]]:
-    """A plan needs no data, reward or length, so it only notes that they are missing."""
+    """A plan needs no data, reward, length or folder, so it only notes that they are missing."""
+    missing = []
+    if not config.saving.save and any(map(config.is_set, ("save_interval", *NEED_CHECKPOINTS))):
+        # A recipe says how often to save, and leaves the folder to the launch.
+        config = replace(config, saving=replace(config.saving, save="DIR"))
+        missing.append("name a folder with --save")
     config = _checked_as_given(config, problems)
-    missing = [f"before you train, {problem}" for problem in _missing(config)]
-    return config, [*config.origin.notes, *missing, *_notes(config)]
+    notes = [f"before you train, {problem}" for problem in (*missing, *_missing(config))]
+    return config, [*config.origin.notes, *notes, *_notes(config)]
 
 
 def _checked_as_given(config: Config, problems: Problems) -> Config:

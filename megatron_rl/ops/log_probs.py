@@ -12,8 +12,8 @@ from megatron_rl.ops.linear import multiply
 from megatron_rl.ops.logit_blocks import differentiate_logits, summarise_logits
 from megatron_rl.runtime.ranks import stack_over
 
-_CPU_BLOCK_WIDTH, _GPU_BLOCK_WIDTH = 2048, 16384
-_KEPT_BYTES = 2**28  # So many logits wait for backward, and the rest are computed again.
+CPU_BLOCK_WIDTH, GPU_BLOCK_WIDTH = 2048, 16384
+KEPT_BYTES = 2**28  # So many logits wait for backward, and the rest are computed again.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def log_probs_and_entropy(
     hidden: Tensor, weight: Tensor, targets: Tensor, shard: VocabShard, temperature: float
 ) -> tuple[Tensor, Tensor]:
     """Both fp32 [rows]. The gradient of `hidden` is this shard's part; the caller sums them."""
-    room = _KEPT_BYTES if torch.is_grad_enabled() else 0
+    room = KEPT_BYTES if torch.is_grad_enabled() else 0
     return _BlockwiseLogProbs.apply(hidden, weight, targets, shard, 1 / temperature, room)
 
 
@@ -82,7 +82,7 @@ class _BlockwiseLogProbs(torch.autograd.Function):
 
 def _blocks(hidden: Tensor, shard: VocabShard) -> Iterator[slice]:
     # A CPU wants a block that stays in its cache, and a GPU wants few launches.
-    width = _CPU_BLOCK_WIDTH if hidden.is_cpu else _GPU_BLOCK_WIDTH
+    width = CPU_BLOCK_WIDTH if hidden.is_cpu else GPU_BLOCK_WIDTH
     return (slice(start, min(start + width, shard.size)) for start in range(0, shard.size, width))
 
 

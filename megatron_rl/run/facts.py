@@ -64,10 +64,11 @@ def describe_resume(checkpoint: Checkpoint, config: Config) -> Iterator[tuple[st
     if (saving.no_load_optim and not afresh) or saving.ckpt_step not in (None, step):
         yield "note", "--ckpt-step and --no-load-optim were applied at an earlier start of this run"
     then, now = checkpoint.manifest.settings, to_settings(config)
+    defaults = to_settings(Config())  # An earlier release stored nothing for a newer setting.
     changes = [
         f"--{name} {excerpt(then.get(name), 40)} to {excerpt(now.get(name), 40)}"
         for name in then | now
-        if then.get(name) != now.get(name)
+        if then.get(name) != now.get(name) and (name in then or now[name] != defaults.get(name))
     ]
     if changes:
         yield "changed", "; ".join(changes)

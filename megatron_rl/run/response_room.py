@@ -12,7 +12,7 @@ from megatron_rl.runtime.node import Node
 from megatron_rl.runtime.ranks import Ranks
 
 
-class _AnyRow:
+class AnyRow:
     """The rewards check the rows later, when they are read for the run."""
 
     def check_label(self, label: Any) -> None: ...
@@ -49,7 +49,7 @@ def _longest_prompt(config: Config, codec: Codec, limit: LengthLimit, ranks: Ran
     sets += [(list(config.data.prompt_data), False)] if config.data.prompt_data else []
     node, lengths = Node.among(ranks), [0]
     loaded = [
-        PromptSet(sources, config.data, codec, _AnyRow(), limit, 1, held_out=held_out, node=node)
+        PromptSet(sources, config.data, codec, AnyRow(), limit, 1, held_out=held_out, node=node)
         for sources, held_out in sets
     ]
     for rows in loaded:

@@ -381,8 +381,10 @@ def test_a_checkpoint_of_format_1_resumes_whole(tmp_path, run):
     flags += ["--prompt-data", inputs / "prompts.jsonl", "--load", fixture]
     train(*flags, "--save", tmp_path / "again", prepare=save_at_once)
     assert differing_state(iteration(fixture, 2), iteration(tmp_path / "again", 2)) == []
-    train(*flags, "--save", tmp_path / "on", "--train-iters=3")
+    output = train(*flags, "--save", tmp_path / "on", "--train-iters=3").output
     assert json.loads((tmp_path / "on" / "trainer_meta.json").read_text())["latest_iteration"] == 3
+    # Settings that were added since are no change.
+    assert "--train-iters 2 to 3" in output and "--log-samples" not in output
 
 
 def test_a_split_runs_audit_trail_of_format_1_qualifies_and_resumes_whole(tmp_path):

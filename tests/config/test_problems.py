@@ -67,6 +67,12 @@ def test_the_list_is_printed_with_a_files_problems_and_the_spelling_that_was_typ
     assert "(--rollout-num-gpus-per-engine sets --rl-inference-tensor-model" in lines[4]
 
 
+def test_an_adapter_adds_no_problem_to_a_pipeline_with_an_empty_stage(tiny):
+    words = [*NEEDED, f"--hf-checkpoint={tiny('llama')}", "--lora-rank=2"]
+    (problem,) = problems_of([*words, "--pipeline-model-parallel-size=3"])
+    assert "is above the model's 2 layers" in problem
+
+
 def test_a_value_that_cannot_be_read_is_not_also_missing(tiny):
     words = [f"--hf-checkpoint={tiny('llama')}", NEEDED[1], "--num-rollout=many"]
     (problem,) = problems_of(words)

@@ -1,5 +1,6 @@
 """The real entry points, in real processes."""
 
+import json
 import os
 import pty
 import subprocess
@@ -95,20 +96,32 @@ def test_generator_and_trainer_agree_on_a_real_model_in_bf16(tmp_path, ranks, la
         assert row["actor/rollout_logprob_diff"] < 0.03 and row["actor/entropy"] > 0
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("compiler", ["present", "absent"])
-def test_an_installed_wheel_trains_outside_the_checkout(run_flags, tmp_path, compiler):
-    env = ON_CPU | ({"CC": "false", "CXX": "false"} if compiler == "absent" else {})
-    built = run(sys.executable, "-m", "build", "-o", tmp_path, ROOT, env=env)
+def built_wheel(folder, env):
+    built = run(sys.executable, "-m", "build", "-o", folder, ROOT, env=env)
     assert built.returncode == 0, built.stderr
-    site, (wheel,) = tmp_path / "site", tmp_path.glob("*.whl")
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel, check=True)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("origin", "compiler"), [("wheel", "present"), ("wheel", "absent"), ("git", "present")]
+)
+def test_an_installed_package_works_outside_the_checkout(run_flags, tmp_path, origin, compiler):
+    env = ON_CPU | ({"CC": "false", "CXX": "false"} if compiler == "absent" else {})
+    package = built_wheel(tmp_path, env) if origin == "wheel" else f"git+{ROOT.as_uri()}"
+    site = tmp_path / "site"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, package, check=True)
     # Without the site module, the editable install's finder cannot stand in for a missing file.
     env["PYTHONPATH"] = os.pathsep.join([str(site), *(p for p in sys.path if "site-packages" in p)])
-    done = run(
-        sys.executable, "-S", site / "bin" / "megatron-rl", "train", *run_flags, env=env, cwd=site
-    )
-    assert done.returncode == 0, done.stderr
-    assert ("without the C++ kernels" in done.stdout) == (compiler == "absent")
-    doctor = run(sys.executable, "-S", site / "bin" / "megatron-rl", "doctor", env=env, cwd=site)
-    assert ("install a C++ compiler" in doctor.stdout) == (compiler == "absent")
+
+    def command(*words):
+        done = run(sys.executable, "-S", site / "bin" / "megatron-rl", *words, env=env, cwd=site)
+        assert done.returncode == 0 or words == ("doctor",), done.stderr
+        return done.stdout
+
+    assert json.loads(command("plan", *run_flags, "--world-size=2", "--json"))["fits"]
+    trained = command("train", *run_flags, "--save", tmp_path / "run")
+    assert ("without the C++ kernels" in trained) == (compiler == "absent")
+    assert ("install a C++ compiler" in command("doctor")) == (compiler == "absent")
+    command("report", tmp_path / "run", "-o", tmp_path / "run.html")
+    assert "rollout/reward/mean" in (tmp_path / "run.html").read_text(encoding="utf-8")

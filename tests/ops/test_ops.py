@@ -279,14 +279,14 @@ def test_logits_that_are_kept_and_those_computed_again_give_the_same_gradient(mo
     leaves = [t.requires_grad_() for t in randn(torch.float32, (9, 8), (5000, 8))]
     shard, gradients = log_probs.VocabShard(0, 5000), []
     for budget in (0, 9 * 2048 * 4, 2**30):
-        monkeypatch.setattr(log_probs, "_KEPT_BYTES", budget)
+        monkeypatch.setattr(log_probs, "KEPT_BYTES", budget)
         loss = sum(log_probs.log_probs_and_entropy(*leaves, torch.arange(9), shard, 0.7)).sum()
         gradients += [torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(2)]
     assert all(all(map(torch.equal, found, gradients[0])) for found in gradients)
 
 
 def test_the_logits_of_a_batch_never_exist_at_once(monkeypatch):
-    monkeypatch.setattr(log_probs, "_KEPT_BYTES", 2**23)
+    monkeypatch.setattr(log_probs, "KEPT_BYTES", 2**23)
     rows, vocabulary = 512, 32768
     hidden, weight = (t.requires_grad_() for t in randn(torch.float32, (rows, 8), (vocabulary, 8)))
     with torch.profiler.profile(profile_memory=True) as profile:

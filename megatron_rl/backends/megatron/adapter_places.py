@@ -49,7 +49,7 @@ def check_adapter(adapter: Adapter, architecture: Architecture, layout: LayoutCo
             raise InputError(f"{name} cannot have an adapter; only the layers' projections can")
     adapted = {int(name.split(".")[2]) for name in adapter.projections}
     for run in (run for runs in layout.stages(architecture.layers) for run in runs):
-        if adapted.isdisjoint(run):
+        if run and adapted.isdisjoint(run):  # The layout's own check refuses an empty stage.
             raise InputError(
                 f"the pipeline stage of layers {run[0]} to {run[-1]} has no adapter, and Megatron "
                 "needs something to train in each; add --target-modules, or use fewer stages"

@@ -12,7 +12,7 @@ from megatron_rl.data.demonstrations import read_demonstrations
 from megatron_rl.data.prompts import PromptSet, PromptSummary
 from megatron_rl.errors import InputError
 from megatron_rl.run.plan import Plan
-from megatron_rl.run.response_room import _AnyRow
+from megatron_rl.run.response_room import AnyRow
 from megatron_rl.samples import Sample, SamplingParams
 
 _ASSUMED_PROMPT, _ASSUMED_DEMONSTRATION, _ASSUMED_EVAL_PROMPTS = 1024, 2048, 1000
@@ -80,7 +80,7 @@ def _prompts(
             return _assumed_prompt(plan, sampling, why)
         # Rewards are users' code, so what they need of the rows is left for `train` to check.
         room = plan.limit, 1 if takes_the_rest(config, sampling) else sampling.max_new_tokens
-        rows = PromptSet(sources, config.data, plan.codec, _AnyRow(), *room, held_out=held_out)
+        rows = PromptSet(sources, config.data, plan.codec, AnyRow(), *room, held_out=held_out)
         known = rows.summary
     return Longest(known.longest, "the longest in the data", known.count)
 

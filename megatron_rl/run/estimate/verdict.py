@@ -66,12 +66,12 @@ class Verdict:
 
         def is_accepted(flags: list[str], ranks: int) -> bool:
             try:
-                _outline([*argv, *flags], ranks, machine)
+                make_outline([*argv, *flags], ranks, machine)
             except InputError:
                 return False
             return True
 
-        estimator = Estimator.of(_outline(argv, world_size, machine))
+        estimator = Estimator.of(make_outline(argv, world_size, machine))
         estimate = estimator.estimate(estimator.plan.config, world_size, hardware)
         search = Search(estimator, world_size, hardware, is_accepted)
         return cls(estimator, world_size, estimate, [] if estimate.fits else search.suggestions())
@@ -149,17 +149,6 @@ class Verdict:
             ranks = apart or self.world_size
             roles["generator"] = Role(config.generator_layout, ranks, estimate.generator)
         return roles
-
-
-def _outline(argv: Sequence[str], world_size: int, machine: Machine) -> Plan:
-    """A recipe says how often to save, and leaves the folder to the launch."""
-    try:
-        return make_outline(argv, world_size, machine)
-    except InputError as refusal:
-        if "needs --save" not in str(refusal):
-            raise
-    plan = make_outline([*argv, "--save", "DIR"], world_size, machine)
-    return replace(plan, notes=[*plan.notes, "before you train, name a folder with --save"])
 
 
 def _suggestion_as_json(suggestion: Suggestion) -> dict[str, Any]:

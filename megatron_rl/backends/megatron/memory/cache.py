@@ -17,7 +17,7 @@ from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import Attention, GatedDelta, Mixer
 from megatron_rl.ops.delta_states import DeltaShape
 from megatron_rl.ops.paged_attention import PAGE_SIZE
-from megatron_rl.runtime.device import _GPU_WORKING_BYTES, CPU_CACHE_BYTES
+from megatron_rl.runtime.device import GPU_WORKING_BYTES, CPU_CACHE_BYTES
 
 GPU_PAGE_SIZE = 64  # That of the Triton kernels, which a machine that plans may be unable to load.
 
@@ -93,7 +93,7 @@ class CachePlan:
             return given * 2**30
         if self._hardware.is_cpu:
             return CPU_CACHE_BYTES
-        return max(0.95 * free - _GPU_WORKING_BYTES, free / 2, 0)
+        return max(0.95 * free - GPU_WORKING_BYTES, free / 2, 0)
 
 
 def _shape(mixer: Mixer, tp: int) -> LayerShape:

@@ -13,19 +13,17 @@ from megatron_rl.backends.megatron.memory.state import (
     vocabulary_rows,
 )
 from megatron_rl.backends.megatron.memory.workload import MicroBatches
-from megatron_rl.batch.packing import Packing
+from megatron_rl.batch.packing import LENGTH_MULTIPLE, Packing
 from megatron_rl.config import Config
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.ops.log_probs import _CPU_BLOCK_WIDTH, _GPU_BLOCK_WIDTH, _KEPT_BYTES
-
-_LENGTH_MULTIPLE = 16  # The trainer pads a micro-batch to this, times TP and CP.
+from megatron_rl.ops.log_probs import CPU_BLOCK_WIDTH, GPU_BLOCK_WIDTH, KEPT_BYTES
 
 
 def trainer_packing(config: Config) -> Packing:
     tp, pp, cp, _ = config.layout.sizes.values()
     batch = config.batch
     return Packing(
-        batch.micro_batch_size, batch.max_tokens_per_gpu, _LENGTH_MULTIPLE * tp * cp, pp, cp
+        batch.micro_batch_size, batch.max_tokens_per_gpu, LENGTH_MULTIPLE * tp * cp, pp, cp
     )
 
 
@@ -104,13 +102,13 @@ class TrainingPasses:
     def _logits(self) -> float:
         model, width = self.models.trained, self._on.width
         rows = vocabulary_rows(model, self.config, self.config.layout)
-        kept = min(self.batches.trained * rows * width, _KEPT_BYTES)
+        kept = min(self.batches.trained * rows * width, KEPT_BYTES)
         # The trained tokens' hidden states are copied, and their gradient is summed in fp32.
         hidden = self.batches.trained * model.hidden_size * (2 * width + 4)
         return kept + self._block_of_logits(model) + hidden + self._vocabulary_gradient
 
     def _block_of_logits(self, model: Architecture) -> float:
-        columns = _CPU_BLOCK_WIDTH if self.hardware.is_cpu else _GPU_BLOCK_WIDTH
+        columns = CPU_BLOCK_WIDTH if self.hardware.is_cpu else GPU_BLOCK_WIDTH
         columns = min(columns, vocabulary_rows(model, self.config, self.config.layout))
         return self.batches.trained * columns * self._on.width
 

@@ -30,13 +30,11 @@ from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
 from megatron_rl.backends.megatron.weights.initial_weights import weights_fingerprint
 from megatron_rl.backends.protocols import UpdateResult, Work
 from megatron_rl.backends.reports import Report, detached
-from megatron_rl.batch.packing import MicroBatchPlan, Packing
+from megatron_rl.batch.packing import LENGTH_MULTIPLE, MicroBatchPlan, Packing
 from megatron_rl.config import BatchConfig, ModelSettings, OptimizerSettings
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.stored.form import StoredForm
 from megatron_rl.runtime.ranks import Ranks
-
-_LENGTH_MULTIPLE = 16  # Fewer distinct shapes for the matrix kernels to tune or compile for.
 
 
 class MegatronTrainer:
@@ -65,7 +63,7 @@ class MegatronTrainer:
         self.packing = Packing(
             max_samples=batch.micro_batch_size,
             max_tokens=batch.max_tokens_per_gpu,
-            length_multiple=_LENGTH_MULTIPLE * topology.tp.size * topology.cp.size,
+            length_multiple=LENGTH_MULTIPLE * topology.tp.size * topology.cp.size,
             pipeline_depth=topology.pp.size,
             context_ranks=topology.cp.size,
             with_routes=with_routes,
