@@ -10,11 +10,12 @@ from tests.support.ranks import free_port
 from tests.support.stand_ins import MODELS, save_reward_model
 
 
-def first_run():
-    """The README's run, on one rank."""
+def two_runs():
+    """The README's run on one rank, and a copy of it."""
     flags = f"--hf-checkpoint {MODELS[0]} --prompt-data train.jsonl --rm-type gsm8k --train-iters 1"
     flags += " --eval-prompt-data gsm8k test.jsonl --save runs/first"
     assert cli.main(["train", *flags.split()]) == 0
+    shutil.copytree("runs/first", "runs/second")
 
 
 def quickstarts_model():

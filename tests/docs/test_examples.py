@@ -38,11 +38,11 @@ GIVEN = {
     "distillation.md": "givens.quickstarts_model()",
     "performance.md": "givens.quickstarts_model()",
     "python-api.md": "model, population = givens.stock_model(), givens.population",
+    "report.md": "givens.two_runs()",
     "rewards.md": "givens.reward_model()",
-    "training.md": "givens.first_run()",
 }
 # Text that depends on the length of a run, which is shorter here.
-REPLACED = {"episodes.md": {"29.parquet": "3.parquet"}}
+REPLACED = {"episodes.md": {"29.parquet": "3.parquet"}, "report.md": {"5120 5121": "1"}}
 
 
 def follow(text, folder, exempt=(), given="", replaced=()):
@@ -63,9 +63,11 @@ def follow(text, folder, exempt=(), given="", replaced=()):
         assert not reader.unused, f"no example uses {', '.join(reader.unused)}"
 
 
-@pytest.mark.parametrize(
-    "page", [slow(name) if name in SLOW else name for name in PAGES if examples(read_page(name))]
-)
+# test_notebook.py runs the tutorial.
+WITH_EXAMPLES = [name for name in PAGES if examples(read_page(name)) and name != "tutorial.md"]
+
+
+@pytest.mark.parametrize("page", [slow(name) if name in SLOW else name for name in WITH_EXAMPLES])
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("SCRATCH", str(tmp_path))
     tables = EXEMPT.get(page, {}), GIVEN.get(page, ""), REPLACED.get(page, {})
