@@ -15,16 +15,13 @@ pytestmark = pytest.mark.megatron
 SECOND_RUN = '''
 import asyncio
 
-calls = []
-
 def look_up(order: int) -> str:
     """Finds an order.
 
     Args:
         order: Its number.
     """
-    calls.append(order)
-    return "lost"
+    return "It is in Oslo."
 
 async def is_short(completions, **kwargs):
     await asyncio.sleep(0)
@@ -37,7 +34,6 @@ megatron_rl.train(
     train_iters=2, grpo_prompts_per_step=2, grpo_group_size=4, rollout_max_response_len=8,
     save="runs/second",
 )
-assert calls
 '''
 
 
@@ -56,4 +52,5 @@ def test_the_tutorial_and_a_second_run_with_a_tool_work_in_a_notebook(tmp_path):
     assert "Held-out accuracy: " in shown and "\nmemory: " in shown and "fits:      yes" in shown
     samples = read_lines(tmp_path / "runs/tickets/samples.jsonl")
     assert samples[-1]["step"] == 4 and "Which team" in (tmp_path / "tickets.html").read_text()
-    assert all(row["reward"] > 0 for row in read_lines(tmp_path / "runs/second/samples.jsonl"))
+    episodes = read_lines(tmp_path / "runs/second/samples.jsonl")
+    assert all(row["reward"] > 0 for row in episodes) and "It is in Oslo." in str(episodes)

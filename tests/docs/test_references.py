@@ -15,7 +15,7 @@ NOT_OURS = {
     "--shutdown-timeout",
     "sbatch": "--nodes",
     "pytest": "--require-gpu",
-    "refused": "--fp8-format",
+    "refused": "--fp8-format --train-iter",
 }
 _FLAG = re.compile(r"(?<![\w#-])--[a-z][a-z0-9-]*[a-z0-9](?![\w{-])")
 _LINK = re.compile(r"\]\(([^)\s]+)\)")
