@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from megatron_rl.backends.megatron.memory.parts import (
@@ -19,7 +19,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.run.estimate import text
 from megatron_rl.run.estimate.estimator import Estimator
 from megatron_rl.run.estimate.suggestions import Search, Suggestion
-from megatron_rl.run.plan import Plan, make_outline
+from megatron_rl.run.plan import make_outline
 from megatron_rl.run.preflight import Machine
 from megatron_rl.util.text import counted
 

@@ -17,7 +17,7 @@ from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import Attention, GatedDelta, Mixer
 from megatron_rl.ops.delta_states import DeltaShape
 from megatron_rl.ops.paged_attention import PAGE_SIZE
-from megatron_rl.runtime.device import GPU_WORKING_BYTES, CPU_CACHE_BYTES
+from megatron_rl.runtime.device import CPU_CACHE_BYTES, GPU_WORKING_BYTES
 
 GPU_PAGE_SIZE = 64  # That of the Triton kernels, which a machine that plans may be unable to load.
 
