@@ -3,6 +3,7 @@
 import codecs
 import json
 import math
+import shutil
 import subprocess
 import sys
 
@@ -19,6 +20,7 @@ from tests.report.runs import (
     write_report,
     write_run,
 )
+from tests.support.paths import FIXTURES
 
 LOGS = ["metrics.jsonl", "samples.jsonl", "warnings.jsonl"]
 
@@ -176,3 +178,11 @@ def test_phases_that_overlap_leave_no_negative_rest(tmp_path):
     run = write_run(tmp_path / "run", {"rl-generation-lag": 1}, metrics=metrics)
     timing = data_of(write_report(run))["runs"][0]["timing"]
     assert timing["overlaps"] and [phase["means"] for phase in timing["phases"]] == [[6], [3]]
+
+
+def test_the_first_version_of_a_runs_logs_is_still_read(tmp_path):
+    data = data_of(write_report(shutil.copytree(FIXTURES / "run_logs_v1", tmp_path / "run")))
+    (run,) = data["runs"]
+    assert [(one["step"], one["kind"]) for one in run["warnings"]] == [(19, "entropy_collapse")]
+    assert json.dumps(run).count('"Shipping"') == 2
+    assert curve_of(data, "rollout/reward/mean")["values"] == [0.8125]

@@ -126,7 +126,8 @@ def test_the_trace_names_the_phases_of_its_steps_and_changes_no_bit(run_flags, t
     assert differing_state(iteration(tmp_path / "plain", 4), iteration(tmp_path / "run", 4)) == []
     (trace,) = (tmp_path / "run/profile").iterdir()
     assert trace.name == "rank_1.steps_2-3.pt.trace.json.gz"
-    names = [event["name"] for event in json.load(gzip.open(trace))["traceEvents"]]
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    names = [event["name"] for event in events]
     assert [names.count(phase) for phase in ("step", "sync_weight", "rollout")] == [2, 2, 2]
     assert "train" in names and any(name.startswith("aten::") for name in names)
 
