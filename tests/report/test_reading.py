@@ -185,4 +185,4 @@ def test_the_first_version_of_a_runs_logs_is_still_read(tmp_path):
     (run,) = data["runs"]
     assert [(one["step"], one["kind"]) for one in run["warnings"]] == [(19, "entropy_collapse")]
     assert json.dumps(run).count('"Shipping"') == 2
-    assert curve_of(data, "rollout/reward/mean")["values"] == [0.8125]
+    assert curve_of(data, "rollout/reward/mean")["y"] == [0.8125]
