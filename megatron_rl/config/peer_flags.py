@@ -81,8 +81,7 @@ def _engine_layout(ranks: int, given: Given) -> Given:
     depth = given.get(_GENERATOR_PP, 1)
     if ranks % depth:
         raise ValueError(f"is not a multiple of the generator's {depth} pipeline stages")
-    has_stages = given.get("pipeline_model_parallel_size", 1) > 1
-    return {_GENERATOR_TP: ranks // depth} | ({_GENERATOR_PP: depth} if has_stages else {})
+    return {_GENERATOR_TP: ranks // depth, _GENERATOR_PP: depth}
 
 
 _GENERATOR_TP = "rl_inference_tensor_model_parallel_size"
@@ -161,11 +160,15 @@ _PEERS = (
         },
     ),
 )
+_IMPLIES = {
+    "calculate_per_token_loss": "loss_aggregation",
+    "optimizer_cpu_offload": "use_distributed_optimizer",
+}
 
 
 def default_notes(typed: Collection[str], given: Given) -> Iterator[str]:
     """Yields what a script of a peer's leaves to a default that is another here."""
-    decided = {*given, *["loss_aggregation"] * bool(given.get("calculate_per_token_loss"))}
+    decided = {*given, *(implied for name, implied in _IMPLIES.items() if given.get(name))}
     ours = {n: value for section in Config().sections for n, value in vars(section).items()}
     for peer in _PEERS:
         differences = [
@@ -178,8 +181,12 @@ def default_notes(typed: Collection[str], given: Given) -> Iterator[str]:
                 f"these flags are spelled as in {peer.name}, but our defaults hold; to train as "
                 f"{peer.name} would, add {', '.join(differences)}"
             )
-    if "--use-kl-loss" in typed and given.get("grpo_kl_beta") and "kl_loss_type" not in given:
+    if not given.get("grpo_kl_beta"):
+        return
+    if "--use-kl-loss" in typed and "kl_loss_type" not in given:
         yield "the KL estimator is k3 (--kl-loss-type low_var_kl), where slime's default is k1"
+    if "--kl-loss-coef" in typed and "--use-kl-loss" not in typed:
+        yield "--kl-loss-coef turns the KL term on, where slime has none without --use-kl-loss"
 
 
 def as_typed(name: str, value: Any) -> str:

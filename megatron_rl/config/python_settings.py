@@ -6,19 +6,22 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 from megatron_rl.config import Config
 from megatron_rl.config.flags import read_settings
 from megatron_rl.config.sections import SECTIONS
 from megatron_rl.config.settings import flag_name
+from megatron_rl.errors import InputError
 from megatron_rl.util.given import Given
+from megatron_rl.util.numpy_values import without_numpy
 from megatron_rl.util.problems import Problems
 from megatron_rl.util.text import excerpt
 
 _SHORT_NAMES = {"rewards": "custom_rm_path", "agent": "custom_agent_function_path"}
-_DATA = ("prompt_data", "eval_prompt_data", "expert_data", "eval_expert_data")
+_NAMED_DATA = ("eval_prompt_data", "eval_expert_data")
+_DATA = ("prompt_data", "expert_data", *_NAMED_DATA)
+_LIKE_A_PATH = re.compile(r"^(hf:|builtin:|\S*[/*])|\.[a-zA-Z]+$")
 _IN_WORKERS = ("custom_rm_path", "tools", "environment", "custom_agent_function_path")
 _CODE = (*_IN_WORKERS, "custom_advantage_function_path", "custom_loss_function_path")
 
@@ -31,7 +34,11 @@ def read_python_settings(settings: Mapping[str, Any], problems: Problems) -> Con
         if value is not None and setting in words:
             problems.add(f"{name}= is given twice, under two names; give one")
         elif value is not None:
-            words[setting] = objects.named(setting, value)
+            try:
+                _check_data(setting, value)
+                words[setting] = objects.named(setting, value)
+            except InputError as error:
+                problems.add_unread(flag_name(setting), f"{name}= {error}")
     config = read_settings(words, problems)
     sections = {
         name: replace(own, **{key: objects.restored(value) for key, value in vars(own).items()})
@@ -59,10 +66,13 @@ class _Objects:
         if isinstance(value, list | tuple):
             return [self.named(setting, item) for item in value]
         if isinstance(value, Mapping):
+            if not all(isinstance(key, str) for key in value):
+                raise InputError(f"takes only text as keys, not {excerpt(repr(list(value)))}")
             return {key: self.named(setting, item) for key, item in value.items()}
-        if isinstance(value, Integral) and not isinstance(value, bool):
-            return int(value)
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
+        value = os.fspath(value) if isinstance(value, os.PathLike) else without_numpy(value)
+        if not isinstance(value, str | int | float | list | None):
+            raise InputError(f"cannot take a {type(value).__name__}; {_advice(setting)}")
+        return value
 
     def restored(self, value: Any) -> Any:
         if isinstance(value, tuple):
@@ -82,6 +92,33 @@ class _Objects:
                 f"{flag_name(setting)} {given} runs in a worker process, and cannot be sent there "
                 f"({excerpt(error)}); make what it refers to inside it, or give it as FILE.py:NAME"
             )
+
+
+def _check_data(setting: str, value: Any) -> None:
+    """Names the mistakes that are usual in a notebook."""
+    if setting in _NAMED_DATA:
+        if _is_rows(value) or not isinstance(value, Mapping | list | tuple):
+            raise InputError('needs a name for each set, as in {"test": rows}')
+        sets = value.values() if isinstance(value, Mapping) else ()
+    else:
+        sets = [value] if setting in _DATA else ()
+    for rows in sets:
+        if isinstance(rows, Mapping):
+            raise InputError(f"cannot take a {type(rows).__name__}; {_advice(setting)}")
+        for item in rows if isinstance(rows, list | tuple) else ():
+            if isinstance(item, str) and not (_LIKE_A_PATH.search(item) or os.path.exists(item)):  # noqa: PTH110 - never raises
+                raise InputError(f"has {excerpt(repr(item))}, which is no file; {_advice(setting)}")
+
+
+def _advice(setting: str) -> str:
+    if setting in _DATA:
+        return (
+            'give a path, a list of rows such as {"prompt": "Hi"}, or one split of a data set, '
+            'such as dataset["train"]; a DataFrame gives its rows with .to_dict("records")'
+        )
+    if setting in _CODE:
+        return "give a function or a class, or FILE.py:NAME"
+    return "settings are stored as text, so use numbers, text, lists and dicts"
 
 
 def _is_rows(value: Any) -> bool:

@@ -14,6 +14,7 @@ from megatron_rl.data.table_rows import read_table_rows
 from megatron_rl.data.text_files import TextFile
 from megatron_rl.errors import InputError
 from megatron_rl.util.given import Given
+from megatron_rl.util.numpy_values import without_numpy
 from megatron_rl.util.text import excerpt
 
 Rows = Iterable[tuple[int, Any]]
@@ -39,7 +40,8 @@ def open_sources(
     if isinstance(source, Given):
         rows = source.value
         is_listed = isinstance(rows, list | tuple)
-        yield RowSource(str(source), "row", enumerate(rows, 1) if is_listed else dataset_rows(rows))
+        numbered = enumerate(map(without_numpy, rows), 1) if is_listed else dataset_rows(rows)
+        yield RowSource(str(source), "row", numbered)
         return
     if source.startswith(HUB_PREFIX):
         yield RowSource(source, "row", read_hub_rows(source))
@@ -58,8 +60,11 @@ def check_present(source: str) -> None:
 
 def _files(source: str, note: Callable[[str], None]) -> list[Path]:
     path = Path(source).expanduser()
-    if path.is_file():
-        return [path]
+    try:
+        if path.is_file():
+            return [path]
+    except OSError as error:
+        raise InputError(f"cannot read {excerpt(source)}: {error.strerror}") from None
     if path.is_dir():
         return _files_in(path, note)
     found = glob.glob(str(path), recursive=True)  # noqa: PTH207 - may be absolute

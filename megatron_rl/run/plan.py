@@ -31,7 +31,14 @@ from megatron_rl.run.episodes import EpisodePlan, plan_episodes
 from megatron_rl.run.export_folders import check_export_folders
 from megatron_rl.run.frozen_models import FrozenPlan, check_length, plan_frozen_models
 from megatron_rl.run.inputs import Inputs, InputSummary, load_inputs
-from megatron_rl.run.preflight import Machine, check_inputs, check_logs, check_model, fit_to_machine
+from megatron_rl.run.preflight import (
+    Machine,
+    check_inputs,
+    check_logs,
+    check_model,
+    fit_to_machine,
+    with_stand_ins,
+)
 from megatron_rl.run.response_room import with_response_room
 from megatron_rl.runtime.job import ALONE, Job
 from megatron_rl.runtime.node import THIS_PROCESS, Node
@@ -109,7 +116,7 @@ class Plan:
 def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
     """Collective over `job`. One process alone may also plan for any `world_size`."""
     node, problems = Node.among(job.everyone), Problems()
-    check_logs(config, world_size, problems)
+    check_logs(config, problems)
     plan = _plan_model(config, world_size, job, node, problems)
     has_reward = config.reward.count or not plan.episodes or plan.episodes.toolkit.gives_reward
     if not has_reward:  # Only now is it known whether an environment has one.
@@ -142,24 +149,27 @@ def make_outline(argv: Sequence[str], world_size: int, machine: Machine) -> Plan
     """Checks train's flags as if on that machine. It reads no data, and runs no user's code."""
     problems, absent = Problems(), Problems()
     config, notes = check_for_planning(read_flags(argv, problems), problems)
+    config, stood_in = with_stand_ins(config)
     plan = _outline(config, world_size, machine, problems) if config.model.hf_checkpoint else None
     problems.refuse(config.origin.spellings)
     assert plan
     check_inputs(config, absent)
     notes += (f"not checked, as it is not on this machine: {problem}" for problem in absent)
-    return replace(plan, notes=plan.notes + notes)
+    return replace(plan, notes=plan.notes + notes + stood_in)
 
 
 def check_alone(config: Config, world_size: int, problems: Problems) -> None:
     """Adds the problems that `make_plan` would start with, without waiting for other ranks."""
-    _outline(config, world_size, Machine.here(), problems)
+    plan = _outline(config, world_size, Machine.here(), problems)
     check_inputs(config, problems)
-    check_logs(config, world_size, problems)
+    check_logs(config, problems)
+    _check_exports(plan, problems)
 
 
 def _plan_model(config: Config, world_size: int, job: Job, node: Node, problems: Problems) -> Plan:
     plan = _outline(config, world_size, Machine.here(), problems, node)
     check_inputs(config, problems, generates=job.generates)
+    _check_exports(plan, problems)
     problems.refuse(config.origin.spellings)
     assert plan
     if not plan.config.model.bf16:  # Transformer Engine would otherwise multiply in TF32.
@@ -179,6 +189,8 @@ def _outline(
     """Collective. Goes as far as it can, and returns None if the model cannot be read."""
     config, steps = fit_to_machine(config, machine, problems), config.batch.train_iters or 0
     problems.add(*(_problems_with_steps(config, steps) if steps else ()))
+    if max(config.monitoring.profile_ranks, default=0) >= world_size:
+        problems.add(f"--profile-ranks must be below the world size of {world_size}")
     with problems.caught():
         name = config.model.hf_checkpoint
         source = ModelSource(name, node.once(lambda: find_folder(name)))
@@ -190,6 +202,13 @@ def _outline(
             plan = replace(plan, frozen=plan_frozen_models(config, plan.codec, node.ranks))
         return plan
     return None
+
+
+def _check_exports(plan: Plan | None, problems: Problems) -> None:
+    """A run that counts its length in epochs is checked later, once its rows are read."""
+    with problems.caught():
+        if plan and plan.steps:
+            check_export_folders(plan.config, plan.steps, plan.source.folder, plan.frozen)
 
 
 def _codec(config: Config, source: ModelSource, notes: list[str], **options: Any) -> Codec:

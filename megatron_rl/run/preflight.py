@@ -142,7 +142,19 @@ def _missing_checkpoints(config: Config) -> Iterator[str]:
         yield f"--load {saving.load} holds no checkpoint"
 
 
-def check_logs(config: Config, world_size: int, problems: Problems) -> None:
+def with_stand_ins(config: Config) -> tuple[Config, list[str]]:
+    """Lets a plan go on without a file that only the cluster has, where the model's own will do."""
+    reference, template, notes = config.loss.ref_load, config.data.chat_template, []
+    if reference and reference.startswith((".", "/")) and not Path(reference).exists():
+        config = replace(config, loss=replace(config.loss, ref_load=config.model.hf_checkpoint))
+        notes.append(f"--ref-load {reference} is not on this machine, so it is sized as the model")
+    if template and not Path(template).exists():
+        config = replace(config, data=replace(config.data, chat_template=None))
+        notes.append(f"--chat-template {template} is not on this machine, so the model's is used")
+    return config, notes
+
+
+def check_logs(config: Config, problems: Problems) -> None:
     """Looks whether this machine can write what the run will."""
     saving, recordings = config.saving, config.replay.save_debug_rollout_data
     folders = {
@@ -156,5 +168,3 @@ def check_logs(config: Config, world_size: int, problems: Problems) -> None:
                 check_writable(Path(folder), flag)
     if saving.wandb_project and find_spec("wandb") is None:
         problems.add("--wandb-project needs the wandb library; pip install wandb")
-    if max(config.monitoring.profile_ranks, default=0) >= world_size:
-        problems.add(f"--profile-ranks must be below the world size of {world_size}")

@@ -56,8 +56,8 @@ class Watchdog:
         config = self._config
         constant = mean.get("experience_pipeline/zero_variance_ratio", 0)
         if constant >= _CONSTANT_SHARE and not config.loss.opd_teacher_only:
-            sign = f"the rewards did not vary within {constant:.0%} of the groups"
-            yield "constant_rewards", f"{sign}, so those teach nothing. {self._why_constant(mean)}"
+            sign = f"{constant:.0%} of the groups gave all their samples the same reward"
+            yield "constant_rewards", f"{sign}, so they teach nothing. {self._why_constant(mean)}"
         # A limit that was tight from the start is no fault, if cut responses still do best.
         is_harmless = mean.get("rollout/truncated_ratio_of_best", 1) >= _CUT_SHARE_OF_BEST
         truncated = mean["rollout/truncated_ratio"]

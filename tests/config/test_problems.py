@@ -34,6 +34,7 @@ FAULTS = {
     "--custom-rm-path absent.py:reward": "there is no such file",
     "--pretrained-checkpoint absent": "holds no torch_dist checkpoint",
     "--lora-rank 2 --target-modules absent": "absent",
+    "--save run/in --save-hf run": "give the export its own folder",
 }
 
 
@@ -108,7 +109,6 @@ def test_the_value_of_a_refused_flag_is_not_printed():
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        ("--rollout-num-gpus-per-engine 4", "--rl-inference-tensor-model-parallel-size 4"),
         (
             "--rollout-num-gpus-per-engine 4 --pipeline-model-parallel-size 2",
             "--rl-inference-tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 "
@@ -156,6 +156,8 @@ def test_a_mapped_flag_wins_over_the_file_and_may_not_contradict_its_counterpart
         ("--balance-data --calculate-per-token-loss", "--no-rollout-shuffle", "seq-mean"),
         ("--perform-rl-step --grpo-group-size 4", "--grpo-iterations 2 (here 1)", "group-size"),
         ("--use-kl-loss --kl-loss-coef 0.1", "slime's default is k1", "Megatron"),
+        ("--kl-loss-coef 0.1", "slime has none without --use-kl-loss", "k1"),
+        ("--balance-data --optimizer-cpu-offload", "as slime would", "distributed-optimizer"),
         ("--grpo-prompts-per-step 4", "", "our defaults hold"),
     ],
 )

@@ -42,6 +42,7 @@ def test_planning_does_not_import_megatron(published):
         (["--world-size=1", "--gpu-memory-gb=nan"], ["--gpu-memory-gb: expected"]),
         (["--world-size=1", "--device=cpu", "--gpu-memory-gb=8"], ["is for --device cuda"]),
         (["--world-size=2", TP, 2, "--no-such-flag"], ["9 attention heads", "--no-such-flag"]),
+        (["--world-size=1", "--profile", "--profile-ranks=1"], ["below the world size of 1"]),
         (["--world-size=1", "--reward-model=./absent"], ["--reward-model: ./absent"]),
     ],
 )
@@ -56,6 +57,14 @@ def test_the_text_has_the_layouts_the_parts_and_what_to_try(call, published):
     assert re.search(r"trainer: +TP 2 x PP 1 x DP 2 on 4 ranks", out)
     assert re.search(r"weights +7.63 +7.63\n", out) and re.search(r"KV cache +- +\d", out)
     assert re.search(r"fits: +no: the peak is .*\ntry: +--use-distributed-optimizer", out)
+
+
+def test_files_that_only_the_cluster_has_get_a_note(qwen, tmp_path):
+    absent = ["--ref-load", tmp_path / "reference", "--chat-template", tmp_path / "t.jinja"]
+    found = qwen(TP, 4, "--grpo-kl-beta=0.1", *absent)
+    memory = found["roles"]["trainer"]["memory_gb"]
+    assert memory["reference"] == pytest.approx(memory["weights"])
+    assert sum("is not on this machine" in note for note in found["notes"]) == 2
 
 
 def test_it_runs_no_code_of_the_users_and_writes_nothing(plan, published, tmp_path, monkeypatch):

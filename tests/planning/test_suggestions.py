@@ -6,6 +6,7 @@ from tests.support.backend import EP, TP
 from tests.support.marks import slow
 
 BUFFER = "--inference-dynamic-batching-buffer-size-gb"
+LONG = "--rollout-max-response-len=8192"
 SHARDED = [TP, 2, "--use-distributed-optimizer", "--sequence-parallel"]
 
 
@@ -22,6 +23,7 @@ def test_the_least_intrusive_setting_comes_first(qwen):
         ("Qwen/Qwen3-32B", 2, ["--gpu-memory-gb=40"], "--optimizer-cpu-offload"),
         ("Qwen/Qwen3-8B", 8, [*SHARDED, BUFFER, 0.01], BUFFER),
         ("Qwen/Qwen3-8B", 8, [*SHARDED, "--micro-batch-size=32"], "--micro-batch-size"),
+        ("Qwen/Qwen3-32B", 8, [TP, 2, "--rollout-num-gpus-per-engine=2", LONG], TP),
         slow("Qwen/Qwen3-8B", 8, [*SHARDED, BUFFER, 70, "--tools=t.py:f"], BUFFER),
         slow("Qwen/Qwen3-8B", 8, [*SHARDED, "--tools=t.py:f"], "--rollout-max-context-len"),
         slow("Qwen/Qwen3-32B", 4, ["--rollout-num-gpus=2"], "--rollout-num-gpus"),

@@ -9,10 +9,15 @@ import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pandas
 import pytest
 
 import megatron_rl
 from megatron_rl import InputError
+from megatron_rl.config.python_settings import read_python_settings
+from megatron_rl.data.sources import open_sources
+from megatron_rl.util.problems import Problems
 from tests.support.checkpoints import differing_state, iteration, timeless_metrics
 from tests.support.marks import slow
 from tests.support.paths import FIXTURES
@@ -192,3 +197,38 @@ def test_a_refusal_lists_every_problem(tiny):
         )
     causes = ["cannot be sent", "mean --train-iters?", "true or false", "--lr: exp", "disagrees"]
     assert [c in p for c, p in zip(causes, refused.value.args, strict=True)] == [True] * 5
+
+
+ROWS = [{"prompt": "a"}]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"rm_kwargs": {"allowed": {"a", "b"}}}, "rm_kwargs= cannot take a set"),
+        ({"rm_kwargs": {"points": {1: 2}}}, "only text as keys"),
+        ({"prompt_data": [f"{n}+1=?" for n in range(2000)]}, "'0+1=?', which is no file"),
+        ({"prompt_data": ["Natalia sold clips. " * 20]}, "a list of rows such as"),
+        ({"prompt_data": "Natalia sold clips. " * 20}, "File name too long"),
+        ({"prompt_data": {"train": ROWS}}, 'dataset["train"]'),
+        ({"prompt_data": pandas.DataFrame(ROWS)}, "cannot take a DataFrame"),
+        ({"eval_prompt_data": ROWS}, 'a name for each set, as in {"test": rows}'),
+    ],
+)
+def test_an_object_in_the_wrong_form_gets_one_refusal(tiny, given, cause):
+    sound = {"prompt_data": ROWS, "rewards": lambda completions, **_: [0], "train_iters": 1}
+    with pytest.raises(InputError) as refused:
+        megatron_rl.train(
+            **sound | given, hf_checkpoint=tiny("llama"), rollout_max_response_len=8, lrate=1
+        )
+    (problem,) = [problem for problem in refused.value.args if "--lrate" not in problem]
+    assert cause in problem
+
+
+def test_numpys_numbers_are_taken_as_pythons():
+    rows = [{"prompt": "a", "label": np.int64(3), "tests": np.array([1, 2])}]
+    settings = {"prompt_data": rows, "lr": np.float32(0.5), "rm_kwargs": {"by": np.float32(2)}}
+    config = read_python_settings(settings, problems := Problems())
+    assert not problems and config.optimizer.lr == 0.5 and config.reward.rm_kwargs == {"by": 2}
+    (source,) = open_sources(*config.data.prompt_data, ["prompt"], print)
+    assert json.dumps(list(source.rows)) == '[[1, {"prompt": "a", "label": 3, "tests": [1, 2]}]]'
