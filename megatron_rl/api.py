@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import sys
 import traceback
 from contextlib import ExitStack
 from typing import Any
@@ -38,6 +39,7 @@ def train(**settings: Any) -> TrainResult:
         forget_loaded_code()
         cleanup.callback(give_memory_back)
         cleanup.callback(gc.collect)
+        cleanup.callback(_forget_megatrons_groups)
         try:
             return training.train(config, notes, early_exit, returns_to_caller=True)
         except BaseException as error:
@@ -47,3 +49,12 @@ def train(**settings: Any) -> TrainResult:
                 traceback.clear_frames(cause.__traceback__)
                 cause = cause.__context__
             raise
+
+
+def _forget_megatrons_groups() -> None:
+    """Groups that are still alive are the caller's own, for which the run was refused."""
+    import torch.distributed as dist
+
+    state = sys.modules.get("megatron.core.parallel_state")
+    if state and not dist.is_initialized():
+        state.destroy_model_parallel()

@@ -9,6 +9,7 @@ from megatron_rl.audit.adamw import Movement
 
 USEFUL, INCONSISTENT = "useful", "inconsistent evidence"
 DEMONSTRATIONS_ONLY, TEACHER_ONLY = "expert data only", "teacher only"
+_NOT_IN_OLDER_LOGS = ("experience_pipeline/zero_variance_ratio",)
 _NEEDED = ("actor/grad_norm", "actor/policy_grad_norm", "actor/updates", "actor/lr")
 _NORM_TOLERANCE = 1e-3
 Row = Mapping[str, Any]
@@ -116,6 +117,8 @@ def _state_problems(span: Span, log: Sequence[Row]) -> Iterator[str]:
 def _signal_problems(span: Span, log: Row, signal: Signal) -> Iterator[str]:
     settings, policy_norm = span.settings, log["actor/policy_grad_norm"]
     for name, value in signal.metrics.items():
+        if name in _NOT_IN_OLDER_LOGS and name not in log:
+            continue
         # Dynamic sampling logs the mean of more samples than it keeps.
         is_of_more = name == "rollout/reward/mean" and "experience_pipeline/sampling_rounds" in log
         if not (is_of_more or (_is_number(log.get(name)) and math.isclose(log[name], value))):

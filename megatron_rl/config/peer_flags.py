@@ -168,6 +168,8 @@ _IMPLIES = {
 
 def default_notes(typed: Collection[str], given: Given) -> Iterator[str]:
     """Yields what a script of a peer's leaves to a default that is another here."""
+    if given.get("expert_data") and not given.get("prompt_data"):
+        return  # The peers' defaults are those of their RL runs.
     decided = {*given, *(implied for name, implied in _IMPLIES.items() if given.get(name))}
     ours = {n: value for section in Config().sections for n, value in vars(section).items()}
     for peer in _PEERS:

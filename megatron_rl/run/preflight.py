@@ -84,7 +84,9 @@ def _length_problems(config: Config, limit: LengthLimit) -> Iterator[str]:
         yield f"--seq-length {total} is above {limit}"
     elif context and context > limit.tokens:
         yield f"--rollout-max-context-len {context} is above {limit}"
-    if config.episodes.is_on or not config.needs_generator:
+    has_prompts = config.data.prompt_data or config.evaluation.eval_prompt_data
+    only_scores_answers = config.mix.eval_expert_data and not has_prompts
+    if config.episodes.is_on or not config.needs_generator or only_scores_answers:
         return
     responses = {"--rollout-max-response-len": config.train_sampling.max_new_tokens}
     if config.evaluation.eval_prompt_data and (own := config.evaluation.eval_max_response_len):

@@ -139,7 +139,7 @@ def test_what_cannot_work_is_refused(run_flags, tiny, prompt_file, tmp_path):
     stored = json.loads((changed / "tokenizer.json").read_text())
     stored["model"]["vocab"]["!"] = stored["model"]["vocab"].pop("?")
     (changed / "tokenizer.json").write_text(json.dumps(stored))
-    teacher, alone = "--opd-teacher-load", without_reward(run_flags)
+    teacher, alone, sound = "--opd-teacher-load", without_reward(run_flags), tiny("qwen3")
     for flags, cause in [
         ([*run_flags, teacher, changed], "its tokenizer differs"),
         ([*run_flags, "--ref-load", changed, "--grpo-kl-beta=1"], "--ref-load"),
@@ -150,6 +150,6 @@ def test_what_cannot_work_is_refused(run_flags, tiny, prompt_file, tmp_path):
         ([*run_flags, "--ref-load", changed], "--ref-load needs --grpo-kl-beta"),
         ([*alone, teacher, changed, "--grpo-filter-groups-with-same-reward"], "teacher only"),
         ([*alone, teacher, changed, "--load-debug-rollout-data={rollout_id}.pt"], "cannot tell"),
-        ([*alone, teacher, changed, "--eval-prompt-data", "a", prompt_file], "a reward to grade"),
+        ([*alone, teacher, sound, "--eval-prompt-data", "a", prompt_file], "a reward to grade"),
     ]:
         assert cause in refusal(*flags)

@@ -75,6 +75,7 @@ class Reader(ExitStack):
         (requests, to_requests), (from_replies, replies) = os.pipe(), os.pipe()
         environment = ON_CPU | {"PATH": f"{self._own}{os.pathsep}{os.environ['PATH']}"}
         environment |= {"REQUESTS": to_requests, "REPLIES": from_replies, "READER": self._own}
+        environment["SCRATCH"] = self.folder
         with (self._own / "log").open("w") as log:
             bash = subprocess.Popen(
                 ["bash", "-euo", "pipefail", "-c", code],

@@ -37,12 +37,17 @@ EXEMPT = {
 GIVEN = {
     "distillation.md": "givens.quickstarts_model()",
     "performance.md": "givens.quickstarts_model()",
-    "python-api.md": "model, population = givens.stock_model(), givens.population",
+    "python-api.md": "population = givens.population",
     "report.md": "givens.two_runs()",
     "rewards.md": "givens.reward_model()",
 }
 # Text that depends on the length of a run, which is shorter here.
-REPLACED = {"episodes.md": {"29.parquet": "3.parquet"}, "report.md": {"5120 5121": "1"}}
+REPLACED = {
+    "episodes.md": {"29.parquet": "3.parquet"},
+    "report.md": {"5120 5121": "1"},
+    # This comes with a process group, so it cannot be given before the page has called `train`.
+    "python-api.md": {"actor = Actor(model)": "actor = Actor(model := givens.stock_model())"},
+}
 
 
 def follow(text, folder, exempt=(), given="", replaced=()):
@@ -68,8 +73,7 @@ WITH_EXAMPLES = [name for name in PAGES if examples(read_page(name)) and name !=
 
 
 @pytest.mark.parametrize("page", [slow(name) if name in SLOW else name for name in WITH_EXAMPLES])
-def test_a_pages_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.setenv("SCRATCH", str(tmp_path))
+def test_a_pages_examples_run(page, tmp_path):
     tables = EXEMPT.get(page, {}), GIVEN.get(page, ""), REPLACED.get(page, {})
     follow(read_page(page), tmp_path, *tables)
 

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 from functools import partial
@@ -107,6 +108,7 @@ def several_runs(model, prompt_file, folder):
     assert (stopped.step, stopped.save_hf) == (1, None)
     assert ended.metrics == read_metrics(folder / "a") and ended.save_hf == folder / "model"
     assert logging.getLogger("torch").level == logging.INFO
+    assert not sys.modules["megatron.core.parallel_state"].is_initialized()
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_IGN
     deadline = time.monotonic() + 20
     while children() and time.monotonic() < deadline:

@@ -61,7 +61,7 @@ def furnish(folder, blocks=()):
         (folder / name).symlink_to(ROOT / name)
     for seed, name in enumerate(MODELS):
         _save_policy(folder / name, _tool_calls(blocks), seed)
-    for name in CONFIGS:  # Without weights, which is enough to plan a run.
+    for name in CONFIGS.keys() - set(MODELS):  # Without weights, which is enough to plan a run.
         if any("megatron-rl plan" in block.code for block in blocks):
             write_config(_save_tokenizer(folder / name), name)
     for name, numbers in {"train.jsonl": range(8), "test.jsonl": range(8, 10)}.items():

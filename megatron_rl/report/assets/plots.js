@@ -63,14 +63,20 @@ function drawPlot(target, traces, layout) {
   PLOTS.push(target);
 }
 
-/** Plotly reports the first half of a double click as a click, so this waits for the second. */
+/** Plotly also reports the halves of a double click as clicks, and the second may come after it. */
 function onSingleClick(plot, action) {
   let timer;
+  let doubleClickedAt = -Infinity;
   plot.on("plotly_click", ({ points }) => {
     clearTimeout(timer);
-    timer = setTimeout(action, DOUBLE_CLICK_MS, points);
+    if (Date.now() - doubleClickedAt > DOUBLE_CLICK_MS) {
+      timer = setTimeout(action, DOUBLE_CLICK_MS, points);
+    }
   });
-  plot.on("plotly_doubleclick", () => clearTimeout(timer));
+  plot.on("plotly_doubleclick", () => {
+    clearTimeout(timer);
+    doubleClickedAt = Date.now();
+  });
 }
 
 function shareZoom(source, change) {

@@ -53,7 +53,7 @@ class Estimator:
     def caveats(self, hardware: Hardware) -> list[str]:
         """Returns why this run's estimate is less sure than others."""
         if isinstance(self.models, PlainModels):
-            return ["under --train-backend hf, activations and the KV cache are only rough figures"]
+            return ["under --train-backend hf, the working memory is only a rough figure"]
         caveats = []
         if self.models.trained.experts and self.plan.config.layout.expert_model_parallel_size > 1:
             caveats.append("the estimate takes the routers to spread tokens evenly over the ranks")
