@@ -99,9 +99,9 @@ def _check_data(setting: str, value: Any) -> None:
     if setting in _NAMED_DATA:
         if _is_rows(value) or not isinstance(value, Mapping | list | tuple):
             raise InputError('needs a name for each set, as in {"test": rows}')
-        sets = value.values() if isinstance(value, Mapping) else ()
+        sets = list(value.values()) if isinstance(value, Mapping) else []
     else:
-        sets = [value] if setting in _DATA else ()
+        sets = [value] if setting in _DATA else []
     for rows in sets:
         if isinstance(rows, Mapping):
             raise InputError(f"cannot take a {type(rows).__name__}; {_advice(setting)}")
