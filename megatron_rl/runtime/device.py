@@ -13,7 +13,7 @@ from megatron_rl.errors import InputError
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 CPU_CACHE_BYTES = 2 * 2**30
-GPU_WORKING_BYTES = 3 * 2**30
+_GPU_WORKING_BYTES = 3 * 2**30
 # Dense bf16 TFLOP/s from NVIDIA's data sheets, by words in the card's name. The first match holds.
 _PEAK_TFLOPS = {
     "H100 PCIe": 756,
@@ -104,12 +104,15 @@ def can_prepack_bf16() -> bool:
 
 
 def default_cache_bytes(device: torch.device) -> int:
-    """On a GPU, most of what is free; the rest is for activations, logits and graphs."""
     if device.type == "cpu":
         return CPU_CACHE_BYTES
     release_cached_memory(device)
-    free = torch.cuda.mem_get_info(device)[0]
-    return max(int(0.95 * free) - GPU_WORKING_BYTES, free // 2)
+    return gpu_cache_bytes(torch.cuda.mem_get_info(device)[0])
+
+
+def gpu_cache_bytes(free: int) -> int:
+    """Returns most of what is free; the rest is for activations, logits and graphs."""
+    return max(int(0.95 * free) - _GPU_WORKING_BYTES, free // 2)
 
 
 def release_cached_memory(device: torch.device) -> None:

@@ -5,10 +5,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor
 
+from megatron_rl.backends.megatron.cache_shapes import cache_shapes
 from megatron_rl.backends.megatron.generate.generation import GenerationRunner
 from megatron_rl.backends.megatron.generate.replica_rollout import ReplicaRollout
 from megatron_rl.backends.megatron.model.adapters import add_adapter
-from megatron_rl.backends.megatron.model.cache_shapes import cache_shapes
 from megatron_rl.backends.megatron.model.model_config import decoding_config, padded_vocab_size
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.topology import Topology

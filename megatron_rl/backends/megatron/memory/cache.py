@@ -5,19 +5,17 @@ from collections.abc import Sequence
 
 import torch
 
+from megatron_rl.backends.megatron.cache_shapes import cache_shapes
 from megatron_rl.backends.megatron.memory.parts import Decoding, Hardware
 from megatron_rl.backends.megatron.memory.workload import Sequences, Workload
 from megatron_rl.config import Config
 from megatron_rl.engine.budget import Budget, LongestRequests, RankMemory
 from megatron_rl.engine.cache import block_bytes
 from megatron_rl.engine.capacity import Blocks, Footprint
-from megatron_rl.engine.shapes import KeysAndValues, Latents, LayerShape
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.layer_specs import Attention, GatedDelta, Mixer
-from megatron_rl.ops.delta_states import DeltaShape
 from megatron_rl.ops.paged_attention import PAGE_SIZE
-from megatron_rl.runtime.device import CPU_CACHE_BYTES, GPU_WORKING_BYTES
+from megatron_rl.runtime.device import CPU_CACHE_BYTES, gpu_cache_bytes
 
 GPU_PAGE_SIZE = 64  # That of the Triton kernels, which a machine that plans may be unable to load.
 
@@ -32,7 +30,7 @@ class CachePlan:
         layout = config.generator_layout
         self._replicas = layout.replicas(config.placement.rollout_num_gpus or ranks)
         self._max_running = config.sampling.inference_dynamic_batching_max_requests
-        shapes = [_shape(own.mixer, layout.tensor_model_parallel_size) for own in model.layer_specs]
+        shapes = cache_shapes(model, layout.tensor_model_parallel_size)
         self._footprint = Footprint.of(shapes, PAGE_SIZE if hardware.is_cpu else GPU_PAGE_SIZE)
         dtype = torch.bfloat16 if config.model.bf16 else torch.float32
         self._block_bytes = [
@@ -91,16 +89,4 @@ class CachePlan:
         """Gives what `default_cache_bytes` would, on a device with so many bytes free."""
         if (given := self._config.sampling.inference_dynamic_batching_buffer_size_gb) is not None:
             return given * 2**30
-        if self._hardware.is_cpu:
-            return CPU_CACHE_BYTES
-        return max(0.95 * free - GPU_WORKING_BYTES, free / 2, 0)
-
-
-def _shape(mixer: Mixer, tp: int) -> LayerShape:
-    """`model/cache_shapes.py` gives the same, but its package loads Megatron."""
-    if isinstance(mixer, Attention):
-        return KeysAndValues(max(mixer.kv_heads // tp, 1), mixer.head_dim, mixer.window)
-    if isinstance(mixer, GatedDelta):
-        heads = mixer.key_heads // tp, mixer.value_heads // tp
-        return DeltaShape(*heads, mixer.key_dim, mixer.value_dim, mixer.conv_width)
-    return Latents(mixer.latent_rank, mixer.rope_dim)
+        return CPU_CACHE_BYTES if self._hardware.is_cpu else gpu_cache_bytes(max(int(free), 0))

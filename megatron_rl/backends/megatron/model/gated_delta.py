@@ -12,7 +12,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from megatron_rl.backends.megatron.model.cache_shapes import delta_shape
+from megatron_rl.backends.megatron.cache_shapes import delta_shape
 from megatron_rl.backends.megatron.model.layers import (
     FlatSeqParams,
     SplitByHead,
