@@ -9,32 +9,19 @@ from megatron_rl.config import ARITHMETIC, Config
 from megatron_rl.config.adapters import EITHER_ADAPTER
 from megatron_rl.config.episodes import ANY_WAY_IN
 from megatron_rl.config.megatron_flags import ARCHITECTURE, PASS_THROUGH, offloaded_fraction
+from megatron_rl.config.notes import (
+    EVALUATION_SCHEDULE,
+    idle_notes,
+    idle_without_prompts,
+    start_notes,
+)
 from megatron_rl.config.peer_flags import ALL_SETTLED
 from megatron_rl.config.sections import SECTIONS
-from megatron_rl.config.settings import Requirement, Section, flag_name
+from megatron_rl.config.settings import Requirement, flag_name, names_in
 from megatron_rl.config.storage import NEED_CHECKPOINTS
 from megatron_rl.errors import InputError
 from megatron_rl.util.problems import Problems, refuse
 
-# The first sets the log-probs, and the second the divisor of one loss aggregation.
-_USED_IN_REPLAY = ("rl_default_temperature", "rollout_max_response_len")
-_USED_BY_DEMONSTRATIONS = (
-    "apply_chat_template",
-    "apply_chat_template_kwargs",
-    "chat_template",
-    "prompt_template",
-    "system_prompt",
-    "rollout_shuffle",
-    "tools",
-    "environment",
-)
-_EVALUATION_SCHEDULE = ("eval_interval", "skip_eval_before_train")
-_SIZES_OF_ROLLOUTS = (
-    "grpo_prompts_per_step",
-    "grpo_group_size",
-    "dynamic_sampling_max_rounds",
-    "over_sampling_batch_size",
-)
 # With the loss's own settings, these would have a supervised run train otherwise than it does.
 _NEED_ROLLOUTS = (
     "grpo_iterations",
@@ -92,7 +79,7 @@ def check_for_training(config: Config, problems: Problems) -> tuple[Config, list
     """Returns the config with what follows from it filled in, and the notes for start-up."""
     config = _checked_as_given(config, problems)
     problems.add(*_missing(config))
-    return config, [*config.origin.notes, *_notes(config)]
+    return config, [*config.origin.notes, *start_notes(config)]
 
 
 def check_for_planning(config: Config, problems: Problems) -> tuple[Config, list[str]]:
@@ -104,7 +91,7 @@ def check_for_planning(config: Config, problems: Problems) -> tuple[Config, list
         missing.append("name a folder with --save")
     config = _checked_as_given(config, problems)
     notes = [f"before you train, {problem}" for problem in (*missing, *_missing(config))]
-    return config, [*config.origin.notes, *notes, *_notes(config)]
+    return config, [*config.origin.notes, *notes, *start_notes(config)]
 
 
 def _checked_as_given(config: Config, problems: Problems) -> Config:
@@ -122,13 +109,13 @@ def check_for_evaluation(config: Config, problems: Problems) -> tuple[Config, li
     kept.add("eval_expert_data")
     training = [config.layout, config.optimizer, config.batch, config.loss, config.mix]
     training += [config.placement, config.saving, config.monitoring, config.replay]
-    unused = [name for name in _names(*training) if name not in kept]
-    unused += ["prompt_data", "rollout_shuffle", *_EVALUATION_SCHEDULE]
+    unused = [name for name in names_in(*training) if name not in kept]
+    unused += ["prompt_data", "rollout_shuffle", *EVALUATION_SCHEDULE]
     given = [flag_name(name) for name in (*unused, *PASS_THROUGH) if config.is_set(name)]
 
     def without_unused(section: Any) -> Any:
         return replace(
-            section, **{n: getattr(type(section), n) for n in _names(section) if n in unused}
+            section, **{n: getattr(type(section), n) for n in names_in(section) if n in unused}
         )
 
     config = Config(
@@ -148,9 +135,9 @@ def check_for_evaluation(config: Config, problems: Problems) -> tuple[Config, li
     missing = config.reward.missing(episodes_may_score=config.episodes.passes_rows)
     problems.add(*(missing if has_prompts else ()), *_conflicts(config))
     notes = [*config.origin.notes, *([f"only training uses {', '.join(given)}"] if given else [])]
-    notes += _idle_notes(config, {name: entry.why for name, entry in ALL_SETTLED.items()})
+    notes += idle_notes(config, {name: entry.why for name, entry in ALL_SETTLED.items()})
     if not has_prompts:
-        notes += _idle_notes(config, _idle_without_prompts(config))
+        notes += idle_notes(config, idle_without_prompts(config))
     return config, notes
 
 
@@ -232,7 +219,7 @@ def _missing(config: Config) -> Iterator[str]:
 
 
 def _supervised_conflicts(config: Config) -> Iterator[str]:
-    names = (*_names(config.loss), *_NEED_ROLLOUTS) if config.is_supervised else ()
+    names = (*names_in(config.loss), *_NEED_ROLLOUTS) if config.is_supervised else ()
     if given := [flag_name(name) for name in names if config.is_set(name)]:
         yield (
             "--expert-data without --prompt-data is supervised fine-tuning, which trains on no "
@@ -256,7 +243,7 @@ def _conflicts(config: Config) -> Iterator[str]:
             yield f"{flag} {tokens} is above --seq-length {config.model.seq_length}"
 
     if config.model.train_backend == "hf":
-        layout_flags = [name for name in _names(layout) if name != "distributed_timeout_minutes"]
+        layout_flags = [name for name in names_in(layout) if name != "distributed_timeout_minutes"]
         for name in (*layout_flags, *_MEGATRON_ONLY, *PASS_THROUGH, *ARCHITECTURE):
             if config.is_set(name):
                 yield f"{flag_name(name)} is for Megatron, and cannot go with --train-backend hf"
@@ -361,82 +348,3 @@ def _requirements(config: Config) -> dict[str, Requirement]:
         "optimizer_offload_fraction": offload,
         "overlap_cpu_optimizer_d2h_h2d": offload,
     }
-
-
-def _notes(config: Config) -> Iterator[str]:
-    optimizer, batch = config.optimizer, config.batch
-    idle = {name: entry.why for name, entry in ALL_SETTLED.items()}
-    for section in config.sections:
-        idle |= section.idle()
-    if config.replay.load_debug_rollout_data:
-        unused = _names(config.data, config.sampling, config.reward, config.evaluation)
-        unused += _names(config.placement, config.episodes)
-        has_demonstrations = config.mix.expert_data or config.mix.eval_expert_data
-        used = [*_USED_IN_REPLAY, *(_USED_BY_DEMONSTRATIONS if has_demonstrations else ())]
-        unused = [name for name in unused if name not in used]
-        unused += _SIZES_OF_ROLLOUTS
-        idle |= dict.fromkeys(unused, "a replay generates and scores nothing")
-    if config.replay.debug_rollout_only:
-        unused = [
-            *_names(optimizer, config.loss, config.mix),
-            "global_batch_size",
-            "grpo_iterations",
-            "update_weights_interval",
-            "rl_offload_optimizer_during_inference",
-        ]
-        idle |= dict.fromkeys(unused, "--debug-rollout-only trains nothing")
-    if config.is_supervised:
-        idle["log_samples"] = "a supervised step has no samples"
-        idle |= {} if config.needs_generator else _idle_without_prompts(config)
-        idle |= dict.fromkeys(_SIZES_OF_ROLLOUTS, "a supervised step is --global-batch-size rows")
-    if config.mix.eval_expert_data:
-        used = ["eval_expert_data", *_EVALUATION_SCHEDULE]
-        idle = {name: why for name, why in idle.items() if name not in used}
-    if not config.saving.has_logs:
-        idle["log_samples"] = "there is no --save, --tensorboard-dir or --wandb-project"
-    yield from _idle_notes(config, idle)
-    if config.replay.debug_rollout_only:
-        return
-
-    if batch.updates_per_step > 1 and not config.is_supervised:
-        yield (
-            f"a step has {batch.updates_per_step} optimizer updates; --train-iters and the "
-            "learning-rate flags count steps, where Megatron-LM counts updates"
-        )
-    if config.placement.is_off_policy and not config.replay.load_debug_rollout_data:
-        cap = config.loss.rl_importance_sampling_truncation_coef
-        yield "samples may come from older weights than the trainer's; " + (
-            f"importance weights correct for that, up to {cap:g}"
-            if cap
-            else "--rl-importance-sampling-truncation-coef would correct for that"
-        )
-    sampling = config.train_sampling
-    are_alike = batch.grpo_group_size == 1 or sampling.temperature == 0 or sampling.top_k == 1
-    if are_alike and not (config.is_supervised or config.loss.opd_teacher_only):
-        yield "the samples of a group cannot differ, so every advantage will be 0"
-    if not (config.saving.save or config.saving.exports):
-        yield "without --save or --save-hf, the trained weights are not kept"
-
-
-def _idle_without_prompts(config: Config) -> dict[str, str]:
-    """Returns what changes nothing where all the data are demonstrations."""
-    unused = _names(config.data, config.sampling, config.reward, config.evaluation)
-    unused += [*_names(config.placement, config.episodes), "save_debug_rollout_data"]
-    if config.sampling.rollout_max_response_len == config.model.seq_length:
-        unused.remove("rollout_max_response_len")  # That is its default under --seq-length.
-    return {
-        name: "without --prompt-data or --eval-prompt-data, nothing is generated"
-        for name in unused
-        if name not in (*_USED_BY_DEMONSTRATIONS, *_EVALUATION_SCHEDULE)
-    }
-
-
-def _idle_notes(config: Config, idle: dict[str, str]) -> Iterator[str]:
-    for why in dict.fromkeys(idle.values()):
-        given = [flag_name(name) for name in idle if idle[name] == why and config.is_set(name)]
-        if given:
-            yield f"{', '.join(given)} change{'s' if len(given) == 1 else ''} nothing: {why}"
-
-
-def _names(*sections: Section) -> list[str]:
-    return [name for section in sections for name in section.names()]

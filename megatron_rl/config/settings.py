@@ -128,3 +128,7 @@ def json_object(word: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError("a JSON object, such as '{\"enable_thinking\": false}'")
     return value
+
+
+def names_in(*sections: Section) -> list[str]:
+    return [name for section in sections for name in section.names()]

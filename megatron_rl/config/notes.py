@@ -1,0 +1,102 @@
+"""What start-up says of settings that are accepted, such as those that change nothing."""
+
+from collections.abc import Iterator
+
+from megatron_rl.config import Config
+from megatron_rl.config.peer_flags import ALL_SETTLED
+from megatron_rl.config.settings import flag_name, names_in
+
+# The first sets the log-probs, and the second the divisor of one loss aggregation.
+_USED_IN_REPLAY = ("rl_default_temperature", "rollout_max_response_len")
+_USED_BY_DEMONSTRATIONS = (
+    "apply_chat_template",
+    "apply_chat_template_kwargs",
+    "chat_template",
+    "prompt_template",
+    "system_prompt",
+    "rollout_shuffle",
+    "tools",
+    "environment",
+)
+EVALUATION_SCHEDULE = ("eval_interval", "skip_eval_before_train")
+_SIZES_OF_ROLLOUTS = (
+    "grpo_prompts_per_step",
+    "grpo_group_size",
+    "dynamic_sampling_max_rounds",
+    "over_sampling_batch_size",
+)
+
+
+def start_notes(config: Config) -> Iterator[str]:
+    optimizer, batch = config.optimizer, config.batch
+    idle = {name: entry.why for name, entry in ALL_SETTLED.items()}
+    for section in config.sections:
+        idle |= section.idle()
+    if config.replay.load_debug_rollout_data:
+        unused = names_in(config.data, config.sampling, config.reward, config.evaluation)
+        unused += names_in(config.placement, config.episodes)
+        has_demonstrations = config.mix.expert_data or config.mix.eval_expert_data
+        used = [*_USED_IN_REPLAY, *(_USED_BY_DEMONSTRATIONS if has_demonstrations else ())]
+        unused = [name for name in unused if name not in used]
+        unused += _SIZES_OF_ROLLOUTS
+        idle |= dict.fromkeys(unused, "a replay generates and scores nothing")
+    if config.replay.debug_rollout_only:
+        unused = [
+            *names_in(optimizer, config.loss, config.mix),
+            "global_batch_size",
+            "grpo_iterations",
+            "update_weights_interval",
+            "rl_offload_optimizer_during_inference",
+        ]
+        idle |= dict.fromkeys(unused, "--debug-rollout-only trains nothing")
+    if config.is_supervised:
+        idle["log_samples"] = "a supervised step has no samples"
+        idle |= {} if config.needs_generator else idle_without_prompts(config)
+        idle |= dict.fromkeys(_SIZES_OF_ROLLOUTS, "a supervised step is --global-batch-size rows")
+    if config.mix.eval_expert_data:
+        used = ["eval_expert_data", *EVALUATION_SCHEDULE]
+        idle = {name: why for name, why in idle.items() if name not in used}
+    if not config.saving.has_logs:
+        idle["log_samples"] = "there is no --save, --tensorboard-dir or --wandb-project"
+    yield from idle_notes(config, idle)
+    if config.replay.debug_rollout_only:
+        return
+
+    if batch.updates_per_step > 1 and not config.is_supervised:
+        yield (
+            f"a step has {batch.updates_per_step} optimizer updates; --train-iters and the "
+            "learning-rate flags count steps, where Megatron-LM counts updates"
+        )
+    if config.placement.is_off_policy and not config.replay.load_debug_rollout_data:
+        cap = config.loss.rl_importance_sampling_truncation_coef
+        yield "samples may come from older weights than the trainer's; " + (
+            f"importance weights correct for that, up to {cap:g}"
+            if cap
+            else "--rl-importance-sampling-truncation-coef would correct for that"
+        )
+    sampling = config.train_sampling
+    are_alike = batch.grpo_group_size == 1 or sampling.temperature == 0 or sampling.top_k == 1
+    if are_alike and not (config.is_supervised or config.loss.opd_teacher_only):
+        yield "the samples of a group cannot differ, so every advantage will be 0"
+    if not (config.saving.save or config.saving.exports):
+        yield "without --save or --save-hf, the trained weights are not kept"
+
+
+def idle_without_prompts(config: Config) -> dict[str, str]:
+    """Returns what changes nothing where all the data are demonstrations."""
+    unused = names_in(config.data, config.sampling, config.reward, config.evaluation)
+    unused += [*names_in(config.placement, config.episodes), "save_debug_rollout_data"]
+    if config.sampling.rollout_max_response_len == config.model.seq_length:
+        unused.remove("rollout_max_response_len")  # That is its default under --seq-length.
+    return {
+        name: "without --prompt-data or --eval-prompt-data, nothing is generated"
+        for name in unused
+        if name not in (*_USED_BY_DEMONSTRATIONS, *EVALUATION_SCHEDULE)
+    }
+
+
+def idle_notes(config: Config, idle: dict[str, str]) -> Iterator[str]:
+    for why in dict.fromkeys(idle.values()):
+        given = [flag_name(name) for name in idle if idle[name] == why and config.is_set(name)]
+        if given:
+            yield f"{', '.join(given)} change{'s' if len(given) == 1 else ''} nothing: {why}"
