@@ -27,7 +27,7 @@ from megatron_rl.checkpoint.store import TRAIL_MARK, Store
 from megatron_rl.config import LossConfig, SamplingConfig
 from megatron_rl.data.compact import CompactSample
 from megatron_rl.errors import InputError, NeverReadError
-from megatron_rl.metrics.sinks import METRICS_FILE
+from megatron_rl.metrics.files import METRICS_FILE
 from megatron_rl.replay.recording import read_part
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.util.files import fill_template

@@ -17,8 +17,6 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from megatron_rl.errors import InputError
 from megatron_rl.util.keys import derive_seed
 
-METRICS_FILE, SAMPLES_FILE, WARNINGS_FILE = "metrics.jsonl", "samples.jsonl", "warnings.jsonl"
-
 Rows = Sequence[Mapping[str, Any]]
 
 _STEP = re.compile(rb'\{"step": ?(\d+)[,}]')

@@ -13,6 +13,7 @@ import numpy as np
 
 from megatron_rl.config.config_file import MAX_BYTES, read_config_file
 from megatron_rl.errors import InputError
+from megatron_rl.metrics.files import CONFIG_FILE, METRICS_FILE, WARNINGS_FILE
 from megatron_rl.report.records import (
     NUMBER,
     Record,
@@ -21,9 +22,6 @@ from megatron_rl.report.records import (
     open_records,
     read_records,
 )
-
-CONFIG_FILE, METRICS_FILE = "config.yaml", "metrics.jsonl"
-SAMPLES_FILE, WARNINGS_FILE = "samples.jsonl", "warnings.jsonl"
 
 _SETTINGS_AS_JSON = json.JSONEncoder(ensure_ascii=False, skipkeys=True, default=str)
 

@@ -12,9 +12,10 @@ from typing import Any
 from plotly.offline import get_plotlyjs
 
 from megatron_rl import __version__
+from megatron_rl.metrics.files import SAMPLES_FILE
 from megatron_rl.report.curves import charts, points_a_curve, thinning_notes
 from megatron_rl.report.encoding import encode
-from megatron_rl.report.folder import SAMPLES_FILE, Run
+from megatron_rl.report.folder import Run
 from megatron_rl.report.sample_choice import ChosenSamples, choose_samples
 from megatron_rl.report.timing import timing
 

@@ -10,12 +10,12 @@ from types import NoneType
 from typing import Any, BinaryIO
 
 from megatron_rl.errors import InputError
+from megatron_rl.metrics.files import LINE_VERSION
 from megatron_rl.util.text import excerpt
 
 Record = dict[str, Any]
 Fields = Mapping[str, tuple[type, ...]]
 
-NEWEST_VERSION = 1
 NUMBER = (int, float)
 _LAST_STEP = 2**53  # JavaScript counts no further.
 _TYPE_NAMES = {str: "text", int: "a number", float: "a number", list: "a list", NoneType: "null"}
@@ -59,9 +59,9 @@ def record_at(file: BinaryIO, offset: int) -> Record:
 def check_fields(record: Record, fields: Fields) -> None:
     """Checks a record of a format with versions. A field that may be null may also be left out."""
     version = record.get("version")
-    if type(version) is int and version > NEWEST_VERSION:
+    if type(version) is int and version > LINE_VERSION:
         raise ValueError(
-            f"it has version {version}, and this release reads up to version {NEWEST_VERSION}; "
+            f"it has version {version}, and this release reads up to version {LINE_VERSION}; "
             "upgrade megatron-rl"
         )
     for name, types in {"version": (int,), **fields}.items():

@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
+from megatron_rl.metrics.files import SAMPLES_FILE
 from megatron_rl.report.encoding import encode
-from megatron_rl.report.folder import SAMPLES_FILE, Run
+from megatron_rl.report.folder import Run
 from megatron_rl.report.records import open_records, read_records, record_at
 from megatron_rl.report.sample_view import check_sample, sample_view
 from megatron_rl.util.text import counted
@@ -61,7 +62,6 @@ class ChosenSamples:
 
 def choose_samples(run: Run, room: int, asked_steps: Collection[int]) -> ChosenSamples:
     """Returns at most `room` bytes of samples. The steps asked for come first, and are not cut."""
-    # The file stays open, since a run that resumes meanwhile replaces it.
     with open_records(run.folder / SAMPLES_FILE) as file:
         lines = _lines_by_step(file)
         steps = _everything(file, lines, room)

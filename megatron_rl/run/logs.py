@@ -8,19 +8,17 @@ from typing import Any
 from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.config import Config
 from megatron_rl.config.flags import to_settings, to_yaml
-from megatron_rl.metrics.sinks import (
+from megatron_rl.metrics.files import (
+    CONFIG_FILE,
+    LINE_VERSION,
     METRICS_FILE,
     SAMPLES_FILE,
     WARNINGS_FILE,
-    JsonlSink,
-    TensorBoardSink,
-    WandbSink,
 )
+from megatron_rl.metrics.sinks import JsonlSink, TensorBoardSink, WandbSink
 from megatron_rl.run.console import Console
 from megatron_rl.run.watchdog import Watchdog
 from megatron_rl.util.files import atomic_write
-
-_VERSION = 1  # Of a line of samples.jsonl or warnings.jsonl.
 
 
 class Logs:
@@ -53,7 +51,7 @@ class Logs:
         self._watchdog.write(step, metrics)
 
     def write_samples(self, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
-        self._append(SAMPLES_FILE, step, [{"version": _VERSION, **row} for row in rows])
+        self._append(SAMPLES_FILE, step, [{"version": LINE_VERSION, **row} for row in rows])
         for board in self._boards:
             board.write_samples(step, rows)
 
@@ -61,7 +59,7 @@ class Logs:
         self._cleanup.close()
 
     def _open_files(self, config: Config, folder: Path) -> None:
-        with atomic_write(folder / "config.yaml") as file:
+        with atomic_write(folder / CONFIG_FILE) as file:
             file.write(to_yaml(config).encode())
         metrics, samples, warnings = (
             JsonlSink(folder / name) for name in (METRICS_FILE, SAMPLES_FILE, WARNINGS_FILE)
@@ -80,7 +78,9 @@ class Logs:
 
     def _warn(self, step: int, kind: str, message: str) -> None:
         self.warnings.append(message)
-        self._append(WARNINGS_FILE, step, [{"version": _VERSION, "kind": kind, "message": message}])
+        self._append(
+            WARNINGS_FILE, step, [{"version": LINE_VERSION, "kind": kind, "message": message}]
+        )
         self._console.show_facts([("warning", message)])
 
     def _append(self, name: str, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
