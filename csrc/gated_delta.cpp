@@ -1,4 +1,4 @@
-// One decoded token of a gated delta layer: the convolution, the norms and the update of the state.
+// A gated delta layer, token by token: the convolution, the norms and the update of the state.
 // megatron_rl/ops/delta_states.py has the formula, and ops/gated_delta.py the reference.
 #include <vector>
 
@@ -85,15 +85,16 @@ INLINE void update(const Head head, const float* from, int64_t stride, float* to
 
 }  // namespace
 
-// mixed: [rows, channels]. decay, strength: [rows, value heads]. taps: [channels, conv_width].
-// out: [rows, value heads, value_dim]. Each key head has `group` value heads.
+// mixed: [tokens, channels]. decay, strength: [tokens, value heads]. taps: [channels, conv_width].
+// out: [tokens, value heads, value_dim]. Each key head has `group` value heads.
+// bounds: [runs + 1], where each run's tokens start. A run has at least one.
 // states: the addresses of the matrices [states, value heads, key_dim, value_dim] and of the tails
 // [states, conv_width - 1, channels]. A negative source stands for zeros.
-EXPORT void gated_delta_decode(void* mixed, const float* decay, const float* strength, void* taps,
-                               void* out, void* const* states, const int32_t* sources,
-                               const int32_t* targets, int64_t rows, int64_t key_heads,
-                               int64_t group, int64_t key_dim, int64_t value_dim,
-                               int64_t conv_width, int64_t is_bfloat16, int64_t threads) {
+EXPORT void gated_delta(void* mixed, const float* decay, const float* strength, void* taps,
+                        void* out, void* const* states, const int32_t* sources,
+                        const int32_t* targets, const int32_t* bounds, int64_t runs,
+                        int64_t key_heads, int64_t group, int64_t key_dim, int64_t value_dim,
+                        int64_t conv_width, int64_t is_bfloat16, int64_t threads) {
   const int64_t count = 2 * key_dim + group * value_dim, channels = key_heads * count;
   const int64_t value_heads = key_heads * group, tail_size = (conv_width - 1) * channels;
   const auto matrix = [&](int64_t state, int64_t head) {
@@ -104,12 +105,11 @@ EXPORT void gated_delta_decode(void* mixed, const float* decay, const float* str
     std::vector<float> scratch(count + 3 * value_dim);
     float *query = scratch.data(), *key = query + key_dim, *values = key + key_dim;
     float *written = query + count, *result = written + value_dim, *zeros = result + value_dim;
-#pragma omp for schedule(static) nowait
-    for (int64_t item = 0; item < rows * key_heads; ++item) {
-      const int64_t row = item / key_heads, key_head = item % key_heads, first = key_head * count;
-      const int64_t source = sources[row], target = targets[row];
+    const auto step = [&](int64_t row, int64_t key_head, int64_t source, int64_t target) {
       dispatch(is_bfloat16, [&](auto t) {
-        const auto *newest = as(mixed, t) + item * count, *own_taps = as(taps, t) + first * conv_width;
+        const int64_t first = key_head * count;
+        const auto* newest = as(mixed, t) + row * channels + first;
+        const auto* own_taps = as(taps, t) + first * conv_width;
         const auto* tail = source < 0 ? nullptr : as(states[1], t) + source * tail_size + first;
         if (conv_width == kUsualConvWidth) {
           convolve(query, newest, tail, own_taps, count, channels,
@@ -131,6 +131,13 @@ EXPORT void gated_delta_decode(void* mixed, const float* decay, const float* str
           for (int64_t j = 0; j < value_dim; ++j) store(place + j, result[j]);
         }
       });
+    };
+#pragma omp for schedule(dynamic, 4) nowait
+    for (int64_t item = 0; item < runs * key_heads; ++item) {
+      const int64_t run = item / key_heads;
+      for (int64_t row = bounds[run]; row < bounds[run + 1]; ++row) {
+        step(row, item % key_heads, row == bounds[run] ? sources[run] : targets[run], targets[run]);
+      }
     }
   }
 }

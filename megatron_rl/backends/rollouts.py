@@ -16,6 +16,6 @@ def roll_out(
     codec, replica = generator.codec, generator.replica
     if episodes is None:
         return generator.serve(OneTurn(requests, sampling, codec, replica), sampling)
-    sizes = (generator.max_requests, generator.length_limit)
-    with episodes.feed(requests, sampling, codec, replica, *sizes) as feed:
+    sizes, in_step = (generator.max_requests, generator.length_limit), generator.lockstep_reason
+    with episodes.feed(requests, sampling, codec, replica, *sizes, in_step=bool(in_step)) as feed:
         return generator.serve(feed, sampling)

@@ -53,7 +53,7 @@ class EpisodeConfig(Section):
     tool_call_parser: str | None = choice(None, list(CALL_FORMS), "default: detected")
     episode_workers: int = setting(1, positive_int, "processes for your code, for each replica")
     lockstep_episodes: bool = switch(
-        False, "episodes take their turns together, so that timing changes no rounding"
+        False, "episodes take their turns together; automatic where timing would change bits"
     )
 
     @property

@@ -1,4 +1,4 @@
-"""The two kinds of forward pass in generation, as flat tensors."""
+"""A forward pass of generation as flat tensors: prefill chunks, decoding rows, or both."""
 
 import struct
 from dataclasses import dataclass
@@ -15,12 +15,14 @@ from megatron_rl.engine.scheduler import Chunk
 from megatron_rl.engine.sequences import Prefix, Sequence
 from megatron_rl.ops import gated_delta
 from megatron_rl.ops.delta_states import NO_STATE, DeltaInputs, StateRun
+from megatron_rl.ops.invariant_linear import is_batch_invariant
 from megatron_rl.ops.pages import CACHED, COUNT, FIRST, SHARED, SIBLINGS, SLOT, SPAN_COLUMNS, Spans
 from megatron_rl.runtime.device import to_device
 
 # A decode step's inputs have a row a sequence: its span, and then these columns.
 _TOKEN, _KEYS, _COLUMNS = SPAN_COLUMNS, slice(SPAN_COLUMNS + 1, None), SPAN_COLUMNS + 3
 _STILL_IN_FLIGHT = -1
+_DECODED_AT_ONCE = 256  # Decoding's attention takes memory for each row.
 _pack_facts = struct.Struct("=5qQ").pack
 
 
@@ -28,17 +30,19 @@ _pack_facts = struct.Struct("=5qQ").pack
 class PrefillBatch:
     is_cached: ClassVar[bool] = True
 
+    chunks: list[Chunk]
     tokens: Tensor
     positions: Tensor
     spans: dict[int, Spans]  # By kind of page.
     runs: list[StateRun]
+    decoded: list[tuple[Tensor, Tensor]]  # Tokens that take decoding's attention, and their spans.
     cache: KVCache
 
     @classmethod
     def of(cls, chunks: list[Chunk], cache: KVCache) -> "PrefillBatch":
         """It has page tables of its own, since a prefix has no row in the cache's."""
         tokens: list[int] = []
-        spans, positions = [], []
+        spans, positions = list[tuple[int, ...]](), []
         for row, (owner, start, stop) in enumerate(chunks):
             shared = 0 if isinstance(owner, Prefix) else len(owner.prefix.tokens)
             spans.append((row, shared, start, len(tokens), stop - start, 0))
@@ -54,7 +58,9 @@ class PrefillBatch:
             for kind in {*cache.kinds} - {STATES}
         }
         runs = [_state_run(chunk) for chunk in chunks] if STATES in cache.kinds else []
-        return cls(ids, places, by_kind, runs, cache)
+        is_needed = is_batch_invariant() and not cache.attention.DECODES_AS_IT_PREFILLS
+        decoded = _decoded_tokens(chunks, spans, cache.device) if is_needed else []
+        return cls(chunks, ids, places, by_kind, runs, decoded, cache)
 
     def attend(
         self,
@@ -67,10 +73,34 @@ class PrefillBatch:
         sinks: Tensor | None = None,
     ) -> Tensor:
         pages, spans = self.cache.pages_of(layer), self.spans[self.cache.kinds[layer]]
-        return self.cache.attention.prefill(query, key, value, pages, spans, scale, window, sinks)
+        kernels, variant = self.cache.attention, (scale, window, sinks)
+        out = kernels.prefill(query, key, value, pages, spans, *variant)
+        for places, rows in self.decoded:
+            q, k, v = (tensor.index_select(0, places) for tensor in (query, key, value))
+            again = kernels.decode(q, k, v, pages, Spans(spans.table, rows), *variant)
+            out.index_copy_(0, places, again)
+        return out
 
     def recur(self, layer: int, inputs: DeltaInputs) -> Tensor:
         return gated_delta.prefill(inputs, self.cache.states_of(layer), self.runs)
+
+
+def _decoded_tokens(
+    chunks: list[Chunk], spans: list[tuple[int, ...]], device: torch.device
+) -> list[tuple[Tensor, Tensor]]:
+    """A token that is computed anew, as after a preemption, must take the kernel it took before."""
+    found = [
+        (span[SLOT], span[SHARED], place, span[FIRST] + place - start, 1, 0)
+        for (owner, start, stop), span in zip(chunks, spans, strict=True)
+        if isinstance(owner, Sequence)
+        for place in filter(owner.is_decoded, range(start, stop))
+    ]
+    groups = []
+    for first in range(0, len(found), _DECODED_AT_ONCE):
+        rows = np.array(found[first : first + _DECODED_AT_ONCE], np.int32)
+        places, rows[:, FIRST] = rows[:, FIRST].astype(np.int64), np.arange(len(rows))
+        groups.append((to_device(places, device), to_device(rows, device)))
+    return groups
 
 
 def _row_of(owner: Prefix | Sequence, kind: int) -> list[int]:
@@ -176,6 +206,42 @@ class DecodeBatch:
     def remember(self, tokens: Tensor) -> None:
         """Leaves the drawn tokens on the device, so the next step need not wait for the host."""
         self.cache.last_drawn[self.slots] = tokens.long()
+
+
+class MixedBatch:
+    """Decoding rows, and after them prefill chunks.
+
+    In each layer the chunks go first. So the cache sees what it would of two batches in a row, and
+    a row may go on from a chunk of the same pass.
+    """
+
+    is_cached = True
+
+    def __init__(self, decode: DecodeBatch, prefill: PrefillBatch) -> None:
+        self._decode, self._prefill = decode, prefill
+        self._rows, self._chunks = slice(len(decode.tokens)), slice(len(decode.tokens), None)
+        self.tokens = torch.cat([decode.tokens, prefill.tokens])
+        self.positions = torch.cat([decode.positions, prefill.positions])
+
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        of_chunks, of_rows = (
+            batch.attend(layer, query[own], key[own], value[own], scale, window, sinks)
+            for batch, own in ((self._prefill, self._chunks), (self._decode, self._rows))
+        )
+        return torch.cat([of_rows, of_chunks])
+
+    def recur(self, layer: int, inputs: DeltaInputs) -> Tensor:
+        of_chunks = self._prefill.recur(layer, inputs.of_tokens(self._chunks))
+        return torch.cat([self._decode.recur(layer, inputs.of_tokens(self._rows)), of_chunks])
 
 
 def _states_of(rows: Tensor, slots: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:

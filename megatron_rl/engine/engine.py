@@ -7,11 +7,12 @@ from itertools import count
 from operator import attrgetter
 from typing import Protocol
 
+from megatron_rl.engine.batches import PrefillBatch
 from megatron_rl.engine.blocks import BlockManager
 from megatron_rl.engine.cache import KVCache
 from megatron_rl.engine.capacity import Blocks, pages_for
 from megatron_rl.engine.sampler import check_finite, noise_stream
-from megatron_rl.engine.scheduler import Chunk, Scheduler
+from megatron_rl.engine.scheduler import Scheduler
 from megatron_rl.engine.sequences import Prefix, Sequence, Turn
 from megatron_rl.metrics.engine_counts import EngineCounts
 
@@ -30,9 +31,8 @@ class Runner(Protocol):
     def ahead(self) -> int:
         """1 if a step can start before the host has seen the last step's tokens, and else 0."""
 
-    def prefill(self, chunks: list[Chunk]) -> Pending: ...
-
-    def decode(self, sequences: list[Sequence]) -> Pending: ...
+    def run(self, prefill: PrefillBatch | None, sequences: list[Sequence]) -> Pending:
+        """Starts one forward pass, which computes the chunks and draws for the sequences."""
 
 
 class StopRules(Protocol):
@@ -124,15 +124,17 @@ class Engine:
 
     def _start_batch(self) -> bool:
         scheduler = self.scheduler
-        if chunks := scheduler.next_prefill():
-            self._in_flight.append(([], self._runner.prefill(chunks)))
-            return True
+        # Built first, since the chunks' owners may lose their blocks to those that decode.
+        chunks = scheduler.next_prefill()
+        prefill = PrefillBatch.of(chunks, self._cache) if chunks else None
         # Attention reads a shared prompt once for the rows that lie side by side.
         if sequences := sorted(scheduler.next_decode(), key=attrgetter("prefix.number")):
             self._cache.update_tables(scheduler.table_updates)
             scheduler.table_updates.clear()
-            self._in_flight.append((sequences, self._runner.decode(sequences)))
-        return bool(sequences)
+        elif prefill is None:
+            return False
+        self._in_flight.append((sequences, self._runner.run(prefill, sequences)))
+        return True
 
     def _collect(self) -> list[Sequence]:
         sequences, pending = self._in_flight.popleft()

@@ -4,11 +4,15 @@ On a GPU the record is a CUDA graph. On a CPU it is a tape of the same kind: ker
 buffers. So the step must have static shapes and read nothing back, and CPU tests show that it does.
 """
 
+import atexit
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.engine.tape import Tape
@@ -23,7 +27,7 @@ MOST_TAPED_ROWS = 64
 class _Graph:
     inputs: Sequence[Tensor]
     outputs: tuple[Tensor, ...]
-    replay: Callable[[], None]
+    record: Any  # A tape or a CUDA graph.
 
 
 class Graphs:
@@ -38,11 +42,12 @@ class Graphs:
         return len(self._graphs)
 
     def clear(self) -> None:
-        self._graphs, self._pool = {}, None
+        self.forget(lambda variant: True)
 
     def forget(self, is_stale: Callable[[Any], bool]) -> None:
         """Drops the graphs of the variants that `is_stale` picks."""
-        self._graphs = {key: graph for key, graph in self._graphs.items() if not is_stale(key[0])}
+        for key in [key for key in self._graphs if is_stale(key[0])]:
+            self._graphs.pop(key).record.reset()  # A traceback may keep the object alive.
         self._pool = self._pool if self._graphs else None
 
     def run(self, step: Step, variant: Hashable, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -51,7 +56,7 @@ class Graphs:
         if graph := self._graphs.get(key):
             for fixed, tensor in zip(graph.inputs, inputs, strict=True):
                 fixed.copy_(tensor)
-            graph.replay()
+            graph.record.replay()
             results = graph.outputs
         elif inputs[0].is_cpu and len(inputs[0]) > MOST_TAPED_ROWS:
             return step(*inputs)
@@ -65,14 +70,37 @@ class Graphs:
         tape = Tape()
         with tape.recording():
             outputs = step(*inputs)
-        return _Graph(inputs, outputs, tape.replay), outputs
+        return _Graph(inputs, outputs, tape), outputs
 
     def _record_cuda(self, step: Step, inputs: list[Tensor]) -> tuple[_Graph, tuple[Tensor, ...]]:
         # A capture runs nothing. This run also compiles kernels and warms up cuBLAS and NCCL.
         results = step(*inputs)
         graph = torch.cuda.CUDAGraph()
+        _free_before_nccl_ends().add(self)
         # NCCL's watchdog and a background save make CUDA calls on threads of their own.
         with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
             outputs = step(*inputs)
         self._pool = graph.pool()
-        return _Graph(inputs, outputs, graph.replay), results
+        return _Graph(inputs, outputs, graph), results
+
+
+@cache
+def _free_before_nccl_ends() -> WeakSet[Graphs]:
+    """Returns the owners whose graphs are freed before a process group or the program ends.
+
+    NCCL waits for ever to close a communicator that a live graph uses (pytorch issue 115388). A
+    program may end its groups itself, and torch has no hook for that.
+    """
+    owners, shut_down = WeakSet[Graphs](), dist.ProcessGroup.shutdown
+
+    def free() -> None:
+        for graphs in owners:
+            graphs.clear()
+
+    def free_and_shut_down(group: dist.ProcessGroup) -> None:
+        free()
+        shut_down(group)
+
+    dist.ProcessGroup.shutdown = free_and_shut_down  # type: ignore[method-assign,assignment]
+    atexit.register(free)
+    return owners

@@ -16,7 +16,7 @@ from megatron_rl.errors import RunError
 from megatron_rl.ops.gumbel_draw import LOG_NORMALISER, LOGIT, SCORE, TOKEN, gumbel_draw
 from megatron_rl.ops.log_probs import VocabShard
 from megatron_rl.ops.sampling_floor import largest, sampling_floor
-from megatron_rl.runtime.ranks import stack_over
+from megatron_rl.runtime.ranks import stack_over, sum_in_pairs
 from megatron_rl.samples import SamplingParams
 from megatron_rl.util.keys import derive_seed, mix
 
@@ -45,8 +45,10 @@ def sample(logits: Tensor, keys: Tensor, shard: VocabShard, params: SamplingPara
     draws = stack_over(shard.group, local)
     winner = draws[:, :, SCORE].argmax(dim=0)
     best = draws[winner, torch.arange(len(winner), device=winner.device)]
-    log_prob = best[:, LOGIT] - draws[:, :, LOG_NORMALISER].logsumexp(dim=0)
-    return torch.stack([best[:, TOKEN], log_prob], dim=1)
+    by_shard = draws[:, :, LOG_NORMALISER]
+    peak = by_shard.amax(dim=0)
+    log_normaliser = peak + sum_in_pairs((by_shard - peak).exp()).log()
+    return torch.stack([best[:, TOKEN], best[:, LOGIT] - log_normaliser], dim=1)
 
 
 def _cutoffs(logits: Tensor, shard: VocabShard, params: SamplingParams) -> Tensor:

@@ -4,6 +4,7 @@ A prompt's last token starts the sequence's own pages, and the rest is a prefix 
 shares. So prefill samples nothing, and no page or state is ever both shared and written.
 """
 
+import math
 from dataclasses import dataclass, field
 
 from megatron_rl.engine.capacity import KINDS
@@ -68,3 +69,8 @@ class Sequence:
     def inputs(self, start: int, stop: int) -> list[int]:
         first = [] if start else self.first_input
         return first + self.response[max(start - 1, 0) : stop - 1]
+
+    def is_decoded(self, place: int) -> bool:
+        """Whether a decode step may ever have taken this input, which lies before the last."""
+        neighbours = self.log_probs[max(place - 1, 0) : place + 1]
+        return not (place and all(map(math.isnan, neighbours)))

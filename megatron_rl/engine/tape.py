@@ -35,6 +35,10 @@ class Tape(TorchDispatchMode):
         for call in self._calls:
             call()
 
+    def reset(self) -> None:
+        self._calls.clear()
+        self._buffers.clear()
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(op, *args, **(kwargs or {}))
         result, schema = call(), op._schema

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -99,9 +100,12 @@ class EpisodeRunner:
         replica: Ranks,
         most_live: int,
         model: LengthLimit,
+        *,
+        in_step: bool = False,
     ) -> Iterator[EpisodeFeed]:
+        """With `in_step`, episodes take their turns together, whatever their settings say."""
         rules = Rules(
-            config=self._config,
+            config=replace(self._config, lockstep_episodes=True) if in_step else self._config,
             sampling=sampling,
             context_limit=self.context_limit(model),
             codec=codec,

@@ -45,8 +45,11 @@ def chunked_rule(
     decay, strength = (_in_chunks(tensor[..., None], layout, key_heads) for tensor in inputs[3:])
 
     # Summing each interval by itself keeps the digits that a difference of two sums would lose.
-    between = _exp(decay.expand(*decay.shape[:-1], layout.size).tril(-1).cumsum(-2)).tril()
-    since_start = _exp(decay.cumsum(-2))
+    # torch documents no deterministic `cumsum` on a GPU, so masks select the terms.
+    so_far = decay.new_ones((layout.size, layout.size)).tril()
+    earlier = so_far * decay.mT
+    between = _exp(earlier @ so_far.tril(-1)).tril()
+    since_start = _exp(earlier.sum(-1, keepdim=True))
     until_end = between[..., -1, :, None]
 
     # What a token writes depends on the chunk's earlier writes, which is a triangular system.

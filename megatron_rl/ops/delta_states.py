@@ -47,6 +47,10 @@ class DeltaInputs(NamedTuple):
     taps: Tensor  # [channels, conv_width], in the model's dtype. The last is for the newest token.
     shape: DeltaShape
 
+    def of_tokens(self, tokens: slice) -> "DeltaInputs":
+        mixed, decay, strength, taps, shape = self
+        return DeltaInputs(mixed[tokens], decay[tokens], strength[tokens], taps, shape)
+
 
 @dataclass
 class LayerStates:

@@ -17,11 +17,17 @@ _OLDEST = (0, 6, 2)
 _INSTALL = "pip install 'megatron-rl[fla]'"
 
 
-@cache
 def fla_problem(device: torch.device, dtype: torch.dtype) -> str:
     """Returns why fla does not run here, if it does not. A broken installation is an error."""
     if device.type != "cuda":
         return "fla needs a GPU"
+    if torch.are_deterministic_algorithms_enabled():
+        return "fla picks its kernels by timing, so it needs --no-deterministic-mode"
+    return _problem_on_gpu(device, dtype)
+
+
+@cache
+def _problem_on_gpu(device: torch.device, dtype: torch.dtype) -> str:
     if problem := best_implementation(device)[1]:
         return problem
     if dtype != torch.bfloat16:

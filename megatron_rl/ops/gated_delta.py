@@ -3,10 +3,11 @@
 `delta_states.py` has the formula. It is computed in fp32, and results have the model's dtype.
 """
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
@@ -14,8 +15,10 @@ from torch.nn.functional import silu
 from megatron_rl.ops.chunked_delta import RuleInputs, chunked_rule
 from megatron_rl.ops.delta_states import NO_STATE, DeltaInputs, DeltaShape, LayerStates, StateRun
 from megatron_rl.ops.fla_delta import fla_problem, fla_rule
+from megatron_rl.ops.invariant_linear import is_batch_invariant
 from megatron_rl.ops.segment_attention import Segment
 from megatron_rl.ops.selector import Implementation, implementation, kernels_for
+from megatron_rl.runtime.device import to_device
 
 LENGTH_EPSILON = 1e-6  # Added to the squared length of a query or key.
 
@@ -45,6 +48,8 @@ def allocate(
 
 def prefill(inputs: DeltaInputs, states: LayerStates, runs: Sequence[StateRun]) -> Tensor:
     """The runs cover the tokens in order. A run may start from what an earlier one wrote."""
+    if is_batch_invariant():
+        return _token_by_token(inputs, states, runs)
     latest: dict[int, _State | int] = {NO_STATE: _zero_state(inputs)}
     origins = []
     for place, (_, source, target) in enumerate(runs):
@@ -70,7 +75,10 @@ def decode(inputs: DeltaInputs, states: LayerStates, sources: Tensor, targets: T
     from the device.
     """
     kernels = kernels_for("gated_delta", inputs.mixed)
-    return (kernels.decode if kernels else decode_reference)(inputs, states, sources, targets)
+    if kernels is None:
+        return decode_reference(inputs, states, sources, targets)
+    bounds = torch.arange(len(sources) + 1, dtype=torch.int32, device=sources.device)
+    return kernels.advance(inputs, states, sources, targets, bounds)
 
 
 def decode_reference(
@@ -88,6 +96,31 @@ def decode_reference(
     matrices = matrices + key * written[..., None, :]
     states.matrices[targets], states.tails[targets] = matrices, rows[:, 1:]
     return (query * matrices).sum(-2).to(inputs.mixed.dtype)
+
+
+def _token_by_token(inputs: DeltaInputs, states: LayerStates, runs: Sequence[StateRun]) -> Tensor:
+    """Takes decoding's kernel, as the chunked rule rounds by its chunks. No run is empty."""
+    kernels, results, first = kernels_for("gated_delta", inputs.mixed), [], 0
+    for wave in _independent(runs):
+        counts, sources, targets = zip(*wave, strict=True)
+        numbers = np.array([*sources, *targets, 0, *accumulate(counts)], np.int32)
+        columns = to_device(numbers, inputs.mixed.device).tensor_split([len(wave), 2 * len(wave)])
+        own = inputs.of_tokens(slice(first, first := first + sum(counts)))
+        results.append(kernels.advance(own, states, *columns))
+    return torch.cat(results)
+
+
+def _independent(runs: Sequence[StateRun]) -> Iterator[list[StateRun]]:
+    """Cuts the runs into waves, in which none writes a state that another one uses."""
+    wave, read, written = list[StateRun](), set[int](), set[int]()
+    for run in runs:
+        if run.source in written or run.target in written or run.target in read:
+            yield wave
+            wave, read, written = [], set(), set()
+        wave.append(run)
+        read.add(run.source)
+        written.add(run.target)
+    yield wave
 
 
 def _zero_state(inputs: DeltaInputs) -> _State:

@@ -11,13 +11,13 @@ import torch
 
 from megatron_rl.ops.recording import run_as_one_call
 
-ABI_VERSION = 6
+ABI_VERSION = 7
 
 # Pointers, integers and doubles. `launch` adds the last two: is_bfloat16 and the threads.
 _CPU_SIGNATURES = {
     "add_low_rank": "ppppiiii ii",
     "differentiate_logits": "pppiid ii",
-    "gated_delta_decode": "ppppppppiiiiii ii",
+    "gated_delta": "pppppppppiiiiii ii",
     "gumbel_draw": "ppppiiiidi ii",
     "latent_attention": "ppppppiiiiid ii",
     "nucleus_floor": "ppiidd ii",

@@ -13,6 +13,7 @@ from megatron_rl.ops.pages import CACHED, SHARED, SLOT, LayerPages, Spans
 from megatron_rl.ops.selector import Implementation, implementation, module_of
 
 PAGE_SIZE = 16
+DECODES_AS_IT_PREFILLS = False
 GATHER_BYTES = 2**30
 _WIDEST_TRITON_LATENT = 512
 
@@ -33,6 +34,7 @@ class PagedAttention(Protocol):
     """
 
     PAGE_SIZE: int
+    DECODES_AS_IT_PREFILLS: bool  # Whether the two give a token the same bits.
 
     def allocate(
         self,

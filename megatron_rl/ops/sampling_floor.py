@@ -19,7 +19,8 @@ def sampling_floor_reference(
     ranked = largest(logits, top_k).float().sort(dim=1, descending=True).values
     if not 0 < top_p < 1:
         return ranked[:, -1]
-    mass = (ranked / temperature).softmax(dim=1).cumsum(dim=1)
+    # Summed as integers, since torch documents no deterministic `cumsum` of floats on a GPU.
+    mass = ((ranked / temperature).softmax(dim=1) * 2.0**60).long().cumsum(dim=1) * 2.0**-60
     last = (mass < top_p).sum(dim=1, keepdim=True).clamp(max=ranked.shape[1] - 1)
     return ranked.gather(1, last)[:, 0]
 

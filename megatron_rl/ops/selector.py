@@ -27,14 +27,16 @@ _BOTH = (Implementation.CPP, Implementation.TRITON)
 OPS: dict[str, tuple[Implementation, ...]] = {
     "paged_attention": _BOTH,
     "segment_attention": (Implementation.CPP,),  # On a GPU, the reference runs FlashAttention.
-    "gated_delta": _BOTH,  # These decode. Training and prefill take a chunked rule.
+    "gated_delta": _BOTH,  # These go token by token. Training takes a chunked rule.
     "gumbel_draw": _BOTH,
     "sampling_floor": _BOTH,
     "logit_blocks": _BOTH,
     "rowwise": _BOTH,
+    "invariant_linear": _BOTH,
     "linear": (Implementation.CPP,),
     "experts": (Implementation.TRITON,),  # The reference is Megatron's own layer.
 }
+_OLDEST_TRITON = (3, 6)  # It comes with torch 2.10.
 _PACKAGES = {Implementation.CPP: "cpu", Implementation.TRITON: "triton"}
 _HEAD_SIZES = {Implementation.CPP: range(16, 4096, 16), Implementation.TRITON: range(1, 257)}
 
@@ -79,6 +81,9 @@ def best_implementation(device: torch.device) -> tuple[Implementation, str]:
 def _triton_problem(device: torch.device) -> str:
     if find_spec("triton") is None:
         return "Triton is not installed; pip install triton"
+    found = import_module("triton").__version__
+    if tuple(map(int, found.split(".")[:2])) < _OLDEST_TRITON:
+        return f"Triton {found} cannot compile the kernels; install torch 2.10 or later"
     if device.type == "cuda":
         is_recent = torch.cuda.get_device_capability(device) >= (8, 0)
         return "" if is_recent else "the Triton kernels need compute capability 8.0 or later"

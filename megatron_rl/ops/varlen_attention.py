@@ -64,10 +64,12 @@ def varlen_attention(
         return saved[0].index_select(0, runs.key_places).as_strided(*saved[1])
 
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        if window is not None or sinks is not None:
-            passes = (_FlashPasses if _has_flash(query) else _BlockwisePasses)(runs, scale, window)
+        has_flash = _has_flash(query)
+        # Without FlashAttention, torch would keep each run's whole matrix of weights on a GPU.
+        if window is not None or sinks is not None or not (has_flash or query.is_cpu):
+            passes = (_FlashPasses if has_flash else _BlockwisePasses)(runs, scale, window)
             return _AttentionWithSinks.apply(passes, query.contiguous(), *listed, sinks)
-        attend = flash_attention if _has_flash(query) else _run_by_run
+        attend = flash_attention if has_flash else _run_by_run
         return attend(query, listed[0], listed[1], runs, scale)
 
 

@@ -148,6 +148,10 @@ def _build_worker(plan: Plan, backend: Backend, job: Job) -> RolloutWorker | Non
     episodes = plan.episodes.runner if plan.episodes else None
     if episodes:
         episodes.saves_environments = plan.inputs.rewards.takes_environments
+        if reason := backend.generator.lockstep_reason:
+            console.note(
+                f"episodes take their turns together, so that timing changes no bit: {reason}"
+            )
     return RolloutWorker(backend.generator, scorer, job.first_generator, episodes)
 
 

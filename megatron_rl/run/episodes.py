@@ -4,8 +4,6 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-
 from megatron_rl.config import Config, EpisodeConfig
 from megatron_rl.episodes.runner import EpisodeRunner
 from megatron_rl.episodes.workers.wire import Toolkit, UserCode
@@ -22,7 +20,6 @@ class EpisodePlan:
     config: EpisodeConfig
     runner: EpisodeRunner
     toolkit: Toolkit
-    is_in_step: bool
 
     def check_room(self, summary: InputSummary, model: LengthLimit) -> None:
         sets = filter(None, (summary.prompts, *summary.eval_sets.values()))
@@ -42,13 +39,6 @@ class EpisodePlan:
         limit = f"{self.runner.context_limit(model):,} tokens"
         facts.append(f"up to {turns} turns and {limit}" if turns else f"up to {limit}")
         yield "episodes", "; ".join(facts)
-        if torch.cuda.is_available() and not self.is_in_step:
-            yield (
-                "note",
-                "timing decides which episodes share a batch, and a GPU's rounding depends on "
-                "that; to be sure of the same tokens from the same weights, pass "
-                "--lockstep-episodes",
-            )
 
 
 def plan_episodes(config: Config, job: Job) -> EpisodePlan | None:
@@ -61,7 +51,6 @@ def plan_episodes(config: Config, job: Job) -> EpisodePlan | None:
         system_prompt=config.data.system_prompt,
         note=Console(0, enabled=job.everyone.rank == job.first_generator).note,
     )
-    is_in_step = own.lockstep_episodes or config.model.train_backend == "hf"
-    plan = EpisodePlan(own, runner, runner.describe(job.everyone, job.first_generator), is_in_step)
+    plan = EpisodePlan(own, runner, runner.describe(job.everyone, job.first_generator))
     weakref.finalize(plan, runner.close)  # Whether the run ends, fails or is refused.
     return plan

@@ -32,6 +32,7 @@ from megatron_rl.run.profiler import Profiler
 from megatron_rl.run.result import TrainResult
 from megatron_rl.run.saver import TRAINER, Saver
 from megatron_rl.run.trainer_state import TrainerState
+from megatron_rl.runtime.determinism import arithmetic, naming_the_flag
 from megatron_rl.runtime.device import claim_device
 from megatron_rl.runtime.job import joined, world_size
 from megatron_rl.runtime.ranks import Ranks
@@ -48,7 +49,9 @@ def train(
     timeout = timedelta(minutes=config.layout.distributed_timeout_minutes)
     rollout_ranks = config.placement.rollout_num_gpus or 0
     with (
+        arithmetic(is_deterministic=config.model.deterministic_mode),
         joined(device, timeout, rollout_ranks, raises=returns_to_caller) as job,
+        naming_the_flag(),
         ExitStack() as cleanup,
     ):
         plan = make_plan(config, world_size(), job)

@@ -110,6 +110,14 @@ def default_cache_bytes(device: torch.device) -> int:
     return gpu_cache_bytes(torch.cuda.mem_get_info(device)[0])
 
 
+def steady_cache_bytes(device: torch.device) -> int:
+    """Returns a size that does not follow the free memory, for a run whose bits depend on it."""
+    if device.type == "cpu":
+        return CPU_CACHE_BYTES
+    release_cached_memory(device)
+    return torch.cuda.mem_get_info(device)[1] // 4
+
+
 def gpu_cache_bytes(free: int) -> int:
     """Returns most of what is free; the rest is for activations, logits and graphs."""
     return max(int(0.95 * free) - _GPU_WORKING_BYTES, free // 2)

@@ -121,6 +121,32 @@ def stack_over(group: dist.ProcessGroup | None, tensor: Tensor) -> Tensor:
     return torch.stack(parts)
 
 
+def sum_in_pairs(parts: Tensor) -> Tensor:
+    """Sums over the first axis in fp32, in an order that the other axes do not change."""
+    parts = parts.float()
+    while len(parts) > 1:
+        half = len(parts) // 2
+        sums = parts[:half] + parts[half : 2 * half]
+        parts = torch.cat([sums, parts[-1:]]) if len(parts) % 2 else sums
+    return parts[0]
+
+
+def ordered_reduce_scatter(group: dist.ProcessGroup, parts: Tensor) -> Tensor:
+    """Returns the fp32 sum of all ranks' `parts[rank]`.
+
+    NCCL and gloo add the ranks up in an order that depends on an element's place in the message.
+    """
+    received = torch.empty_like(parts)
+    dist.all_to_all_single(received, parts, group=group)
+    return sum_in_pairs(received)
+
+
+def ordered_all_reduce(group: dist.ProcessGroup, tensor: Tensor) -> Tensor:
+    flat = torch.nn.functional.pad(tensor.flatten(), (0, -tensor.numel() % group.size()))
+    own = ordered_reduce_scatter(group, flat.view(group.size(), -1)).to(tensor.dtype)
+    return stack_over(group, own).view(-1)[: tensor.numel()].view(tensor.shape)
+
+
 def on_host(members: Iterable[int]) -> Ranks:
     """Returns these ranks over gloo, which never waits for a device, nor times out.
 

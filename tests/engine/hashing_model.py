@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import torch
 
-from megatron_rl.engine.batches import DecodeBatch, PrefillBatch, bucket, decode_inputs
+from megatron_rl.engine.batches import DecodeBatch, bucket, decode_inputs
 from megatron_rl.engine.cache import KVCache
 from megatron_rl.engine.capacity import STATES, kind_of
 from megatron_rl.engine.engine import Engine
@@ -52,18 +52,20 @@ class HashingRunner:
 
     def __init__(self, shapes, cache, depth, ahead):
         self.shapes, self.cache, self.depth, self.ahead = shapes, cache, depth, ahead
-        self.in_flight = 0
+        self.in_flight = self.passes = 0
         self.busy = Counter()
         self.sizes = []
         self.chunk_tokens = []
 
-    def prefill(self, chunks):
-        batch = PrefillBatch.of(chunks, self.cache)
-        self._forward(batch, batch.runs)
-        self.chunk_tokens.append(len(batch.tokens))
-        return self._pending(([], []))
+    def run(self, prefill, sequences):
+        """A layer takes the chunks and then the rows, and no layer reads another's cache."""
+        self.passes += 1
+        if prefill:
+            self._forward(prefill, prefill.runs)
+            self.chunk_tokens.append(len(prefill.tokens))
+        return self._decode(sequences) if sequences else self._pending(([], []))
 
-    def decode(self, sequences):
+    def _decode(self, sequences):
         inputs = torch.from_numpy(decode_inputs(sequences, bucket(len(sequences))))
         batch = DecodeBatch.of(inputs, self.cache, self.cache.width)
         runs = [

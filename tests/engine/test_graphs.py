@@ -105,9 +105,10 @@ def test_graphs_last_until_the_weights_move(tiny, family, layout, kernels, devic
 def graphs_while_annealing(folder):
     with open_backend(folder, "--fp32") as (backend, _):
         backend.sync_weights(0)
+        backend.generator.decoder.codec.eos_ids = frozenset()
         graphs, seen = backend.generator.decoder.runner.graphs, []
         for temperature in (0.9, 0.8, 0.7, 0.6, 0.7, 0.5, 0.9):
-            params = SamplingParams(max_new_tokens=1, temperature=temperature)
+            params = SamplingParams(max_new_tokens=2, temperature=temperature)
             backend.generate(make_groups(batches.prompts()[3:4], 3), params)
             seen.append((len(graphs), graphs.captures))
         return seen

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import conv1d, normalize, pad, silu
 
-from megatron_rl.engine.batches import DecodeBatch, PrefillBatch, bucket, decode_inputs, table_width
+from megatron_rl.engine.batches import DecodeBatch, MixedBatch, bucket, decode_inputs, table_width
 from megatron_rl.engine.cache import KVCache
 from megatron_rl.engine.engine import Engine
 from megatron_rl.engine.graphs import Graphs
@@ -72,21 +72,21 @@ class RealOps:
     def __init__(self, shapes, cache):
         self.shapes, self.cache, self.graphs = shapes, cache, Graphs()
 
-    def prefill(self, chunks):
-        layers_of(PrefillBatch.of(chunks, self.cache), self.shapes)
-        return lambda: ([], [])
-
-    def decode(self, sequences):
+    def run(self, prefill, sequences):
+        if not sequences:
+            layers_of(prefill, self.shapes)
+            return lambda: ([], [])
         inputs = decode_inputs(sequences, bucket(len(sequences)))
         width = table_width(inputs, self.cache)
-        drawn, numbers = self.graphs.run(partial(self._step, width), width, torch.tensor(inputs))
+        step, inputs = partial(self._step, width, prefill), torch.tensor(inputs)
+        drawn, numbers = step(inputs) if prefill else self.graphs.run(step, width, inputs)
         return lambda: (drawn.tolist(), numbers.tolist())
 
-    def _step(self, width, inputs):
+    def _step(self, width, prefill, inputs):
         batch = DecodeBatch.of(inputs, self.cache, width)
         drawn = batch.keys[:, 0] % VOCABULARY
         batch.remember(drawn)
-        return drawn, layers_of(batch, self.shapes)
+        return drawn, layers_of(MixedBatch(batch, prefill) if prefill else batch, self.shapes)
 
 
 @pytest.mark.parametrize(

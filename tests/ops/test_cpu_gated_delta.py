@@ -6,8 +6,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import silu
 
-from megatron_rl.ops.cpu.gated_delta import decode
 from megatron_rl.ops.delta_states import NO_STATE, DeltaInputs, DeltaShape, LayerStates
+from megatron_rl.ops.gated_delta import decode
 from tests.support.ops import DTYPES, randn
 
 pytestmark = pytest.mark.usefixtures("two_threads", "each_instruction_set")

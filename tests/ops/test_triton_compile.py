@@ -15,7 +15,7 @@ pytestmark = pytest.mark.triton
 # their 99 KB stands in for the A100's 163 KB.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 # These find their data through addresses, so only our hints tell the compiler of its alignment.
-STREAMING = {"attend_to_splits", "attend_to_spans", "_multiply_tiles"}
+STREAMING = {"attend_to_splits", "attend_to_spans", "_multiply_tiles", "_multiply_rows"}
 
 
 def does_not_fit(kernel, architecture):

@@ -8,7 +8,7 @@ from torch.nn.functional import silu
 
 from megatron_rl.ops.delta_states import NO_STATE, DeltaInputs, DeltaShape, LayerStates
 from megatron_rl.ops.recording import recorded_calls
-from megatron_rl.ops.triton.gated_delta import decode
+from megatron_rl.ops.triton.gated_delta import advance
 from tests.support.triton_checks import DEVICE, DTYPES, assert_near, randn
 
 pytestmark = pytest.mark.triton
@@ -32,9 +32,10 @@ def make_states(shape, dtype):
     return LayerStates(matrices, tails, addresses)
 
 
-def run(inputs, states, sources, targets):
-    numbers = (torch.tensor(n, dtype=torch.int32, device=DEVICE) for n in (sources, targets))
-    return decode(inputs, states, *numbers)
+def run(inputs, states, sources, targets, bounds=None):
+    columns = (sources, targets, bounds or range(len(sources) + 1))
+    numbers = (torch.tensor(n, dtype=torch.int32, device=DEVICE) for n in columns)
+    return advance(inputs, states, *numbers)
 
 
 def plain_step(inputs, states, row, source):
@@ -104,6 +105,21 @@ def test_a_rows_bits_do_not_depend_on_its_batch():
     together = run(inputs, make_states(SMALL, torch.float32), [1, 2], [1, 3])
     second = DeltaInputs(*(tensor[1:] for tensor in inputs[:3]), inputs.taps, SMALL)
     assert torch.equal(run(second, make_states(SMALL, torch.float32), [2], [3]), together[1:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_runs_of_tokens_give_the_bits_of_single_steps(dtype):
+    inputs, (whole, stepped) = (
+        make_inputs(SMALL, dtype, 8),
+        (make_states(SMALL, dtype) for _ in "ab"),
+    )
+    together = run(inputs, whole, [2, NO_STATE, 1], [3, 4, 1], [0, 5, 7, 8])
+    moves = [(2, 3), *[(3, 3)] * 4, (NO_STATE, 4), (4, 4), (1, 1)]
+    for token, (source, target) in enumerate(moves):
+        own = slice(token, token + 1)
+        assert torch.equal(run(inputs.of_tokens(own), stepped, [source], [target]), together[own])
+    assert torch.equal(whole.matrices[1:5], stepped.matrices[1:5])
+    assert torch.equal(whole.tails[1:5], stepped.tails[1:5])
 
 
 def test_recorded_launches_follow_states_that_moved():

@@ -94,8 +94,9 @@ def logits(backend, tokens):
     topology = backend.trainer.topology
     sample = Sample(prompt_tokens=tokens[:1], response_tokens=(*tokens[1:], 0))
     (plan,) = pack(token_batch([sample]), Packing(), topology.device)
-    hidden, transfers = PipelineRunner(model, topology)._forward(plan.build())
-    for transfer in transfers:
+    runner = PipelineRunner(model, topology)
+    hidden = runner._run_eagerly(plan.build())
+    for transfer in runner._hand_on(hidden):
         transfer.wait()
     shards = []
     if topology.is_last_stage:

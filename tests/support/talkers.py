@@ -6,6 +6,7 @@ so which kinds may follow. All else is random, so each log-prob still depends on
 
 import json
 import re
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +16,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.paths import ROOT
-from tests.support.tiny import MIXTURES, SHAPE, save_byte_tokenizer
+from tests.support.tiny import FAMILIES, SHAPE, save_byte_tokenizer
 
 EXAMPLE_TEMPLATE = ROOT / "examples/calculator/template.jinja"
 OTHER, OPENER, WORD, CALL = range(4)
@@ -113,7 +114,7 @@ def rendered(tokenizer, messages, tools):
     return re.sub(r"(?<=Current date: )[\d-]+", "2024-07-26", text)
 
 
-def save_talker(folder, name, mixture=None):
+def save_talker(folder, name, family=None):
     form = FORMS[name]
     openers = [form.opener] if form.opener else []
     save_byte_tokenizer(
@@ -122,7 +123,8 @@ def save_talker(folder, name, mixture=None):
     ids = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids
     words, calls, openers = ids(["a", "b"]), ids(list(form.calls)), ids(openers)
     shape = {"vocab_size": 320, "max_position_embeddings": 4096, "eos_token_id": 256}
-    settings = SHAPE | MIXTURES.get(mixture, {"model_type": "llama"}) | shape
+    settings = SHAPE | FAMILIES.get(family, {"model_type": "llama"}) | shape
+    settings = deepcopy(settings | {"tie_word_embeddings": False})
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
     followers = {
@@ -143,7 +145,7 @@ def save_talker(folder, name, mixture=None):
 def _set_weights(model, kinds, followers):
     for name, parameter in model.named_parameters():
         parameter.normal_(1.0 if "norm" in name else 0.0, 0.1)
-        if "o_proj" in name or "down_proj" in name:
+        if re.search("o_proj|out_proj|down_proj", name) and parameter.dim() > 1:
             parameter[..., :4, :] = 0
     embedding, head = model.model.embed_tokens.weight, model.lm_head.weight
     embedding.normal_()

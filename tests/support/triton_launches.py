@@ -17,7 +17,13 @@ import triton.language as tl
 from megatron_rl.ops import triton as package
 from megatron_rl.ops.delta_states import DeltaInputs, DeltaShape, LayerStates
 from megatron_rl.ops.pages import SPAN_COLUMNS, LayerPages, Spans
-from megatron_rl.ops.triton import gated_delta, logit_blocks, paged_attention, rowwise
+from megatron_rl.ops.triton import (
+    gated_delta,
+    invariant_linear,
+    logit_blocks,
+    paged_attention,
+    rowwise,
+)
 from megatron_rl.ops.triton.experts import ExpertWeights, grouped_experts
 from megatron_rl.ops.triton.gumbel_draw import gumbel_draw
 from megatron_rl.ops.triton.launch import launch
@@ -95,7 +101,20 @@ def launch_gated_delta(rows, shape):
     )
     mixed, taps = empty(rows, shape.channels), empty(shape.channels, shape.conv_width)
     states = LayerStates(None, None, empty(2, dtype=torch.int64))
-    gated_delta.decode(DeltaInputs(mixed, gates, gates, taps, shape), states, numbers, numbers)
+    gated_delta.advance(DeltaInputs(mixed, gates, gates, taps, shape), states, *[numbers] * 3)
+
+
+def launch_products(tokens, *shapes, dtype=torch.bfloat16):
+    """Each shape is of a weight. A router's results are in fp32."""
+    for outputs, inputs in shapes:
+        x, weight = empty(tokens, 1, inputs), empty(1, outputs, inputs)
+        invariant_linear.by_head(x, weight, dtype)
+
+
+def launch_absorption(tokens, heads):
+    to_keys, to_values = empty(heads, 256, 512).split(128, dim=1)
+    invariant_linear.by_head(empty(tokens, heads, 192)[..., :128], to_keys.mT, torch.bfloat16)
+    invariant_linear.by_head(empty(tokens, heads, 512), to_values, torch.bfloat16)
 
 
 def launch_qwen3(tokens):
@@ -107,6 +126,7 @@ def launch_qwen3(tokens):
         launch_attention(tokens, *heads)
     launch_rowwise(tokens, (4096, 2048, 128), 12288)
     launch_vocabulary(tokens, 151936)
+    launch_products(tokens, (4096, 12288), (151936, 4096))
     launch_experts(tokens, 2048, 768, 128, 8)
     launch_gated_delta(tokens, DeltaShape(16, 32, 128, 128, 4))
 
@@ -121,6 +141,8 @@ def launch_others(tokens):
 
     for heads in (128, 16):  # DeepSeek-V3 has 16 at TP 8, as Moonlight has at TP 1.
         launch_latents(tokens, heads)
+        launch_absorption(tokens, heads)
+    launch_products(tokens, (256, 7168), (32, 2880), dtype=torch.float32)
     launch_rowwise(tokens, (7168, 1536, 512), 18432)
     launch_experts(tokens, 7168, 2048, 32, 8)
     launch_experts(tokens, 2048, 1408, 64, 6)

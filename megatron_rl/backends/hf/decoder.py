@@ -40,6 +40,8 @@ class HFDecoder:
     episodes take their turns together.
     """
 
+    lockstep_reason = "transformers generates in closed batches"
+
     def __init__(self, codec: Codec, ranks: Ranks, max_requests: int) -> None:
         self.codec, self.length_limit = codec, codec.source.length_limit
         self.ranks = self.replicas = ranks

@@ -18,6 +18,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from megatron_rl.backends.megatron.libraries import hide_unusable, problem_with
+from megatron_rl.ops.elementwise import sigmoid
 from megatron_rl.ops.norm import accurate_norm
 
 _CPU = torch.device("cpu")
@@ -155,7 +156,8 @@ def _cpu_torch() -> _Overlay:
         ),
     )
     factories = {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}
-    return _Overlay(torch, cuda=cuda, device=_DeviceType("device", (), {}), norm=_norm, **factories)
+    device = _DeviceType("device", (), {})
+    return _Overlay(torch, cuda=cuda, device=device, norm=_norm, sigmoid=sigmoid, **factories)
 
 
 def _adapt(module: ModuleType) -> None:

@@ -20,7 +20,7 @@ from megatron_rl.runtime.ranks import Ranks, on_host
 
 
 class MegatronGenerator:
-    """What `MegatronRolloutMixin` generates with. Only its constructor is public.
+    """What `MegatronRolloutMixin` generates with. Only its constructor and `close` are public.
 
     `model` is the GPTModel under training, or its list of chunks, and gives the precision and the
     default layout. `hf_checkpoint` is the name or folder that has its config and tokenizer.
@@ -38,6 +38,7 @@ class MegatronGenerator:
         pipeline_model_parallel_size: int | None = None,
         expert_model_parallel_size: int | None = None,
         check_weights: bool = False,
+        deterministic_mode: bool = True,
     ) -> None:
         if max_requests < 1:
             raise InputError(f"max_requests={max_requests} must be 1 or more")
@@ -54,19 +55,24 @@ class MegatronGenerator:
             check_weight_update_equal=check_weights,
         )
         settings = settings_of(trained, architecture)
+        own = replace(settings.model, deterministic_mode=deterministic_mode)
         check_placement(architecture, settings.layout, placement, dist.get_world_size())
         layout = placement.generator_layout(settings.layout)
         if layout.sizes == settings.layout.sizes:  # Then pad it alike, to share it.
             rows = trained[0].vocab_size // layout.tensor_model_parallel_size
-            padded = replace(settings.model, make_vocab_size_divisible_by=rows)
-            settings = replace(settings, model=padded)
+            own = replace(own, make_vocab_size_divisible_by=rows)
+        settings = replace(settings, model=own, layout=layout)
 
         topology, ranks = (
             Topology.of(trained).with_layout(layout),
             on_host(range(dist.get_world_size())),
         )
-        self.decoder = Decoder(replace(settings, layout=layout), sampling, codec, topology, ranks)
+        self.decoder = Decoder(settings, sampling, codec, topology, ranks)
         self.decoder.length_limit = length_limit(architecture)
         self.weight_sync = MegatronWeightSync(
             trained, self.decoder, architecture, placement, ranks, Ranks(dist.group.WORLD)
         )
+
+    def close(self) -> None:
+        """Frees the graphs and their memory. A later rollout would capture them anew."""
+        self.decoder.runner.graphs.clear()

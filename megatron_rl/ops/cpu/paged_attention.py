@@ -11,6 +11,7 @@ from megatron_rl.ops.native import launch
 from megatron_rl.ops.pages import LayerPages, Spans
 
 PAGE_SIZE = 16  # kLanes in csrc/tiles.h
+DECODES_AS_IT_PREFILLS = True
 
 
 def allocate(

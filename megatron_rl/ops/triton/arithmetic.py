@@ -14,9 +14,14 @@ LOWEST = tl.constexpr(-3e38)
 @triton.jit
 def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """Returns the fp32 `total + left @ right`. `total` may be None, and fp32 never uses TF32."""
-    if _UPCASTS:  # The interpreter multiplies the bits of bf16 as if they were integers.
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total, input_precision="ieee")
+    if _UPCASTS:
+        # The interpreter multiplies the bits of bf16 as if they were integers. In fp32, numpy
+        # would round a row by its place in the tile, which a GPU does not.
+        left, right = left.to(tl.float32).to(tl.float64), right.to(tl.float32).to(tl.float64)
+        wide = tl.dot(left, right, input_precision="ieee", out_dtype=tl.float64)
+        return (wide if total is None else wide + total).to(tl.float32)
+    else:
+        return tl.dot(left, right, total, input_precision="ieee")
 
 
 @triton.jit

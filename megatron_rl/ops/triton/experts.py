@@ -120,7 +120,7 @@ def grouped_experts(
         return out
 
     rows, columns, depth, warps = _tile_shape(min(tokens, assignments // local), x.dtype)
-    if weights.gate_up_low_rank and rows >= 64:
+    if weights.gate_up_low_rank and rows >= 64 and columns > 64:
         rows, warps = 64, 8  # An adapter's product takes registers too.
     most_tiles = min(assignments // rows + min(local, assignments), local * ceil_div(tokens, rows))
     counts = experts.new_empty(local, dtype=torch.int32)
@@ -183,11 +183,15 @@ def grouped_experts(
 
 
 def _tile_shape(tokens_an_expert: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
-    """Returns a tile's rows and columns, the depth of a step, and the warps."""
+    """Returns a tile's rows and columns, the depth of a step, and the warps.
+
+    So that a token's bits do not depend on the tile, all have one depth, and enough rows for a
+    recent GPU to multiply them with the same instruction.
+    """
     if dtype == torch.float32:
         return 32, 128, 16, 8
     if tokens_an_expert <= 8:
-        return 16, 64, 128, 4
+        return 64, 64, 64, 4
     return (64, 128, 64, 4) if tokens_an_expert <= 64 else (128, 128, 64, 8)
 
 

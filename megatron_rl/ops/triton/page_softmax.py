@@ -115,7 +115,7 @@ def attend(
         else:
             value, scores = tl.load(values + offset + within_step, stored, other=0.0), None
 
-        scores = add_product(scores, queries[0], tl.trans(key)) * scale
+        scores = add_product(scores, queries[0], tl.trans(key))
         if MASKED:
             if positions is None:
                 visible = places[None, :] < stop
@@ -124,8 +124,10 @@ def attend(
             if floors is not None:
                 visible = visible & (places[None, :] >= floors[:, None])
             scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+        # Fused by hand, or the compiler could round a step otherwise with a mask than without.
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
+        decay = tl.exp2(peak - new_peak)
+        peak, mass = new_peak, tl.fma(mass, decay, tl.sum(weights, 1))
         total = add_product(total * decay[:, None], weights.to(value.dtype), value)
     return peak, mass, total

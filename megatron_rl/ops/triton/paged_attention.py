@@ -22,6 +22,7 @@ from megatron_rl.ops.triton.prefill_attention import attend_to_spans
 from megatron_rl.ops.triton.span_lookup import count_tiles
 
 PAGE_SIZE: int = PAGE.value
+DECODES_AS_IT_PREFILLS = False
 
 _PROGRAMS_TO_FILL_A_GPU = 1024  # About four waves of two programs on each of an H100's 132 SMs.
 _SPLIT = 512

@@ -1,4 +1,8 @@
-"""Causal attention of runs of new tokens over their cached pages."""
+"""Causal attention of runs of new tokens over their cached pages.
+
+Every query takes its keys in the same steps, from the oldest on, and a step that is hidden from it
+changes nothing. So its bits do not depend on how its tokens were cut into spans.
+"""
 
 import triton
 import triton.language as tl
@@ -76,14 +80,15 @@ def attend_to_spans(
         prefix_start = tl.where(lowest < 0, tl.maximum(shared + lowest, 0) // STEP * STEP, shared)
         # From here to the diagonal, the places are in every query's window.
         clear = tl.minimum((tl.maximum(stop - WINDOW, 0) + STEP - 1) // STEP * STEP, diagonal)
-        softmax = attend(
-            softmax, tiles, scale, cache, own, tl.maximum(lowest, 0) // STEP * STEP, clear,
-            floors, None, KV_HEADS, DIM, ROPE, STEP, True,
-        )  # fmt: skip
     softmax = attend(
         softmax, tiles, scale, cache, prefix, prefix_start, shared,
         prefix_floors, None, KV_HEADS, DIM, ROPE, STEP, True,
     )  # fmt: skip
+    if WINDOW is not None:
+        softmax = attend(
+            softmax, tiles, scale, cache, own, tl.maximum(lowest, 0) // STEP * STEP, clear,
+            floors, None, KV_HEADS, DIM, ROPE, STEP, True,
+        )  # fmt: skip
     softmax = attend(
         softmax, tiles, scale, cache, own, clear, diagonal,
         None, None, KV_HEADS, DIM, ROPE, STEP, False,

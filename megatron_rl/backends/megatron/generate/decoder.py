@@ -7,6 +7,10 @@ from torch import Tensor
 
 from megatron_rl.backends.megatron.cache_shapes import cache_shapes
 from megatron_rl.backends.megatron.generate.generation import GenerationRunner
+from megatron_rl.backends.megatron.generate.invariance import (
+    invariance_problem,
+    use_invariant_gates,
+)
 from megatron_rl.backends.megatron.generate.replica_rollout import ReplicaRollout
 from megatron_rl.backends.megatron.model.adapters import add_adapter
 from megatron_rl.backends.megatron.model.model_config import decoding_config, padded_vocab_size
@@ -26,7 +30,7 @@ from megatron_rl.metrics.engine_counts import EngineCounts
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.codec import Codec
-from megatron_rl.runtime.device import default_cache_bytes
+from megatron_rl.runtime.device import default_cache_bytes, steady_cache_bytes
 from megatron_rl.runtime.ranks import Ranks, on_host
 from megatron_rl.samples import Sample, SamplingParams
 
@@ -65,9 +69,6 @@ class Decoder:
             padded_vocab_size(architecture, settings.model, topology),
             layers,
         )
-        if adapter:
-            add_adapter(self.model, adapter)
-        self.model.eval().requires_grad_(False)
         self._topology, self._making_room = topology, making_room
         self._cache_gb = sampling.inference_dynamic_batching_buffer_size_gb
         self.max_requests = sampling.inference_dynamic_batching_max_requests
@@ -79,12 +80,20 @@ class Decoder:
             topology.device,
             stage=slice(layers.start, layers.stop),
         )
+        is_deterministic = settings.model.deterministic_mode
+        self.lockstep_reason = invariance_problem(self.model, self.cache) * is_deterministic
+        if is_invariant := is_deterministic and not self.lockstep_reason:
+            use_invariant_gates(self.model)
+        if adapter:
+            add_adapter(self.model, adapter)
+        self.model.eval().requires_grad_(False)
         self._longest = LongestRequests(self.cache.footprint)
         self.runner = GenerationRunner(
             self.model,
             topology,
             self.cache,
             graphed=sampling.decode_graphs,
+            is_invariant=is_invariant,
             keeps_routes=keeps_routes,
         )
         self.engine = Engine(self.runner, self.cache, codec, self.max_requests)
@@ -104,7 +113,8 @@ class Decoder:
     def budget(self) -> Budget:
         """Collective over the replica, whose schedulers must agree whatever each rank has free."""
         device, gb = self._topology.device, self._cache_gb
-        allowed = default_cache_bytes(device) if gb is None else gb * 2**30
+        default = steady_cache_bytes if self.lockstep_reason else default_cache_bytes
+        allowed = default(device) if gb is None else gb * 2**30
         return Budget(self._topology.replica.gather(RankMemory(allowed, self.cache.block_bytes)))
 
     @contextmanager

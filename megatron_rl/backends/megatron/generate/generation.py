@@ -1,7 +1,7 @@
 """Runs the engine's batches on Megatron's layers. The last stage samples, and tells the others."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
@@ -20,14 +20,23 @@ from megatron_rl.backends.megatron.generate.static_experts import StaticExperts
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.routing import Routing
 from megatron_rl.backends.megatron.model.topology import Topology
-from megatron_rl.engine.batches import DecodeBatch, PrefillBatch, bucket, decode_inputs, table_width
+from megatron_rl.engine.batches import (
+    DecodeBatch,
+    MixedBatch,
+    PrefillBatch,
+    bucket,
+    decode_inputs,
+    table_width,
+)
 from megatron_rl.engine.cache import KVCache
 from megatron_rl.engine.engine import Pending
 from megatron_rl.engine.graphs import Graphs
 from megatron_rl.engine.sampler import sample
 from megatron_rl.engine.scheduler import Chunk
 from megatron_rl.engine.sequences import Sequence
+from megatron_rl.ops.invariant_linear import batch_invariant
 from megatron_rl.ops.selector import Implementation, best_implementation
+from megatron_rl.runtime.determinism import deterministic_algorithms
 from megatron_rl.runtime.device import start_copy_to_host, to_device
 from megatron_rl.samples import SamplingParams
 
@@ -45,6 +54,7 @@ class GenerationRunner(PipelineRunner):
         cache: KVCache,
         *,
         graphed: bool,
+        is_invariant: bool,
         keeps_routes: bool,
     ) -> None:
         super().__init__(model, topology)
@@ -57,7 +67,7 @@ class GenerationRunner(PipelineRunner):
         # A CPU has nothing to overlap, but when it stands in for a GPU it takes the GPU's path.
         is_like_gpu = best_implementation(topology.device)[0] is Implementation.TRITON
         self.ahead = int(self.depth == 1 and (is_like_gpu or topology.device.type == "cuda"))
-        self._cache = cache
+        self._cache, self._is_invariant = cache, is_invariant
         self._routing = Routing() if keeps_routes else None
         self._weight_addresses: list[int] = []
         self._graphed_tables = cache.tables
@@ -80,45 +90,66 @@ class GenerationRunner(PipelineRunner):
             if self._experts:
                 self._experts.find_weights()
         try:
-            with torch.inference_mode(), self._model.frozen():
-                yield
+            with ExitStack() as stack:
+                if self._is_invariant:
+                    stack.enter_context(batch_invariant())
+                    # No op here needs them, and on a GPU they sort at every indexed write.
+                    stack.enter_context(deterministic_algorithms(False))
+                # Megatron's small fusions would compile for each batch size, and inside captures.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                with torch.inference_mode(), self._model.frozen():
+                    yield
         finally:
             if not self._cache.is_read_in_place:
                 self.graphs.clear()
 
-    def prefill(self, chunks: list[Chunk]) -> Pending:
-        _, transfers = self._forward(PrefillBatch.of(chunks, self._cache))
-        return self._once_done(transfers, chunks, torch.empty(0, 2), *self._chosen_experts())
-
-    def decode(self, sequences: list[Sequence]) -> Pending:
-        rows = bucket(len(sequences))
-        agreed = self._agree(Pass(rows, table_width=self._cache.width))
-        if self._experts and not agreed.needs_python:
-            rows = agreed.rows
-        output, *routes = self._run_step(
-            decode_inputs(sequences, rows), self._receive(rows), agreed
-        )
-        if self._topology.is_last_stage:
-            drawn, stages = output, range(self._stage)
-            transfers = [dist.isend(drawn, group=self._group, group_dst=n) for n in stages]
+    def run(self, prefill: PrefillBatch | None, sequences: list[Sequence]) -> Pending:
+        if prefill is None:
+            rows, (output, *routes) = self._decode(sequences)
         else:
-            drawn, transfers = (
-                output.new_empty((rows, 2), dtype=torch.float32),
-                self._hand_on(output),
-            )
+            rows, (output, *routes) = len(sequences), self._with_prefill(prefill, sequences)
+        transfers = self._hand_on(output)
+        is_last = self._topology.is_last_stage
+        drawn = output if is_last else output.new_empty((rows, 2), dtype=torch.float32)
+        if rows and is_last:
+            stages = range(self._stage)
+            transfers += [dist.isend(drawn, group=self._group, group_dst=n) for n in stages]
+        elif rows:
             transfers.append(dist.irecv(drawn, group=self._group, group_src=self.depth - 1))
-        chunks = [Chunk(s, s.cached - 1, s.cached) for s in sequences] if routes else []
-        return self._once_done(transfers, chunks, drawn, *routes)
+        inputs = [Chunk(s, s.cached - 1, s.cached) for s in sequences] if routes else []
+        return self._once_done(transfers, prefill.chunks if prefill else [], inputs, drawn, *routes)
 
     def step(self, width: int, inputs: Tensor, received: Tensor) -> tuple[Tensor, ...]:
         """Returns hidden states, or on the last stage the draws; then any routes that are kept."""
         batch = DecodeBatch.of(inputs, self._cache, width)
-        output = self._through_stage(batch, received)
-        if self._topology.is_last_stage:
-            shard = self._model.output_layer.shard
-            output = sample(self._model.logits(output), batch.keys, shard, self.params)
-            batch.remember(output[:, 0])
-        return output, *self._chosen_experts()
+        return self._results(self._through_stage(batch, received), batch)
+
+    def _decode(self, sequences: list[Sequence]) -> tuple[int, tuple[Tensor, ...]]:
+        """Returns the step's rows, padding included, and its results."""
+        rows = bucket(len(sequences))
+        agreed = self._agree(Pass(rows, table_width=self._cache.width))
+        if self._experts and not agreed.needs_python:
+            rows = agreed.rows
+        return rows, self._run_step(decode_inputs(sequences, rows), self._receive(rows), agreed)
+
+    def _with_prefill(self, prefill: PrefillBatch, sequences: list[Sequence]) -> tuple[Tensor, ...]:
+        cache, decode = self._cache, None
+        if sequences:
+            inputs = decode_inputs(sequences, len(sequences))
+            width = table_width(inputs, cache)
+            decode = DecodeBatch.of(to_device(inputs, cache.device), cache, width)
+        return self._results(
+            self._run_eagerly(MixedBatch(decode, prefill) if decode else prefill), decode
+        )
+
+    def _results(self, output: Tensor, decode: DecodeBatch | None) -> tuple[Tensor, ...]:
+        if self._topology.is_last_stage and decode:
+            logits = self._model.logits(output[: len(decode.tokens)])
+            output = sample(logits, decode.keys, self._model.output_layer.shard, self.params)
+            decode.remember(output[:, 0])
+        elif self._topology.is_last_stage:
+            output = output.new_empty((0, 2), dtype=torch.float32)
+        return output, *([self._routing.table()] if self._routing else [])
 
     def _run_step(self, inputs: np.ndarray, received: Tensor, agreed: Pass) -> tuple[Tensor, ...]:
         """Ranks that share experts all capture, all replay or all run Python, as NCCL asks."""
@@ -141,10 +172,10 @@ class GenerationRunner(PipelineRunner):
         else:
             super()._idle_pass(agreed)
 
-    def _chosen_experts(self) -> list[Tensor]:
-        return [self._routing.table()] if self._routing else []
-
-    def _once_done(self, transfers: Transfers, chunks: list[Chunk], *results: Tensor) -> Pending:
+    def _once_done(
+        self, transfers: Transfers, chunks: list[Chunk], inputs: list[Chunk], *results: Tensor
+    ) -> Pending:
+        """`inputs` are those of the decoding rows, which lie before the `chunks` in the batch."""
         # Other stages have yet to receive the draws, and waiting would hold up their next batch.
         copy = start_copy_to_host(*results) if self._topology.is_last_stage else None
 
@@ -152,7 +183,9 @@ class GenerationRunner(PipelineRunner):
             wait_for(transfers)
             drawn, *routes = copy() if copy else [result.cpu() for result in results]
             if self.routes:
-                self.routes.add(chunks, routes[0].numpy())
+                table = routes[0].numpy()
+                self.routes.add(chunks, table[len(inputs) :])
+                self.routes.add(inputs, table)
             return drawn[:, 0].long().tolist(), drawn[:, 1].tolist()
 
         return wait

@@ -42,8 +42,8 @@ class PipelineRunner:
 
     def score(self, batch: MicroBatch) -> Tensor:
         """Returns the targets' log-probabilities on the last stage, and nothing on the others."""
-        hidden, transfers = self._forward(batch)
-        wait_for(transfers)
+        hidden = self._run_eagerly(batch)
+        wait_for(self._hand_on(hidden))
         if not self._topology.is_last_stage:
             return torch.empty(0)
         scoring = Scoring(batch.rows, batch.targets, batch.temperature)
@@ -77,10 +77,9 @@ class PipelineRunner:
             self._experts.rows = wanted.rows
         return wanted
 
-    def _forward(self, batch: FlatBatch) -> tuple[Tensor, Transfers]:
+    def _run_eagerly(self, batch: FlatBatch) -> Tensor:
         self._agree(Pass(len(batch.tokens), needs_python=1))
-        hidden = self._through_stage(batch, self._receive(len(batch.tokens)))
-        return hidden, self._hand_on(hidden)
+        return self._through_stage(batch, self._receive(len(batch.tokens)))
 
     def _hidden(self, rows: int) -> Tensor:
         """Returns an empty input for this stage. The first stage takes none."""

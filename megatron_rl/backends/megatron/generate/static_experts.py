@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 from torch.nn.functional import pad
@@ -16,14 +15,14 @@ from torch.nn.functional import pad
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.parameters import local_parameters
-from megatron_rl.ops.recording import run_as_one_call
 from megatron_rl.ops.selector import kernels_for
+from megatron_rl.runtime.ranks import ordered_reduce_scatter
 
 
 class StaticExperts:
     def __init__(self, model: PolicyModel, topology: Topology, kernels: Any) -> None:
         self.rows = 0  # The most tokens that any rank has in this pass.
-        self._model, self._ranks, self._kernels = model, topology.ep, kernels
+        self._model, self._group, self._kernels = model, topology.groups.ep, kernels
         self._weights: dict[Any, Any] = {}
         self._layers = [layer for layer in model.decoder.layers if hasattr(layer.mlp, "router")]
         for layer in self._layers:
@@ -58,25 +57,18 @@ class StaticExperts:
     def _forward(self, mlp: Any, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         shares, experts = mlp.router(hidden)[0].float().topk(mlp.config.moe_router_topk)
         tokens = hidden[:, 0]
-        if self._ranks.size > 1:
+        if self._group.size() > 1:
             # Counted from 1, so that the zeros of the padding choose no expert.
             choices = torch.stack([shares, experts + 1.0], dim=1)
             tokens, choices = self._from_all_ranks(tokens), self._from_all_ranks(choices)
             shares, experts = choices[:, 0].contiguous(), choices[:, 1].long() - 1
         first = mlp.local_expert_indices[0]
         output = self._kernels.grouped_experts(tokens, experts, shares, self._weights[mlp], first)
-        if self._ranks.size > 1:
-            output = self._own_sums(output)
+        if self._group.size() > 1:
+            output = ordered_reduce_scatter(self._group, output.unflatten(0, (-1, self.rows)))
         output = output[: len(hidden), None].to(hidden.dtype)
         return output + mlp.shared_experts(hidden) if mlp.use_shared_expert else output, None
 
     def _from_all_ranks(self, tensor: Tensor) -> Tensor:
         padded = pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, self.rows - len(tensor)))
-        return gather_from_sequence_parallel_region(padded, group=self._ranks.group)
-
-    def _own_sums(self, parts: Tensor) -> Tensor:
-        by_rank = list(parts.split(self.rows))
-        sums = torch.empty_like(by_rank[0])
-        # gloo ends this with a copy from a buffer of its own, which a tape must not see.
-        run_as_one_call(partial(dist.reduce_scatter, sums, by_rank, group=self._ranks.group))
-        return sums
+        return gather_from_sequence_parallel_region(padded, group=self._group)

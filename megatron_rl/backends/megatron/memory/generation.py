@@ -32,7 +32,7 @@ class GenerationPasses:
         rows = self._rows(samples)
         prompts = min(rollout.groups_in(samples), self._max_running) * (rollout.prompt - 1)
         is_full = self.config.episodes.is_on  # Observations are prefilled too.
-        tokens = max(PREFILL_TOKENS if is_full else min(prompts, PREFILL_TOKENS), rows)
+        tokens = (PREFILL_TOKENS if is_full else min(prompts, PREFILL_TOKENS)) + rows
         a_token = max(
             layers.inference_bytes(layer, self._on) for layer in set(self.model.layer_specs)
         )

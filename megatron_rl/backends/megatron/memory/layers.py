@@ -70,6 +70,21 @@ def all_bytes(layer: Layer, on: Sharding) -> float:
     return sum(map(sum, layer_blocks(layer, on)))
 
 
+def listed_key_bytes(layer: Layer, on: Sharding, *, in_backward: bool) -> float:
+    """Returns what a GPU's attention takes for each key that it lists, while it runs."""
+    match spec := layer.mixer:
+        case Attention() if on.uses_flash:
+            heads, kv_heads, size = spec.heads, max(spec.kv_heads, on.tp), spec.head_dim
+        case LatentAttention() if on.uses_flash:
+            heads = kv_heads = spec.heads
+            size = max(spec.plain_dim + spec.rope_dim, spec.value_dim)
+        case _:
+            return 0
+    # Backward makes the gradients for each query head, before it sums those of a KV head.
+    copies = 2 * kv_heads + heads * (heads > kv_heads) if in_backward else kv_heads
+    return 2 * copies // on.tp * size * on.width
+
+
 def _with_norm(block: TokenBytes, on: Sharding) -> TokenBytes:
     """The norm keeps its input, and the product after it keeps the norm's output."""
     kept = on.hidden_bytes * (1 if "layernorm" in on.recomputed else 2)
@@ -86,8 +101,7 @@ def _attention(spec: Attention, on: Sharding) -> TokenBytes:
     else:
         kept += 2 * key * on.cp  # Every CP rank has all the keys and values.
     gate = query * (on.width + _FP32) if spec.gated else 0
-    # RoPE and the kernel copy what they are given, and FlashAttention lists the keys once more.
-    passing = projected + query + key + 2 * key * on.cp * on.uses_flash
+    passing = projected + query + key  # RoPE and the kernel copy what they are given.
     return TokenBytes(kept * on.width + heads * _FP32 + gate, passing * on.width)
 
 
@@ -96,8 +110,7 @@ def _latent_attention(spec: LatentAttention, on: Sharding) -> TokenBytes:
     latents = 2 * ((spec.query_rank or 0) + spec.latent_rank) / on.sp
     # Queries, keys and values are padded to one size, and so is FlashAttention's own result.
     kept = latents + heads * (size * (1 + 2 * on.cp + on.uses_flash) + spec.value_dim)
-    passing = heads * size * (3 + 2 * on.cp * on.uses_flash)
-    return TokenBytes(kept * on.width + heads * _FP32, passing * on.width)
+    return TokenBytes(kept * on.width + heads * _FP32, 3 * heads * size * on.width)
 
 
 def _gated_delta(spec: GatedDelta, on: Sharding) -> TokenBytes:

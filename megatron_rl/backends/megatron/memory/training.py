@@ -40,9 +40,13 @@ class TrainingPasses:
         """The peak comes as the first backward pass starts, with the pipeline full."""
         model = self.models.trained
         kinds = {model.layer_specs[n] for n in layers_of(model, self.config.layout, stage)}
-        a_token = max(layers.backward_bytes(layer, self._on) for layer in kinds)
+        in_a_layer = max(
+            self.batches.tokens * layers.backward_bytes(layer, self._on)
+            + self.batches.listed * layers.listed_key_bytes(layer, self._on, in_backward=True)
+            for layer in kinds
+        )
         # The embedding's gradient comes last, when the layers' are gone.
-        gradients = max(self.batches.tokens * a_token, self._vocabulary_gradient * (stage == 0))
+        gradients = max(in_a_layer, self._vocabulary_gradient * (stage == 0))
         logits = self._logits() if self._is_last(stage) else 0
         return {Part.ACTIVATIONS: self.most_saved(stage) + gradients, Part.LOGITS: logits}
 
@@ -56,9 +60,13 @@ class TrainingPasses:
     def of_scoring(self, model: Architecture, stage: int) -> Parts:
         """A frozen model scores one micro-batch at a time, and keeps nothing."""
         on = self._sharding(model)
-        a_token = max(layers.inference_bytes(layer, on) for layer in set(model.layer_specs))
+        in_a_layer = max(
+            self.batches.tokens * layers.inference_bytes(layer, on)
+            + self.batches.listed * layers.listed_key_bytes(layer, on, in_backward=False)
+            for layer in set(model.layer_specs)
+        )
         logits = self._block_of_logits(model) if self._is_last(stage) else 0
-        return {Part.ACTIVATIONS: self.batches.tokens * a_token, Part.LOGITS: logits}
+        return {Part.ACTIVATIONS: in_a_layer, Part.LOGITS: logits}
 
     def saved_by(self, chunk: range) -> float:
         """Returns what a micro-batch leaves in a run of layers, until its backward pass."""

@@ -44,6 +44,7 @@ class MicroBatches:
     count: int
     tokens: int
     trained: int
+    listed: int = 0  # The keys of a GPU's attention, which lists a prompt once for each sample.
 
     @classmethod
     def of(
@@ -55,6 +56,7 @@ class MicroBatches:
             sum(kind.count for kind in kinds),
             max(kind.tokens for kind in kinds),
             max(kind.trained for kind in kinds),
+            max(kind.listed for kind in kinds),
         )
 
 
@@ -76,4 +78,9 @@ def _packed(each: Sequences, packing: Packing, samples: int, device: torch.devic
     padded = tokens + -tokens % packing.length_multiple
     trained = min(tokens - (each.prompt - 1), samples * each.response)
     own = padded // packing.context_ranks
-    return MicroBatches(count, own, min(trained, own))
+    if not packing.max_samples:
+        size = min(-(-trained // each.response), samples)
+    listed = padded + size * (each.prompt - 1) * packing.shares_prompts
+    if (ranks := packing.context_ranks) > 1:  # Each of a rank's two spans sees back to its start.
+        listed = listed // ranks + each.length
+    return MicroBatches(count, own, min(trained, own), listed)

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from megatron.core.transformer.moe.router import Router
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor
-from torch.nn.functional import linear
 
 from megatron_rl.backends.megatron.adapter_places import AdapterPlaces
 from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
@@ -18,6 +17,8 @@ from megatron_rl.backends.megatron.model.low_rank import LowRank
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
 from megatron_rl.backends.megatron.shards import Box
 from megatron_rl.models.adapters.adapter import Adapter, Pair
+from megatron_rl.ops.elementwise import sigmoid
+from megatron_rl.ops.invariant_linear import project
 
 
 def add_adapter(model: Model, adapter: Adapter) -> None:
@@ -84,6 +85,13 @@ def sum_adapter_gradients(model: Model) -> None:
             part.copy_(total.view_as(part))
 
 
+def take_over_gate(shared: SharedExpertMLP) -> None:
+    """Has the shared experts' gate, if there is one, computed with our product and any adapter."""
+    if shared.use_shared_expert_gate:
+        shared.use_shared_expert_gate = False
+        shared.register_forward_hook(_apply_gate)
+
+
 def _modules(model: Model) -> list[LowRank]:
     return [module for chunk in chunks_of(model) for module in getattr(chunk, "adapters", ())]
 
@@ -113,14 +121,16 @@ def _install(owner: Any, module: LowRank) -> None:
     if isinstance(owner, Router):
         owner.gating = partial(_adapted_gating, owner.gating, module)
     elif isinstance(owner, SharedExpertMLP):
-        owner.use_shared_expert_gate = False
-        owner.register_forward_hook(_apply_adapted_gate)
+        take_over_gate(owner)
 
 
 def _adapted_gating(gating: Callable[[Tensor], Tensor], module: LowRank, hidden: Tensor) -> Tensor:
     return module.added_to(gating(hidden), hidden)
 
 
-def _apply_adapted_gate(shared: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+def _apply_gate(shared: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     (hidden,) = inputs
-    return output * shared.lora.added_to(linear(hidden, shared.gate_weight), hidden).sigmoid()
+    logits = project(hidden, shared.gate_weight)
+    if hasattr(shared, "lora"):
+        logits = shared.lora.added_to(logits, hidden)
+    return output * sigmoid(logits)

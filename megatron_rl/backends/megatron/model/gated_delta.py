@@ -10,7 +10,6 @@ import torch
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
-from torch.nn.functional import silu, softplus
 
 from megatron_rl.backends.megatron.cache_shapes import delta_shape
 from megatron_rl.backends.megatron.model.layers import (
@@ -22,6 +21,7 @@ from megatron_rl.backends.megatron.model.layers import (
 )
 from megatron_rl.models.layer_specs import GatedDelta
 from megatron_rl.ops.delta_states import DeltaInputs
+from megatron_rl.ops.elementwise import sigmoid, silu, softplus
 from megatron_rl.ops.rowwise import rms_norm
 from megatron_rl.runtime.device import current_device
 
@@ -64,7 +64,7 @@ class GatedDeltaLayer(SplitByHead):
             inputs = DeltaInputs(mixed, decay, strength, taps, shape)
             return params.batch.recur(self._layer - params.first_layer, inputs)
 
-        out = run_core(self, recur, mixed, decay, strength.float().sigmoid(), self.taps)
+        out = run_core(self, recur, mixed, decay, sigmoid(strength.float()), self.taps)
         return self.out_proj((self.out_norm(out).view_as(gate) * silu(gate))[:, None])
 
 

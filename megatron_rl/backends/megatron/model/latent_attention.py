@@ -25,6 +25,7 @@ from megatron_rl.backends.megatron.model.layers import (
     run_core,
 )
 from megatron_rl.models.layer_specs import LatentAttention
+from megatron_rl.ops.invariant_linear import project
 from megatron_rl.ops.rowwise import rotate
 
 
@@ -111,20 +112,19 @@ class LatentSelfAttention(MegatronModule):
     ) -> Tensor:
         """Applies the expansion to the queries and the results, so the cache stays small."""
         spec, layer = self._spec, self._layer - params.first_layer
-        plain, adapter = plain.transpose(0, 1), self.linear_kv_up_proj.adapter
+        adapter = self.linear_kv_up_proj.adapter
         to_keys, to_values = self._by_head(self.linear_kv_up_proj.weight)
-        absorbed = torch.bmm(plain, to_keys)
+        absorbed = project(plain, to_keys.mT)
         if adapter is not None:
             down, up = adapter()
             low_to_keys, low_to_values = self._by_head(up)
-            absorbed += torch.bmm(plain, low_to_keys) @ down
-        query = torch.cat([absorbed.transpose(0, 1), rope], dim=2)
-        key = torch.cat([latent, rope_key], dim=2)
+            absorbed += project(project(plain, low_to_keys.mT), down.t())
+        query, key = torch.cat([absorbed, rope], dim=2), torch.cat([latent, rope_key], dim=2)
         out = params.batch.attend(layer, query, key, key[..., : spec.latent_rank], spec.scale)
-        values = torch.bmm(out.transpose(0, 1), to_values.transpose(1, 2))
+        values = project(out, to_values)
         if adapter is not None:
-            values += torch.bmm((out @ down.t()).transpose(0, 1), low_to_values.transpose(1, 2))
-        return values.transpose(0, 1)
+            values += project(project(out, down), low_to_values)
+        return values
 
     def _by_head(self, rows: Tensor) -> tuple[Tensor, ...]:
         """Splits the expansion's rows into each head's for its keys, and for its values."""

@@ -31,6 +31,7 @@ def _layer_spec(config: TransformerConfig, layer: Layer) -> Any:
             num_experts=experts,
             moe_grouped_gemm=config.moe_grouped_gemm,
             qk_layernorm=config.qk_layernorm,
+            use_te_activation_func=config.use_te_activation_func,
         )
     else:
         spec = _local_layer_spec(config, experts)

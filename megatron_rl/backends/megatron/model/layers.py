@@ -24,10 +24,12 @@ from torch import Tensor
 from megatron_rl.backends.megatron.model.low_rank import LowRank, add_product
 from megatron_rl.backends.megatron.model.routing import Routing
 from megatron_rl.ops.delta_states import DeltaInputs
+from megatron_rl.ops.invariant_linear import is_batch_invariant
 from megatron_rl.ops.linear import FrozenLinear, has_faster_product, linear
 from megatron_rl.ops.log_probs import VocabShard, log_probs_and_entropy
 from megatron_rl.ops.rowwise import rms_norm, swiglu
 from megatron_rl.runtime.device import current_device
+from megatron_rl.runtime.ranks import ordered_all_reduce
 
 
 class FlatBatch(Protocol):
@@ -181,7 +183,9 @@ class RowLinear(_OwnProducts, RowParallelLinear):
             # Megatron adds an expert's bias in place, which autograd refuses for this view.
             return (output.clone() if self.is_expert and bias is not None else output), bias
         output = self._with_adapter(self.frozen(input), input)
-        if self.tp_group.size() > 1:
+        if self.tp_group.size() > 2 and is_batch_invariant():  # Two have only one order.
+            output = ordered_all_reduce(self.tp_group, output)
+        elif self.tp_group.size() > 1:
             output = reduce_from_tensor_model_parallel_region(output, group=self.tp_group)
         return _with_bias(self, output)
 

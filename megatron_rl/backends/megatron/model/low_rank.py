@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from megatron_rl.models.adapters.adapter import Pair
+from megatron_rl.ops.invariant_linear import invariant_linear, is_batch_invariant
 from megatron_rl.ops.linear import FrozenLowRank, frozen_low_rank
 
 
@@ -53,6 +54,8 @@ class LowRank(torch.nn.Module):
             self._kernel(output, input)
             return output
         down, up = self()
+        if is_batch_invariant():
+            return output.add_(invariant_linear(invariant_linear(input, down), up, output.dtype))
         return add_product(output, linear(input.flatten(0, -2), down), up)
 
     @property

@@ -61,15 +61,13 @@ def transformer_config(model: Architecture, settings: ModelSettings, topology: T
 
 def _fusions(model: Architecture, *, uses_te: bool, on_gpu: bool) -> dict[str, bool]:
     experts = model.experts
-    is_clamped, has_biased_experts = bool(experts and experts.clamp), bool(experts and experts.bias)
     return {
-        # The fused activation clamps before it adds the bias, and gpt-oss clamps after.
-        "bias_activation_fusion": uses_te and not is_clamped,
-        # This takes the activation from the layer spec.
-        "use_te_activation_func": not (uses_te or is_clamped),
-        # Megatron's grouped experts refuse it beside biases.
-        "bias_dropout_fusion": on_gpu and not has_biased_experts,
-        # Unfused, a GPU adds up a token's experts in any order, and no two runs agree.
+        # These two work through torch.compile, which a run does not use.
+        "bias_activation_fusion": False,
+        "bias_dropout_fusion": False,
+        # This takes the activation from the layer spec. gpt-oss's is left to Megatron.
+        "use_te_activation_func": not (experts and experts.clamp),
+        # Unfused, Megatron adds up a token's experts in bf16.
         "moe_permute_fusion": uses_te and bool(experts),
         # The output layer is Megatron's own under either impl, and asks for Apex's kernel.
         "gradient_accumulation_fusion": on_gpu
@@ -154,13 +152,9 @@ def for_inference(config: TransformerConfig, **changes: Any) -> TransformerConfi
 def decoding_config(
     model: Architecture, settings: ModelSettings, topology: Topology
 ) -> TransformerConfig:
-    # These two fusions compile anew for each batch size.
-    return for_inference(
-        transformer_config(model, settings, topology),
-        sequence_parallel=False,
-        bias_activation_fusion=False,
-        bias_dropout_fusion=False,
-    )
+    """Transformer Engine's layers would take the place of our batch-invariant kernels."""
+    local = replace(settings, model=replace(settings.model, transformer_impl="local"))
+    return for_inference(transformer_config(model, local, topology), sequence_parallel=False)
 
 
 def padded_vocab_size(model: Architecture, config: ModelConfig, topology: Topology) -> int:

@@ -18,6 +18,7 @@ from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import Experts
+from megatron_rl.ops.invariant_linear import InvariantLinear, is_batch_invariant
 from megatron_rl.ops.linear import FrozenLinear, frozen_linear
 from megatron_rl.ops.log_probs import VocabShard
 
@@ -96,7 +97,8 @@ class PolicyModel(GPTModel):
         for linear in linears:
             weight = self._output_weight if linear.weight is None else linear.weight
             if linear not in self._frozen:  # It lasts, since a recorded step calls it.
-                self._frozen[linear] = frozen_linear(weight)
+                plain = InvariantLinear() if is_batch_invariant() else None
+                self._frozen[linear] = frozen_linear(weight) or plain
             if frozen := self._frozen[linear]:
                 frozen.prepare(weight)
             linear.frozen = frozen
@@ -124,7 +126,9 @@ class PolicyModel(GPTModel):
             layer.mlp.to(device)  # Megatron makes the router and the shared gate on the host.
 
     def _embed(self, tokens: Tensor) -> Tensor:
-        hidden, padding_id = self.embedding(tokens[None], None), self.architecture.padding_id
+        # With the strides that Megatron leaves, torch would multiply each token by itself.
+        hidden = self.embedding(tokens[None], None).squeeze(1).unsqueeze(1)
+        padding_id = self.architecture.padding_id
         if self.adapters and torch.is_grad_enabled():
             # Recompute skips backward for a layer whose input has no gradient.
             return hidden.requires_grad_()

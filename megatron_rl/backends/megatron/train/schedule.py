@@ -24,6 +24,8 @@ class Pass:
     routings: list[Routing] = field(default_factory=list)
 
 
+# Megatron's small fusions would compile anew for each length, and pick their kernels by timing.
+@torch.compiler.set_stance("force_eager")
 def run_schedule(
     chunks: Sequence[torch.nn.Module],
     plans: Sequence[MicroBatchPlan],

@@ -125,7 +125,7 @@ class MegatronTrainer:
             ddp.restore_grad_buffers()
 
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        plain = gather_hf_tensors(self.model, self.architecture, self.topology)
+        plain = gather_hf_tensors(self.model, self.architecture, self.topology, host=self._ranks)
         if self._adapter:
             pairs = gather_adapter(self.model, self._ranks)
             plain = AdapterPlaces(self._adapter, self.architecture).merged(plain, pairs)

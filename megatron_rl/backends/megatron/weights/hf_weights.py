@@ -15,6 +15,7 @@ from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.form import HEAD, StoredForm
 from megatron_rl.models.stored.layout import Layout
+from megatron_rl.runtime.ranks import Ranks
 
 
 def plain_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
@@ -53,8 +54,13 @@ def gather_hf_tensors(
     architecture: Architecture,
     topology: Topology,
     value_of: Callable[[Any], Tensor] = lambda parameter: parameter.detach(),
+    host: Ranks | None = None,
 ) -> Iterator[tuple[str, Tensor]]:
-    """Collective over the role. Streams the plain tensors to its first rank, one by one."""
+    """Collective over the role. Streams the plain tensors to its first rank, one by one.
+
+    That rank may take long over each. With `host`, the same ranks over gloo, the others wait for
+    their turn there, and not in a send that NCCL would time out.
+    """
     specs, ranks = parameter_specs(architecture), topology.everyone
     values = {name: value_of(parameter) for name, parameter in local_parameters(model).items()}
     own = [
@@ -76,8 +82,16 @@ def gather_hf_tensors(
                 dtype = torch.float32 if spec.in_fp32 else like.dtype
                 shards.append(like.new_empty(shape, dtype=dtype) if rank else values[name])
                 if rank:
+                    _call_up(host, rank)
                     dist.recv(shards[-1], rank)
             elif ranks.rank == rank:
+                _call_up(host, rank)
                 dist.send(values[name].contiguous(), 0)
         for part, tensor in spec.split_shards(shards).items() if shards else ():
             yield part, tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+
+def _call_up(host: Ranks | None, holder: int) -> None:
+    if host and host.group:
+        signal = [torch.zeros(1)]
+        (host.group.recv(signal, 0, 0) if host.rank else host.group.send(signal, holder, 0)).wait()

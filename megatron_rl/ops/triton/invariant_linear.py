@@ -1,0 +1,104 @@
+"""Batch-invariant products: one program sums the whole depth of its tile, in order.
+
+Tiles differ in their rows and columns alone. All have at least 64 rows, below which a recent GPU
+would multiply with another instruction.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megatron_rl.ops.triton.arithmetic import add_product, ceil_div
+from megatron_rl.ops.triton.launch import INTERPRETED, launch
+
+# One for each of an H100's SMs, or nearly. The interpreter runs one at a time.
+_PROGRAMS_TO_FILL_A_GPU = 1 if INTERPRETED else 128
+_ROW_TILES_A_BAND = tl.constexpr(8)
+
+
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+# The largest first. Each fits in the 99 KB of shared memory that every GPU has.
+_TILES = {
+    torch.bfloat16: [
+        _Tile(128, 128, 64, 8, 3),
+        _Tile(64, 128, 64, 4, 4),
+        _Tile(64, 64, 64, 4, 5),
+        _Tile(64, 32, 64, 4, 8),
+    ],
+    torch.float32: [_Tile(64, 64, 16, 8, 3)],
+}
+
+
+def by_head(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    (tokens, heads, inputs), outputs = x.shape, weight.shape[1]
+    out = x.new_empty((tokens, heads, outputs), dtype=dtype)
+    for tile in _TILES[x.dtype]:
+        tiles = ceil_div(tokens, tile.rows) * ceil_div(outputs, tile.columns)
+        if tiles * heads >= _PROGRAMS_TO_FILL_A_GPU and tile.rows < max(2 * tokens, 128):
+            break
+    launch(
+        _multiply_rows,
+        (tiles, heads),
+        *(x, *x.stride(), weight, *weight.stride(), out, tokens),
+        HEADS=heads,
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        maxnreg=255,  # Left alone, the assembler spills to reach a round number of registers.
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _multiply_rows(
+    x: tl.tensor,
+    token_stride: tl.tensor,
+    x_head_stride: tl.tensor,
+    x_input_stride: tl.tensor,
+    weight: tl.tensor,
+    head_stride: tl.tensor,
+    output_stride: tl.tensor,
+    input_stride: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Programs go down a band of rows and then across, so that neighbours share the L2 cache."""
+    BAND: tl.constexpr = _ROW_TILES_A_BAND * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
+    top, place = tl.program_id(0) // BAND * _ROW_TILES_A_BAND, tl.program_id(0) % BAND
+    height = tl.minimum((tokens + ROWS - 1) // ROWS - top, _ROW_TILES_A_BAND)
+    rows = (top + place % height).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = (place // height).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    head, depths = tl.program_id(1).to(tl.int64), tl.arange(0, DEPTH)
+    has_row, has_column = rows < tokens, columns < OUTPUTS
+
+    left = x + head * x_head_stride + rows * token_stride + depths[None, :] * x_input_stride
+    right = weight + head * head_stride + columns * output_stride + depths[:, None] * input_stride
+    total = tl.full([ROWS, COLUMNS], 0, tl.float32)
+    for first in range(0, INPUTS, DEPTH):
+        left_mask, right_mask = has_row, has_column
+        if INPUTS % DEPTH != 0:
+            left_mask &= (depths < INPUTS - first)[None, :]
+            right_mask &= (depths < INPUTS - first)[:, None]
+        block = tl.load(left + first * x_input_stride, left_mask, other=0.0)
+        total = add_product(total, block, tl.load(right + first * input_stride, right_mask, 0.0))
+    tl.store(out + (rows * HEADS + head) * OUTPUTS + columns, total, has_row & has_column)

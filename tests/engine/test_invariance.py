@@ -1,0 +1,114 @@
+"""A token's bits depend neither on its batch, nor on its prefill's chunks, nor on a preemption."""
+
+import random
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+from megatron_rl import SamplingParams
+from megatron_rl.engine import batches, scheduler
+from megatron_rl.engine.capacity import Blocks
+from megatron_rl.engine.sequences import Turn
+from tests.support.adapters import save_peft_adapter
+from tests.support.backend import EP, LAYOUTS, TP, open_backend
+from tests.support.marks import slow
+from tests.support.ranks import on_ranks
+from tests.support.tiny import FAMILIES
+
+pytestmark = pytest.mark.megatron
+
+SAMPLING = SamplingParams(max_new_tokens=1, temperature=0.9, top_p=0.9)
+TURN = Turn(max_new_tokens=3, keeps_pages=True)
+
+
+def play(decoder, blocks, longest_wait, scale):
+    """Plays three turns of each sample. An observation comes after a random number of passes."""
+    rng, tokens = random.Random(0), tuple(range(3, 64)) * 3
+    prompts = [tokens[: 5 * scale], tokens[: 5 * scale], tokens[9:11]]
+    with decoder.generating(SAMPLING, blocks) as engine:
+        sequences = [engine.submit(p, TURN, sample_id=n, seed=3) for n, p in enumerate(prompts)]
+        observations = {s: [tokens[n : 4 * scale], tokens[:n]] for n, s in enumerate(sequences)}
+        due, now = {}, 0
+        while engine.has_work or due:
+            now += 1
+            due |= {s: now + rng.randint(0, longest_wait) for s in engine.step() if observations[s]}
+            for sequence in [s for s in due if due[s] <= now]:
+                del due[sequence]
+                engine.extend(sequence, observations[sequence].pop(0), TURN)
+    results = [(s.response, np.array(s.log_probs).tobytes()) for s in sequences]
+    return results, decoder.counts.prefill_tokens
+
+
+def roomy_and_crowded(folder, flags, plants_a_fault=False):
+    if plants_a_fault:
+        batches._decoded_tokens = lambda *_: []
+    with open_backend(folder, *flags) as (backend, _):
+        decoder = backend.generator.decoder
+        backend.sync_weights(0)
+        scale = decoder.cache.page_size // 4  # A prompt and a response each cross a page's end.
+        roomy, fewest = play(decoder, Blocks(30, 30, 10), 0, scale)
+        least = decoder.cache.footprint.blocks_for(5 * scale, 4 * scale + 12)
+        with patch.object(scheduler, "PREFILL_TOKENS", 2 * scale + 1):
+            crowded, computed = play(decoder, Blocks(*(n + bool(n) for n in least)), 9, scale)
+        assert computed > fewest, "nothing was computed twice"
+        return roomy == crowded, decoder.lockstep_reason
+
+
+def is_invariant(folder, kernels, *flags, ranks=1, plants_a_fault=False):
+    flags, env = (
+        [*flags, "--fp32" if kernels == "1" or "--fp32" in flags else "--bf16"],
+        {"MEGATRON_RL_KERNELS": kernels},
+    )
+    same, reason = on_ranks(ranks, roomy_and_crowded, folder, flags, plants_a_fault, env=env)
+    assert not reason
+    return same
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_the_cpus_kernels(tiny, family):
+    assert is_invariant(tiny(family, **{"head_dim": 16} if family == "llama_biased" else {}), "1")
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_the_gpus_kernels(tiny, family):
+    assert is_invariant(tiny(family), "triton")
+
+
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [
+        ("deepseek_v3", "1"),
+        slow("qwen3_5_moe", "1"),
+        slow("moonlight", "triton"),
+    ],
+)
+def test_with_an_adapter(tiny, tmp_path, family, kernels):
+    adapter = save_peft_adapter(tiny(family), tmp_path)
+    assert is_invariant(tiny(family), kernels, "--lora-adapter-path", adapter)
+
+
+@pytest.mark.parametrize(
+    ("family", "kernels", "ranks", "flags"),
+    [
+        ("qwen3", "1", 4, [TP, 4, "--make-vocab-size-divisible-by=16"]),
+        slow("qwen3_next", "1", *LAYOUTS["pp2"]),
+        slow("mixtral", "1", 4, [EP, 4]),
+        slow("qwen3_moe", "triton", 3, [EP, 3, "--fp32"]),
+    ],
+)
+def test_across_ranks(tiny, family, kernels, ranks, flags):
+    assert is_invariant(tiny(family), kernels, *flags, ranks=ranks)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", slow("deepseek_v3")])
+def test_the_check_fails_without_deterministic_mode(tiny, family):
+    assert not is_invariant(tiny(family), "1", "--no-deterministic-mode")
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+def test_the_check_fails_if_a_sampled_token_is_prefilled(tiny):
+    assert not is_invariant(tiny("qwen3"), "triton", "--fp32", plants_a_fault=True)
