@@ -2,21 +2,16 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import settings
 
 from megatron_rl.cli.quiet import silence_libraries
+from tests.support.examples import SEEDED
+from tests.support.pretend_gpu import has_card
 from tests.support.rows import load_prompts, marked_demonstration, write_rows
 from tests.support.tiny import TinyModels, write_prompts
 
 pytest.register_assert_rewrite("tests.support.parity", "tests.support.syncs")
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    max_examples=60,
-    database=None,
-    suppress_health_check=[HealthCheck.too_slow],
-)
+settings.register_profile("seeded", SEEDED)
 settings.load_profile("seeded")
 silence_libraries()
 if not torch.cuda.is_available():
@@ -29,12 +24,20 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)("needs a GPU")
+    is_required = item.get_closest_marker("gpu") and item.config.getoption("--require-gpu")
+    # It is also available where pytest itself runs on the pretend GPU, to rehearse a GPU's job.
+    if is_required and not torch.cuda.is_available():
+        pytest.fail("needs a GPU")
+    if item.get_closest_marker("card") and not has_card():
+        pytest.skip("needs a real GPU")
 
 
 @pytest.fixture(
-    params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda_te"))]
+    params=[
+        "cpu",
+        pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow]),
+        pytest.param("cuda_te", marks=[pytest.mark.gpu, pytest.mark.card]),
+    ]
 )
 def device(request):
     """Where a test's ranks run; on GPUs, with Megatron's layers and with Transformer Engine's."""

@@ -199,6 +199,7 @@ def test_what_cannot_work_is_refused(flags, tmp_path, given, cause):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "offload",
     [[*WHOLE, "--bf16", DURING_INFERENCE], [*HALF, "--bf16", "--async-save"], [*HALF, "--fp32"]],

@@ -16,6 +16,7 @@ from megatron_rl.ops.segment_attention import (
     segment_attention,
     segment_attention_reference,
 )
+from tests.support.examples import SEEDED
 from tests.support.ops import (
     BEST_INSTRUCTIONS,
     DTYPES,
@@ -25,6 +26,7 @@ from tests.support.ops import (
     segment_lists,
     spans_of,
 )
+from tests.support.ranks import on_ranks
 
 CPU = torch.device("cpu")
 HEADS = st.sampled_from([(1, 1, 16), (6, 2, 32), (5, 1, 16), (2, 2, 192), (2, 1, 256)])
@@ -75,10 +77,21 @@ def test_the_reference_for_segments(dtype, segments, heads, window, has_sinks, b
         check_segments(segment_attention_reference, dtype, segments, heads, window, has_sinks)
 
 
+def check_the_gpus_kernel():
+    @SEEDED
+    @given(segment_lists(), HEADS, WINDOWS, st.booleans())
+    def check(segments, heads, window, has_sinks):
+        check_segments(
+            segment_attention, torch.bfloat16, segments, heads, window, has_sinks, "cuda"
+        )
+
+    check()
+
+
 @pytest.mark.gpu
-@given(segment_lists(), HEADS, WINDOWS, st.booleans())
-def test_the_gpus_kernel(segments, heads, window, has_sinks):
-    check_segments(segment_attention, torch.bfloat16, segments, heads, window, has_sinks, "cuda")
+@pytest.mark.slow
+def test_the_gpus_kernel():
+    on_ranks(1, check_the_gpus_kernel, device="cuda")
 
 
 def plain_flash_weights(query, key, starts, key_starts, options, log_totals=None):

@@ -11,6 +11,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.ops import fla_delta, gated_delta
 from megatron_rl.ops.delta_states import NO_STATE, DeltaInputs, DeltaShape, LayerStates, StateRun
 from megatron_rl.ops.segment_attention import Segment
+from tests.support.ranks import on_ranks
 
 SHAPE = DeltaShape(key_heads=2, value_heads=4, key_dim=8, value_dim=12, conv_width=4)
 # Prefixes longer than a chunk, shorter than the convolution and empty, each with continuations.
@@ -169,12 +170,20 @@ def test_a_broken_fla_is_an_error(tmp_path, monkeypatch, source, cause):
         fla_delta.load_kernel.__wrapped__()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-4), (torch.bfloat16, 4e-2)])
-def test_on_a_gpu_with_real_head_sizes(dtype, bound):
-    """fp32 runs the rule in torch, and bf16 runs fla's."""
-    if dtype == torch.bfloat16:
-        pytest.importorskip("fla")
-        assert not fla_delta.fla_problem(torch.device("cuda", 0), dtype)
+def error_on_a_gpu(dtype):
     inputs = inputs_for(SEGMENTS, shape=DeltaShape(2, 4, 128, 128, 4), dtype=dtype, device="cuda")
-    assert worst_error(inputs, SEGMENTS) < bound
+    return float(worst_error(inputs, SEGMENTS))
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_rule_in_torch_on_a_gpu_with_real_head_sizes():
+    assert on_ranks(1, error_on_a_gpu, torch.float32, device="cuda") < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.card
+def test_flas_rule_on_a_gpu_with_real_head_sizes():
+    pytest.importorskip("fla")
+    assert not fla_delta.fla_problem(torch.device("cuda", 0), torch.bfloat16)
+    assert error_on_a_gpu(torch.bfloat16) < 4e-2

@@ -24,6 +24,7 @@ from megatron_rl.ops.segment_attention import (
     segment_attention_reference,
 )
 from megatron_rl.ops.varlen_attention import Runs, flash_attention
+from tests.support.examples import SEEDED
 from tests.support.noise import noise_keys
 from tests.support.ops import (
     DTYPES,
@@ -33,6 +34,7 @@ from tests.support.ops import (
     segment_lists,
     spans_of,
 )
+from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.usefixtures("two_threads", "each_instruction_set")
 
@@ -162,15 +164,24 @@ def test_the_gpus_kernel_takes_our_arguments():
     assert flash_attention(query, key, key, runs, SCALE).shape == query.shape
 
 
+def check_the_gpus_kernel():
+    @SEEDED
+    @given(segment_lists(), HEADS)
+    def check(segments, heads):
+        tokens, (queries, kv, dim) = sum(segment.length for segment in segments), heads
+        check_with_gradients(
+            lambda *tensors: segment_attention(*(t.cuda() for t in tensors), segments, SCALE).cpu(),
+            lambda *tensors: dense_attention(*tensors, segments),
+            randn(torch.bfloat16, (tokens, queries, dim), (tokens, kv, dim), (tokens, kv, dim)),
+        )
+
+    check()
+
+
 @pytest.mark.gpu
-@given(segment_lists(), HEADS)
-def test_the_gpus_kernel(segments, heads):
-    tokens, (queries, kv, dim) = sum(segment.length for segment in segments), heads
-    check_with_gradients(
-        lambda *tensors: segment_attention(*(t.cuda() for t in tensors), segments, SCALE).cpu(),
-        lambda *tensors: dense_attention(*tensors, segments),
-        randn(torch.bfloat16, (tokens, queries, dim), (tokens, kv, dim), (tokens, kv, dim)),
-    )
+@pytest.mark.slow
+def test_the_gpus_kernel():
+    on_ranks(1, check_the_gpus_kernel, device="cuda")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

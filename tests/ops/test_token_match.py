@@ -17,7 +17,8 @@ from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+# The pretend GPU cannot run the CUDA library.
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.card])]
 SHORT = st.lists(st.sampled_from([0, 1, 2**31 - 1]), max_size=6)
 
 
@@ -86,6 +87,7 @@ def test_opcheck(device, case):
 
 
 @pytest.mark.gpu
+@pytest.mark.card
 def test_runs_on_the_callers_stream():
     inputs = as_inputs(EXAMPLE, device="cuda")
     stream = torch.cuda.Stream()

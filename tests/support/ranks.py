@@ -2,8 +2,12 @@
 
 They are forked from a server that has imported Megatron, so a launch takes a moment and not the
 seconds that torchrun needs. Nothing but the start-up differs from torchrun's ranks.
+
+With `device="cuda"`, they run on real GPUs if there are any, and otherwise on the pretend GPU.
+`device="pretend"` takes that one even beside a real one, for tests that need its counts.
 """
 
+import atexit
 import multiprocessing
 import os
 import pickle
@@ -12,16 +16,24 @@ import sys
 import tempfile
 import time
 from collections import deque
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 
+from tests.support import pretend_gpu
+
 _FORK = multiprocessing.get_context("forkserver")
 _FORK.set_forkserver_preload(["tests.support.preload"])
+# The pretend GPU must be there before Megatron is imported, so its ranks have their own server.
+_PRETEND_SERVER = forkserver.ForkServer()
+_PRETEND_SERVER.set_forkserver_preload(
+    ["tests.support.pretend_gpu.preload", "tests.support.preload"]
+)
 _HELD_PORTS = deque(maxlen=32)
 
 
@@ -40,10 +52,11 @@ class Outcome:
 @contextmanager
 def started(world_size, function, *args, device="cpu", env=None):
     """Yields the processes, and a function that waits for their outcome."""
-    gpu = device != "cpu"
-    if gpu and world_size > torch.cuda.device_count():
+    on_card = device not in ("cpu", "pretend") and pretend_gpu.has_card()
+    pretends = device != "cpu" and not on_card
+    if on_card and world_size > torch.cuda.device_count():
         pytest.skip(f"needs {world_size} GPUs")
-    context = multiprocessing.get_context("spawn") if gpu else _FORK
+    context = multiprocessing.get_context("spawn") if on_card else _FORK
     shared = {
         "WORLD_SIZE": str(world_size),
         "LOCAL_WORLD_SIZE": str(world_size),
@@ -55,12 +68,17 @@ def started(world_size, function, *args, device="cpu", env=None):
     }
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, str(rank)) for rank in range(world_size)]
+        main = _pretend_rank_main if pretends else _rank_main
         processes = [
-            context.Process(target=_rank_main, args=(rank, folder, shared, function, args))
+            context.Process(target=main, args=(rank, folder, shared, function, args))
             for rank, folder in enumerate(folders)
         ]
-        without_gpu = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
-        with patch.dict(os.environ, {} if gpu else without_gpu):
+        without_card = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+        with ExitStack() as stack:
+            stack.enter_context(patch.dict(os.environ, {} if on_card else without_card))
+            if pretends:
+                connect = _PRETEND_SERVER.connect_to_new_process
+                stack.enter_context(patch.object(forkserver, "connect_to_new_process", connect))
             for folder, process in zip(folders, processes, strict=True):
                 folder.mkdir()
                 process.start()
@@ -112,3 +130,12 @@ def _rank_main(rank, folder, environment, function, args):
         os.dup2(output, stream.fileno())
     torch.set_num_threads(1)
     (folder / "value").write_bytes(pickle.dumps(function(*args)))
+
+
+def _pretend_rank_main(*args):
+    pretend_gpu.install()  # The server would hide an ImportError.
+    try:
+        _rank_main(*args)
+    finally:
+        atexit._run_exitfuncs()  # A forked process would leave without them.
+        pretend_gpu.check_exit()
