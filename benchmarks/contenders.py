@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from benchmarks.workload import Timing, Workload, native_dtype, reward, synchronised_time
+from megatron_rl.runtime.determinism import arithmetic
 from megatron_rl.runtime.device import claim_device, current_device
 
 Report = Callable[[Timing], None]
@@ -60,7 +61,8 @@ def run_megatron_rl(work: Workload, report: Report, extra_flags: Sequence[str] =
             *("--no-rollout-shuffle", "--rm-type=exact", *extra_flags),
         ]
         plan = make_plan(parse_flags(flags), world_size())
-    with joined(device, timedelta(hours=1)) as job:
+    settings = arithmetic(is_deterministic=plan.config.model.deterministic_mode)
+    with settings, joined(device, timedelta(hours=1)) as job:
         parts = assemble(plan, job)
         scorer = Scorer([Reward("alternating", 1.0, alternating)], job.role)
         parts.source.worker = replace(parts.source.worker, scorer=scorer)

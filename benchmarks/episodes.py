@@ -9,6 +9,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
+from typing import Any
 
 from benchmarks.calling_model import write_calling_model
 from benchmarks.contenders import run_megatron_rl, run_trl
@@ -58,11 +59,19 @@ def rollouts(work: Workload, args: argparse.Namespace) -> Iterator[str]:
         backend.weight_sync.run(backend.model, 0)
 
         def timed(samples: list[Sample], episodes: Episodes) -> float:
+            draws.clear()
             start = synchronised_time()
             run_episodes_everywhere(backend.generator, samples, sampling, episodes.runner)
             return synchronised_time() - start
 
-        instant = waiting(0)
+        runner, draws = backend.generator.runner, list[bool]()
+        run_pass = runner.run
+
+        def counted(prefill: Any, sequences: list[Any]) -> Any:
+            draws.append(bool(sequences))
+            return run_pass(prefill, sequences)
+
+        runner.run, instant = counted, waiting(0)
         played = run_episodes_everywhere(backend.generator, everyone, sampling, instant.runner)
         args.notes.append(describe_tokens(played, backend.generator.counts.prefill_tokens))
         slowest = [everyone[max(played, key=total_wait).index]]
@@ -76,6 +85,10 @@ def rollouts(work: Workload, args: argparse.Namespace) -> Iterator[str]:
             ratios = [whole / max(bounds) for *bounds, whole in rounds]
             cells = " | ".join(spread(column, 1) for column in zip(*rounds, strict=True))
             yield f"| {longest:g} | {cells} | {spread(ratios, 2)} |"
+            args.notes.append(
+                f"With waits of up to {longest:g} s, the last rollout made {len(draws)} forward "
+                f"passes, which is {len(draws) / sum(draws):.3f}x the {sum(draws)} that decoded."
+            )
 
 
 def describe_tokens(played: list[Sample], prefilled: int) -> str:

@@ -1,11 +1,14 @@
-"""One GPU's figures, with random weights: a decode step and a whole step, beside its ceilings."""
+"""One GPU's figures, with random weights, beside its ceilings and without deterministic mode."""
 
 import argparse
+import random
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -15,70 +18,129 @@ from benchmarks.long_batch import LongBatch
 from benchmarks.random_models import SHAPES, random_decoder, write_random_model
 from benchmarks.turns import Contender, take_turns
 from benchmarks.workload import Workload, native_dtype, spread, synchronised_time
+from megatron_rl import SamplingParams
 from megatron_rl.cli.quiet import silence_libraries
+from megatron_rl.engine.sequences import Turn
 from megatron_rl.runtime.device import current_device, describe, release_cached_memory
 
 Row = tuple[str, str, str, str]
+ROLLOUT = ("Qwen3-8B", 32, 8, 1024, 512)  # Prompts, samples of each, and the lengths of both.
+MODES = ("--deterministic-mode", "--no-deterministic-mode")
 
 
 def decoding(rehearses: bool) -> Iterator[Row]:
-    shape, batch = ("tiny", LongBatch(2, 2, 40, 30)) if rehearses else ("Qwen3-8B", LongBatch())
-    bandwidth, steps = best_bandwidth(), 64
+    shape, batch = ("tiny", LongBatch(1, 2, 40, 30)) if rehearses else ("Qwen3-8B", LongBatch())
+    bandwidth, steps, medians = best_bandwidth(), 2 if rehearses else 64, []
     yield "Reading memory", f"{bandwidth / 1e9:,.0f} GB/s", "", ""
-    precision = "--bf16" if native_dtype() == torch.bfloat16 else "--fp32"
-    with random_decoder(shape, precision) as decoder:
-        seconds, captures = [], []
-        for _ in range(4):
-            release_cached_memory(current_device())
-            with batch.decoding(decoder, steps) as engine:
-                start = synchronised_time()
-                while engine.has_work:
-                    engine.step()
-                seconds.append((synchronised_time() - start) / steps)
-            captures.append(decoder.runner.graphs.captures)
-        floor = batch.least_bytes(decoder, SHAPES[shape]["num_hidden_layers"]) / bandwidth
-    measured = seconds[1:]  # The first rollout compiles the kernels and captures the graph.
-    yield (
-        f"A decode step of {shape}, with {batch}",
-        f"{spread([1000 * value for value in measured], 1)} ms",
-        f"Reading its weights and distinct KV: {1000 * floor:.1f} ms",
-        f"{floor / median(measured):.0%} of the roofline",
-    )
-    yield "Graphs captured by three further rollouts", str(captures[-1] - captures[0]), "", ""
+    for mode in MODES:
+        with _decoder(shape, mode, rehearses) as decoder:
+            seconds, captures = [], []
+            for _ in range(4):
+                release_cached_memory(current_device())
+                with batch.decoding(decoder, steps) as engine:
+                    seconds.append(_seconds_to_finish(engine) / steps)
+                captures.append(decoder.runner.graphs.captures)
+            floor = batch.least_bytes(decoder, SHAPES[shape]["num_hidden_layers"]) / bandwidth
+        measured = seconds[1:]  # The first rollout compiles the kernels and captures the graph.
+        medians.append(median(measured))
+        yield (
+            f"A decode step of {shape}, with {batch}, {mode}",
+            f"{spread([1000 * value for value in measured], 1)} ms",
+            f"Reading its weights and distinct KV: {1000 * floor:.1f} ms",
+            f"{floor / medians[-1]:.0%} of the roofline",
+        )
+        yield "Graphs captured by three further rollouts", str(captures[-1] - captures[0]), "", ""
+    yield _cost_of_determinism("a decode step", *medians)
+
+
+def rollouts(rehearses: bool) -> Iterator[Row]:
+    """Half of the groups start at once. Responses are of many lengths, so the rest come singly."""
+    shape, groups, size, prompt, longest = ("tiny", 2, 2, 9, 3) if rehearses else ROLLOUT
+    rng, rates = random.Random(0), []
+    prompts = [(group,) * prompt for group in range(groups) for _ in range(size)]
+    turns = [Turn(max_new_tokens=rng.randint(1 + longest // 8, longest)) for _ in prompts]
+    sampled, running = sum(turn.max_new_tokens for turn in turns), len(prompts) // 2
+    limit = f"--inference-dynamic-batching-max-requests={running}"
+    for mode in MODES:
+        with _decoder(shape, mode, rehearses, limit) as decoder:
+            blocks, seconds = decoder.cache.footprint.blocks_to_run(prompts, longest, running), []
+            for _ in range(3):
+                with decoder.generating(SamplingParams(max_new_tokens=longest), blocks) as engine:
+                    before = engine.batches_started
+                    for place, (tokens, turn) in enumerate(zip(prompts, turns, strict=True)):
+                        engine.submit(tokens, turn, sample_id=place, seed=0)
+                    seconds.append(_seconds_to_finish(engine))
+                    passes = engine.batches_started - before
+            prefilled = decoder.counts.prefill_tokens
+        rates.append([sampled / value for value in seconds[1:]])
+        yield (
+            f"A rollout of {shape}: {groups} prompts of {prompt:,} tokens x {size}, {mode}",
+            f"{spread(rates[-1], 0)} tokens/s",
+            "",
+            f"{sampled:,} tokens sampled and {prefilled:,} prefilled, in {passes:,} passes",
+        )
+    yield _cost_of_determinism("a rollout", *(1 / median(own) for own in rates))
 
 
 def training(rehearses: bool) -> Iterator[Row]:
-    shape, prompts, tokens = ("tiny", 1, 8) if rehearses else ("Qwen3-1.7B", 16, 512)
-    flops = best_flops()
+    shape, prompts, tokens = ("tiny", 1, 2) if rehearses else ("Qwen3-1.7B", 16, 512)
+    flops, changes = best_flops(), {"vocab_size": 256} if rehearses else {}
     yield "Matrix products", f"{flops / 1e12:,.1f} TFLOP/s", "", ""
     with tempfile.TemporaryDirectory() as folder:
-        model = write_random_model(Path(folder), shape=shape)
+        model = write_random_model(Path(folder), shape=shape, **changes)
         release_cached_memory(current_device())
         work = Workload(model, None, prompts_per_step=prompts, max_new_tokens=tokens)
-        contenders = []
-        # One after the other, since the card cannot hold both.
-        for run in (
-            partial(run_megatron_rl, extra_flags=["--max-tokens-per-gpu=8192"]),
-            partial(run_plain_loop, micro_batch=8),
-        ):
-            contenders.append(Contender(run, work))
-            take_turns(contenders[-1:], 3)
-    for title, measure, peer in [
-        (f"A step of {shape}, {prompts} prompts x 8 x {tokens} tokens", "step_seconds", "Both"),
+        flags = ([mode, "--max-tokens-per-gpu=8192"] for mode in MODES)
+        runs = [partial(run_megatron_rl, extra_flags=own) for own in flags]
+
+        def measure(run: Callable[..., None], steps: int) -> Contender:
+            """One after the other, since the card cannot hold two."""
+            take_turns([contender := Contender(run, work)], 1 if rehearses else steps)
+            return contender
+
+        # Ours come first, in case the peer outlasts the time on the card.
+        ours, free = (measure(run, 3) for run in runs)
+        title, shares = (
+            f"A step of {shape}, {prompts} prompts x 8 x {tokens} tokens",
+            ours.measured("mfu"),
+        )
+        yield title, f"{spread(ours.measured('step_seconds'), 2)} s", "", ""
+        known = "the device's peak is not known" if None in shares else f"{median(shares):.0%}"
+        yield "Training's MFU", known, "", ""
+        for name in ("step", "train"):
+            seconds = (median(one.measured(f"{name}_seconds")) for one in (ours, free))
+            yield _cost_of_determinism("a step" if name == "step" else "its training", *seconds)
+        plain = measure(partial(run_plain_loop, micro_batch=8), 2)
+    for title, name, peer in [
+        ("The step", "step_seconds", "Both"),
         ("Its rollout", "rollout_seconds", "transformers' `generate`"),
         ("Its training", "train_seconds", "A plain training loop"),
     ]:
-        ours, theirs = (contender.measured(measure) for contender in contenders)
-        gain = f"{median(theirs) / median(ours):.2f}x"
-        yield title, f"{spread(ours, 2)} s", f"{peer}: {spread(theirs, 2)} s", gain
-    peaks = [f"{contender.peak_gb:.1f} GB" for contender in contenders]
-    yield "Its peak memory", peaks[0], peaks[1], ""
-    shares = contenders[0].measured("mfu")
-    known = "the device's peak is not known" if None in shares else f"{median(shares):.0%}"
-    yield "Training's MFU", known, "", ""
+        own, theirs = ours.measured(name), plain.measured(name)
+        gain = f"{median(theirs) / median(own):.2f}x"
+        yield title, f"{spread(own, 2)} s", f"{peer}: {spread(theirs, 2)} s", gain
+    yield "Its peak memory", f"{ours.peak_gb:.1f} GB", f"{plain.peak_gb:.1f} GB", ""
 
 
-PARTS = {part.__name__: part for part in (decoding, training)}
+def _decoder(shape: str, mode: str, rehearses: bool, *flags: str) -> AbstractContextManager[Any]:
+    precision = "--bf16" if native_dtype() == torch.bfloat16 else "--fp32"
+    return random_decoder(
+        shape, precision, mode, *flags, **{"vocab_size": 256} if rehearses else {}
+    )
+
+
+def _seconds_to_finish(engine: Any) -> float:
+    start = synchronised_time()
+    while engine.has_work:
+        engine.step()
+    return synchronised_time() - start
+
+
+def _cost_of_determinism(work: str, with_it: float, without: float) -> Row:
+    return f"What deterministic mode costs {work}", "", "", f"{with_it / without:.2f}x the time"
+
+
+PARTS = {part.__name__: part for part in (decoding, rollouts, training)}
 
 
 def main() -> None:

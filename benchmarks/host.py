@@ -48,8 +48,12 @@ def run_ours() -> list[float]:
 
     cache = KVCache([KeysAndValues(1, 16)], torch.float32, ROWS, torch.device("cpu"))
     model = _InstantModel(lambda: (_DRAWN[:, 0].long().tolist(), _DRAWN[:, 1].tolist()))
-    decode = model.decode
-    model.decode = lambda rows: decode(to_device(decode_inputs(rows, ROWS), cache.device))
+
+    def run(prefill: Any, rows: list[Any]) -> Any:
+        inputs = to_device(decode_inputs(rows, ROWS), cache.device) if rows else None
+        return model.prefill() if prefill else model.decode(inputs)
+
+    model.run = run
     engine = Engine(model, cache, SimpleNamespace(eos_ids=EOS_IDS), ROWS)
     engine.allocate_cache(Blocks(PAGES))
     for place, prompt in enumerate(PROMPTS):

@@ -84,7 +84,7 @@ def _as_from(peer: int, value: Any) -> Any:
 class InstantGenerator:
     """The real dealing, drawing and decoding, around an engine that has the tokens ready."""
 
-    counts = EngineCounts()
+    counts, lockstep_reason = EngineCounts(), ""
 
     def __init__(self, codec: Any, ranks: PlayedRanks) -> None:
         self.codec, self.ranks = codec, ranks

@@ -51,12 +51,12 @@ def write_without_weights(folder: Path, shape: str, **changes: Any) -> Any:
 
 
 def write_random_model(
-    folder: Path, mean_length: int | None = None, shape: str = "SmolLM2-135M"
+    folder: Path, mean_length: int | None = None, shape: str = "SmolLM2-135M", **changes: Any
 ) -> str:
     """So many of its tokens end a response as give it `mean_length`."""
     from transformers import AutoModelForCausalLM
 
-    config = write_without_weights(folder, shape)
+    config = write_without_weights(folder, shape, **changes)
     torch.manual_seed(0)
     with current_device():
         model = AutoModelForCausalLM.from_config(config).bfloat16()

@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -8,9 +9,12 @@ from megatron_rl.cli.quiet import silence_libraries
 from tests.support.examples import SEEDED
 from tests.support.pretend_gpu import has_card
 from tests.support.rows import load_prompts, marked_demonstration, write_rows
+from tests.support.talkers import save_talker
 from tests.support.tiny import TinyModels, write_prompts
 
-pytest.register_assert_rewrite("tests.support.parity", "tests.support.syncs")
+pytest.register_assert_rewrite(
+    "tests.support.checkpoints", "tests.support.parity", "tests.support.syncs"
+)
 settings.register_profile("seeded", SEEDED)
 settings.load_profile("seeded")
 silence_libraries()
@@ -56,6 +60,11 @@ def two_threads():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return TinyModels(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    return cache(lambda *kind: save_talker(tmp_path_factory.mktemp("talker"), *kind))
 
 
 @pytest.fixture(scope="session")

@@ -53,8 +53,8 @@ def tokens_through_the_model(folder):
 
         def count(module, arguments):
             batch = arguments[0]
-            is_decode = hasattr(batch, "slots")  # Whose padding has the spare slot.
-            real = batch.slots != 0 if is_decode else batch.tokens >= 0
+            is_padded = hasattr(batch, "slots")  # A decode step's padding has the spare slot.
+            real = batch.slots != 0 if is_padded else batch.tokens >= 0
             counts.append(int(real.sum()))
 
         backend.generator.decoder.model.register_forward_pre_hook(count)

@@ -42,14 +42,22 @@ def test_a_step_reads_its_weights_and_distinct_kv_about_once(finds_siblings, bou
 
 
 @pytest.mark.slow
+@pytest.mark.triton
 @pytest.mark.parametrize(
     ("part", "row"),
-    [("decoding", "further rollouts | 0 |"), ("training", "A plain training loop: ")],
+    [
+        ("decoding", "further rollouts | 0 |"),
+        ("rollouts", " and 16 prefilled, in "),
+        ("training", "A plain training loop: "),
+    ],
 )
-def test_the_gpus_benchmarks_run_on_a_cpu(part, row):
-    command = [sys.executable, "-m", "benchmarks.gpu", part, "--rehearse"]
-    done = subprocess.run(command, cwd=ROOT, env=ON_CPU, capture_output=True, text=True)
+def test_the_gpus_report_runs_on_the_pretend_one(part, row):
+    report = [ROOT / "launch" / "gpu_report.sh", "--rehearse", part]
+    command = [sys.executable, "-m", "tests.support.pretend_gpu", "--exec", *report]
+    env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0 and row in done.stdout, done.stderr
+    assert "What deterministic mode costs" in done.stdout
 
 
 @pytest.mark.parametrize(("part", "status", "cause"), [("runs", 1, "no GPU"), ("x", 2, "no part")])

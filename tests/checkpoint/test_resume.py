@@ -10,14 +10,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from megatron_rl import load_rollouts
 from megatron_rl.run.loop import Loop
 from tests.support import reference
 from tests.support.audits import audit
 from tests.support.backend import LAYOUTS, open_backend
 from tests.support.checkpoints import (
+    assert_same_run,
     checkpoint_names,
     differing_state,
+    into,
     iteration,
     manifest,
     read_tensors,
@@ -51,16 +52,6 @@ def flags(tiny, prompt_file):
         *("--lr-decay-style=cosine", "--global-batch-size=4", "--grpo-kl-beta=0.1"),
         *("--rollout-max-response-len=8", "--make-vocab-size-divisible-by=20", "--bf16"),
     ]
-
-
-def into(folder):
-    return ["--save", folder, "--save-debug-rollout-data", folder / "{rollout_id}.pt"]
-
-
-def assert_same_run(a, b, last=6):
-    assert differing_state(iteration(a, last), iteration(b, last)) == []
-    assert timeless_metrics(a) == timeless_metrics(b)
-    assert all(load_rollouts(a / f"{n}.pt") == load_rollouts(b / f"{n}.pt") for n in range(last))
 
 
 def test_a_restart_after_every_step(flags, prompt_file, tmp_path):

@@ -55,60 +55,54 @@ def roomy_and_crowded(folder, flags, plants_a_fault=False):
         return roomy == crowded, decoder.lockstep_reason
 
 
-def is_invariant(folder, kernels, *flags, ranks=1, plants_a_fault=False):
-    flags, env = (
-        [*flags, "--fp32" if kernels == "1" or "--fp32" in flags else "--bf16"],
-        {"MEGATRON_RL_KERNELS": kernels},
-    )
-    same, reason = on_ranks(ranks, roomy_and_crowded, folder, flags, plants_a_fault, env=env)
+def is_invariant(folder, device, *flags, ranks=1, plants_a_fault=False):
+    """A CPU runs the C++ kernels in fp32, and a GPU runs Triton's in bf16 unless told otherwise."""
+    flags = [*flags, "--fp32" if device == "cpu" or "--fp32" in flags else "--bf16"]
+    same, reason = on_ranks(ranks, roomy_and_crowded, folder, flags, plants_a_fault, device=device)
     assert not reason
     return same
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_on_the_cpus_kernels(tiny, family):
-    assert is_invariant(tiny(family, **{"head_dim": 16} if family == "llama_biased" else {}), "1")
-
-
-@pytest.mark.slow
-@pytest.mark.triton
-@pytest.mark.parametrize("family", FAMILIES)
-def test_on_the_gpus_kernels(tiny, family):
-    assert is_invariant(tiny(family), "triton")
+def on_a_gpu(family, *others):
+    marks = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.triton]
+    return pytest.param(family, "cuda", *others, marks=marks)
 
 
 @pytest.mark.parametrize(
-    ("family", "kernels"),
-    [
-        ("deepseek_v3", "1"),
-        slow("qwen3_5_moe", "1"),
-        slow("moonlight", "triton"),
-    ],
+    ("family", "device"), [*((name, "cpu") for name in FAMILIES), *map(on_a_gpu, FAMILIES)]
 )
-def test_with_an_adapter(tiny, tmp_path, family, kernels):
+def test_every_family(tiny, family, device):
+    changes = {"head_dim": 16} if family == "llama_biased" else {}  # So that our kernels run.
+    assert is_invariant(tiny(family, **changes), device)
+
+
+@pytest.mark.parametrize(
+    ("family", "device"),
+    [("deepseek_v3", "cpu"), slow("qwen3_5_moe", "cpu"), on_a_gpu("moonlight")],
+)
+def test_with_an_adapter(tiny, tmp_path, family, device):
     adapter = save_peft_adapter(tiny(family), tmp_path)
-    assert is_invariant(tiny(family), kernels, "--lora-adapter-path", adapter)
+    assert is_invariant(tiny(family), device, "--lora-adapter-path", adapter)
 
 
 @pytest.mark.parametrize(
-    ("family", "kernels", "ranks", "flags"),
+    ("family", "device", "ranks", "flags"),
     [
-        ("qwen3", "1", 4, [TP, 4, "--make-vocab-size-divisible-by=16"]),
-        slow("qwen3_next", "1", *LAYOUTS["pp2"]),
-        slow("mixtral", "1", 4, [EP, 4]),
-        slow("qwen3_moe", "triton", 3, [EP, 3, "--fp32"]),
+        ("qwen3", "cpu", 4, [TP, 4, "--make-vocab-size-divisible-by=16"]),
+        slow("qwen3_next", "cpu", *LAYOUTS["pp2"]),
+        slow("mixtral", "cpu", 4, [EP, 4]),
+        on_a_gpu("qwen3_moe", 3, [EP, 3, "--fp32"]),
     ],
 )
-def test_across_ranks(tiny, family, kernels, ranks, flags):
-    assert is_invariant(tiny(family), kernels, *flags, ranks=ranks)
+def test_across_ranks(tiny, family, device, ranks, flags):
+    assert is_invariant(tiny(family), device, *flags, ranks=ranks)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", slow("deepseek_v3")])
 def test_the_check_fails_without_deterministic_mode(tiny, family):
-    assert not is_invariant(tiny(family), "1", "--no-deterministic-mode")
+    assert not is_invariant(tiny(family), "cpu", "--no-deterministic-mode")
 
 
-@pytest.mark.slow
-@pytest.mark.triton
-def test_the_check_fails_if_a_sampled_token_is_prefilled(tiny):
-    assert not is_invariant(tiny("qwen3"), "triton", "--fp32", plants_a_fault=True)
+@pytest.mark.parametrize(("family", "device"), [on_a_gpu("qwen3")])
+def test_the_check_fails_if_a_sampled_token_is_prefilled(tiny, family, device):
+    assert not is_invariant(tiny(family), device, "--fp32", plants_a_fault=True)

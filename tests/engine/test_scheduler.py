@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import random
+from itertools import accumulate
 from unittest.mock import patch
 
 import pytest
@@ -317,3 +319,26 @@ def test_a_request_that_can_never_fit_is_not_queued_for_ever():
     engine.free_cache()
     with pytest.raises(RuntimeError, match="no cache"):
         engine.step()
+
+
+@pytest.mark.parametrize("shapes", [[FULL], [windowed(20), RECURRENT]])
+def test_tool_results_at_scattered_times_cost_no_pass_of_their_own(shapes):
+    """Time goes in passes. Decoding alone needs one whenever some episode has a token to draw."""
+    engine, runner = open_engine(Blocks(2000, 2000, 200), 64, eos_ids=(), shapes=shapes)
+    rng, turn = random.Random(0), Turn(max_new_tokens=12, keeps_pages=True)
+    waits = [[rng.randrange(60) for _ in range(3)] for _ in range(64)]
+    starts = [accumulate([0, *(12 + wait for wait in own)]) for own in waits]
+    needed = len({start + token for own in starts for start in own for token in range(12)})
+
+    prompts = [(n // 8,) * 30 for n in range(64)]
+    sequences = [engine.submit(p, turn, sample_id=n, seed=0) for n, p in enumerate(prompts)]
+    due, now = {}, 0
+    while engine.has_work or due:
+        for sequence in [s for s in due if due[s] <= now]:
+            del due[sequence]
+            engine.extend(sequence, range(1, 21), turn)
+        now += 1
+        finished = engine.step() + engine.step()  # One starts the pass, and one collects it.
+        due |= {s: now + waits[s.sample_id].pop(0) for s in finished if waits[s.sample_id]}
+    assert all(len(sequence.response) == 4 * 12 + 3 * 20 for sequence in sequences)
+    assert runner.passes == needed and len(runner.chunk_tokens) > needed / 3

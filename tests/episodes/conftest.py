@@ -1,18 +1,10 @@
-from functools import cache
-
 import pytest
 
 from megatron_rl import Episodes
 from tests.support.paths import FIXTURES
 from tests.support.scripts import Speaker
-from tests.support.talkers import save_talker
 
 CODE = FIXTURES / "episodes.py"
-
-
-@pytest.fixture(scope="session")
-def talker(tmp_path_factory):
-    return cache(lambda *kind: save_talker(tmp_path_factory.mktemp("talker"), *kind))
 
 
 @pytest.fixture(scope="session")

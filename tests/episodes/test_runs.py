@@ -17,7 +17,7 @@ from megatron_rl.samples import segments_of
 from tests.support import reference
 from tests.support.audits import audit
 from tests.support.backend import EP, GPP, LAYOUTS
-from tests.support.checkpoints import differing_state, iteration, timeless_metrics
+from tests.support.checkpoints import differing_state, into, iteration, timeless_metrics
 from tests.support.paths import FIXTURES
 from tests.support.ranks import launch
 from tests.support.rows import write_rows
@@ -32,10 +32,6 @@ AGENT = ["--custom-agent-function-path", f"{CODE}:forking"]
 DELAYS = {"TOOL_DELAY": "0.1"}
 SPLIT = ["--rollout-num-gpus=1", "--rl-generation-lag=1"]
 slow = pytest.mark.slow
-
-
-def into(folder):
-    return ["--save", folder, "--save-debug-rollout-data", folder / "{rollout_id}.pt"]
 
 
 def tokens(folder, steps=3):

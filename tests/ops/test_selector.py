@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron_rl.ops.selector import OPS, implementation
+from megatron_rl.ops.selector import OPS, best_implementation, implementation
 from tests.support.ranks import launch, on_ranks
 from tests.support.runs import command, try_train
 
@@ -49,3 +49,18 @@ def test_doctor_lists_every_op(kernels, lines):
 def test_a_choice_that_cannot_work_is_refused(run_flags, env, cause):
     outcome = try_train(*run_flags, env=env)
     assert outcome.statuses == [2] and cause in outcome.output and "Traceback" not in outcome.output
+
+
+def choice_with_triton(version):
+    import triton
+
+    triton.__version__ = version
+    best_implementation.cache_clear()
+    return tuple(map(str, best_implementation(torch.device("cuda", 0))))
+
+
+@pytest.mark.triton
+def test_a_triton_that_cannot_compile_the_kernels_is_not_used():
+    kind, why = on_ranks(1, choice_with_triton, "3.4.0", device="pretend")
+    assert kind == "torch" and "Triton 3.4.0 cannot compile" in why
+    assert on_ranks(1, choice_with_triton, "3.10.0+git12", device="pretend") == ("Triton", "")

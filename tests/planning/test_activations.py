@@ -5,11 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from megatron_rl.backends.megatron.memory import layers
 from megatron_rl.backends.megatron.memory.state import Models
 from megatron_rl.backends.megatron.memory.training import TrainingPasses, trainer_packing
 from megatron_rl.backends.megatron.memory.workload import MicroBatches, Sequences
 from megatron_rl.batch.packing import MicroBatch, Packing, pack
-from megatron_rl.ops.segment_attention import Segment
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.source import ModelSource
+from megatron_rl.ops.segment_attention import Segment, visible_keys
 from megatron_rl.run.estimate.hardware import share_of_this_machine
 from megatron_rl.samples import Sample
 from tests.support.backend import CP, EP, PP, TP, open_backend
@@ -168,3 +171,19 @@ def test_no_micro_batch_is_larger_than_foreseen(packing):
     largest = max(plan.length for plan in plans) / packing.context_ranks
     assert largest <= foreseen.tokens <= 1.3 * largest
     assert max(plan.trained_tokens for plan in plans) <= foreseen.trained * packing.context_ranks
+    listed = [
+        sum(len(keys) for _, keys in visible_keys(plan.build().segments, [range(plan.length)]))
+        for plan in plans
+    ]
+    if packing.shares_prompts:
+        assert max(listed) / packing.context_ranks <= foreseen.listed <= 1.6 * max(listed)
+
+
+def test_flash_attentions_backward_counts_a_shared_prompt_for_each_sample(published):
+    """It has the keys, the values and their gradients, and those again for each query head."""
+    model = Architecture.of(ModelSource(published("Qwen/Qwen3-8B")))
+    batches = MicroBatches.of([Sequences(16, 16, 6144, 128)], Packing(16), 1, torch.device("cpu"))
+    on = layers.Sharding(model.hidden_size, 2, uses_flash=True)
+    a_key = layers.listed_key_bytes(model.layer_specs[0], on, in_backward=True)
+    assert a_key == 2 * (8 + 8 + 32) * 128 * 2
+    assert batches.listed * a_key == pytest.approx(2.6e9, rel=0.02)

@@ -6,6 +6,7 @@ import re
 import torch
 import torch.distributed.checkpoint as dcp
 
+from megatron_rl import load_rollouts
 from tests.support.runs import read_metrics
 
 
@@ -52,3 +53,14 @@ def timeless_metrics(folder):
 
 def checkpoint_names(folder):
     return sorted(path.name for path in folder.iterdir() if "iter_" in path.name)
+
+
+def into(folder):
+    """The flags that keep a run's checkpoints and its rollouts."""
+    return ["--save", folder, "--save-debug-rollout-data", folder / "{rollout_id}.pt"]
+
+
+def assert_same_run(a, b, last=6):
+    assert differing_state(iteration(a, last), iteration(b, last)) == []
+    assert timeless_metrics(a) == timeless_metrics(b)
+    assert all(load_rollouts(a / f"{n}.pt") == load_rollouts(b / f"{n}.pt") for n in range(last))

@@ -14,6 +14,7 @@ from megatron_rl.models.layer_specs import (
 from megatron_rl.ops.chunked_delta import CHUNK
 
 _FP32, _INDEX = 4, 8
+_SMS = 132  # Of an H100.
 
 
 class TokenBytes(NamedTuple):
@@ -72,17 +73,28 @@ def all_bytes(layer: Layer, on: Sharding) -> float:
 
 def listed_key_bytes(layer: Layer, on: Sharding, *, in_backward: bool) -> float:
     """Returns what a GPU's attention takes for each key that it lists, while it runs."""
-    match spec := layer.mixer:
-        case Attention() if on.uses_flash:
-            heads, kv_heads, size = spec.heads, max(spec.kv_heads, on.tp), spec.head_dim
-        case LatentAttention() if on.uses_flash:
-            heads = kv_heads = spec.heads
-            size = max(spec.plain_dim + spec.rope_dim, spec.value_dim)
-        case _:
-            return 0
+    heads, kv_heads, size = _flash_heads(layer, on)
     # Backward makes the gradients for each query head, before it sums those of a KV head.
     copies = 2 * kv_heads + heads * (heads > kv_heads) if in_backward else kv_heads
-    return 2 * copies // on.tp * size * on.width
+    return 2 * copies * size * on.width
+
+
+def query_sum_bytes(layer: Layer, on: Sharding, runs: int, *, is_deterministic: bool) -> float:
+    """FlashAttention sums a query's gradient in fp32. For a fixed order, no two SMs share a sum."""
+    heads, _, size = _flash_heads(layer, on)
+    copies = -(-_SMS // (runs * heads)) if is_deterministic and heads else 1
+    return copies * heads * size * _FP32
+
+
+def _flash_heads(layer: Layer, on: Sharding) -> tuple[int, int, int]:
+    """Returns this rank's heads and KV heads, and their size."""
+    match spec := layer.mixer:
+        case Attention() if on.uses_flash:
+            return spec.heads // on.tp, max(spec.kv_heads // on.tp, 1), spec.head_dim
+        case LatentAttention() if on.uses_flash:
+            heads = spec.heads // on.tp
+            return heads, heads, max(spec.plain_dim + spec.rope_dim, spec.value_dim)
+    return 0, 0, 0
 
 
 def _with_norm(block: TokenBytes, on: Sharding) -> TokenBytes:

@@ -16,6 +16,7 @@ from megatron_rl.backends.megatron.memory.workload import MicroBatches
 from megatron_rl.batch.packing import LENGTH_MULTIPLE, Packing
 from megatron_rl.config import Config
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.layer_specs import Layer
 from megatron_rl.ops.log_probs import CPU_BLOCK_WIDTH, GPU_BLOCK_WIDTH, KEPT_BYTES
 
 
@@ -40,11 +41,7 @@ class TrainingPasses:
         """The peak comes as the first backward pass starts, with the pipeline full."""
         model = self.models.trained
         kinds = {model.layer_specs[n] for n in layers_of(model, self.config.layout, stage)}
-        in_a_layer = max(
-            self.batches.tokens * layers.backward_bytes(layer, self._on)
-            + self.batches.listed * layers.listed_key_bytes(layer, self._on, in_backward=True)
-            for layer in kinds
-        )
+        in_a_layer = max(map(self._in_backward, kinds))
         # The embedding's gradient comes last, when the layers' are gone.
         gradients = max(in_a_layer, self._vocabulary_gradient * (stage == 0))
         logits = self._logits() if self._is_last(stage) else 0
@@ -78,6 +75,12 @@ class TrainingPasses:
         return (
             inputs + sum(map(self._saved_in_layer, plain)) + a_boundary
         )  # The last is the output.
+
+    def _in_backward(self, layer: Layer) -> float:
+        batches, on, is_on = self.batches, self._on, self.config.model.deterministic_mode
+        sums = layers.query_sum_bytes(layer, on, batches.samples, is_deterministic=is_on)
+        keys = batches.listed * layers.listed_key_bytes(layer, on, in_backward=True)
+        return batches.tokens * (layers.backward_bytes(layer, on) + sums) + keys
 
     def _recomputed_groups(self, chunk: range) -> list[range]:
         """Returns the runs of layers of which full recompute keeps only the input."""

@@ -45,6 +45,7 @@ class MicroBatches:
     tokens: int
     trained: int
     listed: int = 0  # The keys of a GPU's attention, which lists a prompt once for each sample.
+    samples: int = 1
 
     @classmethod
     def of(
@@ -57,6 +58,7 @@ class MicroBatches:
             max(kind.tokens for kind in kinds),
             max(kind.trained for kind in kinds),
             max(kind.listed for kind in kinds),
+            min(kind.samples for kind in kinds),
         )
 
 
@@ -83,4 +85,4 @@ def _packed(each: Sequences, packing: Packing, samples: int, device: torch.devic
     listed = padded + size * (each.prompt - 1) * packing.shares_prompts
     if (ranks := packing.context_ranks) > 1:  # Each of a rank's two spans sees back to its start.
         listed = listed // ranks + each.length
-    return MicroBatches(count, own, min(trained, own), listed)
+    return MicroBatches(count, own, min(trained, own), listed, size)
