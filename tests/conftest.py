@@ -7,6 +7,7 @@ from hypothesis import settings
 from megatron_rl.cli.quiet import silence_libraries
 from tests.support.examples import SEEDED
 from tests.support.pretend_gpu import has_card
+from tests.support.ranks import PRETEND_ENV
 from tests.support.rows import load_prompts, marked_demonstration, write_rows
 from tests.support.tiny import TinyModels, write_prompts
 
@@ -21,6 +22,29 @@ torch.set_num_threads(1)  # Idle threads spin, and would starve the ranks under 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail `gpu` tests without a GPU")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` picks the tests.
+def pytest_collection_modifyitems(items):
+    """`pretend(only=...)` takes a case's parameters. The `gpu` cases that it rejects are `card`."""
+    for item in items:
+        only = _pretend_option(item, "only")
+        if only and item.get_closest_marker("gpu") and not only(**item.callspec.params):
+            item.add_marker("card")
+
+
+@pytest.fixture(autouse=True)
+def _pretend_kernels(request):
+    """`pretend(kernels=False)` runs the torch references, as Triton's interpreter is slow."""
+    if _pretend_option(request.node, "kernels") is False:
+        PRETEND_ENV["MEGATRON_RL_KERNELS"] = "0"
+    yield
+    PRETEND_ENV.clear()
+
+
+def _pretend_option(item, name):
+    mark = item.get_closest_marker("pretend")
+    return mark.kwargs.get(name) if mark else None
 
 
 def pytest_runtest_setup(item):

@@ -140,6 +140,8 @@ def test_an_adapters_own_settings_are_honoured(tiny, tmp_path, family, layout, s
     ("family", "layout"),
     [slow("qwen3_next", "one"), slow("gpt_oss", "ep2"), slow("moonlight", "one")],
 )
+# The pretend GPU has time for one. The `cpu` cases interpret the same kernels.
+@pytest.mark.pretend(only=lambda family, **_: family == "gpt_oss")
 def test_the_gpus_kernels_apply_the_adapter(tiny, adapter_of, family, layout, device):
     if device == "cuda_te":
         pytest.skip("adapters take Megatron's own layers")

@@ -33,6 +33,7 @@ GEP, REPLAY = "--rl-inference-expert-model-parallel-size", "--use-rollout-routin
         ("mixtral", 3, [GEP, 2, "--rollout-num-gpus=2"]),
     ],
 )
+@pytest.mark.pretend(kernels=False)
 def test_weights_sync_across_differing_ep(tiny, family, ranks, flags, device):
     seen = on_ranks(ranks, sync_perturb_sync, tiny(family), flags, device=device)
     check_both_syncs(tiny(family), seen)
@@ -66,6 +67,7 @@ def with_shifted_routes(folder, flags):
         slow(4, [PP, 2, EP, 2, "--overlap-grad-reduce"]),
     ],
 )
+@pytest.mark.pretend(kernels=False)
 def test_routing_replay_trains_on_the_generators_experts(tiny, ranks, flags, device):
     folder = tiny("mixtral")
     samples, own, other, found = on_ranks(ranks, with_shifted_routes, folder, flags, device=device)

@@ -36,6 +36,7 @@ FIRST, LAST = "--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-nu
         slow("mixtral", 4, 4, [PP, 2, VIRTUAL, EP, 2, "--micro-batch-size=1"]),
     ],
 )
+@pytest.mark.pretend(kernels=False)
 def test_the_one_process_gradient(tiny, family, layers, ranks, flags, device):
     """The samples share prompts, and one has a response of one token."""
     folder = tiny(family, num_hidden_layers=layers)

@@ -44,6 +44,8 @@ def placed(move, split):
 
 
 @pytest.mark.parametrize(("move", "split", "family"), CASES)
+# A family changes no branch that depends on the device.
+@pytest.mark.pretend(kernels=False, only=lambda family, **_: family == "llama_biased")
 def test_every_tensor_arrives_twice(tiny, move, split, family, device):
     ranks, flags = placed(move, split)
     seen = on_ranks(ranks, sync_perturb_sync, tiny(family), flags, device=device)

@@ -175,6 +175,7 @@ def offloaded_share(folder, flags):
 
 
 @pytest.mark.slow
+@pytest.mark.pretend(kernels=False)
 def test_the_fraction_decides_what_lies_on_the_host_and_defaults_to_all(tiny, device):
     assert on_ranks(1, offloaded_share, tiny("qwen2"), WHOLE, device=device) == (1, 1)
     half = [*WHOLE, "--optimizer-offload-fraction=0.5"]
@@ -204,6 +205,7 @@ def test_what_cannot_work_is_refused(flags, tmp_path, given, cause):
     "offload",
     [[*WHOLE, "--bf16", DURING_INFERENCE], [*HALF, "--bf16", "--async-save"], [*HALF, "--fp32"]],
 )
+@pytest.mark.pretend(kernels=False)
 def test_state_comes_back_and_trains_on_a_gpu(flags, tmp_path, offload):
     flags += offload
     first, loaded = tmp_path / "first", tmp_path / "loaded"

@@ -105,6 +105,7 @@ def test_one_restart_at_an_epochs_end(flags, tmp_path, layout, extra):
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("extra", [[], [DISTRIBUTED, "--async-save"]])
+@pytest.mark.pretend(kernels=False)
 def test_state_comes_back_on_a_gpu(flags, tmp_path, extra):
     train(*flags, *extra, "--save", tmp_path / "a", "--exit-interval=2", device="cuda")
     train(

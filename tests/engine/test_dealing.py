@@ -75,6 +75,8 @@ def generate_unevenly(folder, flags, limit, jitters):
         *(slow(name, limit) for name in ("tp2_dp2", "pp2_ep2") for limit in ("slots", "pages")),
     ],
 )
+# The rollouts are long, and the other layouts take the pretend GPU half a minute or more each.
+@pytest.mark.pretend(kernels=False, only=lambda layout, **_: layout == "dp2")
 def test_the_free_replica_takes_the_groups_whatever_the_timing(tiny, layout, limit, device):
     folder, (ranks, flags) = tiny("mixtral" if "ep" in layout else "llama"), LAYOUTS[layout]
     plain, delayed = on_ranks(

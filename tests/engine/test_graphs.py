@@ -45,6 +45,8 @@ def before_and_after_a_sync(folder, flags):
         ("tp2", "--fp32", "0"),
     ],
 )
+# Its rollouts are too long for Triton's interpreter.
+@pytest.mark.pretend(only=lambda kernels, **_: kernels == "0")
 def test_graphed_and_eager_decoding_give_the_same(tiny, layout, precision, kernels, device):
     ranks, flags = LAYOUTS[layout]
     options = {"device": device, "env": {"MEGATRON_RL_KERNELS": kernels}}

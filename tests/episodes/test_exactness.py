@@ -65,6 +65,8 @@ def assert_matches_transformers(folder, segments, found):
 @pytest.mark.parametrize(
     "template", ["qwen3", *(pytest.param(n, marks=slow) for n in ("qwen2_5", "glm4moe", "gptoss"))]
 )
+# A template changes no branch that depends on the device.
+@pytest.mark.pretend(kernels=False, only=lambda template, **_: template == "qwen3")
 def test_a_real_template(talker, device, template):
     folder = talker(template)
     samples, found, prefilled = on_ranks(1, play_and_train, folder, "tools", [], device=device)
@@ -96,6 +98,8 @@ def test_a_real_template(talker, device, template):
         pytest.param("ep2", [], marks=slow),
     ],
 )
+# Each layout takes the pretend GPU a quarter of a minute.
+@pytest.mark.pretend(kernels=False, only=lambda layout, **_: layout in ("dp2", "tp2", "pp2"))
 def test_forked_episodes_of_unequal_turns_in_any_layout(talker, device, layout, flags):
     (ranks, own), folder = LAYOUTS[layout], talker("example", "mixtral" if "ep" in layout else None)
     arguments = (folder, "forks", [*own, *flags])

@@ -133,6 +133,7 @@ def test_megatrons_fused_activations_give_the_gradient(tiny, family):
 
 
 @every_family("qwen3_5_moe")
+@pytest.mark.pretend(kernels=False)
 def test_weights_sync_into_another_layout(tiny, family, device):
     flags = [
         PP,
@@ -163,6 +164,7 @@ def test_weights_sync_into_another_layout(tiny, family, device):
         slow("mistral", {}, 3, [CP, 3]),
     ],
 )
+@pytest.mark.pretend(kernels=False)
 def test_further_layouts_give_the_gradient(tiny, family, changes, ranks, flags, device):
     folder = tiny(family, **changes)
     metrics, found = on_ranks(ranks, one_gradient, folder, flags, device=device)

@@ -22,13 +22,21 @@ CASES = [
 ]
 FURTHER_QUICK = [("llama", "dp2"), ("qwen3", "tp2_pp2"), ("mixtral", "pp2_ep2")]
 FURTHER_QUICK += [("qwen3_moe", "tp2_ep2")]
+FURTHER_PRETENDED = [("llama", "dp2"), ("qwen3", "tp2_pp2"), ("qwen3_5", "tp2"), ("mixtral", "pp2")]
+FURTHER_PRETENDED += [("gpt_oss", "ep2"), ("deepseek_v3", "tp2_ep2")]
 
 
 def is_quick(case):
     return case[1] in ("one", "tp2", "pp2", "ep2") or case in FURTHER_QUICK
 
 
+def is_pretended(family, layout, **_):
+    """The pretend GPU has time for each family on one rank, and for each way to split one."""
+    return layout == "one" or (family, layout) in FURTHER_PRETENDED
+
+
 @pytest.mark.parametrize(("family", "layout"), [c if is_quick(c) else slow(*c) for c in CASES])
+@pytest.mark.pretend(kernels=False, only=is_pretended)
 def test_agrees_with_transformers(tiny, family, layout, device):
     seen, model = observed(tiny(family), layout, device), reference.load(tiny(family))
     for check in CHECKS:

@@ -48,6 +48,7 @@ def tokens_of(folder):
         (2, [TP, 2, GTP, 1, GPP, 2]),
     ],
 )
+@pytest.mark.pretend(kernels=False)
 def test_placement_changes_no_result(flags, prompt_file, tmp_path, ranks, placement, device):
     flags += ["--eval-prompt-data", "held", prompt_file, "--eval-interval=2", "--lr=1e-3"]
     train(*flags, *into(tmp_path / "a"), device=device)
@@ -162,6 +163,7 @@ def test_under_lag_the_two_roles_work_at_once(run_flags, tmp_path):
 
 
 @pytest.mark.parametrize("extra", [[], ["--use-distributed-optimizer"]])
+@pytest.mark.pretend(kernels=False)
 def test_offloading_the_optimizer_changes_no_result(flags, tmp_path, extra, device):
     flags += ["--no-fp32", "--bf16", "--train-iters=3", *extra]
     train(*flags, "--save", tmp_path / "a", device=device)

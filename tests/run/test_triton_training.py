@@ -12,6 +12,9 @@ pytestmark = [pytest.mark.megatron, pytest.mark.triton]
 
 FILTERS = ["--rl-default-temperature=0.8", "--rl-default-top-p=0.9", "--rl-default-top-k=30"]
 REPLAY = ["--use-rollout-routing-replay"]
+# The pretend GPU has time for each kind of layer once. The `cpu` cases interpret the same kernels.
+PRETENDED = [("qwen3", "one"), ("llama_biased", "tp2"), ("qwen3_5", "one"), ("moonlight", "one")]
+PRETENDED += [("gpt_oss", "ep2")]
 
 
 def run(flags, folder, kernels, ranks, device, prepare=None):
@@ -55,6 +58,7 @@ def run(flags, folder, kernels, ranks, device, prepare=None):
         slow("mixtral", "tp2_dp2_ep2", ["--inference-dynamic-batching-max-requests=3"]),
     ],
 )
+@pytest.mark.pretend(only=lambda family, layout, **_: (family, layout) in PRETENDED)
 def test_a_run_samples_the_references_tokens_and_makes_its_update(
     run_flags, tiny, tmp_path, family, layout, more, device
 ):

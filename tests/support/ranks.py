@@ -34,6 +34,7 @@ _PRETEND_SERVER = forkserver.ForkServer()
 _PRETEND_SERVER.set_forkserver_preload(
     ["tests.support.pretend_gpu.preload", "tests.support.preload"]
 )
+PRETEND_ENV = {}  # For ranks on the pretend GPU, above a launch's own `env`.
 _HELD_PORTS = deque(maxlen=32)
 
 
@@ -65,6 +66,7 @@ def started(world_size, function, *args, device="cpu", env=None):
         "NVIDIA_TF32_OVERRIDE": "0",
         "TEST_TRANSFORMER_IMPL": "transformer_engine" if device == "cuda_te" else "local",
         **(env or {}),
+        **(PRETEND_ENV if pretends else {}),
     }
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, str(rank)) for rank in range(world_size)]

@@ -52,6 +52,9 @@ class Stream:
     def synchronize(self):
         transfers.synchronize()
 
+    def is_capturing(self):
+        return thread.capture is not None
+
     def wait_stream(self, stream):
         pass
 
@@ -128,11 +131,22 @@ def _replace(name, function):
             setattr(module, name, checked)
 
 
+def _patch_accelerator():
+    """torch's optimizers ask it, and in a build with CUDA it would reach for the driver."""
+    accelerator, cuda = torch.accelerator, torch.cuda
+    accelerator.current_accelerator = lambda check_available=False: torch.device("cuda")
+    accelerator.current_device_index = cuda.current_device
+    accelerator.set_device_index = cuda.set_device
+    for name in ("is_available", "device_count", "current_stream", "synchronize", "empty_cache"):
+        setattr(accelerator, name, getattr(cuda, name))
+
+
 def install():
     for name, value in _CONSTANTS.items():
         _replace(name, lambda *_, value=value, **__: value)
     for name, function in _FUNCTIONS.items():
         _replace(name, function)
+    _patch_accelerator()
     torch.cuda.CUDAGraph, torch.cuda.Stream, torch.cuda.Event = Graph, Stream, Event
     torch.cuda.default_generators = _Generators()
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *_: None
