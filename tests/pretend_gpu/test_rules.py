@@ -5,12 +5,14 @@ import copy
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
+from megatron_rl.runtime.job import _unregistered_group
 from tests.support.paths import ROOT
 from tests.support.processes import run
 from tests.support.ranks import launch, on_ranks
@@ -66,6 +68,12 @@ def launch_triton(card, host):
     rowwise.rms_norm(card, host[0], 1e-6)
 
 
+def bridge_a_host_tensor(card, host):
+    group = _unregistered_group(dist.HashStore(), 0, 1, "nccl", timedelta(minutes=1))
+    group.allreduce([card]).wait()
+    group.allreduce([host]).wait()
+
+
 def flash(query, offsets_dtype=torch.int32, longest=4):
     offsets = torch.tensor([0, 4], dtype=offsets_dtype, device="cuda")
     torch.ops.aten._flash_attention_forward(
@@ -102,6 +110,7 @@ FAULTS = {
     "list_index": (lambda c, h: captured(lambda: c[[0, 1]]), CAPTURING),
     "triton": (launch_triton, "cannot be accessed from Triton"),
     "nccl": (lambda c, h: (join_nccl(), dist.all_reduce(h)), "No backend type associated"),
+    "nccl_bridge": (bridge_a_host_tensor, "No backend type associated"),
     "pin": (lambda c, h: c.pin_memory(), "only dense CPU tensors can be pinned"),
     "change_in_flight": (change_in_flight, "changed while its copy"),
     "early_read": (lambda c, h: c.to("cpu", non_blocking=True)[0, 0].item(), "before its copy"),
