@@ -34,6 +34,8 @@ OPS: dict[str, tuple[Implementation, ...]] = {
     "rowwise": _BOTH,
     "linear": (Implementation.CPP,),
     "experts": (Implementation.TRITON,),  # The reference is Megatron's own layer.
+    "grouped_linear": (Implementation.TRITON,),
+    "permute": (Implementation.TRITON,),
 }
 _PACKAGES = {Implementation.CPP: "cpu", Implementation.TRITON: "triton"}
 _HEAD_SIZES = {Implementation.CPP: range(16, 4096, 16), Implementation.TRITON: range(1, 257)}

@@ -16,6 +16,8 @@ pytestmark = pytest.mark.triton
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 # These find their data through addresses, so only our hints tell the compiler of its alignment.
 STREAMING = {"attend_to_splits", "attend_to_spans", "_multiply_tiles"}
+# So do these, but an adapter of odd rank makes them read an element at a time.
+GROUPED = {"_multiply_groups", "_add_outer_products"}
 
 
 def does_not_fit(kernel, architecture):
@@ -52,7 +54,9 @@ def test_the_kernels_fit(architecture):
     kernels = report["kernels"]
     assert sorted({kernel["name"] for kernel in kernels}) == report["launched"]
     # Only sinks and biases, which these models lack, may be read an element at a time.
-    assert not any(kernel["loads_16_bits"] for kernel in kernels if kernel["name"] in STREAMING)
+    for kernel in kernels:
+        if kernel["name"] in STREAMING | GROUPED:
+            assert kernel["copies_ahead"] and not kernel["loads_16_bits"], kernel
 
 
 # The names have no numbers, so that `-k 90` selects only the quick case.

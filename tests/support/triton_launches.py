@@ -9,6 +9,7 @@ import pkgutil
 import re
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import triton
@@ -17,10 +18,17 @@ import triton.language as tl
 from megatron_rl.ops import triton as package
 from megatron_rl.ops.delta_states import DeltaInputs, DeltaShape, LayerStates
 from megatron_rl.ops.pages import SPAN_COLUMNS, LayerPages, Spans
-from megatron_rl.ops.triton import gated_delta, logit_blocks, paged_attention, rowwise
+from megatron_rl.ops.triton import (
+    gated_delta,
+    grouped_linear,
+    logit_blocks,
+    paged_attention,
+    rowwise,
+)
 from megatron_rl.ops.triton.experts import ExpertWeights, grouped_experts
 from megatron_rl.ops.triton.gumbel_draw import gumbel_draw
 from megatron_rl.ops.triton.launch import launch
+from megatron_rl.ops.triton.permute import sum_rows
 from megatron_rl.ops.triton.sampling_floor import sampling_floor
 from tests.support.triton_compiler import compiling_for, describe
 
@@ -88,6 +96,26 @@ def launch_experts(tokens, hidden, ffn, experts, k, dtype=torch.bfloat16, clamp=
     grouped_experts(empty(tokens, hidden, dtype=dtype), *routing, weights, 0)
 
 
+def launch_grouped_linear(
+    rows, inputs, outputs, groups, dtype=torch.bfloat16, total=torch.float32, offset=0
+):
+    """An `offset` leaves the totals unaligned, as Megatron's buffer of gradients may."""
+    x, y = empty(rows, inputs, dtype=dtype), empty(rows, outputs, dtype=dtype)
+    weights = [empty(outputs, inputs, dtype=dtype)] * groups
+    totals = [empty(offset + outputs * inputs, dtype=total)[offset:]] * groups
+    bounds = empty(groups + 1, dtype=torch.int64)
+    with patch.object(grouped_linear, "to_device", lambda array, _: torch.from_numpy(array)):
+        grouped_linear.product(y, x, weights, bounds, transposed=True)
+        grouped_linear.product(x, y, weights, bounds, transposed=False)
+        grouped_linear.add_outer_products(totals, y, x, bounds)
+
+
+def launch_trained_experts(tokens, hidden, ffn, experts, k):
+    for inputs, outputs in ((hidden, 2 * ffn), (ffn, hidden)):
+        launch_grouped_linear(tokens * k, inputs, outputs, experts)
+    sum_rows(empty(tokens * k, hidden), empty(tokens, k, dtype=torch.int64))
+
+
 def launch_gated_delta(rows, shape):
     gates, numbers = (
         empty(rows, shape.value_heads, dtype=torch.float32),
@@ -108,6 +136,7 @@ def launch_qwen3(tokens):
     launch_rowwise(tokens, (4096, 2048, 128), 12288)
     launch_vocabulary(tokens, 151936)
     launch_experts(tokens, 2048, 768, 128, 8)
+    launch_trained_experts(tokens, 2048, 768, 128, 8)
     launch_gated_delta(tokens, DeltaShape(16, 32, 128, 128, 4))
 
 
@@ -129,6 +158,15 @@ def launch_others(tokens):
     launch_experts(tokens, 2048, 512, 256, 8)
     for rank in (7, 32, 64):  # With adapters.
         launch_experts(tokens, 2048, 512, 256, 8, rank=rank)
+        launch_grouped_linear(tokens, 2048, rank, 256)
+        launch_grouped_linear(tokens, rank, 1024, 256)
+
+    launch_trained_experts(tokens, 2880, 2880, 32, 4)
+    launch_trained_experts(tokens, 7168, 2048, 32, 8)
+    launch_grouped_linear(tokens, 1, 5760, 32)  # Biases.
+    for options in ({"dtype": torch.float32}, {"total": torch.bfloat16}, {"offset": 1}):
+        launch_grouped_linear(tokens, 1408, 2048, 64, **options)
+    sum_rows(empty(tokens, 1, dtype=torch.float32), empty(tokens, 1, dtype=torch.int64))  # Shares.
 
 
 MODELS = {"qwen3": launch_qwen3, "others": launch_others}
