@@ -14,6 +14,7 @@ from tests.support import batches, reference
 from tests.support.audits import audit
 from tests.support.backend import CP, EP, GPP, GTP, PP, TP, open_backend
 from tests.support.checkpoints import differing_state, iteration
+from tests.support.experts import use_megatrons_experts
 from tests.support.gradients import FULL_RECOMPUTE, one_gradient
 from tests.support.marks import slow
 from tests.support.ranks import on_ranks
@@ -122,6 +123,7 @@ def gradient_under_a_gpus_fusions(folder):
         return usual(model, uses_te=True, on_gpu=True) | needs_a_gpu
 
     model_config._fusions = fusions
+    use_megatrons_experts()  # As under Transformer Engine.
     return one_gradient(folder, [])[1]
 
 

@@ -19,6 +19,7 @@ from megatron_rl.backends.megatron.model.adapters import (
     add_adapter,
     initialise_adapter,
 )
+from megatron_rl.backends.megatron.model.experts import group_experts
 from megatron_rl.backends.megatron.model.model_config import (
     for_inference,
     padded_vocab_size,
@@ -175,6 +176,8 @@ def load_model(
         model = PolicyModel(*shared, runs[0])
     else:
         model = torch.nn.ModuleList(PolicyModel(*shared, run, n) for n, run in enumerate(runs))
+    if model_config.transformer_impl == "local":
+        group_experts(model)
     if weights:
         load_torch_dist_weights(model, weights, topology)
     else:

@@ -127,8 +127,9 @@ def _experts(spec: Experts, on: Sharding) -> TokenBytes:
     """A rank's experts are taken to get as many tokens as that rank sends to experts."""
     # An expert also keeps its result before the router's weight. A clamp keeps four rows more.
     inner = spec.ffn_size * (8 if spec.clamp else 4)
-    routed = spec.top_k * ((on.hidden + inner) * on.width + 2 * _INDEX + _FP32)
-    router = spec.count * (_FP32 * (3 if spec.sigmoid else 2) + 1)
+    # Each choice has its share, its expert's number twice, and its place before and after the sort.
+    routed = spec.top_k * ((on.hidden + inner) * on.width + 4 * _INDEX + _FP32)
+    router = spec.count * _FP32 * (3 if spec.sigmoid else 2)
     kept = (routed + router) / on.sp
     if shared := spec.shared:
         kept += 3 * shared.ffn_size // on.tp * on.width + on.hidden_bytes * bool(shared.gate)

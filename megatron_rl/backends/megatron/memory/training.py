@@ -85,10 +85,11 @@ class TrainingPasses:
         saved = self.batches.tokens * layers.kept_bytes(layer, self._on)
         if not adapted:
             return saved
-        # Each pair keeps a token's low-rank vector, and each pass builds the factors anew.
+        # Each pair keeps a token's low-rank vector, and each pass builds the factors anew, but
+        # for the experts', which are multiplied as they are.
         copies = getattr(layer.mlp, "top_k", 0) / self._on.sp
         ranks = sum(own.rank * (copies if own.experts else 1) for own in adapted)
-        factors = sum(adapter_parameters(adapted, self.config.layout))
+        factors = adapter_parameters(adapted, self.config.layout).dense
         return saved + (self.batches.tokens * ranks + 2 * factors) * self._on.width
 
     def _in_flight(self, stage: int, chunks: int) -> int:

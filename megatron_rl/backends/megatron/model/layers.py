@@ -177,9 +177,7 @@ class ColumnLinear(_OwnProducts, ColumnParallelLinear):
 class RowLinear(_OwnProducts, RowParallelLinear):
     def forward(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.frozen is None:
-            output, bias = super().forward(input)
-            # Megatron adds an expert's bias in place, which autograd refuses for this view.
-            return (output.clone() if self.is_expert and bias is not None else output), bias
+            return super().forward(input)
         output = self._with_adapter(self.frozen(input), input)
         if self.tp_group.size() > 1:
             output = reduce_from_tensor_model_parallel_region(output, group=self.tp_group)
