@@ -1,14 +1,17 @@
 """Without Transformer Engine, experts train as grouped products."""
 
+import os
+
 import pytest
 import torch
 
 from tests.support import batches, reference
 from tests.support.adapters import load_with_peft, peft_gradients, save_peft_adapter
 from tests.support.backend import EP, open_backend
-from tests.support.experts import Costs, use_megatrons_experts
+from tests.support.experts import use_megatrons_experts
 from tests.support.gradients import FROZEN, FULL_RECOMPUTE, OVERLAPPED, one_gradient
 from tests.support.marks import slow
+from tests.support.pretend_gpu import counting
 from tests.support.ranks import on_ranks
 from tests.support.steps import train_step
 
@@ -37,15 +40,16 @@ def layer_costs(folders, flags, prepare=None):
     """Of a micro-batch's forward and backward through one layer, with DDP's hooks."""
     if prepare:
         prepare()
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)  # It refuses an op that has no fixed order on CUDA.
     found = []
     for folder in folders:
         with open_backend(folder, "--bf16", *flags) as (backend, _):
             backend.trainer.wrapped[0].zero_grad_buffer()
             hidden = random_tokens(backend)
-            with (costs := Costs()).counting():
+            with counting() as costs:
                 first_mixture(backend)(hidden)[0].sum().backward()
-            found.append((+costs.launches, +costs.syncs))
+            found.append((costs.launches, costs.syncs))
     return found
 
 
@@ -65,19 +69,19 @@ def with_4_and_16_experts(tiny, family):
         slow("gpt_oss", 2, [EP, 2, *LORA]),
     ],
 )
-def test_launches_and_syncs_do_not_grow_with_the_experts(tiny, family, ranks, flags, local_device):
+def test_launches_and_syncs_do_not_grow_with_the_experts(tiny, family, ranks, flags):
     folders = with_4_and_16_experts(tiny, family)
-    few, many = on_ranks(ranks, layer_costs, folders, flags, env=TRITON, device=local_device)
+    few, many = on_ranks(ranks, layer_costs, folders, flags, device="pretend")
     assert few == many
     launches, syncs = many
     assert syncs.total() == (EP in flags)
-    assert launches["run_as_one_call"] >= 10 and "index_add" not in launches
+    assert launches["triton._sum_rows"] and not any("index_add" in name for name in launches)
 
 
 @pytest.mark.triton
 def test_megatrons_own_layer_fails_that_check(tiny):
     folders = with_4_and_16_experts(tiny, "mixtral")
-    few, many = on_ranks(1, layer_costs, folders, [], use_megatrons_experts, env=TRITON)
+    few, many = on_ranks(1, layer_costs, folders, [], use_megatrons_experts, device="pretend")
     assert many[0].total() > 2 * few[0].total() and few[1].total() > 0
 
 
@@ -145,7 +149,7 @@ def adapter_gradients(folder, flags):
 @pytest.mark.parametrize(
     ("family", "ranks", "flags", "settings"),
     [
-        ("gpt_oss", 1, [], {}),
+        slow("gpt_oss", 1, [], {}),
         slow("mixtral", 2, [EP, 2, "--micro-batch-size=2"], {}),
         slow("gpt_oss", 1, [], {"target_parameters": ["experts.down_proj"]}),
     ],
