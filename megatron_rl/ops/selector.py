@@ -35,6 +35,8 @@ OPS: dict[str, tuple[Implementation, ...]] = {
     "invariant_linear": _BOTH,
     "linear": (Implementation.CPP,),
     "experts": (Implementation.TRITON,),  # The reference is Megatron's own layer.
+    "grouped_linear": (Implementation.TRITON,),
+    "permute": (Implementation.TRITON,),
 }
 _OLDEST_TRITON = (3, 6)  # It comes with torch 2.10.
 _PACKAGES = {Implementation.CPP: "cpu", Implementation.TRITON: "triton"}

@@ -179,9 +179,7 @@ class ColumnLinear(_OwnProducts, ColumnParallelLinear):
 class RowLinear(_OwnProducts, RowParallelLinear):
     def forward(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.frozen is None:
-            output, bias = super().forward(input)
-            # Megatron adds an expert's bias in place, which autograd refuses for this view.
-            return (output.clone() if self.is_expert and bias is not None else output), bias
+            return super().forward(input)
         output = self._with_adapter(self.frozen(input), input)
         if self.tp_group.size() > 2 and is_batch_invariant():  # Two have only one order.
             output = ordered_all_reduce(self.tp_group, output)
