@@ -60,7 +60,8 @@ def add_outer_products(totals: Sequence[Tensor], d_out: Tensor, x: Tensor, bound
     """Adds each group's `d_out^T x` to its total, which may be wider than they are."""
     outputs, inputs = d_out.shape[1], x.shape[1]
     (side, depth), table = _TILES[x.dtype], _table_of(totals)
-    rows, columns = _fitted(outputs, side), _fitted(inputs, side)
+    # Without alignment, each element's address takes registers, and a whole tile would spill.
+    rows, columns = _fitted(outputs, side), _fitted(inputs, side if table.is_aligned else side // 2)
     launch(
         _add_outer_products,
         (ceil_div(outputs, rows) * ceil_div(inputs, columns), len(totals)),

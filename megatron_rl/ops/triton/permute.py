@@ -14,8 +14,7 @@ def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
     """Row t of the result is the sum of `rows[places[t]]`. Both are contiguous."""
     (tokens, copies), width = places.shape, rows.shape[1]
     out = rows.new_empty((tokens, width))
-    # At least 8 columns, or one thread would have the places of many tokens.
-    columns = min(max(power_of_two(width), 8), _ELEMENTS_A_PROGRAM)
+    columns = min(power_of_two(width), _ELEMENTS_A_PROGRAM)
     height = _ELEMENTS_A_PROGRAM // columns
     launch(
         _sum_rows,
