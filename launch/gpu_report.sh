@@ -52,7 +52,7 @@ for part in "${parts[@]}"; do
   printf '\n## %s\n\n' "$part"
   limit=$((${#rehearsal[@]} ? 0 : minutes[$part]))
   if ! timeout --signal INT --kill-after 10 "${limit}m" "${command[@]}"; then
-    echo "error: the part '$part' failed, or took over ${minutes[$part]} minutes" >&2
+    echo "error: the part '$part' failed, or ran out of time" >&2
     status=1
   fi
 done

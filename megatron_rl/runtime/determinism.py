@@ -18,6 +18,7 @@ _GPU_VARIABLES = {
     "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0",
 }
 _REFUSED_OP = re.compile(r"(.+?) does not have a deterministic implementation")
+_WAY_OUT = "or pass --no-deterministic-mode"
 
 
 @contextmanager
@@ -57,14 +58,19 @@ def naming_the_flag() -> Iterator[None]:
         yield
     except Exception as error:
         cause: BaseException | None = error
-        while cause and not (refused := _REFUSED_OP.match(str(cause))):
+        while cause:
+            if refused := _REFUSED_OP.match(str(cause)):
+                raise RunError(
+                    f"torch's {refused[1].rpartition(': ')[2]} has no deterministic form, so the "
+                    f"run could not repeat or resume to the bit; use another op, {_WAY_OUT}"
+                ) from error
+            if "CUBLAS_WORKSPACE_CONFIG" in str(cause):  # Older releases read it only once.
+                raise RunError(
+                    "cuBLAS cannot repeat its sums; set CUBLAS_WORKSPACE_CONFIG=:4096:8 before "
+                    f"this process first uses the GPU, {_WAY_OUT}"
+                ) from error
             cause = cause.__cause__ or cause.__context__
-        if not (cause and refused):
-            raise
-        raise RunError(
-            f"torch's {refused[1].rpartition(': ')[2]} has no deterministic form, so the run could "
-            "not repeat or resume to the bit; use another op, or pass --no-deterministic-mode"
-        ) from error
+        raise
 
 
 def _set_within(stack: ExitStack, owner: Any, name: str, value: bool) -> None:

@@ -40,7 +40,7 @@ def test_the_cpus_product(sizes, is_transposed):
 @pytest.mark.triton
 @settings(max_examples=8)
 @given(DTYPES, SIZES, st.booleans(), st.sampled_from([1, 4, 128]))
-@example(torch.bfloat16, (600, 1, 70, 40), False, 128)  # More than one band of rows.
+@example(torch.bfloat16, (600, 1, 70, 40), False, 999)  # More than one band of rows.
 def test_the_gpus_product_with_each_tile(dtype, sizes, is_transposed, programs):
     with patch.object(triton, "_PROGRAMS_TO_FILL_A_GPU", programs):
         check_product(triton, triton_checks.randn, dtype, sizes, is_transposed)

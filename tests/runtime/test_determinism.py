@@ -52,3 +52,15 @@ def test_an_op_that_cannot_repeat_names_the_flag(run_flags, tmp_path):
     assert outcome.statuses == [1] and "Traceback" not in outcome.output
     assert "histc" in outcome.output and "pass --no-deterministic-mode" in outcome.output
     assert try_train(*flags, "--no-deterministic-mode", device="cuda").statuses == [0]
+
+
+def multiply_before_the_run():
+    torch.ones(2, 2, device="cuda") @ torch.ones(2, 2, device="cuda")
+
+
+@pytest.mark.slow
+@pytest.mark.megatron
+def test_a_process_that_started_cublas_too_early_is_told_so(run_flags):
+    flags = [*run_flags, "--grpo-prompts-per-step=1", "--rollout-max-response-len=1"]
+    outcome = try_train(*flags, device="pretend", prepare=multiply_before_the_run)
+    assert outcome.statuses == [1] and "before this process first uses the GPU" in outcome.output

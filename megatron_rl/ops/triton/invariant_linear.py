@@ -42,13 +42,10 @@ _TILES = {
 def by_head(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     (tokens, heads, inputs), outputs = x.shape, weight.shape[1]
     out = x.new_empty((tokens, heads, outputs), dtype=dtype)
-    for tile in _TILES[x.dtype]:
-        tiles = ceil_div(tokens, tile.rows) * ceil_div(outputs, tile.columns)
-        if tiles * heads >= _PROGRAMS_TO_FILL_A_GPU and tile.rows < max(2 * tokens, 128):
-            break
+    tile = _tile_for(tokens, heads, outputs, x.dtype)
     launch(
         _multiply_rows,
-        (tiles, heads),
+        (ceil_div(tokens, tile.rows) * ceil_div(outputs, tile.columns), heads),
         *(x, *x.stride(), weight, *weight.stride(), out, tokens),
         HEADS=heads,
         INPUTS=inputs,
@@ -61,6 +58,15 @@ def by_head(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         maxnreg=255,  # Left alone, the assembler spills to reach a round number of registers.
     )
     return out
+
+
+def _tile_for(tokens: int, heads: int, outputs: int, dtype: torch.dtype) -> _Tile:
+    """Returns the largest that fills a GPU. Batches come in three sizes, so few kernels compile."""
+    rows = 64 if tokens <= 64 else 256 if tokens <= 512 else 2048
+    for tile in _TILES[dtype]:
+        if rows // tile.rows * ceil_div(outputs, tile.columns) * heads >= _PROGRAMS_TO_FILL_A_GPU:
+            break
+    return tile
 
 
 @triton.jit(do_not_specialize=["tokens"])

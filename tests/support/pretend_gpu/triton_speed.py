@@ -47,6 +47,8 @@ def _patch_language_once(interpreter):
     def patch_once(function):
         if function.__module__ not in patched:
             patch_language(function)
+            # Triton 3.6 calls `int` on an array of one axis, which numpy refuses from 2.4 on.
+            interpreter.tl.tensor.__index__ = lambda scalar: int(scalar.handle.data.item())
             if not patched:
                 _shorten_operators(interpreter)
             patched.add(function.__module__)
