@@ -8,10 +8,10 @@ from benchmarks.workload import native_dtype, synchronised_time
 from megatron_rl.runtime.device import current_device
 
 
-def best_flops() -> float:
+def best_flops(side: int | None = None) -> float:
     """On a CPU it is the better of torch's product and oneDNN's with a packed weight."""
     device = current_device()
-    side = 2048 if device.type == "cpu" else 8192
+    side = side or (2048 if device.type == "cpu" else 8192)
     matrix = torch.randn(side, side, device=device).to(native_dtype())
     products = [lambda: matrix @ matrix.t()]
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
@@ -21,10 +21,10 @@ def best_flops() -> float:
     return max(_best_rate(product, 2 * side**3) for product in products)
 
 
-def best_bandwidth() -> float:
+def best_bandwidth(numbers: int | None = None) -> float:
     """Returns the bytes that a sum reads in a second."""
     device = current_device()
-    block = torch.ones(2**27 if device.type == "cpu" else 2**30, device=device)
+    block = torch.ones(numbers or (2**27 if device.type == "cpu" else 2**30), device=device)
     return _best_rate(block.sum, block.nbytes)
 
 

@@ -1,6 +1,7 @@
 """One GPU's figures, with random weights, beside its ceilings and without deterministic mode."""
 
 import argparse
+import gc
 import random
 import tempfile
 from collections.abc import Callable, Iterator
@@ -30,7 +31,8 @@ MODES = ("--deterministic-mode", "--no-deterministic-mode")
 
 def decoding(rehearses: bool) -> Iterator[Row]:
     shape, batch = ("tiny", LongBatch(1, 2, 40, 30)) if rehearses else ("Qwen3-8B", LongBatch())
-    bandwidth, steps, medians = best_bandwidth(), 2 if rehearses else 64, []
+    bandwidth, steps = (best_bandwidth(2**20), 2) if rehearses else (best_bandwidth(), 64)
+    medians = []
     yield "Reading memory", f"{bandwidth / 1e9:,.0f} GB/s", "", ""
     for mode in MODES:
         with _decoder(shape, mode, rehearses) as decoder:
@@ -41,6 +43,7 @@ def decoding(rehearses: bool) -> Iterator[Row]:
                     seconds.append(_seconds_to_finish(engine) / steps)
                 captures.append(decoder.runner.graphs.captures)
             floor = batch.least_bytes(decoder, SHAPES[shape]["num_hidden_layers"]) / bandwidth
+        del decoder, engine  # The card cannot hold two models beside the cache.
         measured = seconds[1:]  # The first rollout compiles the kernels and captures the graph.
         medians.append(median(measured))
         yield (
@@ -84,7 +87,7 @@ def rollouts(rehearses: bool) -> Iterator[Row]:
 
 def training(rehearses: bool) -> Iterator[Row]:
     shape, prompts, tokens = ("tiny", 1, 2) if rehearses else ("Qwen3-1.7B", 16, 512)
-    flops, changes = best_flops(), {"vocab_size": 256} if rehearses else {}
+    flops, changes = best_flops(64 if rehearses else None), {"vocab_size": 256} if rehearses else {}
     yield "Matrix products", f"{flops / 1e12:,.1f} TFLOP/s", "", ""
     with tempfile.TemporaryDirectory() as folder:
         model = write_random_model(Path(folder), shape=shape, **changes)
@@ -123,6 +126,7 @@ def training(rehearses: bool) -> Iterator[Row]:
 
 
 def _decoder(shape: str, mode: str, rehearses: bool, *flags: str) -> AbstractContextManager[Any]:
+    gc.collect()
     precision = "--bf16" if native_dtype() == torch.bfloat16 else "--fp32"
     return random_decoder(
         shape, precision, mode, *flags, **{"vocab_size": 256} if rehearses else {}

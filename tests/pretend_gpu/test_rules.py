@@ -234,4 +234,4 @@ def test_a_rank_fails_if_such_a_graph_outlives_its_exit_handlers(resets):
 def test_a_command_runs_on_it():
     command = [sys.executable, "-m", "tests.support.pretend_gpu", "megatron_rl", "doctor"]
     done = run(*command, cwd=ROOT, env=None)
-    assert done.returncode == 0 and "8 x NVIDIA H100" in done.stdout, done.stderr
+    assert done.returncode == 0 and "8 x Pretend H100" in done.stdout, done.stderr

@@ -13,7 +13,7 @@ from tests.support.pretend_gpu.graphs import Graph, capturing
 from tests.support.pretend_gpu.numerics import GENERATOR
 from tests.support.pretend_gpu.state import off, resolve, setting, thread
 
-_NAME, _MEMORY = "NVIDIA H100 80GB HBM3", 80 * 2**30
+_NAME, _MEMORY = "Pretend H100", 80 * 2**30
 _FREE_MEMORY = 64 * 2**20  # The KV cache takes its size from this, and lies in the host's memory.
 
 
