@@ -15,6 +15,7 @@ NOT_OURS = {
     "--shutdown-timeout",
     "sbatch": "--nodes",
     "pytest": "--require-gpu",
+    "the pretend GPU": "--exec",
     "refused": "--fp8-format --train-iter",
 }
 _FLAG = re.compile(r"(?<![\w#-])--[a-z][a-z0-9-]*[a-z0-9](?![\w{-])")

@@ -91,7 +91,7 @@ def rollouts_of_the_same_shapes(folder, flags):
     [
         ("qwen3", "one", "1"),
         ("qwen3", "pp2", "1"),
-        pytest.param("mixtral", "ep2", "triton", marks=pytest.mark.triton),
+        pytest.param("mixtral", "ep2", "triton", marks=[pytest.mark.triton, pytest.mark.slow]),
     ],
 )
 def test_graphs_last_until_the_weights_move(tiny, family, layout, kernels, device):

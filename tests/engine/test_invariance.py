@@ -19,6 +19,7 @@ from tests.support.tiny import FAMILIES
 pytestmark = pytest.mark.megatron
 
 SAMPLING = SamplingParams(max_new_tokens=1, temperature=0.9, top_p=0.9)
+KINDS = ("qwen2", "gpt_oss", "deepseek_v3", "qwen3_next")  # Together, every kind of layer.
 TURN = Turn(max_new_tokens=3, keeps_pages=True)
 
 
@@ -69,7 +70,11 @@ def on_a_gpu(family, *others):
 
 
 @pytest.mark.parametrize(
-    ("family", "device"), [*((name, "cpu") for name in FAMILIES), *map(on_a_gpu, FAMILIES)]
+    ("family", "device"),
+    [
+        *(slow(name, "cpu") if name not in KINDS else (name, "cpu") for name in FAMILIES),
+        *map(on_a_gpu, FAMILIES),
+    ],
 )
 def test_every_family(tiny, family, device):
     changes = {"head_dim": 16} if family == "llama_biased" else {}  # So that our kernels run.

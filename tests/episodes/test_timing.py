@@ -58,9 +58,7 @@ def compare(episode_flags, talker, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(
-    "family", [name if name in ("qwen3_5", "deepseek_v3") else slow(name) for name in FAMILIES]
-)
+@pytest.mark.parametrize("family", [name if name == "qwen3_5" else slow(name) for name in FAMILIES])
 def test_on_the_cpus_kernels(compare, family):
     differing, output = compare(family, "--fp32")
     # That family's heads are too small for the kernels.

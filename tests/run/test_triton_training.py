@@ -38,7 +38,7 @@ def run(flags, folder, kernels, ranks, device, prepare=None):
 @pytest.mark.parametrize(
     ("family", "layout", "more"),
     [
-        ("qwen3", "one", FILTERS),
+        slow("qwen3", "one", FILTERS),
         slow("llama_biased", "tp2", ["--sequence-parallel"]),
         slow("mixtral", "one", REPLAY),
         slow("mixtral", "tp2", []),
