@@ -11,8 +11,8 @@ from megatron_rl.runtime.ranks import Ranks, stack_over
 class Dealer:
     """Every replica has a copy, and all make the same deals from the room that each reports.
 
-    No clock enters into a deal. Rounding depends on which sequences share a batch, so a deal that
-    depended on timing would keep a run from repeating, and from resuming, to the bit.
+    No clock enters into a deal, as rounding may depend on which sequences share a batch. The room
+    does depend on timing, but only for episodes whose tokens have the same bits in any batch.
     """
 
     def __init__(self, group_sizes: Sequence[int], replicas: Ranks) -> None:

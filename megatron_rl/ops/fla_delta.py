@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError
 from megatron_rl.ops.chunked_delta import RuleInputs
+from megatron_rl.ops.invariant_linear import is_batch_invariant
 from megatron_rl.ops.selector import best_implementation
 from megatron_rl.util.text import excerpt
 
@@ -21,7 +22,7 @@ def fla_problem(device: torch.device, dtype: torch.dtype) -> str:
     """Returns why fla does not run here, if it does not. A broken installation is an error."""
     if device.type != "cuda":
         return "fla needs a GPU"
-    if torch.are_deterministic_algorithms_enabled():
+    if torch.are_deterministic_algorithms_enabled() or is_batch_invariant():
         return "fla picks its kernels by timing, so it needs --no-deterministic-mode"
     return _problem_on_gpu(device, dtype)
 

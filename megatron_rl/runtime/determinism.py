@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -44,11 +45,18 @@ def arithmetic(*, is_deterministic: bool) -> Iterator[None]:
 def deterministic_algorithms(are_on: bool) -> Iterator[None]:
     were_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    if (were_on, only_warned) == (are_on, False):
+        yield
+        return
+    inductor = import_module("torch._inductor.config")  # torch sets its like-named flag too.
+    compiled_so = getattr(inductor, "deterministic", None)
     torch.use_deterministic_algorithms(are_on)
     try:
         yield
     finally:
         torch.use_deterministic_algorithms(were_on, warn_only=only_warned)
+        if compiled_so is not None:
+            inductor.deterministic = compiled_so  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -74,5 +82,6 @@ def naming_the_flag() -> Iterator[None]:
 
 
 def _set_within(stack: ExitStack, owner: Any, name: str, value: bool) -> None:
-    stack.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)
+    if getattr(owner, name) != value:
+        stack.callback(setattr, owner, name, not value)
+        setattr(owner, name, value)

@@ -13,6 +13,7 @@ from megatron_rl.errors import InputError
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 CPU_CACHE_BYTES = 2 * 2**30
+STEADY_CACHE_SHARE = 0.25  # Of a GPU's whole memory.
 _GPU_WORKING_BYTES = 3 * 2**30
 # Dense bf16 TFLOP/s from NVIDIA's data sheets, by words in the card's name. The first match holds.
 _PEAK_TFLOPS = {
@@ -115,7 +116,7 @@ def steady_cache_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return CPU_CACHE_BYTES
     release_cached_memory(device)
-    return torch.cuda.mem_get_info(device)[1] // 4
+    return int(STEADY_CACHE_SHARE * torch.cuda.mem_get_info(device)[1])
 
 
 def gpu_cache_bytes(free: int) -> int:

@@ -9,6 +9,7 @@ from megatron_rl.backends.megatron.memory.cache import GPU_PAGE_SIZE
 from megatron_rl.runtime.device import default_cache_bytes
 from tests.support.backend import PP, TP
 from tests.support.marks import slow
+from tests.support.paths import ROOT
 from tests.support.rows import write_rows
 from tests.support.runs import train
 
@@ -82,3 +83,14 @@ def test_as_many_sequences_decode_at_once_as_the_cache_holds_at_their_full_lengt
     found = qwen(*flags)
     assert (found["sequences_at_once"], found["sequences_per_replica"]) == (60, 64)
     assert qwen(*flags, REQUESTS, 20)["sequences_at_once"] == 20
+
+
+def test_a_gpus_cache_is_a_quarter_of_the_card_where_batches_change_bits(plan, published):
+    flags = ["--config", ROOT / "launch/recipes/gpt-oss-20b.yaml", "--world-size", 8]
+    flags += ["--hf-checkpoint", published("openai/gpt-oss-20b"), "--moe-router-dtype", "fp64"]
+    flags += ["--gpu-memory-gb", 800, "--grpo-prompts-per-step", 4096, REQUESTS, 8192]
+    steady, free = (
+        plan(*flags, *mode)["roles"]["generator"]["memory_gb"]["kv_cache"]
+        for mode in ([], ["--no-deterministic-mode"])
+    )
+    assert steady == pytest.approx(200, rel=0.01) and free > 300

@@ -1,11 +1,14 @@
 """What `--deterministic-mode` sets, and what it says of an op that cannot follow."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
 
-from megatron_rl.runtime.determinism import arithmetic
+from megatron_rl.ops.fla_delta import fla_problem
+from megatron_rl.ops.invariant_linear import batch_invariant
+from megatron_rl.runtime.determinism import arithmetic, deterministic_algorithms
 from tests.support.ranks import on_ranks
 from tests.support.runs import try_train
 
@@ -28,10 +31,12 @@ def state():
 
 
 def states_around_runs():
+    torch._inductor.config.deterministic = True
     seen = [state()]
     for is_on in (True, False):
         with arithmetic(is_deterministic=is_on):
             seen.append(state())
+    assert torch._inductor.config.deterministic
     return *seen, state()
 
 
@@ -40,6 +45,12 @@ def test_a_run_sets_the_libraries_up_and_puts_them_back():
     before, on, off, after = on_ranks(1, states_around_runs, device="pretend", env=env)
     assert before == after == (False, True, None, "Tree")
     assert (on, off) == ((True, False, ":4096:8", "Tree"), (False, False, None, "Tree"))
+
+
+@pytest.mark.parametrize("mode", [batch_invariant, partial(deterministic_algorithms, True)])
+def test_fla_is_kept_out_of_training_and_of_generation(mode):
+    with mode():
+        assert "by timing" in fla_problem(torch.device("cuda", 0), torch.bfloat16)
 
 
 @pytest.mark.gpu

@@ -74,5 +74,5 @@ class MegatronGenerator:
         )
 
     def close(self) -> None:
-        """Frees the graphs and their memory. A later rollout would capture them anew."""
+        """Collective. Frees the graphs and their memory. A later rollout captures them anew."""
         self.decoder.runner.graphs.clear()

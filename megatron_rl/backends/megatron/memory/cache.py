@@ -15,7 +15,7 @@ from megatron_rl.engine.capacity import Blocks, Footprint
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.ops.paged_attention import PAGE_SIZE
-from megatron_rl.runtime.device import CPU_CACHE_BYTES, gpu_cache_bytes
+from megatron_rl.runtime.device import CPU_CACHE_BYTES, STEADY_CACHE_SHARE, gpu_cache_bytes
 
 GPU_PAGE_SIZE = 64  # That of the Triton kernels, which a machine that plans may be unable to load.
 
@@ -86,7 +86,12 @@ class CachePlan:
         return budget.divide(least, most)
 
     def _allowed(self, free: float) -> float:
-        """Gives what `default_cache_bytes` would, on a device with so many bytes free."""
-        if (given := self._config.sampling.inference_dynamic_batching_buffer_size_gb) is not None:
+        """Gives what `Decoder.budget` would, on a device with so many bytes free."""
+        config = self._config
+        if (given := config.sampling.inference_dynamic_batching_buffer_size_gb) is not None:
             return given * 2**30
-        return CPU_CACHE_BYTES if self._hardware.is_cpu else gpu_cache_bytes(max(int(free), 0))
+        if self._hardware.is_cpu:
+            return CPU_CACHE_BYTES
+        if config.model.deterministic_mode and config.megatron.get("moe_router_dtype") == "fp64":
+            return STEADY_CACHE_SHARE * self._hardware.memory
+        return gpu_cache_bytes(max(int(free), 0))
