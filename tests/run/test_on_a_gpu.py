@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from megatron_rl import load_rollouts
 from tests.support.backend import CP, LAYOUTS
 from tests.support.checkpoints import assert_same_run, differing_state, into, iteration
 from tests.support.marks import slow
@@ -13,6 +14,8 @@ from tests.support.tiny import FAMILIES
 
 pytestmark = [pytest.mark.megatron, pytest.mark.triton, pytest.mark.gpu]
 
+FOR_MEGATRON = ["--transformer-impl=local", "--make-vocab-size-divisible-by=20"]
+
 
 @pytest.fixture
 def flags(tiny, prompt_file):
@@ -20,9 +23,9 @@ def flags(tiny, prompt_file):
     return [
         *("--hf-checkpoint", tiny("qwen3"), "--prompt-data", prompt_file, "--rm-type=exact"),
         *("--train-iters=2", "--grpo-prompts-per-step=2", "--grpo-group-size=2", "--lr=1e-3"),
-        *("--rollout-max-response-len=2", "--make-vocab-size-divisible-by=20"),
+        "--rollout-max-response-len=2",
         *("--rl-importance-sampling-truncation-coef=2", "--grpo-entropy-term-weight=0.01"),
-        "--transformer-impl=local",
+        *FOR_MEGATRON,
     ]
 
 
@@ -53,14 +56,17 @@ def check_resume(flags, folder, ranks=1, **options):
         slow("qwen3", (2, ["--rollout-num-gpus=1", "--rl-generation-lag=1"])),
         slow("qwen3", (1, ["--lora-rank=2"])),
         slow("qwen3_moe", (2, [*LAYOUTS["ep2"][1], "--lora-rank=2"])),
-        slow("qwen3", (1, ["--train-backend=hf"])),
     ],
     ids=lambda value: value if isinstance(value, str) else " ".join(map(str, value[1])) or "one",
 )
 def test_a_run_resumes_to_the_bit_and_exits(flags, tiny, tmp_path, family, layout):
     ranks, more = layout
-    flags = flags[:-1] if "--train-backend=hf" in more else flags
     check_resume([*flags, "--hf-checkpoint", tiny(family), *more], tmp_path, ranks)
+
+
+@pytest.mark.slow
+def test_with_the_hugging_face_backend(flags, tmp_path):
+    check_resume([*flags[: -len(FOR_MEGATRON)], "--train-backend=hf"], tmp_path)
 
 
 @pytest.mark.slow
@@ -84,4 +90,5 @@ def test_with_a_reward_model(flags, tiny, tmp_path):
     AutoModelForSequenceClassification.from_pretrained(base, num_labels=1).save_pretrained(scorer)
     AutoTokenizer.from_pretrained(base).save_pretrained(scorer)
     check_resume([*flags, "--reward-model", scorer], tmp_path)
-    assert all(row["rewards/reward_model/mean"] for row in read_metrics(tmp_path / "resumed"))
+    samples, _ = load_rollouts(tmp_path / "resumed" / "1.pt")
+    assert all(sample.reward % 1 for sample in samples)  # The grader alone gives 0 or 1.
