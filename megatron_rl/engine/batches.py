@@ -35,6 +35,7 @@ class PrefillBatch:
     positions: Tensor
     spans: dict[int, Spans]  # By kind of page.
     runs: list[StateRun]
+    waves: list[gated_delta.Wave]  # The runs again, if they take decoding's kernel.
     decoded: list[tuple[Tensor, Tensor]]  # Tokens that take decoding's attention, and their spans.
     cache: KVCache
 
@@ -58,9 +59,10 @@ class PrefillBatch:
             for kind in {*cache.kinds} - {STATES}
         }
         runs = [_state_run(chunk) for chunk in chunks] if STATES in cache.kinds else []
+        waves = gated_delta.waves_of(runs, cache.device) if runs and is_batch_invariant() else []
         is_needed = is_batch_invariant() and not cache.attention.DECODES_AS_IT_PREFILLS
         decoded = _decoded_tokens(chunks, spans, cache.device) if is_needed else []
-        return cls(chunks, ids, places, by_kind, runs, decoded, cache)
+        return cls(chunks, ids, places, by_kind, runs, waves, decoded, cache)
 
     def attend(
         self,
@@ -82,7 +84,10 @@ class PrefillBatch:
         return out
 
     def recur(self, layer: int, inputs: DeltaInputs) -> Tensor:
-        return gated_delta.prefill(inputs, self.cache.states_of(layer), self.runs)
+        states = self.cache.states_of(layer)
+        if self.waves:
+            return gated_delta.token_by_token(inputs, states, self.waves)
+        return gated_delta.prefill(inputs, states, self.runs)
 
 
 def _decoded_tokens(

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+CLAMPED_GATE_SLOPE = 1.702  # gpt-oss's gate g opens by sigmoid(this * g).
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:

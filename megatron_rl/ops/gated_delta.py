@@ -15,12 +15,20 @@ from torch.nn.functional import silu
 from megatron_rl.ops.chunked_delta import RuleInputs, chunked_rule
 from megatron_rl.ops.delta_states import NO_STATE, DeltaInputs, DeltaShape, LayerStates, StateRun
 from megatron_rl.ops.fla_delta import fla_problem, fla_rule
-from megatron_rl.ops.invariant_linear import is_batch_invariant
 from megatron_rl.ops.segment_attention import Segment
 from megatron_rl.ops.selector import Implementation, implementation, kernels_for
 from megatron_rl.runtime.device import to_device
 
 LENGTH_EPSILON = 1e-6  # Added to the squared length of a query or key.
+
+
+class Wave(NamedTuple):
+    """Consecutive runs, none of which writes a state that another one uses."""
+
+    tokens: slice
+    sources: Tensor
+    targets: Tensor
+    bounds: Tensor  # Where each run's tokens start in the wave, and where the last one's end.
 
 
 class _State(NamedTuple):
@@ -48,8 +56,6 @@ def allocate(
 
 def prefill(inputs: DeltaInputs, states: LayerStates, runs: Sequence[StateRun]) -> Tensor:
     """The runs cover the tokens in order. A run may start from what an earlier one wrote."""
-    if is_batch_invariant():
-        return _token_by_token(inputs, states, runs)
     latest: dict[int, _State | int] = {NO_STATE: _zero_state(inputs)}
     origins = []
     for place, (_, source, target) in enumerate(runs):
@@ -98,20 +104,24 @@ def decode_reference(
     return (query * matrices).sum(-2).to(inputs.mixed.dtype)
 
 
-def _token_by_token(inputs: DeltaInputs, states: LayerStates, runs: Sequence[StateRun]) -> Tensor:
-    """Takes decoding's kernel, as the chunked rule rounds by its chunks. No run is empty."""
-    kernels, results, first = kernels_for("gated_delta", inputs.mixed), [], 0
-    for wave in _independent(runs):
-        counts, sources, targets = zip(*wave, strict=True)
+def waves_of(runs: Sequence[StateRun], device: torch.device) -> list[Wave]:
+    """Prepares the runs, of which none is empty, for `token_by_token` in every layer."""
+    waves, first = [], 0
+    for own in _independent(runs):
+        counts, sources, targets = zip(*own, strict=True)
         numbers = np.array([*sources, *targets, 0, *accumulate(counts)], np.int32)
-        columns = to_device(numbers, inputs.mixed.device).tensor_split([len(wave), 2 * len(wave)])
-        own = inputs.of_tokens(slice(first, first := first + sum(counts)))
-        results.append(kernels.advance(own, states, *columns))
-    return torch.cat(results)
+        columns = to_device(numbers, device).tensor_split([len(own), 2 * len(own)])
+        waves.append(Wave(slice(first, first := first + sum(counts)), *columns))
+    return waves
+
+
+def token_by_token(inputs: DeltaInputs, states: LayerStates, waves: Sequence[Wave]) -> Tensor:
+    """Is `prefill` with the bits of `decode`, where the chunked rule rounds by its chunks."""
+    advance = kernels_for("gated_delta", inputs.mixed).advance
+    return torch.cat([advance(inputs.of_tokens(tokens), states, *runs) for tokens, *runs in waves])
 
 
 def _independent(runs: Sequence[StateRun]) -> Iterator[list[StateRun]]:
-    """Cuts the runs into waves, in which none writes a state that another one uses."""
     wave, read, written = list[StateRun](), set[int](), set[int]()
     for run in runs:
         if run.source in written or run.target in written or run.target in read:

@@ -51,7 +51,7 @@ sys.stdout.write(f"returned {result.step} {len(result.metrics)} {result.checkpoi
 """
 
 
-def assert_same_run(first, second, step=2):
+def assert_trained_alike(first, second, step=2):
     assert differing_state(iteration(first, step), iteration(second, step)) == []
     assert timeless_metrics(first) == timeless_metrics(second)
     assert read_lines(first / "samples.jsonl") == read_lines(second / "samples.jsonl")
@@ -77,7 +77,7 @@ def test_a_script_under_torchrun_trains_twice_with_the_command_lines_bits(
     flags += [f"--pipeline-model-parallel-size={ranks}", "--save", tmp_path / "cli"]
     train(*flags, "--custom-rm-path", f"{FIXTURES}/monitored.py:letter", ranks=ranks)
     for name in "ab":
-        assert_same_run(tmp_path / "cli", tmp_path / name)
+        assert_trained_alike(tmp_path / "cli", tmp_path / name)
     message = refusal("--config", tmp_path / "a/config.yaml")
     assert "<python>:letter was an object given to megatron_rl.train" in message
 

@@ -3,12 +3,14 @@
 from typing import Any
 
 from megatron_rl.models.family import Family, UnsupportedError, attention, window_of
-from megatron_rl.models.layer_specs import Experts, Layer
+from megatron_rl.models.layer_specs import CLAMPED_GATE_SLOPE, Experts, Layer
 
 
 def layer(config: Any, number: int) -> Layer:
-    if (alpha := getattr(config, "swiglu_alpha", 1.702)) != 1.702:
-        raise UnsupportedError(f"its swiglu_alpha is {alpha}, and Megatron's is always 1.702")
+    if (alpha := getattr(config, "swiglu_alpha", CLAMPED_GATE_SLOPE)) != CLAMPED_GATE_SLOPE:
+        raise UnsupportedError(
+            f"its swiglu_alpha is {alpha}, and Megatron's is always {CLAMPED_GATE_SLOPE}"
+        )
     bias, window = config.attention_bias, window_of(config, number)
     experts = Experts(
         count=config.num_local_experts,

@@ -13,13 +13,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_rl.models.layer_specs import CLAMPED_GATE_SLOPE
 from megatron_rl.ops.triton.arithmetic import add_product, ceil_div, power_of_two, sigmoid
 from megatron_rl.ops.triton.launch import launch
 
 _ALIGNMENT = tl.constexpr(16)
 _ASSIGNMENTS_A_STEP = tl.constexpr(2048)
 _RANKS_A_STEP = tl.constexpr(16)
-_CLAMPED_GATE_SLOPE = tl.constexpr(1.702)
+_CLAMPED_GATE_SLOPE = tl.constexpr(CLAMPED_GATE_SLOPE)
 
 
 Factors = Sequence[tuple[Tensor, Tensor]]

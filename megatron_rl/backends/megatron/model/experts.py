@@ -15,12 +15,10 @@ from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
 
 from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
-from megatron_rl.models.layer_specs import Experts
+from megatron_rl.models.layer_specs import CLAMPED_GATE_SLOPE, Experts
 from megatron_rl.ops.grouped_linear import grouped_linear
 from megatron_rl.ops.permute import permute, sort_by_group, unpermute
 from megatron_rl.ops.rowwise import swiglu
-
-_CLAMPED_GATE_SLOPE = 1.702
 
 
 def group_experts(model: Model) -> None:
@@ -111,4 +109,4 @@ def _await_parameters(modules: Sequence[torch.nn.Module]) -> None:
 def _clamped_glu(x: Tensor, limit: float) -> Tensor:
     gate, value = x.chunk(2, dim=1)
     gate = gate.clamp(max=limit)
-    return gate * (gate * _CLAMPED_GATE_SLOPE).sigmoid() * (value.clamp(-limit, limit) + 1)
+    return gate * (gate * CLAMPED_GATE_SLOPE).sigmoid() * (value.clamp(-limit, limit) + 1)
