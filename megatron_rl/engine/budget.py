@@ -9,7 +9,7 @@ from typing import NamedTuple
 from megatron_rl.engine.capacity import KINDS, Blocks, Footprint
 from megatron_rl.errors import InputError
 
-_FLAG = "--inference-dynamic-batching-buffer-size-gb"
+SIZE_FLAG = "--inference-dynamic-batching-buffer-size-gb"
 
 
 class RankMemory(NamedTuple):
@@ -70,12 +70,12 @@ class LongestRequests:
             rank = min(budget.ranks, key=lambda rank: rank.allowed - rank.bytes_of(needed))
             raise InputError(
                 f"{request} need {rank.bytes_of(needed) / 2**30:.3g} GB of KV cache, which has "
-                f"{rank.allowed / 2**30:.3g}; raise {_FLAG}"
+                f"{rank.allowed / 2**30:.3g}; raise {SIZE_FLAG}"
             )
         both = Blocks(*map(max, needed, self.blocks))
         self.blocks = both if budget.holds(both) else needed
         if divided and not needed.fit_in(divided):
             raise InputError(
                 f"{request} do not fit in the KV cache as it was divided between the kinds of "
-                f"layer, for shorter prompts; put the longest prompt first, or raise {_FLAG}"
+                f"layer, for shorter prompts; put the longest prompt first, or raise {SIZE_FLAG}"
             )

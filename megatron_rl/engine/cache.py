@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from megatron_rl.engine.budget import SIZE_FLAG, RankMemory
 from megatron_rl.engine.capacity import KINDS, STATES, Blocks, Footprint, kind_of
 from megatron_rl.engine.shapes import KeysAndValues, Latents, LayerShape
+from megatron_rl.errors import RunError
 from megatron_rl.ops import gated_delta
 from megatron_rl.ops.delta_states import DeltaShape, LayerStates
 from megatron_rl.ops.paged_attention import REFERENCE, PagedAttention, paged_attention_for
@@ -77,7 +79,13 @@ class KVCache:
         return states
 
     def allocate(self, blocks: Blocks) -> None:
-        pairs = [self._tensors(shape, blocks[kind_of(shape)] + 1) for shape in self._shapes]
+        try:
+            pairs = [self._tensors(shape, blocks[kind_of(shape)] + 1) for shape in self._shapes]
+        except torch.OutOfMemoryError as error:
+            size = RankMemory(0, self.block_bytes).bytes_of(blocks) / 2**30
+            raise RunError(
+                f"the GPU has no room for a KV cache of {size:.3g} GB; give {SIZE_FLAG} less"
+            ) from error
         self.layers = [
             (LayerStates if kind == STATES else LayerPages)(*pair, addresses)
             for kind, pair, addresses in zip(self.kinds, pairs, self._addresses, strict=True)

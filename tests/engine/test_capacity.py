@@ -1,5 +1,7 @@
 """What a budget buys of each kind of block, and what it refuses."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,7 +11,7 @@ from megatron_rl.engine.budget import Budget, LongestRequests, RankMemory
 from megatron_rl.engine.cache import KVCache
 from megatron_rl.engine.capacity import KINDS, Blocks
 from megatron_rl.engine.shapes import KeysAndValues, Latents
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, RunError
 from megatron_rl.ops.delta_states import DeltaShape
 from tests.engine.hashing_model import FULL, RECURRENT, open_cache, windowed
 
@@ -29,6 +31,13 @@ def test_the_bytes_that_are_counted_are_those_that_are_allocated(shapes, dtype):
     cache = KVCache(shapes, dtype, 1, torch.device("cpu"))
     memory, blocks = RankMemory(0, cache.block_bytes), Blocks(5, 3, 2)
     assert allocated(blocks) == memory.bytes_of(blocks) + cache.page_bytes  # The spare pages.
+
+
+def test_a_cache_that_the_gpu_has_no_room_for_names_its_size_and_the_flag():
+    cache = open_cache([FULL])
+    cache.attention = Mock(allocate=Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(RunError, match=r"KV cache of 2 GB; give --inference-.*-size-gb less"):
+        cache.allocate(Blocks(pages=2**31 // cache.page_bytes))
 
 
 def test_every_stage_counts_as_the_whole_model_does():

@@ -14,7 +14,8 @@ from tests.support.pretend_gpu.numerics import GENERATOR
 from tests.support.pretend_gpu.state import off, resolve, setting, thread
 
 _NAME, _MEMORY = "Pretend H100", 80 * 2**30
-_FREE_MEMORY = 64 * 2**20  # The KV cache takes its size from this, and lies in the host's memory.
+# Free and in all. The KV cache takes its size from one of these, and lies in the host's memory.
+_MEMORY_FOR_CACHES = (64 * 2**20, 128 * 2**20)
 
 
 class Event:
@@ -90,7 +91,7 @@ _CONSTANTS = {
     "get_device_properties": SimpleNamespace(
         name=_NAME, total_memory=_MEMORY, major=9, minor=0, multi_processor_count=132
     ),
-    "mem_get_info": (_FREE_MEMORY, _MEMORY),
+    "mem_get_info": _MEMORY_FOR_CACHES,
     "memory_allocated": 0,
     "max_memory_allocated": 0,
     "reset_peak_memory_stats": None,
