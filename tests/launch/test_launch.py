@@ -77,18 +77,9 @@ def test_doctor_survives_a_broken_transformer_engine(tmp_path):
 @pytest.mark.parametrize(("ranks", "layout"), [(2, PP), (3, TP)])
 def test_generator_and_trainer_agree_on_a_real_model_in_bf16(tmp_path, ranks, layout):
     recipe = ROOT / "launch" / "recipes" / "quickstart.yaml"
-    flags = [
-        "--config",
-        recipe,
-        "--bf16",
-        PP,
-        1,
-        layout,
-        ranks,
-        "--train-iters=2",
-        "--save",
-        tmp_path,
-    ]
+    flags = ["--config", recipe, "--bf16", PP, 1, layout, ranks, "--save", tmp_path]
+    # Few samples, since a processor without bf16 takes seconds to train on each.
+    flags += ["--train-iters=2", "--grpo-prompts-per-step=1", "--grpo-group-size=4"]
     launcher = [*TORCHRUN[:2], f"--nproc-per-node={ranks}", *TORCHRUN[3:]]
     done = run(*launcher, *flags, "--skip-eval-before-train", "--eval-max-response-len=2")
     assert done.returncode == 0, done.stderr
