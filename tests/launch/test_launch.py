@@ -9,8 +9,13 @@ import termios
 from contextlib import suppress
 
 import pytest
+import torch
+import yaml
 
+from megatron_rl import load_rollouts
+from tests.support import reference
 from tests.support.backend import PP, TP
+from tests.support.checkpoints import into
 from tests.support.paths import ROOT
 from tests.support.processes import BIN, ON_CPU, run
 from tests.support.runs import read_metrics
@@ -77,14 +82,24 @@ def test_doctor_survives_a_broken_transformer_engine(tmp_path):
 @pytest.mark.parametrize(("ranks", "layout"), [(2, PP), (3, TP)])
 def test_generator_and_trainer_agree_on_a_real_model_in_bf16(tmp_path, ranks, layout):
     recipe = ROOT / "launch" / "recipes" / "quickstart.yaml"
-    flags = ["--config", recipe, "--bf16", PP, 1, layout, ranks, "--save", tmp_path]
+    flags = ["--config", recipe, "--bf16", PP, 1, layout, ranks, *into(tmp_path)]
     # Few samples, since a processor without bf16 takes seconds to train on each.
     flags += ["--train-iters=2", "--grpo-prompts-per-step=1", "--grpo-group-size=4"]
     launcher = [*TORCHRUN[:2], f"--nproc-per-node={ranks}", *TORCHRUN[3:]]
     done = run(*launcher, *flags, "--skip-eval-before-train", "--eval-max-response-len=2")
     assert done.returncode == 0, done.stderr
-    for row in read_metrics(tmp_path):
-        assert row["actor/rollout_logprob_diff"] < 0.03 and row["actor/entropy"] > 0
+    samples = load_rollouts(tmp_path / "0.pt")[0]
+    name = yaml.safe_load(recipe.read_text())["hf-checkpoint"]
+    exact, rounded = (
+        torch.cat([reference.log_probs(model, sample).detach() for sample in samples])
+        for model in (reference.load(name), reference.load(name, torch.bfloat16))
+    )
+    generated = torch.tensor([value for sample in samples for value in sample.rollout_log_probs])
+    # What bf16 costs depends on the processor, so the measure is what it costs transformers here.
+    rounding = (rounded - exact).abs().mean()
+    assert (generated - exact).abs().mean() < 1.5 * rounding
+    for row in read_metrics(tmp_path):  # The generator and the trainer are each about that far off.
+        assert row["actor/rollout_logprob_diff"] < 2 * rounding and row["actor/entropy"] > 0
 
 
 def built_wheel(folder, env):

@@ -19,7 +19,7 @@ from megatron_rl import InputError
 from megatron_rl.config.python_settings import read_python_settings
 from megatron_rl.data.sources import open_sources
 from megatron_rl.util.problems import Problems
-from tests.support.checkpoints import differing_state, iteration, timeless_metrics
+from tests.support.checkpoints import assert_same_training, differing_state, iteration
 from tests.support.marks import slow
 from tests.support.paths import FIXTURES
 from tests.support.processes import BIN, ON_CPU, run
@@ -52,8 +52,7 @@ sys.stdout.write(f"returned {result.step} {len(result.metrics)} {result.checkpoi
 
 
 def assert_trained_alike(first, second, step=2):
-    assert differing_state(iteration(first, step), iteration(second, step)) == []
-    assert timeless_metrics(first) == timeless_metrics(second)
+    assert_same_training(first, second, step)
     assert read_lines(first / "samples.jsonl") == read_lines(second / "samples.jsonl")
     assert any(row.get("actor/grad_norm") for row in read_metrics(first))
 

@@ -60,7 +60,11 @@ def into(folder):
     return ["--save", folder, "--save-debug-rollout-data", folder / "{rollout_id}.pt"]
 
 
-def assert_same_run(a, b, last=6):
+def assert_same_training(a, b, last):
     assert differing_state(iteration(a, last), iteration(b, last)) == []
     assert timeless_metrics(a) == timeless_metrics(b)
+
+
+def assert_same_run(a, b, last=6):
+    assert_same_training(a, b, last)
     assert all(load_rollouts(a / f"{n}.pt") == load_rollouts(b / f"{n}.pt") for n in range(last))

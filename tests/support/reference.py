@@ -7,13 +7,13 @@ from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 
-def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+def load(folder, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
 
 
 def response_distributions(model, sample, temperature=1.0):
     tokens = torch.tensor([[*sample.prompt_tokens, *sample.response_tokens]])
-    logits = model(tokens).logits[0, len(sample.prompt_tokens) - 1 : -1]
+    logits = model(tokens).logits[0, len(sample.prompt_tokens) - 1 : -1].float()
     return (logits / temperature).log_softmax(-1)
 
 
