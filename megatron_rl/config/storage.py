@@ -53,6 +53,7 @@ class SavingConfig(Section):
     tensorboard_dir: str | None = setting(None, path, "default: under --save", metavar="DIR")
     wandb_project: str | None = setting(None, text, "also log to Weights & Biases", metavar="NAME")
     wandb_exp_name: str | None = setting(None, text, "the run's name there", metavar="NAME")
+    wandb_log_samples: bool = switch(False, "also send prompts and responses there")
 
     @property
     def exports(self) -> dict[str, str]:
@@ -86,6 +87,7 @@ class SavingConfig(Section):
                 "--save and --save-interval",
             ),
             "wandb_exp_name": (self.wandb_project, "--wandb-project"),
+            "wandb_log_samples": (self.wandb_project, "--wandb-project"),
             "ckpt_step": resume,
             "no_load_optim": resume,
         }
