@@ -22,8 +22,8 @@ Report = Callable[[Timing], None]
 def run_megatron_rl(work: Workload, report: Report, extra_flags: Sequence[str] = ()) -> None:
     """The product's own loop, as `megatron-rl train` assembles it."""
     from megatron_rl.config.flags import parse_flags
-    from megatron_rl.rewards.outcomes import Outcome
     from megatron_rl.rewards.scorer import Scorer
+    from megatron_rl.rewards.scores import Score
     from megatron_rl.rewards.suite import Reward
     from megatron_rl.run.assembly import assemble
     from megatron_rl.run.loop import Loop
@@ -32,9 +32,9 @@ def run_megatron_rl(work: Workload, report: Report, extra_flags: Sequence[str] =
 
     scored: list[Any] = []
 
-    def alternating(groups: Any, _: Any) -> list[Outcome]:
+    def alternating(groups: Any, _: Any) -> list[Score]:
         scored[:] = [sample for group in groups for sample in group]
-        return [Outcome(reward(sample.index)) for sample in scored]
+        return [Score(reward(sample.index)) for sample in scored]
 
     class Reporter:
         def write(self, step: int, metrics: Any) -> None:

@@ -139,8 +139,8 @@ def play(folder: Path, replica: int, steps: int) -> tuple[list[dict[str, float]]
     from megatron_rl.backends.megatron.generate import replica_rollout  # noqa: F401
     from megatron_rl.config.flags import parse_flags
     from megatron_rl.data.stream import Stream
-    from megatron_rl.rewards.outcomes import Outcome
     from megatron_rl.rewards.scorer import Scorer
+    from megatron_rl.rewards.scores import Score
     from megatron_rl.rewards.suite import Reward
     from megatron_rl.rollout.behaviour import BehaviourPolicy
     from megatron_rl.rollout.recorder import Recorder
@@ -159,7 +159,7 @@ def play(folder: Path, replica: int, steps: int) -> tuple[list[dict[str, float]]
     plan = make_plan(parse_flags([*flags, f"--rollout-max-response-len={RESPONSE}"]), 1)
     config, ranks = plan.config, PlayedRanks(count=RANKS, replica=replica)
     # No random text is ever right, and a sample without an advantage would not be trained on.
-    varying = Reward("varying", 1, lambda gs, _: [Outcome(reward(s.index)) for g in gs for s in g])
+    varying = Reward("varying", 1, lambda gs, _: [Score(reward(s.index)) for g in gs for s in g])
     scorer = Scorer([*plan.inputs.rewards.rewards, varying], ranks)
     source = GeneratedRollouts(
         Stream(plan.inputs.prompts, shuffle=True, seed=0),

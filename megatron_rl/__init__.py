@@ -5,7 +5,7 @@ The names in `__all__` and the command line are the public interface. Every subm
 
 from typing import TYPE_CHECKING, Any
 
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, Unscorable
 from megatron_rl.samples import Completion, Sample, SampleMixin, SamplingParams
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ __all__ = [
     "SampleMixin",
     "SamplingParams",
     "TrainResult",
+    "Unscorable",
     "load_hf_weights",
     "load_rollouts",
     "save_rollouts",

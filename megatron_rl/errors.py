@@ -13,6 +13,13 @@ class RunError(RuntimeError):
     """A check failed or the run cannot go on, for a cause that the message explains."""
 
 
+class Unscorable(Exception):
+    """What a reward, tool, environment or agent raises when a fault is not the model's.
+
+    The sample is then left out of training. Any other exception counts against it.
+    """
+
+
 class OnEveryRank(Exception):
     """Marks a failure that all ranks of a role raise together, so that they can still save."""
 

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 FinishReason = Literal["stop", "length", "failed"]
+Outcome = Literal["scored", "truncated", "failed", "unscorable"]
+# Why an attempt has no score of its own: an error, a limit, or a fault that is not the model's.
+Fault = Literal["error", "limit", "unscorable"]
 MAX_REWARD = 1e100  # Far enough below a float's limit that sums and squares stay finite.
 
 
@@ -44,6 +47,7 @@ class Sample:
     `index` keys the sampling noise. `loss_mask` and `rollout_log_probs` have one entry for each
     response token; no mask means that every token is trained on. Only an episode has `messages`.
     If its history forked, it is several samples that share an `index` and differ in `segment`.
+    `failure` is the cause, where the attempt got no score of its own.
     """
 
     prompt: Prompt = ""
@@ -62,6 +66,8 @@ class Sample:
     routes: Routes | None = None
     messages: list[Message] | None = None
     segment: int = 0
+    outcome: Outcome | None = None
+    failure: str | None = None
 
     def __post_init__(self) -> None:
         inputs = len(self.prompt_tokens) + len(self.response_tokens) - 1
@@ -77,7 +83,7 @@ class Sample:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EpisodeOutcome:
+class EpisodeResult:
     """What came of an episode, beside its tokens. It is not recorded."""
 
     reward: float | None = None  # The environment's or the agent's own.
@@ -85,6 +91,7 @@ class EpisodeOutcome:
     environment: bytes | None = field(default=None, repr=False)  # Its state, for reward functions.
     counts: Mapping[str, int] = field(default_factory=dict)
     last_segment: int = 0  # The one that has the last turn, which rewards look at.
+    fault: Fault = "error"  # The kind of its `failure`, if it has one.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +99,7 @@ class Episode(Sample):
     """An episode as a run passes it around: its first segment, which holds the others."""
 
     later: tuple[Sample, ...] = ()
-    outcome: EpisodeOutcome = EpisodeOutcome()
+    result: EpisodeResult = EpisodeResult()
 
 
 # An episode's segments all have its values of these.
@@ -104,6 +111,8 @@ SHARED_BY_SEGMENTS = (
     "finish_reason",
     "policy_version",
     "reward",
+    "outcome",
+    "failure",
 )
 FAILURE_KEY = "episode_failure"  # Where a failed episode's metadata has the cause.
 
@@ -230,6 +239,8 @@ class SampleMixin:
                 reward=None,
                 messages=None,
                 segment=0,
+                outcome=None,
+                failure=None,
             )
             for sample, output in zip(samples, outputs, strict=True)
         ]

@@ -10,6 +10,7 @@ from megatron_rl.audit.adamw import Movement
 USEFUL, INCONSISTENT = "useful", "inconsistent evidence"
 DEMONSTRATIONS_ONLY, TEACHER_ONLY = "expert data only", "teacher only"
 _NOT_IN_OLDER_LOGS = ("experience_pipeline/zero_variance_ratio",)
+_FAILED, _UNSCORED = "experience_pipeline/reward_failures", "experience_pipeline/unscored"
 _NEEDED = ("actor/grad_norm", "actor/policy_grad_norm", "actor/updates", "actor/lr")
 _NORM_TOLERANCE = 1e-3
 Row = Mapping[str, Any]
@@ -116,6 +117,8 @@ def _state_problems(span: Span, log: Sequence[Row]) -> Iterator[str]:
 
 def _signal_problems(span: Span, log: Row, signal: Signal) -> Iterator[str]:
     settings, policy_norm = span.settings, log["actor/policy_grad_norm"]
+    if _UNSCORED not in log:  # Older releases left every failed sample out.
+        log = {**log, _UNSCORED: log.get(_FAILED, math.nan), _FAILED: 0}
     for name, value in signal.metrics.items():
         if name in _NOT_IN_OLDER_LOGS and name not in log:
             continue

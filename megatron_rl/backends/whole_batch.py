@@ -55,9 +55,9 @@ def run_episodes_everywhere(
     for place, prompt in enumerate(prompts):
         episode = played[place]
         assert isinstance(episode, Episode)
-        metadata = {**deepcopy(prompt.metadata), **episode.outcome.metadata}
+        metadata = {**deepcopy(prompt.metadata), **episode.result.metadata}
         episode = replace(episode, label=prompt.label, metadata=metadata)
-        samples += segments_of(replace(episode, reward=episode.outcome.reward))
+        samples += segments_of(replace(episode, reward=episode.result.reward))
     return samples
 
 

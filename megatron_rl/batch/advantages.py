@@ -53,7 +53,8 @@ def estimate_advantages(
         "experience_pipeline/filtered_count": len(rewards) - len(places),
         "experience_pipeline/zero_variance_groups": constant_groups,
         "experience_pipeline/zero_variance_ratio": constant_groups / max(scored_groups, 1),
-        "experience_pipeline/reward_failures": len(table) - len(rewards),
+        "experience_pipeline/reward_failures": int(table.has_failed.sum()),
+        "experience_pipeline/unscored": len(table) - len(rewards),
     }
     return Advantages(places, [value for group in values for value in group], metrics)
 

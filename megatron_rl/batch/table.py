@@ -10,6 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from megatron_rl.data.compact import CompactSample, TokenArrays
+from megatron_rl.util.text import commonest
 
 Integers = NDArray[np.int64]
 
@@ -27,6 +28,9 @@ class SampleTable:
     trained_tokens: Integers
     reward: NDArray[np.float64]  # NaN where the sample has none.
     is_truncated: NDArray[np.bool_]
+    has_failed: NDArray[np.bool_]  # It got the failure reward, and counts against the model.
+    is_unscorable: NDArray[np.bool_]
+    failure: NDArray[np.object_]  # The cause of either, or None.
 
     @classmethod
     def of(cls, samples: Collection[CompactSample], owner: int) -> "SampleTable":
@@ -35,6 +39,7 @@ class SampleTable:
         lengths = np.array([sum(len(s.tokens) for s in own) for own in segments], np.int64)
         trained = [sum(s.trained_mask().sum() for s in own) for own in segments]
         prompt_length = np.array([one.prompt_length for one in arrays], np.int64)
+        unscorable = np.array([r.outcome == "unscorable" or r.reward is None for r in rests], bool)
         return cls(
             owner=np.full(len(samples), owner, np.int64),
             group=np.array([rest.group_index for rest in rests], np.int64),
@@ -45,6 +50,9 @@ class SampleTable:
             trained_tokens=np.array(trained, np.int64),
             reward=np.array([rest.reward for rest in rests], np.float64),
             is_truncated=np.array([rest.finish_reason == "length" for rest in rests], np.bool_),
+            has_failed=np.array([bool(rest.failure) for rest in rests], np.bool_) & ~unscorable,
+            is_unscorable=unscorable,
+            failure=np.array([rest.failure for rest in rests], np.object_),
         )
 
     @classmethod
@@ -63,6 +71,10 @@ class SampleTable:
 
     def mean_reward(self) -> float:
         return fmean(reward for reward in self.rewards() if reward is not None)
+
+    def commonest_failure(self) -> str | None:
+        causes = list(filter(None, self.failure.tolist()))
+        return commonest(causes) if causes else None
 
     def groups(self, places: Iterable[int] | None = None) -> list[list[int]]:
         """Returns these places, or else all, by group and in the order of the groups' first."""

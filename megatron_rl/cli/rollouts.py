@@ -15,7 +15,7 @@ from megatron_rl.config.settings import fraction, whole_number
 from megatron_rl.errors import InputError
 from megatron_rl.rows.messages import reasoning_of
 from megatron_rl.samples import FAILURE_KEY, Sample, segments_of
-from megatron_rl.util.text import counted, excerpt, printable
+from megatron_rl.util.text import counted, excerpt, lacking_scores, printable
 
 
 def main(argv: Sequence[str]) -> int:
@@ -65,7 +65,11 @@ def _show(args: argparse.Namespace) -> int:
     groups = counted(len({sample.group_index for sample in samples}), "group")
     rewards = [sample.reward for sample in samples if sample.reward is not None]
     mean = f", mean reward {fmean(rewards):.3f}" if rewards else ""
-    print(f"{counted(len(samples), 'sample')} in {groups}{mean}")
+    unscored = sum(sample.reward is None or sample.outcome == "unscorable" for sample in samples)
+    failed = sum(
+        bool(s.failure) and s.reward is not None and s.outcome != "unscorable" for s in samples
+    )
+    print(f"{counted(len(samples), 'sample')} in {groups}{mean}{lacking_scores(failed, unscored)}")
     for key, value in metadata.items():
         print(excerpt(f"{key}: {value}", 300))
     for place, sample in enumerate(samples[: args.limit]):
@@ -73,6 +77,9 @@ def _show(args: argparse.Namespace) -> int:
             f"\nsample {place}: group {sample.group_index}, reward {sample.reward}, "
             f"{counted(len(sample.response_tokens), 'token')}, finish {sample.finish_reason}"
         )
+        # Before format 3, only an episode kept its cause.
+        if cause := sample.failure or sample.metadata.get(FAILURE_KEY):
+            print(f"  {excerpt(sample.outcome or 'failed')}: {excerpt(cause, 400)}")
         print(*_episode(sample) if sample.messages else _exchange(sample), sep="\n")
     if len(samples) > args.limit:
         print(f"\n{len(samples) - args.limit} more; see --limit and --sample")
@@ -85,12 +92,10 @@ def _exchange(sample: Sample) -> Iterator[str]:
 
 
 def _episode(sample: Sample) -> Iterator[str]:
-    if sample.finish_reason == "failed":
-        yield f"  failed: {excerpt(sample.metadata.get(FAILURE_KEY), 400)}"
     for segment in (segments := segments_of(sample)):
         trained = counted(sum(segment.loss_mask or ()), "token")
         name = f"segment {segment.segment}" if len(segments) > 1 else "episode"
-        use = "sampled" if sample.finish_reason == "failed" else "trained on"
+        use = "sampled" if sample.reward is None else "trained on"
         yield f"  {name}, with {trained} {use} in the turns marked *"
         yield from _turns(segment, 400)
 

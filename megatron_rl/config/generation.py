@@ -119,6 +119,9 @@ class RewardConfig(Section):
     rm_weights: tuple[float, ...] = setting(
         (), weight, "one a reward: --rm-type's first, --reward-model's last", many=True
     )
+    failure_reward: float | None = setting(
+        None, weight, "for a failed sample; default: the lower of 0 and its group's lowest reward"
+    )
     rm_dialect: str | None = choice(None, ["trl", "verl", "slime", "swift"], "default: detected")
     rm_kwargs: Mapping[str, Any] | None = setting(
         None, json_object, "for a factory, class or function; by name for several", metavar="JSON"

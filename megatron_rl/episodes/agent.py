@@ -4,42 +4,38 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron_rl.episodes.server import Server
-from megatron_rl.episodes.transcript import Transcript
-from megatron_rl.episodes.workers.pool import EpisodeFailure
-from megatron_rl.episodes.workers.seat import Seat
+from megatron_rl.episodes.transcript import EpisodeFailure, Overrun, Transcript
 from megatron_rl.rows.columns import column_name
-from megatron_rl.samples import EpisodeOutcome
+from megatron_rl.samples import EpisodeResult
 from megatron_rl.util.text import excerpt
+from megatron_rl.workers.session import Session
+from megatron_rl.workers.worker import TimeLimit
 
 
-async def play_agent(transcript: Transcript, seat: Seat, server: Server) -> EpisodeOutcome:
-    """Raises Lost if the episode has to start again, with a new transcript."""
+async def play_agent(transcript: Transcript, session: Session, server: Server) -> EpisodeResult:
     seconds = transcript.rules.config.episode_timeout
-    async with server.serving(transcript) as base_url:
-        answer = await seat.ask_once(
-            "play",
-            (_arguments(transcript) | {"base_url": base_url},),
-            lambda elapsed: seconds - elapsed + transcript.generating_seconds,
-        )
-    if answer.is_late:
-        raise EpisodeFailure(f"the agent was stopped after {seconds:g} s (--episode-timeout)")
-    if answer.error:
-        cause = excerpt(answer.error, 300) + answer.place
+    async with server.serving(transcript) as (base_url, is_stuck):
+        limit = TimeLimit(seconds, lambda: transcript.generating_seconds, is_stuck)
+        arguments = _arguments(transcript) | {"base_url": base_url}
+        answer = await session.ask("play", arguments, limit=limit)
+    if answer.is_unscorable:
+        raise EpisodeFailure.of("the agent", answer)
+    if is_stuck.done() or (answer.error and transcript.limit_reached):
         # An SDK raises when it is told of a limit, and few agents expect that.
-        if not (transcript.has_reached_limit and transcript.segments):
-            raise EpisodeFailure(f"the agent failed: {cause}")
-        transcript.rules.note_once(
-            "uncaught limit",
-            "an agent raised after it was told of a limit, so its episode is truncated and has no "
-            f"reward from the agent; to give one, catch the status 400: {cause}",
-        )
-        return EpisodeOutcome()
-    outcome, metadata = answer.value
-    if outcome.failure:
-        raise EpisodeFailure(f"as its reward, the agent {outcome.failure}")
+        ending = "kept asking" if is_stuck.done() else f"raised{answer.place}"
+        cause = f"the agent {ending} after it was told that {transcript.limit_reached}"
+        raise Overrun(cause, "limit") if transcript.segments else EpisodeFailure(cause)
+    if answer.is_late:
+        cause = f"the agent was stopped after {seconds:g} s (--episode-timeout)"
+        raise EpisodeFailure(cause, "limit")
+    if answer.error:
+        raise EpisodeFailure.of("the agent", answer)
+    score, metadata = answer.value
+    if score.failure:
+        raise EpisodeFailure(f"as its reward, the agent {score.failure}")
     if not transcript.segments:
         raise EpisodeFailure("the agent got no reply from its base_url, so nothing was sampled")
-    return EpisodeOutcome(reward=outcome.reward, metadata=_additions(transcript, metadata))
+    return EpisodeResult(reward=score.reward, metadata=_additions(transcript, metadata))
 
 
 def _additions(transcript: Transcript, returned: dict[str, Any]) -> dict[str, Any]:

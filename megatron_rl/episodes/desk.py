@@ -20,7 +20,7 @@ class Desk:
         self._changed = threading.Condition()
         self._requests: list[tuple[int, Request]] = []  # Each with its episode's order.
         self._asking: dict[int, asyncio.Future[Sampled]] = {}
-        self._unfinished = self._newly_ended = 0
+        self._unfinished = self._newly_ended = self._queued = 0
         self._error: BaseException | None = None
 
     # The episodes' side.
@@ -37,6 +37,12 @@ class Desk:
         with self._changed:
             self._requests.append((order, Request(key)))
 
+    def count_queued(self, change: int) -> None:
+        """An episode that waits for another to end cannot ask for a turn, so none waits for it."""
+        with self._changed:
+            self._queued += change
+            self._changed.notify()
+
     def end_episode(self, error: BaseException | None = None) -> None:
         """`error` is a fault of our own, which the generator's thread then raises."""
         with self._changed:
@@ -51,6 +57,11 @@ class Desk:
         with self._changed:
             self._unfinished += episodes
 
+    @property
+    def _running(self) -> int:
+        live = min(self._unfinished, self._most_live)
+        return max(live - self._queued, min(live, 1))
+
     def wait_for_any(self, seconds: float) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._requests or self._newly_ended, seconds)
@@ -60,7 +71,7 @@ class Desk:
         the others have then been silent for `patience` seconds.
         """
         with self._changed:
-            while len(self._asking) < min(self._unfinished, self._most_live) and not self._error:
+            while len(self._asking) < self._running and not self._error:
                 if not self._changed.wait(patience if self._asking else None):
                     return False
         return True

@@ -9,8 +9,8 @@ from typing import Any
 import cloudpickle
 
 from megatron_rl.config import EpisodeConfig
+from megatron_rl.episodes.host import UserCode
 from megatron_rl.episodes.runner import EpisodeRunner
-from megatron_rl.episodes.workers.wire import UserCode
 from megatron_rl.errors import InputError
 
 Code = Callable[..., Any] | str

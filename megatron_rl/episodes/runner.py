@@ -2,37 +2,50 @@
 
 import asyncio
 import math
-import threading
-from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import Future
+import os
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
 
 from megatron_rl.config import EpisodeConfig
 from megatron_rl.engine.feed import Requests
 from megatron_rl.episodes.agent import play_agent
 from megatron_rl.episodes.desk import Desk
 from megatron_rl.episodes.feed import EpisodeFeed
+from megatron_rl.episodes.host import EpisodeHost, Toolkit, UserCode
 from megatron_rl.episodes.parser import TurnParser
 from megatron_rl.episodes.renderer import Renderer
 from megatron_rl.episodes.samples import Played
-from megatron_rl.episodes.server import Server
+from megatron_rl.episodes.server import Server, make_room_for_agents
 from megatron_rl.episodes.tool_loop import ToolLoop
-from megatron_rl.episodes.transcript import Rules, Transcript
-from megatron_rl.episodes.workers.pool import EpisodeFailure, Lost, Pool
-from megatron_rl.episodes.workers.seat import Seat
-from megatron_rl.episodes.workers.wire import Toolkit, UserCode
+from megatron_rl.episodes.transcript import EpisodeFailure, Rules, Transcript
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
+from megatron_rl.runtime.device import environment_with_own_gpu
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import EpisodeOutcome, Sample, SampleMixin, SamplingParams
-from megatron_rl.util.child import START_SECONDS
+from megatron_rl.samples import EpisodeResult, Sample, SampleMixin, SamplingParams
 from megatron_rl.util.text import excerpt
+from megatron_rl.workers.pool import Pool
+from megatron_rl.workers.session import NotRestored, Session
+from megatron_rl.workers.worker import START_SECONDS, Disturbed, LoadError, TimeLimit
 
-T = TypeVar("T")
+_NOT_RESTORED = (
+    "a call ended the environment's worker, or ran past --tool-timeout, and in a new worker the "
+    "environment did not give the same results again"
+)
+
+
+@dataclass(frozen=True)
+class _LoneWorkers:
+    """Bounds the processes that a lost worker's sessions take. Calls have places of their own,
+    since the episodes that hold the others may be waiting for them.
+    """
+
+    episodes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(32))
+    calls: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(16))
 
 
 class EpisodeRunner:
@@ -52,8 +65,8 @@ class EpisodeRunner:
         self._noted: set[str] = set()
         self._toolkit: Toolkit | None = None
         self._text_tools: dict[Codec, tuple[Renderer, TurnParser]] = {}
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._pool, self._server = Pool(code, config.episode_workers), Server()
+        self._pool = Pool(partial(EpisodeHost, code), config.episode_workers, _environment(code))
+        self._server = Server()
 
     def describe(self, ranks: Ranks, root: int = 0) -> Toolkit:
         """Collective. One rank loads the user's code, in a worker, and tells the others."""
@@ -113,9 +126,11 @@ class EpisodeRunner:
             renderer=self._text_tools[codec][0],
             note_once=self._note_once,
         )
-        play, has_agents = partial(self._play, rules), bool(self._code.agent)
+        play, has_agents = partial(self._play, rules, _LoneWorkers()), bool(self._code.agent)
+        most_live = make_room_for_agents(most_live) if has_agents else most_live
+        self._pool.allow_starts()
         feed = EpisodeFeed(
-            requests, rules, replica, most_live, play, self._start, has_agents=has_agents
+            requests, rules, replica, most_live, play, self._pool.submit, has_agents=has_agents
         )
         try:
             yield feed
@@ -126,70 +141,85 @@ class EpisodeRunner:
 
     def close(self) -> None:
         """Ends the workers and the server. They start again if another episode needs them."""
-        if (loop := self._loop) is None:
-            return
-        stopped = self._start(self._stop(self._server))
-        stopped.add_done_callback(lambda _: loop.call_soon_threadsafe(loop.stop))
-        self._loop, self._server = None, Server()
-        if threading.current_thread() is not self._thread:  # A finalizer runs on any thread.
-            stopped.result()
-
-    async def _stop(self, server: Server) -> None:
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
-        self._pool.close()
-        await server.close()
-
-    def _start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            self._thread = threading.Thread(
-                target=self._loop.run_forever, name="episodes", daemon=True
-            )
-            self._thread.start()
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        server, self._server = self._server, Server()
+        self._pool.close(also=server.close)
 
     def _load(self) -> Toolkit:
         async def ask() -> Toolkit:
-            with Seat(self._pool) as seat:
-                answer = await seat.ask("describe", seconds=START_SECONDS)
+            with Session(self._pool) as session:
+                answer = await session.ask("describe", limit=TimeLimit(START_SECONDS))
             if answer.value is None:
                 cause = excerpt(answer.error or f"it took over {START_SECONDS} s", 400)
-                raise EpisodeFailure(cause + answer.place)
+                raise LoadError(cause + answer.place)
             return answer.value
 
+        if self._code.agent:
+            make_room_for_agents(1)  # The worker that starts here inherits the limit.
         try:
-            return self._start(ask()).result()
-        except EpisodeFailure as failure:
+            return self._pool.submit(ask()).result()
+        except LoadError as failure:
             code = (*self._code.tools, self._code.environment, self._code.agent)
             names = (getattr(one, "__name__", str(one)) for one in code if one)
             raise InputError(f"cannot load {', '.join(names)}: {failure}") from None
 
-    async def _play(self, rules: Rules, row: Sample, desk: Desk, order: int) -> Played:
+    async def _play(
+        self, rules: Rules, lone: _LoneWorkers, row: Sample, desk: Desk, order: int
+    ) -> Played:
+        """An episode that is disturbed begins again alone, where nothing can disturb it."""
         (prompt,) = SampleMixin.with_system_prompt([row], self._system_prompt)
-        with Seat(self._pool) as seat:
-            played: Played | None = None
-            while played is None:
-                transcript = Transcript(prompt, rules, desk, order)
-                try:
-                    played = Played(row, transcript, await self._outcome(transcript, seat))
-                except (EpisodeFailure, InputError) as failure:
-                    played = Played(row, transcript, EpisodeOutcome(), str(failure))
-                except Lost:
-                    pass  # An agent's state went with its worker, so it starts again.
-                await transcript.close()
+        try:
+            transcript = Transcript(prompt, rules, desk, order)
+            return await self._attempt(row, transcript, Session(self._pool), lone)
+        except Disturbed:
+            desk.count_queued(1)
+        async with lone.episodes:
+            desk.count_queued(-1)
+            transcript = Transcript(prompt, rules, desk, order)
+            transcript.counts["episode_restarts"] = 1
+            return await self._attempt(row, transcript, Session(self._pool, is_alone=True), lone)
+
+    async def _attempt(
+        self, row: Sample, transcript: Transcript, session: Session, lone: _LoneWorkers
+    ) -> Played:
+        try:
+            with session:
+                played = Played(row, transcript, await self._result(transcript, session, lone))
+        except Disturbed:
+            await transcript.close()
+            raise
+        except (EpisodeFailure, InputError, LoadError, NotRestored) as error:
+            played = Played(row, transcript, EpisodeResult(), _as_failure(error))
+        await transcript.close()
         return played
 
-    async def _outcome(self, transcript: Transcript, seat: Seat) -> EpisodeOutcome:
+    async def _result(
+        self, transcript: Transcript, session: Session, lone: _LoneWorkers
+    ) -> EpisodeResult:
         assert self._toolkit
         if self._code.agent:
-            return await play_agent(transcript, seat, self._server)
-        loop = ToolLoop(transcript, self._pool, self._toolkit)
+            return await play_agent(transcript, session, self._server)
+        loop = ToolLoop(transcript, self._toolkit, session, self._pool, lone.calls)
         return await loop.play(saves_environment=self.saves_environments)
 
     def _note_once(self, topic: str, text: str) -> None:
         if topic not in self._noted:
             self._noted.add(topic)
             self._note(text)
+
+
+def _as_failure(error: Exception) -> EpisodeFailure:
+    if isinstance(error, EpisodeFailure):
+        return error.with_traceback(None)
+    return EpisodeFailure(_NOT_RESTORED if isinstance(error, NotRestored) else str(error))
+
+
+def _environment(code: UserCode) -> dict[str, str]:
+    environment = environment_with_own_gpu()
+    # A cluster's proxy cannot reach this machine's loopback, and must not see an episode's URL.
+    exempt = environment.get("no_proxy") or environment.get("NO_PROXY")
+    exempt = exempt if exempt == "*" else ",".join(filter(None, (exempt, "127.0.0.1")))
+    environment |= {"no_proxy": exempt, "NO_PROXY": exempt}
+    if not all(isinstance(one, str | None) for one in (*code.tools, code.environment, code.agent)):
+        # A pickled function names its module, which the worker must find as this process did.
+        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    return environment

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from megatron_rl.episodes.history import Segment
-from megatron_rl.episodes.transcript import Transcript
-from megatron_rl.samples import FAILURE_KEY, Episode, EpisodeOutcome, Routes, Sample, as_messages
+from megatron_rl.episodes.transcript import EpisodeFailure, Overrun, Transcript
+from megatron_rl.rewards.outcomes import outcome_of
+from megatron_rl.samples import FAILURE_KEY, Episode, EpisodeResult, Routes, Sample, as_messages
 
 
 @dataclass(frozen=True)
@@ -14,29 +15,34 @@ class Played:
 
     row: Sample
     transcript: Transcript
-    outcome: EpisodeOutcome
-    failure: str | None = None
+    result: EpisodeResult
+    failure: EpisodeFailure | None = None
 
     def as_sample(self, version: int, routes: Mapping[int, Routes]) -> Episode:
         transcript, segments = self.transcript, self.transcript.segments
         # An episode that failed before its first turn still has its place in the step.
         unplayed = replace(self._blank(), messages=as_messages(transcript.prompt.prompt))
         first, *later = [self._segment(s, n, routes) for n, s in enumerate(segments)] or [unplayed]
-        counts = {"episodes": 1, "segments": len(segments), "failures": int(bool(self.failure))}
-        outcome = replace(
-            self.outcome,
-            metadata={FAILURE_KEY: self.failure} if self.failure else self.outcome.metadata,
+        failure = None if self.failure is None else str(self.failure)
+        has_failed = failure is not None and not isinstance(self.failure, Overrun)
+        counts = {"episodes": 1, "segments": len(segments), "failures": int(has_failed)}
+        result = replace(
+            self.result,
+            metadata={FAILURE_KEY: failure} if has_failed else self.result.metadata,
             counts=counts | transcript.counts,
             last_segment=segments.index(transcript.latest) if transcript.latest else 0,
+            fault=self.failure.fault if self.failure else "error",
         )
-        is_truncated = transcript.is_truncated or transcript.has_reached_limit
-        return replace(
-            Episode(**vars(first), later=tuple(later), outcome=outcome),
+        is_truncated = transcript.is_truncated or transcript.limit_reached
+        episode = replace(
+            Episode(**vars(first), later=tuple(later), result=result),
             label=self.row.label,
-            metadata={**self.row.metadata, **outcome.metadata},
-            finish_reason="failed" if self.failure else "length" if is_truncated else "stop",
+            metadata={**self.row.metadata, **result.metadata},
+            finish_reason="failed" if has_failed else "length" if is_truncated else "stop",
             policy_version=version,
+            failure=failure,
         )
+        return replace(episode, outcome=outcome_of(episode, result.fault if failure else None))
 
     def _blank(self) -> Sample:
         row = self.row

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import resource
 import secrets
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
@@ -17,6 +19,12 @@ from megatron_rl.util.text import excerpt
 
 MAX_REQUEST_BYTES = 16 * 2**20
 
+# An agent is stuck once it is refused so often in a row, or a few times and for a while. Fewer may
+# be requests that it sent at once, or tries at a last answer.
+_MANY_REFUSALS, _FEW_REFUSALS, _REFUSED_SECONDS = 64, 4, 5
+_AMPLE_FILES = 2**16
+_SPARE_FILES, _FILES_AN_AGENT = 256, 4  # Its connection, and perhaps an event loop of its own.
+
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
@@ -26,6 +34,30 @@ class _Served:
     one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
     # Replies that came after their client had given up, by the request's body.
     undelivered: dict[bytes, Reply] = field(default_factory=dict)
+    is_stuck: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    refusals: list[tuple[float, int]] = field(default_factory=list)  # Times, and requests' sizes.
+
+    def count_refusal(self, size: int) -> None:
+        """An agent that shortens its messages may yet get them to fit."""
+        if self.transcript.has_turns_left and all(size < other for _, other in self.refusals):
+            self.refusals.clear()
+        self.refusals.append((time.monotonic(), size))
+        is_long = self.refusals[-1][0] - self.refusals[0][0] >= _REFUSED_SECONDS
+        most = _FEW_REFUSALS if is_long else _MANY_REFUSALS
+        if len(self.refusals) >= most and not self.is_stuck.done():
+            self.is_stuck.set_result(None)
+
+
+def make_room_for_agents(wanted: int) -> int:
+    """Raises the limit on open files, for the workers too, and returns how many agents fit it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return wanted
+    ample = _AMPLE_FILES if hard == resource.RLIM_INFINITY else min(hard, _AMPLE_FILES)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, ample), hard))
+        soft = max(soft, ample)
+    return max(1, min(wanted, (soft - _SPARE_FILES) // _FILES_AN_AGENT))
 
 
 class Server:
@@ -42,16 +74,20 @@ class Server:
         self._served: dict[str, _Served] = {}
 
     @asynccontextmanager
-    async def serving(self, transcript: Transcript) -> AsyncIterator[str]:
-        """Gives the episode's base URL, which answers only inside this context."""
+    async def serving(
+        self, transcript: Transcript
+    ) -> AsyncIterator[tuple[str, asyncio.Future[None]]]:
+        """Gives the episode's base URL, which answers only inside this context, and a future that
+        is done once the agent keeps asking past a limit.
+        """
         async with self._starting:
             if not self._runner.addresses:
                 await self._runner.setup()
                 await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=4096).start()
         token = secrets.token_urlsafe(24)
-        self._served[token] = _Served(transcript)
+        served = self._served[token] = _Served(transcript)
         try:
-            yield f"http://127.0.0.1:{self._runner.addresses[0][1]}/{token}"
+            yield f"http://127.0.0.1:{self._runner.addresses[0][1]}/{token}", served.is_stuck
         finally:
             del self._served[token]
 
@@ -77,7 +113,12 @@ class Server:
             )
         # An SDK that has timed out asks again, and must get the turn that is already trained on.
         async with served.one_at_a_time:
-            reply = served.undelivered.pop(content, None) or await _reply(request, transcript)
+            try:
+                reply = served.undelivered.pop(content, None) or await _reply(request, transcript)
+            except LimitReached as limit:
+                served.count_refusal(len(content))
+                return _over_limit(limit, transcript)
+            served.refusals.clear()
             if http.transport is None or http.transport.is_closing():
                 served.undelivered[content] = reply
         whole = completion(request, reply, transcript.rules, transcript.counts["turns"])
@@ -110,14 +151,19 @@ async def _reply(request: ChatRequest, transcript: Transcript) -> Reply:
 async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except LimitReached as limit:
-        return _error(HTTPStatus.BAD_REQUEST, str(limit), "context_length_exceeded")
     except InputError as error:
         return _error(HTTPStatus.BAD_REQUEST, str(error))
     except web.HTTPRequestEntityTooLarge as error:
         return _error(error.status, f"a request may have at most {MAX_REQUEST_BYTES >> 20} MB")
     except web.HTTPException as error:
         return _error(error.status, "only a running episode's POST /chat/completions is served")
+
+
+def _over_limit(limit: LimitReached, transcript: Transcript) -> web.Response:
+    """LiteLLM and LangChain know the error by OpenAI's opening words, and not by its code."""
+    tokens = transcript.rules.context_limit
+    message = f"This model's maximum context length is {tokens} tokens. Here {limit}."
+    return _error(HTTPStatus.BAD_REQUEST, message, "context_length_exceeded")
 
 
 def _error(status: int, message: str, code: str | None = None) -> web.Response:

@@ -5,38 +5,50 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from megatron_rl.episodes.transcript import LimitReached, Reply, Transcript
-from megatron_rl.episodes.workers.pool import EpisodeFailure, Pool
-from megatron_rl.episodes.workers.seat import Seat
-from megatron_rl.episodes.workers.wire import Answer, Toolkit
+from megatron_rl.episodes.host import Toolkit
+from megatron_rl.episodes.transcript import EpisodeFailure, LimitReached, Reply, Transcript
 from megatron_rl.rows.messages import Message, tool_names
-from megatron_rl.samples import EpisodeOutcome, as_messages
+from megatron_rl.samples import EpisodeResult, as_messages
 from megatron_rl.util.text import excerpt
+from megatron_rl.workers.pool import Pool
+from megatron_rl.workers.session import Session
+from megatron_rl.workers.wire import Answer
+from megatron_rl.workers.worker import Disturbed, TimeLimit
 
 
 class ToolLoop:
-    """The model speaks, its calls run, and it speaks again, until a turn has no call."""
+    """The model speaks, its calls run, and it speaks again, until a turn has no call.
 
-    def __init__(self, transcript: Transcript, pool: Pool, toolkit: Toolkit) -> None:
-        self._transcript, self._pool, self._toolkit = transcript, pool, toolkit
+    `session` is the environment's. `lone_calls` bounds the calls that have a worker to themselves.
+    """
+
+    def __init__(
+        self,
+        transcript: Transcript,
+        toolkit: Toolkit,
+        session: Session,
+        pool: Pool,
+        lone_calls: asyncio.Semaphore,
+    ) -> None:
+        self._transcript, self._toolkit = transcript, toolkit
+        self._environment, self._pool, self._lone_calls = session, pool, lone_calls
         self._config = transcript.rules.config
         self._options = {"tools": toolkit.schemas} | transcript.row_options
         self._seconds_left = self._config.episode_timeout
-        self._environment, self._in_order = Seat(pool), asyncio.Lock()
+        self._in_order = asyncio.Lock()
 
-    async def play(self, *, saves_environment: bool) -> EpisodeOutcome:
-        with self._environment:
-            messages = list(as_messages(self._transcript.prompt.prompt))
-            if self._toolkit.name:
-                content = messages[-1]["content"] + await self._reset()
-                messages[-1] = messages[-1] | {"content": content}
-            await self._converse(messages)
-            if not self._toolkit.name:
-                return EpisodeOutcome()
-            outcome, state = await self._must("get_reward()", "finish", saves_environment)
-        if outcome.failure:
-            raise EpisodeFailure(f"get_reward() {outcome.failure}")
-        return EpisodeOutcome(reward=outcome.reward, environment=state)
+    async def play(self, *, saves_environment: bool) -> EpisodeResult:
+        messages = list(as_messages(self._transcript.prompt.prompt))
+        if self._toolkit.name:
+            content = messages[-1]["content"] + await self._reset()
+            messages[-1] = messages[-1] | {"content": content}
+        await self._converse(messages)
+        if not self._toolkit.name:
+            return EpisodeResult()
+        score, state = await self._must("get_reward()", "finish", saves_environment)
+        if score.failure:
+            raise EpisodeFailure(f"get_reward() {score.failure}")
+        return EpisodeResult(reward=score.reward, environment=state)
 
     async def _converse(self, messages: list[Message]) -> None:
         transcript = self._transcript
@@ -56,12 +68,13 @@ class ToolLoop:
     async def _reset(self) -> str:
         prompt = self._transcript.prompt
         row = {"prompt": prompt.prompt, **prompt.metadata}
-        return await self._must("reset()", "reset", row, self._transcript.task_seed)
+        seed, reach = self._transcript.task_seed, self._transcript.rules.reach()
+        return await self._must("reset()", "reset", row, seed, reach)
 
     async def _observations(self, reply: Reply) -> list[Message]:
         if reply.problem:
-            content = _error(f"The tool call cannot be read: {reply.problem}.")
-            return [{"role": "tool", "tool_call_id": "call00000", "content": content}]
+            error = _error(f"The tool call cannot be read: {reply.problem}.")
+            return [{"role": "tool", "tool_call_id": "call00000", **error}]
         calls = reply.message["tool_calls"]
         # Every call ends before a failure is raised, so none outlives its episode.
         results = await asyncio.gather(
@@ -72,23 +85,30 @@ class ToolLoop:
             if isinstance(result, BaseException):
                 raise result
             origin = {"name": call["function"]["name"], "tool_call_id": call["id"]}
-            observations.append({"role": "tool", **origin, "content": result})
+            observations.append({"role": "tool", **origin, **result})
         return observations
 
-    async def _call(self, name: str, arguments: Mapping[str, Any]) -> str:
+    async def _call(self, name: str, arguments: Mapping[str, Any]) -> Message:
         if name not in (offered := tool_names(self._options["tools"])):
             return _error(f"There is no tool {name!r}. The tools are {', '.join(offered)}.")
         if name not in self._toolkit.tool_names:
             raise EpisodeFailure(f"the row offers the tool {name!r}, which the run does not have")
         limit = self._config.tool_timeout
+        job = (
+            "call",
+            name,
+            arguments,
+            self._transcript.rules.reach(self._config.max_tool_response_len),
+        )
         if name in self._toolkit.methods:
             async with nullcontext() if self._toolkit.methods[name] else self._in_order:
-                answer = await self._ask(self._environment, limit, "call", name, arguments)
+                answer = await self._ask(self._environment, limit, *job)
         else:
-            with Seat(self._pool) as seat:
-                answer = await self._ask(seat, limit, "call", name, arguments)
+            answer = await self._ask_function(limit, *job)
+        if answer.is_unscorable:
+            raise EpisodeFailure.of(f"the tool {name}", answer)
         if not (answer.error or answer.is_late):
-            return answer.value
+            return {"content": answer.value}
         cause = answer.error or f"The tool gave no result within {limit:g} s."
         self._transcript.counts["tool_errors"] += 1
         self._transcript.rules.note_once(
@@ -101,21 +121,32 @@ class ToolLoop:
     async def _must(self, what: str, method: str, *arguments: Any) -> Any:
         answer = await self._ask(self._environment, self._seconds_left, method, *arguments)
         if answer.error:
-            raise EpisodeFailure(f"{what} failed: {excerpt(answer.error, 300)}{answer.place}")
+            raise EpisodeFailure.of(what, answer)
         return answer.value
 
-    async def _ask(self, seat: Seat, limit: float, method: str, *arguments: Any) -> Answer:
+    async def _ask_function(self, limit: float, method: str, *arguments: Any) -> Answer:
+        """A function keeps no state of the episode's, so only its call has to run again."""
+        try:
+            with Session(self._pool) as session:
+                return await self._ask(session, limit, method, *arguments)
+        except Disturbed:
+            async with self._lone_calls:
+                with Session(self._pool, is_alone=True) as session:
+                    return await self._ask(session, limit, method, *arguments)
+
+    async def _ask(self, session: Session, limit: float, method: str, *arguments: Any) -> Answer:
         """Only the try that counts is charged to the episode, and not what others' faults cost."""
         left = self._seconds_left
-        answer = await seat.ask(method, *arguments, seconds=min(limit, left))
+        answer = await session.ask(method, *arguments, limit=TimeLimit(min(limit, left)))
         # Calls that run together started with the same time left, so the longest one counts.
         self._seconds_left = min(self._seconds_left, left - answer.seconds)
         if answer.is_late and left <= limit:
             seconds = self._config.episode_timeout
-            raise EpisodeFailure(f"it was stopped after {seconds:g} s (--episode-timeout)")
+            cause = f"the episode was stopped after {seconds:g} s (--episode-timeout)"
+            raise EpisodeFailure(cause, "limit")
         return answer
 
 
-def _error(cause: str) -> str:
-    """Written as TRL writes it, so that prompts which were tuned there carry over."""
-    return str({"error": cause})
+def _error(cause: str) -> Message:
+    """Its text is as TRL writes it, so that prompts which were tuned there carry over."""
+    return {"content": str({"error": cause}), "is_error": True}

@@ -18,12 +18,31 @@ from megatron_rl.models.chat import Options
 from megatron_rl.models.codec import Codec
 from megatron_rl.rows.messages import Message, tool_names
 from megatron_rl.rows.reader import template_options
-from megatron_rl.samples import Sample, SamplingParams, as_messages
+from megatron_rl.samples import Fault, Sample, SamplingParams, as_messages
 from megatron_rl.util.keys import derive_seed
+from megatron_rl.util.text import excerpt
+from megatron_rl.workers.wire import Answer
 
 
 class LimitReached(Exception):
     """The episode has no room for another turn. It is truncated, and has not failed."""
+
+
+class EpisodeFailure(Exception):
+    """The episode cannot go on, and no reward function will see it."""
+
+    def __init__(self, cause: str, fault: Fault = "error") -> None:
+        super().__init__(cause)
+        self.fault = fault
+
+    @classmethod
+    def of(cls, what: str, answer: Answer) -> "EpisodeFailure":
+        cause = f"{what} failed: {excerpt(answer.error, 300)}{answer.place}"
+        return cls(cause, "unscorable" if answer.is_unscorable else "error")
+
+
+class Overrun(EpisodeFailure):
+    """An agent did not end when it was told of a limit, so it is truncated without a result."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +56,10 @@ class Rules:
     renderer: Renderer
     parser: TurnParser
     note_once: Callable[[str, str], None]  # Takes a topic, and the note.
+
+    def reach(self, tokens: int | None = None) -> float:
+        """Returns the characters at each end of a text that can show within a limit of tokens."""
+        return min(tokens or self.context_limit, self.context_limit) * MOST_CHARACTERS_A_TOKEN
 
 
 class Reply(NamedTuple):
@@ -59,7 +82,8 @@ class Transcript:
         self.segments: list[Segment] = []
         self.latest: Segment | None = None
         self.counts: Counter[str] = Counter()
-        self.is_truncated = self.has_reached_limit = False
+        self.is_truncated = False
+        self.limit_reached: str | None = None  # The one that refused the latest request.
         self._desk, self._order = desk, order
         self._given = as_messages(prompt.prompt)
         self._trusted = [message["content"] for message in self._given]
@@ -147,7 +171,7 @@ class Transcript:
         self._history.add(digest, segment)
         self._sampled += len(tokens)
         self.counts["turns"] += 1
-        self.latest, self.is_truncated, self.has_reached_limit = segment, is_cut, False
+        self.latest, self.is_truncated, self.limit_reached = segment, is_cut, None
         return Reply(message, problem, is_cut, length, tokens, log_probs)
 
     def _within_limit(self, message: Message) -> Message:
@@ -217,7 +241,7 @@ class Transcript:
         return self._limit(f"the messages fill all {limit} tokens of --rollout-max-context-len")
 
     def _limit(self, cause: str) -> LimitReached:
-        self.has_reached_limit = True
+        self.limit_reached = cause
         return LimitReached(cause)
 
 

@@ -41,6 +41,8 @@ _SCHEMA = pa.schema(
         ROUTES: pa.struct({"shape": pa.list_(pa.int64()), "data": pa.large_binary()}),
         "messages": pa.large_string(),
         "segment": pa.int64(),
+        "outcome": pa.string(),
+        "failure": pa.large_string(),
     }
 )
 

@@ -18,7 +18,7 @@ from megatron_rl.util.text import excerpt
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 2  # It added the keys `messages` and `segment`.
+FORMAT_VERSION = 3  # 2 added the keys `messages` and `segment`, and 3 `outcome` and `failure`.
 
 
 def save_rollouts(

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 
 from megatron_rl.data.compact import CompactSample
 from megatron_rl.errors import InputError
-from megatron_rl.samples import FinishReason, Routes, Sample, from_segments
-from megatron_rl.util.text import excerpt
+from megatron_rl.samples import FinishReason, Outcome, Routes, Sample, from_segments
+from megatron_rl.util.text import excerpt, printable
 
 ROUTES = "rollout_routed_experts"
 _NEEDED = ("tokens", "response_length", "reward", "group_index")
@@ -39,6 +39,8 @@ def to_row(compact: CompactSample) -> dict[str, Any]:
         ROUTES: arrays.routes,
         "messages": plain(sample.messages, "messages"),
         "segment": int(sample.segment),
+        "outcome": sample.outcome,
+        "failure": sample.failure and printable(str(sample.failure)),
     }
 
 
@@ -71,6 +73,10 @@ def from_row(row: Any, place: int) -> Sample:
         isinstance(messages, list) and all(map(_is_message, messages))
     ):
         raise InputError("'messages' must be a list of dicts, each with a 'role'")
+    if row.get("outcome") not in (None, *get_args(Outcome)):
+        raise InputError(f"'outcome' must be one of {', '.join(get_args(Outcome))}")
+    if not isinstance(row.get("failure"), str | None):
+        raise InputError("'failure' must be text")
 
     def optional(key: str, default: Any) -> Any:
         return default if row.get(key) is None else _whole(row, key)
@@ -92,6 +98,8 @@ def from_row(row: Any, place: int) -> Sample:
         routes=None if row.get(ROUTES) is None else _routes(row[ROUTES]),
         messages=messages,
         segment=optional("segment", 0),
+        outcome=row.get("outcome"),
+        failure=row.get("failure"),
     )
 
 

@@ -1,60 +1,67 @@
-"""Turns what a reward function returned into an outcome for each sample."""
+"""The one place where an attempt's scores become its outcome, and its outcome a reward.
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+Training, evaluation, the logs and recordings, and so the report and the audit, all take the reward
+that is set here.
+"""
 
-from megatron_rl.samples import MAX_REWARD
-from megatron_rl.util.text import excerpt
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
+from megatron_rl.rewards.scores import Score
+from megatron_rl.samples import Episode, Fault, Outcome, Sample
 
-@dataclass(frozen=True)
-class Outcome:
-    """Without a reward or a failure, the function abstained. `details` are logged only."""
-
-    reward: float | None = None
-    failure: str | None = None
-    details: Mapping[str, float] = field(default_factory=dict)
-    is_noted_once: bool = False  # For a failure that will recur, and that has its own metric.
+# Of two failures the earlier stands, since an answer that one function fails on needs no other.
+_PRECEDENCE: tuple[Fault, ...] = ("error", "limit", "unscorable")
 
 
-def read_batch(
-    result: Any, count: int, logged: Mapping[str, Sequence[Any]], key: str | None
-) -> list[Outcome]:
-    if not hasattr(result, "__len__") or isinstance(result, str | dict):
-        return [Outcome(failure=f"returned {excerpt(repr(result), 60)}, not a list")] * count
-    if len(result) != count:
-        return [Outcome(failure=f"returned {len(result)} rewards for {count} samples")] * count
-    columns = {name: values for name, values in logged.items() if len(values) == count}
-    return [
-        Outcome() if value is None else read_one(value, key, {k: v[n] for k, v in columns.items()})
-        for n, value in enumerate(result)
-    ]
+def total_score(sample: Sample, scores: Sequence[tuple[str, float, Score]]) -> Score:
+    """Takes each function's name, weight and score. The total has a reward or else a failure."""
+    if isinstance(sample, Episode) and sample.failure:
+        return Score(failure=sample.failure, fault=sample.result.fault)
+    failures = [replace(s, failure=f"{name} {s.failure}") for name, _, s in scores if s.failure]
+    if failures:
+        return min(failures, key=lambda score: _PRECEDENCE.index(score.fault))
+    if terms := [weight * score.reward for _, weight, score in scores if score.reward is not None]:
+        return Score(sum(terms))
+    if isinstance(sample, Episode) and sample.finish_reason == "length":
+        # Left out, it would never be trained against.
+        return Score(failure="the episode reached a limit, and got no reward", fault="limit")
+    return Score(failure="every reward function returned None", fault="unscorable")
 
 
-def read_one(result: Any, key: str | None, logged: Mapping[str, Any] | None = None) -> Outcome:
-    """`key` is --reward-key. Some of verl's scorers return a tuple, with the score first."""
-    details = dict(logged or {})
-    if isinstance(result, Mapping):
-        keys = [name for name in ([key] if key else ["score", "reward"]) if name in result]
-        if not keys:
-            names = excerpt(list(result), 60)
-            mend = f"--reward-key is {key!r}" if key else "name the reward's with --reward-key"
-            return Outcome(failure=f"returned the keys {names}; {mend}")
-        details |= {name: value for name, value in result.items() if name != keys[0]}
-        result = result[keys[0]]
-    elif isinstance(result, tuple) and result:
-        result = result[0]
-    if (reward := _number(result)) is None:
-        limit = f"a finite number within ±{MAX_REWARD:g}"
-        return Outcome(failure=f"returned {excerpt(repr(result), 60)}, not {limit}")
-    numbers = {str(name): _number(value) for name, value in details.items()}
-    return Outcome(reward, details={k: v for k, v in numbers.items() if v is not None})
+def outcome_of(sample: Sample, fault: Fault | None) -> Outcome:
+    if fault == "unscorable":
+        return "unscorable"
+    if sample.finish_reason == "length" and fault != "error":
+        return "truncated"
+    return "failed" if fault else "scored"
 
 
-def _number(value: Any) -> float | None:
-    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
-        if hasattr(value, "__float__") and abs(float(value)) <= MAX_REWARD:
-            return float(value)
-    return None
+def lowest_or_0(rewards: Iterable[float]) -> float:
+    return min([0.0, *rewards])
+
+
+@dataclass(frozen=True, kw_only=True)
+class FailureReward:
+    """`given` is --failure-reward, and `lowest` the lowest score of the step or the evaluation."""
+
+    given: float | None
+    lowest: float
+    covers_unscorable: bool  # Or else an unscorable sample gets no reward, and is left out.
+
+    def settle(self, group: Sequence[Sample], totals: Sequence[Score]) -> list[Sample]:
+        """A group without any score has no lowest, and must not come out above those with one."""
+        scores = [total.reward for total in totals if total.reward is not None]
+        reward = lowest_or_0(scores or [self.lowest]) if self.given is None else self.given
+        return [self._settled(s, total, reward) for s, total in zip(group, totals, strict=True)]
+
+    def _settled(self, sample: Sample, total: Score, failure_reward: float) -> Sample:
+        if total.failure is None:
+            return replace(sample, reward=total.reward, outcome=outcome_of(sample, None))
+        is_left_out = total.fault == "unscorable" and not self.covers_unscorable
+        return replace(
+            sample,
+            reward=None if is_left_out else failure_reward,
+            outcome=outcome_of(sample, total.fault),
+            failure=total.failure,
+        )

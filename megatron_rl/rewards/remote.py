@@ -8,26 +8,42 @@ from typing import Any
 
 import aiohttp
 
+from megatron_rl.errors import Unscorable
+
 _PAUSES = (0.5, 2, 8)  # Seconds before each further try.
+# These come from a gateway or a queue. With any other status, the grader has seen the sample.
+_NOT_REACHED = (
+    HTTPStatus.TOO_MANY_REQUESTS,
+    HTTPStatus.BAD_GATEWAY,
+    HTTPStatus.SERVICE_UNAVAILABLE,
+    HTTPStatus.GATEWAY_TIMEOUT,
+)
 
 
 async def remote_rm(args: Any, sample: Any) -> Any:
+    """No message has the URL, which may hold a key."""
     payload = {"prompt": sample.prompt, "response": sample.response, "label": sample.label}
-    for pause in _PAUSES:
+    # A server that is down must be known as such before --rm-timeout counts against the sample.
+    timeout = aiohttp.ClientTimeout(sock_connect=args.rm_timeout / 4)
+    failure: Exception | None = None
+    for pause in (0, *_PAUSES):
         try:
-            return await _post(args.rm_url, payload)
-        except aiohttp.ClientResponseError as error:
-            if error.status < 500 and error.status != HTTPStatus.TOO_MANY_REQUESTS:
+            await asyncio.sleep(pause)
+            async with _session().post(args.rm_url, json=payload, timeout=timeout) as response:
+                if response.ok:
+                    return await response.json(content_type=None)
+            kind = Unscorable if response.status in _NOT_REACHED else RuntimeError
+            failure = kind(f"--rm-url answered with the status {response.status}")
+            if kind is RuntimeError and response.status < 500:
+                break
+        except aiohttp.ClientConnectionError as error:
+            failure = Unscorable(f"--rm-url cannot be reached ({type(error).__name__})")
+        except asyncio.CancelledError:
+            if not isinstance(failure, Unscorable):
                 raise
-        except aiohttp.ClientConnectionError:
-            pass
-        await asyncio.sleep(pause)
-    return await _post(args.rm_url, payload)
-
-
-async def _post(url: str, payload: dict[str, Any]) -> Any:
-    async with _session().post(url, json=payload, raise_for_status=True) as response:
-        return await response.json(content_type=None)
+            break
+    assert failure
+    raise failure
 
 
 @cache
@@ -35,6 +51,5 @@ def _session() -> aiohttp.ClientSession:
     """--rm-concurrency and --rm-timeout are the only limits."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(),
         json_serialize=lambda value: json.dumps(value, default=str),
     )

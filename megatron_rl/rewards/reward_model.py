@@ -14,7 +14,7 @@ from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource, find_folder
 from megatron_rl.rewards.classifier import Classifier, Tokens
 from megatron_rl.rewards.dialects import Progress
-from megatron_rl.rewards.outcomes import Outcome, read_one
+from megatron_rl.rewards.scores import Score, read_one
 from megatron_rl.rewards.texts import Texts
 from megatron_rl.rows.messages import Message
 from megatron_rl.runtime.node import Node
@@ -51,18 +51,18 @@ class RewardModel:
             self._node.once(self._codec.source.weight_files)
             self._classifier.load()
 
-    def run(self, groups: Sequence[Sequence[Sample]], _: Progress) -> list[Outcome]:
+    def run(self, groups: Sequence[Sequence[Sample]], _: Progress) -> list[Score]:
         """A batch stays within a group, so no layout or resume changes what shares it."""
         with _naming_the_flag():
             return [outcome for group in groups for outcome in self._score(group)]
 
-    def _score(self, group: Sequence[Sample]) -> list[Outcome]:
+    def _score(self, group: Sequence[Sample]) -> list[Score]:
         read = [self._read(sample) for sample in group]
         scores = iter(self._classifier.score([one for one in read if isinstance(one, tuple)]))
         outcomes = [read_one(next(scores), None) if isinstance(x, tuple) else x for x in read]
         return [replace(one, details={"too_long": 0.0, **one.details}) for one in outcomes]
 
-    def _read(self, sample: Sample) -> Tokens | Outcome:
+    def _read(self, sample: Sample) -> Tokens | Score:
         """Returns the conversation's tokens, or why it cannot be scored."""
         shown = self._texts.show(sample, "trl")
         turns = shown.turns or [{"role": "assistant", "content": shown.response}]
@@ -71,15 +71,15 @@ class RewardModel:
         try:
             tokens = self._encode([*asked, *turns])
         except InputError as error:
-            return Outcome(failure=f"cannot read a conversation: {error}")
+            return Score(failure=f"cannot read a conversation: {error}")
         if len(tokens) <= self._limit.tokens:
             return tokens
-        return Outcome(
+        return Score(
             failure=f"got a conversation of {len(tokens):,} tokens, over its {self._limit.name} of "
             f"{self._limit.tokens:,}. None is cut, and rewards/reward_model/too_long/mean has "
             "their share; lower --rollout-max-response-len or --rollout-max-prompt-len",
             details={"too_long": 1.0},
-            is_noted_once=True,
+            fault="limit",
         )
 
     def _with_system(self, prompt: str | list[Message]) -> list[Message]:

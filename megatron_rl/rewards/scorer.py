@@ -2,27 +2,37 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby
 from statistics import fmean
 from typing import NamedTuple
 
 from megatron_rl.errors import SharedRunError
 from megatron_rl.rewards.dialects import Progress
-from megatron_rl.rewards.outcomes import Outcome
+from megatron_rl.rewards.outcomes import FailureReward, lowest_or_0, total_score
+from megatron_rl.rewards.scores import Score
 from megatron_rl.rewards.suite import Reward
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import FAILURE_KEY, Sample
+from megatron_rl.samples import Episode, Fault, Sample
+from megatron_rl.util.text import by_kind, commonest
+
+_MOST_NOTES = 20  # Causes that quote the response may all differ.
+
+
+class _Failure(NamedTuple):
+    sample: int
+    fault: Fault
+    cause: str
 
 
 class _Tally(NamedTuple):
     """What a rank tells the others about its samples."""
 
-    samples: int
-    unscored: int
-    failures: list[tuple[int, str]]  # The first only, with its sample's index.
-    values: dict[str, list[float]]  # Of each function, and of the further numbers that it gave.
-    recurring: list[tuple[int, str]]  # For each sample that has only failures which are noted once.
+    rewards: list[float]  # Of those that were scored.
+    failures: list[_Failure]
+    values: dict[tuple[str, str], list[float]]  # By function, and by the further number's key.
+    # For each time that a function gave no score where one counts: the keys that it gave anyway.
+    missing: dict[str, list[frozenset[str]]]
 
 
 @dataclass(frozen=True)
@@ -33,7 +43,10 @@ class Scorer:
     ranks: Ranks
     note: Callable[[str], None] = print
     steps: int = 0
-    _noted: list[str] = field(default_factory=list, init=False)
+    failure_reward: float | None = None
+    # An evaluation counts every attempt, and a teacher can train a sample that has no score.
+    counts_unscorable: bool = False
+    noted: set[str] = field(default_factory=set)  # The kinds of cause.
 
     def score(
         self, samples: Sequence[Sample], steps_done: int = 0
@@ -42,58 +55,83 @@ class Scorer:
 
         Also returns each function's means, over the samples of all ranks.
         """
-        whole = [sample for sample in samples if sample.finish_reason != "failed"]
-        groups = [list(group) for _, group in groupby(whole, lambda sample: sample.group_index)]
-        progress = Progress(steps_done, self.steps)
+        rows = self._run(samples, Progress(steps_done, self.steps))
+        totals = [
+            total_score(
+                sample, [(r.name, r.weight, s) for r, s in zip(self.rewards, row, strict=True)]
+            )
+            for sample, row in zip(samples, rows, strict=True)
+        ]
+        tallies = self.ranks.gather(self._tally(samples, rows, totals))
+        rewards = [reward for tally in tallies for reward in tally.rewards]
+        self._report(sorted(one for tally in tallies for one in tally.failures), len(rewards))
+        rule = FailureReward(
+            given=self.failure_reward,
+            lowest=lowest_or_0(rewards),
+            covers_unscorable=self.counts_unscorable,
+        )
+        remaining = iter(totals)
+        settled = (rule.settle(g, [next(remaining) for _ in g]) for g in _groups(samples))
+        return [sample for group in settled for sample in group], _means(tallies)
+
+    def _run(self, samples: Sequence[Sample], progress: Progress) -> list[Sequence[Score]]:
+        """Returns each function's score for each sample. None sees an episode that failed."""
+        failed = {
+            place: [Score(failure=sample.failure, fault=sample.result.fault)] * len(self.rewards)
+            for place, sample in enumerate(samples)
+            if isinstance(sample, Episode) and sample.failure
+        }
+        groups = _groups([sample for place, sample in enumerate(samples) if place not in failed])
         rows = zip(*(reward.run(groups, progress) for reward in self.rewards), strict=True)
-        abstentions = [Outcome()] * len(self.rewards)  # No function sees an episode that failed.
-        own = [abstentions if s.finish_reason == "failed" else next(rows) for s in samples]
-        scored = [replace(s, reward=self._total(row)) for s, row in zip(samples, own, strict=True)]
-        tallies = self.ranks.gather(self._tally(scored, own))
-        self._report_failures(tallies)
-        values: defaultdict[str, list[float]] = defaultdict(list)
-        for name, found in (item for tally in tallies for item in tally.values.items()):
-            values[name] += found
-        return scored, {f"rewards/{name}/mean": fmean(found) for name, found in values.items()}
+        return [failed[place] if place in failed else next(rows) for place in range(len(samples))]
 
-    def _total(self, row: Sequence[Outcome]) -> float | None:
-        """A function that abstains is left out. One that fails leaves the sample unscored."""
-        pairs = zip(self.rewards, row, strict=True)
-        terms = [r.weight * outcome.reward for r, outcome in pairs if outcome.reward is not None]
-        return sum(terms) if terms and not any(outcome.failure for outcome in row) else None
+    def _tally(
+        self, samples: Sequence[Sample], rows: Sequence[Sequence[Score]], totals: Sequence[Score]
+    ) -> _Tally:
+        rewards, failures, values, missing = [], [], defaultdict(list), defaultdict(list)
+        for sample, row, total in zip(samples, rows, totals, strict=True):
+            if total.reward is not None:
+                rewards.append(total.reward)
+            else:
+                failures.append(_Failure(sample.index, total.fault, total.failure or ""))
+            counts = total.failure and (total.fault != "unscorable" or self.counts_unscorable)
+            has_none = all(score.reward is None for score in row)
+            for reward, score in zip(self.rewards, row, strict=True):
+                if score.reward is not None:
+                    values[reward.name, ""].append(score.reward)
+                elif counts and (score.failure or has_none):
+                    missing[reward.name].append(frozenset(f"/{key}" for key in score.details))
+                for key, value in score.details.items():
+                    values[reward.name, f"/{key}"].append(value)
+        return _Tally(rewards, failures, dict(values), dict(missing))
 
-    def _tally(self, scored: Sequence[Sample], outcomes: Sequence[Sequence[Outcome]]) -> _Tally:
-        values, failures = defaultdict(list), []
-        recurring: list[tuple[int, str]] = []
-        for sample, row in zip(scored, outcomes, strict=True):
-            if sample.finish_reason == "failed":
-                failures.append(
-                    (sample.index, f"an episode failed: {sample.metadata[FAILURE_KEY]}")
-                )
-            recurs = all(outcome.is_noted_once for outcome in row if outcome.failure)
-            for reward, outcome in zip(self.rewards, row, strict=True):
-                if outcome.failure and outcome.is_noted_once == recurs:
-                    cause = (sample.index, f"{reward.name} {outcome.failure}")
-                    (recurring if recurs else failures).append(cause)
-                if outcome.reward is not None:
-                    values[reward.name].append(outcome.reward)
-                for key, value in outcome.details.items():
-                    values[f"{reward.name}/{key}"].append(value)
-        unscored = sum(sample.reward is None for sample in scored)
-        return _Tally(len(scored), unscored, failures[:1], dict(values), recurring)
+    def _report(self, failures: Sequence[_Failure], scored: int) -> None:
+        """A policy may well overrun a limit in a whole step, but errors alone mean broken code."""
+        faults = [one.cause for one in failures if one.fault != "limit"]
+        if not scored and faults and 2 * len(faults) >= len(failures):
+            raise SharedRunError(f"no sample got a reward: {commonest(faults)}")
+        for is_unscorable, fate in ((False, "got the failure reward"), (True, "are unscorable")):
+            causes = (one.cause for one in failures if (one.fault == "unscorable") == is_unscorable)
+            for kind, alike in by_kind(causes).items():
+                if kind not in self.noted and len(self.noted) < _MOST_NOTES:
+                    self.noted.add(kind)
+                    share = f"{len(alike)} of {scored + len(failures)} samples"
+                    self.note(f"{share} {fate}, for a cause that is noted only once: {alike[0]}")
 
-    def _report_failures(self, tallies: Sequence[_Tally]) -> None:
-        if not (unscored := sum(tally.unscored for tally in tallies)):
-            return
-        failures = [failure for tally in tallies for failure in tally.failures]
-        recurring = [failure for tally in tallies for failure in tally.recurring]
-        _, cause = min(failures, default=(0, "every reward function returned None"))
-        if unscored == (samples := sum(tally.samples for tally in tallies)):
-            cause = cause if failures or not recurring else min(recurring)[1]
-            raise SharedRunError(f"no sample got a reward: {cause}")
-        left_out = f"of {samples} samples got no reward and are left out"
-        if others := unscored - len(recurring):
-            self.note(f"{others} {left_out}: {cause}")
-        if recurring and not self._noted:
-            self._noted.append(min(recurring)[1])
-            self.note(f"{len(recurring)} {left_out}, which is noted only once: {self._noted[0]}")
+
+def _groups(samples: Sequence[Sample]) -> list[list[Sample]]:
+    return [list(group) for _, group in groupby(samples, lambda sample: sample.group_index)]
+
+
+def _means(tallies: Sequence[_Tally]) -> dict[str, float]:
+    """A failed attempt counts at the lower of 0 and the lowest value, so it never raises a mean."""
+    values: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    for key, found in (item for tally in tallies for item in tally.values.items()):
+        values[key] += found
+    means = {}
+    for (name, suffix), found in values.items():
+        missing = sum(
+            suffix not in keys for tally in tallies for keys in tally.missing.get(name, ())
+        )
+        means[f"rewards/{name}{suffix}/mean"] = fmean(found + [lowest_or_0(found)] * missing)
+    return means

@@ -9,12 +9,12 @@ from typing import Any
 from megatron_rl.config import RewardConfig
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
+from megatron_rl.rewards.caller import RewardCaller
 from megatron_rl.rewards.dialects import Call, Progress
 from megatron_rl.rewards.functions import RewardSpec
 from megatron_rl.rewards.graders import GRADERS, label_text
-from megatron_rl.rewards.outcomes import Outcome
+from megatron_rl.rewards.scores import Score
 from megatron_rl.rewards.texts import GRADER, Texts
-from megatron_rl.rewards.workers import WorkerPool
 from megatron_rl.rows.columns import column_name
 from megatron_rl.runtime.node import THIS_PROCESS, Node
 from megatron_rl.samples import Episode, Sample
@@ -36,7 +36,7 @@ _IN_WORKERS = {
 class Reward:
     name: str
     weight: float
-    run: Callable[[Groups, Progress], list[Outcome]]
+    run: Callable[[Groups, Progress], list[Score]]
     dialect: str | None = None
     columns: Sequence[str] = ()
     model: str | None = None
@@ -70,17 +70,19 @@ class RewardSuite:
             self.rewards.append(Reward(self._grader.name, next(weights), self._grade))
         elif config.rm_type:
             path, dialect = _IN_WORKERS[config.rm_type]
-            run = partial(self._run, self._pool(RewardSpec(path, None, settings)), dialect)
+            caller = RewardCaller(RewardSpec(path, None, settings), config)
+            run = partial(self._run, caller, dialect)
             self.rewards.append(Reward(config.rm_type, next(weights), run))
         names = _names(config)
         kwargs = _kwargs_by_name(config.rm_kwargs or {}, names)
         for path, name in zip(config.custom_rm_path, names, strict=True):
-            pool = self._pool(RewardSpec(path, config.rm_dialect, settings, kwargs.get(name, {})))
-            dialect, columns = pool.description.dialect, pool.description.columns
-            run = partial(self._run, pool, dialect)
+            spec = RewardSpec(path, config.rm_dialect, settings, kwargs.get(name, {}))
+            caller = RewardCaller(spec, config)
+            dialect, columns = caller.description.dialect, caller.description.columns
+            run = partial(self._run, caller, dialect)
             self.rewards.append(Reward(name, next(weights), run, dialect, columns))
             self._needs_label |= dialect == "verl"
-            self.takes_environments |= pool.description.takes_environments
+            self.takes_environments |= caller.description.takes_environments
         if config.reward_model:
             # Only runs that have one pay for importing transformers' models.
             from megatron_rl.rewards.reward_model import RewardModel
@@ -130,33 +132,24 @@ class RewardSuite:
                         f"among {excerpt(sorted(columns), 200)}"
                     )
 
-    def _pool(self, spec: RewardSpec) -> WorkerPool:
-        config = self._config
-        return WorkerPool(
-            spec,
-            workers=config.rm_workers,
-            concurrency=config.rm_concurrency,
-            seconds=config.rm_timeout,
-        )
-
     def _run(
-        self, pool: WorkerPool, dialect: str, groups: Groups, progress: Progress
-    ) -> list[Outcome]:
-        """A batched function gets a group a call, so that a failure costs no more than that."""
+        self, caller: RewardCaller, dialect: str, groups: Groups, progress: Progress
+    ) -> list[Score]:
+        """A batched function gets a group a call."""
         shown = [[self._texts.show(sample, dialect) for sample in group] for group in groups]
-        if not pool.description.is_batched:
+        if not caller.description.is_batched:
             shown = [[one] for group in shown for one in group]
-        return pool.run([Call(batch, progress) for batch in shown])
+        return caller.run([Call(batch, progress) for batch in shown])
 
-    def _grade(self, groups: Groups, _: Progress) -> list[Outcome]:
+    def _grade(self, groups: Groups, _: Progress) -> list[Score]:
         assert self._grader
         shown = (self._texts.show(sample, GRADER) for group in groups for sample in group)
-        return [Outcome(self._grader(one.response, one.sample.label)) for one in shown]
+        return [Score(self._grader(one.response, one.sample.label)) for one in shown]
 
 
-def _own_rewards(groups: Groups, _: Progress) -> list[Outcome]:
+def _own_rewards(groups: Groups, _: Progress) -> list[Score]:
     samples = (sample for group in groups for sample in group)
-    return [Outcome(s.outcome.reward if isinstance(s, Episode) else None) for s in samples]
+    return [Score(s.result.reward if isinstance(s, Episode) else None) for s in samples]
 
 
 def _names(config: RewardConfig) -> list[str]:

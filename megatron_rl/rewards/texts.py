@@ -63,7 +63,7 @@ class Texts:
     def _show_episode(self, episode: Episode, dialect: str) -> Shown:
         """Graders and ms-swift get the last turn alone, so a tool's result is never the answer."""
         segments = segments_of(episode)
-        segment = segments[episode.outcome.last_segment]
+        segment = segments[episode.result.last_segment]
         messages = segment.messages or []
         first = next(place for place, message in enumerate(messages) if is_trained(message))
         if dialect not in (GRADER, "swift"):
@@ -77,7 +77,7 @@ class Texts:
             sample=segment,
             asked=messages[:first],
             turns=messages[first:],
-            environment=episode.outcome.environment if dialect == "trl" else None,
+            environment=episode.result.environment if dialect == "trl" else None,
             sampled=[t for s in segments for t in compress(s.response_tokens, s.loss_mask or ())],
         )
 

@@ -72,8 +72,9 @@ class Evaluator:
         rows, n = self.sets[name], self.settings.n_samples_per_eval_prompt
         sampling = replace(self.sampling, seed=derive_seed(self.sampling.seed, "eval", name))
         places = range(len(rows))[: self.settings.rl_prompts_per_eval]
+        worker = replace(self.worker, scorer=replace(self.worker.scorer, counts_unscorable=True))
         try:
-            return self.worker.run(Prompts(rows.__getitem__, places, n), sampling, step)
+            return worker.run(Prompts(rows.__getitem__, places, n), sampling, step)
         except SharedRunError as error:
             raise SharedRunError(f"in the evaluation {name} at step {step}, {error}") from None
 
@@ -103,9 +104,11 @@ def _metrics_of(scored: Round, n: int) -> dict[str, float]:
 
 
 def _summarise(table: SampleTable, n: int) -> dict[str, float]:
-    passes = [sum((reward or 0) >= 1 for reward in group) for group in table.group_rewards()]
+    has_passed = (table.reward >= 1) & ~table.has_failed & ~table.is_unscorable
+    passes = [int(has_passed[group].sum()) for group in table.groups()]
     metrics = {f"reward/mean@{n}": table.mean_reward()}
-    metrics["reward_failures"] = table.rewards().count(None)
+    metrics["reward_failures"] = int(table.has_failed.sum())
+    metrics["unscored"] = int(table.is_unscorable.sum())
     for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
         metrics[f"pass@{k}"] = statistics.fmean(pass_at_k(n, passed, k) for passed in passes)
     return metrics

@@ -14,6 +14,8 @@ def rollout_metrics(table: SampleTable) -> dict[str, float]:
         "reward/max": max(rewards),
         "response_length/mean": fmean(table.sampled_length.tolist()),
         "truncated_ratio": fmean(table.is_truncated.tolist()),
+        "failed_ratio": fmean(table.has_failed.tolist()),
+        "unscored_ratio": fmean(table.is_unscorable.tolist()),
         "truncated_ratio_of_best": _truncated_among_best(table, min(rewards), max(rewards)),
     }
     return {f"rollout/{name}": value for name, value in metrics.items()}
@@ -33,4 +35,5 @@ def episode_metrics(counts: Counter[str]) -> dict[str, float]:
         f"{name}/mean": counts[name] / counts["episodes"]
         for name in ("turns", "segments", "tool_calls")
     }
-    return means | {name: counts[name] for name in ("tool_errors", "observations_cut")}
+    totals = ("tool_errors", "observations_cut", "episode_restarts")
+    return means | {name: counts[name] for name in totals}

@@ -6,7 +6,6 @@ from megatron_rl.batch.advantages import Advantages
 from megatron_rl.batch.share import SampleShare
 from megatron_rl.data.compact import CompactSample
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import FAILURE_KEY
 
 
 def shown_samples(
@@ -17,7 +16,8 @@ def shown_samples(
     places = [place for group in first for place in group]
     found = samples.fetch_as(_row, places, ranks)
     values = dict(zip(advantages.places, advantages.values, strict=True))
-    return [found[place] | {"advantage": values.get(place)} for place in places]
+    size = {"step_samples": len(samples.table)}
+    return [found[place] | {"advantage": values.get(place)} | size for place in places]
 
 
 def _row(sample: CompactSample) -> dict[str, Any]:
@@ -32,5 +32,6 @@ def _row(sample: CompactSample) -> dict[str, Any]:
         "finish_reason": own.finish_reason,
         "response_tokens": sample.sampled_length,
         "conversations": own.messages and [one.rest.messages for one in sample.segments()],
-        "failure": own.metadata.get(FAILURE_KEY),
+        "outcome": own.outcome,
+        "failure": own.failure,
     }

@@ -14,7 +14,7 @@ from megatron_rl.errors import SharedInputError
 from megatron_rl.metrics.engine_counts import EngineCounts
 from megatron_rl.metrics.stopwatch import Stopwatch
 from megatron_rl.rewards.scorer import Scorer
-from megatron_rl.samples import Episode, EpisodeOutcome, Sample, SamplingParams, make_groups
+from megatron_rl.samples import Episode, EpisodeResult, Sample, SamplingParams, make_groups
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ class RolloutWorker:
         counts: Counter[str] = Counter()
         for place, sample in own.items():
             if isinstance(sample, Episode):
-                counts.update(sample.outcome.counts)
-                own[place] = replace(sample, outcome=EpisodeOutcome())  # Its work is done.
+                counts.update(sample.result.counts)
+                own[place] = replace(sample, result=EpisodeResult())  # Its work is done.
         return Round(
             SampleShare.gather(_compact(own), ranks, self.first_rank),
             means,

@@ -144,7 +144,14 @@ def _build_worker(plan: Plan, backend: Backend, job: Job) -> RolloutWorker | Non
     if not (plan.inputs and backend.generator):
         return None
     console = Console(0, enabled=job.role.rank == 0)  # The first generating rank has the notes.
-    scorer = Scorer(plan.inputs.rewards.rewards, job.role, console.note, plan.steps)
+    scorer = Scorer(
+        plan.inputs.rewards.rewards,
+        job.role,
+        console.note,
+        plan.steps,
+        failure_reward=plan.config.reward.failure_reward,
+        counts_unscorable=bool(plan.config.loss.opd_teacher_only),
+    )
     episodes = plan.episodes.runner if plan.episodes else None
     if episodes:
         episodes.saves_environments = plan.inputs.rewards.takes_environments

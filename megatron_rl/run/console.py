@@ -9,9 +9,13 @@ from tqdm import tqdm
 from megatron_rl.rollout.evaluation import Evaluation
 from megatron_rl.rows.messages import is_trained
 from megatron_rl.samples import Sample, as_messages
-from megatron_rl.util.text import counted, excerpt, printable
+from megatron_rl.util.text import counted, excerpt, lacking_scores, printable
 
 _RECENT_STEPS = 20
+_SHARES_WITHOUT_SCORE = {
+    "failed {:.1%}": "rollout/failed_ratio",
+    "unscored {:.1%}": "rollout/unscored_ratio",
+}
 
 
 class Console:
@@ -32,7 +36,7 @@ class Console:
         if self._enabled and "time/step" in metrics:
             self._show_progress(step, metrics)
         scores = [
-            f"{k} {v:.3f}"
+            f"{k} {v:.3f}{_lacking_in(k, metrics)}"
             for k, v in metrics.items()
             if k.startswith("eval/") and ("/mean@" in k or k.endswith("/loss"))
         ]
@@ -47,7 +51,7 @@ class Console:
         for name, scored in last.sets.items():
             groups = len(scored.table.groups())
             is_binary = set(scored.table.rewards()) <= {0, 1, None}
-            scores = ", ".join(f"{e.sets[name].table.mean_reward():.2f} {_when(e)}" for e in shown)
+            scores = ", ".join(_result(evaluation, name) for evaluation in shown)
             self._print(
                 f"\n{'Accuracy' if is_binary else 'Mean reward'} on "
                 f"{counted(groups, 'held-out prompt')} ({name}): {scores}"
@@ -71,6 +75,7 @@ class Console:
         left = tqdm.format_interval(fmean(self._step_seconds) * (self._steps - step))
         columns = {
             "reward {:.3f}": "rollout/reward/mean",
+            **_SHARES_WITHOUT_SCORE,
             "length {:.0f}": "rollout/response_length/mean",
             "KL to teacher {:.3f}": "actor/teacher_kl",
             "grad norm {:.3g}": "actor/grad_norm",
@@ -78,6 +83,7 @@ class Console:
             "log-prob diff {:.2g}": "ci/logprob_diff",
             "{:.1f} s": "time/step",
         }
+        metrics = {k: v for k, v in metrics.items() if v or k not in _SHARES_WITHOUT_SCORE.values()}
         if "rollout/response_length/mean" not in metrics:  # The step is supervised.
             columns = {"loss {:.3f}": "actor/loss"} | columns
         figures = [form.format(metrics[key]) for form, key in columns.items() if key in metrics]
@@ -97,6 +103,18 @@ class Console:
         if self._enabled:
             tqdm.write(line, file=sys.stdout)
             sys.stdout.flush()
+
+
+def _lacking_in(key: str, metrics: Mapping[str, float]) -> str:
+    name = key.partition("/reward/mean@")[0]
+    counts = (int(metrics.get(f"{name}/{kind}", 0)) for kind in ("reward_failures", "unscored"))
+    return lacking_scores(*counts)
+
+
+def _result(evaluation: Evaluation, name: str) -> str:
+    table = evaluation.sets[name].table
+    lacking = lacking_scores(int(table.has_failed.sum()), int(table.is_unscorable.sum()))
+    return f"{table.mean_reward():.2f} {_when(evaluation)}{lacking}"
 
 
 def _when(evaluation: Evaluation) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron_rl.config import Config, EpisodeConfig
+from megatron_rl.episodes.host import Toolkit, UserCode
 from megatron_rl.episodes.runner import EpisodeRunner
-from megatron_rl.episodes.workers.wire import Toolkit, UserCode
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit

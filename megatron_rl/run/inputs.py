@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from megatron_rl.config import Config
 from megatron_rl.config.flags import to_reward_arguments
 from megatron_rl.data.prompts import PromptSet, PromptSummary
-from megatron_rl.episodes.workers.wire import Toolkit
+from megatron_rl.episodes.host import Toolkit
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
-from megatron_rl.rewards.outcomes import Outcome
+from megatron_rl.rewards.scores import Score
 from megatron_rl.rewards.suite import Reward, RewardSuite
 from megatron_rl.rows.reader import RowTakers
 from megatron_rl.runtime.job import Job
@@ -18,8 +18,8 @@ from megatron_rl.runtime.node import Node
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import SamplingParams
 
-# A teacher needs no reward, but a sample without one would be left out.
-NO_REWARD = Reward("none", 1.0, lambda groups, _: [Outcome(0.0) for group in groups for _ in group])
+# A teacher needs no reward, but a step in which no sample has one would stop the run.
+NO_REWARD = Reward("none", 1.0, lambda groups, _: [Score(0.0) for group in groups for _ in group])
 
 
 @dataclass(frozen=True)

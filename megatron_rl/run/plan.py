@@ -17,7 +17,7 @@ from megatron_rl.config.flags import read_flags
 from megatron_rl.config.settings import flag_name
 from megatron_rl.data.demonstrations import Demonstrations, with_trained_marked
 from megatron_rl.data.text_files import TextFile
-from megatron_rl.episodes.workers.wire import Toolkit
+from megatron_rl.episodes.host import Toolkit
 from megatron_rl.errors import InputError
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.architecture import Architecture

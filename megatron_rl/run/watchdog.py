@@ -11,6 +11,7 @@ _STEPS = 3  # Each sign is a mean over so many, since one step may be chance.
 _CONSTANT_SHARE = 0.95
 _TRUNCATED_SHARE = 0.5
 _CUT_SHARE_OF_BEST = 0.25
+_FAILED_RISE, _FAILED_SHARE = 0.1, 0.5  # Above the lowest share so far, and in any case.
 _ENTROPY_LEFT = 0.1
 # Rounding alone gives about 1e-6 in fp32, and up to 0.03 in bf16.
 _DRIFT, _DRIFT_IN_FP32 = 0.1, 0.01
@@ -24,7 +25,9 @@ class Watchdog:
         self._config, self._warn = config, warn
         self._recent: deque[Metrics] = deque(maxlen=_STEPS)
         self._most_entropy, self._least_truncated = 0.0, 1.0
+        self._least_failed = 1.0
         self._given: set[str] = set()
+        self.commonest_failure: str | None = None  # Of the latest step that had one.
 
     def catch_up(self, logged: Iterable[Metrics], given: set[str]) -> None:
         """Takes the metrics of a run that is resumed, and the kinds of warning that it had."""
@@ -50,10 +53,16 @@ class Watchdog:
         mean = {name: sum(row[name] for row in self._recent) / _STEPS for name in names}
         self._most_entropy = max(self._most_entropy, mean.get("actor/entropy", 0))
         self._least_truncated = min(self._least_truncated, mean["rollout/truncated_ratio"])
+        self._least_failed = min(self._least_failed, _failed_share(mean))
         return mean
 
     def _signs(self, mean: Metrics) -> Iterator[tuple[str, str]]:
-        config = self._config
+        config, failed, least = self._config, _failed_share(mean), self._least_failed
+        if failed >= min(least + _FAILED_RISE, _FAILED_SHARE):
+            rise = f", up from {least:.0%}" if failed >= least + _FAILED_RISE else ""
+            sign = f"{failed:.0%} of the samples failed or could not be scored{rise}"
+            cause = self.commonest_failure
+            yield "failures", f"{sign}." + (f" The commonest cause: {cause}" if cause else "")
         constant = mean.get("experience_pipeline/zero_variance_ratio", 0)
         if constant >= _CONSTANT_SHARE and not config.loss.opd_teacher_only:
             sign = f"{constant:.0%} of the groups gave all their samples the same reward"
@@ -121,6 +130,10 @@ class Watchdog:
             "The weights may not reach the generator whole, which --check-weight-update-equal "
             "verifies. A model with experts may need --use-rollout-routing-replay."
         )
+
+
+def _failed_share(mean: Metrics) -> float:
+    return mean.get("rollout/failed_ratio", 0) + mean.get("rollout/unscored_ratio", 0)
 
 
 _WHY_COLLAPSED = (

@@ -8,7 +8,7 @@ import sys
 import cloudpickle
 import pytest
 
-from megatron_rl import Episodes, Sample
+from megatron_rl import Episodes, Sample, Unscorable
 from megatron_rl.rewards.slime_samples import slime_sample
 from megatron_rl.rewards.texts import Texts
 from tests.fixtures import episodes as code
@@ -138,7 +138,55 @@ def test_a_limit_truncates_an_agent_that_does_not_expect_it(speaker, play):
 
     (sample,) = play(act, ["x"] * 9, max_turns=2)
     assert (sample.finish_reason, sum(sample.loss_mask)) == ("length", 4)
-    assert "catch the status 400" in speaker.notes[0]
+    assert sample.outcome == "truncated" and "--max-turns" in sample.failure
+
+
+@pytest.mark.parametrize("grows", [False, True], ids=["same request", "with the error added"])
+@pytest.mark.parametrize("limit", [{"max_turns": 1}, {"rollout_max_context_len": 150}], ids=str)
+def test_an_agent_that_retries_a_limits_error_ends_as_truncated(play, grows, limit):
+    async def act(base_url, **_):
+        messages = [*GO, await asyncio.to_thread(say, base_url, GO), user("On. " * 50)]
+        while True:
+            await asyncio.to_thread(post, f"{base_url}/chat/completions", {"messages": messages})
+            messages += [user("That failed.")] * grows
+
+    (sample,) = play(act, ["x"], episode_timeout=60, **limit)
+    assert (sample.outcome, sample.finish_reason) == ("truncated", "length")
+    assert "kept asking" in sample.failure and sum(sample.loss_mask) == 2
+
+
+@pytest.mark.slow
+def test_so_does_one_that_pauses_between_its_tries(play):
+    async def act(base_url, **_):
+        while True:
+            await asyncio.to_thread(post, f"{base_url}/chat/completions", {"messages": GO})
+            await asyncio.sleep(2)
+
+    (sample,) = play(act, ["x"], episode_timeout=60, max_turns=1)
+    assert sample.outcome == "truncated" and "kept asking" in sample.failure
+
+
+def test_an_agent_may_shorten_its_messages_until_they_fit(play):
+    async def act(base_url, **_):
+        for length in range(300, 0, -1):
+            if post(f"{base_url}/chat/completions", {"messages": [user("x" * length)]})[0] == 200:
+                return {"reward": 300 - length}
+
+    (sample,) = play(act, [""], rollout_max_context_len=150)
+    assert sample.failure is None and sample.reward > 100
+
+
+def test_an_agent_may_say_that_a_fault_is_not_the_models(play):
+    async def act(base_url, **_):
+        async def sandbox():
+            raise Unscorable("the sandbox is down")
+
+        say(base_url, GO)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(sandbox())
+
+    (sample,) = play(act, ["."])
+    assert sample.outcome == "unscorable" and "the sandbox is down" in sample.failure
 
 
 @pytest.mark.parametrize(("divisor", "ending"), [(1, ("stop", 1)), (0, ("failed", None))])
@@ -202,10 +250,13 @@ def test_openais_client_streams_a_call_and_raises_its_own_error_at_a_limit(play)
         try:
             await chat.create(model="m", messages=GO)
         except openai.BadRequestError as error:
-            return {"seen": [call.function.arguments, choice.finish_reason, error.code]}
+            seen = [call.function.arguments, choice.finish_reason, error.code]
+            return {"seen": seen, "message": error.message}
 
     (sample,) = play(act, [hermes("add", a=1, b=2)], max_turns=1)
     assert sample.metadata["seen"] == ['{"a": 1, "b": 2}', "tool_calls", "context_length_exceeded"]
+    # Other SDKs know the error by these words of OpenAI's.
+    assert "This model's maximum context length is 4096 tokens" in sample.metadata["message"]
 
 
 @pytest.mark.slow

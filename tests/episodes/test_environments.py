@@ -44,11 +44,20 @@ def test_the_last_turns_calls_count_unless_a_limit_has_cut_them(speaker, environ
         ("text", "get_reward() returned 'good'"),
     ],
 )
-def test_a_failed_episode_is_unscored_and_says_why(speaker, environment, fault, cause):
+def test_a_failed_episode_says_why(speaker, environment, fault, cause):
     both = rows({"fault": fault}, {})
     failed, other = speaker.play(environment, [[SUM, "."]] * 2, rows=both, episode_timeout=1)
     assert (failed.finish_reason, failed.reward, other.reward) == ("failed", None, 3)
-    assert cause in failed.metadata["episode_failure"]
+    assert cause in failed.metadata["episode_failure"] == failed.failure
+    assert (failed.outcome, other.outcome) == ("failed", "scored")
+
+
+@pytest.mark.parametrize(
+    ("fault", "turn"), [("unscorable", "."), (None, hermes("echo", text="unscorable"))]
+)
+def test_an_environment_may_say_that_a_fault_is_not_the_models(speaker, environment, fault, turn):
+    (sample,) = speaker.play(environment, [[turn, "."]], rows=rows({"fault": fault}))
+    assert sample.outcome == "unscorable" and "the judge is away" in sample.failure
 
 
 def test_no_reward_is_not_a_reward_of_0(speaker, environment):

@@ -156,9 +156,7 @@ def test_a_recording_of_forks_injects_and_replays(episode_flags, tmp_path):
     assert other.statuses == [1] and "match" in other.output
 
 
-def test_failed_episodes_stay_out_of_the_baseline_and_evaluation_runs_episodes(
-    model_flags, tmp_path
-):
+def test_failed_episodes_count_in_training_and_in_evaluation(model_flags, tmp_path):
     rows = [{"prompt": "Go.", "start": 100, "fault": fault} for fault in ("reset", "raise", "")]
     data = write_rows(tmp_path / "rows.jsonl", rows)
     flags = [*model_flags, *ENVIRONMENT, "--prompt-data", data, "--grpo-prompts-per-step=3"]
@@ -166,12 +164,50 @@ def test_failed_episodes_stay_out_of_the_baseline_and_evaluation_runs_episodes(
     flags += ["--eval-prompt-data", "held", data, "--eval-interval=1"]
     outcome = train(*flags, *into(tmp_path))
     row, (samples, _) = read_metrics(tmp_path)[-1], load_rollouts(tmp_path / "0.pt")
-    scored = [sample for sample in samples if sample.reward is not None]
+    scored = [sample for sample in samples if sample.outcome != "failed"]
     assert row["experience_pipeline/episode_failures"] == 8 == len(samples) - len(scored)
     assert row["eval/held/episode_failures"] == 2
     assert "no such level" in outcome.output and row["eval/held/turns/mean"] > 0
-    assert row["rollout/reward/min"] >= 200  # Its own reward, and the function's of its state.
+    assert min(s.reward for s in scored) >= 200  # Its own reward, and the function's of its state.
+    assert row["rollout/reward/mean"] == sum(s.reward for s in scored) / 12
+    assert row["experience_pipeline/experience_count"] == 12
     assert row["rollout/response_length/mean"] == sum(sum(s.loss_mask or ()) for s in samples) / 12
+
+
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=slow) for seed in (2, 3))])
+def test_an_agent_that_can_overrun_learns_not_to(episode_flags, prompt_file, tmp_path, seed):
+    flags = [*episode_flags, "--custom-agent-function-path", f"{CODE}:unwary", "--max-turns=2"]
+    flags += ["--train-iters=8", "--lr=1e-2", "--grpo-group-size=8", "--seed", seed]
+    flags += ["--eval-prompt-data", "held", prompt_file, "--n-samples-per-eval-prompt=8"]
+    output = train(*flags, "--eval-temperature=1", *into(tmp_path)).output
+    overruns = []
+    for step, row in ((0, read_metrics(tmp_path)[0]), (8, read_metrics(tmp_path)[-1])):
+        samples, _ = load_rollouts(tmp_path / f"eval_{step}.pt")
+        last_turns = [sample.messages[-1]["content"] for sample in samples]
+        solved = sum(text.startswith("a") for text in last_turns)
+        overruns.append(sum("tool_call" in text for text in last_turns))
+        assert row["eval/held/reward/mean@8"] == solved / 48 == row["eval/held/pass@1"]
+        assert row["eval/held/reward_failures"] == overruns[-1]
+        assert f"{solved / 48:.2f} {'after 8 steps' if step else 'before training'}" in output
+    print("overruns", overruns)
+    assert overruns[1] < overruns[0] / 2 and f"({overruns[0]} failed)" in output
+
+
+@slow
+@pytest.mark.parametrize(
+    "flags",
+    [["--grpo-kl-beta=0.1"], ["--use-rollout-routing-replay", "--grpo-entropy-term-weight=0.1"]],
+    ids=["kl", "routes"],
+)
+def test_an_episode_that_failed_before_its_first_turn_trains_nothing(
+    model_flags, talker, tmp_path, flags
+):
+    data = write_rows(tmp_path / "rows.jsonl", [{"fault": fault} for fault in ("reset", "")])
+    flags = [*model_flags, *flags, *ENVIRONMENT, "--prompt-data", data, "--audit-trail"]
+    train(*flags, "--hf-checkpoint", talker("example", "mixtral"), "--save", tmp_path / "run")
+    rows = read_metrics(tmp_path / "run")
+    assert [row["experience_pipeline/reward_failures"] for row in rows] == [4] * 3
+    assert all(0 < row["actor/grad_norm"] < 1e3 for row in rows)
 
 
 @slow
@@ -184,7 +220,7 @@ def test_a_step_whose_episodes_all_fail_ends_every_rank_with_the_cause(model_fla
 def train_and_wait_for_threads(flags):
     status = main(["train", *map(str, flags)])
     gc.collect()
-    left = [thread for thread in threading.enumerate() if thread.name == "episodes"]
+    left = [thread for thread in threading.enumerate() if thread.name == "workers"]
     for thread in left:
         thread.join(10)
     return status, any(thread.is_alive() for thread in left)

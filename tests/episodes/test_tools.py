@@ -1,5 +1,6 @@
 """Tools: what the model is shown, at each limit and after each fault."""
 
+import asyncio
 import threading
 
 import pytest
@@ -63,6 +64,7 @@ def test_a_bad_call_becomes_an_observation_and_is_counted(speaker, tools, turn, 
     assert shown in seen and seen in speaker.text(masked(sample, 0))
     assert (speaker.counts[0]["tool_calls"], speaker.counts[0]["tool_errors"]) == (1, 1)
     assert sample.finish_reason == "stop" and "fixtures" not in seen
+    assert [message["role"] for message in sample.messages if message.get("is_error")] == ["tool"]
 
 
 @pytest.mark.parametrize(
@@ -123,6 +125,22 @@ def test_a_long_observation_is_cut_in_the_middle(speaker, tools):
     (sample,) = speaker.play(tools, scripts, max_tool_response_len=21)
     assert observations(sample) == ["start..\n[...]\n....end", "3"]
     assert speaker.counts[0]["observations_cut"] == 1
+
+
+@pytest.mark.parametrize(
+    ("limit", "most", "shown"),
+    [({"max_tool_response_len": 21}, 2**15, ["start..\n[...]\n....end"]), ({}, 2**22, [])],
+    ids=["its own limit", "the context"],
+)
+def test_a_huge_result_is_cut_before_it_is_sent(speaker, tools, monkeypatch, limit, most, shown):
+    sizes, read = [], asyncio.StreamReader.readexactly
+    monkeypatch.setattr(
+        asyncio.StreamReader,
+        "readexactly",
+        lambda self, size: sizes.append(size) or read(self, size),
+    )
+    (sample,) = speaker.play(tools, [[hermes("misbehave", how="huge"), "."]], **limit)
+    assert observations(sample) == shown and 0 < max(sizes) < most
 
 
 def test_every_limit_leaves_a_prefix_that_ends_on_a_sampled_token(speaker, tools):

@@ -18,7 +18,7 @@ from megatron_rl.cli import main
 from megatron_rl.replay import recording
 from megatron_rl.replay.formats import FORMATS, Format
 from tests.support.paths import FIXTURES
-from tests.support.recorded import EPISODES, METADATA, SAMPLES
+from tests.support.recorded import EPISODES, JUDGED, METADATA, SAMPLES
 
 MINIMAL = {"tokens": [1, 2, 3], "response_length": 2, "reward": 1, "group_index": 0}
 JSON = st.recursive(
@@ -68,6 +68,14 @@ def test_version_1_still_opens(suffix):
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_version_2_still_opens(suffix):
     assert load_rollouts(FIXTURES / f"recording_v2{suffix}") == (EPISODES + SAMPLES, METADATA)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_version_3_still_opens(suffix, capsys):
+    assert load_rollouts(FIXTURES / f"recording_v3{suffix}") == (JUDGED, METADATA)
+    assert main(["rollouts", "show", str(FIXTURES / f"recording_v3{suffix}")]) == 0
+    shown = capsys.readouterr().out
+    assert "(1 failed, 1 unscored)" in shown and "unscorable: the judge is away" in shown
 
 
 def test_show_prints_an_episode_turn_by_turn(capsys):
@@ -138,9 +146,9 @@ def test_a_changed_byte_is_refused(path):
 
 def test_a_newer_version_is_refused(path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(recording, "FORMAT_VERSION", 3)
+        later.setattr(recording, "FORMAT_VERSION", 4)
         save_rollouts(path, SAMPLES)
-    with pytest.raises(InputError, match=r"format version is 3.*upgrade"):
+    with pytest.raises(InputError, match=r"format version is 4.*upgrade"):
         load_rollouts(path)
 
 

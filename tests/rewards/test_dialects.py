@@ -192,7 +192,7 @@ def test_a_class_gets_its_arguments_through_its_kwargs(written):
 def test_no_other_key_stands_in_for_the_reward_key(written):
     code = "def f(solution_str): return {'score': 1, solution_str: 2}"
     found, _, (note,) = score(suite(written(code), reward_key="acc"), ["acc", "other"])
-    assert found == [2, None] and "--reward-key is 'acc'" in note
+    assert found == [2, 0] and "--reward-key is 'acc'" in note
 
 
 def test_a_continued_turn_goes_with_the_completion(written):
@@ -290,7 +290,7 @@ def test_async_calls_run_side_by_side_up_to_the_limit(written, settings, most):
 def test_an_async_call_that_fails_costs_only_its_own_sample(written, response, cause):
     rewards = suite(written(ASYNC), rm_timeout=1, rm_concurrency=3)
     found, _, (note,) = score(rewards, ["a", response, "b", "c", "d"])
-    assert found == [1, None, 1, 1, 1] and cause in note
+    assert found == [1, 0, 1, 1, 1] and cause in note
 
 
 def test_async_calls_that_block_do_not_use_up_each_others_time(written):
@@ -314,5 +314,5 @@ def test_a_remote_reward():
         rewards = suite(rm_type="remote_rm", rm_url=f"http://127.0.0.1:{server.server_port}/")
         found, _, (note,) = score(rewards, [THOUGHT, "busy", "bad"])
         server.shutdown()
-    assert found == [1, 0.5, None] and "400" in note and len(posted) == 4
+    assert found == [1, 0.5, 0] and "400" in note and len(posted) == 4
     assert {"prompt": "<user>2+2<end><assistant>", "response": THOUGHT, "label": "4"} in posted

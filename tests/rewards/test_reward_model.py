@@ -207,11 +207,12 @@ def test_a_long_conversation_is_counted_noted_once_and_never_cut(saved, name, li
     samples = [Sample(response=fits), Sample(response=fits + "x")]
     for _ in range(2):
         scored, metrics = scorer.score(samples)
-        assert [sample.reward for sample in scored] == [expected(saved(name), "", fits), None]
+        fitting, too_long = (sample.reward for sample in scored)
+        assert fitting == expected(saved(name), "", fits) and too_long == min(0, fitting)
         assert metrics["rewards/reward_model/too_long/mean"] == 0.5
     assert len(notes) == 1 and f"{limit + 1} tokens" in notes[0]
-    with pytest.raises(RunError, match="no sample got a reward: reward_model got a conversation"):
-        scorer.score(samples[1:])
+    (alone,), _ = scorer.score(samples[1:])  # A limit does not stop the run.
+    assert (alone.reward, alone.outcome) == (0, "failed")
 
 
 def test_the_tokenizers_limit_holds_and_hides_no_other_failure(copy):
@@ -220,8 +221,8 @@ def test_the_tokenizers_limit_holds_and_hides_no_other_failure(copy):
     table[AutoTokenizer.from_pretrained(copy).convert_tokens_to_ids("!")] = torch.nan
     edit_weights(copy, {"model.embed_tokens.weight": table})
     found, _, notes = score(with_model(copy), ["x" * 9, "!", "4"])
-    assert found == [None, None, expected(copy, "2+2", "4")]
-    assert "1 of 3" in notes[0] and "returned nan" in notes[0] and "model_max_length" in notes[1]
+    assert found == [min(0, found[2])] * 2 + [expected(copy, "2+2", "4")]
+    assert "1 of 3" in notes[1] and "returned nan" in notes[1] and "model_max_length" in notes[0]
 
 
 def as_pickle(folder):

@@ -60,17 +60,17 @@ def test_weighted_functions_each_have_a_metric_and_may_abstain():
         ("text", "returned '1'"),
     ],
 )
-def test_a_failure_costs_its_own_sample_and_is_never_a_zero(response, cause):
+def test_a_failure_costs_its_own_sample_the_failure_reward(response, cause):
     rewards = suite("does_as_told", rm_timeout=1, rm_type="exact")
     found, _, (note,) = score(rewards, ["fine", response, "guarded"])
-    assert found == [1, None, 1] and "1 of 3 samples" in note and cause in note
+    assert found == [1, 0, 1] and "1 of 3 samples" in note and cause in note
 
 
-def test_a_wrong_length_costs_its_group():
+def test_a_wrong_length_costs_the_sample_at_fault():
     found, _, (note,) = score(suite("wrong_length"), ["short", "x", "x", "x"], group_size=2)
-    assert found == [None, None, 1, 1] and "1 rewards for 2 samples" in note
+    assert found == [0, 1, 1, 1] and "0 rewards for 1 samples" in note
     with pytest.raises(RunError, match="no sample got a reward: wrong_length returned"):
-        score(suite("wrong_length"), ["short", "x"])
+        score(suite("wrong_length"), ["short", "short"])
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ WATCHED = {
     "prompts": "megatron_rl.data.prompts:open_sources",
     "demonstrations": "megatron_rl.data.demonstrations:open_sources",
     "hub": "megatron_rl.models.source:snapshot_download",
-    "workers": "megatron_rl.rewards.workers:WorkerPool._start",
+    "workers": "megatron_rl.workers.pool:Pool._start",
 }
 
 

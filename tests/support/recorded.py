@@ -70,3 +70,8 @@ EPISODES = [
         messages=[{"role": "user", "content": "2+2"}],
     ),
 ]
+JUDGED = [
+    replace(SAMPLES[0], index=0, reward=1.0, outcome="scored"),
+    replace(SAMPLES[0], index=1, reward=0.0, outcome="failed", failure="f raised KeyError"),
+    replace(SAMPLES[0], index=2, reward=None, outcome="unscorable", failure="the judge is away"),
+]

@@ -42,9 +42,15 @@ def suite(*names, **settings):
     return RewardSuite(config.reward, to_reward_arguments(config), codec())
 
 
-def score(rewards, responses, prompt="2+2", label="4", group_size=99, opening="", row=ROW):
+def score(rewards, responses, *arguments, **settings):
+    notes, samples = [], samples_of(responses, *arguments, **settings)
+    scored, metrics = Scorer(rewards.rewards, Ranks(), notes.append, steps=9).score(samples, 3)
+    return [sample.reward for sample in scored], metrics, notes
+
+
+def samples_of(responses, prompt="2+2", label="4", group_size=99, opening="", row=ROW):
     """A response that ends in … is a truncated one."""
-    notes, samples = [], []
+    samples = []
     for place, text in enumerate(responses):
         is_cut = text.endswith("…")
         tokens = codec().tokenizer.encode(text[:-1] if is_cut else text + "<end>")
@@ -61,5 +67,4 @@ def score(rewards, responses, prompt="2+2", label="4", group_size=99, opening=""
                 group_index=place // group_size,
             )
         )
-    scored, metrics = Scorer(rewards.rewards, Ranks(), notes.append, steps=9).score(samples, 3)
-    return [sample.reward for sample in scored], metrics, notes
+    return samples

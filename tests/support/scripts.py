@@ -37,12 +37,13 @@ class Speaker:
 
     def serve(self, feed, sampling):
         feed.take(range(len(feed.requests.sizes)))
-        turns_taken = {}
+        turns_taken, first_seeds = {}, {}
         while feed.unfinished:
             for request in feed.arrivals("briefly"):
                 if request.turn:
                     self.requests.append(request)
-                    is_fresh = request.seed == sampling.seed and request.key not in turns_taken
+                    first_seed = first_seeds.setdefault(request.sample_id, request.seed)
+                    is_fresh = request.seed == first_seed and request.key not in turns_taken
                     turns_taken[request.key] = 0
                     name = ("episode", request.sample_id)
                     turns_taken[name] = 0 if is_fresh else turns_taken.get(name, -1) + 1
@@ -50,7 +51,7 @@ class Speaker:
                     feed.deliver(request.key, tokens, [-0.5] * len(tokens))
         groups = feed.own_groups(0, {})
         self.episodes = {s.index: s for group in groups.values() for s in group}
-        self.counts = {index: one.outcome.counts for index, one in self.episodes.items()}
+        self.counts = {index: one.result.counts for index, one in self.episodes.items()}
         return groups
 
     def _say(self, script, turn, request):

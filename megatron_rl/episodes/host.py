@@ -1,28 +1,51 @@
 """Holds the user's tools, environments and agent inside a worker, and calls them."""
 
-import asyncio
 import inspect
 import json
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from megatron_rl.episodes.workers.wire import Toolkit, UserCode
 from megatron_rl.rewards.environments import saved_state
-from megatron_rl.rewards.outcomes import Outcome, read_one
-from megatron_rl.util.text import excerpt
+from megatron_rl.rewards.scores import Score, read_one
+from megatron_rl.rows.messages import tool_names
+from megatron_rl.util.text import ends_of, excerpt
 from megatron_rl.util.user_code import load_named
-
-# What the current job has handed to threads. Those go on even if the job is cancelled.
-thread_calls: ContextVar[list[Future[Any]]] = ContextVar("thread_calls")
+from megatron_rl.workers.calls import on_main_thread, on_thread
 
 _NOT_TOOLS = ("reset", "get_reward")
 
 
-class Host:
-    """Its public methods are what a job can ask for. Each takes the seat's number first."""
+@dataclass(frozen=True)
+class UserCode:
+    """Each is the object itself, or a path that names it."""
+
+    tools: Sequence[Any] = ()
+    environment: Any = None
+    agent: Any = None
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    """What a worker found in the user's code."""
+
+    schemas: list[dict[str, Any]] = field(default_factory=list)
+    # The tools that are the environment's methods, and whether each one is async.
+    methods: Mapping[str, bool] = field(default_factory=dict)
+    name: str | None = None  # Of the environment or the agent.
+    gives_reward: bool = False  # Whether that may give one.
+
+    @property
+    def tool_names(self) -> list[str]:
+        return tool_names(self.schemas)
+
+
+class EpisodeHost:
+    """Its public methods are what a job can ask for. `reach` is how much of each end of a
+    text can be of use, so that no more is sent.
+    """
 
     def __init__(self, code: UserCode) -> None:
         found = [_loaded(tool) for tool in code.tools]
@@ -40,7 +63,7 @@ class Host:
         self._environments: dict[int, tuple[Any, ThreadPoolExecutor]] = {}
         self._need_main_thread: set[Any] = set()
 
-    async def describe(self, seat: int) -> Toolkit:
+    async def describe(self, session: int) -> Toolkit:
         if self._agent:
             return Toolkit(name=_name_of(self._agent), gives_reward=True)
         from transformers.utils import get_json_schema  # Only one worker pays for this import.
@@ -61,31 +84,37 @@ class Host:
         is_async = {name: inspect.iscoroutinefunction(method) for name, method in methods.items()}
         return Toolkit(list(map(get_json_schema, functions)), is_async, name, gives_reward)
 
-    async def reset(self, seat: int, row: Mapping[str, Any], seed: int) -> str:
+    async def reset(self, session: int, row: Mapping[str, Any], seed: int, reach: float) -> str:
         thread = ThreadPoolExecutor(1)
         environment = await self._invoke(self._factory, thread)
-        self._environments[seat] = environment, thread
+        self._environments[session] = environment, thread
         if "seed" in inspect.signature(environment.reset).parameters:
             row = {"seed": seed, **row}
         text = await self._invoke(environment.reset, thread, _accepted(environment.reset, row))
         if not isinstance(text, str | None):
             raise TypeError(f"reset() must return text or None, not {excerpt(repr(text), 60)}")
-        return text or ""
+        return ends_of(text or "", reach)
 
-    async def call(self, seat: int, name: str, arguments: Mapping[str, Any]) -> str:
+    async def call(
+        self, session: int, name: str, arguments: Mapping[str, Any], reach: float
+    ) -> str:
         if name in self._tools:
-            return str(await self._invoke(self._tools[name], None, arguments))
-        environment, thread = self._environments[seat]
-        return str(await self._invoke(getattr(environment, name), thread, arguments))
+            function, thread = self._tools[name], None
+        else:
+            environment, thread = self._environments[session]
+            function = getattr(environment, name)
+        return ends_of(str(await self._invoke(function, thread, arguments)), reach)
 
-    async def finish(self, seat: int, saves_state: bool) -> tuple[Outcome, bytes | None]:
-        environment, thread = self._environments[seat]
+    async def finish(self, session: int, saves_state: bool) -> tuple[Score, bytes | None]:
+        environment, thread = self._environments[session]
         reward = None
         if hasattr(environment, "get_reward"):
             reward = await self._invoke(environment.get_reward, thread)
         return _read_reward(reward), saved_state(environment) if saves_state else None
 
-    async def play(self, seat: int, arguments: Mapping[str, Any]) -> tuple[Outcome, dict[str, Any]]:
+    async def play(
+        self, session: int, arguments: Mapping[str, Any]
+    ) -> tuple[Score, dict[str, Any]]:
         result = await self._invoke(self._agent, None, _accepted(self._agent, arguments))
         if not isinstance(result, Mapping | None):
             raise TypeError(f"an agent returns a dict or None, not {excerpt(repr(result), 60)}")
@@ -93,8 +122,8 @@ class Host:
         # The rank never imports the user's classes, so only plain values go back.
         return _read_reward(result.get("reward")), json.loads(json.dumps(result, default=_plain))
 
-    def leave(self, seat: int) -> None:
-        self._environments.pop(seat, None)
+    def leave(self, session: int) -> None:
+        self._environments.pop(session, None)
 
     async def _invoke(
         self,
@@ -104,26 +133,18 @@ class Host:
     ) -> Any:
         """A plain function runs on a thread, so that its waiting holds up no other episode."""
         call, key = partial(function, **arguments or {}), getattr(function, "__code__", function)
-        if inspect.iscoroutinefunction(function) or id(key) in self._need_main_thread:
-            result = call()
-        else:
-            future = (thread or ThreadPoolExecutor(1)).submit(_caught, call)
-            thread_calls.get().append(future)
-            result, error = await asyncio.wrap_future(future)
+        if inspect.iscoroutinefunction(function):
+            return await call()
+        if id(key) not in self._need_main_thread:
+            result, error = await on_thread(call, thread)
             if isinstance(error, ValueError) and "main thread" in f"{error} {error.__context__}":
                 self._need_main_thread.add(id(key))  # It sets a signal's handler.
-                result = call()
-            elif error:
-                raise error
+                result, error = await on_main_thread(call)
+        else:
+            result, error = await on_main_thread(call)
+        if error:
+            raise error
         return await result if inspect.isawaitable(result) else result
-
-
-def _caught(call: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-    """An asyncio future cannot carry every exception: it never hands on a StopIteration."""
-    try:
-        return call(), None
-    except BaseException as error:
-        return None, error
 
 
 def _loaded(value: Any) -> Any:
@@ -147,8 +168,8 @@ def _accepted(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[
     return {name: value for name, value in offered.items() if takes_any or name in parameters}
 
 
-def _read_reward(value: Any) -> Outcome:
-    return Outcome() if value is None else read_one(value, None)
+def _read_reward(value: Any) -> Score:
+    return Score() if value is None else read_one(value, None)
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The processes in which users' rewards, tools, environments and agents run."""

@@ -1,0 +1,151 @@
+"""One worker, as its rank sees it. A job is blamed for a fault only where it had no company."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from megatron_rl.workers.process import Process
+from megatron_rl.workers.wire import Answer, Expire, Job, Leave, receive, send
+
+START_SECONDS = 600  # Loading users' code may import torch, or a model.
+
+_GRACE_SECONDS = 2  # For a late job to be cancelled, before its process is killed.
+_FAIR_STALL = 0.1  # The share of a job's time that other jobs may take from it.
+
+
+class Disturbed(Exception):
+    """Another session may have ended this one's worker, or used up its time."""
+
+
+class LoadError(Exception):
+    """No worker could load the user's code."""
+
+
+@dataclass(frozen=True)
+class TimeLimit:
+    seconds: float
+    uncounted: Callable[[], float] = lambda: 0.0  # The seconds so far that are not the job's.
+    stop: asyncio.Future[None] | None = field(default=None, repr=False)  # Ends the job at once.
+    can_cancel: bool = True  # Or else a late job is killed without waiting.
+
+
+class Worker:
+    def __init__(self, make_host: Callable[[], Any], environment: Mapping[str, str]) -> None:
+        self.sessions: set[int] = set()
+        self.is_retired = False  # It takes no new session, and ends when the last has left.
+        self.is_reserved = False  # For its one session.
+        self._served: set[int] = set()  # The sessions that a fault here may be due to.
+        self._pending: dict[int, asyncio.Future[Answer | None]] = {}
+        self._numbers = count()
+        self._verdict: Answer | None = None  # Once it is gone: what a guilty job is told.
+        self._process: Process | None = None
+        self._writer: asyncio.StreamWriter | None = None
+        self.loading = asyncio.create_task(self._load(make_host, environment))
+
+    @property
+    def is_gone(self) -> bool:
+        return self._verdict is not None
+
+    def reserve(self, session: int) -> None:
+        self.sessions, self._served, self.is_reserved = {session}, set(), True
+
+    async def ask(
+        self, session: int, method: str, arguments: tuple[Any, ...], limit: TimeLimit
+    ) -> Answer:
+        self._served.add(session)
+        answer, sent = None, time.monotonic()
+        if not self.is_gone:
+            answer = await self._run(
+                Job(next(self._numbers), session, method, arguments, sent), limit
+            )
+        elapsed, is_shared = time.monotonic() - sent, len(self._served) > 1
+        if answer is None:
+            self._lose(Answer(is_late=True))
+            if is_shared:
+                raise Disturbed
+            assert self._verdict
+            return self._verdict._replace(is_worker_lost=True, seconds=elapsed)
+        self.is_retired |= answer.is_left_running
+        was_held_up = answer.is_late and answer.stalled > _FAIR_STALL * elapsed
+        if was_held_up and is_shared and not (limit.stop and limit.stop.done()):
+            raise Disturbed
+        return answer._replace(seconds=elapsed)
+
+    def leave(self, session: int) -> None:
+        self.sessions.discard(session)
+        self.is_reserved = False
+        self._send(Leave(session))
+        if self.is_retired and not self.sessions:
+            self.end()
+
+    def end(self) -> None:
+        self.loading.cancel()
+        self._lose(Answer(error="its process was ended"))
+
+    async def _run(self, job: Job, limit: TimeLimit) -> Answer | None:
+        """Returns None if the worker is gone, or does not respond."""
+        self._send(job)
+        pending = self._pending[job.number] = asyncio.get_running_loop().create_future()
+        ends: list[asyncio.Future[Any]] = [pending, limit.stop] if limit.stop else [pending]
+        while not any(end.done() for end in ends):
+            if (left := job.sent + limit.seconds + limit.uncounted() - time.monotonic()) <= 0:
+                break
+            await asyncio.wait(ends, timeout=left, return_when=asyncio.FIRST_COMPLETED)
+        if not pending.done() and limit.can_cancel:
+            self._send(Expire(job.number))
+            await asyncio.wait([pending], timeout=_GRACE_SECONDS)
+        return pending.result() if pending.done() else None
+
+    async def _load(
+        self, make_host: Callable[[], Any], environment: Mapping[str, str]
+    ) -> str | None:
+        """Returns the cause, if the worker cannot be used."""
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                reader, self._writer = await asyncio.open_unix_connection(sock=ours)
+                self._process = Process("megatron_rl.workers.main", theirs.fileno(), environment)
+            self._send(make_host)
+            problem = await asyncio.wait_for(receive(reader), START_SECONDS)
+        except TimeoutError:
+            problem = f"it did not load within {START_SECONDS} s"
+        except (EOFError, OSError) as error:
+            problem = self._describe_end() if self._process else str(error)
+        if problem:
+            self._lose(Answer(error=problem))
+        else:
+            self._reading = asyncio.create_task(self._read(reader))
+        return problem
+
+    async def _read(self, reader: asyncio.StreamReader) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                answer = await receive(reader)
+                if self.is_gone:
+                    return
+                self._pending.pop(answer.job).set_result(answer)
+        self._lose(Answer(error=self._describe_end()))
+
+    def _describe_end(self) -> str:
+        assert self._process
+        return f"its process ended with status {self._process.kill()}"
+
+    def _lose(self, verdict: Answer) -> None:
+        if self.is_gone:
+            return
+        self._verdict, self.is_retired = verdict, True
+        if self._process:
+            self._process.kill()
+        if self._writer:
+            self._writer.close()
+        for pending in self._pending.values():
+            pending.set_result(None)
+
+    def _send(self, message: object) -> None:
+        if self._writer:
+            send(self._writer, message)
