@@ -49,6 +49,10 @@ class Generator(Protocol):
     def length_limit(self) -> LengthLimit: ...
 
     @property
+    def version(self) -> int:
+        """That of the weights which it samples from."""
+
+    @property
     def lockstep_reason(self) -> str:
         """Why timing would change a token's bits, if episodes must take their turns together."""
 

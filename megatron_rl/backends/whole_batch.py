@@ -1,5 +1,6 @@
 """Generation as the mixins offer it: every rank passes all the samples, and gets them all back."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -20,12 +21,13 @@ from megatron_rl.samples import (
     by_prompt,
     segments_of,
 )
+from megatron_rl.util.keys import derive_seed
 
 Rows = Iterable[Sample | Mapping[str, Any]]
 
 
 def generate_everywhere(generator: Generator, rows: Rows, sampling: SamplingParams) -> list[Sample]:
-    prompts = generator.codec.tokenized(SampleMixin.to_samples(rows))
+    prompts = generator.codec.tokenized(SampleMixin.to_samples(rows), generator.length_limit)
     if longest := max((len(sample.prompt_tokens) for sample in prompts), default=0):
         # A caller may catch the refusal and go on, so no rank may be left inside this call.
         generator.ranks.agree_on(lambda: generator.check_fits(longest, sampling.max_new_tokens))
@@ -43,7 +45,7 @@ def run_episodes_everywhere(
     given = _episode_samples(rows, RowTakers(tuple(toolkit.tool_names), bool(toolkit.name)))
     if any(sample.prompt_tokens and not sample.prompt for sample in given):
         raise InputError("an episode starts from its sample's prompt, and not from prompt_tokens")
-    prompts = generator.codec.tokenized(given)
+    prompts = generator.codec.tokenized(given, generator.length_limit)
     generator.ranks.agree_on(
         lambda: episodes.check_fits(generator.check_fits, generator.length_limit)
     )
@@ -56,7 +58,7 @@ def run_episodes_everywhere(
         episode = played[place]
         assert isinstance(episode, Episode)
         metadata = {**deepcopy(prompt.metadata), **episode.outcome.metadata}
-        episode = replace(episode, label=prompt.label, metadata=metadata)
+        episode = replace(episode, index=prompt.index, label=prompt.label, metadata=metadata)
         samples += segments_of(replace(episode, reward=episode.outcome.reward))
     return samples
 
@@ -85,10 +87,24 @@ def _own_samples(
     episodes: EpisodeRunner | None,
 ) -> list[tuple[int, Sample]]:
     """Returns those that end up on this rank, each with its place among the prompts."""
+    # A trainer that leaves the seed alone must not explore with the same noise at every step.
+    sampling = replace(sampling, seed=sampling.seed or generator.version)
+    prompts = _with_own_noise(prompts)
     groups = _groups(prompts, generator.replicas.size)
     requests = Requests(list(map(len, groups)), lambda n: [prompts[p] for p in groups[n]])
     own = roll_out(generator, requests, sampling, episodes)
     return [pair for n, samples in own.items() for pair in zip(groups[n], samples, strict=True)]
+
+
+def _with_own_noise(samples: Sequence[Sample]) -> list[Sample]:
+    """The index keys the noise, so samples that repeat one would get the same response."""
+    seen, keyed = Counter[int](), []
+    for sample in samples:
+        repeats = seen[sample.index]
+        seen[sample.index] += 1
+        index = derive_seed("repeat", int(sample.index), repeats) >> 1 if repeats else sample.index
+        keyed.append(replace(sample, index=index))
+    return keyed
 
 
 def _completion_of(sample: Sample) -> Completion:

@@ -65,7 +65,7 @@ _MEGATRON_ONLY = (
     "weight_sync_bucket_mb",
     "rl_offload_optimizer_during_inference",
 )
-_TRUNCATION_UNDER_LAG = 2.0
+_DEFAULT_TRUNCATION = 2.0
 
 
 def checked(config: Config) -> tuple[Config, list[str]]:
@@ -99,7 +99,7 @@ def _checked_as_given(config: Config, problems: Problems) -> Config:
     config = _with_implied(config, problems)
     if not config.model.hf_checkpoint:
         problems.add("name the model with --hf-checkpoint")
-    problems.add(*_replay_conflicts(config), *_conflicts(config))
+    problems.add(*_replay_conflicts(config), *_conflicts(config), *_nothing_to_learn(config))
     return config
 
 
@@ -185,13 +185,15 @@ def _with_implied(config: Config, problems: Problems) -> Config:
             layout=replace(config.layout, use_distributed_optimizer=True),
             megatron={**config.megatron, "use_precision_aware_optimizer": True},
         )
-    if (
-        config.placement.rl_generation_lag
-        and not config.loss.rl_importance_sampling_truncation_coef
-    ):
-        loss = replace(config.loss, rl_importance_sampling_truncation_coef=_TRUNCATION_UNDER_LAG)
-        config = replace(config, loss=loss)
+    if config.placement.is_off_policy and not config.replay.debug_rollout_only:
+        config = with_importance_correction(config)
     return config
+
+
+def with_importance_correction(config: Config) -> Config:
+    """For a run in which a token can be older than the trainer's weights."""
+    cap = config.loss.rl_importance_sampling_truncation_coef or _DEFAULT_TRUNCATION
+    return replace(config, loss=replace(config.loss, rl_importance_sampling_truncation_coef=cap))
 
 
 def _missing(config: Config) -> Iterator[str]:
@@ -216,6 +218,30 @@ def _missing(config: Config) -> Iterator[str]:
     if config.needs_generator:
         needs_none = bool(config.episodes.passes_rows or config.loss.opd_teacher_only)
         yield from config.reward.missing(episodes_may_score=needs_none)
+
+
+def _nothing_to_learn(config: Config) -> Iterator[str]:
+    """Refuses a run whose every gradient would be 0. With `--lr 0`, that is what was asked for."""
+    loss, replay, sampling = config.loss, config.replay, config.train_sampling
+    other_signals = (
+        config.mix.expert_data,
+        loss.opd_teacher_load,
+        loss.custom_advantage_function_path,
+        loss.custom_loss_function_path,
+        replay.load_debug_rollout_data,
+        replay.ci_inject_rollout_data_path,
+    )
+    if any(other_signals) or replay.debug_rollout_only or not config.optimizer.lr:
+        return
+    result = "so every advantage would be 0 and the rewards would teach nothing"
+    if config.batch.grpo_group_size == 1:
+        yield f"--grpo-group-size 1 gives a sample no other to compare with, {result}; raise it"
+    elif (sampling.temperature == 0 or sampling.top_k == 1) and not config.episodes.is_on:
+        flag = "--rl-default-top-k 1" if sampling.temperature else "--rl-default-temperature 0"
+        yield (
+            f"{flag} makes a group's samples equal, {result}; leave it out, or evaluate greedily "
+            "with --eval-temperature 0"
+        )
 
 
 def _supervised_conflicts(config: Config) -> Iterator[str]:

@@ -169,7 +169,9 @@ class LossConfig(Section):
     )
     grpo_filter_groups_with_same_reward: bool = switch(False, "leave such groups out of the loss")
     rl_importance_sampling_truncation_coef: float | None = setting(
-        None, positive, "weight tokens by trainer / generator probability, up to this"
+        None,
+        positive,
+        "weight tokens by trainer / generator probability, up to this; default: 2 if off-policy",
     )
     importance_sampling_level: str = choice(
         "token", ["token", "sequence"], "sequence: the product of a sample's token weights"

@@ -6,8 +6,8 @@ from megatron_rl.config import Config
 from megatron_rl.config.peer_flags import ALL_SETTLED
 from megatron_rl.config.settings import flag_name, names_in
 
-# The first sets the log-probs, and the second the divisor of one loss aggregation.
-_USED_IN_REPLAY = ("rl_default_temperature", "rollout_max_response_len")
+# These set the log-probs, the divisor of one loss aggregation, and the importance correction.
+_USED_IN_REPLAY = ("rl_default_temperature", "rollout_max_response_len", "update_weights_interval")
 _USED_BY_DEMONSTRATIONS = (
     "apply_chat_template",
     "apply_chat_template_kwargs",
@@ -67,19 +67,21 @@ def start_notes(config: Config) -> Iterator[str]:
             f"a step has {batch.updates_per_step} optimizer updates; --train-iters and the "
             "learning-rate flags count steps, where Megatron-LM counts updates"
         )
-    if config.placement.is_off_policy and not config.replay.load_debug_rollout_data:
-        cap = config.loss.rl_importance_sampling_truncation_coef
-        yield "samples may come from older weights than the trainer's; " + (
-            f"importance weights correct for that, up to {cap:g}"
-            if cap
-            else "--rl-importance-sampling-truncation-coef would correct for that"
-        )
+    if config.placement.is_off_policy and config.loss.rl_importance_sampling_truncation_coef:
+        yield correction_note(config)
     sampling = config.train_sampling
     are_alike = batch.grpo_group_size == 1 or sampling.temperature == 0 or sampling.top_k == 1
     if are_alike and not (config.is_supervised or config.loss.opd_teacher_only):
         yield "the samples of a group cannot differ, so every advantage will be 0"
     if not (config.saving.save or config.saving.exports):
         yield "without --save or --save-hf, the trained weights are not kept"
+
+
+def correction_note(config: Config) -> str:
+    return (
+        "samples may come from older weights than the trainer's; importance weights correct for "
+        f"that, up to {config.loss.rl_importance_sampling_truncation_coef:g}"
+    )
 
 
 def idle_without_prompts(config: Config) -> dict[str, str]:

@@ -8,6 +8,7 @@ import xxhash
 
 from megatron_rl.config import ARITHMETIC, DataConfig
 from megatron_rl.data.arithmetic import arithmetic_rows
+from megatron_rl.data.prompts import check_system_prompt
 from megatron_rl.data.sources import RowSource, open_sources
 from megatron_rl.data.spool import Spool
 from megatron_rl.errors import InputError
@@ -16,6 +17,9 @@ from megatron_rl.models.limits import LengthLimit
 from megatron_rl.rows.reader import ANSWER_KEYS, CONVERSATION_KEYS, PAIRS, Row, RowReader
 from megatron_rl.runtime.node import THIS_PROCESS, Node
 from megatron_rl.samples import Sample, SampleMixin, as_messages
+from megatron_rl.util.text import excerpt
+
+_MEND = "shorten or remove this row"
 
 
 class Demonstrations:
@@ -30,13 +34,16 @@ class Demonstrations:
         node: Node = THIS_PROCESS,
         *,
         held_out: bool = False,
+        needs_template: bool = False,
     ) -> None:
         self._spool = Spool(node)
 
         def write() -> tuple[list[str], str]:
             notes: list[str] = []
             digest = xxhash.xxh3_64()
-            samples = read_demonstrations(path, config, codec, limit, notes.append, held_out)
+            samples = read_demonstrations(
+                path, config, codec, limit, notes.append, held_out, needs_template
+            )
             for sample in samples:
                 self._spool.append(sample)
                 tokens = (sample.prompt_tokens, sample.response_tokens)
@@ -61,7 +68,10 @@ def read_demonstrations(
     limit: LengthLimit,
     note: Callable[[str], None],
     held_out: bool = False,
+    needs_template: bool = False,
 ) -> Iterator[Sample]:
+    """With `needs_template`, a --prompt-template that no row uses is refused."""
+    check_system_prompt(config, codec, limit)
     reader = RowReader(template=config.prompt_template)
     known = (*PAIRS, *CONVERSATION_KEYS, *ANSWER_KEYS)
     known += reader.template.columns if reader.template else ()
@@ -72,14 +82,20 @@ def read_demonstrations(
         for number, stored in source.rows:
             try:
                 row = reader.read_demonstration(stored)
-                sample = _to_sample(row, config.system_prompt, codec)
+                with limit.named(_MEND):
+                    sample = _to_sample(row, config.system_prompt, codec, limit.tokens)
                 sizes = (len(sample.prompt_tokens), len(sample.response_tokens))
-                limit.check(*sizes, mend="shorten or remove this row")
+                limit.check(*sizes, mend=_MEND)
             except InputError as error:
                 raise source.refusal(number, error) from None
             yield sample
             if "tools" in row.options and not codec.chat.shows_tools:
                 reader.remarks["'tools' is left out, as the chat template has no place for it"] += 1
+    if needs_template and reader.template and not reader.filled_rows:
+        raise InputError(
+            f"--prompt-template fits no row of {path}, as none has an answer beside "
+            f"{excerpt(', '.join(map(repr, reader.template.columns)))}; correct it, or leave it out"
+        )
     for remark in reader.notes(path):
         note(remark)
 
@@ -95,9 +111,9 @@ def with_trained_marked(sample: Sample, codec: Codec) -> str:
     return "".join(f"[{text}]" if is_trained else text for is_trained, text in texts)
 
 
-def _to_sample(row: Row, system_prompt: str | None, codec: Codec) -> Sample:
+def _to_sample(row: Row, system_prompt: str | None, codec: Codec, most: float) -> Sample:
     (whole,) = SampleMixin.with_system_prompt([Sample(prompt=row.prompt)], system_prompt)
-    tokens, mask = codec.encode_conversation(as_messages(whole.prompt), row.options)
+    tokens, mask = codec.encode_conversation(as_messages(whole.prompt), row.options, most)
     first, end = mask.index(1), len(mask) - mask[::-1].index(1)
     codec.source.check_tokens(tokens[:first], "the prompt")
     return Sample(

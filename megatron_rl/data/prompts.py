@@ -15,7 +15,7 @@ from megatron_rl.data.sources import RowSource, open_sources
 from megatron_rl.data.spool import Spool
 from megatron_rl.errors import InputError, SharedInputError
 from megatron_rl.models.codec import Codec
-from megatron_rl.models.limits import LengthLimit
+from megatron_rl.models.limits import LengthLimit, TooLongError
 from megatron_rl.rows.reader import Prompt, Row, RowReader, RowTakers
 from megatron_rl.runtime.node import THIS_PROCESS, Node
 from megatron_rl.samples import Sample, SampleMixin, as_messages
@@ -23,8 +23,8 @@ from megatron_rl.util.text import counted
 
 _SPARE_TOKENS = 16  # For tokens that merge otherwise at the template's seams.
 _TEMPLATED_TWICE = (
-    "the prompt already has the chat template's special tokens, and gets the template again; "
-    "pass --no-apply-chat-template to use it as it is"
+    "the prompt starts with the chat template's special tokens, and would get the template again; "
+    "pass --no-apply-chat-template to use it as it is, or else give it as a user's message"
 )
 
 
@@ -43,7 +43,7 @@ class PromptSummary:
     count: int
     description: str
     notes: list[str]
-    longest: int  # In tokens.
+    longest: int  # In tokens, of the prompt with the most bytes and of any that was counted.
     example: str
     fingerprint: str
 
@@ -63,18 +63,22 @@ class PromptSet:
         held_out: bool = False,
         node: Node = THIS_PROCESS,
         takers: RowTakers | None = None,
+        counts_above: float = math.inf,
     ) -> None:
-        """Collective. One rank of the node reads and checks the files."""
+        """Collective. One rank of the node reads and checks the files.
+
+        If any prompt has over `counts_above` tokens, the summary's `longest` is exact.
+        """
         self._config, self._codec, self._needs = config, codec, needs
         self._takers = takers
         self._limit, self._response_tokens = limit, response_tokens
-        self._surely_fits = min(
-            config.rollout_max_prompt_len or math.inf, limit.tokens - response_tokens
-        )
+        self._most = config.rollout_max_prompt_len or limit.tokens
+        self._surely_fits = min(self._most, limit.tokens - response_tokens, counts_above)
         self._spool = Spool(node)
         self._digest = xxhash.xxh3_64()
         self._columns: dict[tuple[str | None, str | None], None] = {}
-        self._too_long: list[int] = []
+        self._too_long: list[float] = []  # Infinite where the tokens were not all counted.
+        self._most_counted = 0
         self._widest = (0, 0)  # The most bytes in a prompt, and its place.
         self._overheads: dict[tuple[str, ...], int] = {}  # The template's tokens, by roles.
         self._plain_bytes = 0.0  # A text prompt of so many bytes surely fits.
@@ -100,6 +104,7 @@ class PromptSet:
         self, sources: Sequence[str], held_out: bool
     ) -> tuple[PromptSummary, list[tuple[RowSource, RowReader]]]:
         config = self._config
+        check_system_prompt(config, self._codec, self._limit)
         for name in sources:
             reader = RowReader(
                 *((None, None) if name == ARITHMETIC else config.keys),
@@ -116,9 +121,10 @@ class PromptSet:
     def _summarise(self, names: str) -> PromptSummary:
         most = self._config.rollout_max_prompt_len
         if not len(self):
+            least = min(self._too_long)
             raise InputError(
                 f"every prompt in {names} is longer than --rollout-max-prompt-len {most}; "
-                f"the shortest has {min(self._too_long)} tokens"
+                f"the shortest has {least if least < math.inf else 'many more'} tokens"
             )
         unnamed = "by --prompt-template" if self._config.prompt_template else "None"
         found = "; ".join(
@@ -135,7 +141,7 @@ class PromptSet:
             count=len(self),
             description=description,
             notes=self._notes,
-            longest=longest,
+            longest=max(longest, self._most_counted),
             example=self._codec.decode(first, special_tokens=True),
             fingerprint=f"{len(self)} rows, {self._digest.hexdigest()}",
         )
@@ -171,7 +177,9 @@ class PromptSet:
         if not is_plainly_short and self._is_too_long(row, size):
             return
         if self._template_tokens and self._template_tokens.search(text):
-            reader.remarks[_TEMPLATED_TWICE] += 1
+            if isinstance(row.prompt, str) and self._template_tokens.match(text.lstrip()):
+                raise InputError(_TEMPLATED_TWICE)
+            reader.remarks["the prompt has the chat template's special tokens inside it"] += 1
         self._columns[row.input_key, row.label_key] = None
         if size > self._widest[0]:
             self._widest = (size, len(self))
@@ -180,13 +188,24 @@ class PromptSet:
 
     def _is_too_long(self, row: Row, size: int) -> bool:
         """A token takes at least a byte, so few prompts have to be tokenized to know."""
-        if size + self._overhead(row) <= self._surely_fits:
-            return False
-        tokens = len(self._encode(row))
-        if tokens > (self._config.rollout_max_prompt_len or math.inf):
+        leaves_out_above = self._config.rollout_max_prompt_len
+        with self._limit.named("shorten it, or leave such out with --rollout-max-prompt-len"):
+            try:
+                if size > self._surely_fits:  # Before the overhead, which renders the row.
+                    self._codec.check_size(self._whole(row), row.options, self._most)
+                if size + self._overhead(row) <= self._surely_fits:
+                    return False
+                tokens = len(self._encode(row))
+            except TooLongError:
+                if not leaves_out_above:
+                    raise
+                self._too_long.append(math.inf)
+                return True
+        if tokens > (leaves_out_above or math.inf):
             self._too_long.append(tokens)
             return True
         self._limit.check(tokens, self._response_tokens)
+        self._most_counted = max(self._most_counted, tokens)
         return False
 
     def _overhead(self, row: Row) -> float:
@@ -228,7 +247,13 @@ class PromptSet:
         return SampleMixin.with_system_prompt([sample], self._config.system_prompt)[0].prompt
 
     def _encode(self, row: Row) -> tuple[int, ...]:
-        return self._codec.encode(self._whole(row), row.options)
+        return self._codec.encode(self._whole(row), row.options, self._most)
+
+
+def check_system_prompt(config: DataConfig, codec: Codec, limit: LengthLimit) -> None:
+    """Names what all rows share, where that alone is too long."""
+    with limit.named("shorten --system-prompt, the tools' schemas or the template's arguments"):
+        codec.check_size(config.system_prompt or "", None, limit.tokens)
 
 
 def _as_bytes(prompt: Prompt) -> bytes:

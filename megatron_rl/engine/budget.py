@@ -56,14 +56,7 @@ class LongestRequests:
         self.blocks = Blocks()
         self._footprint = footprint
 
-    def check(
-        self,
-        prompt_tokens: int,
-        response_tokens: int,
-        budget: Budget,
-        divided: Blocks | None = None,
-    ) -> None:
-        """`divided` has the blocks of a cache that is already in use."""
+    def check(self, prompt_tokens: int, response_tokens: int, budget: Budget) -> None:
         needed = self._footprint.blocks_for(prompt_tokens - 1, response_tokens)
         request = f"a prompt of {prompt_tokens} tokens and a response of up to {response_tokens}"
         if not budget.holds(needed):
@@ -74,8 +67,3 @@ class LongestRequests:
             )
         both = Blocks(*map(max, needed, self.blocks))
         self.blocks = both if budget.holds(both) else needed
-        if divided and not needed.fit_in(divided):
-            raise InputError(
-                f"{request} do not fit in the KV cache as it was divided between the kinds of "
-                f"layer, for shorter prompts; put the longest prompt first, or raise {SIZE_FLAG}"
-            )

@@ -1,5 +1,6 @@
 """Turns messages into tokens, and keeps whatever came from outside as plain text."""
 
+import math
 import re
 from collections.abc import Collection, Iterable, Sequence
 from itertools import takewhile
@@ -8,6 +9,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.models.chat import MARK, Options
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.conversation import outline_of
+from megatron_rl.models.limits import MOST_CHARACTERS_A_TOKEN, check_characters, check_in_pieces
 from megatron_rl.rows.messages import Message
 
 # Goes inside a control token's text. The two sides are encoded apart, and so cannot join up.
@@ -16,11 +18,14 @@ _BREAK = "\ufdd0"
 _ASK = {"role": "user", "content": "."}
 _UNREAD_CALL = {"id": "call00000", "function": {"name": "unknown", "arguments": {}}}
 _CUT = "\n[...]\n"
-MOST_CHARACTERS_A_TOKEN = 256  # A longer text than this allows is not worth tokenizing.
+_FIRST_CHARACTERS_A_TOKEN = 8  # Enough for most texts.
 
 
 class Renderer:
-    """`trusted` are the texts of the row's own messages, which mean what they did in the data."""
+    """`trusted` are the texts of the row's own messages, which mean what they did in the data.
+
+    Messages that have far more than `most` tokens raise `TooLongError`, and are not tokenized.
+    """
 
     def __init__(self, codec: Codec) -> None:
         self._codec, self._chat = codec, codec.chat
@@ -33,9 +38,13 @@ class Renderer:
         self._shown: set[tuple[str, ...]] = set()
 
     def prompt(
-        self, messages: Sequence[Message], options: Options, trusted: Collection[str]
+        self,
+        messages: Sequence[Message],
+        options: Options,
+        trusted: Collection[str],
+        most: float = math.inf,
     ) -> list[int]:
-        first, *rest = self._render(messages, options, trusted).split(_BREAK)
+        first, *rest = self._render(messages, options, trusted, most).split(_BREAK)
         return self._encode(first) + self._encode_pieces(rest)
 
     def continuation(
@@ -45,6 +54,7 @@ class Renderer:
         new: Sequence[Message],
         options: Options,
         trusted: Collection[str],
+        most: float = math.inf,
     ) -> list[int]:
         """Returns what stands between a sampled turn, the last of `history`, and the next one.
 
@@ -56,7 +66,8 @@ class Renderer:
             turn = turn | {"tool_calls": [_UNREAD_CALL]}  # Some templates insist on a call.
         before = [*(message for message in history[:1] if message["role"] == "system"), _ASK]
         outline = self._as_text(outline_of(turn), ())
-        _, mark, text = self._render([*before, outline, *new], options, trusted).partition(MARK)
+        whole = self._render([*before, outline, *new], options, trusted, most)
+        _, mark, text = whole.partition(MARK)
         if not mark:
             raise InputError("the chat template leaves out an assistant's turn, or a tool call")
         if "tool_calls" in outline:
@@ -67,27 +78,39 @@ class Renderer:
         return self._encode_pieces(text.split(_BREAK))
 
     def shortened(self, text: str, limit: int) -> str:
-        """Returns the text itself if it has at most so many tokens, and else its two ends."""
-        reach = limit * MOST_CHARACTERS_A_TOKEN
-        ends = text[:reach] + text[-reach:] if len(text) > 2 * reach else text
-        tokens = self._encode_pieces(_with_breaks(ends, self._control).split(_BREAK))
-        if len(tokens) <= limit:
-            return text
+        """Returns the text itself if it has at most so many tokens, and else its two ends.
+
+        Only the first and the last `limit * MOST_CHARACTERS_A_TOKEN` characters play any part.
+        """
+        reach, width = limit * MOST_CHARACTERS_A_TOKEN, limit * _FIRST_CHARACTERS_A_TOKEN
+        text = text[:reach] + text[-reach:] if len(text) > 2 * reach else text
+        while 2 * width < len(text):
+            head, tail = self._encode_plain(text[:width]), self._encode_plain(text[-width:])
+            if min(len(head), len(tail)) > limit:
+                break
+            width *= 2
+        else:
+            head = tail = self._encode_plain(text)
+            if len(head) <= limit:
+                return text
         kept = max(limit - len(self._encode_pieces([_CUT])), 0)
-        head, tail = tokens[: kept - kept // 2], tokens[len(tokens) - kept // 2 :]
+        head, tail = head[: kept - kept // 2], tail[len(tail) - kept // 2 :]
         # A token may end inside a character, and that character is left out.
         head_text, tail_text = (self._codec.decode(part).strip("\ufffd") for part in (head, tail))
         return head_text + _CUT + tail_text
 
     def _render(
-        self, messages: Sequence[Message], options: Options, trusted: Collection[str]
+        self, messages: Sequence[Message], options: Options, trusted: Collection[str], most: float
     ) -> str:
+        check_characters([messages, options], most)
         if (roles := tuple(message["role"] for message in messages)) not in self._shown:
             self._chat.check_shows(messages, options)
             self._shown.add(roles)
         asked = len(list(takewhile(lambda role: role in ("system", "user"), roles)))
         texts = [self._as_text(m, trusted, is_asked=n < asked) for n, m in enumerate(messages)]
-        return self._chat.render(texts, options, "new turn")
+        text = self._chat.render(texts, options, "new turn")
+        check_in_pieces(self._codec.tokenizer, text.replace(_BREAK, ""), most)
+        return text
 
     def _rest_of_call(self, before: list[Message], outline: Message, options: Options) -> int:
         """Returns how much of what follows the mark still belongs to the call."""
@@ -118,6 +141,9 @@ class Renderer:
         if not isinstance(name := item.get("name"), str):
             return item
         return item | {"name": _with_breaks(name, self._control)}
+
+    def _encode_plain(self, text: str) -> list[int]:
+        return self._encode_pieces(_with_breaks(text, self._control).split(_BREAK))
 
     def _encode_pieces(self, pieces: Iterable[str]) -> list[int]:
         """Each goes after a special token, as some tokenizers put a space before a text's start."""

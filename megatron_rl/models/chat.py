@@ -19,6 +19,7 @@ Options = Mapping[str, Any]
 Ending = Literal["closed", "new turn", "open turn"]
 
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_NUMBERED_MARK = re.compile(rf"{MARK}(?:\d+x)+")
 _TEMPLATE_DATE = datetime(2024, 7, 26)
 _ASK = {"role": "user", "content": "."}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"k": MARK}}}
@@ -26,7 +27,7 @@ _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "argum
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, model_name: str, defaults: Options) -> None:
-        self._tokenizer, self._model_name, self._defaults = tokenizer, model_name, dict(defaults)
+        self._tokenizer, self._model_name, self.defaults = tokenizer, model_name, dict(defaults)
 
     def render(
         self,
@@ -51,8 +52,9 @@ class ChatTemplate:
         is_answered = marked[-1]["role"] == "assistant"
         text = self.render(marked[:-1] if is_answered else marked, options, "new turn")
         text += self.render(marked, options) if is_answered else ""
+        shown = set(_NUMBERED_MARK.findall(text))
         for mark, what in expected.items():
-            if mark not in text:
+            if mark not in shown:
                 raise InputError(f"the chat template leaves out {excerpt(what)}")
 
     @cached_property
@@ -63,7 +65,7 @@ class ChatTemplate:
         return MARK in self._apply([_ASK], {"tools": tools}, "new turn")
 
     def source(self, options: Options | None = None) -> str:
-        chosen = {**self._defaults, **(options or {})}
+        chosen = {**self.defaults, **(options or {})}
         if self._tokenizer.chat_template is None and "chat_template" not in chosen:
             raise InputError(
                 f"{self._model_name} has no chat template; give one with --chat-template, or pass "
@@ -92,7 +94,7 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Message], options: Options | None, ending: Ending) -> str:
         try:
-            arguments = {**self._defaults, **(options or {})} | {
+            arguments = {**self.defaults, **(options or {})} | {
                 "chat_template": _with_fixed_date(self.source(options)),
                 "add_generation_prompt": ending == "new turn",
                 "continue_final_message": ending == "open turn",

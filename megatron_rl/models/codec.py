@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,8 +14,9 @@ from transformers import AutoTokenizer
 from megatron_rl.errors import InputError
 from megatron_rl.models.chat import ChatTemplate, Options
 from megatron_rl.models.conversation import ConversationRenderer, Span, last_trained_turn
+from megatron_rl.models.limits import LengthLimit, check_characters, check_in_pieces
 from megatron_rl.models.source import ModelSource
-from megatron_rl.rows.messages import Message, reasoning_of, tool_calls_of
+from megatron_rl.rows.messages import Message, is_trained, reasoning_of, tool_calls_of
 from megatron_rl.rows.reader import Prompt, template_options
 from megatron_rl.samples import Completion, Sample, SamplingParams, as_messages
 from megatron_rl.util.text import excerpt
@@ -67,28 +69,53 @@ class Codec:
         """Whether the response goes on from the prompt's last message."""
         return self._continues_final_message and messages[-1]["role"] == "assistant"
 
-    def encode(self, prompt: Prompt, options: Options | None = None) -> tuple[int, ...]:
-        return tuple(self._tokenize(self.render(prompt, options))["input_ids"])
+    def encode(
+        self, prompt: Prompt, options: Options | None = None, most: float = math.inf
+    ) -> tuple[int, ...]:
+        """Raises `TooLongError` if it would cost much to find that it has over `most` tokens."""
+        self.check_size(prompt, options, most)
+        return tuple(self._tokenize(self.render(prompt, options), most)["input_ids"])
 
     def encode_conversation(
-        self, messages: list[Message], options: Options
+        self, messages: list[Message], options: Options, most: float = math.inf
     ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Returns the tokens, and a mask of the trained turns, each with the EOS that ends it."""
+        kept = messages[: last_trained_turn(messages) + 1]
+        self.check_size(kept, options, most, keeps_trained=True)
         text, spans = self._render_conversation(messages, options)
-        encoding = self._tokenize(text, return_offsets_mapping=True)
-        mask = [
-            int(any(start < last and first < end for start, end in spans))
-            for first, last in encoding["offset_mapping"]
-        ]
-        return tuple(encoding["input_ids"]), tuple(mask)
+        encoding = self._tokenize(text, most, return_offsets_mapping=True)
+        (starts, ends), (firsts, lasts) = np.array(spans).T, np.array(encoding["offset_mapping"]).T
+        # The spans are in order, so a token is in one if more begin before its end than are over.
+        mask = starts.searchsorted(lasts) > ends.searchsorted(firsts, "right")
+        return tuple(encoding["input_ids"]), tuple(mask.astype(int).tolist())
 
-    def tokenized(self, samples: Sequence[Sample]) -> list[Sample]:
+    def check_size(
+        self, prompt: Prompt, options: Options | None, most: float, *, keeps_trained: bool = False
+    ) -> None:
+        """Raises `TooLongError` for messages that are too long under any template. Renders nothing.
+
+        A template may trim a message, and drop the thinking in an assistant's earlier turn.
+        """
+        check_characters([prompt, {**self.chat.defaults, **(options or {})}], most)
+        shown = []
+        for message in as_messages(prompt):
+            if message["role"] != "assistant":
+                shown.append(message.get("content"))
+            elif keeps_trained and is_trained(message):
+                shown += [reasoning_of(message), message["content"]]
+        texts = (text.strip() for text in shown if isinstance(text, str))
+        check_in_pieces(self.tokenizer, "\n".join(texts), most)
+
+    def tokenized(
+        self, samples: Sequence[Sample], limit: LengthLimit | None = None
+    ) -> list[Sample]:
         """Encodes the prompts that have no tokens yet, and checks those that have."""
-        ready = []
+        ready, limit = [], limit or self.source.length_limit
         for sample in samples:
-            tokens = tuple(sample.prompt_tokens) or self.encode(
-                sample.prompt, template_options(sample.metadata)
-            )
+            with limit.named(f"shorten the prompt of sample {sample.index}"):
+                tokens = tuple(sample.prompt_tokens) or self.encode(
+                    sample.prompt, template_options(sample.metadata), limit.tokens
+                )
             self.source.check_tokens(tokens, f"the prompt of sample {sample.index}")
             ready.append(replace(sample, prompt_tokens=tokens))
         return ready
@@ -135,7 +162,8 @@ class Codec:
     def added_tokens(self) -> dict[int, Any]:
         return self.tokenizer.added_tokens_decoder
 
-    def _tokenize(self, text: str, **options: Any) -> Any:
+    def _tokenize(self, text: str, most: float, **options: Any) -> Any:
+        check_in_pieces(self.tokenizer, text, most)
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -156,7 +184,6 @@ class Codec:
             system = [message for message in messages[:1] if message["role"] == "system"]
             endings = list(filter(None, endings))
             return ConversationRenderer(self.chat, options, endings, eos, system).render(messages)
-        last_trained_turn(messages)
         answer = messages[-1]
         if len(messages) != 2 or options or reasoning_of(answer) or tool_calls_of(answer):
             raise InputError("more than a prompt and its answer needs the chat template")

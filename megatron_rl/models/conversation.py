@@ -3,11 +3,17 @@
 The text is the template's own. Templates drop the reasoning of earlier turns, though, so one
 rendering of the whole conversation would lose much of what there is to learn. Each turn is
 therefore rendered apart, and joined to the next by what the template writes between them.
+
+Rendering each turn among all the others would cost the square of their number, so a long
+conversation is abridged for it, wherever that is seen to change nothing.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 from megatron_rl.errors import InputError
 from megatron_rl.models.chat import MARK, ChatTemplate, Ending, Options
@@ -27,6 +33,8 @@ _OPEN_TAG = re.compile(r"(<\w+>)\s*$")
 _THINK_TAG = re.compile(r"</?think>")
 _RESULT = MARK[::-1]  # Stands in for what a tool returned.
 _CUT_TAG = re.compile(r"<[^<>\s]*$")
+_RESULT_TAG = "<tool_response>"  # Qwen's templates take a user's message in this for a tool's.
+_FEW_TURNS = 8  # Up to here, abridging would cost more than it saves.
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,44 @@ class _Written:
     text: str
     skipped: int = 0  # The characters after the outline's mark that `text` already covers.
     unused_opening: str = ""  # The end of the generation prompt, where this turn goes without it.
+
+
+class _Outline:
+    """A conversation in exchanges: an assistant's turn in outline, with the replies to it.
+
+    Templates look at a turn's neighbours, and at whether a kind of message comes anywhere before
+    or after it. An abridged stretch therefore keeps the first and the last exchange of each kind.
+    """
+
+    def __init__(self, messages: Sequence[Message], *, is_abridged: bool) -> None:
+        places = [place for place, m in enumerate(messages) if m["role"] == "assistant"]
+        self.turns = [messages[place] for place in places]
+        self._opening, self._is_abridged = messages[: places[0]], is_abridged
+        self._exchanges = [
+            [outline_of(messages[place]), *messages[place + 1 : end]]
+            for place, end in pairwise([*places, len(messages)])
+        ]
+        self._by_kind: dict[frozenset[object], list[int]] = {}
+        for number, exchange in enumerate(self._exchanges):
+            self._by_kind.setdefault(frozenset(map(_kind_of, exchange)), []).append(number)
+
+    def before(self, number: int) -> list[Message]:
+        return [*self._opening, *self._stretch(0, number)]
+
+    def after(self, number: int) -> list[Message]:
+        return [*self._exchanges[number][1:], *self._stretch(number + 1, len(self.turns))]
+
+    def ends_of_kinds(self, start: int, end: int) -> list[int]:
+        """Returns the numbers of the first and the last exchange of each kind in a stretch."""
+        found: set[int] = set()
+        for numbers in self._by_kind.values():
+            if (low := bisect_left(numbers, start)) < (high := bisect_left(numbers, end)):
+                found |= {numbers[low], numbers[high - 1]}
+        return sorted(found)
+
+    def _stretch(self, start: int, end: int) -> list[Message]:
+        numbers = self.ends_of_kinds(start, end) if self._is_abridged else range(start, end)
+        return [message for number in numbers for message in self._exchanges[number]]
 
 
 @dataclass(frozen=True)
@@ -50,29 +96,45 @@ class ConversationRenderer:
         """Returns the text up to the last trained turn's EOS, and the spans to train on."""
         messages = messages[: last_trained_turn(messages) + 1]
         self.chat.check_shows(messages, self.options)
-        outline = [outline_of(m) if m["role"] == "assistant" else m for m in messages]
-        turns = [place for place, m in enumerate(messages) if m["role"] == "assistant"]
-        between = [self._before_turn(outline[:place], n) for n, place in enumerate(turns)]
+        whole = _Outline(messages, is_abridged=False)
+        if len(whole.turns) > _FEW_TURNS:
+            with suppress(InputError):  # Only a refusal of the whole conversation counts.
+                if self._is_alike(abridged := _Outline(messages, is_abridged=True), whole):
+                    return self._joined(abridged)
+        return self._joined(whole)
 
-        text, spans, context = "", [], between[0]
-        for number, place in enumerate(turns, 1):
-            written = self._written(messages[place], outline[place + 1 :], context)
-            text += context.removesuffix(written.unused_opening)
-            start, text = len(text), text + written.text
-            closing = self._after_mark([_ASK, outline[place]])[written.skipped :]
-            if place == turns[-1]:
-                text += self._final_closing(outline[place], closing, written.skipped)
-                spans.append((start, len(text)))
+    def _is_alike(self, abridged: _Outline, whole: _Outline) -> bool:
+        """A template that numbers the turns, for one, writes them otherwise when abridged."""
+
+        def rendered(outline: _Outline, number: int) -> tuple[str, _Written]:
+            written = self._in_front_of(outline.turns[number], outline.after(number))
+            return self._before_turn(outline.before(number)), written
+
+        numbers = whole.ends_of_kinds(0, len(whole.turns))
+        return all(rendered(abridged, number) == rendered(whole, number) for number in numbers)
+
+    def _joined(self, outline: _Outline) -> tuple[str, list[Span]]:
+        between = [self._before_turn(outline.before(n)) for n in range(len(outline.turns))]
+        parts, length, spans, context = [], 0, [], between[0]
+        for number, turn in enumerate(outline.turns):
+            written = self._written(turn, outline.after(number), context)
+            parts += [context.removesuffix(written.unused_opening), written.text]
+            start = length + len(parts[-2])
+            length = start + len(written.text)
+            closing = self._after_mark([_ASK, outline_of(turn)])[written.skipped :]
+            if number == len(outline.turns) - 1:
+                parts.append(self._final_closing(outline_of(turn), closing, written.skipped))
+                spans.append((start, length + len(parts[-1])))
                 break
-            context = between[number][written.skipped :]
-            if is_trained(messages[place]):
-                spans.append((start, len(text) + self._closing_length(closing, context)))
-        return text, spans
+            context = between[number + 1][written.skipped :]
+            if is_trained(turn):
+                spans.append((start, length + self._closing_length(closing, context)))
+        return "".join(parts), spans
 
-    def _before_turn(self, earlier: Sequence[Message], earlier_turns: int) -> str:
+    def _before_turn(self, earlier: Sequence[Message]) -> str:
         """Returns the generation prompt, from the previous turn's mark on."""
         parts = self.chat.render(earlier, self.options, "new turn").split(MARK)
-        if len(parts) != earlier_turns + 1:
+        if len(parts) != sum(message["role"] == "assistant" for message in earlier) + 1:
             raise InputError("the chat template leaves out or repeats an assistant's turn")
         return parts[-1]
 
@@ -167,6 +229,10 @@ def outline_of(turn: Message) -> Message:
         return {key: v for key, v in outline.items() if key != "tool_calls"} | {"content": MARK}
     calls[-1]["function"]["arguments"] = {"k": MARK}
     return outline | {"content": "", "tool_calls": calls}
+
+
+def _kind_of(message: Message) -> object:
+    return message["role"], "tool_calls" in message, message["content"].startswith(_RESULT_TAG)
 
 
 def _shared_length(a: str, b: str) -> int:

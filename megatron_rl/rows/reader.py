@@ -7,6 +7,7 @@ the reward functions.
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 from megatron_rl.errors import InputError
@@ -40,6 +41,8 @@ CONVERSATION_KEYS = ("messages", "conversations")
 _REPLY_KEYS = ("output", "response", "completion")
 ANSWER_KEYS = (*_REPLY_KEYS, "answer")
 
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
+_MISSPELLING = 0.75  # How alike difflib finds "user" and "usre".
 _MEDIA_KEYS = ("images", "image", "image_url", "videos", "video", "audios", "audio")
 _AGENT_KEYS = ("tools_kwargs", "interaction_kwargs")
 _CONTEXT_KEYS = (
@@ -106,6 +109,7 @@ class RowReader:
         self.template = PromptTemplate(template) if template else None
         self._keeps_final_answer = keeps_final_answer
         self.remarks: Counter[str] = Counter()
+        self.filled_rows = 0  # Those whose prompt came from the template.
 
     @property
     def prompt_columns(self) -> tuple[str, ...]:
@@ -243,6 +247,7 @@ class RowReader:
 
     def _filled(self, template: PromptTemplate, row: Mapping[str, Any], columns: Columns) -> str:
         text = template.fill(row, columns)
+        self.filled_rows += 1
         for name in dict.fromkeys(template.columns):
             if columns.value(row, name) is None:
                 self.remarks[f"{name!r} is empty, and leaves a gap in --prompt-template"] += 1
@@ -250,7 +255,14 @@ class RowReader:
 
     def _count_odd_roles(self, messages: list[Message]) -> None:
         """Some templates write any role, so a misspelled one would pass unseen."""
-        if any(message["role"] not in KNOWN_ROLES for message in messages):
+        odd = {message["role"] for message in messages}.difference(KNOWN_ROLES)
+        for role in sorted(filter(str.isalpha, odd)):  # A number tells speakers apart.
+            for meant in get_close_matches(role, _USUAL_ROLES, 1, _MISSPELLING):
+                raise InputError(
+                    f"the role {role!r} would not count as {meant!r}; correct it, or if it is a "
+                    "role of its own, give it a name less like that"
+                )
+        if odd:
             self.remarks[f"a message's role is none of {', '.join(KNOWN_ROLES)}"] += 1
 
     def _untemplated(self, messages: list[Message]) -> list[Message]:

@@ -45,17 +45,22 @@ class Inputs:
 
 
 def load_inputs(
-    config: Config, codec: Codec, limit: LengthLimit, toolkit: Toolkit, job: Job
+    config: Config, codec: Codec, limit: LengthLimit, toolkit: Toolkit, job: Job, tightest: float
 ) -> tuple[Inputs | None, InputSummary]:
-    """Collective over the job."""
-    inputs = _load(config, codec, limit, toolkit, job.role) if job.generates else None
+    """Collective over the job. The summary shows any prompt of over `tightest` tokens."""
+    inputs = _load(config, codec, limit, toolkit, job.role, tightest) if job.generates else None
     summary = job.everyone.broadcast(inputs.summary if inputs else None, job.first_generator)
     assert summary
     return inputs, summary
 
 
 def _load(
-    config: Config, codec: Codec, limit: LengthLimit, toolkit: Toolkit, ranks: Ranks
+    config: Config,
+    codec: Codec,
+    limit: LengthLimit,
+    toolkit: Toolkit,
+    ranks: Ranks,
+    tightest: float,
 ) -> Inputs:
     own_reward = toolkit.name if toolkit.gives_reward else None
     node = Node.among(ranks)
@@ -80,7 +85,15 @@ def _load(
         # An episode's turns stop at the limit, so its prompt has only to leave room for one token.
         room = (limit, 1 if config.episodes.is_on else sampling.max_new_tokens)
         return PromptSet(
-            sources, config.data, codec, rewards, *room, held_out=held_out, node=node, takers=takers
+            sources,
+            config.data,
+            codec,
+            rewards,
+            *room,
+            held_out=held_out,
+            node=node,
+            takers=takers,
+            counts_above=tightest,
         )
 
     prompts = None

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
@@ -12,8 +13,9 @@ from megatron_rl.algorithms.mix import demonstration_count
 from megatron_rl.backends.megatron.adapter_places import check_adapter
 from megatron_rl.backends.megatron.libraries import library_notes
 from megatron_rl.config import BatchConfig, Config
-from megatron_rl.config.checks import check_for_planning, without_reward
+from megatron_rl.config.checks import check_for_planning, with_importance_correction, without_reward
 from megatron_rl.config.flags import read_flags
+from megatron_rl.config.notes import correction_note
 from megatron_rl.config.settings import flag_name
 from megatron_rl.data.demonstrations import Demonstrations, with_trained_marked
 from megatron_rl.data.text_files import TextFile
@@ -124,7 +126,10 @@ def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
     if config.needs_generator:
         plan = _with_inputs(plan, job)
     if path := config.mix.expert_data:
-        shown = Demonstrations(path, config.data, plan.codec, plan.limit, node)
+        is_alone = not config.needs_generator  # Then --prompt-template can be for nothing else.
+        shown = Demonstrations(
+            path, config.data, plan.codec, plan.limit, node, needs_template=is_alone
+        )
         plan = replace(plan, demonstrations=shown, notes=plan.notes + shown.notes)
         if config.is_supervised:
             steps = _count_steps(config.batch, len(shown), config.batch.rows_per_supervised_step)
@@ -266,12 +271,22 @@ def _with_inputs(plan: Plan, job: Job) -> Plan:
     toolkit = plan.episodes.toolkit if plan.episodes else Toolkit()
     config, notes = with_response_room(plan.config, plan.codec, plan.limit, job)
     plan = replace(plan, config=config, notes=plan.notes + notes)
-    inputs, summary = load_inputs(plan.config, plan.codec, plan.limit, toolkit, job)
+    inputs, summary = load_inputs(
+        plan.config, plan.codec, plan.limit, toolkit, job, _tightest(plan)
+    )
     if plan.episodes:
         plan.episodes.check_room(summary, plan.limit)
     batch, prompts = plan.config.batch, summary.prompts
     steps = _count_steps(batch, prompts.count, batch.grpo_prompts_per_step) if prompts else 0
     return replace(plan, inputs=inputs, summary=summary, steps=steps)
+
+
+def _tightest(plan: Plan) -> float:
+    """Returns the most tokens that a prompt may have under the limits that are checked later."""
+    if plan.episodes:
+        return plan.episodes.runner.context_limit(plan.limit) - 1
+    scored = min((frozen.limit.tokens for frozen in plan.frozen.values()), default=math.inf)
+    return scored - plan.config.train_sampling.max_new_tokens
 
 
 def _with_held_out(plan: Plan, node: Node) -> Plan:
@@ -332,7 +347,19 @@ def _with_recordings(plan: Plan, ranks: Ranks) -> Plan:
                     f"{flag}: this run has {difference} in the recording, so its log-probs would "
                     "be of another distribution; use the recording's"
                 )
+        if not plan.config.loss.rl_importance_sampling_truncation_coef and _are_stale(recordings):
+            config = with_importance_correction(plan.config)
+            plan = replace(plan, config=config, notes=[*plan.notes, correction_note(config)])
     return replace(plan, recordings=recordings)
+
+
+def _are_stale(recordings: Recordings) -> bool:
+    """Collective. A generator that lags or skips syncs still has its first weights at step 2."""
+    with suppress(InputError):  # If the run gets to that step, it refuses the recording then.
+        own = recordings.load(1)[0].own.values()
+        stale = (s.rest.policy_version == 0 and s.arrays.log_probs is not None for s in own)
+        return any(recordings.ranks.gather(any(stale)))
+    return False
 
 
 def _count_steps(batch: BatchConfig, rows: int, rows_a_step: int) -> int:

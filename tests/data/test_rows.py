@@ -103,9 +103,19 @@ def test_a_role_that_the_template_would_skip_is_refused(load):
         load(line(prompt=[SYSTEM, *turns("1")]), template=users_only)
 
 
-def test_an_unusual_role_is_counted(load):
-    misspelled = [*turns("1"), {"role": "asistant", "content": "2"}]
-    assert "role is none of" in load(line(prompt=misspelled)).summary.notes[0]
+@pytest.mark.parametrize("role", ["asistant", "Assistent", "usre", "sytem"])
+def test_a_misspelled_role_is_refused(load, marked, role):
+    messages = [*turns("1"), {"role": role, "content": "2"}, *turns("3", "4")]
+    with pytest.raises(InputError, match=f"line 1: the role '{role.lower()}' would not count as"):
+        load(line(prompt=messages))
+    with pytest.raises(InputError, match="would not count as"):
+        marked({"messages": messages})
+
+
+@pytest.mark.parametrize("role", ["context", "user2"])
+def test_an_unusual_role_is_counted(load, role):
+    unusual = [*turns("1"), {"role": role, "content": "2"}]
+    assert "role is none of" in load(line(prompt=unusual)).summary.notes[0]
     assert spelled(load(line(prompt=[{"role": "User:", "content": "1"}]))) == "<s>u:1<eot>A:"
 
 
@@ -126,10 +136,12 @@ def test_a_final_assistant_turn_is_counted_or_continued(load):
     assert spelled(continued) == "<s>u:1<eot>a:plan:" and not continued.summary.notes
 
 
-def test_prompts_that_are_rendered_already_are_counted(load):
-    content = line(prompt="<s>u:1<eot>A:") + line(prompt="1")
-    (note,) = load(content).summary.notes
-    assert "in 1 row of" in note and "--no-apply-chat-template" in note
+def test_prompts_that_are_rendered_already_are_refused(load):
+    content = line(prompt="1") + line(prompt="<s>u:1<eot>A:")
+    with pytest.raises(InputError, match=r"line 2: .*--no-apply-chat-template"):
+        load(content)
+    (note,) = load(line(prompt="what is <eot>?") + line(prompt=turns("<s>?"))).summary.notes
+    assert "in 2 rows of" in note
     assert not load(content, apply_chat_template=False).summary.notes
 
 

@@ -95,10 +95,3 @@ def test_a_request_is_refused_only_if_no_division_could_hold_it(shapes, needed):
     longest.check(2, 2, budget)
     divided = budget.divide(longest.blocks, cache.footprint.most_blocks(256))
     assert divided == cache.footprint.blocks_for(99, 1600)
-
-
-def test_a_prompt_that_comes_too_late_for_the_division_is_told_so():
-    cache = open_cache([FULL, RECURRENT])
-    budget = Budget([RankMemory(10**6, cache.block_bytes)])
-    with pytest.raises(InputError, match="as it was divided"):
-        LongestRequests(cache.footprint).check(100, 1600, budget, divided=Blocks(106, 0, 9))

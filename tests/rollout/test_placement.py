@@ -94,7 +94,7 @@ def test_older_weights_sample_and_the_run_resumes(flags, tiny, prompt_file, tmp_
         assert row["rollout/model_version"] == version == samples[0].policy_version
         assert_sampled_by(history[version], samples)
         experiences, _ = build_experiences(samples, Config())
-        reference.gradients(model, experiences, **({"cap": 2} if lag else {}))
+        reference.gradients(model, experiences, cap=2)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         history.append(copy.deepcopy(model))

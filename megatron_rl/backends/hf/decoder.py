@@ -48,10 +48,10 @@ class HFDecoder:
         self.replica, self.max_requests = Ranks(), max_requests
         self.model: Any = None
         self.counts = EngineCounts()
-        self._version = 0
+        self.version = 0
 
     def sample_from(self, model: torch.nn.Module, version: int) -> None:
-        self.model, self._version = model, version
+        self.model, self.version = model, version
 
     def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
         self.length_limit.check(prompt_tokens, response_tokens)
@@ -73,7 +73,7 @@ class HFDecoder:
         finally:
             model.generation_config = own
             model.train(was_training)
-        return feed.own_groups(self._version, {})
+        return feed.own_groups(self.version, {})
 
     @torch.no_grad()
     def score(self, batch: TokenBatch, temperature: float) -> Tensor:

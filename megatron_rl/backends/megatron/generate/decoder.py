@@ -102,6 +102,10 @@ class Decoder:
     def counts(self) -> EngineCounts:
         return self.engine.scheduler.counts
 
+    @property
+    def version(self) -> int:
+        return self._version or 0
+
     def set_version(self, version: int) -> None:
         """Call it whenever the weights have changed. Nothing cached survives it."""
         self.engine.free_cache()
@@ -142,10 +146,13 @@ class Decoder:
         with self._making_room():
             budget, footprint = self.budget(), self.cache.footprint
 
-            def take(room: int, divided: Blocks | None = None) -> list[Request]:
+            def check(longest: int) -> None:
+                if longest:
+                    self._check_request(longest, sampling.max_new_tokens, budget)
+
+            def take(room: int) -> list[Request]:
                 requests = feed.take(dealer.deal(room))
-                if longest := max((len(request.tokens) for request in requests), default=0):
-                    self._check_request(longest, sampling.max_new_tokens, budget, divided)
+                check(max((len(request.tokens) for request in requests), default=0))
                 return requests
 
             to_start = self._blocks_to_start(feed.requests)
@@ -154,15 +161,18 @@ class Decoder:
             if feed.has_one_turn and not dealer.has_groups:
                 prompts = [request.tokens for request in first]
                 most = footprint.blocks_to_run(prompts, sampling.max_new_tokens, self.max_requests)
+            elif feed.has_one_turn and sum(map(bool, footprint.limits)) > 1:
+                # The division between kinds of block is fixed, so it must suit the late prompts.
+                check(self._longest_prompt(feed.requests))
             blocks = budget.divide(self._longest.blocks, most)
             with self.generating(sampling, blocks) as engine:
                 rollout = ReplicaRollout(feed, engine, self.runner)
                 rollout.submit(first)
                 while dealer.has_groups:
-                    rollout.submit(take(self._run_until_deal(rollout, feed, to_start), blocks))
+                    rollout.submit(take(self._run_until_deal(rollout, feed, to_start)))
                 while feed.unfinished or engine.has_work:
                     rollout.advance()
-        return feed.own_groups(self._version or 0, rollout.routes(self._stages))
+        return feed.own_groups(self.version, rollout.routes(self._stages))
 
     def score(self, batch: TokenBatch, temperature: float) -> Tensor:
         def from_last_stage(micro_batch: MicroBatch) -> Tensor:
@@ -206,14 +216,14 @@ class Decoder:
             own + shared / max(len(group), 1) for own, shared in zip(start, prompt, strict=True)
         ]
 
-    def _check_request(
-        self,
-        prompt_tokens: int,
-        response_tokens: int,
-        budget: Budget,
-        divided: Blocks | None = None,
-    ) -> None:
+    def _longest_prompt(self, requests: Requests) -> int:
+        """Collective over the replicas, each of which draws a share of the groups."""
+        numbers = range(self.replicas.rank, len(requests.sizes), self.replicas.size)
+        lengths = (len(sample.prompt_tokens) for n in numbers for sample in requests.draw(n))
+        return max(self.replicas.gather(max(lengths, default=0)))
+
+    def _check_request(self, prompt_tokens: int, response_tokens: int, budget: Budget) -> None:
         self.length_limit.check(prompt_tokens, response_tokens)
-        self._longest.check(prompt_tokens, response_tokens, budget, divided)
+        self._longest.check(prompt_tokens, response_tokens, budget)
         # A run asks at its start, so its graphs never need wider tables.
         self.cache.widen_tables(pages_for(self.cache.page_size, prompt_tokens - 1, response_tokens))
