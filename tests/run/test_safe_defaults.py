@@ -100,7 +100,7 @@ def test_a_run_that_had_no_correction_resumes_with_it_and_passes_the_audit(run_f
 
 
 @pytest.mark.parametrize(
-    "words", ["--grpo-group-size 1", "--rollout-temperature 0", "--rollout-top-k 1"]
+    "words", ["--grpo-group-size 1", "--rl-default-temperature 0", "--rl-default-top-k 1"]
 )
 def test_a_run_whose_rewards_could_teach_nothing_is_refused(words):
     with pytest.raises(InputError, match=f"{words} .*every advantage would be 0"):
