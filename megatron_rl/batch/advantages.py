@@ -79,4 +79,5 @@ def _ask_user(
     """The function gets whole samples on every rank, so only a run that has one pays for them."""
     found = samples.fetch([place for group in groups for place in group], ranks)
     whole = [[replace(found.pop(p).whole(), reward=rewards[p]) for p in group] for group in groups]
-    return users_advantages(path, whole)
+    # Ranks that share a model would otherwise disagree, if the function draws random numbers.
+    return ranks.broadcast(users_advantages(path, whole), 0)

@@ -13,9 +13,10 @@ from megatron_rl.engine.sequences import Turn
 from megatron_rl.episodes.desk import Desk
 from megatron_rl.episodes.history import History, Segment, TurnEnd
 from megatron_rl.episodes.parser import CONTEXT_TOKENS, Parsed, TurnParser
-from megatron_rl.episodes.renderer import MOST_CHARACTERS_A_TOKEN, Renderer
+from megatron_rl.episodes.renderer import Renderer
 from megatron_rl.models.chat import Options
 from megatron_rl.models.codec import Codec
+from megatron_rl.models.limits import TooLongError
 from megatron_rl.rows.messages import Message, tool_names
 from megatron_rl.rows.reader import template_options
 from megatron_rl.samples import Sample, SamplingParams, as_messages
@@ -118,7 +119,10 @@ class Transcript:
         end, digest = self._history.find(messages, options)
         new = messages[end.messages if end else 0 :]
         shown = [self._within_limit(message) for message in new]
-        given = self._render(end, shown, options)
+        try:
+            given = self._render(end, shown, options)
+        except TooLongError:
+            raise self._context_limit() from None
         length = (end.tokens if end else 0) + len(given)
         room = min(self.rules.context_limit - length, sampling.max_new_tokens - self._sampled)
         if room < 1:
@@ -157,17 +161,14 @@ class Transcript:
         return message | {"content": self.rules.renderer.shortened(message["content"], limit)}
 
     def _render(self, end: TurnEnd | None, new: list[Message], options: Options) -> list[int]:
-        characters = sum(len(message["content"]) for message in new)
-        if characters > self.rules.context_limit * MOST_CHARACTERS_A_TOKEN:
-            raise self._context_limit()
-        renderer = self.rules.renderer
+        renderer, most = self.rules.renderer, self.rules.context_limit
         if end is None:
-            return renderer.prompt(new, options, self._trusted)
+            return renderer.prompt(new, options, self._trusted, most)
         history, last_token = (
             end.segment.messages[: end.messages],
             end.segment.tokens[end.tokens - 1],
         )
-        return renderer.continuation(history, last_token, new, options, self._trusted)
+        return renderer.continuation(history, last_token, new, options, self._trusted, most)
 
     def _segment_for(
         self, end: TurnEnd | None, given: list[int], *, is_as_given: bool
