@@ -12,18 +12,20 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 from megatron_rl.checkpoint.manifest import MANIFEST
 from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.errors import InputError
-from megatron_rl.util.files import atomic_write, flush_to_disk
+from megatron_rl.util.files import atomic_write, flush_to_disk, superseded_path
 from megatron_rl.util.text import excerpt
 
 TRACKER = "latest_checkpointed_iteration.txt"
 TRAINER_META = "trainer_meta.json"
 TRAIL_MARK = "audit_trail"  # An empty file. Retention leaves a checkpoint that has it alone.
+# Empty files too. They mark the checkpoints that are kept only until there is a newer one.
+TIMED_MARK = "timed"
+RESCUED_MARK = "rescued"
 _HIDDEN = re.compile(r"\.iter_\d{7,}\.(partial|deleted)")
 
 
@@ -115,11 +117,23 @@ class Store:
                 file.write(text.encode())
 
     def prune(self, keep: int | None, interval: int | None = None) -> None:
-        """Keeps the latest `keep`, and the multiples of `interval`. With neither, it keeps all."""
-        for step in self.steps()[: -(keep or 1)] if keep or interval else []:
-            is_retained = interval and step % interval == 0
-            if not (is_retained or (self.folder(step) / TRAIL_MARK).exists()):
-                self.folder(step).rename(self.root / f".{self.folder(step).name}.deleted")
+        """Keeps the latest `keep`, and the multiples of `interval`. With neither, it keeps all.
+
+        Timed and rescued checkpoints do not count. A rescued one replaces only its like, since
+        what ended the run may already be in it.
+        """
+        steps = self.steps()
+        timed, rescued, trail = (
+            {step for step in steps if (self.folder(step) / mark).exists()}
+            for mark in (TIMED_MARK, RESCUED_MARK, TRAIL_MARK)
+        )
+        regular = [step for step in steps if step not in timed | rescued]
+        old = regular[: -(keep or 1)] if keep or interval else []
+        old = [step for step in old if not (interval and step % interval == 0)]
+        old += timed - {max(set(steps) - rescued, default=0)}
+        old += rescued - set(steps[-1:])
+        for step in sorted(set(old) - trail):
+            self.folder(step).rename(self.root / f".{self.folder(step).name}.deleted")
         self.remove_leftovers()
 
     def remove_leftovers(self) -> None:
@@ -132,8 +146,7 @@ class Store:
         return [self._set_aside(self.folder(later)) for later in self.steps() if later > step]
 
     def _set_aside(self, folder: Path) -> Path:
-        names = (self.root / f"superseded_{number}_{folder.name}" for number in count(1))
-        return folder.rename(next(name for name in names if not os.path.lexists(name)))
+        return folder.rename(superseded_path(folder))
 
 
 def find_checkpoint(path: Path, step: int | None = None) -> Path | None:

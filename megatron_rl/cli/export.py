@@ -50,6 +50,7 @@ def _export(path: Path, step: int | None, hf_checkpoint: str | None, out: Path) 
     from megatron_rl.runtime.ranks import Ranks
 
     check_export_folder(out, "OUT")
+    _check_apart(hf_checkpoint, out)
     found = find_checkpoint(path, step)
     if found and (found / ADAPTER_FILES).is_dir():
         _export_merged(found, hf_checkpoint, out)
@@ -67,7 +68,7 @@ def _export(path: Path, step: int | None, hf_checkpoint: str | None, out: Path) 
     settings = ModelSettings(ModelConfig(bf16=bf16))
     with joined(torch.device("cpu"), timedelta(minutes=10)):
         tensors = backend_module(backend).read_hf_tensors(folder, settings, codec.source)
-        write_export(out, tensors, codec)
+        _note_move(out, write_export(out, tensors, codec))
     return folder
 
 
@@ -88,6 +89,7 @@ def _export_merged(folder: Path, hf_checkpoint: str | None, out: Path) -> None:
 
     manifest = Checkpoint.open(folder, Ranks()).manifest
     base = AdapterBase.of(folder, manifest)
+    _check_apart(hf_checkpoint or base.hf_checkpoint, out)
     source, weights = ModelSource(hf_checkpoint or base.hf_checkpoint), None
     start = base.pretrained_checkpoint
     if start and (Path(start).exists() or not hf_checkpoint):  # Or else that may be its export.
@@ -99,4 +101,14 @@ def _export_merged(folder: Path, hf_checkpoint: str | None, out: Path) -> None:
         tensors = module.read_merged_tensors(
             ModelOrigin(source, weights), adapter, settings, base.check
         )
-        write_export(out, tensors, Codec(ModelSource(folder / MODEL_FILES)))
+        _note_move(out, write_export(out, tensors, Codec(ModelSource(folder / MODEL_FILES))))
+
+
+def _check_apart(model: str | None, out: Path) -> None:
+    if model and Path(model).resolve() == out.resolve():
+        raise InputError(f"OUT {out} is the model that the export reads; choose a new folder")
+
+
+def _note_move(out: Path, moved: Path | None) -> None:
+    if moved:
+        print(printable(f"the export that was in {out} is now in {moved}"))

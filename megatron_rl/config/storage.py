@@ -19,7 +19,9 @@ from megatron_rl.config.settings import (
     whole_number,
 )
 
+DEFAULT_SAVE_MINUTES = 30.0
 NEED_CHECKPOINTS = (
+    "save_interval_in_mins",
     "async_save",
     "audit_trail",
     "max_checkpoints_to_keep",
@@ -39,6 +41,9 @@ class SavingConfig(Section):
     ckpt_step: int | None = setting(None, whole_number, "resume from this step, not the latest")
     no_load_optim: bool = switch(False, "resume with a new optimizer and schedule")
     save_interval: int | None = setting(None, positive_int, "steps; the last is always saved")
+    save_interval_in_mins: float | None = setting(
+        None, positive, "a checkpoint that replaces its like; default: 30, unless --save-interval"
+    )
     async_save: bool = switch(False, "write checkpoints while the next step runs")
     max_checkpoints_to_keep: int | None = setting(None, positive_int, "default: all")
     save_retain_interval: int | None = setting(
@@ -46,7 +51,7 @@ class SavingConfig(Section):
     )
     exit_interval: int | None = setting(None, positive_int, "save and exit at multiples of this")
     exit_duration_in_mins: float | None = setting(None, positive, "save and exit after so long")
-    exit_signal_handler: bool = switch(False, "on SIGTERM, finish the step, save and exit")
+    exit_signal_handler: bool = switch(False, "on SIGTERM, first finish the step, and exit with 0")
     audit_trail: bool = switch(False, "keep the initial state, and every step's state and rollouts")
     save_hf: str | None = setting(None, path, "the final weights, for transformers", metavar="DIR")
     save_lora: str | None = setting(None, path, "the final adapter, for PEFT", metavar="DIR")
@@ -54,6 +59,10 @@ class SavingConfig(Section):
     wandb_project: str | None = setting(None, text, "also log to Weights & Biases", metavar="NAME")
     wandb_exp_name: str | None = setting(None, text, "the run's name there", metavar="NAME")
     wandb_log_samples: bool = switch(False, "also send prompts and responses there")
+
+    @property
+    def minutes_between_saves(self) -> float | None:
+        return self.save_interval_in_mins or (None if self.save_interval else DEFAULT_SAVE_MINUTES)
 
     @property
     def exports(self) -> dict[str, str]:

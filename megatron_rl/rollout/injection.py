@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,6 +36,10 @@ class InjectedRollouts:
     recordings: Recordings
     config: ReplayConfig
     note: Callable[[str], None]
+
+    def __copy__(self) -> "InjectedRollouts":
+        """A copy keeps the batch that was generated ahead, which `fresh` holds."""
+        return replace(self, fresh=copy(self.fresh))
 
     def meanwhile(self, state: RunState, watch: Stopwatch) -> AbstractContextManager[None]:
         return self.fresh.meanwhile(state, watch)

@@ -14,7 +14,7 @@ from megatron_rl.errors import SharedRunError
 from megatron_rl.metrics.stopwatch import in_phase
 from megatron_rl.replay.recording import write_recording
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.util.files import fill_template
+from megatron_rl.util.files import fill_template, keeping_earlier
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,8 @@ def write_shared(
         if ranks.rank == 0:
             segments = (one for piece in pieces for sample in piece for one in sample.segments())
             rows = map(_recordable, segments)
-            write_recording(path, rows, metadata, rollout_id)
+            with keeping_earlier(path):  # It may be another run's.
+                write_recording(path, rows, metadata, rollout_id)
     except OSError:
         deque(pieces, maxlen=0)  # The other ranks are still sending theirs.
         raise

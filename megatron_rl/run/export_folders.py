@@ -1,4 +1,4 @@
-"""Refuses a folder for an export that would overwrite something which the run needs."""
+"""Refuses a folder for an export that would move something which the run reads or writes."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,10 +21,11 @@ def check_export_folders(
             "--save": saving.save,
             "--tensorboard-dir": saving.tensorboard_dir,
             "--save-debug-rollout-data": config.replay.save_debug_rollout_data,
-            # A resume needs the initial weights, and so does an adapter.
-            "--hf-checkpoint": (saving.save or saving.save_lora) and str(model),
-            "--lora-adapter-path": saving.save and config.adapter.lora_adapter_path,
-            **{FLAGS[column]: saving.save and frozen[column].name for column in frozen},
+            "--hf-checkpoint": str(model),
+            "--lora-adapter-path": config.adapter.lora_adapter_path,
+            "--chat-template": config.data.chat_template,
+            "--reward-model": config.reward.reward_model,
+            **{FLAGS[column]: frozen[column].name for column in frozen},
             **{flag: str(folder) for flag, folder in exports.items() if flag != own},
         }
         for flag, other in others.items():

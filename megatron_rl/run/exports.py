@@ -1,6 +1,7 @@
 """Writes a run's weights for transformers, and its adapter for PEFT."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ class Exporter:
     plan: Plan
     weights: WeightSource | None  # A rank that only generates has none.
     world: Ranks
+    note: Callable[[str], None] = print
 
     def __call__(self, step: int) -> None:
         """Collective over the training ranks."""
@@ -28,14 +30,17 @@ class Exporter:
 
     def _export(self, flag: str, folder: Path) -> None:
         assert self.weights
+        moved = None
         if is_writer := self.world.rank == 0:
             check_export_folder(folder, flag)
         if flag == "--save-lora":
             assert self.plan.adapter
             tensors = self.weights.adapter_tensors()
             if is_writer:
-                write_folder(folder, partial(self.plan.adapter.write, tensors=tensors))
+                moved = write_folder(folder, partial(self.plan.adapter.write, tensors=tensors))
         elif is_writer:
-            write_export(folder, self.weights.hf_tensors(), self.plan.codec)
+            moved = write_export(folder, self.weights.hf_tensors(), self.plan.codec)
         else:
             deque(self.weights.hf_tensors(), maxlen=0)
+        if moved:
+            self.note(f"the export that was in {folder} is now in {moved}")

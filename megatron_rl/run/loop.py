@@ -1,18 +1,20 @@
 """The training loop. Every rank runs it, with the step's table and its own share of the samples."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import copy
+from dataclasses import dataclass, field, replace
 
 from megatron_rl.algorithms.mix import demonstration_count
 from megatron_rl.backends.protocols import Trainer
 from megatron_rl.batch.advantages import Advantages, estimate_advantages
 from megatron_rl.batch.share import SampleShare
 from megatron_rl.checkpoint.run_state import RunState
+from megatron_rl.checkpoint.store import RESCUED_MARK, TIMED_MARK
 from megatron_rl.config import SavingConfig
 from megatron_rl.data.compact import CompactSample
 from megatron_rl.data.stream import Stream
-from megatron_rl.errors import OnEveryRank
 from megatron_rl.metrics.sinks import Sink
 from megatron_rl.metrics.stopwatch import Stopwatch
 from megatron_rl.rollout.evaluation import Evaluator, is_evaluation_due
@@ -21,10 +23,12 @@ from megatron_rl.rollout.metrics import rollout_metrics
 from megatron_rl.rollout.recorder import Recorder
 from megatron_rl.rollout.sources import RolloutSource
 from megatron_rl.run.performance import step_performance, training_performance
-from megatron_rl.run.saver import Saver
+from megatron_rl.run.saver import ROLLOUTS, Saver
 from megatron_rl.run.update import train_step
 from megatron_rl.run.update_batches import StepBatches, UpdateSettings, receive_batches
 from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.runtime.rescue import Rescue
+from megatron_rl.runtime.thread_state import ThreadState
 from megatron_rl.samples import SampleMixin
 
 _PHASES = ("step", "sync_weight", "rollout", "reward", "train", "save_checkpoint", "eval")
@@ -45,6 +49,16 @@ class Parts:
     fingerprints: Mapping[str, str] = field(default_factory=dict)  # Of the frozen weights.
 
 
+@dataclass(frozen=True)
+class _StepEnd:
+    """What a checkpoint needs of the last finished step, and the next step changes early on."""
+
+    state: RunState
+    source: RolloutSource
+    thread: ThreadState
+    metrics: dict[str, float]
+
+
 class Loop:
     def __init__(
         self,
@@ -55,6 +69,8 @@ class Loop:
         state: RunState | None = None,
         saving: SavingConfig | None = None,
         saver: Saver | None = None,
+        rescue: Rescue | None = None,
+        is_off_policy: bool = False,
         export: Callable[[int], None] = lambda step: None,
         should_exit: Callable[[int], bool] = lambda step: False,
         sinks: Sequence[Sink] = (),
@@ -68,21 +84,38 @@ class Loop:
         self._saving, self._export = saving or SavingConfig(), export
         self._should_exit, self._sinks, self._unlogged = should_exit, sinks, unlogged
         self._log_samples, self._around_step = log_samples, around_step
+        self._rescue, self._is_off_policy = rescue or Rescue(), is_off_policy
         self._saved_step = self.state.step
-        self._metrics: dict[str, float] = {}  # The last finished step's.
+        self._saved_at = self._clock_read_at = time.monotonic()
+        self._end = self._step_end({})
+        if parts.trainer:
+            parts.trainer.before_change = self._rescue.hold
+
+    @property
+    def finished_step(self) -> int:
+        return self._end.state.step
 
     def run(self) -> None:
-        try:
-            self._catch_up()
-            is_last = self.state.step >= self._steps
-            while not is_last:
-                with self._around_step(self.state.step + 1):
-                    is_last = self._run_step()
-        except OnEveryRank as failure:
-            if self.saver and self.state.step:
-                self._save(wait=True)
-                raise type(failure)(f"{failure}; step {self.state.step} is saved") from None
-            raise
+        self._catch_up()
+        is_last = self.state.step >= self._steps
+        while not is_last:
+            self._rescue.raise_if_stopped()
+            with self._around_step(self.state.step + 1):
+                is_last = self._run_step()
+
+    def save_finished_step(self) -> None:
+        """Collective. Any thread may call it, until the next step changes the weights."""
+        with self._end.thread.restored():
+            self._save(RESCUED_MARK)
+        self.wait_for_save()
+
+    def wait_for_save(self) -> None:
+        if self.saver:
+            self.saver.wait()
+
+    def _step_end(self, metrics: dict[str, float]) -> _StepEnd:
+        state = replace(self.state, learning_rates=list(self.state.learning_rates))
+        return _StepEnd(state, copy(self._parts.source), ThreadState.now(), metrics)
 
     def _catch_up(self) -> None:
         """Does what comes before the first step, or what the last run left undone after a save."""
@@ -100,7 +133,8 @@ class Loop:
         watch = Stopwatch(*_PHASES)
         with watch("step"):
             metrics = self._step(watch)
-            self._metrics = metrics | watch.metrics()
+            self._rescue.hold()
+            self._end = self._step_end(metrics | watch.metrics())
             is_last = self._should_exit(self.state.step) or self.state.step >= self._steps
             self._save_if_due(watch, is_last)
             scores = self._evaluate_if_due(watch)
@@ -112,14 +146,9 @@ class Loop:
 
     def _step(self, watch: Stopwatch) -> dict[str, float]:
         parts, settings, state, ranks = self._parts, self._parts.settings, self.state, self._ranks
-        prompts_drawn = state.prompts_drawn
-        try:
-            rollouts = parts.source.collect(state, watch)
-            if not settings.is_supervised:
-                parts.recorder.record_step(state.step, rollouts.samples, rollouts.metadata)
-        except OnEveryRank:
-            state.prompts_drawn = prompts_drawn  # The state that is saved is the last step's.
-            raise
+        rollouts = parts.source.collect(state, watch)
+        if not settings.is_supervised:
+            parts.recorder.record_step(state.step, rollouts.samples, rollouts.metadata)
         samples = rollouts.samples
         advantages = estimate_advantages(samples, settings.loss, settings.max_response_len, ranks)
         metrics: dict[str, float] = {}
@@ -166,29 +195,56 @@ class Loop:
         scores: dict[str, float] = {}
         for evaluator in (self._parts.held_out_loss, self._parts.evaluator):
             if evaluator and is_evaluation_due(evaluator.settings, self.state.step, self._steps):
-                with watch("eval"):
+                self._rescue.raise_if_stopped()
+                with watch("eval"), self._lending_weights():
                     scores |= evaluator.evaluate(self.state)
         return scores
 
+    @contextmanager
+    def _lending_weights(self) -> Iterator[None]:
+        """An evaluation puts the trainer's weights in the place of the generator's own."""
+        if not self._is_off_policy:
+            yield
+            return
+        self._rescue.hold()
+        try:
+            yield
+        finally:
+            self._rescue.release()
+
     def _save_if_due(self, watch: Stopwatch, is_last: bool) -> None:
+        """A rescue waits for it, or a checkpoint that is due could be one that is not kept."""
+        self._rescue.hold()
         if self.saver:
             self.saver.raise_if_failed()
         saving = self._saving
         is_due = is_last or (saving.save_interval and self.state.step % saving.save_interval == 0)
-        if not (is_due or saving.audit_trail):
-            return
         exports = is_due and self._exports_at(self.state.step)
-        with watch("save_checkpoint"):
-            self._save(wait=bool(is_last or exports))
-            if exports:
+        is_kept = is_due or saving.audit_trail
+        if self._is_time_to_save() or is_kept:
+            with watch("save_checkpoint"):
+                self._save(None if is_kept else TIMED_MARK)
+                if is_last or exports:
+                    self.wait_for_save()
+        self._rescue.release()
+        if exports:
+            with watch("save_checkpoint"):
                 self._export(self.state.step)
 
-    def _save(self, *, wait: bool) -> None:
-        if self.saver and self._saved_step < self.state.step:
-            self.saver.save(self.state, self._metrics)
-            self._saved_step = self.state.step
-        if self.saver and wait:
-            self.saver.wait()
+    def _is_time_to_save(self) -> bool:
+        """Collective. It saves early if one more step like the last would end too late."""
+        if not (self.saver and (minutes := self._saving.minutes_between_saves)):
+            return False
+        last, self._clock_read_at = self._clock_read_at, time.monotonic()
+        next_end = 2 * self._clock_read_at - last
+        return self._ranks.broadcast(next_end - self._saved_at >= 60 * minutes, 0)
+
+    def _save(self, mark: str | None) -> None:
+        end = self._end
+        if self.saver and self._saved_step < end.state.step:
+            self.saver.save(end.state, end.metrics, mark, {ROLLOUTS: end.source})
+            self._saved_step = end.state.step
+            self._saved_at = self._clock_read_at = time.monotonic()
 
     def _exports_at(self, step: int) -> bool:
         return bool(self._saving.exports_due(is_last=step >= self._steps))

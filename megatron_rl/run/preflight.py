@@ -15,6 +15,7 @@ from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.architecture_flags import check_flags
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource
+from megatron_rl.run.foreign_files import foreign_files
 from megatron_rl.runtime.device import has_native_bf16
 from megatron_rl.util.files import check_writable, fill_template
 from megatron_rl.util.given import is_lost
@@ -168,5 +169,6 @@ def check_logs(config: Config, problems: Problems) -> None:
         with problems.caught():
             if folder:
                 check_writable(Path(folder), flag)
+    problems.add(*foreign_files(config))
     if saving.wandb_project and find_spec("wandb") is None:
         problems.add("--wandb-project needs the wandb library; pip install wandb")

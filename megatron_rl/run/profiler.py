@@ -9,6 +9,7 @@ from torch.profiler import profile, record_function
 from megatron_rl.config import Config
 from megatron_rl.metrics.stopwatch import in_phase, phase_wrapper
 from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.util.files import keeping_earlier
 
 
 class Profiler:
@@ -48,7 +49,8 @@ class Profiler:
             if self._trace:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 path = self._folder / f"rank_{self._ranks.rank}.{steps}.pt.trace.json.gz"
-                self._trace.export_chrome_trace(str(path))
+                with keeping_earlier(path):
+                    self._trace.export_chrome_trace(str(path))
             self._ranks.barrier()  # That can take minutes, and only the host may wait so long.
         self._trace, self._done = None, []
         self._note(f"the profiler's traces are in {self._folder}")

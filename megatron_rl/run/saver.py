@@ -10,13 +10,18 @@ from typing import Any
 from megatron_rl.checkpoint.manifest import Manifest, describe_files
 from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.checkpoint.stateful import PendingSave, Stateful
-from megatron_rl.checkpoint.store import TRAIL_MARK, Store
+from megatron_rl.checkpoint.store import RESCUED_MARK, TRAIL_MARK, Store
 from megatron_rl.config import SavingConfig
 from megatron_rl.errors import RunError
 from megatron_rl.runtime.job import Job
 from megatron_rl.util.text import excerpt
 
 TRAINER = "trainer"  # The part whose description is in the manifest.
+ROLLOUTS = "rollouts"
+
+
+class SaveError(RunError):
+    """Its message says what is left to resume from."""
 
 
 class Saver:
@@ -44,10 +49,18 @@ class Saver:
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._pending: Future[None] | None = None
 
-    def save(self, state: RunState, metrics: Mapping[str, float]) -> None:
-        """Collective."""
+    def save(
+        self,
+        state: RunState,
+        metrics: Mapping[str, float],
+        mark: str | None = None,
+        earlier: Mapping[str, Stateful] | None = None,
+    ) -> None:
+        """Collective. `earlier` stand in for the parts that have moved on since that state."""
         self.wait()
-        pending = self._guarded(state.step, self._prepare, state)
+        parts = {**self._parts, **(earlier or {})}
+        copy = self._config.async_save and mark != RESCUED_MARK
+        pending = self._guarded(state.step, self._prepare, state, parts, mark, copy)
         manifest = Manifest(
             run_state=deepcopy(state),
             identity=self._identity,
@@ -57,7 +70,7 @@ class Saver:
             files={},
         )
         writes = [part.write for part in pending.values()]
-        if self._config.async_save:
+        if copy:
             self._pending = self._thread.submit(
                 self._guarded, state.step, self._commit, writes, manifest
             )
@@ -73,17 +86,19 @@ class Saver:
         if pending:
             pending.result()
 
-    def _prepare(self, state: RunState) -> dict[str, PendingSave]:
-        staging, copy = self._store.staging(state.step), self._config.async_save
+    def _prepare(
+        self, state: RunState, parts: Mapping[str, Stateful], mark: str | None, copy: bool
+    ) -> dict[str, PendingSave]:
+        staging = self._store.staging(state.step)
         if self._ranks.rank == 0:
             staging.mkdir()
-            if self._config.audit_trail:
-                (staging / TRAIL_MARK).touch()
+            if mark := TRAIL_MARK if self._config.audit_trail else mark:
+                (staging / mark).touch()
         self._ranks.barrier()
         if not staging.is_dir():
             raise RunError(f"--save {self._store.root} must be a folder that all nodes share")
         pending = {}
-        for name, part in self._parts.items():
+        for name, part in parts.items():
             pending[name] = part.prepare_save(state, staging, self._job, copy=copy)
             self._job.role.barrier()  # The first rank may have had a file to write.
         return pending
@@ -110,4 +125,4 @@ class Saver:
             shutil.rmtree(self._store.staging(step), ignore_errors=True)
             latest = self._store.latest()
             left = f"{latest} is still sound" if latest else "there is no earlier checkpoint"
-            raise RunError(f"cannot save step {step} ({excerpt(cause, 300)}); {left}") from error
+            raise SaveError(f"cannot save step {step} ({excerpt(cause, 300)}); {left}") from error

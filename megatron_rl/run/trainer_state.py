@@ -22,8 +22,8 @@ class TrainerState:
     adapter: Adapter | None = None
 
     def prepare_save(self, state: RunState, folder: Path, job: Job, *, copy: bool) -> PendingSave:
-        description = self.trainer.describe()
-        tensors = self.trainer.adapter_tensors() if self.adapter else {}
+        description = self.trainer.describe(job.role)
+        tensors = self.trainer.adapter_tensors(job.role) if self.adapter else {}
         if self.adapter and job.role.rank == 0:
             self.adapter.write(folder / ADAPTER_FILES, tensors)
         if job.role.rank == 0:

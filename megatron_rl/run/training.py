@@ -30,14 +30,17 @@ from megatron_rl.run.outputs import take_over_outputs
 from megatron_rl.run.plan import Plan, make_plan
 from megatron_rl.run.profiler import Profiler
 from megatron_rl.run.result import TrainResult
-from megatron_rl.run.saver import TRAINER, Saver
+from megatron_rl.run.saver import ROLLOUTS, TRAINER, Saver
+from megatron_rl.run.status import Status
 from megatron_rl.run.trainer_state import TrainerState
 from megatron_rl.runtime.determinism import arithmetic, naming_the_flag
 from megatron_rl.runtime.device import claim_device
 from megatron_rl.runtime.job import joined, world_size
 from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.runtime.rescue import Rescue
 from megatron_rl.runtime.stopping import EarlyExit
 from megatron_rl.util.files import fill_template
+from megatron_rl.util.hangs import hangs_limited
 
 
 def train(
@@ -48,7 +51,9 @@ def train(
     store = Store(Path(config.saving.save)) if config.saving.save else None
     timeout = timedelta(minutes=config.layout.distributed_timeout_minutes)
     rollout_ranks = config.placement.rollout_num_gpus or 0
+    status = Status(store)
     with (
+        status.recording_failures(),
         arithmetic(is_deterministic=config.model.deterministic_mode),
         joined(device, timeout, rollout_ranks, raises=returns_to_caller) as job,
         naming_the_flag(),
@@ -70,7 +75,7 @@ def train(
         )
 
         parts = assemble(plan, job, console.note)
-        stateful: dict[str, Stateful] = {"rollouts": parts.source}
+        stateful: dict[str, Stateful] = {ROLLOUTS: parts.source}
         if parts.trainer:
             base = parts.fingerprints.get(BASE)  # An adapter's base has been read through already.
             identity[INITIAL_WEIGHTS] = base or parts.trainer.weights_fingerprint()
@@ -98,9 +103,12 @@ def train(
                 cleanup.callback(saver.wait)
 
         world.barrier()  # Every rank has looked at the output folders before any writes there.
+        resumed = checkpoint.folder if checkpoint else None
+        status.start(lambda: state.step, plan.steps, resumed, saves=bool(saver))
         logs = None
         if world.rank == 0:
             moved = take_over_outputs(plan, store, checkpoint)
+            status.write("running")
             console.show_facts(("note", f"a later checkpoint is now {path}") for path in moved)
             logs = cleanup.enter_context(closing(Logs(config, checkpoint, console)))
         is_logged = world.broadcast(logs.last_step if logs else 0, 0) >= state.step
@@ -108,26 +116,40 @@ def train(
         profiler.note_if_past(state.step)
         if store and saver and config.saving.audit_trail:
             _start_trail(store, saver, state, checkpoint, world)
-        Loop(
+        rescue = Rescue(job, saves=bool(saver))
+        loop = Loop(
             parts,
             plan.steps,
             world,
             state=state,
             saving=config.saving,
             saver=saver,
-            export=Exporter(plan, parts.trainer, world),
+            rescue=rescue,
+            is_off_policy=config.placement.is_off_policy,
+            export=Exporter(plan, parts.trainer, world, console.note),
             should_exit=partial(early_exit.is_due, ranks=world),
             sinks=[logs] if logs else [],
             unlogged=checkpoint.manifest.metrics if checkpoint and not is_logged else None,
             log_samples=partial(_log_samples, config, logs, world),
             around_step=profiler.step,
-        ).run()
+        )
+        status.start(lambda: loop.finished_step, plan.steps, resumed, saves=bool(saver))
+        with (
+            rescue.guarding(loop),
+            hangs_limited(timeout.total_seconds(), world.rank, rescue.abort),
+        ):
+            loop.run()
         profiler.write()
 
         if parts.evaluator:
             console.show_results(parts.evaluator.first, parts.evaluator.latest)
         console.close()
-        console.show_facts(describe_end(plan, state.step, early_exit))
+        facts = list(describe_end(plan, state.step, early_exit))
+        if world.rank == 0:
+            stop = dict(facts).get("stopped")
+            status.write("stopped" if stop else "finished", f"stopped {stop}" if stop else "")
+        status.close()
+        console.show_facts(facts)
         result = world.broadcast(logs and _result(plan, state.step, store, logs), 0)
     assert result
     return result

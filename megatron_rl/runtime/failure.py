@@ -5,21 +5,26 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
 
 import torch.distributed as dist
 
-from megatron_rl.errors import RunError
+from megatron_rl.errors import RunError, Stopped
 from megatron_rl.metrics.stopwatch import phase_listener
 from megatron_rl.runtime.heartbeat import POLL_SECONDS, Heartbeat
 from megatron_rl.runtime.report import print_once, report, summarise
-from megatron_rl.runtime.sigterm import SigtermListener
+from megatron_rl.runtime.signals import SignalListener
 
 _FAILURE_KEY = "megatron_rl/failure"
 _INFORMED_KEY = "megatron_rl/informed"
 _FAILED_KEY = "megatron_rl/failed"
+_RESCUE_KEY = "megatron_rl/rescue"
+_RESCUE_PROBLEM_KEY = "megatron_rl/rescue_problem"
 _LINGER_SECONDS = 3
+_LEAST_RESCUE_SECONDS = 600
+_SILENT_RESCUE_SECONDS = 20
 _PATIENCE_FOR_PEERS_SECONDS = 20
 # SIGTERM may mean that a rank has died, or that a healthy job is to save, which must not fail.
 _PATIENCE_WHILE_SAVING_SECONDS = 30
@@ -35,11 +40,14 @@ class FailureWatch:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self._store, self._rank, self._size = store, rank, size
         self._heartbeat = Heartbeat(store, rank, size, timeout)
+        self.rescue: Callable[[], None] | None = None  # Collective. It saves the run's work.
+        self._rescue_seconds = max(timeout.total_seconds(), _LEAST_RESCUE_SECONDS)
+        self._rescuing, self._rescued = threading.Lock(), threading.Event()
         self._stopped = threading.Event()
         self._leaving = threading.Lock()
         self._cleanup = ExitStack()
         self._cleanup.enter_context(phase_listener(self._heartbeat.announce))
-        self._sigterm = self._cleanup.enter_context(closing(SigtermListener()))
+        self._signals = self._cleanup.enter_context(closing(SignalListener()))
         self._threads = [
             threading.Thread(target=watch, daemon=True)
             for watch in (self._watch_peers, self._watch_store)
@@ -65,6 +73,40 @@ class FailureWatch:
                 failed = self._store.add(_FAILED_KEY, 0)
         return True
 
+    def save_work(self, error: BaseException) -> bool:
+        """Has all ranks run their `rescue`, and returns whether that came to its end."""
+        if self.rescue is None or _is_lost_connection(error):
+            return False
+        started, is_told = time.monotonic(), False
+        with suppress(dist.DistError):
+            self._store.set(_RESCUE_KEY, "asked")
+            self._start_rescue()
+            while not self._rescued.wait(POLL_SECONDS / 5):
+                seconds = time.monotonic() - started
+                if self._store.check([_RESCUE_PROBLEM_KEY]):
+                    error.add_note(self._store.get(_RESCUE_PROBLEM_KEY).decode())
+                    break
+                if seconds > self._rescue_seconds:
+                    break
+                if seconds > _SILENT_RESCUE_SECONDS and not is_told:
+                    is_told = True  # A kill during the save must not hide the cause.
+                    text = f"rank {self._rank} is saving before it ends: {summarise(error)}"
+                    print(text, file=sys.stderr, flush=True)
+        return self._rescued.is_set()
+
+    def _start_rescue(self) -> None:
+        def run(rescue: Callable[[], None]) -> None:
+            try:
+                rescue()
+                self._rescued.set()
+            except Exception as problem:
+                cause = "a rank is lost" if _is_lost_connection(problem) else str(problem)
+                with suppress(dist.DistError):
+                    self._store.compare_set(_RESCUE_PROBLEM_KEY, "", cause)
+
+        if self.rescue and self._rescuing.acquire(blocking=False):
+            threading.Thread(target=run, args=[self.rescue], daemon=True).start()
+
     def fail(self, error: Exception) -> None:
         """Does not return: tearing down groups that peers still wait in could hang."""
         if isinstance(error, dist.DistBackendError):  # NCCL's own words may be the better clue.
@@ -73,38 +115,45 @@ class FailureWatch:
             self._heartbeat.wait_for_roll_call()
         self._end_job(error)
 
-    def _end_job(self, error: Exception, status: int | None = None) -> None:
+    def _end_job(self, error: BaseException) -> None:
         with self._leaving:
             # This error may be only the echo of a peer that has gone.
             self._follow_failed_peer()
             # Printed before peers hear of it, since torchrun ends a node when one rank exits.
-            reported = report(error)
+            status = report(error)
             with suppress(dist.DistError):
-                notice = f"{status or reported} {self._rank} {summarise(error)}"
+                notice = f"{status} {self._rank} {summarise(error)}"
                 self._store.compare_set(_FAILURE_KEY, "", notice)
-            self._leave(status or reported)
+            self._leave(status)
 
     def _watch_peers(self) -> None:
         while not self._stopped.wait(POLL_SECONDS):
             with self._leaving:
                 self._follow_failed_peer()
+            with suppress(dist.DistError):
+                if self.rescue and self._store.check([_RESCUE_KEY]):
+                    self._start_rescue()
             if loss := self._heartbeat.beat():
                 self._end_job(RunError(loss))
 
     def _watch_store(self) -> None:
         while not self._stopped.is_set():
-            if self._sigterm.wait(POLL_SECONDS):
-                threading.Thread(target=self._on_sigterm, daemon=True).start()
+            for number in self._signals.wait(POLL_SECONDS):
+                threading.Thread(target=self._on_signal, args=[number], daemon=True).start()
             if loss := self._heartbeat.check_store():
                 os._exit(report(RunError(loss)))
 
-    def _on_sigterm(self) -> None:
-        """torchrun sends it when a rank dies, and the others must first say where that one was."""
-        if self._sigterm.has_other_handler:
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGTERM:
             self._heartbeat.limit_patience(_PATIENCE_WHILE_SAVING_SECONDS)
+        if number not in self._signals.taken:
             return
-        self._heartbeat.wait_for_roll_call()
-        self._end_job(RunError(f"rank {self._rank} got SIGTERM"), 128 + signal.SIGTERM)
+        stop = Stopped(number, self._rank)
+        if not self.save_work(stop) and number == signal.SIGTERM:
+            # torchrun sends it when a rank dies, and the others must first say where that one was.
+            self._heartbeat.wait_for_roll_call()
+        if not self._stopped.is_set():
+            self._end_job(stop)
 
     def _follow_failed_peer(self) -> None:
         try:
@@ -115,8 +164,8 @@ class FailureWatch:
             return  # The store's host is gone, which the other thread reports.
         if status == "2":
             print_once(summary)
-        elif summary.startswith("error: rank "):  # It names the rank that it is about.
-            print(f"rank {self._rank} stops, as {summary.removeprefix('error: ')}", file=sys.stderr)
+        elif summary.startswith(("error: rank ", "stopped: rank ")):  # It names its rank itself.
+            print(f"rank {self._rank} stops, as {summary.partition(': ')[2]}", file=sys.stderr)
         else:
             print(f"rank {self._rank} stops, as rank {rank} failed: {summary}", file=sys.stderr)
         self._leave(int(status))

@@ -2,24 +2,28 @@
 
 import signal
 import time
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from megatron_rl.config import SavingConfig
+from megatron_rl.runtime.signals import handling
 
 if TYPE_CHECKING:
     from megatron_rl.runtime.ranks import Ranks
 
 
 class EarlyExit:
-    """Create it first of all: the clock starts, and SIGTERM is caught, from then on."""
+    """Create it first of all: the clock starts from then on."""
 
     def __init__(self, config: SavingConfig) -> None:
         self._config = config
         self._started = time.monotonic()
         self._signalled = False
         self.reason: str | None = None
-        if config.exit_signal_handler:
-            signal.signal(signal.SIGTERM, self._on_signal)
+
+    def catching_sigterm(self) -> AbstractContextManager[None]:
+        numbers = [signal.SIGTERM] if self._config.exit_signal_handler else []
+        return handling(numbers, self._on_signal)
 
     def is_due(self, step: int, ranks: "Ranks") -> bool:
         """Collective, since a signal may reach one rank only and clocks differ."""

@@ -1,9 +1,11 @@
 """Careful writing of files."""
 
+import filecmp
 import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -36,6 +38,23 @@ def remove_partial_files(template: str) -> None:
     for leftover in glob.glob(f"{pattern}.[0-9]*.partial"):  # noqa: PTH207 - it is absolute
         if Path(leftover).is_file():
             Path(leftover).unlink(missing_ok=True)
+
+
+def superseded_path(path: Path) -> Path:
+    """Returns a free name beside it, for something that is in the way and must be kept."""
+    names = (path.with_name(f"superseded_{number}_{path.name}") for number in count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+@contextmanager
+def keeping_earlier(path: Path) -> Iterator[None]:
+    """Moves a file aside while another is written there, and for good unless they are equal."""
+    earlier = path.rename(superseded_path(path)) if path.is_file() else None
+    try:
+        yield
+    finally:
+        if earlier and (not path.exists() or filecmp.cmp(earlier, path, shallow=False)):
+            earlier.replace(path)
 
 
 def flush_to_disk(path: Path) -> None:
