@@ -1,5 +1,7 @@
 """The failures that are reported as a message, without a traceback."""
 
+import signal
+
 
 class InputError(ValueError):
     """Input that is refused. The message names the cause and the mend."""
@@ -11,6 +13,18 @@ class NeverReadError(InputError):
 
 class RunError(RuntimeError):
     """A check failed or the run cannot go on, for a cause that the message explains."""
+
+
+class DivergedError(RunError):
+    """The gradient or the weights are not finite."""
+
+
+class Stopped(BaseException):
+    """A signal has ended the run. As with KeyboardInterrupt, `except Exception` lets it pass."""
+
+    def __init__(self, number: int, rank: int = 0) -> None:
+        super().__init__(f"rank {rank} got {signal.Signals(number).name}")
+        self.number = number
 
 
 class OnEveryRank(Exception):

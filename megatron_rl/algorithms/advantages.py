@@ -7,6 +7,7 @@ from functools import partial
 
 from megatron_rl.errors import RunError
 from megatron_rl.samples import Sample
+from megatron_rl.util.hangs import call_with_limit
 from megatron_rl.util.text import excerpt
 from megatron_rl.util.user_code import load_function
 
@@ -67,7 +68,8 @@ ESTIMATORS: dict[str, Callable[[Groups], Groups]] = {
 
 
 def users_advantages(path: str, groups: list[list[Sample]]) -> Groups:
-    result = load_function(path, ADVANTAGE_FLAG)([list(group) for group in groups])
+    function = load_function(path, ADVANTAGE_FLAG)
+    result = call_with_limit(ADVANTAGE_FLAG, lambda: function([list(group) for group in groups]))
     try:
         advantages = [[float(value) for value in group] for group in result]
         is_finite = all(math.isfinite(value) for group in advantages for value in group)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from megatron_rl.config import LossConfig
 from megatron_rl.errors import RunError
+from megatron_rl.util.hangs import call_with_limit
 from megatron_rl.util.text import excerpt
 from megatron_rl.util.user_code import load_function
 
@@ -92,7 +93,8 @@ def _clipped(ratio: Tensor, advantages: Tensor, config: LossConfig) -> tuple[Ten
 def _users_losses(path: str, tokens: Tokens) -> Tensor:
     if not len(tokens.log_probs):
         return tokens.log_probs
-    losses = load_function(path, LOSS_FLAG)(**vars(tokens))
+    function = load_function(path, LOSS_FLAG)
+    losses = call_with_limit(LOSS_FLAG, lambda: function(**vars(tokens)))
     if not (isinstance(losses, Tensor) and losses.shape == tokens.log_probs.shape):
         found = tuple(losses.shape) if isinstance(losses, Tensor) else excerpt(repr(losses))
         raise RunError(f"{LOSS_FLAG} must return a tensor with a loss for each token, not {found}")

@@ -98,8 +98,8 @@ class WeightSource(Protocol):
         An adapter is merged into them.
         """
 
-    def adapter_tensors(self) -> dict[str, Tensor]:
-        """Returns the adapter in PEFT's form, on rank 0 alone."""
+    def adapter_tensors(self, ranks: Ranks | None = None) -> dict[str, Tensor]:
+        """Returns the adapter in PEFT's form, on rank 0 alone. A save has `ranks` of its own."""
 
     def weights_fingerprint(self) -> str:
         """Returns a digest that is the same in every layout. It leaves an adapter out."""
@@ -113,6 +113,8 @@ class UpdateResult:
 
 
 class Trainer(WeightSource, Protocol):
+    before_change: Callable[[], None]  # An update calls it before it changes any saved state.
+
     @property
     def device(self) -> torch.device: ...
 
@@ -133,7 +135,10 @@ class Trainer(WeightSource, Protocol):
         """Returns the norm that `update` would report, and changes nothing."""
 
     def update(self, work: Work) -> UpdateResult:
-        """Takes one optimizer step on the sum of the losses over micro-batches and replicas."""
+        """Takes one optimizer step on the sum of the losses over micro-batches and replicas.
+
+        If the gradient's norm is not finite, it changes nothing.
+        """
 
     def take_flops(self) -> float | None:
         """Returns a rank's mean FLOPs since the last call, or None if they are not counted."""
@@ -144,7 +149,7 @@ class Trainer(WeightSource, Protocol):
     def has_finite_weights(self) -> bool:
         """Returns whether every rank's are. A finite gradient can still give a broken update."""
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, ranks: Ranks) -> dict[str, Any]:
         """Returns the state that is no tensor, in JSON's types."""
 
     def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:

@@ -1,8 +1,10 @@
 """Writes a folder that transformers loads."""
 
+import filecmp
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -13,7 +15,7 @@ from megatron_rl.errors import InputError, RunError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.model_files import write_model_files
 from megatron_rl.models.source import WEIGHTS_FILE, WEIGHTS_INDEX
-from megatron_rl.util.files import check_writable
+from megatron_rl.util.files import check_writable, superseded_path
 from megatron_rl.util.text import excerpt
 
 MANIFEST = "megatron_rl_export.json"
@@ -35,21 +37,21 @@ def check_export_folder(folder: Path, flag: str) -> None:
         )
 
 
-def write_export(folder: Path, tensors: NamedTensors, codec: Codec) -> None:
+def write_export(folder: Path, tensors: NamedTensors, codec: Codec) -> Path | None:
     def fill(staging: Path) -> None:
         write_model_files(staging, codec, _write_weights(staging, tensors))
 
-    write_folder(folder, fill)
+    return write_folder(folder, fill)
 
 
-def write_folder(folder: Path, fill: Callable[[Path], None]) -> None:
-    """An earlier export stays whole until the new one is written. Other files are left alone."""
+def write_folder(folder: Path, fill: Callable[[Path], None]) -> Path | None:
+    """Returns where it has moved an earlier export that differs. Other files are left alone."""
     staging = folder / _STAGING
     remove_unfinished_export(folder)
     try:
         staging.mkdir(parents=True)
         fill(staging)
-        _publish(staging, folder)
+        return _publish(staging, folder)
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or excerpt(error, 200)
         raise RunError(f"cannot write the export {folder}: {cause}") from None
@@ -94,19 +96,37 @@ def in_shards(tensors: NamedTensors) -> Iterator[dict[str, torch.Tensor]]:
     yield shard
 
 
-def _publish(staging: Path, folder: Path) -> None:
+def _publish(staging: Path, folder: Path) -> Path | None:
     new = sorted(str(p.relative_to(staging)) for p in staging.rglob("*") if p.is_file())
     old = _exported_files(folder)
     for name in new:
         if name not in old and (folder / name).exists():
             raise InputError(f"the export would replace {folder / name}, which it did not write")
+    if old == new and filecmp.cmpfiles(staging, folder, new, shallow=False)[0] == new:
+        return None
     # Old files go first, so that a kill here leaves files missing, never two models mixed.
-    for name in old:
-        (folder / name).unlink(missing_ok=True)
+    moved = _set_aside(folder, [name for name in old if (folder / name).exists()])
     _write_json(staging / MANIFEST, {"format_version": FORMAT_VERSION, "files": new})
     for name in [MANIFEST, *new]:
         (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)
+    return moved
+
+
+def _set_aside(folder: Path, names: list[str]) -> Path | None:
+    if not names:
+        return None
+    folder = folder.resolve()
+    aside = superseded_path(folder / "export")
+    with suppress(InputError):  # It stays inside where it could not be renamed to the outside.
+        check_writable(folder.parent, "")
+        aside = aside if folder.is_mount() else superseded_path(folder)
+    aside.mkdir()
+    shutil.copy(folder / MANIFEST, aside)
+    for name in names:
+        (aside / name).parent.mkdir(exist_ok=True)
+        (folder / name).rename(aside / name)
+    return aside
 
 
 def _exported_files(folder: Path) -> list[str]:

@@ -10,7 +10,7 @@ from megatron_rl.backends.protocols import Trainer, UpdateResult, Work
 from megatron_rl.backends.reports import Report
 from megatron_rl.batch.packing import pack
 from megatron_rl.batch.tokens import TokenBatch
-from megatron_rl.errors import RunError
+from megatron_rl.errors import DivergedError
 from megatron_rl.run.update_batches import StepBatches, UpdateBatch, UpdateSettings
 
 _POLICY_METRICS = ("pg_loss", "kl_loss", "usual/")
@@ -45,12 +45,12 @@ def train_step(
             trainer.update([item for item in work if item[0].trained_tokens] or work[:1])
         )
         if not math.isfinite(results[-1].grad_norm):
-            raise RunError(
+            raise DivergedError(
                 f"the gradient's norm is {results[-1].grad_norm}: training diverged; lower --lr"
             )
     trainer.end_step()
     if not trainer.has_finite_weights():
-        raise RunError(
+        raise DivergedError(
             f"step {steps_done + 1} left weights that are not finite, so it is not saved; check "
             "--lr and --adam-eps"
         )

@@ -36,6 +36,7 @@ class Job:
     devices: Ranks = field(default_factory=Ranks)  # Everyone, over NCCL where there are GPUs.
     rollout_ranks: int = 0
     _connect: Callable[[], tuple[Ranks, Ranks]] = lambda: (Ranks(), Ranks())
+    watch: FailureWatch | None = None  # A process that is alone has none.
 
     @property
     def trains(self) -> bool:
@@ -140,7 +141,7 @@ def joined(
         if backend == "nccl":
             # NCCL would guess the device of a first barrier from the rank in its role.
             dist.barrier(device_ids=[torch.cuda.current_device()])
-        yield job
+        yield replace(job, watch=watch)
         job.everyone.barrier()
     except Exception as error:
         if not (raises and isinstance(error, InputError | RunError) and watch.all_fail()):

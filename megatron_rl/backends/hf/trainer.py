@@ -1,5 +1,6 @@
 """Updates a transformers model as the Megatron backend would: fp32 masters, summed gradients."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -53,6 +54,7 @@ class HFTrainer:
         )
         self._settings, self._run_steps = optimizer, steps
         self._steps_done = self._updates_done = 0
+        self.before_change: Callable[[], None] = lambda: None
 
         self._parameters = {
             n: p for n, p in model.named_parameters() if p.requires_grad or not peft
@@ -76,12 +78,14 @@ class HFTrainer:
             self._gradients *= self._settings.clip_grad / (norm + 1e-6)
 
         lr = learning_rate(self._settings, self._steps_done, self._run_steps)
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._optimizer.step()
-        self._updates_done += 1
-        for name, master in self._masters.items():
-            self._parameters[name].data.copy_(master)
+        if math.isfinite(norm):
+            self.before_change()
+            for group in self._optimizer.param_groups:
+                group["lr"] = lr
+            self._optimizer.step()
+            self._updates_done += 1
+            for name, master in self._masters.items():
+                self._parameters[name].data.copy_(master)
         return UpdateResult(Report.sum(self.replicas.concatenate(reports)), norm, lr)
 
     def take_flops(self) -> None:
@@ -98,14 +102,14 @@ class HFTrainer:
             return iter(())
         return self._peft.merged(self._form) if self._peft else self._form.tensors(self.model)
 
-    def adapter_tensors(self) -> dict[str, Tensor]:
+    def adapter_tensors(self, ranks: Ranks | None = None) -> dict[str, Tensor]:
         assert self._peft
         return {} if self.replicas.rank else self._peft.tensors()
 
     def weights_fingerprint(self) -> str:
         return fingerprint(self.model)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, ranks: Ranks) -> dict[str, Any]:
         names = {master: name for name, master in self._masters.items()}
         keys = ("betas", "eps", "momentum", "weight_decay")
         groups = [

@@ -27,14 +27,14 @@ class DecoderWeights:
         self.decoder.set_version(version)
 
     def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
-        return prepare_write(self._pieces(), {}, folder, ranks, copy)
+        return prepare_write(self._pieces(ranks), {}, folder, ranks, copy)
 
     def load(self, folder: Path) -> None:
-        read_into(self._pieces(), folder)
+        read_into(self._pieces(self.decoder.ranks), folder)
 
-    def _pieces(self) -> list[ShardedTensor]:
+    def _pieces(self, ranks: Ranks) -> list[ShardedTensor]:
         model = self.decoder.model
         if pairs := adapter_pieces(model):
             return list(pairs.values())
         tp = Topology.of(model).tp
-        return checkpoint_pieces(self.tensors(), model.architecture, tp, self.decoder.ranks)
+        return checkpoint_pieces(self.tensors(), model.architecture, tp, ranks)

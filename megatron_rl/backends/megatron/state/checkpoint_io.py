@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
@@ -37,13 +38,15 @@ def prepare_write(
     if copy:
         own = [replace(piece, data=piece.data.to("cpu", copy=True)) for piece in own]
     strategy = _DeferredSave("torch_dist", 1)
-    # torch checks that the pieces tile each tensor; Megatron's check is for regular grids only.
-    dist_checkpointing.save(
-        {**common, "pieces": dict(enumerate(own))},
-        str(folder),
-        strategy,
-        validate_access_integrity=False,
-    )
+    # Megatron ends with a barrier of the default group, in which another thread may be waiting.
+    with patch("torch.distributed.barrier"):
+        # torch checks that the pieces tile each tensor; Megatron's check is for regular grids only.
+        dist_checkpointing.save(
+            {**common, "pieces": dict(enumerate(own))},
+            str(folder),
+            strategy,
+            validate_access_integrity=False,
+        )
 
     planner = torch_dist.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     return lambda: write_tensors(strategy.state, folder, ranks, planner)

@@ -1,6 +1,7 @@
 """Megatron's DDP wrapper, optimizer and learning-rate schedule, from a run's settings."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,28 @@ from megatron_rl.config import ModelSettings, OptimizerSettings
 from megatron_rl.config.megatron_flags import offloaded_fraction, overrides_for
 
 
+class GuardedOptimizer(ChainedOptimizer):
+    """Megatron's `step` finds the norm, clips, and only then changes the state."""
+
+    _norm = 0.0
+    _before_change: Callable[[], None] = staticmethod(lambda: None)
+
+    def step_if_finite(self, before_change: Callable[[], None]) -> float:
+        """Returns the gradient's norm."""
+        self._before_change = before_change
+        return float(self.step()[1])
+
+    def get_grad_norm(self) -> Any:
+        self._norm = super().get_grad_norm()
+        return self._norm
+
+    def step_with_ready_grads(self) -> bool:
+        if not math.isfinite(self._norm):
+            return False
+        self._before_change()
+        return super().step_with_ready_grads()
+
+
 def wrap_in_ddp(
     chunks: Sequence[PolicyModel], built: ModelSettings
 ) -> list[DistributedDataParallel]:
@@ -43,7 +66,7 @@ def wrap_in_ddp(
 
 def build_optimizer(
     wrapped: list[DistributedDataParallel], built: ModelSettings, settings: OptimizerSettings
-) -> MegatronOptimizer:
+) -> GuardedOptimizer:
     optimizer_config = OptimizerConfig(
         optimizer=settings.optimizer,
         lr=settings.lr,
@@ -68,7 +91,7 @@ def build_optimizer(
         if type(part.optimizer) is torch.optim.AdamW:
             for group in part.optimizer.param_groups:
                 group["fused"] = True
-    return ChainedOptimizer(parts)
+    return GuardedOptimizer(parts)
 
 
 def build_schedule(

@@ -74,6 +74,7 @@ class MegatronTrainer:
         self.schedule = build_schedule(self.optimizer, optimizer, steps)
         self.scorers = {name: partial(self._score_frozen, own) for name, own in frozen.items()}
         self.scorers[OLD] = partial(self._score, model, replays_routes=True)
+        self.before_change: Callable[[], None] = lambda: None
         self._flops = 0  # Of this replica.
         state.set_optimizer_step(self.optimizer, 0)
 
@@ -85,12 +86,12 @@ class MegatronTrainer:
     def update(self, work: Work) -> UpdateResult:
         done = self._sum_gradients(work)
         lr = self.schedule.get_lr({})
-        _, grad_norm, _ = self.optimizer.step()
+        grad_norm = self.optimizer.step_if_finite(self.before_change)
 
         own = [routing.report() for routing in done.routings]
         if self.topology.tp.rank == self.topology.cp.rank == 0:  # The others have the same loss.
             own += map(Report.of, done.reports)
-        return UpdateResult(Report.sum(self._ranks.gather(Report.sum(own))), float(grad_norm), lr)
+        return UpdateResult(Report.sum(self._ranks.gather(Report.sum(own))), grad_norm, lr)
 
     def take_flops(self) -> float:
         own, self._flops = self._flops, 0
@@ -131,17 +132,17 @@ class MegatronTrainer:
             plain = AdapterPlaces(self._adapter, self.architecture).merged(plain, pairs)
         return self._form.export(plain, self.dtype) if self._form else plain
 
-    def adapter_tensors(self) -> dict[str, Tensor]:
+    def adapter_tensors(self, ranks: Ranks | None = None) -> dict[str, Tensor]:
         assert self._adapter
-        pairs = gather_adapter(self.model, self._ranks)
+        pairs = gather_adapter(self.model, ranks or self._ranks)
         return self._adapter.in_peft_form(pairs) if pairs else {}
 
     def weights_fingerprint(self) -> str:
         return weights_fingerprint(self.model, self.architecture, self.topology)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, ranks: Ranks) -> dict[str, Any]:
         return {
-            "optimizer": state.describe_optimizer(self.model, self.optimizer, self._ranks),
+            "optimizer": state.describe_optimizer(self.model, self.optimizer, ranks),
             "schedule": self.schedule.state_dict(),
             "layout": self._layout,
         }
