@@ -1,5 +1,7 @@
 """The failures that are reported as a message, without a traceback."""
 
+import signal
+
 
 class InputError(ValueError):
     """Input that is refused. The message names the cause and the mend."""
@@ -18,6 +20,18 @@ class Unscorable(Exception):
 
     The sample is then left out of training. Any other exception counts against it.
     """
+
+
+class DivergedError(RunError):
+    """The gradient or the weights are not finite."""
+
+
+class Stopped(BaseException):
+    """A signal has ended the run. As with KeyboardInterrupt, `except Exception` lets it pass."""
+
+    def __init__(self, number: int, rank: int = 0) -> None:
+        super().__init__(f"rank {rank} got {signal.Signals(number).name}")
+        self.number = number
 
 
 class OnEveryRank(Exception):
