@@ -17,7 +17,7 @@ $(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
 # layer, which costs as much as six others.
 quickstart: venv
 	[ "$$(nvidia-smi --list-gpus 2>/dev/null | wc -l)" -ge 2 ] || export CUDA_VISIBLE_DEVICES=; \
-	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 -m megatron_rl train \
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --rdzv-backend loopback --nproc-per-node 2 -m megatron_rl train \
 		--config launch/recipes/quickstart.yaml --decoder-last-pipeline-num-layers 12 \
 		--save $(RUN) --save-hf $(RUN)/model
 

@@ -1,6 +1,7 @@
-"""A plain Megatron training loop that gains generation and weight sync from the mixin.
+r"""A plain Megatron training loop that gains generation and weight sync from the mixin.
 
-torchrun --standalone --nproc-per-node 2 examples/own_trainer.py HuggingFaceTB/SmolLM2-135M-Instruct
+torchrun --rdzv-backend loopback --nproc-per-node 2 examples/own_trainer.py \
+    HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import os

@@ -27,7 +27,8 @@ while [ $# -gt 0 ]; do
 done
 [[ "$restarts" =~ ^[0-9]+$ ]] || refuse "--max-restarts takes a whole number"
 
-rendezvous=(--standalone)
+# --standalone would listen on every interface.
+rendezvous=(--rdzv-backend loopback)
 if [ "${NNODES:-1}" != 1 ]; then
   [ -n "${RDZV_ENDPOINT:-}" ] || refuse "with NNODES=$NNODES, set RDZV_ENDPOINT=FIRST_HOST:PORT"
   rendezvous=(--nnodes "$NNODES" --rdzv-backend c10d --rdzv-endpoint "$RDZV_ENDPOINT")

@@ -18,6 +18,7 @@ from megatron_rl.checkpoint.store import TRACKER, Store, find_checkpoint
 from megatron_rl.config import SavingConfig
 from megatron_rl.errors import InputError
 from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.util.secrets import masked_texts
 from megatron_rl.util.text import excerpt
 
 
@@ -92,7 +93,8 @@ def _continuation(saving: SavingConfig, ranks: Ranks) -> Checkpoint | None:
         return None
     try:
         manifest = Manifest.read(latest)
-        if any(manifest.settings.get(name) != value for name, value in start.items()):
+        stored = {name: manifest.settings.get(name) for name in start}
+        if masked_texts(stored) != masked_texts(start):
             return None
         manifest.verify(latest, ranks)
     except DamageError:

@@ -1,6 +1,7 @@
 """The command line: a module for each command."""
 
 import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -25,6 +26,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 for success, 1 if a check failed or the run broke, and 2 for refused input."""
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A log in an ASCII locale must not end the run.
         sys.stdout.reconfigure(errors="backslashreplace")
     prefer_huge_pages()
@@ -42,6 +44,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return report_failure(error)
     except KeyboardInterrupt:
         return 130
+
+
+def _open_closed_streams() -> None:
+    """Or else the next file to be opened would take a stream's number, and get what is printed."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            stream = open(os.devnull, mode)  # noqa: PTH123, SIM115 - for the life of the process
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)
 
 
 def _usage() -> str:

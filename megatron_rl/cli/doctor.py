@@ -8,6 +8,7 @@ from megatron_rl import __version__
 from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.config.parser import Parser
 from megatron_rl.errors import InputError
+from megatron_rl.util.secrets import masked
 from megatron_rl.util.text import excerpt
 
 
@@ -39,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
             finding, status = str(error), 1
         except Exception as error:
             finding, status = f"BROKEN ({excerpt(repr(error), 200)}); reinstall it", 1
-        print(f"{name:<20}{finding}", flush=True)
+        print(f"{name:<20}{masked(finding)}", flush=True)
     return status
 
 

@@ -10,6 +10,7 @@ from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.config.parser import Parser, explained
 from megatron_rl.config.settings import positive, positive_int
 from megatron_rl.errors import InputError
+from megatron_rl.util.secrets import masked_texts
 from megatron_rl.util.text import printable
 
 _USAGE = "%(prog)s TRAIN_FLAGS --world-size N [--gpu-memory-gb 80] [--device cuda] [--json]"
@@ -32,7 +33,7 @@ def main(argv: Sequence[str]) -> int:
             hardware = gpu((own.gpu_memory_gb or _DEFAULT_GPU_GB) * 2**30)
         verdict = Verdict.of(train_flags, own.world_size, hardware)
     if own.json:
-        print(json.dumps(verdict.as_json(), indent=2))
+        print(json.dumps(masked_texts(verdict.as_json()), indent=2))
     else:
         print(*map(printable, verdict.lines()), sep="\n")
     return 0 if verdict.estimate.fits else 1

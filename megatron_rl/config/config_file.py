@@ -34,6 +34,14 @@ def read_config_file(path: Path, free_text: Collection[str]) -> list[tuple[str, 
         raise
     except OSError as error:
         raise InputError(f"cannot read it: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, secrets and all.
+        marks = {"context": error.context_mark, "problem": error.problem_mark}
+        parts = (
+            getattr(error, part) + (f" (line {at.line + 1}, column {at.column + 1})" if at else "")
+            for part, at in marks.items()
+            if getattr(error, part)
+        )
+        raise InputError(f"not valid YAML: {', '.join(parts)}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"not valid YAML: {error}") from None
     if root is None or values is None:

@@ -18,6 +18,7 @@ from megatron_rl.config.settings import Flag, flag_name, fraction, json_object
 from megatron_rl.config.unknown_flags import explain_unknown
 from megatron_rl.errors import InputError
 from megatron_rl.util.problems import Problems
+from megatron_rl.util.secrets import masked_setting
 from megatron_rl.util.text import excerpt
 
 # Switches that upstream needs beside a value. Here the value is enough.
@@ -101,7 +102,7 @@ class FlagParser:
             given, equals, value = first.partition("=")
             if given in ("-h", "--help"):
                 self._parser.parse_args([given])
-            left = [first]
+            left, is_private = [first], False
             if _FLAG.fullmatch(first):
                 if not (name := self._recognise(given, origin)):
                     continue
@@ -109,13 +110,14 @@ class FlagParser:
                     words = [name + equals + value, *words]
                     left = self._parser.parse_known_args(words, namespace)[1]
                     reading.typed[self._flags[name][0]] = name
+                    is_private = self._flags[name][1].takes_credentials
                 except InputError as error:
                     self._add_unread(name, f"{origin}{error}")
                     continue
             for word in left[:1]:
+                shown = f"the second word after {given}" if is_private else _quoted(word)
                 self._problems.add(
-                    f"{origin}{excerpt(repr(word))} belongs to no flag; quote a value that has "
-                    "spaces"
+                    f"{origin}{shown} belongs to no flag; quote a value that has spaces"
                 )
         reading.values = {name: _frozen(value) for name, value in vars(namespace).items()}
         return reading
@@ -153,7 +155,8 @@ class FlagParser:
             options.update(action="append", nargs=len(flag.metavar))
         elif flag.many:
             options.update(action="extend", nargs="+")
-        group.add_argument(*names, dest=name, type=explained(flag.parse), help=help, **options)
+        convert = explained(flag.parse, quotes=not flag.takes_credentials)
+        group.add_argument(*names, dest=name, type=convert, help=help, **options)
 
 
 class _HelpFormatter(argparse.HelpFormatter):
@@ -181,14 +184,14 @@ def _as_words(name: str, flag: Flag, value: Any, expands: bool) -> Iterator[list
         if isinstance(item, dict) and flag.parse is json_object:
             return json.dumps(item, default=str)
         if isinstance(item, bool) or not isinstance(item, str | int | float):
-            raise InputError(f"{name[2:]} cannot be {excerpt(repr(item))}; quote it if it is text")
+            raise InputError(f"{name[2:]} cannot be {_quoted(item)}; quote it if it is text")
         return expand_variables(str(item)) if expands and flag.metavar in PATH_WORDS else str(item)
 
     if value is None:
         return
     if flag.parse is None:
         if not isinstance(value, bool):
-            raise InputError(f"{name[2:]} must be true or false, not {excerpt(repr(value))}")
+            raise InputError(f"{name[2:]} must be true or false, not {_quoted(value)}")
         yield [name if value else _negation(name)]
     elif isinstance(flag.metavar, tuple):
         pairs = list(value.items()) if isinstance(value, dict) else value
@@ -199,6 +202,10 @@ def _as_words(name: str, flag: Flag, value: Any, expands: bool) -> Iterator[list
     else:
         items = value if flag.many and isinstance(value, list) else [value]
         yield from ([f"{name}={word(item)}"] for item in items)
+
+
+def _quoted(value: Any) -> str:
+    return excerpt(repr(masked_setting(value)))
 
 
 def _help(item: Field[Any]) -> str:

@@ -15,8 +15,10 @@ from megatron_rl.config.megatron_flags import PASS_THROUGH
 from megatron_rl.config.peer_flags import MAPPED, as_typed, default_notes
 from megatron_rl.config.sections import SECTIONS, Origin
 from megatron_rl.config.settings import Flag, flag_name
+from megatron_rl.config.variables import fill_variables
 from megatron_rl.errors import InputError
 from megatron_rl.util.problems import Problems
+from megatron_rl.util.secrets import masked_settings
 
 _PROG = "megatron-rl train"
 _USAGE = "%(prog)s --hf-checkpoint NAME {--prompt-data|--expert-data} PATH --train-iters N [FLAGS]"
@@ -72,8 +74,8 @@ def to_yaml(config: Config) -> str:
 
 
 def to_reward_arguments(config: Config) -> dict[str, Any]:
-    """Returns every setting, unset ones too, under our name and under slime's and ms-swift's."""
-    given = {name.replace("-", "_"): value for name, value in to_settings(config).items()}
+    """Returns every real value, unset ones too, under our name and slime's and ms-swift's."""
+    given = {name.replace("-", "_"): value for name, value in _by_flag(config, {}).items()}
     spellings = {name: flag.aliases + _PEER_NAMES.get(name, ()) for name, flag in _own_flags()}
     return given | {
         spelling.lstrip("-").replace("-", "_"): given.get(name)
@@ -83,6 +85,17 @@ def to_reward_arguments(config: Config) -> dict[str, Any]:
 
 
 def to_settings(config: Config) -> dict[str, Any]:
+    """Returns the settings as they may be stored, shown or sent: with their secrets masked."""
+    return masked_settings(_by_flag(config, config.origin.unexpanded))
+
+
+def without_prompts(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out the settings that take free text or JSON, as any of them may hold a prompt."""
+    free = {flag_name(name)[2:] for name, flag in _own_flags() if flag.metavar in ("TEXT", "JSON")}
+    return {name: value for name, value in settings.items() if name not in free}
+
+
+def _by_flag(config: Config, replacements: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings by flag name, in JSON's types."""
     values = {
         item.name: getattr(getattr(config, section), item.name)
@@ -91,7 +104,7 @@ def to_settings(config: Config) -> dict[str, Any]:
     }
     named = {
         flag_name(name)[2:]: value
-        for name, value in {**values, **config.megatron}.items()
+        for name, value in {**values, **config.megatron, **replacements}.items()
         if value is not None and value != ()
     }
     return json.loads(json.dumps(named))
@@ -138,6 +151,7 @@ def _to_config(reading: Reading, problems: Problems) -> Config:
         if (word := reading.typed.get(name, "")) in flag.aliases
     }
     notes = [*_map_peers_flags(given, spellings, problems)]
+    unexpanded = fill_variables(given, dict(_own_flags()), problems)
     notes += default_notes(reading.typed.values(), given)
     for first, second in _ALTERNATIVES:
         if given.get(first) and given.get(second):
@@ -156,7 +170,7 @@ def _to_config(reading: Reading, problems: Problems) -> Config:
     return Config(
         **sections,
         megatron={k: v for k, v in given.items() if v is not False or k not in PASS_THROUGH},
-        origin=Origin(tuple(notes), spellings),
+        origin=Origin(tuple(notes), spellings, unexpanded),
     )
 
 

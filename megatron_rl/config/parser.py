@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from megatron_rl.errors import InputError
+from megatron_rl.util.secrets import masked_setting
 
 
 class Parser(argparse.ArgumentParser):
@@ -15,13 +16,14 @@ class Parser(argparse.ArgumentParser):
         raise InputError(message.removeprefix("argument "))
 
 
-def explained(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+def explained(parse: Callable[[str], Any], *, quotes: bool = True) -> Callable[[str], Any]:
     """argparse would hide what the parser expected."""
 
     def convert(word: str) -> Any:
         try:
             return parse(word)
         except ValueError as expected:
-            raise argparse.ArgumentTypeError(f"expected {expected}, not {word!r}") from None
+            given = f", not {masked_setting(word)!r}" if quotes else ""
+            raise argparse.ArgumentTypeError(f"expected {expected}{given}") from None
 
     return convert

@@ -16,10 +16,12 @@ from megatron_rl.samples import SamplingParams
 
 @dataclass(frozen=True)
 class Origin:
-    """How the settings were given. It changes what is said about them, and nothing else."""
+    """How the settings were given. It changes how they are shown and stored, and nothing else."""
 
     notes: tuple[str, ...] = ()
     spellings: Mapping[str, str] = field(default_factory=dict)  # What was typed for a flag of ours.
+    # The settings that had $VARIABLES, as they were written, and as they are stored.
+    unexpanded: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

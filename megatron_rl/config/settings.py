@@ -20,6 +20,11 @@ class Flag:
     many: bool = False  # Takes several words, and may be repeated.
     choices: tuple[str, ...] | None = None
 
+    @property
+    def takes_credentials(self) -> bool:
+        """Such a value may have $VARIABLES, and a refusal never quotes it."""
+        return self.parse in (url, json_object)
+
 
 # Whether what a flag cannot work without is there, and the words for it.
 Requirement = tuple[object, str]
@@ -115,7 +120,8 @@ def path(word: str) -> str:
 
 
 def url(word: str) -> str:
-    if not word.startswith(("http://", "https://")):
+    """One that starts with a variable is checked when that is filled in."""
+    if not word.startswith(("http://", "https://", "$")):
         raise ValueError("a URL that starts with http:// or https://")
     return word
 

@@ -1,10 +1,12 @@
 """Where metrics and samples are written. Each step is flushed, so a kill loses none."""
 
+import io
 import json
 import math
 import re
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,24 +17,47 @@ from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megatron_rl.errors import InputError
-from megatron_rl.util.keys import derive_seed
 
 Rows = Sequence[Mapping[str, Any]]
 
 _STEP = re.compile(rb'\{"step": ?(\d+)[,}]')
 # JSON allows these as they are, but a terminal obeys them, or a reader ends the line there.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_MAX_UNWRITTEN_BYTES = 2**25
 
 
 class Sink(Protocol):
     def write(self, step: int, metrics: Mapping[str, float]) -> None: ...
 
 
+class _GrowingFile:
+    """Holds only whole records. Those that a failed write left out go with the next write."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._unwritten = path, bytearray()
+
+    def append(self, records: bytes) -> None:
+        if len(self._unwritten) < _MAX_UNWRITTEN_BYTES:
+            self._unwritten += records
+        if not self._unwritten:
+            return
+        with self._path.open("ab", buffering=0) as file:
+            size, written = file.tell(), 0
+            try:
+                while written < len(self._unwritten):
+                    written += file.write(self._unwritten[written:])
+            except BaseException:
+                if written:
+                    file.truncate(size)
+                raise
+        self._unwritten.clear()
+
+
 class JsonlSink:
     """A file of objects that each start with their step. It is open only while it is written."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._file = path, _GrowingFile(path)
 
     def rewind_to(self, step: int) -> int:
         """Moves later lines, which the run will write anew, to a file beside this one.
@@ -60,8 +85,11 @@ class JsonlSink:
             raise InputError(f"{self._path} is damaged ({error}); mend or remove it") from None
 
     def append(self, step: int, rows: Rows) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.writelines(_as_json({"step": step, **row}) + "\n" for row in rows)
+        lines = (_as_json({"step": step, **row}) + "\n" for row in rows)
+        self._file.append("".join(lines).encode())
+
+    def close(self) -> None:
+        self._file.append(b"")
 
 
 class TensorBoardSink:
@@ -72,68 +100,35 @@ class TensorBoardSink:
         stamps = [path.name.split(".")[3] for path in folder.glob("events.out.tfevents.*")]
         stamp = max([int(time.time()), *(int(word) + 1 for word in stamps if word.isdecimal())])
         folder.mkdir(parents=True, exist_ok=True)
-        self._writer = RecordWriter(
-            (folder / f"events.out.tfevents.{stamp}.megatron_rl").open("ab")
-        )
-        self._add(file_version="brain.Event:2")
+        self._file = _GrowingFile(folder / f"events.out.tfevents.{stamp}.megatron_rl")
         # Readers drop what earlier starts wrote from this step on.
-        self._add(step=first_step, session_log=SessionLog(status=SessionLog.START))
+        start = _event(step=first_step, session_log=SessionLog(status=SessionLog.START))
+        with suppress(OSError):  # The first step tries again.
+            self._file.append(_event(file_version="brain.Event:2") + start)
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
-        self._add(step=step, summary=Summary(value=values))
+        self._file.append(_event(step=step, summary=Summary(value=values)))
 
     def write_samples(self, step: int, rows: Rows) -> None:
         """TensorBoard renders Markdown, so the text goes in an indented block, which it shows."""
         text = "\n\n".join(
-            "\n".join(f"{name}: {value}" for name, value in _readable(row).items()) for row in rows
+            "\n".join(f"{name}: {value}" for name, value in readable(row).items()) for row in rows
         )
         block = "".join(f"    {line}\n" for line in text.splitlines())
         content = TensorProto(dtype="DT_STRING", string_val=[block.encode()])
         kind = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
         value = Summary.Value(tag="samples", tensor=content, metadata=kind)
-        self._add(step=step, summary=Summary(value=[value]))
-
-    def _add(self, **content: Any) -> None:
-        self._writer.write(Event(wall_time=time.time(), **content).SerializeToString())
-        self._writer.flush()
+        self._file.append(_event(step=step, summary=Summary(value=[value])))
 
     def close(self) -> None:
-        self._writer.close()
+        self._file.append(b"")
 
 
-class WandbSink:
-    """A resumed run goes on in the same W&B run, whose id follows from the --save folder."""
-
-    def __init__(
-        self, project: str, name: str | None, folder: Path | None, settings: Mapping[str, Any]
-    ) -> None:
-        import wandb
-
-        self._run = wandb.init(
-            project=project,
-            name=name,
-            dir=folder,
-            config=dict(settings),
-            id=f"{derive_seed(str(folder.resolve())):016x}" if folder else None,
-            resume="allow" if folder else None,
-            settings=wandb.Settings(silent=True, console="off"),
-        )
-        # W&B's own step cannot go back, and a resumed run's may.
-        self._run.define_metric("*", step_metric="step")
-
-    def write(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._run.log({"step": step, **metrics})
-
-    def write_samples(self, step: int, rows: Rows) -> None:
-        import wandb
-
-        shown = list(map(_readable, rows))
-        table = wandb.Table(columns=list(shown[0]), data=[list(row.values()) for row in shown])
-        self._run.log({"step": step, "samples": table})
-
-    def close(self) -> None:
-        self._run.finish()
+def _event(**content: Any) -> bytes:
+    record = io.BytesIO()
+    RecordWriter(record).write(Event(wall_time=time.time(), **content).SerializeToString())
+    return record.getvalue()
 
 
 def _step_of(line: bytes) -> float:
@@ -150,7 +145,7 @@ def _escaped(text: str) -> str:
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def _readable(row: Mapping[str, Any]) -> dict[str, Any]:
+def readable(row: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a sample as a dashboard shows it, with numbers and text alone."""
     texts = {name: row[name] for name in ("prompt", "label", "response")}
     return {

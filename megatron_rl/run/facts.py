@@ -20,6 +20,7 @@ from megatron_rl.run.plan import Plan
 from megatron_rl.runtime.device import describe
 from megatron_rl.runtime.stopping import EarlyExit
 from megatron_rl.util.files import fill_template
+from megatron_rl.util.secrets import masked_settings
 from megatron_rl.util.text import excerpt
 
 
@@ -63,7 +64,7 @@ def describe_resume(checkpoint: Checkpoint, config: Config) -> Iterator[tuple[st
     saving, step = config.saving, checkpoint.manifest.run_state.step
     if (saving.no_load_optim and not afresh) or saving.ckpt_step not in (None, step):
         yield "note", "--ckpt-step and --no-load-optim were applied at an earlier start of this run"
-    then, now = checkpoint.manifest.settings, to_settings(config)
+    then, now = masked_settings(checkpoint.manifest.settings), to_settings(config)
     defaults = to_settings(Config())  # An earlier release stored nothing for a newer setting.
     changes = [
         f"--{name} {excerpt(then.get(name), 40)} to {excerpt(now.get(name), 40)}"

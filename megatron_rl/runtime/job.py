@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from megatron_rl.errors import InputError, OnEveryRank, RunError
 from megatron_rl.runtime.failure import FailureWatch
+from megatron_rl.runtime.loopback import loopback_if_one_node
 from megatron_rl.runtime.ranks import HOST_TIMEOUT, Ranks, collective_timeout
 
 T = TypeVar("T")
@@ -120,6 +121,14 @@ def joined(
             "a run sets up torch.distributed itself; call destroy_process_group() before it"
         )
     backend = "nccl" if device.type == "cuda" else "gloo"
+    with loopback_if_one_node(), _connected(backend, timeout, rollout_ranks, raises=raises) as job:
+        yield job
+
+
+@contextmanager
+def _connected(
+    backend: str, timeout: timedelta, rollout_ranks: int, *, raises: bool
+) -> Iterator[Job]:
     if world_size() == 1:
         dist.init_process_group(
             backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout

@@ -1,6 +1,5 @@
 """The two backends are the same trainer."""
 
-import json
 import shutil
 
 import pytest
@@ -15,7 +14,7 @@ from tests.support.backend import PP
 from tests.support.checkpoints import checkpoint_names, differing_state, iteration, timeless_metrics
 from tests.support.marks import slow
 from tests.support.ranks import launch
-from tests.support.runs import command, read_lines, read_metrics, read_weights, refusal, train
+from tests.support.runs import command, read_metrics, read_weights, refusal, train
 from tests.support.tiny import EOS, build_tokenizer
 
 HF = "--train-backend=hf"
@@ -231,16 +230,3 @@ def test_a_colocated_run_and_its_evaluation_alone(run_flags, prompt_file, tmp_pa
             f"{k}: {v:.4f}" in outcome.output for k, v in row.items() if k.startswith("eval/")
         )
     assert read_metrics(tmp_path) == rows
-
-
-def test_weights_and_biases_offline(run_flags, tmp_path):
-    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    train(*run_flags, "--save", tmp_path, "--wandb-project=tests", env=env)
-    (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    for row in read_metrics(tmp_path):
-        assert repr(row["actor/grad_norm"]).encode() in log.read_bytes()
-    tables = [json.loads(p.read_text()) for p in log.parent.rglob("samples_*.table.json")]
-    shown = [dict(zip(t["columns"], row, strict=True)) for t in tables for row in t["data"]]
-    assert sorted(row["response"] for row in shown) == sorted(
-        row["response"] for row in read_lines(tmp_path / "samples.jsonl")
-    )

@@ -20,7 +20,8 @@ from tests.support.paths import ROOT
 from tests.support.processes import BIN, ON_CPU, run
 from tests.support.runs import read_metrics
 
-TORCHRUN = [BIN / "torchrun", "--standalone", "--nproc-per-node=2", "-m", "megatron_rl", "train"]
+TORCHRUN = [BIN / "torchrun", "--rdzv-backend=loopback", "--nproc-per-node=2"]
+TORCHRUN += ["-m", "megatron_rl", "train"]
 
 
 @pytest.mark.megatron
