@@ -90,7 +90,7 @@ class Logs:
         self._watchdog.catch_up(self.metrics, {row["kind"] for row in earlier})
 
     def _open_file(self, path: Path) -> int:
-        """Returns its last step. One that cannot be rewound is left alone, or steps would repeat."""
+        """Returns its last step. If it cannot be rewound it is left alone, lest steps repeat."""
         file = JsonlSink(path)
         last_step = file.rewind_to(self.last_step)
         self._files[path.name] = file
