@@ -17,7 +17,7 @@ _UPLOAD_SECONDS = 300  # What is left after that stays on disk, for `wandb sync`
 
 
 def login_problems() -> Iterator[str]:
-    """Looks for a key as wandb does, and asks neither the user nor the server."""
+    """Looks for a key as wandb does, without a prompt. A server that is down refuses no run."""
     import wandb
 
     try:

@@ -34,7 +34,7 @@ _USER_INFO = re.compile(
     r"""(?<=://)([^\s"/?#]{1,2048}|[^\s"/?#:@\[]{0,256}:(?![\d$]+\b[/?#])[^\s"@]{1,256})(?=@)"""
 )
 _URL_TAIL = re.compile(r"""://[^\s"<>]+""")
-_PARAMETER = re.compile(r"""(?<=[?&;#])([\w.%-]{1,64})=([^&#]*[^&#'),.:;\]\\])""")
+_PARAMETER = re.compile(r"""(?<=[?&;#])([\w.%-]{1,64})=([^?&#]*[^?&#'),.:;\]\\])""")
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w%+/=~-]{20,}")
 _QUOTED_PAIR = re.compile(r"""(["']([\w.-]{1,64})["']\s{0,8}:\s{0,8}["'])([^\s"']{8,})""")
 _KNOWN_FORM = re.compile(
@@ -123,7 +123,9 @@ class _Found:
 
     def _hide_in_text(self, text: str) -> str:
         def pair(found: re.Match[str]) -> str:
-            return found[1] + self.hide(found[3]) if _is_secret_name(found[2]) else found[0]
+            is_example = found[2] in ("key", "token") and found[3].isalpha()  # Of a reply's format.
+            is_secret = _is_secret_name(found[2]) and not is_example
+            return found[1] + self.hide(found[3]) if is_secret else found[0]
 
         # An HTTP client's errors quote the header that it made of these.
         pairs = (unquote(info).encode(errors="replace") for info in _USER_INFO.findall(text))
