@@ -33,7 +33,12 @@ def harmless_scores(flags: list[str], template: str, folder: Path) -> Iterator[S
         "--ci-inject-rollout-data-min-match-ratio=0",
     ]
     for name, (ranks, change) in HARMLESS.items():
-        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+        launcher = [
+            "-m",
+            "torch.distributed.run",
+            "--rdzv-backend=loopback",
+            f"--nproc-per-node={ranks}",
+        ]
         train = ["-m", "megatron_rl", "train", *flags, *inject, *change, f"--save={folder / name}"]
         subprocess.run([sys.executable, *launcher, *train], check=True, stdout=subprocess.DEVNULL)
         lines = (folder / name / "metrics.jsonl").read_text().splitlines()

@@ -15,7 +15,13 @@ import torch.distributed as dist
 
 from benchmarks.workload import MODEL, spread, synchronised_time
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--rdzv-backend=loopback",
+    "--nproc-per-node=2",
+]
 
 
 def measure_sync(model: str, rounds: int) -> None:

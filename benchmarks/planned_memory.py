@@ -90,7 +90,7 @@ def planned_gb(ranks: int, flags: list[str]) -> float:
 
 def measured_gb(ranks: int, flags: list[str], folder: Path) -> float:
     (script := folder / "rank.py").write_text(RANK)
-    launcher = "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"
+    launcher = "-m", "torch.distributed.run", "--rdzv-backend=loopback", f"--nproc-per-node={ranks}"
     python(*launcher, script, folder, *flags)
     results = [folder / f"rank{rank}.json" for rank in range(ranks)]
     peak, fullest = max((json.loads(path.read_text())["peak"], path) for path in results)

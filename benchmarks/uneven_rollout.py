@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=8, help="of SmolLM2-135M's 30")
     args = parser.parse_args()
     if not dist.is_torchelastic_launched():
-        launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+        launcher = ["-m", "torch.distributed.run", "--rdzv-backend=loopback", "--nproc-per-node=2"]
         subprocess.run([sys.executable, *launcher, "-m", __spec__.name, *sys.argv[1:]], check=True)
         return
     silence_libraries()

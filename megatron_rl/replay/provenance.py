@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_rl import __version__
 from megatron_rl.config import LayoutConfig
 from megatron_rl.samples import SamplingParams
+from megatron_rl.util.secrets import masked_setting
 from megatron_rl.util.text import excerpt
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ def provenance(
     sampling: SamplingParams, codec: "Codec", layout: LayoutConfig, world_size: int, *, bf16: bool
 ) -> dict[str, Any]:
     """`layout` is the generator's."""
-    settings = asdict(sampling) | {"stop": list(sampling.stop)}
+    settings = asdict(sampling) | {"stop": masked_setting(sampling.stop)}
     return {
         "seed": settings.pop("seed"),
         "sampling": settings,

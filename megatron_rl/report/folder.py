@@ -22,6 +22,7 @@ from megatron_rl.report.records import (
     open_records,
     read_records,
 )
+from megatron_rl.util.secrets import masked_settings, remember, secrets_in
 
 _SETTINGS_AS_JSON = json.JSONEncoder(ensure_ascii=False, skipkeys=True, default=str)
 
@@ -106,7 +107,8 @@ def _read_settings(path: Path) -> dict[str, str]:
     lengths = accumulate(map(len, _SETTINGS_AS_JSON.iterencode(settings)))
     if any(length > 2 * MAX_BYTES for length in lengths):
         raise InputError(f"{path}: with its aliases written out, it is over {MAX_BYTES:,} bytes")
-    return {flag: _setting_as_text(value) for flag, value in settings.items()}
+    remember(secrets_in(settings))  # Errors in the logs of an earlier release may quote them.
+    return {flag: _setting_as_text(value) for flag, value in masked_settings(settings).items()}
 
 
 def _setting_as_text(value: Any, separator: str = "\n") -> str:

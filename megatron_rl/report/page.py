@@ -18,6 +18,7 @@ from megatron_rl.report.encoding import encode
 from megatron_rl.report.folder import Run
 from megatron_rl.report.sample_choice import ChosenSamples, choose_samples
 from megatron_rl.report.timing import timing
+from megatron_rl.util.secrets import masked_texts
 
 # Samples fill the page up to this size, which leaves room for the notes below 15 MB.
 PAGE_BYTES = 14_000_000
@@ -43,7 +44,7 @@ def build_page(runs: Sequence[Run], sample_steps: Collection[int] = ()) -> Page:
     room = max(PAGE_BYTES - len(before) - len(encode(data)) - len(after), _LEAST_SAMPLE_BYTES)
     chosen = _share_room(runs, room, sample_steps)
     for view, samples in zip(data["runs"], chosen, strict=True):
-        view |= {"sampleSteps": samples.steps, "sampleNotes": samples.notes}
+        view |= {"sampleSteps": masked_texts(samples.steps), "sampleNotes": samples.notes}
     notes = [*data["curveNotes"], *(note for samples in chosen for note in samples.notes)]
     return Page(before + encode(data) + after, notes)
 
@@ -53,7 +54,7 @@ def _run_view(run: Run) -> dict[str, Any]:
         "name": run.name,
         "lastStep": run.last_step,
         "settings": list(run.settings.items()),
-        "warnings": run.warnings,
+        "warnings": masked_texts(run.warnings),
         "timing": timing(run),
     }
 

@@ -1,7 +1,9 @@
 """What a person sees: a progress bar on a terminal, and plain lines in a log."""
 
+import os
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from statistics import fmean
 
 from tqdm import tqdm
@@ -9,6 +11,7 @@ from tqdm import tqdm
 from megatron_rl.rollout.evaluation import Evaluation
 from megatron_rl.rows.messages import is_trained
 from megatron_rl.samples import Sample, as_messages
+from megatron_rl.util.secrets import masked
 from megatron_rl.util.text import counted, excerpt, printable
 
 _RECENT_STEPS = 20
@@ -94,9 +97,22 @@ class Console:
         self._bar.set_description_str(status)
 
     def _print(self, line: str) -> None:
-        if self._enabled:
-            tqdm.write(line, file=sys.stdout)
+        if not self._enabled:
+            return
+        try:
+            tqdm.write(masked(line), file=sys.stdout)
             sys.stdout.flush()
+        except (OSError, ValueError) as error:  # The reader has left, or the disk is full.
+            self._enabled = False
+            _discard_stdout(error)
+
+
+def _discard_stdout(error: Exception) -> None:
+    """Later prints, and the flush at exit, would fail too."""
+    with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), sys.stdout.fileno())
+    with suppress(OSError, ValueError):
+        print(f"note: cannot write to stdout, and the run goes on ({error})", file=sys.stderr)
 
 
 def _when(evaluation: Evaluation) -> str:

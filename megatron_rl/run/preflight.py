@@ -1,5 +1,6 @@
 """The checks that need no weights, no rows of data and none of the user's code."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -11,6 +12,7 @@ from megatron_rl.checkpoint.store import find_checkpoint
 from megatron_rl.config import Config
 from megatron_rl.config.settings import flag_name
 from megatron_rl.data.sources import check_present
+from megatron_rl.metrics.wandb_sink import login_problems
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.architecture_flags import check_flags
 from megatron_rl.models.limits import LengthLimit
@@ -170,3 +172,5 @@ def check_logs(config: Config, problems: Problems) -> None:
                 check_writable(Path(folder), flag)
     if saving.wandb_project and find_spec("wandb") is None:
         problems.add("--wandb-project needs the wandb library; pip install wandb")
+    elif saving.wandb_project and os.environ.get("RANK", "0") == "0":  # Only that rank logs.
+        problems.add(*login_problems())

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from megatron_rl.errors import InputError
+from megatron_rl.util.secrets import masked
 
 
 class ProblemsError(InputError):
@@ -58,7 +59,7 @@ class Problems:
 
 
 def refuse(problems: Iterable[str]) -> None:
-    if found := dict.fromkeys(problems):
+    if found := dict.fromkeys(map(masked, problems)):
         raise ProblemsError(*found)
 
 

@@ -12,7 +12,7 @@ from tests.support.ranks import on_ranks
 # Other programs' flags, and examples of what is refused.
 NOT_OURS = {
     "torchrun": "--standalone --nproc-per-node --max-restarts --rdzv-id --rdzv-conf "
-    "--shutdown-timeout",
+    "--shutdown-timeout --rdzv-backend",
     "sbatch": "--nodes",
     "pytest": "--require-gpu",
     "the pretend GPU": "--exec",
