@@ -39,6 +39,10 @@ def main(argv: Sequence[str]) -> int:
     page = build_page(runs, args.sample_steps)
     with atomic_write(args.output) as file:
         file.write(page.html)
+    for run, ending in zip(runs, page.endings, strict=True):
+        print(printable(f"{run.name}: {ending.headline}"))
+        for line in (*ending.message.splitlines()[:1], *ending.findings):
+            print(printable(f"  {line}"))
     for note in page.notes:
         print(printable(f"note: {note}"))
     size = f"{len(page.html) / 1e6:.1f} MB"

@@ -8,11 +8,13 @@ import numpy as np
 
 from megatron_rl.report.encoding import number, numbers
 from megatron_rl.report.folder import Run, Series
+from megatron_rl.report.spikes import spike_steps
 
 MOST_POINTS_A_CURVE = 2_000
 MOST_POINTS_A_PAGE = 250_000
 _FEWEST_POINTS_A_CURVE = 50
 _TREND_POINTS = 100
+_MOST_MARKED_SPIKES = 20
 _SHORTEST_TREND_WINDOW = 4
 
 # The charts that the page opens with, in order. A title may use the groups of its pattern.
@@ -21,6 +23,14 @@ _MAIN_CHARTS = {
     r"actor/loss": "Loss",
     r"eval/(.+)/reward/mean@\d+": r"Evaluation reward: \1",
     r"eval/(.+)/loss": r"Held-out loss: \1",
+    r"experience_pipeline/failed": "Failed samples",
+    r"experience_pipeline/unscored": "Unscored samples",
+    r"experience_pipeline/reward_failures": "Samples whose reward failed",
+    r"eval/(.+)/failed": r"Failed in evaluation: \1",
+    r"eval/(.+)/unscored": r"Unscored in evaluation: \1",
+    r"eval/(.+)/reward_failures": r"Rewards that failed in evaluation: \1",
+    r"rollout/episode_restarts": "Restarted episodes",
+    r"rollout/tool_errors": "Failed tool calls",
     r"actor/teacher_kl": "KL to the teacher",
     r"rollout/response_length/mean": "Response length",
     r"rollout/truncated_ratio": "Truncated responses",
@@ -34,8 +44,9 @@ _MAIN_CHARTS = {
     r"actor/lr": "Learning rate",
     r"time/step": "Seconds a step",
 }
-# These say nothing in a run without a KL term or a schedule.
-_MAIN_IF_VARYING = ("actor/kl_loss", "actor/usual/kl_loss", "actor/lr")
+# A count of faults is a main chart only where there were some.
+_FAULT_COUNT = re.compile(r".+/(failed|unscored|reward_failures|episode_restarts|tool_errors)")
+_KL = re.compile(r"actor/(?:usual/)?(kl_loss|ppo_kl)")
 
 
 def points_a_curve(runs: Sequence[Run]) -> int:
@@ -62,15 +73,8 @@ def charts(runs: Sequence[Run], limit: int) -> list[dict[str, Any]]:
 
     The main charts come first, and they alone have a title.
     """
-    keys = sorted({key for run in runs for key in run.metrics})
-    titles = _main_titles(keys)
-    if not any(map(_is_supervised, runs)):
-        titles.pop("actor/loss", None)  # A policy's loss stays near 0, and says little.
-    for key in _MAIN_IF_VARYING:
-        if not any(
-            len(np.unique(run.metrics[key].values)) > 1 for run in runs if key in run.metrics
-        ):
-            titles.pop(key, None)
+    keys = sorted({key for run in runs for key in run.metrics if _has_curve(run, key)})
+    titles = {key: title for key, title in _main_titles(keys).items() if _says_much(key, runs)}
     return [
         {
             "key": key,
@@ -78,7 +82,7 @@ def charts(runs: Sequence[Run], limit: int) -> list[dict[str, Any]]:
             "curves": [
                 {"run": place, **_curve(run.metrics[key], limit)}
                 for place, run in enumerate(runs)
-                if key in run.metrics
+                if _has_curve(run, key)
             ],
         }
         for key in dict.fromkeys([*titles, *keys])
@@ -113,18 +117,37 @@ def _main_titles(keys: Sequence[str]) -> dict[str, str]:
     }
 
 
+def _has_curve(run: Run, key: str) -> bool:
+    """A run logs zeros for a KL that it never computed, which would read as no drift at all."""
+    if key not in run.metrics:
+        return False
+    if not (kl := _KL.fullmatch(key)) or run.metrics[key].values.any():
+        return True
+    return kl[1] == "kl_loss" and run.number("--grpo-kl-beta") > 0
+
+
+def _says_much(key: str, runs: Sequence[Run]) -> bool:
+    curves = [run.metrics[key].values for run in runs if key in run.metrics]
+    if key == "actor/loss":  # A policy's loss stays near 0.
+        return any(map(_is_supervised, runs))
+    if key == "actor/lr":
+        return any(len(np.unique(values)) > 1 for values in curves)
+    return not _FAULT_COUNT.fullmatch(key) or any(values.any() for values in curves)
+
+
 def _is_supervised(run: Run) -> bool:
     return "actor/loss" in run.metrics and "rollout/response_length/mean" not in run.metrics
 
 
 def _curve(series: Series, limit: int) -> dict[str, Any]:
-    finite, broken = series.finite(), series.steps[~np.isfinite(series.values)]
-    shown = thin(finite, limit)
+    finite, broken = series.finite(), series.broken_steps()
+    shown, trend = thin(finite, limit), _trend(finite, min(_TREND_POINTS, limit // 4))
     return {
         "x": shown.steps.tolist(),
         "y": numbers(shown.values.tolist()),
         "last": number(series.values[-1]),
-        "trend": _trend(finite, min(_TREND_POINTS, limit // 4)),
+        "trend": trend,
+        "spikes": spike_steps(finite)[:_MOST_MARKED_SPIKES].tolist() if trend else [],
         "brokenCount": len(broken),
         "brokenSteps": _spread_out(broken, limit // 4).tolist(),
     }

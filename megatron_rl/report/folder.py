@@ -1,28 +1,43 @@
-"""Reads the settings, the metrics and the warnings in a run's folder."""
+"""Reads the settings, the metrics, the warnings and the status in a run's folder."""
 
 import json
+import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 import numpy as np
 
 from megatron_rl.config.config_file import MAX_BYTES, read_config_file
 from megatron_rl.errors import InputError
-from megatron_rl.metrics.files import CONFIG_FILE, METRICS_FILE, WARNINGS_FILE
+from megatron_rl.metrics.files import (
+    CONFIG_FILE,
+    METRICS_FILE,
+    STATUS_FILE,
+    STATUS_VERSION,
+    WARNINGS_FILE,
+    State,
+)
 from megatron_rl.report.records import (
     NUMBER,
     Record,
     check_fields,
     check_type,
     open_records,
+    read_record,
     read_records,
 )
+from megatron_rl.util.text import excerpt
 
+_LONGEST_WHOLE_LABEL = 20
+# A word of a name, with the separators before it. A number stays with its word, as in "lr-1e-6".
+_WORD = re.compile(r"[-_/ ,]*[^-_/ ,]+(?:[-_ ]\d[^-_/ ,]*)*|[-_/ ,]+")
 _SETTINGS_AS_JSON = json.JSONEncoder(ensure_ascii=False, skipkeys=True, default=str)
 
 
@@ -36,6 +51,9 @@ class Series:
     def finite(self) -> "Series":
         return self[np.isfinite(self.values)]
 
+    def broken_steps(self) -> np.ndarray:
+        return self.steps[~np.isfinite(self.values)]
+
     def __getitem__(self, places: np.ndarray) -> "Series":
         return Series(self.steps[places], self.values[places])
 
@@ -46,14 +64,31 @@ class Series:
 @dataclass(frozen=True)
 class Run:
     name: str
+    label: str  # The name, without the words that all the runs' names share.
     folder: Path
     settings: dict[str, str]  # From each flag to its value as text.
     metrics: dict[str, Series]
     warnings: list[Record]
+    status: Record | None
 
     @property
     def last_step(self) -> int | None:
         return max((int(series.steps[-1]) for series in self.metrics.values()), default=None)
+
+    def value(self, key: str, step: int) -> float | None:
+        if (series := self.metrics.get(key)) is None:
+            return None
+        place = series.steps.searchsorted(step)
+        is_logged = place < len(series) and series.steps[place] == step
+        return float(series.values[place]) if is_logged else None
+
+    def number(self, flag: str) -> float:
+        """Returns 0 for a setting that is missing, or is no number."""
+        try:
+            value = float(self.settings.get(flag, 0))
+        except ValueError:
+            return 0
+        return value if math.isfinite(value) else 0
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
@@ -61,16 +96,21 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     for folder in folders:
         _check_is_run(folder)
     distinct = list({folder.resolve(): folder for folder in folders}.values())
-    return [
-        Run(
-            name,
-            folder,
-            _read_settings(folder / CONFIG_FILE),
-            _read_metrics(folder / METRICS_FILE),
-            _read_warnings(folder / WARNINGS_FILE),
-        )
-        for name, folder in zip(_short_names(distinct), distinct, strict=True)
-    ]
+    names = _short_names(distinct)
+    return [_read_run(*run) for run in zip(names, short_labels(names), distinct, strict=True)]
+
+
+def _read_run(name: str, label: str, folder: Path) -> Run:
+    return Run(
+        name,
+        label,
+        folder,
+        _read_settings(folder / CONFIG_FILE),
+        _read_metrics(folder / METRICS_FILE),
+        _read_warnings(folder / WARNINGS_FILE),
+        # Last, so that a run which ends meanwhile is not taken to have gone on past its status.
+        read_record(folder / STATUS_FILE, _check_status),
+    )
 
 
 def _check_is_run(folder: Path) -> None:
@@ -78,8 +118,8 @@ def _check_is_run(folder: Path) -> None:
     if not folder.is_dir():
         cause = "is not a folder" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {cause}; {mend}")
-    # A run that has only just started has its settings, and no metrics yet.
-    if not any((folder / name).exists() for name in (CONFIG_FILE, METRICS_FILE)):
+    # A run that has only just started, or that failed at once, has no metrics yet.
+    if not any((folder / name).exists() for name in (CONFIG_FILE, METRICS_FILE, STATUS_FILE)):
         inner = min(folder.glob(f"*/{METRICS_FILE}"), default=None)
         example = f", such as {inner.parent}" if inner else ""
         raise InputError(f"{folder} has no {METRICS_FILE} and no {CONFIG_FILE}; {mend}{example}")
@@ -93,6 +133,31 @@ def _short_names(folders: Sequence[Path]) -> list[str]:
         if len(set(names)) == len(names):
             break
     return names
+
+
+def short_labels(names: Sequence[str]) -> list[str]:
+    """The names of a sweep are long, and differ anywhere. Their labels keep what differs."""
+    if len(names) == 1 or max(map(len, names)) <= _LONGEST_WHOLE_LABEL:
+        return list(names)
+    words = [_WORD.findall(name) for name in names]
+    shared = set.intersection(*map(set, words))
+    labels = [
+        "".join(
+            "…" if is_shared else "".join(stretch).lstrip("-_/ ,")
+            for is_shared, stretch in groupby(own, shared.__contains__)
+        )
+        for own in words
+    ]
+    labels = [name if label == "…" else label for name, label in zip(names, labels, strict=True)]
+    return labels if len(set(labels)) == len(labels) else list(names)
+
+
+def _check_status(record: Record) -> None:
+    fields = {"state": (str,), "steps": (int, NoneType), "message": (str, NoneType)}
+    check_fields(record, fields, STATUS_VERSION)
+    if record["state"] not in get_args(State):
+        states = ", ".join(get_args(State))
+        raise ValueError(f"'state' must be one of {states}, and is {excerpt(record['state'], 60)}")
 
 
 def _read_settings(path: Path) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -15,6 +15,7 @@ from megatron_rl import __version__
 from megatron_rl.metrics.files import SAMPLES_FILE
 from megatron_rl.report.curves import charts, points_a_curve, thinning_notes
 from megatron_rl.report.encoding import encode
+from megatron_rl.report.ending import Ending, ending_of
 from megatron_rl.report.folder import Run
 from megatron_rl.report.sample_choice import ChosenSamples, choose_samples
 from megatron_rl.report.timing import timing
@@ -22,12 +23,16 @@ from megatron_rl.report.timing import timing
 # Samples fill the page up to this size, which leaves room for the notes below 15 MB.
 PAGE_BYTES = 14_000_000
 _LEAST_SAMPLE_BYTES = 500_000
-_SCRIPTS = ("text", "plots", "curves", "timing", "overview", "settings", "samples", "main")
+_SCRIPTS = (
+    *("text", "history", "gestures", "plots", "picking", "curves", "timing"),
+    *("overview", "settings", "samples", "messages", "main"),
+)
 
 
 @dataclass(frozen=True)
 class Page:
     html: bytes
+    endings: list[Ending]  # One for each run.
     notes: list[str]  # What was left out to keep the page small.
 
 
@@ -42,15 +47,21 @@ def build_page(runs: Sequence[Run], sample_steps: Collection[int] = ()) -> Page:
     before, after = _html_around_data()
     room = max(PAGE_BYTES - len(before) - len(encode(data)) - len(after), _LEAST_SAMPLE_BYTES)
     chosen = _share_room(runs, room, sample_steps)
-    for view, samples in zip(data["runs"], chosen, strict=True):
+    endings = [
+        ending_of(run, samples.logged[-1][-1] if samples.logged else 0)
+        for run, samples in zip(runs, chosen, strict=True)
+    ]
+    for view, samples, ending in zip(data["runs"], chosen, endings, strict=True):
         view |= {"sampleSteps": samples.steps, "sampleNotes": samples.notes}
+        view |= {"loggedSteps": samples.logged, "ending": asdict(ending)}
     notes = [*data["curveNotes"], *(note for samples in chosen for note in samples.notes)]
-    return Page(before + encode(data) + after, notes)
+    return Page(before + encode(data) + after, endings, notes)
 
 
 def _run_view(run: Run) -> dict[str, Any]:
     return {
         "name": run.name,
+        "label": run.label,
         "lastStep": run.last_step,
         "settings": list(run.settings.items()),
         "warnings": run.warnings,

@@ -50,18 +50,33 @@ def read_records(file: BinaryIO, check: Callable[[Record], None]) -> Iterator[tu
         offset += len(line)
 
 
+def read_record(path: Path, check: Callable[[Record], None]) -> Record | None:
+    """Reads a file that holds one object, if it exists."""
+    if not path.exists():
+        return None
+    with open_records(path) as file:
+        content = file.read()
+    try:
+        record = _parse(content)
+        _check_step(record)
+        check(record)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: {_cause(error, 'file')}") from None
+    return record
+
+
 def record_at(file: BinaryIO, offset: int) -> Record:
     """Reads a line again that `read_records` has accepted."""
     file.seek(offset)
     return _parse(file.readline())
 
 
-def check_fields(record: Record, fields: Fields) -> None:
+def check_fields(record: Record, fields: Fields, newest: int = LINE_VERSION) -> None:
     """Checks a record of a format with versions. A field that may be null may also be left out."""
     version = record.get("version")
-    if type(version) is int and version > LINE_VERSION:
+    if type(version) is int and version > newest:
         raise ValueError(
-            f"it has version {version}, and this release reads up to version {LINE_VERSION}; "
+            f"it has version {version}, and this release reads up to version {newest}; "
             "upgrade megatron-rl"
         )
     for name, types in {"version": (int,), **fields}.items():
@@ -94,9 +109,9 @@ def _is_cut_short(line: bytes, error: Exception) -> bool:
     return isinstance(error, json.JSONDecodeError) and error.msg != "Extra data"
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: Exception, part: str = "line") -> str:
     if isinstance(error, UnicodeDecodeError):
         return "not UTF-8; save the file in that encoding"
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg}, column {error.pos + 1}); mend or remove the line"
+        return f"not valid JSON ({error.msg}, column {error.pos + 1}); mend or remove the {part}"
     return str(error)

@@ -10,22 +10,25 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
 from megatron_rl.metrics.files import SAMPLES_FILE
-from megatron_rl.report.encoding import encode
+from megatron_rl.report.encoding import encode, number
 from megatron_rl.report.folder import Run
 from megatron_rl.report.records import open_records, read_records, record_at
-from megatron_rl.report.sample_view import check_sample, sample_view
+from megatron_rl.report.sample_view import check_sample, outcome_of, sample_view
+from megatron_rl.report.spikes import telling_steps
 from megatron_rl.util.text import counted
 
 _FEWEST_STEPS = 20  # Large steps give up samples, so that at least this many steps are shown.
-_BYTES_AROUND_A_STEP = 80
-# The samples of the step where one of these is at its lowest or highest are worth a look.
-_TELLING_METRICS = ("rollout/reward/mean", "rollout/response_length/mean", "actor/grad_norm")
+_BYTES_AROUND_A_STEP = 160
+# Where a line lacks `step_samples`, these counts of its step add up to it.
+_PARTS_OF_A_STEP = ("experience_count", "filtered_count", "reward_failures")
+_FIGURES = ("mean", "max", "min")
 
 
 class _Line(NamedTuple):
     offset: int
     reward: float | None
-    has_failed: bool
+    outcome: str
+    step_samples: int | None
 
 
 @dataclass
@@ -48,9 +51,17 @@ class _Step:
         self.tasks += [task] if is_new else []
         return True
 
-    def view(self) -> dict[str, Any]:
-        samples = [self.samples[offset] for offset in sorted(self.samples)]
-        return {"step": self.step, "logged": self.logged, "tasks": self.tasks, "samples": samples}
+    def view(self, run: Run, lines: list[_Line]) -> dict[str, Any]:
+        """The logged samples are only some of the step's, so its figures come from its metrics."""
+        figures = {name: run.value(f"rollout/reward/{name}", self.step) for name in _FIGURES}
+        return {
+            "step": self.step,
+            "logged": self.logged,
+            "total": _step_size(run, self.step, lines),
+            "rewards": {name: number(v) for name, v in figures.items() if v is not None},
+            "tasks": self.tasks,
+            "samples": [self.samples[offset] for offset in sorted(self.samples)],
+        }
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,7 @@ class ChosenSamples:
     steps: list[dict[str, Any]]
     size: int
     notes: list[str]
+    logged: list[list[int]]  # The first and the last step of each stretch that has samples.
 
 
 def choose_samples(run: Run, room: int, asked_steps: Collection[int]) -> ChosenSamples:
@@ -67,19 +79,36 @@ def choose_samples(run: Run, room: int, asked_steps: Collection[int]) -> ChosenS
         steps = _everything(file, lines, room)
         if steps is None:
             steps = list(_selection(file, lines, room, run, asked_steps))
-    views = [step.view() for step in sorted(steps, key=lambda step: step.step)]
+    views = [step.view(run, lines[step.step]) for step in sorted(steps, key=lambda step: step.step)]
     notes = [*_notes_on_choice(run, views, lines)]
     if absent := [str(step) for step in asked_steps if step not in lines]:
         notes.append(f"{run.name} has no samples at step {', '.join(absent)}.")
-    return ChosenSamples(views, sum(step.size for step in steps), notes)
+    return ChosenSamples(views, sum(step.size for step in steps), notes, _stretches(lines))
 
 
 def _lines_by_step(file: BinaryIO) -> dict[int, list[_Line]]:
     lines = defaultdict(list)
     for offset, record in read_records(file, check_sample):
-        has_failed = record.get("finish_reason") == "failed"
-        lines[record["step"]].append(_Line(offset, record.get("reward"), has_failed))
+        line = _Line(offset, record.get("reward"), outcome_of(record), record.get("step_samples"))
+        lines[record["step"]].append(line)
     return lines
+
+
+def _stretches(steps: Collection[int]) -> list[list[int]]:
+    firsts = sorted(step for step in steps if step - 1 not in steps)
+    lasts = sorted(step for step in steps if step + 1 not in steps)
+    return [list(ends) for ends in zip(firsts, lasts, strict=True)]
+
+
+def _step_size(run: Run, step: int, lines: list[_Line]) -> int | None:
+    """The settings come last, since a resumed run may have changed them."""
+    parts = [run.value(f"experience_pipeline/{name}", step) for name in _PARTS_OF_A_STEP]
+    sizes = (
+        lines[0].step_samples or 0,
+        sum(part or 0 for part in parts) if parts[0] is not None else 0,
+        run.number("--grpo-prompts-per-step") * run.number("--grpo-group-size"),
+    )
+    return next((int(size) for size in sizes if len(lines) <= size < math.inf), None)
 
 
 def _everything(file: BinaryIO, lines: dict[int, list[_Line]], room: int) -> list[_Step] | None:
@@ -96,8 +125,10 @@ def _everything(file: BinaryIO, lines: dict[int, list[_Line]], room: int) -> lis
 def _selection(
     file: BinaryIO, lines: dict[int, list[_Line]], room: int, run: Run, asked: Collection[int]
 ) -> Iterator[_Step]:
-    share = room // min(len(lines), _FEWEST_STEPS)
-    for step in dict.fromkeys([*asked, *_telling_steps(run, lines), *_coarse_first(sorted(lines))]):
+    telling = telling_steps(run, lines)
+    # The telling steps take at most half of the room, so the rest of the run is seen too.
+    share = room // min(len(lines), max(_FEWEST_STEPS, 2 * len(telling)))
+    for step in dict.fromkeys([*asked, *telling, *_coarse_first(sorted(lines))]):
         if step not in lines:
             continue
         limit = room if step in asked else min(share, room)
@@ -123,20 +154,12 @@ def _fill_step(
 
 
 def _extremes_first(lines: list[_Line]) -> list[_Line]:
-    """Where only some of a step fit, those are its best, its worst and one that failed."""
+    """Where only some of a step fit, those are its best, its worst and one of each outcome."""
     scored = [line for line in lines if line.reward is not None and math.isfinite(line.reward)]
     scored.sort(key=lambda line: line.reward or 0)
-    failed = [line for line in lines if line.has_failed]
-    return list(dict.fromkeys([*scored[-1:], *scored[:1], *failed[:1], *lines]))
-
-
-def _telling_steps(run: Run, logged: Collection[int]) -> Iterator[int]:
-    yield from (max(logged), min(logged))
-    # A kind of warning that repeats must not crowd out the rest of the run.
-    yield from {warning["kind"]: warning["step"] for warning in reversed(run.warnings)}.values()
-    for key in _TELLING_METRICS:
-        if series := run.metrics.get(key):  # A NaN counts as both the lowest and the highest.
-            yield from series.steps[[series.values.argmin(), series.values.argmax()]].tolist()
+    outcomes = {line.outcome: line for line in reversed(lines)}
+    odd = [line for outcome, line in sorted(outcomes.items()) if outcome != "scored"]
+    return list(dict.fromkeys([*scored[-1:], *scored[:1], *odd, *lines]))
 
 
 def _coarse_first(steps: Sequence[int]) -> list[int]:
@@ -151,8 +174,8 @@ def _notes_on_choice(
     shown = [sample for step in steps for sample in step["samples"]]
     if len(shown) < (logged := sum(map(len, lines.values()))):
         yield (
-            f"{run.name}: the page holds {len(shown):,} of {counted(logged, 'sample')}, from "
-            f"{len(steps):,} of {counted(len(lines), 'step')}. --sample-steps chooses others."
+            f"{run.name}: the page holds {len(shown):,} of {counted(logged, 'logged sample')}, "
+            f"from {len(steps):,} of {counted(len(lines), 'step')}. --sample-steps chooses others."
         )
     if cut := sum(sample["isCut"] for sample in shown):
         yield (

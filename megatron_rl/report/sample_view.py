@@ -1,16 +1,24 @@
 """Checks a line of samples.jsonl, and turns it into the plain texts that the page shows."""
 
 import json
+import re
 from dataclasses import dataclass
 from types import NoneType
 from typing import Any
 
 from megatron_rl.report.encoding import number
 from megatron_rl.report.records import NUMBER, Fields, Record, check_fields
+from megatron_rl.rows.messages import reasoning_of
 
 LONGEST_TEXT = 8_000
 _LONGEST_CONVERSATION = 24_000
 _SHORTEST_CUT_TEXT = 200
+# An agent runs its own tools, so only a result's words can say that the call failed. These are the
+# forms of our own loop, of JSON APIs, of the OpenAI Agents SDK and of Python.
+_ERROR_TEXT = re.compile(
+    r"""\s*(\{\s*(['"])error\2\s*:\s*(['"](?!['"])|\{(?!\})|true)"""
+    r"|An error occurred while |Error( executing tool \S+)?: |Traceback \(most recent call last\))"
+)
 
 _FIELDS: Fields = {
     "group": (int, NoneType),
@@ -23,6 +31,8 @@ _FIELDS: Fields = {
     "response_tokens": (int, NoneType),
     "conversations": (list, NoneType),
     "failure": (str, NoneType),
+    "outcome": (str, NoneType),
+    "step_samples": (int, NoneType),
 }
 
 
@@ -34,6 +44,17 @@ def check_sample(record: Record) -> None:
         raise ValueError("'prompt' must be text or a list of messages")
     if not all(map(_is_messages, record.get("conversations") or ())):
         raise ValueError("'conversations' must be a list of lists of messages")
+
+
+def outcome_of(record: Record) -> str:
+    """An older line has no outcome, and does not say why a sample is "unscored"."""
+    if outcome := record.get("outcome"):
+        return outcome
+    if record.get("finish_reason") == "failed":
+        return "failed"
+    if record.get("reward") is None:
+        return "unscored"
+    return "truncated" if record.get("finish_reason") == "length" else "scored"
 
 
 def sample_view(record: Record, *, whole: bool) -> dict[str, Any]:
@@ -49,10 +70,14 @@ def sample_view(record: Record, *, whole: bool) -> dict[str, Any]:
         "index": record.get("index"),
         "reward": _number_or_none(record.get("reward")),
         "advantage": _number_or_none(record.get("advantage")),
-        "finish": record.get("finish_reason"),
+        "outcome": texts.of(outcome_of(record)),
+        "isTruncated": outcome_of(record) == "truncated" or record.get("finish_reason") == "length",
         "tokens": record.get("response_tokens"),
         "failure": texts.of(record.get("failure")),
-        "task": {"prompt": texts.of_messages(prompt), "label": texts.of(record.get("label"))},
+        "task": {
+            "prompt": texts.of_messages(_as_given(prompt)),
+            "label": texts.of(record.get("label")),
+        },
         "segments": [
             texts.of_messages(_after_prompt(messages, prompt))
             for messages in conversations or [reply]
@@ -82,9 +107,10 @@ class _Texts:
         return [
             {
                 "role": self.of(message.get("role")),
-                "reasoning": self.of(message.get("reasoning_content")),
+                "reasoning": self.of(reasoning_of(message) or None),
                 "content": self.of(message.get("content")),
                 "calls": [self._of_call(call) for call in _as_list(message.get("tool_calls"))],
+                "mark": _mark(message),
             }
             for message in messages
         ]
@@ -100,9 +126,26 @@ def _is_messages(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(message, dict) for message in value)
 
 
+def _mark(message: Record) -> str | None:
+    """Says what a reader could otherwise take for a sampled turn, or for a good result."""
+    if message.get("role") in ("assistant", "response"):
+        return "sampled" if message.get("loss", True) else "given"
+    if message.get("is_error"):
+        return "error"
+    content = message.get("content")
+    is_result = message.get("role") in ("tool", "ipython") and isinstance(content, str)
+    return "error" if is_result and _ERROR_TEXT.match(str(content)) else None
+
+
+def _as_given(prompt: list[Record]) -> list[Record]:
+    """Returns the prompt's messages as a conversation holds them."""
+    return [one | {"loss": False} if one.get("role") == "assistant" else one for one in prompt]
+
+
 def _after_prompt(messages: list[Record], prompt: list[Record]) -> list[Record]:
     """The page shows the prompt once for its group. A segment that starts otherwise stays whole."""
-    return messages[len(prompt) :] if messages[: len(prompt)] == prompt else messages
+    start = [one | {"role": "user"} if one.get("role") == "prompt" else one for one in prompt]
+    return messages[len(start) :] if messages[: len(start)] == _as_given(start) else messages
 
 
 def _as_list(value: Any) -> list[Any]:

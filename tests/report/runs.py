@@ -1,6 +1,7 @@
 """Small run folders, and the data that a page holds."""
 
 import json
+import random
 import re
 
 import yaml
@@ -72,3 +73,27 @@ def data_of(page):
 
 def curve_of(data, key):
     return next(chart for chart in data["charts"] if chart["key"] == key)["curves"][0]
+
+
+def write_status(folder, state, step=3, steps=10, message=""):
+    status = {"version": 1, "state": state, "step": step, "steps": steps, "message": message}
+    (folder / "status.json").write_text(json.dumps(status))
+    return folder
+
+
+def write_long_run(folder, odd_norms, steps=10_000, level=0.5):
+    """A noisy run, with more samples than a page holds. `odd_norms` are gradient norms by step."""
+    rng = random.Random(level)
+    metrics = [
+        {
+            "step": step,
+            "rollout/reward/mean": rng.gauss(level, 0.02),
+            "actor/grad_norm": odd_norms.get(step, rng.gauss(1, 0.1)),
+        }
+        for step in range(1, steps + 1)
+    ]
+    samples = [
+        sample(step, response=f"step {step} of {folder.name} {'x' * 1000}")
+        for step in range(1, steps + 1)
+    ]
+    return write_run(folder, metrics=metrics, samples=samples)

@@ -1,16 +1,21 @@
 """The page as headless Chromium shows it."""
 
 import math
-import os
 import re
-import shutil
-from dataclasses import dataclass, field
 
 import pytest
-from playwright.sync_api import Page, expect, sync_playwright
+from playwright.sync_api import expect
 
 from megatron_rl.report import page as page_module
-from tests.report.runs import PROMPT, sample, step_metrics, warning, write_report, write_run
+from tests.report.runs import (
+    PROMPT,
+    sample,
+    step_metrics,
+    warning,
+    write_report,
+    write_run,
+    write_status,
+)
 
 # With no slash in it, this can name a folder too. Its addresses lead to no host and no file.
 MARKUP = "<b>&amp;<script>planted=1<\\script><a href='#planted'><img src=planted.png>%{y}$data"
@@ -24,57 +29,6 @@ EPISODE = [
 ]
 
 
-@dataclass
-class Tab:
-    page: Page
-    requests: list = field(default_factory=list)
-    errors: list = field(default_factory=list)
-
-    def texts(self, selector):
-        return self.page.locator(selector).all_text_contents()
-
-    def plot(self, key):
-        return self.page.locator(f'.chart[data-key="{key}"] .plot')
-
-    def point_at(self, locator):
-        """Moves the mouse there. Plotly covers its points with a layer that takes the events."""
-        locator.scroll_into_view_if_needed()
-        box = locator.bounding_box()
-        place = (box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-        self.page.mouse.move(*place)
-        return place
-
-    def planted_elements(self):
-        return self.page.locator("main :is(script, img, a)").count()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        is_required = os.environ.get("MEGATRON_RL_REQUIRE_BROWSER")
-        (pytest.fail if is_required else pytest.skip)("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def open_tab(browser):
-    context = browser.new_context(offline=True)
-
-    def open_report(path, width=1400):
-        tab = Tab(context.new_page())
-        tab.page.set_viewport_size({"width": width, "height": 900})
-        tab.page.on("request", lambda request: tab.requests.append(request.url))
-        tab.page.on("pageerror", lambda error: tab.errors.append(str(error)))
-        # The console is where a request shows that the page's own policy stopped.
-        tab.page.on("console", lambda line: line.type == "error" and tab.errors.append(line.text))
-        tab.page.goto(path.as_uri())
-        return tab
-
-    yield open_report
-    context.close()
-
-
 def write_comparison(folder):
     """Two runs, of which the first has markup in every text."""
     further = {MARKUP: 1.0, f"time/{MARKUP}": 0.5, f"eval/{MARKUP}/reward/mean@1": 0.5}
@@ -82,7 +36,7 @@ def write_comparison(folder):
     metrics[2]["actor/grad_norm"] = math.nan
     samples = [
         *(sample(1, index, reward=reward) for index, reward in enumerate([0.5, None, 1.0, 0.0])),
-        sample(3, 4, response=RESPONSE, prompt=MARKUP, label={MARKUP: 1}, finish_reason=MARKUP),
+        sample(3, 4, response=RESPONSE, prompt=MARKUP, label={MARKUP: 1}, outcome=MARKUP),
         sample(3, 5, conversations=[EPISODE, EPISODE[2:]], failure=MARKUP, finish_reason="failed"),
     ]
     marked = write_run(
@@ -92,6 +46,7 @@ def write_comparison(folder):
         samples=samples,
         warnings=[warning(1), warning(2, MARKUP, MARKUP)],
     )
+    write_status(marked, "failed", message=MARKUP)
     plain = write_run(folder / "plain", {"seed": 1, "lr": 0.2}, samples=[sample(2, 9)])
     return write_report(marked, plain)
 
@@ -116,13 +71,14 @@ def test_the_curves_are_drawn_and_markup_stays_text_and_nothing_is_fetched(open_
     assert tab.texts(".sample h4") == ["Segment 1 of 2", "Segment 2 of 2"]
     for place in (".task pre", ".reasoning", ".failure", ".role", ".warning p", ".value", "bdi"):
         assert MARKUP in tab.texts(place), place
+    assert MARKUP in tab.texts(".ending pre") and MARKUP in tab.texts(".badge")
 
     tab.page.locator("#metrics summary", has_text="other").click()
     expect(tab.page.locator("#metrics path.js-line")).to_have_count(1)
     assert MARKUP in tab.texts("#metrics h3")
     for plot in (tab.plot("rollout/reward/mean"), tab.page.locator("#time .plot").first):
         tab.point_at(plot.locator(".point").nth(1))
-        expect(plot.locator(".hoverlayer")).to_contain_text("<b>&amp;")
+        expect(plot.locator(".tooltip")).to_contain_text("<b>&amp;")
         assert tab.planted_elements() == 0
     assert tab.page.evaluate("window.planted") is None
     assert (tab.requests, tab.errors) == ([report.as_uri()], [])
@@ -159,10 +115,12 @@ def test_samples_are_browsed_by_step_and_by_reward(open_tab, report):
     assert shown() == [2, 0, 3, 1]
     plot = tab.plot("rollout/reward/mean")
     place = tab.point_at(plot.locator(".point").nth(2))
-    expect(plot.locator(".hoverlayer")).to_contain_text("0.3")
+    expect(plot.locator(".tooltip")).to_contain_text("0.3")
     tab.page.mouse.click(*place)
-    expect(tab.page.locator("#sample-step")).to_have_value("3")
-    tab.page.select_option("#sample-run", label="plain")
+    # The curves coincide, so the point is that of the run on top, which logged only step 2.
+    expect(tab.page.locator("#sample-count")).to_contain_text("logged no samples at step 3")
+    assert shown() == []
+    tab.page.get_by_text("Read those of step 2").click()
     assert shown() == [9] and not tab.errors
 
 
@@ -176,21 +134,57 @@ def test_a_zoom_holds_for_every_chart_and_a_double_click_only_undoes_it(open_tab
     tab.page.mouse.up()
     expect(ticks).to_have_text(["1"])
 
-    # With the page's clock stopped, a busy machine cannot pull the two clicks apart.
-    tab.page.clock.pause_at("2100-01-01")
+    tab.stop_clock()
     place = tab.point_at(plot.locator(".point").first)
-    tab.page.clock.run_for(1000)
     tab.page.mouse.dblclick(*place)
-    tab.page.clock.run_for(1000)
+    tab.pass_time()
     expect(ticks).to_have_count(4)
     assert tab.page.input_value("#sample-step") == "3" and not tab.errors
 
 
 def test_a_phone_shows_the_differing_settings_first_and_never_scrolls_sideways(open_tab, report):
-    tab = open_tab(report, width=360)
+    tab = open_tab(report, phone=True)
     assert tab.texts(".differing td:first-child") == ["--lr", "--hf-checkpoint", f"--{MARKUP}"]
     assert tab.texts(".scrolls ~ .group dt") == ["--seed"]
     assert tab.page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_how_a_run_ended_comes_first_and_each_sample_says_what_it_is(open_tab, tmp_path):
+    given = {"role": "assistant", "content": "A summary.", "loss": False}
+    refused = {"role": "tool", "content": "No such file.", "is_error": True}
+    turns = [*PROMPT, given, {"role": "assistant", "content": "a\u202eb"}, refused]
+    rows = [
+        {"outcome": "scored", "conversations": [turns]},
+        {"outcome": "failed", "reward": -1, "advantage": -2, "failure": "the reward raised"},
+        {"outcome": "truncated", "reward": -1, "advantage": -2, "failure": "no turns left"},
+        {"outcome": "truncated", "finish_reason": "length", "response": " \n"},
+        {"outcome": "unscorable", "reward": None, "advantage": None, "failure": "no judge"},
+    ]
+    figures = {"rollout/reward/mean": 0.25, "rollout/reward/max": 7, "rollout/reward/min": -1}
+    run = write_run(
+        tmp_path / "run",
+        metrics=[{"step": 1, **figures}],
+        samples=[sample(1, index, step_samples=32, **row) for index, row in enumerate(rows)],
+    )
+    tab = open_tab(write_report(write_status(run, "failed", 1, message="The disk is full.")))
+    top = tab.page.inner_text("main").split("\n")
+    assert top[:2] == ["run", "Failed after step 1 of 10"] and "The disk is full." in top[:5]
+
+    count = tab.page.inner_text("#sample-count")
+    assert "5 of 32 samples" in count and "whole step: mean 0.25, best 7, worst -1" in count
+    facts = [one.locator(".badge").all_inner_texts() for one in tab.page.locator(".sample").all()]
+    assert facts == [
+        ["reward 1", "given, not sampled here", "failed call"],
+        ["failed", "failure reward -1"],
+        ["truncated", "failure reward -1"],
+        ["truncated", "reward 1"],
+        ["unscorable", "no reward"],
+    ]
+    assert tab.texts("[data-mark=sampled] pre")[0] == "aU+202Eb"
+    assert tab.texts(".message i") == ['only white space: " \\n"']
+    tab.page.select_option("#sample-outcome", "unscorable")
+    (shown,) = tab.texts(".sample")
+    assert "left out of training" in shown and "no judge" in shown and not tab.errors
 
 
 def test_a_run_that_has_only_its_settings_makes_a_page(open_tab, tmp_path):

@@ -4,17 +4,22 @@ import json
 import math
 
 import numpy as np
-import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from benchmarks import report as benchmark
-from megatron_rl.report import curves, page
-from tests.report.runs import curve_of, data_of, sample, warning, write_report, write_run
-
-
-@pytest.fixture
-def little_room(monkeypatch):
-    """Leaves the samples their least room, which is half a megabyte."""
-    monkeypatch.setattr(page, "PAGE_BYTES", 0)
+from megatron_rl.report import curves
+from megatron_rl.report.folder import Series
+from megatron_rl.report.spikes import spike_steps
+from tests.report.runs import (
+    curve_of,
+    data_of,
+    sample,
+    warning,
+    write_long_run,
+    write_report,
+    write_run,
+)
 
 
 def samples_by_step(report):
@@ -39,7 +44,7 @@ def test_10_000_steps_stay_under_15_mb_and_keep_their_spikes(tmp_path, capsys):
     assert (steps[0], steps[-1]) == (25, 10_000) and np.diff(steps).max() <= 200
 
     notes, printed = data["curveNotes"] + data["runs"][0]["sampleNotes"], capsys.readouterr().out
-    assert "thinned" in notes[0] and "of 6,400 samples" in notes[1] and "middle" in notes[2]
+    assert "thinned" in notes[0] and "of 6,400 logged samples" in notes[1] and "middle" in notes[2]
     assert all(note in printed for note in notes)
 
 
@@ -47,7 +52,7 @@ def test_a_short_run_loses_nothing(tmp_path, capsys):
     run = write_run(tmp_path / "run", samples=[sample(1, response="long " * 20_000)])
     (shown,) = samples_by_step(write_report(run))[1]
     assert shown["segments"][0][0]["content"] == "long " * 20_000
-    assert "note" not in capsys.readouterr().out
+    assert "note:" not in capsys.readouterr().out
 
 
 def test_many_runs_share_the_points_of_one_page(tmp_path, monkeypatch):
@@ -79,8 +84,38 @@ def test_warnings_spikes_and_the_user_choose_steps(tmp_path, little_room, capsys
     assert "no samples at step 999" in capsys.readouterr().out
 
 
-def test_a_large_step_keeps_its_best_its_worst_and_a_failure(tmp_path, little_room):
+def test_spikes_and_values_that_are_not_finite_all_keep_their_samples(tmp_path, little_room):
+    odd = {211: math.nan, 437: 90.0, 1001: 7.0, 1203: -5.0, 1777: math.inf, 1778: math.nan}
+    steps = list(samples_by_step(write_report(write_long_run(tmp_path / "run", odd, 2000))))
+    assert odd.keys() <= set(steps) and len(steps) < 500 and np.diff(steps).max() <= 8
+
+
+def test_many_spikes_leave_room_for_the_rest_of_the_run(tmp_path, little_room):
+    metrics = [
+        {"step": n, "a": 9 * (n < 700 and n % 5 == 0), "b": int(n == 901)} for n in range(2000)
+    ]
+    samples = [sample(step, index, response="x" * 900) for step in range(2000) for index in (0, 1)]
+    report = write_report(write_run(tmp_path / "run", metrics=metrics, samples=samples))
+    steps = list(samples_by_step(report))
+    assert 901 in steps and np.diff(steps).max() <= 32
+
+
+@given(st.lists(st.floats(), min_size=1, max_size=80))
+def test_a_spike_is_always_a_finite_value_of_the_curve(values):
+    series = Series(np.arange(len(values)), np.array(values))
+    with np.errstate(over="raise", invalid="raise"):
+        assert set(spike_steps(series)) <= set(series.finite().steps)
+
+
+def test_neither_noise_nor_a_schedule_has_spikes():
+    steps = np.arange(5000)
+    for values in (np.random.default_rng(0).normal(size=5000), np.cos(steps / 1600), 0 * steps):
+        assert not len(spike_steps(Series(steps, values)))
+
+
+def test_a_large_step_keeps_its_best_its_worst_and_each_outcome(tmp_path, little_room):
     odd = {50: {"reward": 9.0}, 60: {"reward": -9.0}, 70: {"finish_reason": "failed"}}
+    odd |= {71: {"outcome": "unscorable", "reward": None}, 72: {"outcome": "truncated"}}
     samples = [
         sample(step, index, response="x" * 3000, **odd.get(index, {}))
         for step in range(1, 26)

@@ -3,5 +3,7 @@
 showOverview();
 showSamples();
 showSettings();
+startPlots();
 showCurves();
 showTimings();
+startHistory();

@@ -1,65 +1,77 @@
-// Browses the samples by run, step, reward and text.
+// Browses the samples by run, step, outcome, reward and text.
 
 const SAMPLES_A_PAGE = 8;
 const ALL_STEPS = "all";
+const FILTERS = ["sample-outcome", "least-reward", "most-reward", "sample-search"];
+const CONTROLS = ["sample-run", "sample-step", "sample-order", ...FILTERS];
 let shownSamples = SAMPLES_A_PAGE;
 
 const chosenRun = () => DATA.runs[byId("sample-run").value];
+const sampleChoice = () => Object.fromEntries(CONTROLS.map((id) => [id, byId(id).value]));
 
 function showSamples() {
-  byId("sample-notes").append(...DATA.runs.flatMap((run) => run.sampleNotes.map(note)));
   const places = [...DATA.runs.keys()].filter((place) => DATA.runs[place].sampleSteps.length);
   if (!places.length) {
     byId("sample-controls").hidden = true;
+    byId("sample-notes").append(...DATA.runs.flatMap((run) => run.sampleNotes.map(note)));
     byId("sample-count").textContent = "There are no samples to show. Training logs them under --log-samples.";
     return;
   }
   byId("sample-run-label").hidden = !IS_COMPARISON;
-  byId("sample-run").append(...places.map((place) => new Option(DATA.runs[place].name, place)));
-  byId("sample-finish").append(new Option("Any", ""), ...finishReasons().map((reason) => new Option(reason, reason)));
+  byId("sample-run").append(...places.map((place) => new Option(DATA.runs[place].label, place)));
+  byId("sample-outcome").append(new Option("Any", ""), ...outcomes().map((outcome) => new Option(outcome, outcome)));
   listenToControls();
-  listSteps(Infinity);
-  listSamples();
+  chooseSamples({ "sample-step": chosenRun().sampleSteps.at(-1).step });
 }
 
-function finishReasons() {
+function outcomes() {
   const samples = DATA.runs.flatMap((run) => run.sampleSteps.flatMap((step) => step.samples));
-  return [...new Set(samples.map((sample) => sample.finish))].filter(Boolean).sort();
+  return [...new Set(samples.map((sample) => sample.outcome))].sort();
 }
 
 function listenToControls() {
+  const change = (choice) => {
+    chooseSamples(choice);
+    rememberView();
+  };
   byId("sample-controls").addEventListener("input", ({ target }) => {
     const step = byId("sample-step").value;
-    if (target.id === "sample-run") listSteps(step === ALL_STEPS ? step : Number(step));
+    if (target.id === "sample-run") return change({ "sample-step": step === ALL_STEPS ? step : nearestStep(step) });
     listSamples();
+    rememberView();
   });
-  for (const [id, change] of [["earlier-step", -1], ["later-step", 1]]) {
-    byId(id).addEventListener("click", () => {
-      byId("sample-step").selectedIndex += change;
-      listSamples();
-    });
+  for (const [id, move] of [["earlier-step", -1], ["later-step", 1]]) {
+    const select = byId("sample-step");
+    byId(id).addEventListener("click", () => change({ "sample-step": select.options[select.selectedIndex + move].value }));
   }
   byId("more-samples").addEventListener("click", () => listSamples(shownSamples + 4 * SAMPLES_A_PAGE));
 }
 
-/** Goes to the samples of a run at the step that is nearest to this one. */
+/** Goes to the samples of a run at this very step. Those of another step never stand in for them. */
 function openSamples(place, step) {
-  byId("sample-run").value = place;
-  for (const id of ["sample-finish", "least-reward", "most-reward", "sample-search"]) byId(id).value = "";
-  listSteps(step);
-  listSamples();
-  if (Number(byId("sample-step").value) !== step) {
-    byId("sample-count").prepend(`The page has no samples of step ${grouped(step)}, so these are the nearest. `);
-  }
-  byId("samples").scrollIntoView();
+  navigate(() => {
+    chooseSamples({ ...Object.fromEntries(FILTERS.map((id) => [id, ""])), "sample-run": place, "sample-step": step });
+    byId("samples").scrollIntoView();
+  });
 }
 
-function listSteps(wanted) {
-  const steps = chosenRun().sampleSteps.map(({ step }) => step);
-  const select = byId("sample-step");
-  select.replaceChildren(new Option("All", ALL_STEPS), ...steps.map((step) => new Option(grouped(step), step)));
-  const nearer = (best, step) => (Math.abs(best - wanted) < Math.abs(step - wanted) ? best : step);
-  select.value = wanted === ALL_STEPS ? wanted : steps.reduce(nearer);
+/** Sets the controls that `choice` names by their ids, which always include the step. */
+function chooseSamples(choice) {
+  // After a reload, the history may name a run that the page no longer has.
+  if (!DATA.runs[choice["sample-run"] ?? byId("sample-run").value]?.sampleSteps.length) return;
+  for (const [id, value] of Object.entries(choice)) byId(id).value = value;
+  const wanted = choice["sample-step"];
+  const steps = new Set(chosenRun().sampleSteps.map(({ step }) => step));
+  if (wanted !== ALL_STEPS) steps.add(Number(wanted));
+  const options = [...steps].sort((a, b) => a - b).map((step) => new Option(grouped(step), step));
+  byId("sample-step").replaceChildren(new Option("All", ALL_STEPS), ...options);
+  byId("sample-step").value = wanted;
+  byId("sample-notes").replaceChildren(...chosenRun().sampleNotes.map(note));
+  listSamples();
+}
+
+function nearestStep(wanted) {
+  return least(chosenRun().sampleSteps, ({ step }) => Math.abs(step - wanted)).step;
 }
 
 function listSamples(count = SAMPLES_A_PAGE) {
@@ -71,31 +83,54 @@ function listSamples(count = SAMPLES_A_PAGE) {
   const found = held.filter(sampleFilter()).sort(sampleOrder());
   shownSamples = Math.min(count, found.length);
   byId("sample-list").replaceChildren(...runsOfOneGroup(found.slice(0, count)).map(groupCard));
-  byId("sample-count").textContent = sampleCount(found, held, steps);
+  const words = steps.length ? [sampleCount(found, held, steps)] : missingStep(Number(select.value));
+  byId("sample-count").replaceChildren(...words);
   byId("more-samples").hidden = found.length <= count;
+  byId("more-samples").textContent = `Show more (${grouped(found.length - shownSamples)} left)`;
   byId("earlier-step").disabled = select.selectedIndex <= 1;
   byId("later-step").disabled = select.selectedIndex === select.length - 1;
 }
 
-function sampleCount(found, held, steps) {
-  const logged = steps.reduce((sum, step) => sum + step.logged, 0);
-  const rewards = found.map(({ reward }) => reward).filter(Number.isFinite);
-  const mean = rewards.reduce((sum, reward) => sum + reward, 0) / rewards.length;
+function missingStep(step) {
+  const isLogged = chosenRun().loggedSteps.some(([first, last]) => first <= step && step <= last);
+  const [place, nearest] = [Number(byId("sample-run").value), nearestStep(step)];
   return [
-    found.length < held.length ? `${grouped(found.length)} of ` : "",
-    counted(held.length, "sample"),
-    rewards.length ? `, with a mean reward of ${formatNumber(mean)}.` : ".",
-    logged > held.length ? ` Another ${grouped(logged - held.length)} did not fit on the page.` : "",
-  ].join("");
+    isLogged
+      ? `The samples of step ${grouped(step)} did not fit on the page. Make it with --sample-steps ${step} to read them. `
+      : `The run logged no samples at step ${grouped(step)}. `,
+    button("button.link", `Read those of step ${grouped(nearest)}`, () => openSamples(place, nearest)),
+  ];
+}
+
+function sampleCount(found, held, steps) {
+  const sum = (name) => steps.reduce((total, step) => total + step[name], 0);
+  const [logged, total] = [sum("logged"), steps.every((step) => step.total !== null) && sum("total")];
+  const subject = steps.length > 1 ? counted(steps.length, "step") : `Step ${grouped(steps[0].step)}`;
+  const share = total ? `${grouped(held.length)} of ${counted(total, "sample")}` : counted(held.length, "logged sample");
+  return [
+    `${subject}: ${share}.`,
+    logged > held.length && `Another ${grouped(logged - held.length)} did not fit on the page.`,
+    total > logged && `The run did not log the other ${grouped(total - logged)}.`,
+    steps.length === 1 && stepRewards(steps[0]),
+    found.length < held.length && `The filters leave ${grouped(found.length)}.`,
+  ].filter(Boolean).join(" ");
+}
+
+function stepRewards({ step, rewards }) {
+  if (step > (chosenRun().lastStep ?? 0)) return "The step had not finished, so it has no metrics.";
+  const figures = Object.entries({ mean: rewards.mean, best: rewards.max, worst: rewards.min })
+    .filter(([, value]) => value !== undefined)
+    .map(([name, value]) => `${name} ${formatNumber(value)}`);
+  return figures.length > 0 && `Rewards of the whole step: ${figures.join(", ")}.`;
 }
 
 function sampleFilter() {
   const [least, most] = [byId("least-reward").valueAsNumber, byId("most-reward").valueAsNumber];
-  const [finish, search] = [byId("sample-finish").value, byId("sample-search").value.toLowerCase()];
+  const [outcome, search] = [byId("sample-outcome").value, byId("sample-search").value.toLowerCase()];
   const isBounded = !Number.isNaN(least) || !Number.isNaN(most);
   return (sample) =>
     (!isBounded || (Number.isFinite(sample.reward) && !(sample.reward < least || sample.reward > most))) &&
-    (!finish || sample.finish === finish) &&
+    (!outcome || sample.outcome === outcome) &&
     (!search || textsOf(sample).some((text) => text?.toLowerCase().includes(search)));
 }
 
@@ -128,36 +163,4 @@ function groupCard(samples) {
   const label = task.label !== null && messageBlock({ role: "label", content: task.label, calls: [] });
   const prompt = element("div.task", title, task.prompt.map(messageBlock), label);
   return element("article.card.sample-group", prompt, element("div.replies", samples.map(sampleBlock)));
-}
-
-function sampleBlock(sample) {
-  const mood = sample.advantage > 0 ? ".good" : sample.advantage < 0 ? ".bad" : "";
-  const facts = element(
-    "div.sample-facts",
-    element(`span.badge.reward${mood}`, `reward ${formatNumber(sample.reward)}`),
-    sample.advantage !== null && element("span", `advantage ${formatNumber(sample.advantage)}`),
-    sample.tokens !== null && element("span", counted(sample.tokens, "token")),
-    sample.index !== null && element("span", `sample ${sample.index}`),
-    sample.finish === "length" && element("span.badge.warn", "truncated"),
-    sample.finish === "failed" && element("span.badge.bad", "failed"),
-  );
-  const segments = sample.segments.flatMap((messages, place) => [
-    sample.segments.length > 1 && element("h4", `Segment ${place + 1} of ${sample.segments.length}`),
-    ...messages.map(messageBlock),
-  ]);
-  return element("div.sample", facts, sample.failure && element("pre.failure", sample.failure), segments);
-}
-
-function messageBlock({ role, reasoning, content, calls }) {
-  const isEmpty = !reasoning && !content && !calls.length;
-  const block = element(
-    "div.message",
-    role !== "response" && element("div.role", role),
-    reasoning ? element("pre.reasoning", reasoning) : null,
-    content ? element("pre", content) : null,
-    calls.map((call) => element("pre.call", call)),
-    isEmpty && element("i.hint", "empty"),
-  );
-  block.dataset.role = role;
-  return block;
 }

@@ -3,13 +3,10 @@
 
 const DATA = JSON.parse(document.getElementById("data").textContent);
 const IS_COMPARISON = DATA.runs.length > 1;
-const RUN_COLOURS = [
-  "#2f6fde", "#e8710a", "#1a9a6c", "#b04bd0", "#0fa3c2",
-  "#c9a100", "#e0559b", "#8c6d4f", "#6c7a89", "#7cab1e",
-];
+const RUN_COLOURS = 10; // The styles have that many, for each theme.
 
 const byId = (id) => document.getElementById(id);
-const runColour = (place) => RUN_COLOURS[place % RUN_COLOURS.length];
+const runColourName = (place) => `run-${place % RUN_COLOURS}`;
 const grouped = (count) => count.toLocaleString("en-US");
 const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
 const hint = (text) => element("p.hint", text);
@@ -36,8 +33,16 @@ function swatch(colour) {
   return made;
 }
 
-function runLabel(place) {
-  return element("span.run-label", swatch(runColour(place)), element("bdi", DATA.runs[place].name));
+/** Past the last colour, a run's line is dashed, and its swatch is striped to match. */
+function runSwatch(place) {
+  const colour = `var(--${runColourName(place)})`;
+  return swatch(place < RUN_COLOURS ? colour : `repeating-linear-gradient(90deg, ${colour} 0 4px, transparent 0 6px)`);
+}
+
+function runLabel(place, text = DATA.runs[place].label) {
+  const made = element("span.run-label", runSwatch(place), element("bdi", text));
+  made.title = DATA.runs[place].name;
+  return made;
 }
 
 function table(kind, headings, rows) {

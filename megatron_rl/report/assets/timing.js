@@ -22,7 +22,7 @@ function showTimings() {
     const plot = element("div.plot");
     const parts = element("div.timing", plot, phaseTable(timing));
     byId("timings").append(element("div.card", title, parts, hint(timingHint(timing))));
-    drawTiming(timing, plot);
+    drawPlot(plot, () => timingFigure(timing), (at, axes) => pickBar(timing, at, axes));
   });
 }
 
@@ -50,23 +50,43 @@ function timingHint({ window, overlaps, slowest, firstEvaluation }) {
   ].filter(Boolean).join(" ");
 }
 
-function drawTiming(timing, plot) {
-  const x = timing.firstSteps.map((first, place) => (first + timing.lastSteps[place]) / 2);
+const barMiddles = (timing) => timing.firstSteps.map((first, place) => (first + timing.lastSteps[place]) / 2);
+const barHeight = (timing, place) =>
+  Math.max(timing.stepMeans[place], timing.phases.reduce((sum, phase) => sum + phase.means[place], 0));
+
+function timingFigure(timing) {
+  const x = barMiddles(timing);
   const filled = timing.window > 1 ? 1 : 0.85;
   const width = timing.firstSteps.map((first, place) => filled * (timing.lastSteps[place] - first + 1));
   const bars = timing.phases.map((phase) => ({
     type: "bar", x, y: phase.means, width,
-    name: plotLabel(phase.name),
     marker: { color: phaseColour(phase), line: { width: 0 } },
   }));
-  const whole = {
+  // Without overlap the bars already end at this line.
+  const whole = timing.overlaps && {
     type: "scatter", x, y: timing.stepMeans,
-    name: "Whole step",
     mode: x.length > 1 ? "lines" : "markers",
-    // Without overlap the bars already end at this line, so it only adds its value to the tooltip.
-    line: { color: themeColour("ink"), width: timing.overlaps ? 1.5 : 0 },
+    line: { color: themeColour("ink"), width: 1.5 },
   };
   const layout = { ...plotLayout(), barmode: "stack" };
-  Object.assign(layout.yaxis, { ticksuffix: " s", hoverformat: ".3~g" });
-  drawPlot(plot, [...bars, whole], layout);
+  const [first, last] = shownSteps();
+  const shown = [...x.keys()].filter((place) => Math.abs(x[place] - (first + last) / 2) < (width[place] + last - first) / 2);
+  const highest = Math.max(0, ...shown.map((place) => barHeight(timing, place)));
+  Object.assign(layout.yaxis, { ticksuffix: " s", range: [0, 1.05 * highest || 1] });
+  if (!zoomedSteps) layout.xaxis.range[1] = Math.max(last, LAST_STEP + 0.5); // The last bar stays whole.
+  return { data: [...bars, whole].filter(Boolean), layout };
+}
+
+function pickBar(timing, { x }, axes) {
+  const middles = barMiddles(timing).map(axes.xOf);
+  const place = least([...middles.keys()], (at) => Math.abs(middles[at] - x));
+  const [first, last] = [timing.firstSteps[place], timing.lastSteps[place]];
+  if (last < shownSteps()[0] || first > shownSteps()[1]) return null;
+  const row = (kind, name, seconds) => element(kind, element("span", name), element("span", formatDuration(seconds)));
+  const lines = [
+    element("div", first < last ? `Steps ${grouped(first)} to ${grouped(last)}` : `Step ${grouped(first)}`),
+    ...timing.phases.map((phase) => row("div", [swatch(phaseColour(phase)), phase.name], phase.means[place])),
+    row("div.picked", "Whole step", timing.stepMeans[place]),
+  ];
+  return { x: middles[place], y: axes.yOf(barHeight(timing, place)), lines };
 }

@@ -1,0 +1,67 @@
+"""The pages of runs that were really trained, in Chromium."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.report.agent import FEW_SHOT, SUMMARY
+from tests.report.runs import write_report
+from tests.report.trained import SIZES, agents_run, diverged_run
+from tests.support.paths import FIXTURES
+from tests.support.runs import read_lines, read_metrics, train
+
+pytestmark = pytest.mark.megatron
+
+
+def logged_turns(run, step, role):
+    rows = [row for row in read_lines(run / "samples.jsonl") if row["step"] == step]
+    turns = [turn for row in rows for turns in row["conversations"] for turn in turns]
+    return [turn for turn in turns if turn["role"] == role]
+
+
+def test_a_run_that_diverged_says_so_first(open_tab, tiny, prompt_file, tmp_path):
+    run = diverged_run(tmp_path / "run", tiny("llama"), prompt_file)
+    last = read_metrics(run)[-1]["step"]
+    tab = open_tab(write_report(run))
+    assert tab.page.inner_text("main").split("\n")[1] == f"Diverged after step {last} of 40"
+    assert "--lr" in tab.page.inner_text(".ending pre")
+    assert not tab.page.locator("[data-key*=kl]").count()
+    tab.page.get_by_text("Read the last samples").click()
+    count = tab.page.locator("#sample-count")
+    expect(count).to_contain_text(re.compile(f"Step {last + 1}: 8 of 16 .* had not finished"))
+
+    (run / "status.json").unlink()  # As in a folder of an earlier release.
+    top = open_tab(write_report(run)).page.inner_text("header")
+    assert f"The logs end at step {last} of 40" in top and f"Step {last + 1} has samples" in top
+    assert not tab.errors
+
+
+@pytest.mark.slow
+def test_an_agents_own_turns_and_failed_calls_are_marked(open_tab, talker, prompt_file, tmp_path):
+    run = agents_run(tmp_path / "run", talker("example"), prompt_file)
+    tab = open_tab(write_report(run))
+    written = {FEW_SHOT[1]["content"], SUMMARY["content"]}
+    assert set(tab.texts(".message:has-text('not sampled') pre")) == written
+    sampled = [turn for turn in logged_turns(run, 2, "assistant") if turn["content"] not in written]
+    assert tab.page.locator("[data-mark=sampled]").count() == len(sampled)
+    errors = [t["content"] for t in logged_turns(run, 2, "tool") if not t["content"].isdigit()]
+    assert errors and tab.texts(".message:has-text('failed call') pre") == errors
+
+    count, metrics = tab.page.inner_text("#sample-count"), read_metrics(run)[-1]
+    mean, best = metrics["rollout/reward/mean"], metrics["rollout/reward/max"]
+    assert "8 of 16 samples" in count and f"mean {mean:.4g}, best {best:g}" in count
+    assert tab.texts(".headline") == ["Finished at step 2 of 2"] and not tab.errors
+
+
+@pytest.mark.slow
+def test_the_failed_calls_of_the_tool_loop_are_marked(open_tab, talker, prompt_file, tmp_path):
+    run = tmp_path / "run"
+    flags = ["--hf-checkpoint", talker("example"), "--prompt-data", prompt_file, "--save", run]
+    flags += ["--tools", f"{FIXTURES}/episodes.py:TOOLS", "--rm-type=exact", "--max-turns=4"]
+    train(*flags, *SIZES, "--train-iters=1", "--fp32", "--grpo-kl-beta=0.1")
+    tab = open_tab(write_report(run))
+    results = [turn["content"] for turn in logged_turns(run, 1, "tool")]
+    errors = [text for text in results if text not in ("3", "34", "11", "x")]
+    assert errors and tab.texts(".message:has-text('failed call') pre") == errors
+    assert "KL to the reference" in tab.texts("#main-charts h3")
