@@ -1,5 +1,7 @@
 """The content of the recordings in tests/fixtures."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from megatron_rl import Sample
