@@ -16,7 +16,7 @@ from megatron_rl.episodes.parser import CONTEXT_TOKENS, Parsed, TurnParser
 from megatron_rl.episodes.renderer import Renderer
 from megatron_rl.models.chat import Options
 from megatron_rl.models.codec import Codec
-from megatron_rl.models.limits import TooLongError
+from megatron_rl.models.limits import MOST_CHARACTERS_A_TOKEN, TooLongError
 from megatron_rl.rows.messages import Message, tool_names
 from megatron_rl.rows.reader import template_options
 from megatron_rl.samples import Fault, Sample, SamplingParams, as_messages

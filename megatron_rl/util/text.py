@@ -1,12 +1,11 @@
 """Shows users' and models' text without its secrets, and without letting it act on a terminal."""
 
-from megatron_rl.util.secrets import masked
-
-_MARGIN = 4096  # Longer than any credential that a cut could halve.
-
 import re
 from collections.abc import Iterable
 
+from megatron_rl.util.secrets import masked
+
+_MARGIN = 4096  # Longer than any credential that a cut could halve.
 _QUOTED = re.compile(r"""(?<!\w)'.*'|".*"|(?<!line )\b\d[\d,.]*""")
 
 
