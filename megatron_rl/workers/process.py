@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -65,8 +66,7 @@ def supervise(serve: Callable[[int], None]) -> NoReturn:
 def _work(serve: Callable[[int], None], channel: int) -> NoReturn:
     os.setpgid(0, 0)  # Code that signals its own group must not reach the supervisor.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    # multiprocessing stops its children with SIGTERM.
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    _let_sigterm_end_forks()
     status = 1
     try:
         with suppress(EOFError, ConnectionError):  # The run is over.
@@ -76,6 +76,14 @@ def _work(serve: Callable[[int], None], channel: int) -> NoReturn:
         sys.excepthook(type(error), error, error.__traceback__)
     finally:
         os._exit(status)  # A thread that the user's code left behind would hold up a plain exit.
+
+
+def _let_sigterm_end_forks() -> None:
+    """multiprocessing stops its children so, perhaps before they have run a line."""
+    mask = partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGTERM])
+    unmask = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, [signal.SIGTERM])
+    os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
+    os.register_at_fork(before=mask, after_in_parent=unmask, after_in_child=unmask)
 
 
 def _kill_when_told(worker: int) -> None:

@@ -140,7 +140,7 @@ def test_every_place_that_shows_a_mean_counts_the_failures(run_flags, prompt_fil
     assert all(
         s["advantage"] <= 0 and "ZeroDivision" in s["failure"] for s in shown if s["failure"]
     )
-    assert audit(tmp_path).status == 0
+    assert audit("updates", tmp_path)[0] == 0
 
 
 @pytest.mark.megatron

@@ -14,7 +14,7 @@ class Speaker:
     """Episode n says `scripts[n]`, turn by turn, and starts again if the episode does."""
 
     ranks = replicas = replica = Ranks()
-    max_requests, lockstep_reason = 64, ""
+    max_requests, lockstep_reason, version = 64, "", 0
 
     def __init__(self, folder):
         self.codec = Codec(ModelSource(folder))
