@@ -69,6 +69,10 @@ class Logs:
             with self._failure_noted(name):
                 board.write_samples(step, rows)
 
+    def note_failure(self, cause: str | None) -> None:
+        """Takes a step's commonest, which a warning of many failures names."""
+        self._watchdog.commonest_failure = cause or self._watchdog.commonest_failure
+
     def close(self) -> None:
         for name, log in (self._files | self._boards).items():
             with self._failure_noted(name):

@@ -163,6 +163,8 @@ def _log_samples(
     samples: SampleShare,
     advantages: Advantages,
 ) -> None:
+    if logs:
+        logs.note_failure(samples.table.commonest_failure())
     if groups := config.monitoring.log_samples * config.saving.has_logs:
         rows = shown_samples(samples, advantages, groups, world)
         if logs:

@@ -67,6 +67,7 @@ def test_a_resume_drops_a_line_that_was_cut_short(tmp_path):
 
 ZERO = ["--custom-rm-path", f"{FIXTURES}/monitored.py:zero", "--rm-weights", 0, 1]
 LETTER = ["--custom-rm-path", f"{FIXTURES}/monitored.py:letter", "--rm-weights", 0, 1]
+TIRES = ["--custom-rm-path", f"{FIXTURES}/monitored.py:tires", "--rm-weights", 0, 1]
 ROOMY = ["--rollout-max-response-len=200"]
 
 
@@ -78,8 +79,9 @@ ROOMY = ["--rollout-max-response-len=200"]
         (ZERO, ["constant_rewards", "truncation"], "--rollout-max-response-len 8 is too low"),
         ([*LETTER, "--lr=0.03", "--train-iters=20"], ["entropy_collapse"], "--lr is probably"),
         ([*ROOMY, "--update-weights-interval=9", "--lr=0.01"], ["drift"], "too old"),
+        ([*ROOMY, *TIRES], ["failures"], "up from 0%. The commonest cause: tires raised Timeout"),
     ],
-    ids=["sound", "constant", "truncated", "collapse", "stale"],
+    ids=["sound", "constant", "truncated", "collapse", "stale", "failing"],
 )
 def test_each_warning_fires_once_on_its_fault(run_flags, tmp_path, flags, kinds, cause):
     done = train(*run_flags, "--train-iters=5", *flags, "--save", tmp_path)

@@ -23,7 +23,8 @@ KEYS = {
     "rollout": "reward/mean reward/min reward/max response_length/mean truncated_ratio "
     "model_version tokens_per_second peak_running preemptions prefill_tokens",
     "perf": "tokens_per_gpu_per_second peak_memory_gb",
-    "experience_pipeline": "experience_count filtered_count zero_variance_groups reward_failures",
+    "experience_pipeline": "experience_count filtered_count zero_variance_groups reward_failures "
+    "unscored",
     "actor": "loss pg_loss pg_clipfrac ppo_kl kl_loss entropy grad_norm lr rollout_logprob_diff",
     "time": "step rollout reward train sync_weight save_checkpoint eval",
 }
