@@ -160,10 +160,10 @@ async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamRes
 
 
 def _over_limit(limit: LimitReached, transcript: Transcript) -> web.Response:
-    """LiteLLM and LangChain know the error by OpenAI's opening words, and not by its code."""
-    tokens = transcript.rules.context_limit
-    message = f"This model's maximum context length is {tokens} tokens. Here {limit}."
-    return _error(HTTPStatus.BAD_REQUEST, message, "context_length_exceeded")
+    """SDKs search the message: LiteLLM for OpenAI's opening words, and LangChain for the code."""
+    tokens, code = transcript.rules.context_limit, "context_length_exceeded"
+    message = f"This model's maximum context length is {tokens} tokens. Here {limit} ({code})."
+    return _error(HTTPStatus.BAD_REQUEST, message, code)
 
 
 def _error(status: int, message: str, code: str | None = None) -> web.Response:

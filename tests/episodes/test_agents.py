@@ -255,8 +255,9 @@ def test_openais_client_streams_a_call_and_raises_its_own_error_at_a_limit(play)
 
     (sample,) = play(act, [hermes("add", a=1, b=2)], max_turns=1)
     assert sample.metadata["seen"] == ['{"a": 1, "b": 2}', "tool_calls", "context_length_exceeded"]
-    # Other SDKs know the error by these words of OpenAI's.
+    # LiteLLM and LangChain know the error by these words.
     assert "This model's maximum context length is 4096 tokens" in sample.metadata["message"]
+    assert "context_length_exceeded" in sample.metadata["message"]
 
 
 @pytest.mark.slow

@@ -189,7 +189,6 @@ def test_an_agent_that_can_overrun_learns_not_to(episode_flags, prompt_file, tmp
         assert row["eval/held/reward/mean@8"] == solved / 48 == row["eval/held/pass@1"]
         assert row["eval/held/reward_failures"] == overruns[-1]
         assert f"{solved / 48:.2f} {'after 8 steps' if step else 'before training'}" in output
-    print("overruns", overruns)  # XXX
     assert overruns[1] < overruns[0] / 2 and f"({overruns[0]} failed)" in output
 
 
