@@ -20,7 +20,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.rollout.shown_samples import shown_samples
 from megatron_rl.run.assembly import assemble
 from megatron_rl.run.console import Console
-from megatron_rl.run.exports import Exporter
+from megatron_rl.run.exports import Exporter, with_default_export
 from megatron_rl.run.facts import describe_end, describe_resume, describe_start
 from megatron_rl.run.frozen_models import FLAGS
 from megatron_rl.run.identity import run_identity
@@ -139,6 +139,9 @@ def train(
             hangs_limited(timeout.total_seconds(), world.rank, rescue.abort),
         ):
             loop.run()
+        if parts.learns and (kept := with_default_export(plan, early_exit.minutes, world)):
+            plan = kept
+            Exporter(plan, parts.trainer, world)(state.step)
         profiler.write()
 
         if parts.evaluator:

@@ -21,13 +21,17 @@ class EarlyExit:
         self._signalled = False
         self.reason: str | None = None
 
+    @property
+    def minutes(self) -> float:
+        return (time.monotonic() - self._started) / 60
+
     def catching_sigterm(self) -> AbstractContextManager[None]:
         numbers = [signal.SIGTERM] if self._config.exit_signal_handler else []
         return handling(numbers, self._on_signal)
 
     def is_due(self, step: int, ranks: "Ranks") -> bool:
         """Collective, since a signal may reach one rank only and clocks differ."""
-        config, minutes = self._config, (time.monotonic() - self._started) / 60
+        config, minutes = self._config, self.minutes
         reasons = {
             "SIGTERM": self._signalled,
             "--exit-interval": config.exit_interval and step % config.exit_interval == 0,

@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import threading
 import time
 from functools import partial
+from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
@@ -25,7 +27,7 @@ from tests.support.marks import slow
 from tests.support.paths import FIXTURES
 from tests.support.processes import BIN
 from tests.support.ranks import launch, on_ranks
-from tests.support.runs import replace_with, train, try_train
+from tests.support.runs import read_weights, replace_with, train, try_train
 
 pytestmark = pytest.mark.megatron
 
@@ -364,6 +366,40 @@ def test_timed_and_rescued_checkpoints_never_displace_a_regular_one(tmp_path, ki
             (store.folder(step) / name).touch()
     store.prune(keep)
     assert store.steps() == left
+
+
+def after_minutes(minutes, folder):
+    os.chdir(folder)
+    own = minutes if os.environ["RANK"] == "0" else 0
+    replace_with("megatron_rl.runtime.stopping:EarlyExit.minutes", own)
+
+
+@pytest.mark.parametrize(
+    ("flag", "ranks", "more"),
+    [("--save-hf", 1, []), slow("--save-lora", 2, [LORA, TP]), slow("--save-hf", 2, LAG)],
+)
+def test_a_long_run_without_a_folder_keeps_its_weights(run_flags, tmp_path, flag, ranks, more):
+    options = {"ranks": ranks, "prepare": partial(after_minutes, 10, tmp_path)}
+    output = train(*run_flags, *more, **options).output
+    train(*run_flags, *more, flag, tmp_path / "named", **options)
+    (kept,) = (tmp_path / "runs").iterdir()
+    assert f"runs/{kept.name}" in output and read_weights(kept)
+    torch.testing.assert_close(read_weights(kept), read_weights(tmp_path / "named"), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_short_run_without_a_folder_leaves_no_files(run_flags, tmp_path):
+    train(*run_flags, prepare=partial(after_minutes, 9, tmp_path))
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.slow
+def test_the_weights_are_kept_where_runs_cannot_be_made(run_flags, tmp_path):
+    (tmp_path / "runs").touch()
+    output = train(*run_flags, prepare=partial(after_minutes, 10, tmp_path)).output
+    kept = Path(output.split()[-1])
+    assert read_weights(kept)
+    shutil.rmtree(kept)
 
 
 def without_room_for_the_status():

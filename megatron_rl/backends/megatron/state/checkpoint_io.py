@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 from megatron.core.dist_checkpointing.strategies import torch as torch_dist
 
@@ -23,11 +24,12 @@ class _DeferredSave(torch_dist.TorchDistSaveShardedStrategy):
     nvidia-resiliency-ext for a background save in later releases.
     """
 
-    def save(self, sharded_state_dict: Any, checkpoint_dir: Path) -> None:
+    def async_save(self, sharded_state_dict: Any, checkpoint_dir: Path) -> SimpleNamespace:
         by_key, _, _ = torch_dist._replace_state_dict_keys_with_sharded_keys(
             sharded_state_dict, True
         )
-        self.state = torch_dist.mcore_to_pyt_state_dict(by_key, False)
+        state = torch_dist.mcore_to_pyt_state_dict(by_key, False)
+        return SimpleNamespace(state=state, finalize_fns=[])
 
 
 def prepare_write(
@@ -38,18 +40,21 @@ def prepare_write(
     if copy:
         own = [replace(piece, data=piece.data.to("cpu", copy=True)) for piece in own]
     strategy = _DeferredSave("torch_dist", 1)
-    # Megatron ends with a barrier of the default group, in which another thread may be waiting.
-    with patch("torch.distributed.barrier"):
+    request = dist_checkpointing.save(
+        {**common, "pieces": dict(enumerate(own))},
+        str(folder),
+        strategy,
         # torch checks that the pieces tile each tensor; Megatron's check is for regular grids only.
-        dist_checkpointing.save(
-            {**common, "pieces": dict(enumerate(own))},
-            str(folder),
-            strategy,
-            validate_access_integrity=False,
-        )
+        validate_access_integrity=False,
+        async_sharded_save=True,
+    )
+    # The request's finalizer would write this too, but then wait in a barrier of the default
+    # group, which the main thread may be stuck in while another saves.
+    if ranks.rank == 0:
+        save_config(CheckpointingConfig(strategy.backend, strategy.version), str(folder))
 
     planner = torch_dist.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    return lambda: write_tensors(strategy.state, folder, ranks, planner)
+    return lambda: write_tensors(request.state, folder, ranks, planner)
 
 
 def read_into(pieces: Sequence[ShardedTensor], folder: Path) -> None:
