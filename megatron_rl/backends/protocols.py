@@ -156,6 +156,9 @@ class Trainer(WeightSource, Protocol):
     def describe(self, ranks: Ranks) -> dict[str, Any]:
         """Returns the state that is no tensor, in JSON's types."""
 
+    def keep_rng(self) -> None:
+        """Has later saves store the random states of now, whatever is drawn meanwhile."""
+
     def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
         """Returns the call that writes the tensors. With `copy`, training may go on meanwhile."""
 

@@ -28,7 +28,6 @@ from megatron_rl.run.update import train_step
 from megatron_rl.run.update_batches import StepBatches, UpdateSettings, receive_batches
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.runtime.rescue import Rescue
-from megatron_rl.runtime.thread_state import ThreadState
 from megatron_rl.samples import SampleMixin
 
 _PHASES = ("step", "sync_weight", "rollout", "reward", "train", "save_checkpoint", "eval")
@@ -55,7 +54,6 @@ class _StepEnd:
 
     state: RunState
     source: RolloutSource
-    thread: ThreadState
     metrics: dict[str, float]
 
 
@@ -105,8 +103,7 @@ class Loop:
 
     def save_finished_step(self) -> None:
         """Collective. Any thread may call it, until the next step changes the weights."""
-        with self._end.thread.restored():
-            self._save(RESCUED_MARK)
+        self._save(RESCUED_MARK)
         self.wait_for_save()
 
     def wait_for_save(self) -> None:
@@ -114,8 +111,10 @@ class Loop:
             self.saver.wait()
 
     def _step_end(self, metrics: dict[str, float]) -> _StepEnd:
+        if self._parts.trainer:
+            self._parts.trainer.keep_rng()
         state = replace(self.state, learning_rates=list(self.state.learning_rates))
-        return _StepEnd(state, copy(self._parts.source), ThreadState.now(), metrics)
+        return _StepEnd(state, copy(self._parts.source), metrics)
 
     def _catch_up(self) -> None:
         """Does what comes before the first step, or what the last run left undone after a save."""

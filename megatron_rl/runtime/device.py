@@ -5,6 +5,7 @@ import os
 import platform
 import resource
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -34,6 +35,14 @@ def current_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def on_a_new_stream(device: torch.device) -> AbstractContextManager[object]:
+    """Also makes that device the calling thread's."""
+    if device.type != "cuda":
+        return nullcontext()
+    torch.cuda.set_device(device)
+    return torch.cuda.stream(torch.cuda.Stream())
 
 
 def claim_device() -> torch.device:

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import NoReturn, Protocol
 
 from megatron_rl.errors import Stopped
+from megatron_rl.runtime.device import current_device, on_a_new_stream
 from megatron_rl.runtime.job import ALONE, Job
 from megatron_rl.runtime.report import report
 from megatron_rl.runtime.signals import ENDING_SIGNALS, handling, unhandled
@@ -38,6 +39,7 @@ class Rescue:
         """Collective."""
         self._watch, self._saves = job.watch, saves
         self._ranks = (job.apart() if saves else ALONE).everyone
+        self._device = current_device()  # Another thread starts on the first GPU.
         self._progress: Progress | None = None
         self._lock = threading.Lock()
         self._is_held = self._is_ending = False
@@ -106,7 +108,8 @@ class Rescue:
             step = progress.finished_step if is_whole else None
             steps, refusals = zip(*self._ranks.gather((step, self._gives_up())), strict=True)
             if is_whole and set(steps) == {step}:
-                return progress.save_finished_step()
+                with on_a_new_stream(self._device):  # The main one may wait for a failed rank.
+                    return progress.save_finished_step()
             if is_whole:
                 self._lock.release()
             if any(refusals):

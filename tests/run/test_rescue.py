@@ -109,6 +109,14 @@ def test_an_exception_on_one_rank_saves_the_finished_steps(flags, tmp_path, plac
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("more", [[], [HF]])
+def test_numbers_that_are_drawn_during_the_save_are_not_in_it(flags, tmp_path, more):
+    fault = "loss:0 os.kill(os.getpid(), signal.SIGTERM)\nwhile True: torch.rand(())"
+    outcome = broken([*flags, *more], tmp_path, fault, 2)
+    assert_goes_on([*flags, *more], tmp_path, outcome, "stopped", "got SIGTERM", 2)
+
+
+@pytest.mark.slow
 def test_a_failure_on_a_gpu_saves_the_finished_steps(flags, tmp_path):
     outcome = broken(flags, tmp_path, f"loss:1 {RAISE}", 2, device="cuda")
     assert_goes_on(flags, tmp_path, outcome, "failed", "the original error", 2, device="cuda")

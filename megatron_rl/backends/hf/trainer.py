@@ -55,6 +55,7 @@ class HFTrainer:
         self._settings, self._run_steps = optimizer, steps
         self._steps_done = self._updates_done = 0
         self.before_change: Callable[[], None] = lambda: None
+        self._kept_rng: dict[str, Tensor] = {}
 
         self._parameters = {
             n: p for n, p in model.named_parameters() if p.requires_grad or not peft
@@ -131,9 +132,13 @@ class HFTrainer:
             "layout": self._layout,
         }
 
+    def keep_rng(self) -> None:
+        self._kept_rng = {self._rng_key: torch.get_rng_state()}
+
     def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
         """Every rank has all of the state, and torch shares out the writing."""
-        tensors = self._state(with_optimizer=True) | {self._rng_key: torch.get_rng_state()}
+        rng = self._kept_rng or {self._rng_key: torch.get_rng_state()}
+        tensors = self._state(with_optimizer=True) | rng
         if ranks.rank == 0 and not self._peft:
             self._form.save(folder, self.dtype)
         return prepare_write(tensors, folder, ranks, copy)

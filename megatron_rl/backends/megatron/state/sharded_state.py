@@ -117,11 +117,15 @@ def describe_optimizer(model: Model, optimizer: MegatronOptimizer, ranks: Ranks)
     }
 
 
-def rng_pieces(rank: int, world_size: int) -> list[ShardedTensor]:
-    """Returns copies of the random states, with a row for each rank."""
+def rng_states() -> dict[str, Tensor]:
     states = {"cpu": torch.get_rng_state(), **get_cuda_rng_tracker().get_states()}
     if torch.cuda.is_available():
         states["cuda"] = torch.cuda.get_rng_state()
+    return states
+
+
+def rng_pieces(states: dict[str, Tensor], rank: int, world_size: int) -> list[ShardedTensor]:
+    """Returns copies of the random states, with a row for each rank."""
     return [
         ShardedTensor.from_rank_offsets(
             f"rng_state.{name}", state[None].clone(), (0, rank, world_size)

@@ -75,6 +75,7 @@ class MegatronTrainer:
         self.scorers = {name: partial(self._score_frozen, own) for name, own in frozen.items()}
         self.scorers[OLD] = partial(self._score, model, replays_routes=True)
         self.before_change: Callable[[], None] = lambda: None
+        self._kept_rng: dict[str, Tensor] = {}
         self._flops = 0  # Of this replica.
         state.set_optimizer_step(self.optimizer, 0)
 
@@ -147,9 +148,12 @@ class MegatronTrainer:
             "layout": self._layout,
         }
 
+    def keep_rng(self) -> None:
+        self._kept_rng = state.rng_states()
+
     def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
         pieces = state.model_pieces(self.model) + state.optimizer_pieces(self.model, self.optimizer)
-        pieces += state.rng_pieces(ranks.rank, ranks.size)
+        pieces += state.rng_pieces(self._kept_rng or state.rng_states(), ranks.rank, ranks.size)
         # Megatron-LM wants this version, and would otherwise reorder QKV as it loads.
         write_pieces = prepare_write(pieces, {"checkpoint_version": 3.0}, folder, ranks, copy)
 
@@ -166,7 +170,8 @@ class MegatronTrainer:
         if with_optimizer:
             pieces += state.optimizer_pieces(self.model, self.optimizer)
         if description["layout"] == self._layout:  # A rank's RNG means nothing in another layout.
-            rng = state.rng_pieces(torch.distributed.get_rank(), torch.distributed.get_world_size())
+            rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+            rng = state.rng_pieces(state.rng_states(), rank, size)
         read_into(pieces + rng, folder)
         if rng:
             state.set_rng_states(rng)
