@@ -11,6 +11,7 @@ from megatron_rl.rows.columns import column_name
 from megatron_rl.rows.messages import Message, as_context, holds_messages, read_messages
 
 _NESTED_LIST = re.compile(r"\s*\[\s*(?:[\[({\]]|array\()")
+_ASKERS = ("user", "human", "question", "query", "prompt")
 
 
 def read_history(value: Any) -> list[Message] | None:
@@ -23,9 +24,18 @@ def read_history(value: Any) -> list[Message] | None:
         return [turn for pair in value for turn in exchange(*pair)]
     if all(isinstance(turn, Mapping) and _has_role(turn) for turn in value):
         return read_messages(value)
-    if any(isinstance(item, list) for item in value):
-        raise InputError("'history' must be a list of [question, answer]")
+    if any(map(_looks_like_turn, value)):
+        raise InputError(
+            "'history' must be a list of [question, answer], or of messages; if the model is not "
+            "to see it, rename the column"
+        )
     return None
+
+
+def _looks_like_turn(item: Any) -> bool:
+    if isinstance(item, Mapping):
+        return _has_role(item) or any(column_name(key) in _ASKERS for key in item)
+    return isinstance(item, list)
 
 
 def _has_role(turn: Mapping[str, Any]) -> bool:

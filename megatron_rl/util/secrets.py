@@ -13,7 +13,7 @@ VARIABLE = re.compile(r"(?<!\$)\$(?:(?P<bare>[A-Z][A-Z0-9_]+)\b|\{(?P<braced>[A-
 
 # Shorter values are placeholders such as EMPTY, and would be found in ordinary words.
 _SHORTEST_IN_TEXT = 6
-# To mask a path by chance would make a stored setting useless, so this needs more certainty.
+# To mask a word by chance would make a stored setting useless, so this needs more certainty.
 _SHORTEST_IN_OTHER_SETTINGS = 12
 _CUT = " … "  # Where `excerpt` left something out.
 
@@ -38,7 +38,8 @@ _PARAMETER = re.compile(r"""(?<=[?&;#])([\w.%-]{1,64})=([^?&#]*[^?&#'),.:;\]\\])
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w%+/=~-]{20,}")
 _QUOTED_PAIR = re.compile(r"""(["']([\w.-]{1,64})["']\s{0,8}:\s{0,8}["'])([^\s"']{8,})""")
 _KNOWN_FORM = re.compile(
-    r"(?<=\bBearer )(?=[\w.~+/-]{0,256}\d)[\w.~+/=-]{8,}|\bsk-[\w-]{20,}|\bhf_[A-Za-z0-9]{30,}"
+    r"(?<=\bBearer )(?=[\w.~+/-]{0,256}\d)[\w.~+/=-]{8,}|\bhf_[A-Za-z0-9]{30,}"
+    r"|\bsk-(?=[\w-]{0,256}[A-Za-z0-9]{14})[\w-]{20,}"  # A model's name has shorter words.
 )
 _SCHEME = re.compile(r"^(Basic|Bearer|Token) +", re.IGNORECASE)
 
@@ -68,7 +69,13 @@ def masked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     hidden = {name: found.hide_in(value) for name, value in settings.items()}
     certain = (secret for secret in found.secrets if len(secret) >= _SHORTEST_IN_OTHER_SETTINGS)
     spellings = _spellings(certain)
-    return map_texts(hidden, lambda text: _replaced(text, spellings))
+
+    def without_repeats(value: Any) -> Any:
+        # One word is a name or a path, which a resume needs even if a `model_key` has it too.
+        is_name = isinstance(value, str) and " " not in value and "://" not in value
+        return value if is_name else map_texts(value, lambda text: _replaced(text, spellings))
+
+    return {name: without_repeats(value) for name, value in hidden.items()}
 
 
 def masked_setting(value: Any) -> Any:

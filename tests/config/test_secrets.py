@@ -7,6 +7,7 @@ what a $VARIABLE holds in a URL or in JSON. The rest of a text, such as a system
 import json
 import string
 import tempfile
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,16 +18,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_rl import InputError
+from megatron_rl.checkpoint.store import Store
 from megatron_rl.cli import main
 from megatron_rl.config import Config, flags
 from megatron_rl.config.flags import parse_flags, to_reward_arguments, to_settings, to_yaml
+from megatron_rl.errors import RunError
 from megatron_rl.run.console import Console
 from megatron_rl.run.facts import describe_resume
 from megatron_rl.run.logs import Logs
+from megatron_rl.run.status import Status
 from megatron_rl.util import secrets
 from megatron_rl.util.secrets import MASK, masked
 from megatron_rl.util.text import excerpt
-from tests.support.secrets import all_flags, files_with, planted, takes_text
+from tests.support.ranks import on_ranks
+from tests.support.secrets import OFFLINE, all_flags, files_with, planted, takes_text, wandb_records
 
 FLAGS = all_flags()
 TEXT_FLAGS = [name for name, flag in FLAGS.items() if takes_text(flag)]
@@ -34,6 +39,8 @@ SECRETS = st.text(string.ascii_letters + string.digits + "-_~", min_size=5, max_
     lambda text: f"Zq{text}7"
 )
 KEY = "Zq81xLm0Pa55"
+SAMPLE = {"group": 0, "index": 0, "prompt": "1", "label": "1", "reward": 0.0, "advantage": 0.0}
+SAMPLE |= {"finish_reason": "stop", "response_tokens": 1, "outcome": "failed"}
 
 
 @pytest.fixture(autouse=True)
@@ -41,37 +48,75 @@ def _nothing_remembered(monkeypatch):
     monkeypatch.setattr(secrets, "_held", ())
 
 
-def everything_shown(words, secret, folder):
-    """Returns what a run would say of these flags, and writes its logs into the folder."""
-    secrets._held = ()
+def log_a_failing_run(words, secret, folder, publishes):
+    """Logs what a run with these flags would, if every error in it quoted the last of them."""
     try:
         config = parse_flags(words)
     except InputError as refusal:
-        return str(refusal)
-    saving = replace(Config().saving, save=str(folder))
-    logs = Logs(replace(config, saving=saving), None, Console(1, enabled=False))
-    is_stored = secret in json.dumps(to_reward_arguments(config))
-    error = f"KeyError: {words[-1]!r}" if is_stored else ""
-    row = dict.fromkeys(["group", "reward", "advantage", "finish_reason", "prompt", "label"], 0)
-    logs.write_samples(1, [row | {"response": error, "failure": error}])
+        return print(refusal)
+    print(json.dumps(to_settings(config)), to_yaml(config))
+    error = f"KeyError: {words[-1]!r}" * (secret in json.dumps(to_reward_arguments(config)))
+    saving = replace(Config().saving, save=str(folder), wandb_exp_name=config.saving.wandb_exp_name)
+    if publishes:
+        saving = replace(saving, wandb_project="tests", wandb_log_samples=True)
+    console = Console(1, enabled=True)
+    logs, status = Logs(replace(config, saving=saving), None, console), Status(Store(folder))
+    console.show_facts(("note", note) for note in (error, *config.origin.notes))
+    logs.write_samples(1, [SAMPLE | {"response": error, "failure": error}])
+    logs.write(1, {"actor/loss": 0.5})
+    logs._warn(1, "failures", error)
     logs.close()
-    notes = map(excerpt, (error, *config.origin.notes))
-    return "".join([json.dumps(to_settings(config)), to_yaml(config), *notes])
+    status.start(lambda: 1, 2, None, saves=False)
+    with suppress(RunError), status.recording_failures():
+        raise RunError(error)
+    if publishes:
+        secrets._held = ()  # The report is made by another process.
+        assert main(["report", str(folder), "-o", str(folder / "run.html")]) == 0
+        assert b"actor/loss" in wandb_records(folder)
 
 
-def leaks(name, way, secret):
-    ways = list(planted(name, FLAGS[name], secret))
-    with tempfile.TemporaryDirectory() as folder:
-        shown = everything_shown(ways[way % len(ways)], secret, Path(folder))
-        return [shown] * (secret in shown) + files_with(Path(folder), secret)
+def leaks(name, way, secret, *, publishes=False):
+    ways, secrets._held = list(planted(name, FLAGS[name], secret)), ()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with (folder / "console.log").open("w") as log, redirect_stdout(log):
+            log_a_failing_run(ways[way % len(ways)], secret, folder, publishes)
+        return files_with(folder, secret)
+
+
+def leaks_by_flag(names, first_way, secret, publishes):
+    found = {
+        name: leaks(name, way, secret + "9", publishes=publishes)
+        for way, name in enumerate(names, first_way)
+    }
+    return {name: paths for name, paths in found.items() if paths}
 
 
 @settings(max_examples=2)
 @given(st.integers(0, 99), SECRETS)
 def test_no_setting_that_takes_text_gives_away_a_secret(first_way, secret):
     assert {"--rm-url", "--rm-kwargs", "--system-prompt", "--wandb-group"} < set(TEXT_FLAGS)
-    for way, name in enumerate(TEXT_FLAGS, first_way):
-        assert leaks(name, way, secret + "9") == [], name
+    assert leaks_by_flag(TEXT_FLAGS, first_way, secret, publishes=False) == {}
+
+
+@pytest.mark.slow
+@settings(max_examples=2)
+@given(st.integers(0, 99), SECRETS)
+def test_no_setting_gives_a_secret_to_the_report_or_to_wandb(first_way, secret):
+    for names in (TEXT_FLAGS[start::4] for start in range(4)):
+        assert on_ranks(1, leaks_by_flag, names, first_way, secret, True, env=OFFLINE) == {}
+
+
+def leaks_without_masking():
+    secrets._Found.hide = lambda _, secret: secret
+    return leaks("--rm-url", 0, KEY, publishes=True)
+
+
+@pytest.mark.slow
+def test_the_search_reaches_every_place():
+    found = "".join(on_ranks(1, leaks_without_masking, env=OFFLINE))
+    places = "console.log config.yaml samples.jsonl warnings.jsonl status.json tfevents run.html"
+    assert [place for place in (*places.split(), ".wandb", ".table") if place not in found] == []
 
 
 @settings(max_examples=2)
@@ -126,6 +171,25 @@ def test_what_is_no_secret_is_stored_as_it_is():
     assert stored["rm-kwargs"] == config.reward.rm_kwargs == kwargs
     assert (stored["system-prompt"], stored["label-key"]) == (prompt, "solution")
     assert masked(prompt + str(kwargs)) == prompt + str(kwargs)
+
+
+@pytest.mark.parametrize(
+    "model",
+    ["org/sk-llama-3-8b-instruct-v2-merged", "sk-learn-baseline-experiment-01", "org/judge-135M"],
+)
+def test_a_name_or_a_path_that_a_resume_needs_is_stored_as_it_is(model):
+    kwargs = json.dumps({"model_key": model, "task_key": "question_text"})
+    words = ["--hf-checkpoint", model, "--save", f"runs/{model}", "--input-key=question_text"]
+    stored = to_settings(parse_flags([*words, "--rm-kwargs", kwargs]))
+    assert (stored["hf-checkpoint"], stored["save"]) == (model, f"runs/{model}")
+    assert stored["input-key"] == "question_text"
+
+
+def test_a_secret_is_also_masked_where_another_setting_repeats_it():
+    kwargs = json.dumps({"api_key": KEY, "also": KEY, "other": f"sk-proj-a_{KEY}{KEY[::-1]}"})
+    words = ["--rm-url", f"http://localhost/{KEY}/score", "--system-prompt", f"Use {KEY}."]
+    stored = to_yaml(parse_flags([*words, "--rm-kwargs", kwargs]))
+    assert KEY not in stored and KEY[::-1] not in stored
 
 
 def test_variables_reach_the_reward_and_are_stored_unexpanded(tmp_path, monkeypatch):

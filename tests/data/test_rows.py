@@ -293,8 +293,21 @@ def test_a_history_that_pandas_wrote(load, tmp_path, through_parquet):
     assert load(table.to_csv(), "a.csv")[0].prompt == turns("what's 1?", "2", "3", "4", "5")
 
 
+@pytest.mark.parametrize(
+    "history",
+    [
+        [{"user": "2", "assistant": "3"}],
+        [{"Question": "2", "Answer": "3"}],
+        [{"role": "user", "content": "2"}, {"content": "3"}],
+    ],
+)
+def test_earlier_turns_that_cannot_be_read_are_refused(load, history):
+    with pytest.raises(InputError, match="line 1: 'history' must be a list of"):
+        load(line(prompt="1", history=history))
+
+
 def test_what_the_model_does_not_see_is_counted(load):
-    (note,) = load(line(prompt="1", history=[{"user": "2", "assistant": "3"}])).summary.notes
+    (note,) = load(line(prompt="1", history=[{"move": "e4"}])).summary.notes
     assert "'history' holds no turns" in note
     (note,) = load(line(a="1", b=None), prompt_template="{a} {b}").summary.notes
     assert "'b' is empty" in note

@@ -5,11 +5,18 @@ import shutil
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
+from megatron_rl import load_rollouts
 from megatron_rl.cli import main
+from megatron_rl.config import variables
 from megatron_rl.metrics.wandb_sink import ID_FILE, run_id
+from megatron_rl.util import secrets
+from megatron_rl.util.secrets import MASK
+from tests.support.checkpoints import assert_same_run, assert_same_training, into
+from tests.support.marks import slow
 from tests.support.paths import FIXTURES
 from tests.support.ranks import free_port, launch
 from tests.support.rows import write_rows
@@ -25,6 +32,57 @@ def judge(solution_str, api_key, db, **_):
     return len(solution_str) % 2
 """
 IN_PROMPT = "Zq0x9Lm0Pa55w"
+KEY = "Zq81xLm0Pa55"
+# Each of these fails, in its own way, with the key in the cause.
+QUOTING = """
+import os
+
+from megatron_rl import Unscorable
+
+KEY = os.environ["JUDGE_KEY"]
+
+def judge(solution_str, api_key, **_):
+    assert api_key == KEY
+    if len(solution_str) % 3:
+        raise ValueError(f"{KEY} is refused")
+    return 1
+
+def stop_in_step_4(groups):
+    if groups[0][0].policy_version == 3:
+        raise KeyError(KEY)
+    return [[sample.reward - 0.5 for sample in group] for group in groups]
+
+class Refused:
+    def reset(self, seed, **_):
+        self._way = seed % 3
+
+    def add(self, a: int, b: int) -> int:
+        "Adds.\\n\\nArgs:\\n    a: One.\\n    b: Two."
+        if self._way == 0:
+            raise Unscorable(f"{KEY} has expired")
+        return a + b
+
+    def echo(self, text: str) -> str:
+        "Repeats.\\n\\nArgs:\\n    text: It."
+        return self.add(1, 2)
+
+    def get_reward(self):
+        if self._way == 1:
+            raise ValueError(f"{KEY} is refused")
+        return 1
+
+class Erring(Refused):
+    def add(self, a: int, b: int) -> int:
+        "Adds.\\n\\nArgs:\\n    a: One.\\n    b: Two."
+        raise ValueError(f"{KEY} is refused")
+
+    def get_reward(self):
+        return self._way
+
+class Returning(Refused):
+    def get_reward(self):
+        return KEY if self._way == 1 else 1
+"""
 
 
 @pytest.fixture
@@ -104,18 +162,77 @@ def test_a_run_leaves_no_secret_anywhere_and_sends_no_text(run_flags, tmp_path, 
     assert files_with(out, "$JUDGE_KEY")
 
 
+@pytest.fixture
+def quoting(tmp_path):
+    (tmp_path / "own.py").write_text(QUOTING)
+    return tmp_path / "own.py"
+
+
+def published(outcome, folder):
+    """Adds the console and the report to the run's files."""
+    (folder / "console.log").write_text(outcome.output)
+    assert main(["report", str(folder), "-o", str(folder / "run.html")]) == 0
+    return folder
+
+
+@pytest.mark.parametrize("ranks", [1, slow(2)])
+def test_the_causes_of_failures_are_masked_everywhere(run_flags, quoting, tmp_path, ranks):
+    folder = tmp_path / "run"
+    flags = [*run_flags, *into(folder), "--train-iters=4", "--custom-rm-path", f"{quoting}:judge"]
+    flags += ["--custom-advantage-function-path", f"{quoting}:stop_in_step_4"]
+    flags += ["--rm-kwargs", json.dumps({"api_key": KEY})]
+    outcome = try_train(*flags, ranks=ranks, env={"JUDGE_KEY": KEY})
+    assert 0 not in outcome.statuses
+    assert files_with(published(outcome, folder), KEY) == []
+    assert f"KeyError: '{MASK}'" in read_lines(folder / "status.json")[0]["message"]
+    quoted = {Path(path).name for path in files_with(folder, f"{MASK} is refused")}
+    assert quoted >= {"samples.jsonl", "warnings.jsonl", "0.pt", "console.log", "run.html"}
+
+
+def play(run_flags, talker, environment, folder, **options):
+    flags = [flag for flag in run_flags if flag not in ("--rm-type", "exact")]
+    flags += ["--hf-checkpoint", talker("example"), "--environment", environment, *into(folder)]
+    flags += ["--train-iters=1", "--grpo-prompts-per-step=6", "--log-samples=6", "--max-turns=2"]
+    flags += ["--rm-type=exact", "--apply-chat-template-kwargs", '{"key": "$JUDGE_KEY"}']
+    return published(train(*flags, env={"JUDGE_KEY": KEY}, **options), folder)
+
+
+@pytest.mark.parametrize("name", ["Refused", "Returning"])
+def test_the_cause_of_an_episodes_failure_is_masked(run_flags, talker, quoting, tmp_path, name):
+    folder = play(run_flags, talker, f"{quoting}:{name}", tmp_path / "run")
+    assert files_with(folder, KEY) == []
+    failed = [sample for sample in load_rollouts(folder / "0.pt")[0] if sample.failure]
+    assert {sample.outcome for sample in failed} == {"failed", "unscorable"}
+    assert all(MASK in sample.failure for sample in failed)
+
+
+def without_masking():
+    secrets._Found.hide = lambda _, secret: secret
+    variables.remember = lambda _: None
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_run_that_fails_prints_no_secret(run_flags, tmp_path, ranks):
-    (tmp_path / "a.py").write_text(
-        "def f(*_, **__): raise KeyError('Zq81xLm0Pa55')\ndef g(solution_str, api_key): return 0"
-    )
-    code = f"{tmp_path}/a.py"
-    flags = [*run_flags, "--custom-rm-path", f"{code}:g", '--rm-kwargs={"api_key":"Zq81xLm0Pa55"}']
-    flags += ["--custom-advantage-function-path", f"{code}:f", "--save", tmp_path / "run"]
-    outcome = try_train(*flags, ranks=ranks)
-    assert 0 not in outcome.statuses and "KeyError" in outcome.output
-    assert "Zq81" not in outcome.output and files_with(tmp_path / "run", "Zq81") == []
+def test_a_tools_error_is_masked_in_the_logs_but_not_for_the_model(
+    run_flags, talker, quoting, tmp_path
+):
+    a = play(run_flags, talker, f"{quoting}:Erring", tmp_path / "a")
+    b = play(run_flags, talker, f"{quoting}:Erring", tmp_path / "b", prepare=without_masking)
+    assert files_with(a, KEY) == [str(a / "0.pt")]
+    assert str(b / "samples.jsonl") in files_with(b, KEY)
+    assert_same_run(a, b, last=1)
+
+
+def test_masking_changes_no_training_and_no_resume(run_flags, quoting, tmp_path):
+    a, b, env = tmp_path / "a", tmp_path / "b", {"JUDGE_KEY": KEY}
+    prompt = ["--system-prompt", f"x://a:{IN_PROMPT}@b"]
+    flags = [*run_flags, *prompt, "--custom-rm-path", f"{quoting}:judge"]
+    flags += ['--rm-kwargs={"api_key": "$JUDGE_KEY"}']
+    train(*flags, "--save", a, env=env, prepare=without_masking)
+    train(*flags, "--save", b, "--exit-interval=1", env=env)
+    output = train("--config", b / "config.yaml", *prompt, env=env).output
+    assert "resume:" in output and "changed:" not in output
+    assert files_with(a, IN_PROMPT) and not files_with(b, IN_PROMPT, KEY)
+    assert_same_training(a, b, last=2)
 
 
 def test_samples_go_to_wandb_on_request_and_a_reused_path_is_a_new_run(run_flags, tmp_path):
