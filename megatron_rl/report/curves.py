@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,14 @@ _SHORTEST_TREND_WINDOW = 4
 # The charts that the page opens with, in order. A title may use the groups of its pattern.
 _MAIN_CHARTS = {
     r"rollout/reward/mean": "Reward",
+    r"rollout/failed_ratio": "Share that failed",
+    r"rollout/unscored_ratio": "Share that could not be scored",
+    r"experience_pipeline/reward_failures": "Samples without a reward",
     r"actor/loss": "Loss",
     r"eval/(.+)/reward/mean@\d+": r"Evaluation reward: \1",
+    r"eval/(.+)/reward_failures": r"Failed in evaluation: \1",
+    r"eval/(.+)/unscored": r"Not scored in evaluation: \1",
     r"eval/(.+)/loss": r"Held-out loss: \1",
-    r"experience_pipeline/failed": "Failed samples",
-    r"experience_pipeline/unscored": "Unscored samples",
-    r"experience_pipeline/reward_failures": "Samples whose reward failed",
-    r"eval/(.+)/failed": r"Failed in evaluation: \1",
-    r"eval/(.+)/unscored": r"Unscored in evaluation: \1",
-    r"eval/(.+)/reward_failures": r"Rewards that failed in evaluation: \1",
     r"rollout/episode_restarts": "Restarted episodes",
     r"rollout/tool_errors": "Failed tool calls",
     r"actor/teacher_kl": "KL to the teacher",
@@ -45,7 +45,9 @@ _MAIN_CHARTS = {
     r"time/step": "Seconds a step",
 }
 # A count of faults is a main chart only where there were some.
-_FAULT_COUNT = re.compile(r".+/(failed|unscored|reward_failures|episode_restarts|tool_errors)")
+_FAULT_COUNT = re.compile(
+    r".+/(failed_ratio|unscored(_ratio)?|reward_failures|episode_restarts|tool_errors)"
+)
 _KL = re.compile(r"actor/(?:usual/)?(kl_loss|ppo_kl)")
 
 
@@ -109,12 +111,16 @@ def window_means(values: np.ndarray, window: int) -> np.ndarray:
 
 
 def _main_titles(keys: Sequence[str]) -> dict[str, str]:
-    return {
-        key: found.expand(title)
+    main = [
+        (found, title)
         for pattern, title in _MAIN_CHARTS.items()
         for key in keys
         if (found := re.fullmatch(pattern, key))
-    }
+    ]
+    # An evaluation's charts stay together, so that its failures are beside its reward.
+    subjects = [found.groups() or found[0] for found, _ in main]
+    order = sorted(zip(map(subjects.index, subjects), main, strict=True), key=itemgetter(0))
+    return {found[0]: found.expand(title) for _, (found, title) in order}
 
 
 def _has_curve(run: Run, key: str) -> bool:
@@ -130,9 +136,15 @@ def _says_much(key: str, runs: Sequence[Run]) -> bool:
     curves = [run.metrics[key].values for run in runs if key in run.metrics]
     if key == "actor/loss":  # A policy's loss stays near 0.
         return any(map(_is_supervised, runs))
+    if key == "experience_pipeline/reward_failures":  # Older logs have no shares.
+        curves = [run.metrics[key].values for run in runs if _has_only_count(run, key)]
     if key == "actor/lr":
         return any(len(np.unique(values)) > 1 for values in curves)
     return not _FAULT_COUNT.fullmatch(key) or any(values.any() for values in curves)
+
+
+def _has_only_count(run: Run, key: str) -> bool:
+    return len(run.metrics.get(key, ())) > len(run.metrics.get("rollout/failed_ratio", ()))
 
 
 def _is_supervised(run: Run) -> bool:

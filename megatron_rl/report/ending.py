@@ -1,11 +1,13 @@
 """Says how a run ended. Where the run did not record it, this says only what its logs show."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from megatron_rl.report.folder import Run
+from megatron_rl.report.folder import Run, Series
+from megatron_rl.util.secrets import masked
 from megatron_rl.util.text import counted
 
 _LONGEST_MESSAGE = 4_000
@@ -17,6 +19,8 @@ _HEADLINES = {
     "diverged": "Diverged after {}",
     "failed": "Failed after {}",
 }
+_FAILURE_COUNT = re.compile(r"(experience_pipeline|eval/(.+))/reward_failures")
+_PARTS_OF_A_STEP = ("experience_count", "filtered_count", "unscored")
 _TONES = {"finished": "good", "diverged": "bad", "failed": "bad"}
 
 
@@ -32,7 +36,7 @@ class Ending:
 def ending_of(run: Run, last_sampled_step: int) -> Ending:
     status, logged = run.status, run.last_step or 0
     broken = list(_broken_metrics(run))
-    findings = [*broken, *_lost_samples(run)]
+    findings = [*broken, *_samples_without_score(run)]
     # A release that writes no status may have resumed the run, and left this one behind.
     if status is None or (status["state"] in ("finished", "stopped") and status["step"] < logged):
         steps = int(run.number("--train-iters"))
@@ -40,7 +44,7 @@ def ending_of(run: Run, last_sampled_step: int) -> Ending:
         headline = f"The logs end at {_place(step, steps)}; how the run ended is not recorded"
         tone = "plain" if 0 < steps <= step else "warn"
     else:
-        state, message = status["state"], status.get("message") or ""
+        state, message = status["state"], masked(status.get("message") or "")
         step = max(status["step"], logged) if state == "running" else status["step"]
         headline = _HEADLINES[state].format(_place(step, status.get("steps")))
         tone = _TONES.get(state, "warn")
@@ -69,19 +73,29 @@ def _broken_metrics(run: Run) -> Iterator[str]:
         yield f"NaN or infinite, first at step {firsts[0][0]:,}: {names}{rest}."
 
 
-def _lost_samples(run: Run) -> Iterator[str]:
-    if failed := _total(run, "failed"):
-        yield f"{counted(failed, 'training sample')} failed, and got the failure reward."
-    if unscored := _total(run, "unscored"):
-        yield f"{counted(unscored, 'training sample')} could not be scored."
-    if dropped := _total(run, "reward_failures", unless="failed"):
-        yield f"The reward curve leaves out {counted(dropped, 'sample')} that got no reward."
+def _samples_without_score(run: Run) -> Iterator[str]:
+    counts = filter(None, map(_FAILURE_COUNT.fullmatch, run.metrics))
+    for found in sorted(counts, key=lambda found: found[2] or ""):
+        failures, unscored = run.metrics[found[0]], run.metrics.get(f"{found[1]}/unscored")
+        # The releases that logged no `unscored` left every failure out of the mean.
+        is_in_mean = np.isin(failures.steps, unscored.steps if unscored else [])
+        failed, dropped = _total(failures[is_in_mean]), _total(failures[~is_in_mean])
+        where = f"In the evaluations on {found[2]}" if found[2] else "In training"
+        lacking = {"failed": failed, "could not be scored": _total(unscored) if unscored else 0}
+        attempts = 0 if found[2] else _attempts(run, failures.steps[is_in_mean])
+        if parts := [
+            f"{counted(count, 'sample')} {words}" for words, count in lacking.items() if count
+        ]:
+            yield f"{where}, {' and '.join(parts)}{f', of {attempts:,}' if attempts else ''}."
+        if dropped:
+            yield f"{where}, the mean leaves out {counted(dropped, 'sample')} that got no reward."
 
 
-def _total(run: Run, name: str, unless: str = "") -> int:
-    """Sums a count over the steps that lack the count `unless`, which took its place."""
-    series, other = (run.metrics.get(f"experience_pipeline/{key}") for key in (name, unless))
-    if not series:
-        return 0
-    series = series[~np.isin(series.steps, other.steps)] if other else series
-    return sum(map(int, series.finite().values))
+def _attempts(run: Run, steps: np.ndarray) -> int:
+    parts = [run.metrics.get(f"experience_pipeline/{name}") for name in _PARTS_OF_A_STEP]
+    counts = [_total(part[np.isin(part.steps, steps)]) for part in parts if part]
+    return sum(counts) if all(parts) else 0
+
+
+def _total(counts: Series) -> int:
+    return sum(map(int, counts.finite().values))

@@ -18,7 +18,7 @@ from megatron_rl.report.spikes import telling_steps
 from megatron_rl.util.text import counted
 
 _FEWEST_STEPS = 20  # Large steps give up samples, so that at least this many steps are shown.
-_BYTES_AROUND_A_STEP = 160
+_BYTES_AROUND_A_STEP = 200
 # Where a line lacks `step_samples`, these counts of its step add up to it.
 _PARTS_OF_A_STEP = ("experience_count", "filtered_count", "reward_failures")
 _FIGURES = ("mean", "max", "min")
@@ -59,6 +59,8 @@ class _Step:
             "logged": self.logged,
             "total": _step_size(run, self.step, lines),
             "rewards": {name: number(v) for name, v in figures.items() if v is not None},
+            "failedShare": number(run.value("rollout/failed_ratio", self.step) or 0),
+            "unscoredShare": number(run.value("rollout/unscored_ratio", self.step) or 0),
             "tasks": self.tasks,
             "samples": [self.samples[offset] for offset in sorted(self.samples)],
         }

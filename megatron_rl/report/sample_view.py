@@ -9,6 +9,7 @@ from typing import Any
 from megatron_rl.report.encoding import number
 from megatron_rl.report.records import NUMBER, Fields, Record, check_fields
 from megatron_rl.rows.messages import reasoning_of
+from megatron_rl.util.secrets import masked
 
 LONGEST_TEXT = 8_000
 _LONGEST_CONVERSATION = 24_000
@@ -78,10 +79,7 @@ def sample_view(record: Record, *, whole: bool) -> dict[str, Any]:
             "prompt": texts.of_messages(_as_given(prompt)),
             "label": texts.of(record.get("label")),
         },
-        "segments": [
-            texts.of_messages(_after_prompt(messages, prompt))
-            for messages in conversations or [reply]
-        ],
+        "segments": list(map(texts.of_messages, _after_prompt(conversations or [reply], prompt))),
         "isCut": texts.has_cut,
     }
 
@@ -98,6 +96,9 @@ class _Texts:
             return None
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         if self.limit is None or len(text) <= self.limit:
+            return text
+        # Half of a secret could not be found after the cut.
+        if len(text := masked(text)) <= self.limit:
             return text
         self.has_cut, half = True, self.limit // 2
         gap = f"[… the report leaves out {len(text) - 2 * half:,} characters here …]"
@@ -142,10 +143,14 @@ def _as_given(prompt: list[Record]) -> list[Record]:
     return [one | {"loss": False} if one.get("role") == "assistant" else one for one in prompt]
 
 
-def _after_prompt(messages: list[Record], prompt: list[Record]) -> list[Record]:
-    """The page shows the prompt once for its group. A segment that starts otherwise stays whole."""
+def _after_prompt(segments: list[list[Record]], prompt: list[Record]) -> list[list[Record]]:
+    """The page shows the prompt once for its group.
+
+    If a segment starts otherwise, all stay whole, or a reader could not tell which had seen it.
+    """
     start = [one | {"role": "user"} if one.get("role") == "prompt" else one for one in prompt]
-    return messages[len(start) :] if messages[: len(start)] == _as_given(start) else messages
+    is_shared = all(messages[: len(start)] == _as_given(start) for messages in segments)
+    return [messages[len(start) :] for messages in segments] if is_shared else segments
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -4,6 +4,8 @@ import json
 import urllib.error
 import urllib.request
 
+from megatron_rl import Unscorable
+
 FEW_SHOT = [
     {"role": "user", "content": "What is 1 + 1?"},
     {"role": "assistant", "content": "It is 2."},
@@ -32,6 +34,15 @@ def summarising(base_url, prompt, **_):
         if turn == 1:
             messages = [question, SUMMARY, {"role": "user", "content": "Go on."}]
     return {"reward": float(sums)}
+
+
+def unreliable(base_url, prompt, **_):
+    result = summarising(base_url, prompt)
+    if result["reward"] == 0:
+        raise KeyError("sum")
+    if result["reward"] == 1:
+        raise Unscorable("the judge is away")
+    return result
 
 
 def _result(name, arguments):

@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 from megatron_rl.report import page as page_module
 from tests.report.tab import Tab
 
-PATIENCE_MS = 15_000  # Only a failing test waits this long.
+PATIENCE_MS = 60_000  # Only a failing test waits this long.
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.report.runs import sample, write_long_run, write_report, write_run
+from tests.report.runs import sample, write_long_run, write_report, write_run, write_status
 from tests.support.marks import slow
 
 REWARD, NORM = "rollout/reward/mean", "actor/grad_norm"
@@ -106,6 +106,14 @@ def test_a_drag_by_a_finger_zooms_both_axes_and_is_undone_three_ways(open_tab, s
     assert tab.page.input_value("#sample-step") == "20" and not tab.errors
 
 
+def test_runs_in_trouble_come_first_on_a_phone(open_tab, tmp_path):
+    states = ["finished", "stopped", "finished", "finished", "finished", "diverged"]
+    runs = [write_run(tmp_path / name, metrics=[]) for name in NAMES]
+    tab = open_tab(write_report(*map(write_status, runs, states)), phone=True)
+    assert tab.texts(".ending bdi") == [NAMES[place] for place in (5, 1, 0, 2, 3, 4)]
+    expect(tab.page.get_by_text("Diverged after")).to_be_in_viewport()
+
+
 def test_a_zoom_beside_a_spike_rescales_the_values(open_tab, tmp_path):
     tab = open_tab(write_report(write_long_run(tmp_path / "run", {20: 1000}, steps=300)))
     x, y = tab.point_at(tab.plot(NORM))
@@ -148,7 +156,8 @@ def luminance(colour):
 def test_spikes_stand_out_in_both_themes(open_tab, tmp_path):
     """WCAG asks graphics for a contrast of 3 to 1."""
     tab = open_tab(write_report(write_long_run(tmp_path / "run", {120: 50}, steps=300)))
-    paint = """line => [getComputedStyle(line).stroke, getComputedStyle(line.closest(".trace")).opacity,
+    paint = """line => [getComputedStyle(line).stroke,
+        getComputedStyle(line.closest(".trace")).opacity,
         getComputedStyle(line.closest(".card")).backgroundColor]"""
 
     def contrast(line):

@@ -1,6 +1,8 @@
 """The pages of runs that were really trained, in Chromium."""
 
 import re
+from collections import Counter
+from statistics import fmean
 
 import pytest
 from playwright.sync_api import expect
@@ -52,6 +54,35 @@ def test_an_agents_own_turns_and_failed_calls_are_marked(open_tab, talker, promp
     mean, best = metrics["rollout/reward/mean"], metrics["rollout/reward/max"]
     assert "8 of 16 samples" in count and f"mean {mean:.4g}, best {best:g}" in count
     assert tab.texts(".headline") == ["Finished at step 2 of 2"] and not tab.errors
+
+
+@pytest.mark.slow
+def test_an_agents_failures_are_counted_beside_its_reward(open_tab, talker, prompt_file, tmp_path):
+    flags = ["--log-samples=4", "--failure-reward=-2", "--eval-prompt-data", "sums", prompt_file]
+    run = tmp_path / "run"
+    agents_run(run, talker("example"), prompt_file, *flags, agent="unreliable", steps=1)
+    rows, tab = read_lines(run / "samples.jsonl"), open_tab(write_report(run))
+    outcomes = Counter(row["outcome"] for row in rows)
+    failed, unscored = outcomes["failed"], outcomes["unscorable"]
+    assert failed > 1 and unscored > 1
+    (top,) = tab.texts(".ending")
+    assert f"{failed} samples failed and {unscored} samples could not be scored, of 16." in top
+    assert "In the evaluations on sums" in top
+    keys = ["rollout/reward/mean", "rollout/failed_ratio", "rollout/unscored_ratio"]
+    assert tab.texts("#main-charts .readings code")[:3] == keys
+
+    mean = fmean(row["reward"] for row in rows if row["reward"] is not None)
+    count = tab.page.inner_text("#sample-count")
+    assert "16 of 16 samples" in count and f"mean {mean:.4g}," in count
+    assert f"worst -2; {100 * failed / 16:g}% failed; {100 * unscored / 16:g}% could not" in count
+    for outcome, reward, cause in (
+        ("failed", "failure reward -2", "KeyError"),
+        ("unscorable", "no reward", "the judge is away"),
+    ):
+        tab.page.select_option("#sample-outcome", outcome)
+        assert tab.texts(".badge.reward") == [reward] * outcomes[outcome]
+        assert all(cause in text for text in tab.texts(".sample"))
+    assert not tab.errors
 
 
 @pytest.mark.slow

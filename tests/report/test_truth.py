@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from megatron_rl.cli import main
 from megatron_rl.report.folder import short_labels
+from megatron_rl.util import secrets
 from tests.report.runs import (
     PROMPT,
     data_of,
@@ -21,6 +22,7 @@ from tests.report.runs import (
     write_status,
 )
 from tests.support.paths import FIXTURES
+from tests.support.runs import read_lines
 
 
 def view_of(folder):
@@ -64,19 +66,23 @@ def test_a_run_that_failed_before_it_logged_anything_has_a_page(tmp_path, capsys
 
 
 def test_a_finished_run_still_shows_what_went_wrong(tmp_path):
-    counts = [{"reward_failures": 19}, {"reward_failures": 2, "failed": 5, "unscored": 1}]
+    """Step 2 is of a release that left failures out of its means."""
+    counts = [{"reward_failures": 19}, {"reward_failures": 5, "unscored": 1}]
     metrics = [
         step_metrics(step) | {f"experience_pipeline/{name}": n for name, n in own.items()}
         for step, own in enumerate(counts, 2)
     ]
+    metrics[0] |= {"eval/a/b/reward_failures": 7}
+    metrics[1] |= {"eval/a/b/reward_failures": 0, "eval/a/b/unscored": 2}
     metrics[1]["actor/grad_norm"] = math.inf
     run = write_status(write_run(tmp_path / "run", metrics=metrics), "finished")
     ending = view_of(run)["ending"]
     assert ending["tone"] == "bad" and ending["findings"] == [
         "NaN or infinite, first at step 3: actor/grad_norm.",
-        "5 training samples failed, and got the failure reward.",
-        "1 training sample could not be scored.",
-        "The reward curve leaves out 19 samples that got no reward.",
+        "In training, 5 samples failed and 1 sample could not be scored.",
+        "In training, the mean leaves out 19 samples that got no reward.",
+        "In the evaluations on a/b, 2 samples could not be scored.",
+        "In the evaluations on a/b, the mean leaves out 7 samples that got no reward.",
     ]
     warned = write_status(write_run(tmp_path / "warned", warnings=[warning(1)]), "finished")
     assert view_of(warned)["ending"]["tone"] == "plain"
@@ -114,12 +120,44 @@ def test_only_runs_with_a_kl_term_have_its_curve(tmp_path):
     assert kl_curves(shutil.copytree(FIXTURES / "run_logs_v1", tmp_path / "old")) == []
 
 
-def test_counts_of_faults_are_main_charts_only_where_there_were_some(tmp_path):
-    counts = {"experience_pipeline/failed": 3, "experience_pipeline/unscored": 0}
-    counts |= {"eval/sums/failed": 0, "eval/sums/unscored": 1, "rollout/episode_restarts": 2}
-    data = data_of(write_report(write_run(tmp_path / "run", metrics=[{"step": 1, **counts}])))
-    main_keys = {chart["key"] for chart in data["charts"] if chart["title"]}
-    assert main_keys == {key for key, count in counts.items() if count}
+def main_keys(folder, metrics):
+    data = data_of(write_report(write_run(folder, metrics=[{"step": 1, **metrics}])))
+    return [chart["key"] for chart in data["charts"] if chart["title"]]
+
+
+def test_failures_are_drawn_beside_their_reward_where_there_were_some(tmp_path):
+    shown = ["rollout/reward/mean", "rollout/failed_ratio"]
+    shown += ["eval/a/reward/mean@1", "eval/a/unscored"]
+    shown += ["eval/b/reward/mean@1", "eval/b/reward_failures", "rollout/episode_restarts"]
+    zeros = ["rollout/unscored_ratio", "eval/a/reward_failures", "eval/b/unscored"]
+    count = "experience_pipeline/reward_failures"
+    metrics = dict.fromkeys([count, *shown], 1) | dict.fromkeys(zeros, 0)
+    assert main_keys(tmp_path / "run", metrics) == shown
+    assert main_keys(tmp_path / "old", {count: 1, shown[0]: 1}) == [shown[0], count]
+
+
+def test_a_cut_through_a_secret_leaves_none_of_it(tmp_path, little_room, monkeypatch):
+    monkeypatch.setattr(secrets, "_held", ())
+    secret = "Zq8vK3mWx7Lp2Rt9"
+    text = f"{'.' * 3988}{secret}{'.' * 600_000}"  # Both cuts fall after 4,000 characters.
+    settings = {"rm-url": f"http://localhost/score?api_key={secret}"}
+    run = write_run(tmp_path / "run", settings, samples=[sample(1, failure=text)])
+    view = view_of(write_status(run, "failed", message=text))
+    assert view["sampleSteps"][0]["samples"][0]["isCut"] and secret[:8] not in json.dumps(view)
+
+
+@pytest.mark.parametrize("name", ["run_logs_v1", "quickstart_run"])
+def test_released_logs_keep_every_curve_and_sample(tmp_path, name):
+    run = shutil.copytree(FIXTURES / name, tmp_path / "run")
+    rows = {path.stem: read_lines(path) for path in run.iterdir()}
+    data = data_of(write_report(run))
+    drawn = {chart["key"]: chart["curves"][0]["x"] for chart in data["charts"]}
+    for key in {key for row in rows["metrics"] for key in row} - {"step"}:
+        logged = {row["step"]: row[key] for row in rows["metrics"] if key in row}
+        is_unused_kl = "kl" in key and not any(logged.values())
+        assert drawn.get(key) == (None if is_unused_kl else list(logged)), key
+    shown = sum(len(step["samples"]) for step in data["runs"][0]["sampleSteps"])
+    assert shown == len(rows.get("samples", ()))
 
 
 COUNTS = {"experience_count": 20, "filtered_count": 8, "reward_failures": 4}
@@ -186,6 +224,13 @@ def test_a_prompts_own_answers_are_given_and_reasoning_shows_under_any_key(tmp_p
     assert [(turn["mark"], turn["reasoning"]) for turn in shown["segments"][0]] == [
         ("sampled", "Hm.")
     ]
+
+
+def test_the_prompt_is_left_out_of_segments_only_where_all_start_with_it(tmp_path):
+    turn = {"role": "assistant", "content": "5"}
+    for name, second, lengths in (("all", [*PROMPT, turn], [1, 1]), ("one", [turn], [2, 1])):
+        shown = shown_sample(tmp_path / name, conversations=[[*PROMPT, turn], second])
+        assert list(map(len, shown["segments"])) == lengths
 
 
 def test_long_names_keep_the_words_that_differ():

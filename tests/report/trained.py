@@ -7,10 +7,10 @@ SIZES = ["--grpo-prompts-per-step=4", "--grpo-group-size=4", "--rollout-max-resp
 AGENT = ROOT / "tests/report/agent.py"
 
 
-def agents_run(folder, talker, prompts, steps=2):
+def agents_run(folder, talker, prompts, *further, agent="summarising", steps=2):
     flags = ["--hf-checkpoint", talker, "--prompt-data", prompts, "--save", folder, *SIZES]
-    flags += ["--custom-agent-function-path", f"{AGENT}:summarising", "--max-turns=4"]
-    train(*flags, "--train-iters", steps, "--lr=1e-3", "--fp32")
+    flags += ["--custom-agent-function-path", f"{AGENT}:{agent}", "--max-turns=4"]
+    train(*flags, *further, "--train-iters", steps, "--lr=1e-3", "--fp32")
     return folder
 
 

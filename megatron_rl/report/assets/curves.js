@@ -4,6 +4,7 @@ const MOST_MARKED_POINTS = 40;
 const MOST_BOLD_POINTS = 100;
 const CROSS_ROWS = 4;
 const WARNED_METRICS = new Map([
+  ["failures", "rollout/failed_ratio"],
   ["constant_rewards", "rollout/reward/mean"],
   ["truncation", "rollout/truncated_ratio"],
   ["entropy_collapse", "actor/entropy"],
@@ -142,10 +143,11 @@ function runTrace(curve) {
 const shownCount = (curve) => curve.x.filter(isShownStep).length;
 const showsTrend = (curve) => curve.trend !== null && (!zoomedSteps || shownCount(curve) > MOST_BOLD_POINTS);
 
-function valueTrace(curve) {
+function valueTrace(curve, chart) {
   const trace = { ...runTrace(curve), x: curve.x, y: curve.y, marker: { size: 5 } };
   trace.mode = shownCount(curve) <= MOST_MARKED_POINTS ? "lines+markers" : "lines";
-  const opacity = Number(themeColour("faint"));
+  // The noise of many runs adds up, and would drown their means.
+  const opacity = Number(themeColour("faint")) * (chart.curves.length > 2 ? 0.5 : 1);
   return showsTrend(curve) ? { ...trace, opacity, line: { ...trace.line, width: 1 } } : trace;
 }
 

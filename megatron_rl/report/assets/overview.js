@@ -4,7 +4,8 @@ function showOverview() {
   const heading = IS_COMPARISON ? `${DATA.runs.length} runs compared` : DATA.runs[0].name;
   document.title = `${heading} · megatron-rl`;
   byId("heading").textContent = heading;
-  byId("runs").append(...DATA.runs.map(runSummary));
+  const urgency = (card) => ["warn", "bad"].indexOf(card.dataset.tone);
+  byId("runs").append(...DATA.runs.map(runSummary).sort((a, b) => urgency(b) - urgency(a)));
   byId("runs").classList.toggle("several", IS_COMPARISON);
   if (IS_COMPARISON) byId("legend").append(...DATA.runs.map((_, place) => runLabel(place)));
   byId("warnings").append(...DATA.runs.flatMap((run, place) => run.warnings.map((one) => warningCard(one, place))));

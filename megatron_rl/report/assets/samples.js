@@ -116,12 +116,15 @@ function sampleCount(found, held, steps) {
   ].filter(Boolean).join(" ");
 }
 
-function stepRewards({ step, rewards }) {
+function stepRewards({ step, rewards, failedShare, unscoredShare }) {
   if (step > (chosenRun().lastStep ?? 0)) return "The step had not finished, so it has no metrics.";
   const figures = Object.entries({ mean: rewards.mean, best: rewards.max, worst: rewards.min })
     .filter(([, value]) => value !== undefined)
     .map(([name, value]) => `${name} ${formatNumber(value)}`);
-  return figures.length > 0 && `Rewards of the whole step: ${figures.join(", ")}.`;
+  const faults = [[failedShare, "failed"], [unscoredShare, "could not be scored"]]
+    .filter(([share]) => share > 0)
+    .map(([share, words]) => `; ${formatNumber(100 * share)}% ${words}`);
+  return figures.length > 0 && `Rewards of the whole step: ${figures.join(", ")}${faults.join("")}.`;
 }
 
 function sampleFilter() {
