@@ -52,7 +52,7 @@ def foreign_files(config: Config) -> Iterator[str]:
 
 def _inputs(config: Config) -> Iterator[tuple[str, Path]]:
     for section in config.sections:
-        for item in fields(section):  # type: ignore[arg-type]
+        for item in fields(section):
             if item.metadata["flag"].metavar not in PATH_WORDS or item.name in _NOT_INPUTS:
                 continue
             value = getattr(section, item.name)

@@ -32,8 +32,8 @@ class Status:
     def write(self, state: State, message: str = "") -> None:
         if not (self._store and self._step):
             return
-        content = {"version": STATUS_VERSION, "state": state, "step": self._step()}
-        content |= {"steps": self._steps, "message": message}
+        progress = {"step": self._step(), "steps": self._steps}
+        content = {"version": STATUS_VERSION, "state": state, **progress, "message": message}
         with suppress(OSError), atomic_write(self._store.root / STATUS_FILE) as file:
             file.write(json.dumps(content).encode() + b"\n")
 
