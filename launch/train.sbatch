@@ -15,9 +15,7 @@ export NNODES=$SLURM_JOB_NUM_NODES
 export RDZV_ENDPOINT="${hosts%%$'\n'*}:${RDZV_PORT:-29400}"
 export RDZV_ID=$SLURM_JOB_ID
 
-# With --exit-signal-handler, a preempted job finishes its step and saves. torchrun would kill the
-# ranks after 30 seconds, and Slurm would end the job if this shell left first.
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-900}"
+# A preempted job saves, and Slurm would end it if this shell left first.
 trap : TERM
 
 # A restarted or requeued job resumes from --save.

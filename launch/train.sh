@@ -42,6 +42,8 @@ fi
 export CUDA_DEVICE_MAX_CONNECTIONS="${CUDA_DEVICE_MAX_CONNECTIONS:-1}"
 # torchrun would set this itself, with a warning. On a CPU, the ranks still share out the cores.
 [ "$ranks" = 1 ] || export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"
+# After a signal the ranks save, and torchrun would kill them within 30 seconds.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-900}"
 
 exec torchrun "${rendezvous[@]}" --nproc-per-node "$ranks" --max-restarts "$restarts" \
   -m megatron_rl train ${flags[@]+"${flags[@]}"}

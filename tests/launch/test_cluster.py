@@ -83,6 +83,12 @@ def test_the_slurm_script_starts_torchrun_on_the_first_host(tmp_path):
     )
 
 
+def test_one_node_gets_time_to_save_after_a_signal(tmp_path):
+    stand_in(tmp_path, "torchrun", 'printf "$TORCH_ELASTIC_SHUTDOWN_TIMEOUT"')
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    assert run("launch/train.sh", 2, env=env, cwd=ROOT).stdout == "900"
+
+
 @pytest.mark.slow
 def test_without_a_gpu_the_gpu_checks_fail():
     assert "sees no GPU" in run(ROOT / "launch/ci_gpu.sh", env=ENV).stderr
