@@ -18,7 +18,7 @@ from megatron_rl.config.settings import Flag, flag_name
 from megatron_rl.config.variables import fill_variables
 from megatron_rl.errors import InputError
 from megatron_rl.util.problems import Problems
-from megatron_rl.util.secrets import masked_settings
+from megatron_rl.util.secrets import masked_settings, remember, secrets_in
 
 _PROG = "megatron-rl train"
 _USAGE = "%(prog)s --hf-checkpoint NAME {--prompt-data|--expert-data} PATH --train-iters N [FLAGS]"
@@ -145,6 +145,7 @@ def _spread_clip(values: dict[str, Any], problems: Problems) -> None:
 
 def _to_config(reading: Reading, problems: Problems) -> Config:
     given = dict(reading.values)
+    remember(secrets_in(given))  # The note on a peer's flag quotes it.
     spellings = {
         flag_name(name): word
         for name, flag in _own_flags()

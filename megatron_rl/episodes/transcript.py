@@ -21,6 +21,7 @@ from megatron_rl.rows.messages import Message, tool_names
 from megatron_rl.rows.reader import template_options
 from megatron_rl.samples import Fault, Sample, SamplingParams, as_messages
 from megatron_rl.util.keys import derive_seed
+from megatron_rl.util.secrets import masked
 from megatron_rl.util.text import excerpt
 from megatron_rl.workers.wire import Answer
 
@@ -33,7 +34,7 @@ class EpisodeFailure(Exception):
     """The episode cannot go on, and no reward function will see it."""
 
     def __init__(self, cause: str, fault: Fault = "error") -> None:
-        super().__init__(cause)
+        super().__init__(masked(cause))
         self.fault = fault
 
     @classmethod

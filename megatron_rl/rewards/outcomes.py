@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from megatron_rl.rewards.scores import Score
 from megatron_rl.samples import Episode, Fault, Outcome, Sample
+from megatron_rl.util.secrets import masked
 
 # Of two failures the earlier stands, since an answer that one function fails on needs no other.
 _PRECEDENCE: tuple[Fault, ...] = ("error", "limit", "unscorable")
@@ -18,7 +19,12 @@ def total_score(sample: Sample, scores: Sequence[tuple[str, float, Score]]) -> S
     """Takes each function's name, weight and score. The total has a reward or else a failure."""
     if isinstance(sample, Episode) and sample.failure:
         return Score(failure=sample.failure, fault=sample.result.fault)
-    failures = [replace(s, failure=f"{name} {s.failure}") for name, _, s in scores if s.failure]
+    # The worker that worded a cause does not know the run's secrets.
+    failures = [
+        replace(score, failure=masked(f"{name} {score.failure}"))
+        for name, _, score in scores
+        if score.failure
+    ]
     if failures:
         return min(failures, key=lambda score: _PRECEDENCE.index(score.fault))
     if terms := [weight * score.reward for _, weight, score in scores if score.reward is not None]:

@@ -1,7 +1,9 @@
 """Keeps the ports of a job on one node off the network."""
 
+import logging
 import os
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,7 +28,11 @@ def loopback_if_one_node() -> Iterator[None]:
 
 
 def rendezvous_backend() -> Callable[[Any], Any]:
-    """The entry point of `torchrun --rdzv-backend loopback`."""
+    """The entry point of `torchrun --rdzv-backend loopback`, which torch calls at import."""
+    if {"loopback", "--rdzv-backend=loopback"} & set(sys.argv):
+        # Without an endpoint, torchrun warns of --master-addr even if that was not given.
+        torchrun = logging.getLogger("torch.distributed.run")
+        torchrun.addFilter(lambda record: "master_addr is only" not in record.getMessage())
     return _rendezvous
 
 

@@ -66,12 +66,12 @@ def test_groups_of_unequal_size_are_judged_apart():
     assert [e.advantage for e in experiences] == pytest.approx(
         [size, -size, -size, size, 0, 0, 0, 0]
     )
-    assert list(metrics.values()) == [8, 0, 2, 2 / 3, 1]
+    assert list(metrics.values()) == [8, 0, 2, 2 / 3, 0, 1]
     experiences, metrics = build_experiences(
         samples, Config(loss=LossConfig(grpo_filter_groups_with_same_reward=True))
     )
     assert [e.sample for e in experiences] == samples[:4]
-    assert list(metrics.values()) == [4, 4, 2, 2 / 3, 1]
+    assert list(metrics.values()) == [4, 4, 2, 2 / 3, 0, 1]
 
 
 @pytest.mark.parametrize("level", ["token", "sequence"])

@@ -64,12 +64,12 @@ def die_at(moment, step):
     def counted(function):
         return lambda *args, **kwargs: (count(), function(*args, **kwargs))[1]
 
-    def doomed_save(saver, state, metrics):
+    def doomed_save(saver, state, *rest):
         if state.step != step:
-            return save(saver, state, metrics)
+            return save(saver, state, *rest)
         for name in ("mkdir", "rename", "replace", "rmdir"):
             setattr(os, name, counted(getattr(os, name)))
-        save(saver, state, metrics)
+        save(saver, state, *rest)
         print("the save was over", flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
 

@@ -105,8 +105,8 @@ def in_turns(folder, flags):
                 finish(engine)
             seen.append(list(zip(prompts, sequences, strict=True)))
             assert decoder.counts.prefill_tokens == sum(len(p) - 1 + len(given) for p in prompts)
-        samples = [Sample(prompt_tokens=prompt) for prompt in prompts]
-        return *seen, backend.generate(samples, replace(SAMPLING, max_new_tokens=8))
+        whole = replace(SAMPLING, max_new_tokens=8)  # One call each, so that all have index 0.
+        return *seen, [backend.generate([Sample(prompt_tokens=p)], whole)[0] for p in prompts]
 
 
 @pytest.mark.parametrize(

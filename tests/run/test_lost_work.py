@@ -85,21 +85,21 @@ def test_a_row_that_the_template_refuses_is_named(run_flags, tmp_path, ranks, mo
     assert "after step 2" in train(*flags, ranks=ranks).output
 
 
-def test_a_worker_that_cannot_restart_costs_only_samples(tmp_path):
+def test_a_worker_that_fails_to_restart_once_costs_no_other_sample(tmp_path):
     (tmp_path / "r.py").write_text(
         "import os, pathlib\nmark = pathlib.Path(__file__ + '.died')\n"
         "if mark.exists():\n    mark.unlink()\n    raise OSError('no licence')\n"
         "def f(solution_str):\n"
         "    if solution_str == 'die':\n        mark.touch()\n        os._exit(1)\n    return 1"
     )
-    assert score(suite(f"{tmp_path}/r.py:f"), ["a", "die", "b", "c"])[0] == [1, None, None, 1]
+    assert score(suite(f"{tmp_path}/r.py:f"), ["a", "die", "b", "c"])[0] == [1, 0, 1, 1]
 
 
 @pytest.mark.parametrize("value", ["1e308", "10**400"])
 def test_a_reward_near_a_floats_limit_is_a_failure(tmp_path, value):
     (tmp_path / "r.py").write_text(f"def f(solution_str): return {value} if solution_str else 1")
     found, _, (note,) = score(suite(f"{tmp_path}/r.py:f"), ["a", "b", ""])
-    assert found == [None, None, 1] and "within ±1e+100" in note
+    assert found == [0, 0, 1] and "within ±1e+100" in note
 
 
 def eventually(condition):

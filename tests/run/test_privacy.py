@@ -43,9 +43,13 @@ KEY = os.environ["JUDGE_KEY"]
 
 def judge(solution_str, api_key, **_):
     assert api_key == KEY
-    if len(solution_str) % 3:
+    if len(solution_str) % 3 and len(solution_str) > 3:
         raise ValueError(f"{KEY} is refused")
-    return 1
+    return KEY if len(solution_str) % 3 else 1
+
+def lenient_judge(solution_str, api_key, **_):
+    assert api_key == KEY
+    return KEY if len(solution_str) % 3 == 0 else len(solution_str) % 2
 
 def stop_in_step_4(groups):
     if groups[0][0].policy_version == 3:
@@ -58,7 +62,7 @@ class Refused:
 
     def add(self, a: int, b: int) -> int:
         "Adds.\\n\\nArgs:\\n    a: One.\\n    b: Two."
-        if self._way == 0:
+        if self._way != 1:
             raise Unscorable(f"{KEY} has expired")
         return a + b
 
@@ -225,7 +229,7 @@ def test_a_tools_error_is_masked_in_the_logs_but_not_for_the_model(
 def test_masking_changes_no_training_and_no_resume(run_flags, quoting, tmp_path):
     a, b, env = tmp_path / "a", tmp_path / "b", {"JUDGE_KEY": KEY}
     prompt = ["--system-prompt", f"x://a:{IN_PROMPT}@b"]
-    flags = [*run_flags, *prompt, "--custom-rm-path", f"{quoting}:judge"]
+    flags = [*run_flags, *prompt, "--custom-rm-path", f"{quoting}:lenient_judge"]
     flags += ['--rm-kwargs={"api_key": "$JUDGE_KEY"}']
     train(*flags, "--save", a, env=env, prepare=without_masking)
     train(*flags, "--save", b, "--exit-interval=1", env=env)
