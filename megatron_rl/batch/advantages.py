@@ -64,10 +64,12 @@ def _shaped_rewards(table: SampleTable, loss: LossConfig, limit: int) -> dict[in
     if not (buffer := loss.overlong_buffer_len):
         return rewards
     lengths, factor = table.sampled_length.tolist(), loss.overlong_penalty_factor
-    return {
-        place: reward + factor * overlong_penalty(lengths[place], limit, buffer)
-        for place, reward in rewards.items()
-    }
+    penalties = {p: factor * overlong_penalty(lengths[p], limit, buffer) for p in rewards}
+    for group in table.groups(rewards):
+        # With only its own penalty, an attempt that crashes early would be its group's best.
+        worst = min(penalties[place] for place in group)
+        penalties |= {place: worst for place in group if table.has_failed[place]}
+    return {place: reward + penalties[place] for place, reward in rewards.items()}
 
 
 def _ask_user(

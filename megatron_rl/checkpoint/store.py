@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_rl.checkpoint.manifest import MANIFEST
+from megatron_rl.checkpoint.manifest import MANIFEST, read_content
 from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.errors import InputError
 from megatron_rl.util.files import atomic_write, flush_to_disk, superseded_path
@@ -132,9 +132,19 @@ class Store:
         old = [step for step in old if not (interval and step % interval == 0)]
         old += timed - {max(set(steps) - rescued, default=0)}
         old += rescued - set(steps[-1:])
-        for step in sorted(set(old) - trail):
+        for step in filter(self._is_all_ours, sorted(set(old) - trail)):
             self.folder(step).rename(self.root / f".{self.folder(step).name}.deleted")
         self.remove_leftovers()
+
+    def _is_all_ours(self, step: int) -> bool:
+        """Users put notes, results or a converted model into a checkpoint that they care about."""
+        folder = self.folder(step)
+        try:
+            ours = {*read_content(folder)["files"], MANIFEST}
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+        files = (path for path in folder.rglob("*") if not path.is_dir())
+        return all(str(path.relative_to(folder)) in ours for path in files)
 
     def remove_leftovers(self) -> None:
         for path in self.root.iterdir():

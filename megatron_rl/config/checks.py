@@ -345,9 +345,8 @@ def _requirements(config: Config) -> dict[str, Requirement]:
     distributed = (layout.use_distributed_optimizer, "--use-distributed-optimizer")
     overlap = ("overlap_grad_reduce" in megatron, "--overlap-grad-reduce")
     offload = ("optimizer_cpu_offload" in megatron, "--optimizer-cpu-offload")
-    # Without the offload, its state is in Transformer Engine's encoding, which is not saved.
     can_be_saved = (
-        offload[0] or not (saving.save or saving.load),
+        config.can_be_saved or not (saving.save or saving.load),
         "--optimizer-cpu-offload, or a run without --save and --load",
     )
     adam = (config.optimizer.optimizer == "adam", "--optimizer adam")

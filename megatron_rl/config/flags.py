@@ -18,7 +18,7 @@ from megatron_rl.config.settings import Flag, flag_name
 from megatron_rl.config.variables import fill_variables
 from megatron_rl.errors import InputError
 from megatron_rl.util.problems import Problems
-from megatron_rl.util.secrets import masked_settings, remember, secrets_in
+from megatron_rl.util.secrets import masked_settings, remember, secrets_in, secrets_of_environment
 
 _PROG = "megatron-rl train"
 _USAGE = "%(prog)s --hf-checkpoint NAME {--prompt-data|--expert-data} PATH --train-iters N [FLAGS]"
@@ -70,6 +70,15 @@ def to_yaml(config: Config) -> str:
     for name, flag in _own_flags():
         if flag.metavar in PATH_WORDS and (key := flag_name(name)[2:]) in settings:
             settings[key] = json.loads(json.dumps(settings[key]).replace("$", "$$"))
+    return _dump(settings)
+
+
+def has_users_layout(stored: bytes) -> bool:
+    """Whether what `to_yaml` wrote has since got more than new values, such as a comment."""
+    return _dump(yaml.safe_load(stored)).encode() != stored
+
+
+def _dump(settings: Any) -> str:
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
@@ -145,7 +154,7 @@ def _spread_clip(values: dict[str, Any], problems: Problems) -> None:
 
 def _to_config(reading: Reading, problems: Problems) -> Config:
     given = dict(reading.values)
-    remember(secrets_in(given))  # The note on a peer's flag quotes it.
+    remember(secrets_in(given) | secrets_of_environment())  # Before a note can quote one.
     spellings = {
         flag_name(name): word
         for name, flag in _own_flags()

@@ -74,7 +74,7 @@ def start_notes(config: Config) -> Iterator[str]:
     if are_alike and not (config.is_supervised or config.loss.opd_teacher_only):
         yield "the samples of a group cannot differ, so every advantage will be 0"
     if not (config.saving.save or config.saving.exports):
-        yield "without --save, the run cannot resume, and only a long one exports its final weights"
+        yield "without --save or --save-hf, only a run of ten minutes or more keeps its weights"
 
 
 def correction_note(config: Config) -> str:

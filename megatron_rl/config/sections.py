@@ -59,6 +59,12 @@ class Config:
         return not self.replay.load_debug_rollout_data
 
     @property
+    def can_be_saved(self) -> bool:
+        """Without the offload, this optimizer's state is in Transformer Engine's own encoding."""
+        is_encoded = "use_precision_aware_optimizer" in self.megatron
+        return not is_encoded or "optimizer_cpu_offload" in self.megatron
+
+    @property
     def generator_layout(self) -> LayoutConfig:
         return self.placement.generator_layout(self.layout)
 

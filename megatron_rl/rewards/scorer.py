@@ -25,14 +25,20 @@ class _Failure(NamedTuple):
     cause: str
 
 
+class _Missing(NamedTuple):
+    """A function gave no score where one counts."""
+
+    lowest_in_group: float | None  # Of that function's scores.
+    keys: frozenset[str]  # Of the further numbers that it gave anyway.
+
+
 class _Tally(NamedTuple):
     """What a rank tells the others about its samples."""
 
     rewards: list[float]  # Of those that were scored.
     failures: list[_Failure]
     values: dict[tuple[str, str], list[float]]  # By function, and by the further number's key.
-    # For each time that a function gave no score where one counts: the keys that it gave anyway.
-    missing: dict[str, list[frozenset[str]]]
+    missing: dict[str, list[_Missing]]  # By function.
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,12 @@ class Scorer:
         self, samples: Sequence[Sample], rows: Sequence[Sequence[Score]], totals: Sequence[Score]
     ) -> _Tally:
         rewards, failures, values, missing = [], [], defaultdict(list), defaultdict(list)
+        lowest: dict[tuple[str, int], float] = {}
+        for sample, row in zip(samples, rows, strict=True):
+            for reward, score in zip(self.rewards, row, strict=True):
+                if score.reward is not None:
+                    own = reward.name, sample.group_index
+                    lowest[own] = min(score.reward, lowest.get(own, 0.0))
         for sample, row, total in zip(samples, rows, totals, strict=True):
             if total.reward is not None:
                 rewards.append(total.reward)
@@ -100,7 +112,9 @@ class Scorer:
                 if score.reward is not None:
                     values[reward.name, ""].append(score.reward)
                 elif counts and (score.failure or has_none):
-                    missing[reward.name].append(frozenset(f"/{key}" for key in score.details))
+                    keys = frozenset(f"/{key}" for key in score.details)
+                    in_group = lowest.get((reward.name, sample.group_index))
+                    missing[reward.name].append(_Missing(in_group, keys))
                 for key, value in score.details.items():
                     values[reward.name, f"/{key}"].append(value)
         return _Tally(rewards, failures, dict(values), dict(missing))
@@ -124,14 +138,20 @@ def _groups(samples: Sequence[Sample]) -> list[list[Sample]]:
 
 
 def _means(tallies: Sequence[_Tally]) -> dict[str, float]:
-    """A failed attempt counts at the lower of 0 and the lowest value, so it never raises a mean."""
+    """A failed attempt counts at the function's own failure reward, and as 0 in a share.
+
+    No value can stand in for it in a measure such as a length or an error.
+    """
     values: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     for key, found in (item for tally in tallies for item in tally.values.items()):
         values[key] += found
     means = {}
     for (name, suffix), found in values.items():
-        missing = sum(
-            suffix not in keys for tally in tallies for keys in tally.missing.get(name, ())
-        )
-        means[f"rewards/{name}{suffix}/mean"] = fmean(found + [lowest_or_0(found)] * missing)
+        missing = [one for tally in tallies for one in tally.missing.get(name, ())]
+        if not suffix:
+            lowest = lowest_or_0(found)
+            found += [lowest if own is None else own for own, _ in missing]
+        elif all(0 <= value <= 1 for value in found):
+            found += [0.0 for one in missing if suffix not in one.keys]
+        means[f"rewards/{name}{suffix}/mean"] = fmean(found)
     return means

@@ -1,10 +1,8 @@
 """Writes a run's weights for transformers, and its adapter for PEFT."""
 
-import tempfile
-import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,8 +12,6 @@ from megatron_rl.models.export import check_export_folder, write_export, write_f
 from megatron_rl.run.plan import Plan
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.util.files import fill_template
-
-_TRIAL_MINUTES = 10  # A shorter run is cheap to repeat, and should leave no files unasked.
 
 
 @dataclass(frozen=True)
@@ -48,22 +44,3 @@ class Exporter:
             deque(self.weights.hf_tensors(), maxlen=0)
         if moved:
             self.note(f"the export that was in {folder} is now in {moved}")
-
-
-def with_default_export(plan: Plan, minutes: float, world: Ranks) -> Plan | None:
-    """Collective. Gives a folder to a long run that would otherwise end with nothing to show."""
-    config, saving = plan.config, plan.config.saving
-    if saving.save or saving.exports or world.broadcast(minutes, 0) < _TRIAL_MINUTES:
-        return None
-    folder = world.broadcast(_new_folder() if world.rank == 0 else "", 0)
-    saving = replace(saving, save_lora=folder) if plan.adapter else replace(saving, save_hf=folder)
-    return replace(plan, config=replace(config, saving=saving))
-
-
-def _new_folder() -> str:
-    prefix = time.strftime("%Y%m%d-%H%M%S-")
-    try:
-        Path("runs").mkdir(exist_ok=True)
-        return tempfile.mkdtemp(prefix=prefix, dir="runs")
-    except OSError:
-        return tempfile.mkdtemp(prefix=prefix)

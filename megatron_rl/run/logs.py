@@ -10,7 +10,7 @@ from typing import Any
 
 from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.config import Config
-from megatron_rl.config.flags import to_settings, to_yaml, without_prompts
+from megatron_rl.config.flags import has_users_layout, to_settings, to_yaml, without_prompts
 from megatron_rl.errors import InputError
 from megatron_rl.metrics.files import (
     CONFIG_FILE,
@@ -23,7 +23,7 @@ from megatron_rl.metrics.sinks import JsonlSink, TensorBoardSink
 from megatron_rl.metrics.wandb_sink import WandbSink, run_id
 from megatron_rl.run.console import Console
 from megatron_rl.run.watchdog import Watchdog
-from megatron_rl.util.files import atomic_write
+from megatron_rl.util.files import atomic_write, superseded_path
 from megatron_rl.util.secrets import masked, masked_texts
 from megatron_rl.util.text import excerpt
 
@@ -78,9 +78,15 @@ class Logs:
             with self._failure_noted(name):
                 log.close()
 
-    def _open_files(self, config: Config, folder: Path) -> None:
-        with self._failure_noted(CONFIG_FILE), atomic_write(folder / CONFIG_FILE) as file:
+    def _write_config(self, config: Config, path: Path) -> None:
+        if path.exists() and has_users_layout(path.read_bytes()):
+            self._console.note(f"your edited {path} is now {path.rename(superseded_path(path))}")
+        with atomic_write(path) as file:
             file.write(to_yaml(config).encode())
+
+    def _open_files(self, config: Config, folder: Path) -> None:
+        with self._failure_noted(CONFIG_FILE):
+            self._write_config(config, folder / CONFIG_FILE)
         with self._failure_noted(SAMPLES_FILE):
             self._open_file(folder / SAMPLES_FILE)
         with self._failure_noted(METRICS_FILE):

@@ -67,6 +67,7 @@ class Loop:
         state: RunState | None = None,
         saving: SavingConfig | None = None,
         saver: Saver | None = None,
+        spare_saver: Callable[[], Saver | None] | None = None,
         rescue: Rescue | None = None,
         is_off_policy: bool = False,
         export: Callable[[int], None] = lambda step: None,
@@ -83,7 +84,7 @@ class Loop:
         self._should_exit, self._sinks, self._unlogged = should_exit, sinks, unlogged
         self._log_samples, self._around_step = log_samples, around_step
         self._rescue, self._is_off_policy = rescue or Rescue(), is_off_policy
-        self._saved_step = self.state.step
+        self._spare_saver, self._saved_step = spare_saver, self.state.step
         self._saved_at = self._clock_read_at = time.monotonic()
         self._end = self._step_end({})
         if parts.trainer:
@@ -103,6 +104,8 @@ class Loop:
 
     def save_finished_step(self) -> None:
         """Collective. Any thread may call it, until the next step changes the weights."""
+        if not self.saver and self._spare_saver and self._saved_step < self.finished_step:
+            self.saver = self._spare_saver()
         self._save(RESCUED_MARK)
         self.wait_for_save()
 

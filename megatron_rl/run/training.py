@@ -20,7 +20,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.rollout.shown_samples import shown_samples
 from megatron_rl.run.assembly import assemble
 from megatron_rl.run.console import Console
-from megatron_rl.run.exports import Exporter, with_default_export
+from megatron_rl.run.exports import Exporter
 from megatron_rl.run.facts import describe_end, describe_resume, describe_start
 from megatron_rl.run.frozen_models import FLAGS
 from megatron_rl.run.identity import run_identity
@@ -31,6 +31,7 @@ from megatron_rl.run.plan import Plan, make_plan
 from megatron_rl.run.profiler import Profiler
 from megatron_rl.run.result import TrainResult
 from megatron_rl.run.saver import ROLLOUTS, TRAINER, Saver
+from megatron_rl.run.spare_folder import spare_saver, with_default_export
 from megatron_rl.run.status import Status
 from megatron_rl.run.trainer_state import TrainerState
 from megatron_rl.runtime.determinism import arithmetic, naming_the_flag
@@ -87,20 +88,23 @@ def train(
             for part in stateful.values():
                 part.load(checkpoint, console.note)
                 job.role.barrier()  # Some ranks read more slowly, and only the host may wait long.
-        state, saver = checkpoint.manifest.run_state if checkpoint else RunState(), None
-        if store and parts.learns:
-            settings, own_job = to_settings(config), job.apart()
-            saver = Saver(
-                store,
-                config.saving,
-                stateful,
-                own_job,
+        state = checkpoint.manifest.run_state if checkpoint else RunState()
+        saver, spare = None, None
+        if parts.learns and config.can_be_saved:
+            own_job = job.apart()
+            make_saver = partial(
+                Saver,
+                config=config.saving,
+                parts=stateful,
+                job=own_job,
                 identity=identity,
-                settings=settings,
+                settings=to_settings(config),
                 note=console.note,
             )
-            if world.size == 1:  # With more, a failure ends the process without cleaning up.
-                cleanup.callback(saver.wait)
+            saver = make_saver(store) if store else None
+            spare = partial(spare_saver, make_saver, early_exit, own_job.everyone, console.note)
+        if saver and world.size == 1:  # With more, a failure ends the process without cleaning up.
+            cleanup.callback(saver.wait)
 
         world.barrier()  # Every rank has looked at the output folders before any writes there.
         resumed = checkpoint.folder if checkpoint else None
@@ -116,7 +120,7 @@ def train(
         profiler.note_if_past(state.step)
         if store and saver and config.saving.audit_trail:
             _start_trail(store, saver, state, checkpoint, world)
-        rescue = Rescue(job, saves=bool(saver))
+        rescue = Rescue(job, saves=bool(spare))
         loop = Loop(
             parts,
             plan.steps,
@@ -124,6 +128,7 @@ def train(
             state=state,
             saving=config.saving,
             saver=saver,
+            spare_saver=spare,
             rescue=rescue,
             is_off_policy=config.placement.is_off_policy,
             export=Exporter(plan, parts.trainer, world, console.note),
@@ -139,7 +144,7 @@ def train(
             hangs_limited(timeout.total_seconds(), world.rank, rescue.abort),
         ):
             loop.run()
-        if parts.learns and (kept := with_default_export(plan, early_exit.minutes, world)):
+        if parts.learns and (kept := with_default_export(plan, early_exit, world)):
             plan = kept
             Exporter(plan, parts.trainer, world)(state.step)
         profiler.write()

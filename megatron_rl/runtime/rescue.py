@@ -10,7 +10,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn, Protocol
 
 from megatron_rl.errors import Stopped
@@ -84,7 +84,10 @@ class Rescue:
 
     def _on_signal(self, number: int) -> None:
         if self._stop and number == signal.SIGINT:
-            raise Stopped(number)  # A second Ctrl-C does not wait.
+            if not self._saves:
+                raise Stopped(number)
+            with suppress(OSError):  # People press it twice when nothing seems to happen.
+                os.write(2, b"\nsaving the finished steps first; Ctrl-\\ quits without them\n")
         is_first, self._stop = self._stop is None, self._stop or Stopped(number)
         if is_first and not (self._is_ending or (self._is_held and self._saves)):
             raise self._stop

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -18,7 +19,7 @@ _SHORTEST_IN_OTHER_SETTINGS = 12
 _CUT = " … "  # Where `excerpt` left something out.
 
 _SECRET_NAME = re.compile(
-    r"(key|(api|access|secret)_?keys|token|secrets?|pass(word|wd|phrase)s?|(^|_)(pass|pwd?|sig|pat)"
+    r"(key|(api|access|secret|openai)_?keys|(api|access|auth)_?tokens|token|secrets?|pass(word|wd|phrase)s?|(^|_)(pass|pwd?|sig|pat)"
     r"|auth|authorization|authentication|bearer|credentials?|cookies?|signature|jwt)(_?\d+)?$"
     r"|(^|_)(api_?key|password|secret)_(?!(file|path|env|var|name))"
 )
@@ -37,8 +38,13 @@ _URL_TAIL = re.compile(r"""://[^\s"<>]+""")
 _PARAMETER = re.compile(r"""(?<=[?&;#])([\w.%-]{1,64})=([^?&#]*[^?&#'),.:;\]\\])""")
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w%+/=~-]{20,}")
 _QUOTED_PAIR = re.compile(r"""(["']([\w.-]{1,64})["']\s{0,8}:\s{0,8}["'])([^\s"']{8,})""")
+# As in a header, a connection string, an environment's entry or a command line.
+_BARE_PAIR = re.compile(
+    r"""((?<![\w-])(?=([\w-]{1,64}))(?:\2(?:=|: ?)|--[\w-]+ )(?:(?:Basic|Bearer|Token) )?)"""
+    r"""(?=[^\s;,&"']{0,256}\d)(?=[^\s;,&"']{0,256}[A-Za-z])([\w.~+/=-]{10,})"""
+)
 _KNOWN_FORM = re.compile(
-    r"(?<=\bBearer )(?=[\w.~+/-]{0,256}\d)[\w.~+/=-]{8,}|\bhf_[A-Za-z0-9]{30,}"
+    r"(?<=\bBearer )(?=[\w.~+/-]{0,256}\d)[\w.~+/=-]{8,}|\b(hf|gh[pousr])_[A-Za-z0-9]{30,}"
     r"|\bsk-(?=[\w-]{0,256}[A-Za-z0-9]{14})[\w-]{20,}"  # A model's name has shorter words.
 )
 _SCHEME = re.compile(r"^(Basic|Bearer|Token) +", re.IGNORECASE)
@@ -49,13 +55,14 @@ _held: tuple[str, ...] = ()  # Longest first, as one may contain another.
 
 
 def masked(text: str) -> str:
-    """Hides the credentials of every URL, and every secret that this process's settings hold."""
+    """Hides the credentials of every URL, tokens of known forms, and what has been remembered."""
     text = _replaced(text, _held)
     for secret in _held if _CUT in text else ():  # A worker shortens errors, and holds no secrets.
         for size in range(len(secret) - 1, 3, -1):
             text = text.replace(secret[:size] + _CUT, MASK + _CUT)
             text = text.replace(_CUT + secret[-size:], _CUT + MASK)
-    return _in_urls(text, _Found().hide, lambda name, _: _is_secret_name(name))
+    text = _in_urls(text, _Found().hide, lambda name, _: _is_secret_name(name))
+    return _KNOWN_FORM.sub(MASK, text)
 
 
 def masked_texts(value: Any) -> Any:
@@ -86,6 +93,12 @@ def secrets_in(settings: Mapping[str, Any]) -> set[str]:
     found = _Found()
     found.hide_in(list(settings.values()))
     return found.secrets
+
+
+def secrets_of_environment() -> set[str]:
+    """An SDK finds its key there by itself, and its errors may quote it."""
+    named = (value for name, value in os.environ.items() if _is_secret_name(name))
+    return {value for value in named if _RANDOM.fullmatch(value) and not value.startswith("/")}
 
 
 def remember(secrets: Iterable[str]) -> None:
@@ -123,6 +136,8 @@ class _Found:
                 for key, item in value.items()
             }
         if isinstance(value, list | tuple):
+            if len(value) == 2 and _is_secret_name(value[0]) and _RANDOM.fullmatch(str(value[1])):
+                return [value[0], self.hide(str(value[1]))]  # A header, as a name and a value.
             return [self.hide_in(item, is_secret=is_secret) for item in value]
         if is_secret and isinstance(value, str | int) and not isinstance(value, bool):
             return self.hide(str(value))
@@ -134,10 +149,13 @@ class _Found:
             is_secret = _is_secret_name(found[2]) and not is_example
             return found[1] + self.hide(found[3]) if is_secret else found[0]
 
+        def bare_pair(found: re.Match[str]) -> str:
+            return found[1] + self.hide(found[3]) if _is_secret_name(found[2]) else found[0]
+
         # An HTTP client's errors quote the header that it made of these.
         pairs = (unquote(info).encode(errors="replace") for info in _USER_INFO.findall(text))
         self.secrets.update(base64.b64encode(info).decode() for info in pairs if b":" in info)
-        text = _in_urls(text, self.hide, _may_be_secret)
+        text = _BARE_PAIR.sub(bare_pair, _in_urls(text, self.hide, _may_be_secret))
         return _KNOWN_FORM.sub(lambda found: self.hide(found[0]), _QUOTED_PAIR.sub(pair, text))
 
 

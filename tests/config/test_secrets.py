@@ -192,6 +192,14 @@ def test_a_secret_is_also_masked_where_another_setting_repeats_it():
     assert KEY not in stored and KEY[::-1] not in stored
 
 
+def test_a_key_that_no_setting_holds_is_masked_in_an_error(monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", KEY * 2)
+    monkeypatch.setenv("SSH_AUTH", "/run/user/1000/agent-3")
+    parse_flags([])
+    error = f"401: {KEY * 2}, sk-proj-{KEY[::-1] * 2} at /run/user/1000/agent-3"
+    assert masked(error) == f"401: {MASK}, {MASK} at /run/user/1000/agent-3"
+
+
 def test_variables_reach_the_reward_and_are_stored_unexpanded(tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", KEY)
     monkeypatch.setenv("JUDGE_URL", "http://localhost/private-7")

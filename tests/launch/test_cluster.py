@@ -20,11 +20,11 @@ ENV = ON_CPU | {"PATH": f"{BIN}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
 
 # Blocks in a later step's rewards until the test has killed its rank, the parent of this worker.
 REWARD = """
-import os, pathlib, time
+import os, pathlib, psutil, time
 def reward(completions, **_):
     run = pathlib.Path(os.environ.get("DOOMED", "/nowhere"))
     if (run / "iter_0000002").exists() and not (run / "victim").exists():
-        (run / "victim.new").write_text(str(os.getppid()))
+        (run / "victim.new").write_text(str(psutil.Process(os.getppid()).ppid()))
         (run / "victim.new").rename(run / "victim")
         time.sleep(5)
     return [float(len(completion) % 2) for completion in completions]

@@ -3,6 +3,7 @@
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import product
 from statistics import fmean
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from megatron_rl import Sample, load_rollouts
+from megatron_rl.config import Config, LossConfig, SamplingConfig
 from megatron_rl.errors import RunError
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rewards.scores import Score
@@ -20,6 +22,7 @@ from tests.support.audits import audit
 from tests.support.checkpoints import into
 from tests.support.rewards import FILE, samples_of, score, suite
 from tests.support.runs import read_lines, read_metrics, train
+from tests.support.steps import build_experiences
 
 ERROR, LIMIT = Score(failure="raised"), Score(failure="was stopped", fault="limit")
 AWAY, ABSTAINS = Score(failure="is away", fault="unscorable"), Score()
@@ -55,8 +58,30 @@ def test_an_evaluation_counts_every_attempt_at_the_given_reward(groups):
     assume(set(given) != {None})
     samples, means = settle(groups, failure_reward=-7, counts_unscorable=True)
     assert [sample.reward for sample in samples] == [-7 if r is None else r for r in given]
-    lowest = min(reward or 0 for reward in (0, *given))
-    assert means["rewards/f/mean"] == fmean(lowest if r is None else r for r in given)
+    by_default, _ = settle(groups, counts_unscorable=True)
+    assert means["rewards/f/mean"] == fmean(sample.reward for sample in by_default)
+
+
+def test_a_failure_counts_in_a_share_and_makes_up_no_measure():
+    scored = [Score(1, details={"right": 1, "error": error}) for error in (2, 4)]
+    means = settle([[*scored, ERROR, LIMIT]])[1]
+    assert (means["rewards/f/right/mean"], means["rewards/f/error/mean"]) == (0.5, 3)
+
+
+@given(GROUPS, st.randoms())
+def test_the_length_penalty_never_lifts_a_failure_above_its_group(groups, random):
+    assume(any(one.reward is not None for group in groups for one in group))
+    samples = [
+        replace(sample, prompt_tokens=(1,), response_tokens=(1,) * random.randint(1, 8))
+        for sample in settle(groups)[0]
+    ]
+    config = Config(
+        sampling=SamplingConfig(rollout_max_response_len=8), loss=LossConfig(overlong_buffer_len=6)
+    )
+    trained, _ = build_experiences(samples, config)
+    for one, other in product(trained, trained):
+        if one.sample.failure and one.sample.group_index == other.sample.group_index:
+            assert one.advantage <= other.advantage
 
 
 @pytest.mark.parametrize("scores", [[ERROR], [AWAY], [ABSTAINS], [LIMIT, ERROR]])

@@ -395,9 +395,51 @@ def test_a_long_run_without_a_folder_keeps_its_weights(run_flags, tmp_path, flag
     torch.testing.assert_close(read_weights(kept), read_weights(tmp_path / "named"), rtol=0, atol=0)
 
 
+def failing_after(minutes, folder):
+    after_minutes(minutes, folder)
+    in_step_3(DECODE, int(os.environ["WORLD_SIZE"]) - 1, fail)
+
+
+@pytest.mark.parametrize(("ranks", "more"), [(1, []), slow(2, [TP]), slow(2, LAG)])
+def test_a_long_run_that_breaks_without_save_can_go_on(run_flags, tmp_path, ranks, more):
+    flags = [*run_flags, *more, "--train-iters=4", "--save-hf", tmp_path / "model"]
+    outcome = try_train(*flags, ranks=ranks, prepare=partial(failing_after, 10, tmp_path))
+    (kept,) = (tmp_path / "runs").iterdir()
+    assert 0 not in outcome.statuses and f"runs/{kept.name}" in outcome.output
+    assert "resume:" in train(*flags, "--save", kept, ranks=ranks).output
+    train(*flags, "--save", tmp_path / "unbroken", ranks=ranks)
+    assert differing_state(iteration(kept, 4), iteration(tmp_path / "unbroken", 4)) == []
+
+
+def interrupted_again_while_saving():
+    in_step_3(DECODE, 0, partial(signal_and_stall, signal.SIGINT))
+    publish = Store.publish
+    Store.publish = lambda *given: (signal.raise_signal(signal.SIGINT), publish(*given))
+
+
+def test_a_second_ctrl_c_does_not_cut_the_save_short(flags, tmp_path):
+    outcome = broken(flags, tmp_path, prepare=interrupted_again_while_saving)
+    assert outcome.statuses == [130] and "quits without them" in outcome.output
+    assert checkpoint_names(tmp_path / "run") == ["iter_0000002"]
+
+
+def test_a_resume_keeps_what_the_user_added_to_the_runs_files(flags, tmp_path):
+    run = tmp_path / "run"
+    broken(flags, tmp_path, f"advantage:0 {RAISE}")
+    (iteration(run, 2) / "notes.md").write_text("It broke here.")
+    edited = "# The second try.\n" + (run / "config.yaml").read_text()
+    (run / "config.yaml").write_text(edited)
+    for _ in range(2):
+        train("--config", run / "config.yaml")
+    assert checkpoint_names(run) == ["iter_0000002", "iter_0000003"]
+    assert [path.read_text() for path in run.glob("superseded_*.yaml")] == [edited]
+
+
 @pytest.mark.slow
 def test_a_short_run_without_a_folder_leaves_no_files(run_flags, tmp_path):
     train(*run_flags, prepare=partial(after_minutes, 9, tmp_path))
+    broke = try_train(*run_flags, "--train-iters=3", prepare=partial(failing_after, 9, tmp_path))
+    assert "the original error" in broke.output
     assert not (tmp_path / "runs").exists()
 
 

@@ -28,6 +28,12 @@ IN_TEXT = [
     "Ask postgres://bob:SECRET@localhost/db, then stop.",
     'Send {"api_key": "SECRET"}',
     "Authorization: Bearer 0SECRET",
+    "Authorization: Basic 00SECRET==",
+    "X-Api-Key: 00SECRET",
+    "host=db user=bob password=00SECRET dbname=x",
+    "AccountName=a;AccountKey=00SECRET==;",
+    "judge --api-key 00SECRET",
+    "JUDGE_API_KEY=00SECRET",
 ]
 IN_JSON = [
     *({"servers": [{"address": text}]} for text in IN_TEXT),
@@ -36,6 +42,7 @@ IN_JSON = [
     {"headers": {"Authorization": "Token SECRET"}},
     {"auth": ["bob", "SECRET"]},
     {"credentials": {"first": "SECRET"}},
+    {"headers": [["x-api-key", "000000000000SECRET"]]},
     {"HF_TOKEN": "SECRET"},
     {"http://bob:SECRET@localhost": 0.5},
 ]
