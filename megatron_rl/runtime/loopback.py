@@ -30,6 +30,8 @@ def loopback_if_one_node() -> Iterator[None]:
 def rendezvous_backend() -> Callable[[Any], Any]:
     """The entry point of `torchrun --rdzv-backend loopback`, which torch calls at import."""
     if {"loopback", "--rdzv-backend=loopback"} & set(sys.argv):
+        # After a signal the ranks save, and torchrun would kill them within 30 seconds.
+        os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "900")
         # Without an endpoint, torchrun warns of --master-addr even if that was not given.
         torchrun = logging.getLogger("torch.distributed.run")
         torchrun.addFilter(lambda record: "master_addr is only" not in record.getMessage())

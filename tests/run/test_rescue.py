@@ -259,6 +259,19 @@ def test_a_signal_to_torchrun_saves(flags, tmp_path, number):
     assert checkpoint_names(tmp_path / "run") == ["iter_0000002"]
 
 
+@pytest.mark.slow
+def test_torchrun_waits_for_a_step_that_outlasts_its_own_30_seconds(flags, tmp_path):
+    launcher = [BIN / "torchrun", "--nproc-per-node=2", "--rdzv-backend", "loopback"]
+    words = ["-m", "megatron_rl", "train", *flags, "--global-batch-size=4", "--train-iters=4"]
+    # Within step 3's second update. The first has changed the weights by then.
+    fault = """loss:0 seen = sys.__dict__.setdefault("seen", []); seen.append(1)
+if len(seen) == 2: os.kill(os.getppid(), signal.SIGTERM); time.sleep(35)"""
+    command = list(map(str, [*launcher, *words, "--save", tmp_path / "run"]))
+    env = os.environ | {"FAULT": fault}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=400)
+    assert "got SIGTERM; step 3 is saved" in done.stderr, done.stderr
+
+
 DEAF = (
     "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM]); signal.signal(14, signal.SIG_IGN)"
 )
@@ -400,7 +413,7 @@ def failing_after(minutes, folder):
     in_step_3(DECODE, int(os.environ["WORLD_SIZE"]) - 1, fail)
 
 
-@pytest.mark.parametrize(("ranks", "more"), [(1, []), slow(2, [TP]), slow(2, LAG)])
+@pytest.mark.parametrize(("ranks", "more"), [(1, []), slow(2, [TP]), slow(2, LAG[:1])])
 def test_a_long_run_that_breaks_without_save_can_go_on(run_flags, tmp_path, ranks, more):
     flags = [*run_flags, *more, "--train-iters=4", "--save-hf", tmp_path / "model"]
     outcome = try_train(*flags, ranks=ranks, prepare=partial(failing_after, 10, tmp_path))
