@@ -38,6 +38,7 @@ OFFLOAD = ["--bf16", "--rl-offload-optimizer-during-inference"]
 # Both functions draw random numbers, so that a checkpoint's generator must be the step's own.
 USER_CODE = """
 import ctypes, os, pathlib, signal, sys, time, torch
+LAUNCHER = os.getppid()  # Later, an orphan would get init.
 def act(place):
     noise = torch.rand(())
     folder = pathlib.Path(__file__).parent
@@ -246,7 +247,7 @@ def test_a_killed_rank_is_recorded_by_another(flags, tmp_path):
 def test_a_signal_to_torchrun_saves(flags, tmp_path, number):
     launcher = [BIN / "torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "megatron_rl"]
-    fault = f"advantage:1 os.kill(os.getppid(), {number}); {STALL}"
+    fault = f"advantage:1 os.kill(LAUNCHER, {number}); {STALL}"
     done = subprocess.run(
         list(map(str, [*launcher, "train", *flags, "--save", tmp_path / "run"])),
         env=os.environ | {"FAULT": fault},
@@ -265,7 +266,7 @@ def test_torchrun_waits_for_a_step_that_outlasts_its_own_30_seconds(flags, tmp_p
     words = ["-m", "megatron_rl", "train", *flags, "--global-batch-size=4", "--train-iters=4"]
     # Within step 3's second update. The first has changed the weights by then.
     fault = """loss:0 seen = sys.__dict__.setdefault("seen", []); seen.append(1)
-if len(seen) == 2: os.kill(os.getppid(), signal.SIGTERM); time.sleep(35)"""
+if len(seen) == 2: os.kill(LAUNCHER, signal.SIGTERM); time.sleep(35)"""
     command = list(map(str, [*launcher, *words, "--save", tmp_path / "run"]))
     env = os.environ | {"FAULT": fault}
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=400)
