@@ -95,6 +95,8 @@ class Watchdog:
             return "A group has one sample; raise --grpo-group-size."
         if sampling.temperature == 0 or sampling.top_k == 1:
             return "Greedy samples are all alike; raise --rl-default-temperature or the top-k."
+        if _failed_share(mean) >= _FAILED_SHARE:
+            return "Most samples failed or could not be scored."
         if mean["rollout/reward/min"] < mean["rollout/reward/max"]:
             return (
                 "Each prompt always gets the same reward, so the prompts are probably too easy "

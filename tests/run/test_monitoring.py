@@ -119,6 +119,17 @@ def test_the_quickstart_has_no_warning_before_its_task_is_learned():
     assert "drift" not in dict(kinds_for(drifting, in_bf16))
 
 
+def test_rewards_that_are_alike_since_samples_fail_are_put_down_to_that():
+    rows = read_lines(FIXTURES / "quickstart_run/metrics.jsonl")
+    row = next(row for row in rows if "rollout/reward/mean" in row)
+    row |= {"experience_pipeline/zero_variance_ratio": 1, "rollout/failed_ratio": 1}
+    said = {}
+    watchdog = Watchdog(Config(), lambda step, kind, message: said.update({kind: message}))
+    for step in (1, 2, 3):
+        watchdog.write(step, row)
+    assert said["constant_rewards"].endswith("Most samples failed or could not be scored.")
+
+
 def test_the_trace_names_the_phases_of_its_steps_and_changes_no_bit(run_flags, tmp_path):
     flags = [*run_flags, "--train-iters=4", PP, 2]
     train(*flags, "--save", tmp_path / "plain", ranks=2)
