@@ -104,7 +104,7 @@ def _check_not_cut(node: yaml.Node) -> None:
 
 def _source(node: yaml.Node) -> tuple[str, str]:
     """Returns the node as it was typed, and what follows it."""
-    text, start, end = node.start_mark.buffer or "", node.start_mark.pointer, node.end_mark.pointer
+    text, start, end = node.start_mark.buffer or "", node.start_mark.index, node.end_mark.index
     return text[start:end], text[end : end + 200]
 
 

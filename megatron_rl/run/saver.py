@@ -122,6 +122,8 @@ class Saver:
             return action(*arguments)
         except Exception as error:
             cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+            if self._job.watch:  # A rank that still writes will fail too, as its folder goes.
+                cause = self._job.watch.first_cause(f"save_{step}", excerpt(cause, 300))
             shutil.rmtree(self._store.staging(step), ignore_errors=True)
             latest = self._store.latest()
             left = f"{latest} is still sound" if latest else "there is no earlier checkpoint"

@@ -18,6 +18,7 @@ from megatron_rl.runtime.report import print_once, report, summarise
 from megatron_rl.runtime.signals import SignalListener
 
 _FAILURE_KEY = "megatron_rl/failure"
+_CAUSE_KEY = "megatron_rl/cause"
 _INFORMED_KEY = "megatron_rl/informed"
 _FAILED_KEY = "megatron_rl/failed"
 _RESCUE_KEY = "megatron_rl/rescue"
@@ -72,6 +73,12 @@ class FailureWatch:
                 time.sleep(POLL_SECONDS / 5)
                 failed = self._store.add(_FAILED_KEY, 0)
         return True
+
+    def first_cause(self, event: str, cause: str) -> str:
+        """Returns the first that any rank gave for the event, since later ones may be its echo."""
+        with suppress(dist.DistError):
+            return self._store.compare_set(f"{_CAUSE_KEY}/{event}", "", cause).decode()
+        return cause
 
     def save_work(self, error: BaseException) -> bool:
         """Has all ranks run their `rescue`, and returns whether that came to its end."""

@@ -92,6 +92,7 @@ def test_tensorboard_reads_starts_in_order_however_close_they_are(tmp_path):
     assert [event.step for event in events] == list(range(1, 13))
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_stage_of_a_save(flags, tmp_path):
     flags += ["--train-iters=3"]
     train(*flags, "--save", tmp_path / "unbroken")

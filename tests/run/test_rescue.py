@@ -384,8 +384,10 @@ def test_timed_and_rescued_checkpoints_never_displace_a_regular_one(tmp_path, ki
     store = Store(tmp_path)
     for step, kind in enumerate(kinds):
         store.folder(step).mkdir()
-        for name in (MANIFEST, {"t": "timed", "r": "rescued"}.get(kind, MANIFEST)):
-            (store.folder(step) / name).touch()
+        mark = {"t": "timed", "r": "rescued"}.get(kind, "weights")
+        (store.folder(step) / mark).touch()
+        manifest = {"format_version": 2, "files": {mark: {}}}
+        (store.folder(step) / MANIFEST).write_text(json.dumps(manifest))
     store.prune(keep)
     assert store.steps() == left
 

@@ -1,6 +1,7 @@
 """A failure on one rank ends all of them. No launcher helps here: these ranks have none."""
 
 import os
+import shutil
 import time
 from functools import partial
 
@@ -63,6 +64,32 @@ def test_a_failure_in_one_role_ends_the_other(run_flags, tmp_path, target, rank)
     flags = [*run_flags, "--rollout-num-gpus=1", "--rl-generation-lag=1", "--save", tmp_path]
     outcome = try_train(*flags, ranks=2, prepare=partial(fail_in, target, rank))
     assert outcome.statuses == [1, 1]
+    assert all("LookupError: the original error" in output for output in outcome.outputs)
+
+
+def fail_twice_in_a_save():
+    """Rank 1 fails first and clears the folder, but is slow to tell. Rank 0 then misses it."""
+
+    def write(tensors, folder, *args, **kwargs):
+        while folder.exists():
+            time.sleep(0.01)
+        (folder / "shard").touch()
+
+    def clear(folder, remove=shutil.rmtree, **options):
+        remove(folder, **options)
+        time.sleep(2)
+
+    fail_in(WRITE, 1)
+    if os.environ["RANK"] == "0":
+        replace_with(WRITE, write)
+    else:
+        shutil.rmtree = clear
+
+
+@pytest.mark.slow
+def test_a_failed_save_names_its_first_cause(run_flags, tmp_path):
+    flags = [*run_flags, "--rollout-num-gpus=1", "--rl-generation-lag=1", "--save", tmp_path]
+    outcome = try_train(*flags, ranks=2, prepare=fail_twice_in_a_save)
     assert all("LookupError: the original error" in output for output in outcome.outputs)
 
 

@@ -50,6 +50,9 @@ function onGestures(target, { hover, leave, tap, doubleTap, drag }) {
     if (hasDragged) drag(from.x, end.x);
     else if (!hasMoved) countTap(from);
   });
+  // Or the browser takes a quick drag for a fling, and spends the next tap on stopping that.
+  const keepDrag = (event) => band.isConnected && event.cancelable && event.preventDefault();
+  target.addEventListener("touchmove", keepDrag, { passive: false });
   target.addEventListener("pointercancel", cancel);
   target.addEventListener("pointerleave", leave);
 
