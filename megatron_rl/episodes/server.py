@@ -5,8 +5,8 @@ import json
 import resource
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
@@ -36,6 +36,19 @@ class _Served:
     undelivered: dict[bytes, Reply] = field(default_factory=dict)
     is_stuck: asyncio.Future[None] = field(default_factory=asyncio.Future)
     refusals: list[tuple[float, int]] = field(default_factory=list)  # Times, and requests' sizes.
+    fault: Exception | None = None
+
+    @contextmanager
+    def keeping_faults(self) -> Iterator[None]:
+        """One of our own must end the run, or the model would be trained against for it."""
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as fault:
+            self.fault = self.fault or fault
+            self._give_up()
+            raise web.HTTPInternalServerError from None
 
     def count_refusal(self, size: int) -> None:
         """An agent that shortens its messages may yet get them to fit."""
@@ -44,7 +57,11 @@ class _Served:
         self.refusals.append((time.monotonic(), size))
         is_long = self.refusals[-1][0] - self.refusals[0][0] >= _REFUSED_SECONDS
         most = _FEW_REFUSALS if is_long else _MANY_REFUSALS
-        if len(self.refusals) >= most and not self.is_stuck.done():
+        if len(self.refusals) >= most:
+            self._give_up()
+
+    def _give_up(self) -> None:
+        if not self.is_stuck.done():
             self.is_stuck.set_result(None)
 
 
@@ -90,6 +107,8 @@ class Server:
             yield f"http://127.0.0.1:{self._runner.addresses[0][1]}/{token}", served.is_stuck
         finally:
             del self._served[token]
+        if served.fault:
+            raise served.fault
 
     async def close(self) -> None:
         if self._runner.addresses:
@@ -111,21 +130,29 @@ class Server:
                 "an agent sent a request before its last was answered; they are answered as they "
                 "arrive, so the order of its segments, and which is last, may depend on timing",
             )
-        # An SDK that has timed out asks again, and must get the turn that is already trained on.
-        async with served.one_at_a_time:
-            try:
-                reply = served.undelivered.pop(content, None) or await _reply(request, transcript)
-            except LimitReached as limit:
-                served.count_refusal(len(content))
-                return _over_limit(limit, transcript)
-            served.refusals.clear()
-            if http.transport is None or http.transport.is_closing():
-                served.undelivered[content] = reply
-        whole = completion(request, reply, transcript.rules, transcript.counts["turns"])
-        if request.body.get("stream"):
-            events = "".join(as_events(request, whole))
-            return web.Response(text=events, content_type="text/event-stream")
-        return web.json_response(whole)
+        with served.keeping_faults():
+            return await _respond(served, http, content, request)
+
+
+async def _respond(
+    served: _Served, http: web.Request, content: bytes, request: ChatRequest
+) -> web.Response:
+    transcript = served.transcript
+    # An SDK that has timed out asks again, and must get the turn that is already trained on.
+    async with served.one_at_a_time:
+        try:
+            reply = served.undelivered.pop(content, None) or await _reply(request, transcript)
+        except LimitReached as limit:
+            served.count_refusal(len(content))
+            return _over_limit(limit, transcript)
+        served.refusals.clear()
+        if http.transport is None or http.transport.is_closing():
+            served.undelivered[content] = reply
+    whole = completion(request, reply, transcript.rules, transcript.counts["turns"])
+    if request.body.get("stream"):
+        events = "".join(as_events(request, whole))
+        return web.Response(text=events, content_type="text/event-stream")
+    return web.json_response(whole)
 
 
 async def _reply(request: ChatRequest, transcript: Transcript) -> Reply:

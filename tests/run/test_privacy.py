@@ -197,6 +197,7 @@ def play(run_flags, talker, environment, folder, **options):
     flags = [flag for flag in run_flags if flag not in ("--rm-type", "exact")]
     flags += ["--hf-checkpoint", talker("example"), "--environment", environment, *into(folder)]
     flags += ["--train-iters=1", "--grpo-prompts-per-step=6", "--log-samples=6", "--max-turns=2"]
+    flags += ["--lockstep-episodes"]  # Or the cache's metrics would vary with timing.
     flags += ["--rm-type=exact", "--apply-chat-template-kwargs", '{"key": "$JUDGE_KEY"}']
     return published(train(*flags, env={"JUDGE_KEY": KEY}, **options), folder)
 
