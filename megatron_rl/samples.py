@@ -117,6 +117,16 @@ SHARED_BY_SEGMENTS = (
 FAILURE_KEY = "episode_failure"  # Where a failed episode's metadata has the cause.
 
 
+def is_unscorable(sample: Sample) -> bool:
+    """An older recording has no outcomes, and there such a sample just has no reward."""
+    return sample.outcome == "unscorable" or sample.reward is None
+
+
+def has_failed(sample: Sample) -> bool:
+    """Whether it got the failure reward, and counts against the model."""
+    return bool(sample.failure) and not is_unscorable(sample)
+
+
 def segments_of(sample: Sample) -> list[Sample]:
     """Returns a plain sample for each segment."""
     if not isinstance(sample, Episode):

@@ -10,6 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from megatron_rl.data.compact import CompactSample, TokenArrays
+from megatron_rl.samples import has_failed, is_unscorable
 from megatron_rl.util.text import commonest
 
 Integers = NDArray[np.int64]
@@ -39,7 +40,6 @@ class SampleTable:
         lengths = np.array([sum(len(s.tokens) for s in own) for own in segments], np.int64)
         trained = [sum(s.trained_mask().sum() for s in own) for own in segments]
         prompt_length = np.array([one.prompt_length for one in arrays], np.int64)
-        unscorable = np.array([r.outcome == "unscorable" or r.reward is None for r in rests], bool)
         return cls(
             owner=np.full(len(samples), owner, np.int64),
             group=np.array([rest.group_index for rest in rests], np.int64),
@@ -50,8 +50,8 @@ class SampleTable:
             trained_tokens=np.array(trained, np.int64),
             reward=np.array([rest.reward for rest in rests], np.float64),
             is_truncated=np.array([rest.finish_reason == "length" for rest in rests], np.bool_),
-            has_failed=np.array([bool(rest.failure) for rest in rests], np.bool_) & ~unscorable,
-            is_unscorable=unscorable,
+            has_failed=np.array([has_failed(rest) for rest in rests], np.bool_),
+            is_unscorable=np.array([is_unscorable(rest) for rest in rests], np.bool_),
             failure=np.array([rest.failure for rest in rests], np.object_),
         )
 

@@ -14,7 +14,7 @@ from megatron_rl.config.parser import Parser, explained
 from megatron_rl.config.settings import fraction, whole_number
 from megatron_rl.errors import InputError
 from megatron_rl.rows.messages import reasoning_of
-from megatron_rl.samples import FAILURE_KEY, Sample, segments_of
+from megatron_rl.samples import FAILURE_KEY, Sample, has_failed, is_unscorable, segments_of
 from megatron_rl.util.text import counted, excerpt, lacking_scores, printable
 
 
@@ -65,10 +65,7 @@ def _show(args: argparse.Namespace) -> int:
     groups = counted(len({sample.group_index for sample in samples}), "group")
     rewards = [sample.reward for sample in samples if sample.reward is not None]
     mean = f", mean reward {fmean(rewards):.3f}" if rewards else ""
-    unscored = sum(sample.reward is None or sample.outcome == "unscorable" for sample in samples)
-    failed = sum(
-        bool(s.failure) and s.reward is not None and s.outcome != "unscorable" for s in samples
-    )
+    failed, unscored = sum(map(has_failed, samples)), sum(map(is_unscorable, samples))
     print(f"{counted(len(samples), 'sample')} in {groups}{mean}{lacking_scores(failed, unscored)}")
     for key, value in metadata.items():
         print(excerpt(f"{key}: {value}", 300))

@@ -11,6 +11,7 @@ from megatron_rl.models.codec import Codec
 from megatron_rl.models.conversation import outline_of
 from megatron_rl.models.limits import MOST_CHARACTERS_A_TOKEN, check_characters, check_in_pieces
 from megatron_rl.rows.messages import Message
+from megatron_rl.util.text import ends_of
 
 # Goes inside a control token's text. The two sides are encoded apart, and so cannot join up.
 # Unicode keeps this code point for such uses inside a program.
@@ -82,8 +83,8 @@ class Renderer:
 
         Only the first and the last `limit * MOST_CHARACTERS_A_TOKEN` characters play any part.
         """
-        reach, width = limit * MOST_CHARACTERS_A_TOKEN, limit * _FIRST_CHARACTERS_A_TOKEN
-        text = text[:reach] + text[-reach:] if len(text) > 2 * reach else text
+        text = ends_of(text, limit * MOST_CHARACTERS_A_TOKEN)
+        width = limit * _FIRST_CHARACTERS_A_TOKEN
         while 2 * width < len(text):
             head, tail = self._encode_plain(text[:width]), self._encode_plain(text[-width:])
             if min(len(head), len(tail)) > limit:

@@ -27,10 +27,9 @@ from megatron_rl.models.limits import LengthLimit
 from megatron_rl.runtime.device import environment_with_own_gpu
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import EpisodeResult, Sample, SampleMixin, SamplingParams
-from megatron_rl.util.text import excerpt
 from megatron_rl.workers.pool import Pool
-from megatron_rl.workers.session import NotRestored, Session
-from megatron_rl.workers.worker import START_SECONDS, Disturbed, LoadError, TimeLimit
+from megatron_rl.workers.session import NotRestored, Session, describe_code
+from megatron_rl.workers.worker import Disturbed, LoadError
 
 _NOT_RESTORED = (
     "a call ended the environment's worker, or ran past --tool-timeout, and in a new worker the "
@@ -145,18 +144,10 @@ class EpisodeRunner:
         self._pool.close(also=server.close)
 
     def _load(self) -> Toolkit:
-        async def ask() -> Toolkit:
-            with Session(self._pool) as session:
-                answer = await session.ask("describe", limit=TimeLimit(START_SECONDS))
-            if answer.value is None:
-                cause = excerpt(answer.error or f"it took over {START_SECONDS} s", 400)
-                raise LoadError(cause + answer.place)
-            return answer.value
-
         if self._code.agent:
             make_room_for_agents(1)  # The worker that starts here inherits the limit.
         try:
-            return self._pool.submit(ask()).result()
+            return self._pool.submit(describe_code(self._pool)).result()
         except LoadError as failure:
             code = (*self._code.tools, self._code.environment, self._code.agent)
             names = (getattr(one, "__name__", str(one)) for one in code if one)

@@ -14,9 +14,9 @@ from megatron_rl.rewards.scores import Score
 from megatron_rl.runtime.device import environment_with_own_gpu
 from megatron_rl.util.text import excerpt
 from megatron_rl.workers.pool import Pool
-from megatron_rl.workers.session import Session
+from megatron_rl.workers.session import Session, describe_code
 from megatron_rl.workers.wire import Answer
-from megatron_rl.workers.worker import START_SECONDS, Disturbed, LoadError, TimeLimit
+from megatron_rl.workers.worker import Disturbed, LoadError, TimeLimit
 
 Returned = list[Score] | Score  # A single score is the failure of the whole call.
 
@@ -29,7 +29,7 @@ class RewardCaller:
         self._pool = Pool(partial(RewardHost, spec), config.rm_workers, environment_with_own_gpu())
         weakref.finalize(self, self._pool.close)
         try:
-            self.description: Description = self._pool.submit(self._describe()).result()
+            self.description: Description = self._pool.submit(describe_code(self._pool)).result()
         except LoadError as failure:
             raise InputError(f"cannot load the reward {spec.path}: {failure}") from None
 
@@ -41,13 +41,6 @@ class RewardCaller:
         except BaseException:  # Such as Ctrl-C, which must not wait for the calls to end.
             self._pool.close()
             raise
-
-    async def _describe(self) -> Description:
-        with Session(self._pool) as session:
-            answer = await session.ask("describe", limit=TimeLimit(START_SECONDS))
-        if answer.value is None:
-            raise LoadError(answer.error or f"it took over {START_SECONDS} s")
-        return answer.value
 
     async def _score(self, calls: Sequence[Call]) -> list[Score]:
         """A group's call that fails is tried on each of its samples, to find those at fault. The

@@ -42,7 +42,7 @@ class Rescue:
         self._device = current_device()  # Another thread starts on the first GPU.
         self._progress: Progress | None = None
         self._lock = threading.Lock()
-        self._is_held = self._is_ending = False
+        self._is_held = False
         self._failed_at: float | None = None
         self._stop: Stopped | None = None
 
@@ -89,11 +89,11 @@ class Rescue:
             with suppress(OSError):  # People press it twice when nothing seems to happen.
                 os.write(2, b"\nsaving the finished steps first; Ctrl-\\ quits without them\n")
         is_first, self._stop = self._stop is None, self._stop or Stopped(number)
-        if is_first and not (self._is_ending or (self._is_held and self._saves)):
+        if is_first and self._failed_at is None and not (self._is_held and self._saves):
             raise self._stop
 
     def _after(self, error: BaseException) -> None:
-        self._is_ending, self._failed_at = True, time.monotonic()
+        self._failed_at = time.monotonic()
         if self._watch:
             self._watch.save_work(error)
         elif self._saves:

@@ -21,8 +21,7 @@ def printable_lines(text: str) -> str:
 
 def excerpt(value: object, limit: int = 120) -> str:
     """Returns one printable line, with the middle of a long value left out."""
-    text, ends = str(value), limit + _MARGIN
-    text = masked(text if len(text) <= 2 * ends else text[:ends] + text[-ends:])
+    text = masked(ends_of(str(value), limit + _MARGIN))
     if len(text) > limit:
         text = f"{text[: limit // 2]} … {text[-(limit // 2) :]}"
     return printable(text)

@@ -3,9 +3,10 @@
 import asyncio
 from typing import Any, NamedTuple
 
+from megatron_rl.util.text import excerpt
 from megatron_rl.workers.pool import Pool
 from megatron_rl.workers.wire import Answer
-from megatron_rl.workers.worker import TimeLimit, Worker
+from megatron_rl.workers.worker import START_SECONDS, LoadError, TimeLimit, Worker
 
 
 class NotRestored(Exception):
@@ -63,3 +64,13 @@ class Session:
         if worker := self._worker:
             self._worker = None
             self._pool.leave(worker, self._number)
+
+
+async def describe_code(pool: Pool) -> Any:
+    """Has a worker load the user's code, and returns what its host's `describe` found."""
+    with Session(pool) as session:
+        answer = await session.ask("describe", limit=TimeLimit(START_SECONDS))
+    if answer.value is None:
+        cause = excerpt(answer.error or f"it took over {START_SECONDS} s", 400)
+        raise LoadError(cause + answer.place)
+    return answer.value
