@@ -33,14 +33,14 @@ def run_megatron_rl(work: Workload, report: Report, extra_flags: Sequence[str] =
     scored: list[Any] = []
 
     def alternating(groups: Any, _: Any) -> list[Score]:
-        scored[:] = [sample for group in groups for sample in group]
-        return [Score(reward(sample.index)) for sample in scored]
+        scored[:] = [record for group in groups for record in group]
+        return [Score(reward(record.info.index)) for record in scored]
 
     class Reporter:
         def write(self, step: int, metrics: Any) -> None:
             names = ("time/step", "rollout/tokens_per_second", "time/rollout")
-            lengths = tuple(len(sample.response_tokens) for sample in scored)
-            prompts = sum(map(len, {sample.prompt_tokens for sample in scored}))
+            lengths = tuple(len(record.response) for record in scored)
+            prompts = sum(map(len, {tuple(record.prompt) for record in scored}))
             peak = metrics["perf/peak_memory_gb"] * 2**30
             training = metrics["time/train"], metrics.get("perf/mfu")
             report(Timing(*(metrics[name] for name in names), lengths, prompts, peak, *training))

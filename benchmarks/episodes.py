@@ -44,8 +44,7 @@ def total_wait(sample: Sample) -> float:
 
 
 def rollouts(work: Workload, args: argparse.Namespace) -> Iterator[str]:
-    from megatron_rl.backends.megatron.backend import build_backend
-    from megatron_rl.backends.whole_batch import run_episodes_everywhere
+    from megatron_rl.backends.megatron.backend import build_actor
     from megatron_rl.config.flags import parse_flags
     from megatron_rl.models.codec import Codec
     from megatron_rl.models.source import ModelSource
@@ -55,13 +54,13 @@ def rollouts(work: Workload, args: argparse.Namespace) -> Iterator[str]:
     everyone = make_groups(prompts, work.group_size)
     sampling = SamplingParams(max_new_tokens=work.max_new_tokens)
     with joined(claim_device(), timedelta(hours=1)) as job:
-        backend = build_backend(parse_flags([]), Codec(ModelSource(work.model)), 1, job)
-        backend.weight_sync.run(backend.model, 0)
+        backend = build_actor(parse_flags([]), Codec(ModelSource(work.model)), 1, job)
+        backend.sync_weights(0)
 
         def timed(samples: list[Sample], episodes: Episodes) -> float:
             draws.clear()
             start = synchronised_time()
-            run_episodes_everywhere(backend.generator, samples, sampling, episodes.runner)
+            backend.run_episodes(samples, sampling, episodes)
             return synchronised_time() - start
 
         runner, draws = backend.generator.runner, list[bool]()
@@ -72,7 +71,7 @@ def rollouts(work: Workload, args: argparse.Namespace) -> Iterator[str]:
             return run_pass(prefill, sequences)
 
         runner.run, instant = counted, waiting(0)
-        played = run_episodes_everywhere(backend.generator, everyone, sampling, instant.runner)
+        played = backend.run_episodes(everyone, sampling, instant)
         args.notes.append(describe_tokens(played, backend.generator.counts.prefill_tokens))
         slowest = [everyone[max(played, key=total_wait).index]]
         yield "| Longest wait, s | Compute alone, s | Slowest alone, s | Rollout, s | Ratio |"

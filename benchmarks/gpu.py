@@ -16,7 +16,7 @@ import torch
 from benchmarks.ceilings import best_bandwidth, best_flops
 from benchmarks.contenders import run_megatron_rl, run_plain_loop
 from benchmarks.long_batch import LongBatch
-from benchmarks.random_models import SHAPES, random_decoder, write_random_model
+from benchmarks.random_models import SHAPES, open_engine, random_generator, write_random_model
 from benchmarks.turns import Contender, take_turns
 from benchmarks.workload import Workload, native_dtype, spread, synchronised_time
 from megatron_rl import SamplingParams
@@ -35,15 +35,15 @@ def decoding(rehearses: bool) -> Iterator[Row]:
     medians = []
     yield "Reading memory", f"{bandwidth / 1e9:,.0f} GB/s", "", ""
     for mode in MODES:
-        with _decoder(shape, mode, rehearses) as decoder:
+        with _decoder(shape, mode, rehearses) as generator:
             seconds, captures = [], []
             for _ in range(4):
                 release_cached_memory(current_device())
-                with batch.decoding(decoder, steps) as engine:
+                with batch.decoding(generator, steps) as engine:
                     seconds.append(_seconds_to_finish(engine) / steps)
-                captures.append(decoder.runner.graphs.captures)
-            floor = batch.least_bytes(decoder, SHAPES[shape]["num_hidden_layers"]) / bandwidth
-        del decoder, engine  # The card cannot hold two models beside the cache.
+                captures.append(generator.runner.graphs.captures)
+            floor = batch.least_bytes(generator, SHAPES[shape]["num_hidden_layers"]) / bandwidth
+        del generator, engine  # The card cannot hold two models beside the cache.
         measured = seconds[1:]  # The first rollout compiles the kernels and captures the graph.
         medians.append(median(measured))
         yield (
@@ -65,16 +65,18 @@ def rollouts(rehearses: bool) -> Iterator[Row]:
     sampled, running = sum(turn.max_new_tokens for turn in turns), len(prompts) // 2
     limit = f"--inference-dynamic-batching-max-requests={running}"
     for mode in MODES:
-        with _decoder(shape, mode, rehearses, limit) as decoder:
-            blocks, seconds = decoder.cache.footprint.blocks_to_run(prompts, longest, running), []
+        with _decoder(shape, mode, rehearses, limit) as generator:
+            blocks, seconds = generator.cache.footprint.blocks_to_run(prompts, longest, running), []
             for _ in range(3):
-                with decoder.generating(SamplingParams(max_new_tokens=longest), blocks) as engine:
+                with open_engine(
+                    generator, SamplingParams(max_new_tokens=longest), blocks
+                ) as engine:
                     before = engine.batches_started
                     for place, (tokens, turn) in enumerate(zip(prompts, turns, strict=True)):
                         engine.submit(tokens, turn, sample_id=place, seed=0)
                     seconds.append(_seconds_to_finish(engine))
                     passes = engine.batches_started - before
-            prefilled = decoder.counts.prefill_tokens
+            prefilled = generator.counts.prefill_tokens
         rates.append([sampled / value for value in seconds[1:]])
         yield (
             f"A rollout of {shape}: {groups} prompts of {prompt:,} tokens x {size}, {mode}",
@@ -128,7 +130,7 @@ def training(rehearses: bool) -> Iterator[Row]:
 def _decoder(shape: str, mode: str, rehearses: bool, *flags: str) -> AbstractContextManager[Any]:
     gc.collect()
     precision = "--bf16" if native_dtype() == torch.bfloat16 else "--fp32"
-    return random_decoder(
+    return random_generator(
         shape, precision, mode, *flags, **{"vocab_size": 256} if rehearses else {}
     )
 

@@ -18,6 +18,7 @@ from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -29,8 +30,11 @@ from megatron_rl.backends.reports import Report
 from megatron_rl.batch.packing import Packing
 from megatron_rl.batch.table import SampleTable
 from megatron_rl.cli.quiet import silence_libraries
-from megatron_rl.engine.dealer import Dealer
 from megatron_rl.metrics.engine_counts import EngineCounts
+from megatron_rl.record import Record
+from megatron_rl.rollout.driver import Dealer
+from megatron_rl.rollout.generator import Capacity, Deliver, GeneratorInfo
+from megatron_rl.rollout.mixin import RolloutMixin
 from megatron_rl.runtime.device import keep_freed_memory
 from megatron_rl.runtime.job import Job
 from megatron_rl.runtime.ranks import Ranks
@@ -81,25 +85,39 @@ def _as_from(peer: int, value: Any) -> Any:
     return value
 
 
-class InstantGenerator:
-    """The real dealing, drawing and decoding, around an engine that has the tokens ready."""
+class InstantActor(RolloutMixin):
+    """The real driver, around an engine that has the tokens ready. It is its own generator."""
 
-    counts, lockstep_reason = EngineCounts(), ""
+    counts, version = EngineCounts(), 0
 
     def __init__(self, codec: Any, ranks: PlayedRanks) -> None:
-        self.codec, self.ranks = codec, ranks
-        self.replicas = PlayedRanks(count=RANKS // ranks.replica)
-        self.replica = PlayedRanks(count=ranks.replica)
-        self._rng = np.random.default_rng(0)
+        self.generator, self._waiting = self, list[Any]()
+        self.info = GeneratorInfo(
+            codec=codec,
+            length_limit=codec.source.length_limit,
+            max_requests=GROUPS * GROUP,
+            ranks=ranks,
+            replica=PlayedRanks(count=ranks.replica),
+            data_parallel=PlayedRanks(count=RANKS // ranks.replica),
+        )
+        rng = np.random.default_rng(0)
+        self._tokens = rng.integers(SPECIAL_TOKENS, 49152, RESPONSE).tolist()
+        self._log_probs = (-rng.random(RESPONSE)).tolist()
 
-    def serve(self, feed: Any, sampling: Any) -> dict[int, Any]:
-        for request in feed.take(Dealer(feed.requests.sizes, self.replicas).deal_all()):
-            tokens, log_probs = [], []
-            if request.sample_id // GROUP % RANKS == 0:  # The others' never leave the engine.
-                tokens = self._rng.integers(SPECIAL_TOKENS, 49152, RESPONSE).tolist()
-                log_probs = (-self._rng.random(RESPONSE)).tolist()
-            feed.deliver(request.key, tokens, log_probs)
-        return feed.own_groups(0, {})
+    def generating(self, sampling: Any) -> Any:
+        return patch.object(Dealer, "deal", lambda dealer, room: dealer.deal_all())
+
+    def capacity(self, prompt_tokens: int, group_size: int) -> Capacity:
+        return Capacity(self.info.max_requests)
+
+    def submit(self, requests: Any, *, is_last: bool = False) -> None:
+        self._waiting += requests
+
+    def step(self, deliver: Deliver) -> bool:
+        while self._waiting:
+            request = self._waiting.pop()
+            deliver(request.key, Record.of_turn(request.tokens, self._tokens, self._log_probs))
+        return True
 
 
 def instant_trainer(replicas: int) -> Any:
@@ -136,15 +154,16 @@ def write_inputs(folder: Path) -> None:
 
 def play(folder: Path, replica: int, steps: int) -> tuple[list[dict[str, float]], int]:
     """Returns the metrics of each step, and the bytes by which the process grew."""
-    from megatron_rl.backends.megatron.generate import replica_rollout  # noqa: F401
+    from megatron_rl.backends.megatron.generate import generator  # noqa: F401
     from megatron_rl.config.flags import parse_flags
     from megatron_rl.data.stream import Stream
     from megatron_rl.rewards.scorer import Scorer
     from megatron_rl.rewards.scores import Score
     from megatron_rl.rewards.suite import Reward
     from megatron_rl.rollout.behaviour import BehaviourPolicy
+    from megatron_rl.rollout.policies import Synchronous
+    from megatron_rl.rollout.pool import RolloutPool
     from megatron_rl.rollout.recorder import Recorder
-    from megatron_rl.rollout.sources import GeneratedRollouts
     from megatron_rl.rollout.worker import RolloutWorker
     from megatron_rl.run.assembly import update_settings
     from megatron_rl.run.loop import Loop, Parts
@@ -159,12 +178,15 @@ def play(folder: Path, replica: int, steps: int) -> tuple[list[dict[str, float]]
     plan = make_plan(parse_flags([*flags, f"--rollout-max-response-len={RESPONSE}"]), 1)
     config, ranks = plan.config, PlayedRanks(count=RANKS, replica=replica)
     # No random text is ever right, and a sample without an advantage would not be trained on.
-    varying = Reward("varying", 1, lambda gs, _: [Score(reward(s.index)) for g in gs for s in g])
+    varying = Reward(
+        "varying", 1, lambda gs, _: [Score(reward(s.info.index)) for g in gs for s in g]
+    )
     scorer = Scorer([*plan.inputs.rewards.rewards, varying], ranks)
-    source = GeneratedRollouts(
+    source = RolloutPool(
+        Synchronous(GROUPS),
         Stream(plan.inputs.prompts, shuffle=True, seed=0),
-        RolloutWorker(InstantGenerator(plan.codec, ranks), scorer),
-        config.batch,
+        RolloutWorker(InstantActor(plan.codec, ranks), scorer),
+        GROUP,
         config.train_sampling,
         BehaviourPolicy(lambda _: None, None, config.placement, replace(Job(), everyone=ranks)),
         {},

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from benchmarks.random_models import open_engine
 from megatron_rl import SamplingParams
 from megatron_rl.engine.sequences import Turn
 
@@ -24,13 +25,13 @@ class LongBatch:
         return f"{rows} rows of {tokens:,} tokens, {self.prompt:,} shared by {self.group_size}"
 
     @contextmanager
-    def decoding(self, decoder: Any, steps: int) -> Iterator[Any]:
+    def decoding(self, generator: Any, steps: int) -> Iterator[Any]:
         """Yields the engine with `steps` steps to go. The KV is random, and was never computed."""
         prompts = [(group,) * self.prompt for group in range(self.groups)] * self.group_size
         turn = Turn(max_new_tokens=self.response + steps)
-        blocks = decoder.cache.footprint.blocks_to_run(prompts, turn.max_new_tokens, len(prompts))
-        with decoder.generating(SamplingParams(max_new_tokens=1), blocks) as engine:
-            for layer in decoder.cache.layers:
+        blocks = generator.cache.footprint.blocks_to_run(prompts, turn.max_new_tokens, len(prompts))
+        with open_engine(generator, SamplingParams(max_new_tokens=1), blocks) as engine:
+            for layer in generator.cache.layers:
                 layer.keys.uniform_(-1, 1), layer.values.uniform_(-1, 1)
             for place, prompt in enumerate(prompts):
                 engine.submit(prompt, turn, sample_id=place, seed=0).response = [1] * self.response
@@ -38,9 +39,9 @@ class LongBatch:
                 pass  # The scheduler now takes these tokens to be cached.
             yield engine
 
-    def least_bytes(self, decoder: Any, layers: int) -> int:
+    def least_bytes(self, generator: Any, layers: int) -> int:
         """Returns the bytes of the weights that a step multiplies by, and of the distinct KV."""
-        model, cache = decoder.model, decoder.cache
+        model, cache = generator.model, generator.cache
         tokens = self.groups * (self.prompt + self.group_size * self.response)
         kv = tokens * cache.page_bytes // cache.page_size // len(model.decoder.layers)
         layer = sum(parameter.nbytes for parameter in model.decoder.layers[0].parameters())

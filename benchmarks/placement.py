@@ -30,7 +30,7 @@ def measure_sync(model: str, rounds: int) -> None:
     silence_libraries()
     from torch.profiler import ProfilerActivity, profile
 
-    from megatron_rl.backends.megatron.backend import build_backend
+    from megatron_rl.backends.megatron.backend import build_actor
     from megatron_rl.config.flags import parse_flags
     from megatron_rl.models.codec import Codec
     from megatron_rl.models.source import ModelSource
@@ -39,7 +39,7 @@ def measure_sync(model: str, rounds: int) -> None:
 
     config, device = parse_flags(["--bf16", "--rollout-num-gpus=1"]), claim_device()
     with joined(device, timedelta(minutes=10), rollout_ranks=1) as job:
-        backend = build_backend(config, Codec(ModelSource(model)), 1, job)
+        backend = build_actor(config, Codec(ModelSource(model)), 1, job)
         size = job.on_generators(
             lambda: sum(t.nbytes for t in backend.generator_weights.tensors().values())
         )

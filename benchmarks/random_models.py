@@ -67,11 +67,14 @@ def write_random_model(
 
 
 @contextmanager
-def random_decoder(shape: str, *flags: str, **changes: Any) -> Iterator[Any]:
+def random_generator(shape: str, *flags: str, **changes: Any) -> Iterator[Any]:
     """Yields the product's generator alone, with no trainer, and with no token that ends a turn."""
-    from megatron_rl.backends.megatron.generate.decoder import Decoder
+    from megatron_rl.backends.megatron.backend import build_model
+    from megatron_rl.backends.megatron.generate.generator import MegatronGenerator
+    from megatron_rl.backends.megatron.generate.spec import GeneratorSpec
     from megatron_rl.backends.megatron.model.topology import Topology
     from megatron_rl.config.flags import parse_flags
+    from megatron_rl.models.architecture import Architecture
     from megatron_rl.models.codec import Codec
     from megatron_rl.models.source import ModelSource
     from megatron_rl.runtime.job import joined
@@ -80,11 +83,27 @@ def random_decoder(shape: str, *flags: str, **changes: Any) -> Iterator[Any]:
     with TemporaryDirectory() as folder, joined(claim_device(), timedelta(minutes=10)) as job:
         layers = write_without_weights(Path(folder), shape, **changes).num_hidden_layers
         topology = Topology.initialise(config.layout, layers, seed=0)
-        decoder = Decoder(
-            config.trained_model, config.sampling, Codec(ModelSource(folder)), topology, job.role
+        codec, settings = Codec(ModelSource(folder)), config.trained_model
+        codec.eos_ids = frozenset()
+        spec = GeneratorSpec(
+            codec=codec,
+            architecture=Architecture.of(codec.source),
+            settings=settings,
+            sampling=config.sampling,
+            placement=config.placement,
+            topology=topology,
+            job=job,
         )
-        for parameter in decoder.model.parameters():
-            parameter.uniform_(-0.03, 0.03)
-        decoder.codec.eos_ids = frozenset()
-        decoder.set_version(0)
-        yield decoder
+        model = build_model(settings, spec.architecture, topology, frozen=True)
+        for parameter in model.parameters():
+            parameter.data.uniform_(-0.03, 0.03)
+        generator = MegatronGenerator(model, spec)
+        generator.load_weights(model, 0)
+        yield generator
+
+
+@contextmanager
+def open_engine(generator: Any, sampling: Any, blocks: Any) -> Iterator[Any]:
+    with generator.generating(sampling):
+        generator.engine.allocate_cache(blocks)
+        yield generator.engine

@@ -19,6 +19,7 @@ from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.config.flags import parse_flags, to_reward_arguments
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
+from megatron_rl.record import Record
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rewards.suite import RewardSuite
 from megatron_rl.runtime.ranks import Ranks
@@ -74,9 +75,9 @@ def main() -> None:
     at_once, ours, bare = config.reward.rm_concurrency, [], []
     for _ in range(args.rounds):
         start = time.perf_counter()
-        scored, _ = scorer.score(samples)
+        scored, _ = scorer.score(list(map(Record.of, samples)))
         ours.append(time.perf_counter() - start)
-        if any(sample.reward != 1 for sample in scored):
+        if any(record.info.reward != 1 for record in scored):
             raise SystemExit("a sample was not scored")
         start = time.perf_counter()
         asyncio.run(post_all(url, [payload] * args.samples, at_once))

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.long_batch import LongBatch
-from benchmarks.random_models import SHAPES, random_decoder
+from benchmarks.random_models import SHAPES, random_generator
 from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.ops.recording import recorded_calls
 from megatron_rl.ops.selector import Implementation, best_implementation
@@ -78,18 +78,18 @@ def count_step(shape: str, batch: LongBatch, **changes: Any) -> tuple[Counter[st
     layers, marks = SHAPES[shape]["num_hidden_layers"], []
     flags = ("--bf16", "--no-decode-graphs")
     with (
-        random_decoder(shape, *flags, num_hidden_layers=1, **changes) as decoder,
-        batch.decoding(decoder, steps=1) as engine,
+        random_generator(shape, *flags, num_hidden_layers=1, **changes) as generator,
+        batch.decoding(generator, steps=1) as engine,
         counting() as moved,
     ):
-        (layer,) = decoder.model.decoder.layers
+        (layer,) = generator.model.decoder.layers
         layer.register_forward_pre_hook(lambda *_: marks.append(moved.copy()))
         layer.register_forward_hook(lambda *_: marks.append(moved.copy()))
         while engine.has_work:
             engine.step()
         before, after = marks
         others = Counter({name: (layers - 1) * size for name, size in (after - before).items()})
-        return moved + others, batch.least_bytes(decoder, layers)
+        return moved + others, batch.least_bytes(generator, layers)
 
 
 def main() -> None:

@@ -12,13 +12,12 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 
-from benchmarks.random_models import random_decoder
+from benchmarks.random_models import random_generator
 from benchmarks.workload import spread
 from megatron_rl import Sample, SamplingParams
-from megatron_rl.backends.rollouts import roll_out
 from megatron_rl.cli.quiet import silence_libraries
-from megatron_rl.engine.dealer import Dealer
-from megatron_rl.engine.feed import Requests
+from megatron_rl.rollout.driver import Dealer, drive
+from megatron_rl.rollout.feed import PromptGroups
 from megatron_rl.samples import make_groups
 
 GROUPS, GROUP, RUNNING, LONG, SHORT = 32, 4, 16, 96, 8
@@ -33,8 +32,8 @@ CASES: dict[str, tuple[bool, Callable[[int], bool]]] = {
 }
 
 
-def rollout_seconds(decoder: Any, is_fixed: bool, is_long: Callable[[int], bool]) -> float:
-    submit = decoder.engine.submit
+def rollout_seconds(generator: Any, is_fixed: bool, is_long: Callable[[int], bool]) -> float:
+    submit = generator.engine.submit
 
     def submit_with_length(prompt: Any, turn: Any, *, sample_id: int, seed: int) -> Any:
         turn = replace(turn, max_new_tokens=LONG if is_long(sample_id // GROUP) else SHORT)
@@ -46,12 +45,12 @@ def rollout_seconds(decoder: Any, is_fixed: bool, is_long: Callable[[int], bool]
     fixed = patch.object(Dealer, "deal", lambda dealer, room: dealer.deal_all())
     with (
         fixed if is_fixed else nullcontext(),
-        patch.object(decoder.engine, "submit", submit_with_length),
+        patch.object(generator.engine, "submit", submit_with_length),
     ):
-        decoder.ranks.barrier()
+        generator.info.ranks.barrier()
         start = time.perf_counter()
-        roll_out(decoder, Requests([GROUP] * GROUPS, draw), SamplingParams(max_new_tokens=LONG))
-        return max(decoder.ranks.gather(time.perf_counter() - start))
+        drive(generator, PromptGroups([GROUP] * GROUPS, draw), SamplingParams(max_new_tokens=LONG))
+        return max(generator.info.ranks.gather(time.perf_counter() - start))
 
 
 def main() -> None:
@@ -65,12 +64,12 @@ def main() -> None:
         return
     silence_libraries()
     flag = f"--inference-dynamic-batching-max-requests={RUNNING}"
-    with random_decoder("SmolLM2-135M", flag, num_hidden_layers=args.layers) as decoder:
-        rollout_seconds(decoder, False, lambda number: False)  # It warms up.
+    with random_generator("SmolLM2-135M", flag, num_hidden_layers=args.layers) as generator:
+        rollout_seconds(generator, False, lambda number: False)  # It warms up.
         rounds = [
-            [rollout_seconds(decoder, *c) for c in CASES.values()] for _ in range(args.rounds)
+            [rollout_seconds(generator, *c) for c in CASES.values()] for _ in range(args.rounds)
         ]
-        if decoder.ranks.rank == 0:
+        if generator.info.ranks.rank == 0:
             print("| Rollout | Seconds | Against the balanced one |\n|---|---|---|")
             for place, name in enumerate(CASES):
                 seconds = spread([times[place] for times in rounds], 1)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -19,6 +19,7 @@ FinishReason = Literal["stop", "length", "failed"]
 Outcome = Literal["scored", "truncated", "failed", "unscorable"]
 # Why an attempt has no score of its own: an error, a limit, or a fault that is not the model's.
 Fault = Literal["error", "limit", "unscorable"]
+FAILURE_KEY = "episode_failure"  # Where a failed episode's metadata has the cause.
 MAX_REWARD = 1e100  # Far enough below a float's limit that sums and squares stay finite.
 
 
@@ -82,42 +83,6 @@ class Sample:
                 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class EpisodeResult:
-    """What came of an episode, beside its tokens. It is not recorded."""
-
-    reward: float | None = None  # The environment's or the agent's own.
-    metadata: Mapping[str, Any] = field(default_factory=dict)  # What it added to the row's.
-    environment: bytes | None = field(default=None, repr=False)  # Its state, for reward functions.
-    counts: Mapping[str, int] = field(default_factory=dict)
-    # What rewards see of several segments: the turns that led to the last one, as sampled.
-    conversation: Sample | None = None
-    fault: Fault = "error"  # The kind of its `failure`, if it has one.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Episode(Sample):
-    """An episode as a run passes it around: its first segment, which holds the others."""
-
-    later: tuple[Sample, ...] = ()
-    result: EpisodeResult = EpisodeResult()
-
-
-# An episode's segments all have its values of these.
-SHARED_BY_SEGMENTS = (
-    "label",
-    "metadata",
-    "index",
-    "group_index",
-    "finish_reason",
-    "policy_version",
-    "reward",
-    "outcome",
-    "failure",
-)
-FAILURE_KEY = "episode_failure"  # Where a failed episode's metadata has the cause.
-
-
 def is_unscorable(sample: Sample) -> bool:
     """An older recording has no outcomes, and there such a sample just has no reward."""
     return sample.outcome == "unscorable" or sample.reward is None
@@ -126,20 +91,6 @@ def is_unscorable(sample: Sample) -> bool:
 def has_failed(sample: Sample) -> bool:
     """Whether it got the failure reward, and counts against the model."""
     return bool(sample.failure) and not is_unscorable(sample)
-
-
-def segments_of(sample: Sample) -> list[Sample]:
-    """Returns a plain sample for each segment."""
-    if not isinstance(sample, Episode):
-        return [sample]
-    first = Sample(**{item.name: getattr(sample, item.name) for item in fields(Sample)})
-    shared = {name: getattr(sample, name) for name in SHARED_BY_SEGMENTS}
-    return [first, *(replace(segment, **shared) for segment in sample.later)]
-
-
-def from_segments(segments: Sequence[Sample]) -> Sample:
-    first, *later = segments
-    return Episode(**vars(first), later=tuple(later)) if later else first
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The names of what a loss can be given for each trained token, and what it gives back."""
+"""The columns that training adds to those of a record, and what a loss makes of them."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
@@ -8,7 +8,6 @@ from torch import Tensor
 SAMPLE_ID = "sample_id"  # A sample's tokens are adjacent, and share it.
 ADVANTAGE = "advantage"
 WEIGHT = "weight"  # The token's share of the update, and so one over its denominator.
-BEHAVIOUR = "behaviour_log_prob"  # The generator's; NaN where the sample has none.
 OLD = "old_log_prob"  # The trainer's, before the step's first update.
 REFERENCE = "reference_log_prob"
 TEACHER = "teacher_log_prob"

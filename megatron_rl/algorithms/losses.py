@@ -8,7 +8,6 @@ from torch import Tensor
 
 from megatron_rl.algorithms.columns import (
     ADVANTAGE,
-    BEHAVIOUR,
     OLD,
     REFERENCE,
     SAMPLE_ID,
@@ -24,6 +23,7 @@ from megatron_rl.algorithms.surrogates import (
     token_losses,
 )
 from megatron_rl.config import LossConfig
+from megatron_rl.record import ROLLOUT_LOG_PROBS
 
 
 def k3_divergence(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:
@@ -41,7 +41,13 @@ class PolicyLoss:
     def columns(self) -> tuple[str, ...]:
         beta, pull = self.config.grpo_kl_beta, self.config.teacher_coef
         optional = {OLD: self.weights_move, REFERENCE: beta, TEACHER: pull}
-        return (SAMPLE_ID, ADVANTAGE, WEIGHT, BEHAVIOUR, *(n for n in optional if optional[n]))
+        return (
+            SAMPLE_ID,
+            ADVANTAGE,
+            WEIGHT,
+            ROLLOUT_LOG_PROBS,
+            *(n for n in optional if optional[n]),
+        )
 
     def without_regularisers(self) -> "PolicyLoss":
         """Returns the part of the loss that the rewards alone give."""
@@ -61,8 +67,8 @@ class PolicyLoss:
             advantages = advantages - config.teacher_coef * sums["teacher_kl"]
         tokens = Tokens(log_probs, old, advantages, sample_ids)
         surrogate, is_clipped = token_losses(tokens, config)
-        has_behaviour = ~columns[BEHAVIOUR].isnan()
-        drift = torch.where(has_behaviour, old - columns[BEHAVIOUR], 0)
+        has_behaviour = ~columns[ROLLOUT_LOG_PROBS].isnan()
+        drift = torch.where(has_behaviour, old - columns[ROLLOUT_LOG_PROBS], 0)
         sums |= {"pg_clipfrac": is_clipped, "ppo_kl": old - log_probs, "entropy": entropy}
         corrections = torch.ones_like(drift)
         if config.rl_importance_sampling_truncation_coef is not None:

@@ -12,7 +12,6 @@ from megatron_rl.audit.pickles import leaves, load_plain
 from megatron_rl.audit.stored import StoredTensors
 from megatron_rl.checkpoint.manifest import MANIFEST, MODEL_FILES, RENDERING, read_content
 from megatron_rl.checkpoint.store import TRAIL_MARK
-from megatron_rl.data.compact import CompactSample
 from megatron_rl.errors import InputError, NeverReadError
 from megatron_rl.replay.recording import read_part
 from megatron_rl.replay.rows import to_row, with_lists
@@ -120,8 +119,9 @@ class State:
             with path.open("rb") as file:
                 self._add_common(Path(name).parent, load_plain(file))
         elif path.suffix == ".parquet":
-            rows, rest = read_part(path, lambda one: with_lists(to_row(CompactSample.of(one))))
-            self.values.update(leaves(f"{name}.samples", list(rows.values())))
+            records, rest = read_part(path)
+            rows = [with_lists(to_row(one)) for r in records.values() for one in r.segments()]
+            self.values.update(leaves(f"{name}.samples", rows))
             self.values[f"{name}.prompts_drawn"] = rest["prompts_drawn"]
         elif path.parent.name == MODEL_FILES and path.name.endswith("config.json"):
             content = json.loads(path.read_bytes())

@@ -25,7 +25,6 @@ from megatron_rl.batch.share import SampleShare
 from megatron_rl.checkpoint.manifest import MANIFEST, read_content
 from megatron_rl.checkpoint.store import TRAIL_MARK, Store
 from megatron_rl.config import LossConfig, SamplingConfig
-from megatron_rl.data.compact import CompactSample
 from megatron_rl.errors import InputError, NeverReadError
 from megatron_rl.metrics.files import METRICS_FILE
 from megatron_rl.replay.recording import read_part
@@ -106,7 +105,7 @@ class Trail:
         path = fill_template(self._store.trail_template, step - 1)
         self._digests.add([path])
         try:
-            samples = SampleShare.gather(read_part(path, CompactSample.of)[0], Ranks())
+            samples = SampleShare.gather(read_part(path)[0], Ranks())
             advantages = estimate_advantages(samples, *_advantage_settings(settings), Ranks())
         except (InputError, KeyError, TypeError) as error:
             return Signal(problem=f"its advantages cannot be recomputed: {excerpt(error, 300)}")

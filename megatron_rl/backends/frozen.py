@@ -48,8 +48,7 @@ def score_ends_as_one(
     theirs, ours = frozen(asked), policy(asked)
     if theirs is None or ours is None:
         return None
-    batch = plans[0].batch
-    tokens = torch.from_numpy(batch.tokens[batch.is_trained]).to(theirs.device)
+    tokens = torch.from_numpy(plans[0].batch.trained_ids()).to(theirs.device)
     which_end = tokens[:, None] == tokens.new_tensor(end_ids)
     is_end = which_end.any(dim=1)
     of_an_end = is_end.repeat_interleave(torch.where(is_end, len(end_ids), 1))

@@ -11,84 +11,13 @@ from torch import Tensor
 from megatron_rl.algorithms.columns import Loss
 from megatron_rl.backends.reports import Report
 from megatron_rl.batch.packing import MicroBatchPlan, Packing
-from megatron_rl.batch.tokens import TokenBatch
-from megatron_rl.engine.feed import Feed
-from megatron_rl.metrics.engine_counts import EngineCounts
-from megatron_rl.models.codec import Codec
-from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.stored.precision import DEFAULT_PRECISION, Precision
+from megatron_rl.rollout.generator import GeneratorWeights
+from megatron_rl.rollout.mixin import RolloutMixin
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Sample, SamplingParams
 
 BASE = "base"
 Work = Sequence[tuple[MicroBatchPlan, Loss]]
-
-
-class Generator(Protocol):
-    """Samples from the weights that it was last given. It neither moves them nor saves them."""
-
-    @property
-    def codec(self) -> Codec: ...
-
-    @property
-    def ranks(self) -> Ranks:
-        """All that generate, over gloo."""
-
-    @property
-    def replicas(self) -> Ranks:
-        """This rank and its like in every other replica, over gloo."""
-
-    @property
-    def replica(self) -> Ranks:
-        """The ranks that generate together with this one, over gloo."""
-
-    @property
-    def max_requests(self) -> int:
-        """The most sequences that a replica decodes at once."""
-
-    @property
-    def length_limit(self) -> LengthLimit: ...
-
-    @property
-    def version(self) -> int:
-        """That of the weights which it samples from."""
-
-    @property
-    def lockstep_reason(self) -> str:
-        """Why timing would change a token's bits, if episodes must take their turns together."""
-
-    @property
-    def counts(self) -> EngineCounts:
-        """This replica's, of the last call of `serve`."""
-
-    def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
-        """Refuses a request that could never be generated."""
-
-    def serve(self, feed: Feed, sampling: SamplingParams) -> dict[int, list[Sample]]:
-        """Deals the feed's groups out, samples until all have ended, and returns this rank's."""
-
-    def score(self, batch: TokenBatch, temperature: float) -> Tensor:
-        """Returns the log-probability of each trained token of this replica's batch."""
-
-
-class WeightSync(Protocol):
-    def run(self, trained: Any, version: int) -> None:
-        """Collective over both roles. On return, samples come from the trained model's weights."""
-
-
-class GeneratorWeights(Protocol):
-    """The generator's own copy, which an off-policy run has to put aside and to save."""
-
-    def tensors(self) -> dict[str, Tensor]:
-        """Returns this rank's weights, as views of the live tensors."""
-
-    def set_version(self, version: int) -> None:
-        """Tells the generator of weights that came by other means than a sync."""
-
-    def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
-        """Returns the call that writes them. With `copy`, they may change before it runs."""
-
-    def load(self, folder: Path) -> None: ...
 
 
 class TokenScorer(Protocol):
@@ -167,19 +96,14 @@ class Trainer(WeightSource, Protocol):
         """Restores the state from a checkpoint of any layout."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Backend:
+@dataclass(kw_only=True)
+class Actor(RolloutMixin):
     """A rank's parts. It has None for those of a role that it does not play."""
 
     model: Any  # The one that is trained.
     trainer: Trainer | None
-    generator: Generator | None = None
+    generator: Any = None
     generator_weights: GeneratorWeights | None = None
-    weight_sync: WeightSync | None = None  # A run that generates nothing has none.
     notes: Sequence[str] = ()  # What loading the weights has shown.
     # Of the frozen models, by the column that each fills. An adapter's base is under BASE.
     fingerprints: Mapping[str, str] = field(default_factory=dict)
-
-    def sync_weights(self, version: int) -> None:
-        if self.weight_sync:
-            self.weight_sync.run(self.model, version)

@@ -81,6 +81,6 @@ def _ask_user(
 ) -> Groups:
     """The function gets whole samples on every rank, so only a run that has one pays for them."""
     found = samples.fetch([place for group in groups for place in group], ranks)
-    whole = [[replace(found.pop(p).whole(), reward=rewards[p]) for p in group] for group in groups]
+    whole = [[replace(found.pop(p).sample(), reward=rewards[p]) for p in group] for group in groups]
     # Ranks that share a model would otherwise disagree, if the function draws random numbers.
     return ranks.broadcast(users_advantages(path, whole), 0)

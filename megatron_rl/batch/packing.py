@@ -1,7 +1,7 @@
 """Packs a token batch into flat micro-batches, with each shared prompt in once."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -29,7 +29,7 @@ class Packing:
     length_multiple: int = 1
     pipeline_depth: int = 1
     context_ranks: int = 1  # They share a micro-batch, and the limit in tokens is for each.
-    with_routes: bool = False
+    input_columns: tuple[str, ...] = ()  # Those that the model itself reads, such as the routes.
     shares_prompts: bool = True  # Whether a repeated prompt counts once against the limit.
     # So many pairs of a query and a key cost as much as the rest of one token's work.
     pairs_per_token: int | None = None
@@ -58,7 +58,8 @@ class MicroBatch:
     rows: Tensor  # Where in the input the token is predicted.
     targets: Tensor
     temperature: float  # Of the log-probabilities.
-    routes: Tensor | None = None  # The generator's, for each input token; -1 where it had none.
+    # Columns by input token, each with the entry of the token that it predicts, or else -1.
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)
     is_cached: ClassVar[bool] = False
 
     def attend(
@@ -94,7 +95,7 @@ class MicroBatchPlan:
     origins: list[_Origin]  # Of the first segments. Any others are padding.
     device: torch.device
     temperature: float
-    with_routes: bool
+    input_columns: tuple[str, ...]
     # Where one of these ids is trained, the micro-batch asks for the score of each in turn.
     end_ids: tuple[int, ...] = ()
 
@@ -112,20 +113,24 @@ class MicroBatchPlan:
         return replace(self, segments=[*self.segments, Segment(more)]) if more else self
 
     def build(self) -> MicroBatch:
-        batch = self.batch
         tokens, targets, positions = np.zeros((3, self.length), np.int64)
-        is_row, routes, first = np.zeros(self.length, np.bool_), None, 0
-        for (length, _), (sample, position) in zip(self.segments, self.origins, strict=False):
-            here, start = slice(first, first + length), batch.starts[sample] + position
-            tokens[here] = batch.tokens[start : start + length]
-            positions[here] = np.arange(position, position + length)
+        is_row, inputs, first = np.zeros(self.length, np.bool_), dict[str, np.ndarray](), 0
+        for (length, _), (sample, start) in zip(self.segments, self.origins, strict=False):
+            record, here, stop = (
+                self.batch.records[sample],
+                slice(first, first + length),
+                start + length,
+            )
+            tokens[here], positions[here] = record.tokens[start:stop], np.arange(start, stop)
             # The one shift of labels: the prompt's last token predicts the response's first.
-            targets[here] = batch.tokens[start + 1 : start + length + 1]
-            is_row[here] = batch.is_trained[start + 1 : start + length + 1]
-            if self.with_routes and (known := batch.routes[sample]):
-                if routes is None:
-                    routes = np.full((len(tokens), *known.shape[1:]), -1, np.int16)
-                routes[here] = known.array()[position : position + length]
+            targets[here] = record.tokens[start + 1 : stop + 1]
+            if start + 1 == record.prompt_length:
+                is_row[here] = record.trained_mask()[:length]
+            for name in record.columns.keys() & self.input_columns:
+                column = record.columns[name]
+                if name not in inputs:
+                    inputs[name] = np.full((self.length, *column.shape[1:]), -1, column.dtype)
+                inputs[name][here] = column[start:stop]
             first += length
         rows = np.flatnonzero(is_row)
         rows, targets = _with_every_end(rows, targets[rows], self.end_ids)
@@ -136,7 +141,7 @@ class MicroBatchPlan:
             rows=to_device(rows, self.device),
             targets=to_device(targets, self.device),
             temperature=self.temperature,
-            routes=None if routes is None else to_device(routes, self.device),
+            inputs={name: to_device(column, self.device) for name, column in inputs.items()},
         )
 
     def columns(self, names: Iterable[str]) -> dict[str, Tensor]:
@@ -146,11 +151,13 @@ class MicroBatchPlan:
         owners = np.repeat(np.arange(members.start, members.stop), counts)
 
         def column(name: str) -> Tensor:
-            if name not in batch.token_columns:
-                values = owners if name == SAMPLE_ID else batch.sample_columns[name][owners]
-                return to_device(values, self.device)
-            part = batch.token_columns[name][self._column_span]
-            return to_device(part.numpy(), self.device) if part.is_cpu else part
+            if name in batch.token_columns:
+                part = batch.token_columns[name][self._column_span]
+                return to_device(part.numpy(), self.device) if part.is_cpu else part
+            if name in batch.sample_columns:
+                return to_device(batch.sample_columns[name][owners], self.device)
+            values = owners if name == SAMPLE_ID else batch.recorded(name, members)
+            return to_device(values, self.device)
 
         return {name: column(name) for name in names}
 
@@ -168,7 +175,7 @@ def pack(
     for members in _partition(batch, packing, device) or [range(0)]:
         segments, origins = _lay_out(batch, members)
         plan = MicroBatchPlan(
-            batch, members, segments, origins, device, temperature, packing.with_routes
+            batch, members, segments, origins, device, temperature, packing.input_columns
         )
         multiple = packing.length_multiple
         plans.append(plan.padded_to(-(-plan.length // multiple) * multiple or multiple))
@@ -220,10 +227,11 @@ def _lay_out(batch: TokenBatch, members: range) -> tuple[list[Segment], list[_Or
     origins: list[_Origin] = []
     prompt, prefix = None, None
     for sample in members:
-        if not len(places := batch.trained_places(sample)):
+        record = batch.records[sample]
+        if not len(places := np.flatnonzero(record.trained_mask())):
             continue
-        if prompt is None or not np.array_equal(prompt, batch.prompt(sample)):
-            prompt, prefix = batch.prompt(sample), None
+        if prompt is None or not np.array_equal(prompt, record.prompt):
+            prompt, prefix = record.prompt, None
             if len(prompt) > 1:
                 prefix = len(segments)
                 segments.append(Segment(len(prompt) - 1))

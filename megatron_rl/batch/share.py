@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from megatron_rl.batch.table import SampleTable
-from megatron_rl.data.compact import CompactSample, TokenArrays
+from megatron_rl.record import Record
 from megatron_rl.runtime.ranks import Ranks
 
 T = TypeVar("T")
@@ -24,12 +24,10 @@ class SampleShare:
     """
 
     table: SampleTable
-    own: Mapping[int, CompactSample]
+    own: Mapping[int, Record]
 
     @classmethod
-    def gather(
-        cls, own: Mapping[int, CompactSample], ranks: Ranks, first_rank: int = 0
-    ) -> "SampleShare":
+    def gather(cls, own: Mapping[int, Record], ranks: Ranks, first_rank: int = 0) -> "SampleShare":
         """Every place from 0 up is on one rank. `first_rank` is the owner number of the first."""
         parts = ranks.gather((list(own), SampleTable.of(own.values(), first_rank + ranks.rank)))
         places = [place for theirs, _ in parts for place in theirs]
@@ -40,7 +38,7 @@ class SampleShare:
 
     @classmethod
     def joined(cls, shares: Sequence["SampleShare"]) -> "SampleShare":
-        own: dict[int, CompactSample] = {}
+        own: dict[int, Record] = {}
         first = 0
         for share in shares:
             own |= {first + place: sample for place, sample in share.own.items()}
@@ -55,15 +53,15 @@ class SampleShare:
         """Returns the share of a rank that owns no sample."""
         return replace(self, own={})
 
-    def fetch(self, places: Iterable[int], ranks: Ranks) -> dict[int, CompactSample]:
+    def fetch(self, places: Iterable[int], ranks: Ranks) -> dict[int, Record]:
         """Returns the samples that this rank asks for. Each rank may ask for others, or none."""
         return self.fetch_as(lambda sample: sample, places, ranks)
 
-    def fetch_arrays(self, places: Iterable[int], ranks: Ranks) -> dict[int, list[TokenArrays]]:
-        """Like `fetch`, but returns only each segment's arrays. Texts stay where they are."""
-        return self.fetch_as(lambda sample: sample.segment_arrays, places, ranks)
+    def fetch_bare(self, places: Iterable[int], ranks: Ranks) -> dict[int, list[Record]]:
+        """Like `fetch`, but only each segment's tokens and columns travel, and no text."""
+        return self.fetch_as(Record.bare_segments, places, ranks)
 
-    def pieces_on_rank_0(self, ranks: Ranks) -> Iterator[list[CompactSample]]:
+    def pieces_on_rank_0(self, ranks: Ranks) -> Iterator[list[Record]]:
         """Yields all the samples in order, a few at a time. Other ranks get as many empty lists."""
         lengths = self.table.prompt_length + self.table.response_length
         numbers = (np.cumsum(lengths) // _PIECE_TOKENS).tolist()
@@ -73,7 +71,7 @@ class SampleShare:
             yield [found[place] for place in places]
 
     def fetch_as(
-        self, part: Callable[[CompactSample], T], places: Iterable[int], ranks: Ranks
+        self, part: Callable[[Record], T], places: Iterable[int], ranks: Ranks
     ) -> dict[int, T]:
         """Like `fetch`, but only what `part` makes of each sample travels."""
         wanted: dict[int, list[int]] = {}

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from megatron_rl.data.compact import CompactSample, TokenArrays
+from megatron_rl.record import Record
 from megatron_rl.samples import has_failed, is_unscorable
 from megatron_rl.util.text import commonest
 
@@ -34,25 +34,24 @@ class SampleTable:
     failure: NDArray[np.object_]  # The cause of either, or None.
 
     @classmethod
-    def of(cls, samples: Collection[CompactSample], owner: int) -> "SampleTable":
-        rests, arrays = [one.rest for one in samples], [one.arrays for one in samples]
-        segments = [one.segment_arrays for one in samples]
+    def of(cls, records: Collection[Record], owner: int) -> "SampleTable":
+        infos, segments = [one.info for one in records], [(one, *one.later) for one in records]
         lengths = np.array([sum(len(s.tokens) for s in own) for own in segments], np.int64)
         trained = [sum(s.trained_mask().sum() for s in own) for own in segments]
-        prompt_length = np.array([one.prompt_length for one in arrays], np.int64)
+        prompt_length = np.array([one.prompt_length for one in records], np.int64)
         return cls(
-            owner=np.full(len(samples), owner, np.int64),
-            group=np.array([rest.group_index for rest in rests], np.int64),
-            prompt_key=np.array([prompt_key(one) for one in arrays], np.int64),
+            owner=np.full(len(records), owner, np.int64),
+            group=np.array([info.group_index for info in infos], np.int64),
+            prompt_key=np.array([prompt_key(one) for one in records], np.int64),
             prompt_length=prompt_length,
             response_length=lengths - prompt_length,
-            sampled_length=np.array([one.sampled_length for one in samples], np.int64),
+            sampled_length=np.array([one.sampled_length for one in records], np.int64),
             trained_tokens=np.array(trained, np.int64),
-            reward=np.array([rest.reward for rest in rests], np.float64),
-            is_truncated=np.array([rest.finish_reason == "length" for rest in rests], np.bool_),
-            has_failed=np.array([has_failed(rest) for rest in rests], np.bool_),
-            is_unscorable=np.array([is_unscorable(rest) for rest in rests], np.bool_),
-            failure=np.array([rest.failure for rest in rests], np.object_),
+            reward=np.array([info.reward for info in infos], np.float64),
+            is_truncated=np.array([info.finish_reason == "length" for info in infos], np.bool_),
+            has_failed=np.array([has_failed(info) for info in infos], np.bool_),
+            is_unscorable=np.array([is_unscorable(info) for info in infos], np.bool_),
+            failure=np.array([info.failure for info in infos], np.object_),
         )
 
     @classmethod
@@ -89,5 +88,5 @@ class SampleTable:
         return [[rewards[place] for place in group] for group in self.groups()]
 
 
-def prompt_key(arrays: TokenArrays) -> int:
-    return xxhash.xxh3_64_intdigest(arrays.tokens[: arrays.prompt_length].data) >> 1
+def prompt_key(record: Record) -> int:
+    return xxhash.xxh3_64_intdigest(record.prompt.data) >> 1

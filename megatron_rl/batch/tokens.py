@@ -1,46 +1,46 @@
-"""The samples that one replica trains on or scores, as flat arrays."""
+"""The records that one replica trains on or scores."""
 
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from megatron_rl.algorithms.columns import BEHAVIOUR
 from megatron_rl.batch.table import prompt_key
-from megatron_rl.data.compact import TokenArrays
+from megatron_rl.errors import InputError
+from megatron_rl.record import ROLLOUT_LOG_PROBS, Record
 
 
 class TokenBatch:
-    """A column has a value for each trained token, or one for each sample that all of its share."""
+    """Each record is one segment. Training adds columns of its own to those that they bring."""
 
-    def __init__(self, samples: Sequence[TokenArrays]) -> None:
-        self.prompt_key = np.array([prompt_key(sample) for sample in samples], np.int64)
-        self.prompt_length = np.array([sample.prompt_length for sample in samples], np.int64)
-        self.response_length = np.array([sample.response_length for sample in samples], np.int64)
-        self.routes = [sample.routes for sample in samples]
-        self.starts = np.cumsum([0, *(len(sample.tokens) for sample in samples)])
-        self.tokens = np.empty(self.starts[-1], np.int32)
-        self.is_trained = np.zeros(self.starts[-1], np.bool_)
-        masks = [sample.trained_mask() for sample in samples]
-        self.column_starts = np.cumsum([0, *map(np.count_nonzero, masks)])
-        behaviour = np.full(self.column_starts[-1], np.nan, np.float32)
-        for place, (sample, mask) in enumerate(zip(samples, masks, strict=True)):
-            start, stop = self.starts[place : place + 2]
-            self.tokens[start:stop] = sample.tokens
-            self.is_trained[start + sample.prompt_length : stop] = mask
-            if sample.log_probs is not None:
-                behaviour[slice(*self.column_starts[place : place + 2])] = sample.log_probs[mask]
-        self.token_columns: dict[str, Tensor] = {BEHAVIOUR: torch.from_numpy(behaviour)}
-        self.sample_columns: dict[str, np.ndarray] = {}
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.records = records
+        self.prompt_key = np.array(list(map(prompt_key, records)), np.int64)
+        self.prompt_length = np.array([one.prompt_length for one in records], np.int64)
+        self.response_length = np.array([len(one.response) for one in records], np.int64)
+        trained = (np.count_nonzero(one.trained_mask()) for one in records)
+        self.column_starts = np.cumsum([0, *trained])
+        self.token_columns: dict[str, Tensor] = {}  # With a value for each trained token.
+        self.sample_columns: dict[str, np.ndarray] = {}  # With one for each record.
 
     def __len__(self) -> int:
-        return len(self.prompt_length)
+        return len(self.records)
 
-    def prompt(self, place: int) -> np.ndarray:
-        return self.tokens[self.starts[place] :][: self.prompt_length[place]]
+    def trained_ids(self) -> np.ndarray:
+        parts = [one.response[one.trained_mask()] for one in self.records]
+        return np.concatenate([np.empty(0, np.int32), *parts])
 
-    def trained_places(self, place: int) -> np.ndarray:
-        """Returns the places in a sample's response that are trained on."""
-        start = self.starts[place] + self.prompt_length[place]
-        return np.flatnonzero(self.is_trained[start : self.starts[place + 1]])
+    def recorded(self, name: str, members: range) -> np.ndarray:
+        """Returns a column of these records at their trained tokens, with fractions in fp32."""
+        parts = [_at_trained_tokens(self.records[member], name) for member in members]
+        column = np.concatenate(parts) if parts else np.empty(0)
+        return column.astype(np.float32) if column.dtype.kind == "f" else column
+
+
+def _at_trained_tokens(record: Record, name: str) -> np.ndarray:
+    mask = record.trained_mask()
+    if name in record.columns:
+        return record.response_column(name)[mask]
+    if name != ROLLOUT_LOG_PROBS:  # Another trainer's recording may lack those.
+        raise InputError(f"a sample has no column {name!r}, only {sorted(record.columns)}")
+    return np.full(np.count_nonzero(mask), np.nan)

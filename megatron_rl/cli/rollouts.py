@@ -14,7 +14,7 @@ from megatron_rl.config.parser import Parser, explained
 from megatron_rl.config.settings import fraction, whole_number
 from megatron_rl.errors import InputError
 from megatron_rl.rows.messages import reasoning_of
-from megatron_rl.samples import FAILURE_KEY, Sample, has_failed, is_unscorable, segments_of
+from megatron_rl.samples import FAILURE_KEY, Sample, has_failed, is_unscorable
 from megatron_rl.util.text import counted, excerpt, lacking_scores, printable
 
 
@@ -50,12 +50,12 @@ def main(argv: Sequence[str]) -> int:
 def _show(args: argparse.Namespace) -> int:
     from megatron_rl.replay.recording import read_part
 
-    found, metadata = read_part(Path(args.file), lambda sample: sample)
-    samples = list(found.values())
+    records, metadata = read_part(Path(args.file))
+    samples = [record.info for record in records.values()]
     if args.sample is not None:
         if args.sample >= len(samples):
             raise InputError(f"--sample {args.sample}: {args.file} has {len(samples)}, from 0")
-        for segment in segments_of(samples[args.sample]):
+        for segment in records[args.sample].samples():
             for name, value in vars(segment).items():
                 if name != "messages":
                     print(printable(f"{name}: {value}"))
@@ -69,7 +69,8 @@ def _show(args: argparse.Namespace) -> int:
     print(f"{counted(len(samples), 'sample')} in {groups}{mean}{lacking_scores(failed, unscored)}")
     for key, value in metadata.items():
         print(excerpt(f"{key}: {value}", 300))
-    for place, sample in enumerate(samples[: args.limit]):
+    for place in range(len(samples))[: args.limit]:
+        sample, *_ = segments = records[place].samples()
         print(
             f"\nsample {place}: group {sample.group_index}, reward {sample.reward}, "
             f"{counted(len(sample.response_tokens), 'token')}, finish {sample.finish_reason}"
@@ -77,7 +78,7 @@ def _show(args: argparse.Namespace) -> int:
         # Before format 3, only an episode kept its cause.
         if cause := sample.failure or sample.metadata.get(FAILURE_KEY):
             print(f"  {excerpt(sample.outcome or 'failed')}: {excerpt(cause, 400)}")
-        print(*_episode(sample) if sample.messages else _exchange(sample), sep="\n")
+        print(*_episode(segments) if sample.messages else _exchange(sample), sep="\n")
     if len(samples) > args.limit:
         print(f"\n{len(samples) - args.limit} more; see --limit and --sample")
     return 0
@@ -88,11 +89,11 @@ def _exchange(sample: Sample) -> Iterator[str]:
     yield f"  response: {excerpt(sample.response or sample.response_tokens, 400)}"
 
 
-def _episode(sample: Sample) -> Iterator[str]:
-    for segment in (segments := segments_of(sample)):
+def _episode(segments: Sequence[Sample]) -> Iterator[str]:
+    for segment in segments:
         trained = counted(sum(segment.loss_mask or ()), "token")
         name = f"segment {segment.segment}" if len(segments) > 1 else "episode"
-        use = "sampled" if sample.reward is None else "trained on"
+        use = "sampled" if segment.reward is None else "trained on"
         yield f"  {name}, with {trained} {use} in the turns marked *"
         yield from _turns(segment, 400)
 

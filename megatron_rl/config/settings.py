@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from megatron_rl.errors import InputError
+
 
 @dataclass(frozen=True)
 class Flag:
@@ -146,3 +148,17 @@ def json_object(word: str) -> dict[str, Any]:
 
 def names_in(*sections: Section) -> list[str]:
     return [name for section in sections for name in section.names()]
+
+
+def check_values(config: Section) -> None:
+    """Refuses what the flags would, in a section that was built from a function's arguments."""
+    for item in fields(config):
+        flag, value = item.metadata["flag"], getattr(config, item.name)
+        try:
+            is_one = flag.parse and config.is_set(item.name) and not flag.many
+            if is_one and flag.parse is not path and flag.parse(str(value)) != value:
+                raise ValueError("a number, and not text")
+            if flag.choices and value not in (None, *flag.choices):
+                raise ValueError(f"one of {', '.join(flag.choices)}")
+        except ValueError as expected:
+            raise InputError(f"{item.name}={value!r} must be {expected}") from None

@@ -15,9 +15,10 @@ from megatron_rl.data.spool import Spool
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
+from megatron_rl.record import Record
 from megatron_rl.rows.reader import Row, RowReader
 from megatron_rl.runtime.node import THIS_PROCESS, Node
-from megatron_rl.samples import Sample, SampleMixin, as_messages, from_segments, segments_of
+from megatron_rl.samples import Sample, SampleMixin, as_messages
 from megatron_rl.util.text import excerpt
 
 _MEND = "shorten or remove this row"
@@ -42,12 +43,12 @@ class Demonstrations:
         def write() -> tuple[list[str], str]:
             notes: list[str] = []
             digest = xxhash.xxh3_64()
-            samples = read_demonstrations(
+            records = read_demonstrations(
                 path, config, codec, limit, notes.append, held_out, needs_template
             )
-            for sample in samples:
-                self._spool.append(sample)
-                for one in segments_of(sample):
+            for record in records:
+                self._spool.append(record)
+                for one in record.samples():
                     tokens = (one.prompt_tokens, one.response_tokens)
                     digest.update(json.dumps((*tokens, one.loss_mask, one.label)).encode())
             if not len(self):
@@ -59,7 +60,7 @@ class Demonstrations:
     def __len__(self) -> int:
         return len(self._spool)
 
-    def __getitem__(self, place: int) -> Sample:
+    def __getitem__(self, place: int) -> Record:
         return self._spool[place]
 
 
@@ -71,7 +72,7 @@ def read_demonstrations(
     note: Callable[[str], None],
     held_out: bool = False,
     needs_template: bool = False,
-) -> Iterator[Sample]:
+) -> Iterator[Record]:
     """With `needs_template`, a --prompt-template that no row uses is refused."""
     check_system_prompt(config, codec, limit)
     reader = RowReader(
@@ -91,7 +92,7 @@ def read_demonstrations(
                 segments = _to_segments(row, config.system_prompt, codec, limit)
             except InputError as error:
                 raise source.refusal(number, error) from None
-            yield from_segments(segments)
+            yield Record.of_segments(list(map(Record.of, segments)))
             if len(segments) > 1:
                 reader.remarks["the chat template rewrites earlier turns, so they train apart"] += 1
             if row.options.get("tools") and not codec.chat.shows_tools:
@@ -105,10 +106,10 @@ def read_demonstrations(
         note(remark)
 
 
-def with_trained_marked(sample: Sample, codec: Codec) -> str:
+def with_trained_marked(record: Record, codec: Codec) -> str:
     """Returns the text of a demonstration's first segment, with the trained parts in brackets."""
-    mask = (0,) * len(sample.prompt_tokens) + tuple(sample.loss_mask or ())
-    pairs = zip(mask, (*sample.prompt_tokens, *sample.response_tokens), strict=True)
+    mask = [False] * record.prompt_length + record.trained_mask().tolist()
+    pairs = zip(mask, record.tokens.tolist(), strict=True)
     texts = [
         (is_trained, codec.decode([token for _, token in run], special_tokens=True))
         for is_trained, run in groupby(pairs, lambda pair: pair[0])

@@ -14,7 +14,6 @@ from megatron_rl.engine.capacity import Blocks, pages_for
 from megatron_rl.engine.sampler import check_finite, noise_stream
 from megatron_rl.engine.scheduler import Scheduler
 from megatron_rl.engine.sequences import Prefix, Sequence, Turn
-from megatron_rl.metrics.engine_counts import EngineCounts
 
 # Waits for a batch, and returns each row's token and each row's log-probability, padding too.
 Pending = Callable[[], tuple[list[int], list[float]]]
@@ -66,9 +65,7 @@ class Engine:
         return self.scheduler.has_work or bool(self._in_flight)
 
     def allocate_cache(self, blocks: Blocks) -> None:
-        """Also starts the counts anew."""
         self.free_cache()
-        self.scheduler.counts = EngineCounts()
         self.scheduler.blocks = BlockManager(blocks, self._cache.footprint)
         for sequence in self.scheduler.unfinished:
             self._make_room(sequence.prefix, sequence.longest)

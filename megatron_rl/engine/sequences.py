@@ -6,6 +6,7 @@ shares. So prefill samples nothing, and no page or state is ever both shared and
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from megatron_rl.engine.capacity import KINDS
 from megatron_rl.samples import FinishReason
@@ -24,6 +25,19 @@ class Turn:
     max_new_tokens: int
     stop: tuple[str, ...] = ()
     keeps_pages: bool = False
+
+
+class Request(NamedTuple):
+    """A new key starts a sequence with `tokens` as its prompt, and a known key appends them.
+
+    Without a turn, it says that the sequence is no longer needed.
+    """
+
+    key: int
+    tokens: tuple[int, ...] = ()
+    turn: Turn | None = None
+    sample_id: int = 0
+    seed: int = 0
 
 
 @dataclass(eq=False, slots=True)

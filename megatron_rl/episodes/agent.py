@@ -5,8 +5,8 @@ from typing import Any
 
 from megatron_rl.episodes.server import Server
 from megatron_rl.episodes.transcript import EpisodeFailure, Overrun, Transcript
+from megatron_rl.record import EpisodeResult
 from megatron_rl.rows.columns import column_name
-from megatron_rl.samples import EpisodeResult
 from megatron_rl.util.text import excerpt
 from megatron_rl.workers.session import Session
 from megatron_rl.workers.worker import TimeLimit

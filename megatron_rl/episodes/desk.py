@@ -2,13 +2,12 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import count
 from operator import itemgetter
 
-from megatron_rl.engine.feed import Request
-
-Sampled = tuple[Sequence[int], Sequence[float]]
+from megatron_rl.engine.sequences import Request
+from megatron_rl.record import Record
 
 
 class Desk:
@@ -19,13 +18,13 @@ class Desk:
         self._most_live = most_live
         self._changed = threading.Condition()
         self._requests: list[tuple[int, Request]] = []  # Each with its episode's order.
-        self._asking: dict[int, asyncio.Future[Sampled]] = {}
+        self._asking: dict[int, asyncio.Future[Record]] = {}
         self._unfinished = self._newly_ended = self._queued = 0
         self._error: BaseException | None = None
 
     # The episodes' side.
 
-    async def generate(self, order: int, request: Request) -> Sampled:
+    async def generate(self, order: int, request: Request) -> Record:
         sampled = asyncio.get_running_loop().create_future()
         with self._changed:
             self._asking[request.key] = sampled
@@ -85,12 +84,12 @@ class Desk:
             ended, self._newly_ended = self._newly_ended, 0
         return [request for _, request in requests], ended
 
-    def deliver(self, key: int, sampled: Sampled) -> None:
+    def deliver(self, key: int, sampled: Record) -> None:
         with self._changed:
             future = self._asking.pop(key)
         future.get_loop().call_soon_threadsafe(_resolve, future, sampled)
 
 
-def _resolve(future: asyncio.Future[Sampled], sampled: Sampled) -> None:
+def _resolve(future: asyncio.Future[Record], sampled: Record) -> None:
     if not future.cancelled():
         future.set_result(sampled)

@@ -14,15 +14,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_rl.engine.feed import Request, Requests, Wait
+from megatron_rl.engine.sequences import Request
 from megatron_rl.episodes.desk import Desk
-from megatron_rl.episodes.samples import Played
 from megatron_rl.episodes.transcript import Rules
+from megatron_rl.record import Record
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Routes, Sample
+from megatron_rl.samples import Sample
 
-Play = Callable[[Sample, Desk, int], Coroutine[Any, Any, Played]]
-Start = Callable[[Coroutine[Any, Any, Played]], Future[Played]]
+Play = Callable[[Sample, Desk, int], Coroutine[Any, Any, Record]]
+Start = Callable[[Coroutine[Any, Any, Record]], Future[Record]]
 News = tuple[list[Request], int]  # And how many episodes have ended.
 
 _BRIEF_SECONDS = 0.002  # Other replicas may be waiting for this one's vote.
@@ -35,7 +35,6 @@ class EpisodeFeed:
 
     def __init__(
         self,
-        requests: Requests,
         rules: Rules,
         replica: Ranks,
         most_live: int,
@@ -45,17 +44,16 @@ class EpisodeFeed:
         has_agents: bool,
     ) -> None:
         """`start` runs a coroutine on the episodes' event loop."""
-        self.requests, self.unfinished = requests, 0
+        self.unfinished = 0
         self._rules, self._replica, self._play, self._start = rules, replica, play, start
         self._desk, self._room = Desk(most_live), asyncio.Semaphore(most_live)
-        self._groups: dict[int, list[Future[Played]]] = {}
+        self._groups: dict[int, list[Future[Record]]] = {}
         self._started = 0
         self._sending: deque[dist.Work] = deque()
         self._patience = _AGENT_PATIENCE_SECONDS if has_agents else None
 
-    def take(self, numbers: Sequence[int]) -> list[Request]:
-        for number in numbers:
-            group = self.requests.draw(number)
+    def take(self, groups: Mapping[int, Sequence[Sample]]) -> list[Request]:
+        for number, group in groups.items():
             self.unfinished += len(group)
             if self._replica.rank == 0:
                 self._desk.expect(len(group))
@@ -64,24 +62,22 @@ class EpisodeFeed:
                 self._started += len(group)
         return []
 
-    def arrivals(self, wait: Wait) -> list[Request]:
-        if self._rules.config.lockstep_episodes:
-            if wait == "not at all":
-                return []
-            wait = "for all"
+    def arrivals(self, *, wait: bool) -> list[Request]:
+        if self._rules.config.lockstep_episodes and not wait:
+            return []
         requests, ended = self._announced(self._news(wait) if self._replica.rank == 0 else ([], 0))
         self.unfinished -= ended
         return requests
 
-    def deliver(self, key: int, tokens: Sequence[int], log_probs: Sequence[float]) -> None:
+    def deliver(self, key: int, turn: Record) -> None:
         if self._replica.rank == 0:
-            self._desk.deliver(key, (tokens, log_probs))
+            self._desk.deliver(key, turn)
 
-    def own_groups(self, version: int, routes: Mapping[int, Routes]) -> dict[int, list[Sample]]:
+    def own_groups(self, version: int) -> dict[int, list[Record]]:
         while self._sending:
             self._sending.popleft().wait()
         return {
-            number: [future.result().as_sample(version, routes) for future in group]
+            number: [future.result().with_info(policy_version=version) for future in group]
             for number, group in self._groups.items()
         }
 
@@ -89,7 +85,7 @@ class EpisodeFeed:
         for future in (future for group in self._groups.values() for future in group):
             future.cancel()
 
-    async def _run(self, row: Sample, order: int) -> Played:
+    async def _run(self, row: Sample, order: int) -> Record:
         fault = None
         try:
             async with self._room:
@@ -100,10 +96,10 @@ class EpisodeFeed:
         finally:
             self._desk.end_episode(fault)
 
-    def _news(self, wait: Wait) -> News:
-        if wait == "briefly":
+    def _news(self, wait: bool) -> News:
+        if wait and not self._rules.config.lockstep_episodes:
             self._desk.wait_for_any(_BRIEF_SECONDS)
-        elif wait == "for all" and not self._desk.wait_for_all(self._patience):
+        elif wait and not self._desk.wait_for_all(self._patience):
             self._rules.note_once(
                 "lockstep",
                 f"some agents were silent for {_AGENT_PATIENCE_SECONDS:g} s while others waited "

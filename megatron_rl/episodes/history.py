@@ -10,10 +10,12 @@ from itertools import islice, takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
 from megatron_rl.episodes.renderer import BREAK
 from megatron_rl.models.chat import Options
+from megatron_rl.record import LOSS_MASK, Record
 from megatron_rl.rows.messages import Message, is_trained, reasoning_of, tool_calls_of
 
 _TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
@@ -26,32 +28,21 @@ class Segment:
 
     key: int
     seed: int
-    prompt_length: int
     options: Options  # Its prompt's arguments to the chat template.
-    tokens: list[int] = field(default_factory=list)
+    record: Record
     messages: list[Message] = field(default_factory=list)
-    # These two cover what follows the prompt.
-    loss_mask: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
 
     @property
     def asked(self) -> list[Message]:
         return list(takewhile(lambda message: not is_trained(message), self.messages))
 
-    def add_given(self, tokens: Sequence[int]) -> None:
-        self.tokens += tokens
-        self.loss_mask += [0] * len(tokens)
-        self.log_probs += [0.0] * len(tokens)
+    def add(self, turn: Record) -> None:
+        """Takes a generator's turn. The first one has the segment's whole prompt."""
+        turn = turn.with_columns(**{LOSS_MASK: np.int8(1)})
+        self.record = self.record.followed_by(turn) if len(self.record.response) else turn
 
     def up_to(self, tokens: int, messages: int) -> "Segment":
-        response = tokens - self.prompt_length
-        return replace(
-            self,
-            tokens=self.tokens[:tokens],
-            messages=self.messages[:messages],
-            loss_mask=self.loss_mask[:response],
-            log_probs=self.log_probs[:response],
-        )
+        return replace(self, record=self.record.cut_to(tokens), messages=self.messages[:messages])
 
 
 class Prefix(NamedTuple):

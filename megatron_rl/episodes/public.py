@@ -2,13 +2,13 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from pickle import PicklingError
 from typing import Any
 
 import cloudpickle
 
 from megatron_rl.config import EpisodeConfig
+from megatron_rl.config.settings import check_values
 from megatron_rl.episodes.host import UserCode
 from megatron_rl.episodes.runner import EpisodeRunner
 from megatron_rl.errors import InputError
@@ -52,7 +52,7 @@ class Episodes:
             episode_workers=episode_workers,
             lockstep_episodes=lockstep_episodes,
         )
-        _check_values(config)
+        check_values(config)
         code = UserCode(tuple(tools), environment, agent)
         try:
             cloudpickle.dumps(code)
@@ -66,15 +66,3 @@ class Episodes:
     def close(self) -> None:
         """Ends the workers now. They also end with this object, and with the process."""
         self.runner.close()
-
-
-def _check_values(config: EpisodeConfig) -> None:
-    for item in fields(config):
-        flag, value = item.metadata["flag"], getattr(config, item.name)
-        try:
-            if flag.parse and config.is_set(item.name) and flag.parse(str(value)) != value:
-                raise ValueError("a number, and not text")
-            if flag.choices and value not in (None, *flag.choices):
-                raise ValueError(f"one of {', '.join(flag.choices)}")
-        except ValueError as expected:
-            raise InputError(f"{item.name}={value!r} must be {expected}") from None

@@ -10,23 +10,23 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from megatron_rl.config import EpisodeConfig
-from megatron_rl.engine.feed import Requests
 from megatron_rl.episodes.agent import play_agent
 from megatron_rl.episodes.desk import Desk
 from megatron_rl.episodes.feed import EpisodeFeed
 from megatron_rl.episodes.host import EpisodeHost, Toolkit, UserCode
 from megatron_rl.episodes.parser import TurnParser
+from megatron_rl.episodes.records import episode_record
 from megatron_rl.episodes.renderer import Renderer
-from megatron_rl.episodes.samples import Played
 from megatron_rl.episodes.server import Server, make_room_for_agents
 from megatron_rl.episodes.tool_loop import ToolLoop
 from megatron_rl.episodes.transcript import EpisodeFailure, Rules, Transcript
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
+from megatron_rl.record import EpisodeResult, Record
 from megatron_rl.runtime.device import environment_with_own_gpu
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import EpisodeResult, Sample, SampleMixin, SamplingParams
+from megatron_rl.samples import Sample, SampleMixin, SamplingParams
 from megatron_rl.workers.pool import Pool
 from megatron_rl.workers.session import NotRestored, Session, describe_code
 from megatron_rl.workers.worker import Disturbed, LoadError
@@ -106,7 +106,6 @@ class EpisodeRunner:
     @contextmanager
     def feed(
         self,
-        requests: Requests,
         sampling: SamplingParams,
         codec: Codec,
         replica: Ranks,
@@ -129,7 +128,7 @@ class EpisodeRunner:
         most_live = make_room_for_agents(most_live) if has_agents else most_live
         self._pool.allow_starts()
         feed = EpisodeFeed(
-            requests, rules, replica, most_live, play, self._pool.submit, has_agents=has_agents
+            rules, replica, most_live, play, self._pool.submit, has_agents=has_agents
         )
         try:
             yield feed
@@ -155,7 +154,7 @@ class EpisodeRunner:
 
     async def _play(
         self, rules: Rules, lone: _LoneWorkers, row: Sample, desk: Desk, order: int
-    ) -> Played:
+    ) -> Record:
         """An episode that is disturbed begins again alone, where nothing can disturb it."""
         (prompt,) = SampleMixin.with_system_prompt([row], self._system_prompt)
         try:
@@ -171,17 +170,18 @@ class EpisodeRunner:
 
     async def _attempt(
         self, row: Sample, transcript: Transcript, session: Session, lone: _LoneWorkers
-    ) -> Played:
+    ) -> Record:
+        result, failure = EpisodeResult(), None
         try:
             with session:
-                played = Played(row, transcript, await self._result(transcript, session, lone))
+                result = await self._result(transcript, session, lone)
         except Disturbed:
             await transcript.close()
             raise
         except (EpisodeFailure, InputError, LoadError, NotRestored) as error:
-            played = Played(row, transcript, EpisodeResult(), _as_failure(error))
+            failure = _as_failure(error)
         await transcript.close()
-        return played
+        return episode_record(row, transcript, result, failure)
 
     async def _result(
         self, transcript: Transcript, session: Session, lone: _LoneWorkers

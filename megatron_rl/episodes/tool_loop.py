@@ -8,8 +8,9 @@ from typing import Any
 from megatron_rl.episodes.argument_types import Parameters
 from megatron_rl.episodes.host import Toolkit
 from megatron_rl.episodes.transcript import EpisodeFailure, LimitReached, Reply, Transcript
+from megatron_rl.record import EpisodeResult
 from megatron_rl.rows.messages import Message, tool_names
-from megatron_rl.samples import EpisodeResult, as_messages
+from megatron_rl.samples import as_messages
 from megatron_rl.util.text import excerpt
 from megatron_rl.workers.pool import Pool
 from megatron_rl.workers.session import Session

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from megatron_rl.config import EpisodeConfig
-from megatron_rl.engine.feed import Request
-from megatron_rl.engine.sequences import Turn
+from megatron_rl.engine.sequences import Request, Turn
 from megatron_rl.episodes.desk import Desk
 from megatron_rl.episodes.history import History, Match, Prefix, SampledTurn, Segment
 from megatron_rl.episodes.parser import CONTEXT_TOKENS, Parsed, TurnParser
@@ -21,6 +20,7 @@ from megatron_rl.episodes.renderer import Renderer
 from megatron_rl.models.chat import Options
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import MOST_CHARACTERS_A_TOKEN, TooLongError
+from megatron_rl.record import ROLLOUT_LOG_PROBS, Record
 from megatron_rl.rows.messages import Message, tool_names
 from megatron_rl.rows.template_options import template_options
 from megatron_rl.samples import Fault, Sample, SamplingParams, as_messages
@@ -165,23 +165,23 @@ class Transcript:
             match, given, options, is_as_given=messages == self._given
         )
         segment.messages += map(_as_context, shown[len(segment.messages) :])
-        context = segment.tokens[-CONTEXT_TOKENS:]
+        earlier = segment.record.tokens[-CONTEXT_TOKENS:].tolist()
+        context = (earlier + given)[-CONTEXT_TOKENS:]
         turn = Turn(
             max_new_tokens=int(min(room, max_tokens or room)),
             stop=(*sampling.stop, *stop),
             keeps_pages=True,
         )
         request = Request(segment.key, tuple(given), turn, self.prompt.index, segment.seed)
-        tokens, log_probs = await self._desk.generate(self._order, request)
+        sampled = await self._desk.generate(self._order, request)
+        tokens, log_probs = sampled.response.tolist(), sampled.columns[ROLLOUT_LOG_PROBS].tolist()
 
         is_cut = not self.rules.codec.is_stop(tokens, turn.stop)
         # A call that a limit has cut may still look whole, and must not run.
         tools = options.get("tools") if may_call and not is_cut else None
         text = rules.parser.text_of(tokens)
         message, problem = self._read(text, context, tools or [], stop)
-        segment.tokens += tokens
-        segment.loss_mask += [1] * len(tokens)
-        segment.log_probs += log_probs
+        segment.add(sampled)
         is_broken = problem or (is_cut and self._has_call(text, context, options))
         segment.messages.append(message | {"is_error": True} if is_broken else message)
         self._remember(segment, prompt, text, context, tools or [])
@@ -210,11 +210,11 @@ class Transcript:
         parser = self.rules.parser
         turn = SampledTurn(
             segment=segment,
-            tokens=len(segment.tokens),
+            tokens=len(segment.record.tokens),
             messages=len(segment.messages),
             prompt=Prefix.of(prompt.rstrip()),
             text=text,
-            ending=self.rules.codec.endings.get(segment.tokens[-1], ""),
+            ending=self.rules.codec.endings.get(int(segment.record.tokens[-1]), ""),
             read=lambda other: parser.parse(other, context, tools).message,
         )
         self.history.add(turn)
@@ -222,13 +222,13 @@ class Transcript:
     def _segment_for(
         self, match: Match | None, given: list[int], options: Options, *, is_as_given: bool
     ) -> tuple[Segment, list[int]]:
-        """Returns the segment with these tokens at its end, and those that the generator lacks."""
-        if match and match.tokens == len(match.turn.segment.tokens):
-            match.turn.segment.add_given(given)
+        """Returns the segment that these tokens continue, and all that the generator lacks."""
+        if match and match.tokens == len(match.turn.segment.record.tokens):
             return match.turn.segment, given
-        prompt = (match.turn.segment.tokens[: match.tokens] if match else []) + given
+        kept = match.turn.segment.record.tokens[: match.tokens].tolist() if match else []
+        prompt = kept + given
         seed = self._seed_for(tuple(prompt), is_as_given)
-        segment = Segment(self._desk.new_key(), seed, len(prompt), options, list(prompt))
+        segment = Segment(self._desk.new_key(), seed, options, Record.of_turn((), (), ()))
         self.segments.append(segment)
         return segment, prompt
 

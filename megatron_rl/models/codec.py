@@ -26,7 +26,7 @@ from megatron_rl.models.tokenizer import load_tokenizer
 from megatron_rl.rows.messages import Message, is_trained, reasoning_of, tool_calls_of
 from megatron_rl.rows.reader import Prompt
 from megatron_rl.rows.template_options import template_options
-from megatron_rl.samples import Completion, Sample, SamplingParams, as_messages
+from megatron_rl.samples import Sample, as_messages
 from megatron_rl.util.text import excerpt
 
 _SEAM_CHARACTERS = 64  # So much of a text decides how the next one's start is tokenized.
@@ -148,20 +148,9 @@ class Codec:
             known, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
         )
 
-    def completion(
-        self,
-        tokens: Sequence[int],
-        log_probs: Sequence[float],
-        params: SamplingParams,
-        version: int,
-    ) -> Completion:
-        return Completion(
-            text=self.decode(tokens[:-1] if tokens[-1] in self.eos_ids else tokens),
-            tokens=tuple(tokens),
-            log_probs=tuple(log_probs),
-            finish_reason="stop" if self.is_stop(tokens, params.stop) else "length",
-            policy_version=version,
-        )
+    def decode_response(self, tokens: Sequence[int]) -> str:
+        """Leaves out the token that ended it."""
+        return self.decode(tokens[:-1] if tokens[-1] in self.eos_ids else tokens)
 
     def is_stop(self, tokens: Sequence[int], stop: Sequence[str]) -> bool:
         """Whether the newest token is an EOS, or completes a stop string."""

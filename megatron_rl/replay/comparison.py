@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_rl.data.compact import CompactSample, TokenArrays
 from megatron_rl.ops.token_match import token_match
+from megatron_rl.record import Record
 from megatron_rl.samples import Sample
 from megatron_rl.util.text import excerpt, printable
 
 _CONTEXT_CHARACTERS, _CONTEXT_TOKENS = 40, 6
 
-Segments = Sequence[TokenArrays]
+Segments = Sequence[Record]
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Comparison:
     def of(cls, a: Sequence[Sample], b: Sequence[Sample]) -> "Comparison":
         if len(a) != len(b):
             return cls((len(a), len(b)), [])
-        arrays = [[CompactSample.of(sample).segment_arrays for sample in side] for side in (a, b)]
-        matches = match_samples(range(len(a)), arrays[0], arrays[1])
+        records = [[[Record.of(sample)] for sample in side] for side in (a, b)]
+        matches = match_samples(range(len(a)), records[0], records[1])
         return cls((len(a), len(b)), matches, dict(enumerate(zip(a, b, strict=True))))
 
     @property

@@ -10,18 +10,20 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
 from megatron_rl.errors import InputError
-from megatron_rl.replay.rows import ROUTES, with_lists
-from megatron_rl.samples import Routes
+from megatron_rl.replay.rows import COLUMNS, EXPERTS, with_lists
 
 _FOOTER_KEY = b"megatron_rl"
 _JSON_COLUMNS = ("prompt", "label", "metadata", "messages")  # Their shape differs by row.
 _GROUP_TOKENS = 2**18  # In a row group, which is the least that a reader has to decode.
 _READ_TOKENS = 2**14  # So many are Python's numbers at a time.
+# An array as its bytes, since nested lists would take minutes to convert.
+_ARRAY = {"shape": pa.list_(pa.int64()), "data": pa.large_binary()}
 _SCHEMA = pa.schema(
     {
         "index": pa.int64(),
@@ -37,12 +39,12 @@ _SCHEMA = pa.schema(
         "status": pa.string(),
         "metadata": pa.large_string(),
         "policy_version": pa.int64(),
-        # Little-endian int16. Nested lists would take minutes to convert.
-        ROUTES: pa.struct({"shape": pa.list_(pa.int64()), "data": pa.large_binary()}),
+        EXPERTS: pa.struct(_ARRAY),  # Little-endian int16.
         "messages": pa.large_string(),
         "segment": pa.int64(),
         "outcome": pa.string(),
         "failure": pa.large_string(),
+        COLUMNS: pa.list_(pa.struct({"name": pa.string(), "dtype": pa.string(), **_ARRAY})),
     }
 )
 
@@ -74,8 +76,19 @@ def _write_parquet(header: dict[str, Any], rows: Iterable[Row], file: BinaryIO) 
 
 
 def _for_parquet(row: Row) -> Row:
-    routes = row[ROUTES] and vars(row[ROUTES])
-    return row | {key: json.dumps(row[key]) for key in _JSON_COLUMNS} | {ROUTES: routes}
+    arrays = {
+        EXPERTS: None if row[EXPERTS] is None else _packed(row[EXPERTS].astype("<i2", copy=False)),
+        COLUMNS: [{"name": n, "dtype": v.dtype.str, **_packed(v)} for n, v in row[COLUMNS].items()],
+    }
+    return row | {key: json.dumps(row[key]) for key in _JSON_COLUMNS} | arrays
+
+
+def _packed(array: np.ndarray) -> dict[str, Any]:
+    return {"shape": array.shape, "data": array.tobytes()}
+
+
+def _unpacked(packed: dict[str, Any]) -> np.ndarray:
+    return np.frombuffer(packed["data"], packed.get("dtype", "<i2")).reshape(packed["shape"])
 
 
 def _row_groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -122,9 +135,12 @@ def _parquet_rows(parquet: Any, places: range) -> Iterator[Row]:
 
 
 def _from_parquet(row: Row) -> Row:
-    routes = row.get(ROUTES) and Routes(**row[ROUTES]).array()
+    arrays = {
+        EXPERTS: row.get(EXPERTS) and _unpacked(row[EXPERTS]),
+        COLUMNS: {column["name"]: _unpacked(column) for column in row.get(COLUMNS) or ()},
+    }
     row = {"messages": "null"} | row
-    return row | {key: json.loads(row[key]) for key in _JSON_COLUMNS} | {ROUTES: routes}
+    return row | {key: json.loads(row[key]) for key in _JSON_COLUMNS} | arrays
 
 
 def _write_pt(header: dict[str, Any], rows: Iterable[Row], file: BinaryIO) -> None:

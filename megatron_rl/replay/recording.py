@@ -6,19 +6,18 @@ from contextlib import contextmanager
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from megatron_rl.data.compact import CompactSample
 from megatron_rl.errors import InputError
+from megatron_rl.record import Record
 from megatron_rl.replay.formats import FORMATS, Contents, Format
 from megatron_rl.replay.rows import from_rows, plain, to_row
-from megatron_rl.samples import Sample, segments_of
+from megatron_rl.samples import Sample
 from megatron_rl.util.files import atomic_write
 from megatron_rl.util.text import excerpt
 
-T = TypeVar("T")
-
-FORMAT_VERSION = 3  # 2 added the keys `messages` and `segment`, and 3 `outcome` and `failure`.
+# 2 added the keys `messages` and `segment`, and 3 `outcome`, `failure` and `columns`.
+FORMAT_VERSION = 3
 
 
 def save_rollouts(
@@ -29,18 +28,17 @@ def save_rollouts(
     rollout_id: int = 0,
 ) -> None:
     """Writes a `.parquet` or `.pt` file, whole or not at all."""
-    segments = (one for sample in samples for one in CompactSample.of(sample).segments())
-    write_recording(Path(path), segments, metadata or {}, rollout_id)
+    write_recording(Path(path), map(Record.of, samples), metadata or {}, rollout_id)
 
 
 def load_rollouts(path: str | PathLike[str]) -> tuple[list[Sample], dict[str, Any]]:
     """Returns the samples and the metadata. No code from the file is run."""
-    samples, metadata = read_part(Path(path), segments_of)
-    return [segment for segments in samples.values() for segment in segments], metadata
+    records, metadata = read_part(Path(path))
+    return [sample for record in records.values() for sample in record.samples()], metadata
 
 
 def write_recording(
-    path: Path, samples: Iterable[CompactSample], metadata: Mapping[str, Any], rollout_id: int
+    path: Path, segments: Iterable[Record], metadata: Mapping[str, Any], rollout_id: int
 ) -> None:
     write = _format_of(path).write
     header = {
@@ -49,15 +47,15 @@ def write_recording(
         "metadata": plain(metadata, "metadata"),
     }
     with atomic_write(path) as file:
-        write(header, map(to_row, samples), file)
+        write(header, map(to_row, segments), file)
 
 
 def read_part(
-    path: Path, keep: Callable[[Sample], T], part: int = 0, parts: int = 1
-) -> tuple[dict[int, T], dict[str, Any]]:
-    """Returns what `keep` makes of each sample in one part of the file, by place, and the metadata.
+    path: Path, part: int = 0, parts: int = 1, check: Callable[[Sample], None] = lambda sample: None
+) -> tuple[dict[int, Record], dict[str, Any]]:
+    """Returns the records in one part of the file, by place, and the metadata.
 
-    An episode is one sample, however many rows it has. `keep` may refuse a sample by raising
+    An episode is one record, however many rows it has. `check` may refuse a row by raising
     InputError.
     """
     read = _format_of(path).read
@@ -71,7 +69,7 @@ def read_part(
             contents = read(file, _check_header)
         for place, rows in _rows_by_sample(path, contents, part, parts):
             try:
-                kept[place] = keep(from_rows(rows, place))
+                kept[place] = from_rows(rows, place, check)
             except (InputError, OverflowError) as error:
                 raise InputError(f"{path}, sample {place}: {error}") from None
     return kept, dict(contents.header.get("metadata") or {})

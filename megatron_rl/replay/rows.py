@@ -1,53 +1,60 @@
 """A sample as a row of a recording, in the layout of slime and miles."""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, get_args
 
 import numpy as np
 import torch
 
-from megatron_rl.data.compact import CompactSample
 from megatron_rl.errors import InputError
-from megatron_rl.samples import FinishReason, Outcome, Routes, Sample, from_segments
+from megatron_rl.record import LOSS_MASK, ROLLOUT_LOG_PROBS, ROUTES, Record
+from megatron_rl.samples import FinishReason, Outcome, Routes, Sample
 from megatron_rl.util.text import excerpt, printable
 
-ROUTES = "rollout_routed_experts"
+EXPERTS = "rollout_routed_experts"  # slime's key for the routes.
+COLUMNS = "columns"  # By name, those of a record that have no key of their own.
+_KEYED = (LOSS_MASK, ROLLOUT_LOG_PROBS, ROUTES)
 _NEEDED = ("tokens", "response_length", "reward", "group_index")
 _REASONS: dict[str, FinishReason] = {"completed": "stop", "truncated": "length", "failed": "failed"}
 _STATUSES = {reason: status for status, reason in _REASONS.items()}
 
 
-def to_row(compact: CompactSample) -> dict[str, Any]:
+def to_row(record: Record) -> dict[str, Any]:
     """Returns a row whose per-token values are arrays, which each format stores in its own way."""
-    sample, arrays = compact.rest, compact.arrays
+    sample, columns = record.info, record.columns
     return {
         "index": int(sample.index),
         "group_index": int(sample.group_index),
         "prompt": plain(sample.prompt, "prompt"),
         "label": plain(sample.label, "label"),
         "response": str(sample.response),
-        "tokens": arrays.tokens,
-        "response_length": arrays.response_length,
+        "tokens": record.tokens,
+        "response_length": len(record.response),
         "reward": None if sample.reward is None else float(sample.reward),
-        "loss_mask": arrays.loss_mask,
-        "rollout_log_probs": arrays.log_probs,
+        "loss_mask": columns.get(LOSS_MASK),
+        "rollout_log_probs": columns.get(ROLLOUT_LOG_PROBS),
         "status": _STATUSES[sample.finish_reason] if sample.finish_reason else "pending",
         "metadata": plain(sample.metadata, "metadata"),
         "policy_version": plain(sample.policy_version, "policy_version"),
-        ROUTES: arrays.routes,
+        EXPERTS: columns.get(ROUTES),
         "messages": plain(sample.messages, "messages"),
         "segment": int(sample.segment),
         "outcome": sample.outcome,
         "failure": sample.failure and printable(str(sample.failure)),
+        COLUMNS: {name: values for name, values in columns.items() if name not in _KEYED},
     }
 
 
 def with_lists(row: dict[str, Any]) -> dict[str, Any]:
-    """Returns the row as a `.pt` file has it: with lists, and with its routes as a tensor."""
-    lists = {key: value.tolist() for key, value in row.items() if isinstance(value, np.ndarray)}
-    return row | lists | {ROUTES: row[ROUTES] and torch.tensor(row[ROUTES].array())}
+    """Returns the row as a `.pt` file has it: with lists, and with tensors for further columns."""
+    row = dict(row)
+    routes, columns = row[EXPERTS], row.pop(COLUMNS)
+    row |= {key: v.tolist() for key, v in row.items() if isinstance(v, np.ndarray) and v.ndim == 1}
+    row[EXPERTS] = None if routes is None else torch.tensor(routes)
+    return row | ({COLUMNS: {n: torch.tensor(v) for n, v in columns.items()}} if columns else {})
 
 
 def from_row(row: Any, place: int) -> Sample:
@@ -95,7 +102,7 @@ def from_row(row: Any, place: int) -> Sample:
         finish_reason=_REASONS.get(str(row.get("status"))),
         metadata=row.get("metadata") or {},
         policy_version=optional("policy_version", None),
-        routes=None if row.get(ROUTES) is None else _routes(row[ROUTES]),
+        routes=None if row.get(EXPERTS) is None else _routes(row[EXPERTS]),
         messages=messages,
         segment=optional("segment", 0),
         outcome=row.get("outcome"),
@@ -103,7 +110,7 @@ def from_row(row: Any, place: int) -> Sample:
     )
 
 
-def from_rows(rows: Sequence[Any], place: int) -> Sample:
+def from_rows(rows: Sequence[Any], place: int, check: Callable[[Sample], None]) -> Record:
     """Takes the rows of one episode's segments, or the single row of any other sample."""
     segments = [from_row(row, place) for row in rows]
     for number, segment in enumerate(segments):
@@ -115,7 +122,21 @@ def from_rows(rows: Sequence[Any], place: int) -> Sample:
         for name in ("index", "group_index", "reward"):
             if getattr(segment, name) != getattr(segments[0], name):
                 raise InputError(f"segment {number} has another {name!r} than segment 0")
-    return from_segments(segments)
+        check(segment)
+    return Record.of_segments(list(map(_with_columns, map(Record.of, segments), rows)))
+
+
+def _with_columns(record: Record, row: Mapping[str, Any]) -> Record:
+    columns = row.get(COLUMNS) or {}
+    if not (isinstance(columns, dict) and all(map(_is_column, columns, columns.values()))):
+        raise InputError(f"{COLUMNS!r} must be a dict of further columns, each an array of numbers")
+    return record.with_columns(**columns)
+
+
+def _is_column(name: Any, values: Any) -> bool:
+    is_array = isinstance(values, np.ndarray | torch.Tensor) and values.ndim > 0
+    is_numeric = is_array and re.fullmatch(r"(torch\.)?(u?int\d+|float\d+|bool)", str(values.dtype))
+    return bool(is_numeric) and isinstance(name, str) and name not in _KEYED
 
 
 def _is_message(value: Any) -> bool:
@@ -129,7 +150,7 @@ def _routes(value: Any) -> Routes:
             return Routes.of(array)
     except (ValueError, TypeError):
         pass
-    raise InputError(f"{ROUTES!r} must be whole numbers, shaped [tokens, layers, experts a token]")
+    raise InputError(f"{EXPERTS!r} must be whole numbers, shaped [tokens, layers, experts a token]")
 
 
 def plain(value: Any, name: str) -> Any:

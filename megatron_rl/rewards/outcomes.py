@@ -7,18 +7,19 @@ that is set here.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from megatron_rl.record import Record
 from megatron_rl.rewards.scores import Score
-from megatron_rl.samples import Episode, Fault, Outcome, Sample
+from megatron_rl.samples import Fault, Outcome, Sample
 from megatron_rl.util.secrets import masked
 
 # Of two failures the earlier stands, since an answer that one function fails on needs no other.
 _PRECEDENCE: tuple[Fault, ...] = ("error", "limit", "unscorable")
 
 
-def total_score(sample: Sample, scores: Sequence[tuple[str, float, Score]]) -> Score:
+def total_score(record: Record, scores: Sequence[tuple[str, float, Score]]) -> Score:
     """Takes each function's name, weight and score. The total has a reward or else a failure."""
-    if isinstance(sample, Episode) and sample.failure:
-        return Score(failure=sample.failure, fault=sample.result.fault)
+    if failure := episode_failure(record):
+        return failure
     # The worker that worded a cause does not know the run's secrets.
     failures = [
         replace(score, failure=masked(f"{name} {score.failure}"))
@@ -29,10 +30,16 @@ def total_score(sample: Sample, scores: Sequence[tuple[str, float, Score]]) -> S
         return min(failures, key=lambda score: _PRECEDENCE.index(score.fault))
     if terms := [weight * score.reward for _, weight, score in scores if score.reward is not None]:
         return Score(sum(terms))
-    if isinstance(sample, Episode) and sample.finish_reason == "length":
+    if record.episode and record.info.finish_reason == "length":
         # Left out, it would never be trained against.
         return Score(failure="the episode reached a limit, and got no reward", fault="limit")
     return Score(failure="every reward function returned None", fault="unscorable")
+
+
+def episode_failure(record: Record) -> Score | None:
+    if record.episode and record.info.failure:
+        return Score(failure=record.info.failure, fault=record.episode.fault)
+    return None
 
 
 def outcome_of(sample: Sample, fault: Fault | None) -> Outcome:
@@ -55,19 +62,18 @@ class FailureReward:
     lowest: float
     covers_unscorable: bool  # Or else an unscorable sample gets no reward, and is left out.
 
-    def settle(self, group: Sequence[Sample], totals: Sequence[Score]) -> list[Sample]:
+    def settle(self, group: Sequence[Record], totals: Sequence[Score]) -> list[Record]:
         """A group without any score has no lowest, and must not come out above those with one."""
         scores = [total.reward for total in totals if total.reward is not None]
         reward = lowest_or_0(scores or [self.lowest]) if self.given is None else self.given
         return [self._settled(s, total, reward) for s, total in zip(group, totals, strict=True)]
 
-    def _settled(self, sample: Sample, total: Score, failure_reward: float) -> Sample:
+    def _settled(self, record: Record, total: Score, failure_reward: float) -> Record:
         if total.failure is None:
-            return replace(sample, reward=total.reward, outcome=outcome_of(sample, None))
+            return record.with_info(reward=total.reward, outcome=outcome_of(record.info, None))
         is_left_out = total.fault == "unscorable" and not self.covers_unscorable
-        return replace(
-            sample,
+        return record.with_info(
             reward=None if is_left_out else failure_reward,
-            outcome=outcome_of(sample, total.fault),
+            outcome=outcome_of(record.info, total.fault),
             failure=total.failure,
         )

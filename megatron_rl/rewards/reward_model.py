@@ -13,6 +13,7 @@ from megatron_rl.models.codec import Codec
 from megatron_rl.models.hub import find_folder
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource
+from megatron_rl.record import Record
 from megatron_rl.rewards.classifier import Classifier, Tokens
 from megatron_rl.rewards.dialects import Progress
 from megatron_rl.rewards.scores import Score, read_one
@@ -53,20 +54,20 @@ class RewardModel:
             self._node.once(self._codec.source.weight_files)
             self._classifier.load()
 
-    def run(self, groups: Sequence[Sequence[Sample]], _: Progress) -> list[Score]:
+    def run(self, groups: Sequence[Sequence[Record]], _: Progress) -> list[Score]:
         """A batch stays within a group, so no layout or resume changes what shares it."""
         with _naming_the_flag():
             return [outcome for group in groups for outcome in self._score(group)]
 
-    def _score(self, group: Sequence[Sample]) -> list[Score]:
-        read = [self._read(sample) for sample in group]
+    def _score(self, group: Sequence[Record]) -> list[Score]:
+        read = list(map(self._read, group))
         scores = iter(self._classifier.score([one for one in read if isinstance(one, tuple)]))
         outcomes = [read_one(next(scores), None) if isinstance(x, tuple) else x for x in read]
         return [replace(one, details={"too_long": 0.0, **one.details}) for one in outcomes]
 
-    def _read(self, sample: Sample) -> Tokens | Score:
+    def _read(self, record: Record) -> Tokens | Score:
         """Returns the conversation's tokens, or why it cannot be scored."""
-        shown = self._texts.show(sample, GRADER)
+        shown = self._texts.show(record, GRADER)
         turns = shown.turns or [{"role": "assistant", "content": shown.response}]
         # An episode's messages are what its policy saw, with any system prompt.
         asked = as_messages(shown.asked) if shown.turns else self._with_system(shown.asked)

@@ -8,12 +8,13 @@ from statistics import fmean
 from typing import NamedTuple
 
 from megatron_rl.errors import SharedRunError
+from megatron_rl.record import Record
 from megatron_rl.rewards.dialects import Progress
-from megatron_rl.rewards.outcomes import FailureReward, lowest_or_0, total_score
+from megatron_rl.rewards.outcomes import FailureReward, episode_failure, lowest_or_0, total_score
 from megatron_rl.rewards.scores import Score
 from megatron_rl.rewards.suite import Reward
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Episode, Fault, Sample
+from megatron_rl.samples import Fault, Sample
 from megatron_rl.util.text import by_kind, commonest
 
 _MOST_NOTES = 20  # Causes that quote the response may all differ.
@@ -55,20 +56,20 @@ class Scorer:
     noted: set[str] = field(default_factory=set)  # The kinds of cause.
 
     def score(
-        self, samples: Sequence[Sample], steps_done: int = 0
-    ) -> tuple[list[Sample], dict[str, float]]:
+        self, records: Sequence[Record], steps_done: int = 0
+    ) -> tuple[list[Record], dict[str, float]]:
         """Collective. Each rank passes whole groups of its own, and gets them back with rewards.
 
         Also returns each function's means, over the samples of all ranks.
         """
-        rows = self._run(samples, Progress(steps_done, self.steps))
+        rows = self._run(records, Progress(steps_done, self.steps))
         totals = [
             total_score(
-                sample, [(r.name, r.weight, s) for r, s in zip(self.rewards, row, strict=True)]
+                record, [(r.name, r.weight, s) for r, s in zip(self.rewards, row, strict=True)]
             )
-            for sample, row in zip(samples, rows, strict=True)
+            for record, row in zip(records, rows, strict=True)
         ]
-        tallies = self.ranks.gather(self._tally(samples, rows, totals))
+        tallies = self.ranks.gather(self._tally([one.info for one in records], rows, totals))
         rewards = [reward for tally in tallies for reward in tally.rewards]
         self._report(sorted(one for tally in tallies for one in tally.failures), len(rewards))
         rule = FailureReward(
@@ -77,19 +78,17 @@ class Scorer:
             covers_unscorable=self.counts_unscorable,
         )
         remaining = iter(totals)
-        settled = (rule.settle(g, [next(remaining) for _ in g]) for g in _groups(samples))
-        return [sample for group in settled for sample in group], _means(tallies)
+        settled = (rule.settle(g, [next(remaining) for _ in g]) for g in _groups(records))
+        return [record for group in settled for record in group], _means(tallies)
 
-    def _run(self, samples: Sequence[Sample], progress: Progress) -> list[Sequence[Score]]:
+    def _run(self, records: Sequence[Record], progress: Progress) -> list[Sequence[Score]]:
         """Returns each function's score for each sample. None sees an episode that failed."""
-        failed = {
-            place: [Score(failure=sample.failure, fault=sample.result.fault)] * len(self.rewards)
-            for place, sample in enumerate(samples)
-            if isinstance(sample, Episode) and sample.failure
-        }
-        groups = _groups([sample for place, sample in enumerate(samples) if place not in failed])
+        failures = list(map(episode_failure, records))
+        groups = _groups(
+            [one for one, failure in zip(records, failures, strict=True) if not failure]
+        )
         rows = zip(*(reward.run(groups, progress) for reward in self.rewards), strict=True)
-        return [failed[place] if place in failed else next(rows) for place in range(len(samples))]
+        return [[failure] * len(self.rewards) if failure else next(rows) for failure in failures]
 
     def _tally(
         self, samples: Sequence[Sample], rows: Sequence[Sequence[Score]], totals: Sequence[Score]
@@ -133,8 +132,8 @@ class Scorer:
                     self.note(f"{share} {fate}, for a cause that is noted only once: {alike[0]}")
 
 
-def _groups(samples: Sequence[Sample]) -> list[list[Sample]]:
-    return [list(group) for _, group in groupby(samples, lambda sample: sample.group_index)]
+def _groups(records: Sequence[Record]) -> list[list[Record]]:
+    return [list(group) for _, group in groupby(records, lambda one: one.info.group_index)]
 
 
 def _means(tallies: Sequence[_Tally]) -> dict[str, float]:

@@ -9,6 +9,7 @@ from typing import Any
 from megatron_rl.config import RewardConfig
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
+from megatron_rl.record import Record
 from megatron_rl.rewards.caller import RewardCaller
 from megatron_rl.rewards.dialects import Call, Progress
 from megatron_rl.rewards.functions import RewardSpec
@@ -17,10 +18,9 @@ from megatron_rl.rewards.scores import Score
 from megatron_rl.rewards.texts import GRADER, Texts
 from megatron_rl.rows.columns import column_name
 from megatron_rl.runtime.node import THIS_PROCESS, Node
-from megatron_rl.samples import Episode, Sample
 from megatron_rl.util.text import excerpt
 
-Groups = Sequence[Sequence[Sample]]
+Groups = Sequence[Sequence[Record]]
 
 _MODEL = "reward_model"  # Its name in metrics.
 
@@ -136,20 +136,19 @@ class RewardSuite:
         self, caller: RewardCaller, dialect: str, groups: Groups, progress: Progress
     ) -> list[Score]:
         """A batched function gets a group a call."""
-        shown = [[self._texts.show(sample, dialect) for sample in group] for group in groups]
+        shown = [[self._texts.show(record, dialect) for record in group] for group in groups]
         if not caller.description.is_batched:
             shown = [[one] for group in shown for one in group]
         return caller.run([Call(batch, progress) for batch in shown])
 
     def _grade(self, groups: Groups, _: Progress) -> list[Score]:
         assert self._grader
-        shown = (self._texts.show(sample, GRADER) for group in groups for sample in group)
+        shown = (self._texts.show(record, GRADER) for group in groups for record in group)
         return [Score(self._grader(one.response, one.sample.label)) for one in shown]
 
 
 def _own_rewards(groups: Groups, _: Progress) -> list[Score]:
-    samples = (sample for group in groups for sample in group)
-    return [Score(s.result.reward if isinstance(s, Episode) else None) for s in samples]
+    return [Score(one.episode.reward if one.episode else None) for group in groups for one in group]
 
 
 def _names(config: RewardConfig) -> list[str]:

@@ -3,14 +3,14 @@
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress
 from typing import TYPE_CHECKING
 
+from megatron_rl.record import EpisodeResult, Record
 from megatron_rl.rewards.final_answer import ANSWER_TAGS
 from megatron_rl.rewards.thinking import MARKS, THINKING, in_think_tags
 from megatron_rl.rows.messages import Message, is_trained
 from megatron_rl.rows.reader import Prompt
-from megatron_rl.samples import SHARED_BY_SEGMENTS, Episode, Sample, segments_of
+from megatron_rl.samples import Sample
 
 if TYPE_CHECKING:
     from megatron_rl.models.codec import Codec
@@ -47,9 +47,12 @@ class Texts:
     codec: "Codec"
     skips_special_tokens: bool | None = None
 
-    def show(self, sample: Sample, dialect: str) -> Shown:
-        if isinstance(sample, Episode):
-            return self._show_episode(sample, dialect)
+    def show(self, record: Record, dialect: str) -> Shown:
+        if record.episode:
+            return self._show_episode(record, record.episode, dialect)
+        return self._show_sample(record.sample(), dialect)
+
+    def _show_sample(self, sample: Sample, dialect: str) -> Shown:
         asked, begun = sample.prompt, ""
         if not isinstance(asked, str) and self.codec.is_begun(asked):
             asked, begun = asked[:-1], asked[-1]["content"]
@@ -77,28 +80,26 @@ class Texts:
         skips = self.skips_special_tokens
         return dialect in ("trl", "verl") if skips is None else skips
 
-    def _show_episode(self, episode: Episode, dialect: str) -> Shown:
+    def _show_episode(self, record: Record, episode: EpisodeResult, dialect: str) -> Shown:
         """Graders and ms-swift get the last turn alone, so a tool's result is never the answer."""
-        segments = segments_of(episode)
-        shared = {name: getattr(episode, name) for name in SHARED_BY_SEGMENTS}
-        segment = replace(episode.result.conversation or segments[0], **shared)
+        segment = record.as_segment(episode.conversation or record).sample()
         messages = segment.messages or []
         first = next(place for place, message in enumerate(messages) if is_trained(message))
         if dialect not in (GRADER, "swift"):
-            shown = self.show(segment, dialect)
+            shown = self._show_sample(segment, dialect)
         elif "tool_calls" in messages[-1]:
             shown = Shown(segment, "", messages[-1]["content"])
         elif messages[-1].get("is_error"):  # A number in a broken call is no answer either.
             shown = Shown(segment, "", "")
         else:
-            shown = self.show(self._last_turn(segment), dialect)
+            shown = self._show_sample(self._last_turn(segment), dialect)
         return replace(
             shown,
             sample=segment,
             asked=messages[:first],
             turns=messages[first:],
-            environment=episode.result.environment if dialect == "trl" else None,
-            sampled=[t for s in segments for t in compress(s.response_tokens, s.loss_mask or ())],
+            environment=episode.environment if dialect == "trl" else None,
+            sampled=[t for s in record.segments() for t in s.response[s.trained_mask()].tolist()],
         )
 
     def _last_turn(self, segment: Sample) -> Sample:
@@ -107,7 +108,7 @@ class Texts:
         tokens = response[start:]
         return Sample(
             prompt_tokens=segment.prompt_tokens + response[:start],
-            response=self.codec.decode(tokens[:-1] if tokens[-1] in self.codec.eos_ids else tokens),
+            response=self.codec.decode_response(tokens),
             response_tokens=tokens,
         )
 

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_rl.backends.protocols import GeneratorWeights
 from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.checkpoint.stateful import PendingSave
 from megatron_rl.config import PlacementConfig
+from megatron_rl.rollout.generator import GeneratorWeights
 from megatron_rl.runtime.job import Job
 
 GENERATOR_FOLDER = "generator"

@@ -11,6 +11,7 @@ from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.config import EvalConfig
 from megatron_rl.data.stream import Rows
 from megatron_rl.errors import SharedRunError
+from megatron_rl.record import Record
 from megatron_rl.rollout.behaviour import BehaviourPolicy
 from megatron_rl.rollout.metrics import episode_metrics
 from megatron_rl.rollout.recorder import Recorder
@@ -24,7 +25,7 @@ _EXAMPLES = 3
 @dataclass(frozen=True)
 class ScoredSet:
     table: SampleTable
-    examples: list[Sample]  # Of the first few prompts, on the first rank alone.
+    examples: list[Record]  # Of the first few prompts, on the first rank alone.
 
 
 @dataclass(frozen=True)
@@ -42,17 +43,17 @@ class Evaluator:
 
     settings: EvalConfig
     sampling: SamplingParams
-    sets: Mapping[str, Rows]
+    sets: Mapping[str, Rows[Sample]]
     worker: RolloutWorker | None
-    policy: BehaviourPolicy
+    behaviour: BehaviourPolicy
     recorder: Recorder
     first: Evaluation | None = None
     latest: Evaluation | None = None
 
     def evaluate(self, state: RunState) -> dict[str, float]:
         """Collective over the job."""
-        with self.policy.current(state):
-            rounds = self.policy.job.on_generators(
+        with self.behaviour.current(state):
+            rounds = self.behaviour.job.on_generators(
                 lambda: {name: self._run_set(name, state.step) for name in self.sets},
                 lambda rounds: {name: one.table_alone() for name, one in rounds.items()},
             )
@@ -79,10 +80,10 @@ class Evaluator:
             raise SharedRunError(f"in the evaluation {name} at step {step}, {error}") from None
 
     def _to_show(self, samples: SampleShare) -> ScoredSet:
-        ranks = self.policy.job.everyone
+        ranks = self.behaviour.job.everyone
         groups = samples.table.groups()[:_EXAMPLES] if ranks.rank == 0 else []
         found = samples.fetch([group[0] for group in groups], ranks)
-        return ScoredSet(samples.table, [found[group[0]].whole() for group in groups])
+        return ScoredSet(samples.table, [found[group[0]] for group in groups])
 
 
 def is_evaluation_due(settings: EvalConfig, step: int, last_step: int) -> bool:

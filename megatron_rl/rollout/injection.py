@@ -7,7 +7,6 @@ from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megatron_rl.algorithms.columns import BEHAVIOUR
 from megatron_rl.batch.packing import Packing
 from megatron_rl.batch.share import SampleShare
 from megatron_rl.batch.tokens import TokenBatch
@@ -17,10 +16,12 @@ from megatron_rl.checkpoint.stateful import PendingSave
 from megatron_rl.config import ReplayConfig
 from megatron_rl.errors import InputError, RunError
 from megatron_rl.metrics.stopwatch import Stopwatch
+from megatron_rl.record import ROLLOUT_LOG_PROBS
 from megatron_rl.replay.comparison import Comparison, match_samples
 from megatron_rl.replay.provenance import differing_settings
+from megatron_rl.rollout.pool import RolloutPool
 from megatron_rl.rollout.recordings import Recordings
-from megatron_rl.rollout.sources import GeneratedRollouts, Rollouts
+from megatron_rl.rollout.sources import Rollouts, RolloutSource
 from megatron_rl.runtime.device import current_device
 from megatron_rl.runtime.job import Job
 from megatron_rl.runtime.ranks import Ranks
@@ -31,8 +32,8 @@ _NAMES = ("fresh", "recorded")
 
 
 @dataclass(frozen=True)
-class InjectedRollouts:
-    fresh: GeneratedRollouts
+class InjectedRollouts(RolloutSource):
+    fresh: RolloutPool
     recordings: Recordings
     config: ReplayConfig
     note: Callable[[str], None]
@@ -77,18 +78,19 @@ class InjectedRollouts:
 
     def _log_prob_difference(self, recorded: SampleShare) -> float | None:
         """Returns the mean over trained tokens, between the generator as it is and as it was."""
-        job, worker, own = self.fresh.policy.job, self.fresh.worker, range(0)
+        job, worker, own = self.fresh.behaviour.job, self.fresh.worker, range(0)
         if worker:
-            replicas = worker.generator.replicas
+            replicas = worker.actor.generator.info.data_parallel
             own = Packing().share_out(recorded.table, replicas.size)[replicas.rank]
-        arrays = recorded.fetch_arrays(own, job.everyone)
+        fetched = recorded.fetch_bare(own, job.everyone)
 
         def measure() -> float | None:
             assert worker
-            segments = (segment for place in own for segment in arrays[place])
-            batch = TokenBatch([segment for segment in segments if segment.log_probs is not None])
-            now = worker.generator.score(batch, self.fresh.sampling.log_prob_temperature)
-            total = float((now.double() - batch.token_columns[BEHAVIOUR]).abs().sum())
+            segments = (segment for place in own for segment in fetched[place])
+            batch = TokenBatch([one for one in segments if ROLLOUT_LOG_PROBS in one.columns])
+            now = worker.actor.generator.score(batch, self.fresh.sampling.log_prob_temperature)
+            then = batch.recorded(ROLLOUT_LOG_PROBS, range(len(batch)))
+            total = float(abs(now.double().numpy() - then).sum())
             totals, counts = zip(*replicas.gather((total, len(now))), strict=True)
             return sum(totals) / sum(counts) if sum(counts) else None
 
@@ -126,12 +128,12 @@ def _compare(fresh: SampleShare, recorded: SampleShare, ranks: Ranks) -> Compari
     if counts[0] != counts[1]:
         return Comparison(counts, [])
     places = list(recorded.own)
-    theirs = fresh.fetch_arrays(places, ranks)
-    sides = [theirs[p] for p in places], [recorded.own[p].segment_arrays for p in places]
+    theirs = fresh.fetch_bare(places, ranks)
+    sides = [theirs[p] for p in places], [recorded.own[p].bare_segments() for p in places]
     matches = ranks.concatenate(match_samples(places, *sides, current_device()))
     comparison = Comparison(counts, sorted(matches, key=lambda match: match.place))
     a, b = (side.fetch(comparison.places_to_show, ranks) for side in (fresh, recorded))
-    return replace(comparison, pairs={place: (a[place].whole(), b[place].whole()) for place in a})
+    return replace(comparison, pairs={place: (a[place].sample(), b[place].sample()) for place in a})
 
 
 def _cause(settings: Sequence[str], otherwise: str) -> str:

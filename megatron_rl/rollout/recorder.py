@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.batch.share import SampleShare
-from megatron_rl.data.compact import CompactSample
 from megatron_rl.errors import SharedRunError
 from megatron_rl.metrics.stopwatch import in_phase
+from megatron_rl.record import Record
 from megatron_rl.replay.recording import write_recording
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.util.files import fill_template, keeping_earlier
@@ -79,24 +79,22 @@ def write_shared(
     deque(pieces, maxlen=0)
 
 
-def _in_set(sample: CompactSample, name: str, first_index: int, first_group: int) -> CompactSample:
-    rest = replace(
-        sample.rest,
-        index=first_index + sample.rest.index,
-        group_index=first_group + sample.rest.group_index,
-        metadata={**sample.rest.metadata, "eval_set": name},
+def _in_set(record: Record, name: str, first_index: int, first_group: int) -> Record:
+    return record.with_info(
+        index=first_index + record.info.index,
+        group_index=first_group + record.info.group_index,
+        metadata={**record.info.metadata, "eval_set": name},
     )
-    return replace(sample, rest=rest)
 
 
-def _recordable(sample: CompactSample) -> CompactSample:
+def _recordable(record: Record) -> Record:
     """A recording holds JSON's types, so dates and decimals go as text, and bytes as base64."""
 
     def as_text(value: Any) -> str:
         return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
     plain = {
-        name: json.loads(json.dumps(getattr(sample.rest, name), default=as_text))
+        name: json.loads(json.dumps(getattr(record.info, name), default=as_text))
         for name in ("prompt", "label", "metadata", "messages")
     }
-    return replace(sample, rest=replace(sample.rest, **plain))
+    return record.with_info(**plain)

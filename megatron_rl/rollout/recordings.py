@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.batch.share import SampleShare
-from megatron_rl.data.compact import CompactSample
 from megatron_rl.errors import InputError
 from megatron_rl.replay.recording import read_part
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Sample, segments_of
+from megatron_rl.samples import Sample
 from megatron_rl.util.files import fill_template
 
 
@@ -47,11 +46,5 @@ def read_shared(
     path: Path, ranks: Ranks, check: Callable[[Sample], None] = lambda sample: None
 ) -> tuple[SampleShare, dict[str, Any]]:
     """Collective. All ranks refuse the file for its first bad sample, whichever read that."""
-
-    def keep(sample: Sample) -> CompactSample:
-        for segment in segments_of(sample):
-            check(segment)
-        return CompactSample.of(sample)
-
-    own, metadata = ranks.agree_on(lambda: read_part(path, keep, ranks.rank, ranks.size))
+    own, metadata = ranks.agree_on(lambda: read_part(path, ranks.rank, ranks.size, check))
     return SampleShare.gather(own, ranks), metadata

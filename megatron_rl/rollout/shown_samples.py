@@ -4,7 +4,7 @@ from typing import Any
 
 from megatron_rl.batch.advantages import Advantages
 from megatron_rl.batch.share import SampleShare
-from megatron_rl.data.compact import CompactSample
+from megatron_rl.record import Record
 from megatron_rl.runtime.ranks import Ranks
 
 
@@ -20,8 +20,8 @@ def shown_samples(
     return [found[place] | {"advantage": values.get(place)} | size for place in places]
 
 
-def _row(sample: CompactSample) -> dict[str, Any]:
-    own = sample.rest
+def _row(record: Record) -> dict[str, Any]:
+    own = record.info
     return {
         "group": own.group_index,
         "index": own.index,
@@ -30,8 +30,8 @@ def _row(sample: CompactSample) -> dict[str, Any]:
         "response": own.response,
         "reward": own.reward,
         "finish_reason": own.finish_reason,
-        "response_tokens": sample.sampled_length,
-        "conversations": own.messages and [one.rest.messages for one in sample.segments()],
+        "response_tokens": record.sampled_length,
+        "conversations": own.messages and [one.info.messages for one in record.segments()],
         "outcome": own.outcome,
         "failure": own.failure,
     }

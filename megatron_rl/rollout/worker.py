@@ -1,20 +1,19 @@
 """Generates groups of samples, and scores each on a rank of the replica that generated it."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from megatron_rl.backends.protocols import Generator
-from megatron_rl.backends.rollouts import roll_out
 from megatron_rl.batch.share import SampleShare
-from megatron_rl.data.compact import CompactSample
-from megatron_rl.engine.feed import Requests
 from megatron_rl.episodes.runner import EpisodeRunner
 from megatron_rl.errors import SharedInputError
 from megatron_rl.metrics.engine_counts import EngineCounts
 from megatron_rl.metrics.stopwatch import Stopwatch
+from megatron_rl.record import Record
 from megatron_rl.rewards.scorer import Scorer
-from megatron_rl.samples import Episode, EpisodeResult, Sample, SamplingParams, make_groups
+from megatron_rl.rollout.feed import PromptGroups
+from megatron_rl.rollout.mixin import RolloutMixin
+from megatron_rl.samples import Sample, SamplingParams, make_groups
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Round:
 class RolloutWorker:
     """Only generating ranks have one. `first_rank` is the first of those, in the whole job."""
 
-    generator: Generator
+    actor: RolloutMixin
     scorer: Scorer
     first_rank: int = 0
     episodes: EpisodeRunner | None = None
@@ -55,10 +54,11 @@ class RolloutWorker:
         self, prompts: Prompts, sampling: SamplingParams, steps_done: int, *, scored: bool = True
     ) -> Round:
         """Collective. A rank scores as soon as its own replica has finished."""
-        ranks, watch = self.generator.ranks, Stopwatch("rollout", "reward")
+        generator, watch = self.actor.generator, Stopwatch("rollout", "reward")
+        ranks, replicas = generator.info.ranks, generator.info.data_parallel
         refusals: list[tuple[int, str]] = []
         with watch("rollout"):
-            if len(prompts.numbers) < self.generator.replicas.size:
+            if len(prompts.numbers) < replicas.size:
                 own = self._generate_split_groups(prompts, sampling)
             else:
                 own = self._generate(prompts, sampling, refusals)
@@ -74,21 +74,21 @@ class RolloutWorker:
         rollout = max(seconds["rollout"] for seconds in times)
         reward = max(sum(seconds.values()) for seconds in times) - rollout
         counts: Counter[str] = Counter()
-        for place, sample in own.items():
-            if isinstance(sample, Episode):
-                counts.update(sample.result.counts)
-                own[place] = replace(sample, result=EpisodeResult())  # Its work is done.
+        for place, record in own.items():
+            if record.episode:
+                counts.update(record.episode.counts)
+                own[place] = replace(record, episode=None)
         return Round(
-            SampleShare.gather(_compact(own), ranks, self.first_rank),
+            SampleShare.gather(own, ranks, self.first_rank),
             means,
-            EngineCounts.combined(self.generator.replicas.gather(self.generator.counts)),
+            EngineCounts.combined(replicas.gather(generator.counts)),
             {"rollout": rollout, "reward": reward},
             sum(ranks.gather(counts), Counter()) if self.episodes else counts,
         )
 
     def _generate(
         self, prompts: Prompts, sampling: SamplingParams, refusals: list[tuple[int, str]]
-    ) -> dict[int, Sample]:
+    ) -> dict[int, Record]:
         """Returns this rank's samples by place. A bad row waits until all ranks can refuse it."""
 
         def draw(place: int) -> list[Sample]:
@@ -99,8 +99,8 @@ class RolloutWorker:
                 return []
 
         size = prompts.group_size
-        requests = Requests([size] * len(prompts.numbers), draw)
-        groups = roll_out(self.generator, requests, sampling, self.episodes)
+        asked = PromptGroups([size] * len(prompts.numbers), draw)
+        groups = self.actor.generate_groups(asked, sampling, self.episodes)
         return {
             place: sample
             for number in sorted(groups)
@@ -109,17 +109,13 @@ class RolloutWorker:
 
     def _generate_split_groups(
         self, prompts: Prompts, sampling: SamplingParams
-    ) -> dict[int, Sample]:
+    ) -> dict[int, Record]:
         """Lets replicas share a group, which is then put together again for the rewards."""
-        ranks, size = self.generator.ranks, prompts.group_size
+        ranks, size = self.actor.generator.info.ranks, prompts.group_size
         samples = [one for place in range(len(prompts.numbers)) for one in prompts.group(place)]
-        requests = Requests([1] * len(samples), lambda place: [samples[place]])
-        groups = roll_out(self.generator, requests, sampling, self.episodes)
+        asked = PromptGroups([1] * len(samples), lambda place: [samples[place]])
+        groups = self.actor.generate_groups(asked, sampling, self.episodes)
         own = {place: one for place, (one,) in groups.items()}
         wanted = [place for place in range(len(samples)) if place // size == ranks.rank]
-        found = SampleShare.gather(_compact(own), ranks).fetch(wanted, ranks)
-        return {place: found[place].whole() for place in wanted}
-
-
-def _compact(samples: Mapping[int, Sample]) -> dict[int, CompactSample]:
-    return {place: CompactSample.of(sample) for place, sample in samples.items()}
+        found = SampleShare.gather(own, ranks).fetch(wanted, ranks)
+        return {place: found[place] for place in wanted}

@@ -1,7 +1,6 @@
 """Refuses an adapter that does not fit the values of its base's embedding or output layer."""
 
 from collections.abc import Callable
-from itertools import compress
 
 import torch
 from torch import Tensor
@@ -9,12 +8,12 @@ from torch.distributed.checkpoint import TensorStorageMetadata
 
 from megatron_rl.backends.frozen import ModelOrigin
 from megatron_rl.backends.megatron.parameters import EMBEDDING, OUTPUT
+from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.checkpoint.dcp_io import read_metadata, read_tensors
 from megatron_rl.data.demonstrations import Demonstrations
 from megatron_rl.errors import InputError
 from megatron_rl.models.adapters.adapter import Adapter, Vocabulary
 from megatron_rl.run.plan import Plan
-from megatron_rl.samples import segments_of
 from megatron_rl.util.text import counted
 
 # Of a typical row's norm. SmolLM2-135M's untrained <|im_end|> is 0.015 from its like, and 0.14 in
@@ -73,8 +72,8 @@ def _trained_tokens(rows: Demonstrations | None) -> set[int]:
     if not rows:
         return set()
     places = range(0, len(rows), len(rows) // _ROWS_READ + 1)
-    samples = (segment for place in places for segment in segments_of(rows[place]))
-    return {t for own in samples for t in compress(own.response_tokens, own.loss_mask or ())}
+    segments = [segment for place in places for segment in rows[place].bare_segments()]
+    return set(TokenBatch(segments).trained_ids().tolist())
 
 
 def _read(name: str, vocabulary: Vocabulary, base: ModelOrigin) -> Tensor | None:

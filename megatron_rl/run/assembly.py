@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from megatron_rl.backends.frozen import ModelOrigin
-from megatron_rl.backends.protocols import Backend
+from megatron_rl.backends.protocols import Actor
 from megatron_rl.checkpoint.resume import weights_folder
 from megatron_rl.checkpoint.store import Store
 from megatron_rl.config import Config, ModelSettings
@@ -19,19 +19,16 @@ from megatron_rl.models.stored.precision import Precision
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout.behaviour import BehaviourPolicy
 from megatron_rl.rollout.evaluation import Evaluator
-from megatron_rl.rollout.held_out_loss import HeldOutLoss
 from megatron_rl.rollout.injection import InjectedRollouts
+from megatron_rl.rollout.policies import pool_policy
+from megatron_rl.rollout.pool import RolloutPool
 from megatron_rl.rollout.recorder import Recorder
-from megatron_rl.rollout.sources import (
-    GeneratedRollouts,
-    NoRollouts,
-    ReplayedRollouts,
-    RolloutSource,
-)
+from megatron_rl.rollout.sources import ReplayedRollouts, RolloutSource
 from megatron_rl.rollout.worker import RolloutWorker
 from megatron_rl.run.adapter_checks import check_base_copies, check_end_tokens
 from megatron_rl.run.console import Console
 from megatron_rl.run.frozen_models import FrozenPlan
+from megatron_rl.run.held_out_loss import HeldOutLoss
 from megatron_rl.run.loop import Parts
 from megatron_rl.run.plan import Plan
 from megatron_rl.run.update_batches import UpdateSettings
@@ -41,7 +38,7 @@ from megatron_rl.util.keys import derive_seed
 
 
 class BackendModule(Protocol):
-    def build_backend(
+    def build_actor(
         self,
         config: Config,
         codec: Codec,
@@ -50,7 +47,7 @@ class BackendModule(Protocol):
         weights: Path | None = None,
         adapter: Adapter | None = None,
         others: Mapping[str, ModelOrigin] | None = None,
-    ) -> Backend: ...
+    ) -> Actor: ...
 
     def read_hf_tensors(
         self, checkpoint: Path, settings: ModelSettings, source: ModelSource, precision: Precision
@@ -81,33 +78,33 @@ def assemble(
     plan: Plan, job: Job, note: Callable[[str], None] = print, *, starts_to_learn: bool = False
 ) -> Parts:
     """Collective. Loads the model. A resumed run, or an evaluation, does not start to learn."""
-    config, backend = plan.config, _build_backend(plan, job, note, starts_to_learn)
-    for text in backend.notes:
+    config, actor = plan.config, _build_actor(plan, job, note, starts_to_learn)
+    for text in actor.notes:
         note(text)
-    policy = BehaviourPolicy(backend.sync_weights, backend.generator_weights, config.placement, job)
-    worker, recorder = _build_worker(plan, backend, job), _build_recorder(plan, job)
+    behaviour = BehaviourPolicy(actor.sync_weights, actor.generator_weights, config.placement, job)
+    worker, recorder = _build_worker(plan, actor, job), _build_recorder(plan, job)
     evaluator = demonstrations = held_out_loss = None
     learns = not config.replay.debug_rollout_only
     if plan.held_out:
-        held_out_loss = HeldOutLoss(config.evaluation, plan.held_out, backend, job.everyone, learns)
+        held_out_loss = HeldOutLoss(config.evaluation, plan.held_out, actor, job.everyone, learns)
     if plan.summary and plan.summary.eval_sets:
         sets = plan.inputs.eval_sets if plan.inputs else {}
         evaluator = Evaluator(
-            config.evaluation, config.eval_sampling, sets, worker, policy, recorder
+            config.evaluation, config.eval_sampling, sets, worker, behaviour, recorder
         )
     if plan.demonstrations:
         seed = derive_seed(config.model.seed, "experts")
         demonstrations = Stream(plan.demonstrations, shuffle=config.data.rollout_shuffle, seed=seed)
     return Parts(
-        source=_build_source(plan, worker, policy, note),
+        source=_build_source(plan, worker, behaviour, note),
         demonstrations=demonstrations,
         recorder=recorder,
-        trainer=backend.trainer,
+        trainer=actor.trainer,
         evaluator=evaluator,
         settings=update_settings(config, plan.frozen),
         learns=learns,
         held_out_loss=held_out_loss,
-        fingerprints=backend.fingerprints,
+        fingerprints=actor.fingerprints,
     )
 
 
@@ -126,9 +123,7 @@ def update_settings(
     )
 
 
-def _build_backend(
-    plan: Plan, job: Job, note: Callable[[str], None], starts_to_learn: bool
-) -> Backend:
+def _build_actor(plan: Plan, job: Job, note: Callable[[str], None], starts_to_learn: bool) -> Actor:
     config, pretrained = plan.config, plan.config.model.pretrained_checkpoint
     weights = weights_folder(Path(pretrained), None, job.everyone) if pretrained else None
     module = backend_module(config.model.train_backend)
@@ -146,19 +141,17 @@ def _build_backend(
         if starts_to_learn:
             first.once(lambda: check_end_tokens(plan, base, note))
     job.everyone.barrier()
-    backend = module.build_backend(
-        config, plan.codec, plan.steps, job, weights, plan.adapter, others
-    )
-    if backend.generator and plan.episodes:
-        plan.episodes.runner.check_fits(backend.generator.check_fits, plan.limit)
-    elif backend.generator:
+    actor = module.build_actor(config, plan.codec, plan.steps, job, weights, plan.adapter, others)
+    if actor.generator and plan.episodes:
+        plan.episodes.runner.check_fits(actor.generator.check_fits, plan.limit)
+    elif actor.generator:
         for prompt_tokens, response_tokens in plan.longest_requests():
-            backend.generator.check_fits(prompt_tokens, response_tokens)
-    return backend
+            actor.generator.check_fits(prompt_tokens, response_tokens)
+    return actor
 
 
-def _build_worker(plan: Plan, backend: Backend, job: Job) -> RolloutWorker | None:
-    if not (plan.inputs and backend.generator):
+def _build_worker(plan: Plan, actor: Actor, job: Job) -> RolloutWorker | None:
+    if not (plan.inputs and actor.generator):
         return None
     console = Console(0, enabled=job.role.rank == 0)  # The first generating rank has the notes.
     scorer = Scorer(
@@ -172,11 +165,11 @@ def _build_worker(plan: Plan, backend: Backend, job: Job) -> RolloutWorker | Non
     episodes = plan.episodes.runner if plan.episodes else None
     if episodes:
         episodes.saves_environments = plan.inputs.rewards.takes_environments
-        if reason := backend.generator.lockstep_reason:
+        if reason := actor.generator.info.lockstep_reason:
             console.note(
                 f"episodes take their turns together, so that timing changes no bit: {reason}"
             )
-    return RolloutWorker(backend.generator, scorer, job.first_generator, episodes)
+    return RolloutWorker(actor, scorer, job.first_generator, episodes)
 
 
 def _build_recorder(plan: Plan, job: Job) -> Recorder:
@@ -190,22 +183,26 @@ def _build_recorder(plan: Plan, job: Job) -> Recorder:
 
 
 def _build_source(
-    plan: Plan, worker: RolloutWorker | None, policy: BehaviourPolicy, note: Callable[[str], None]
+    plan: Plan,
+    worker: RolloutWorker | None,
+    behaviour: BehaviourPolicy,
+    note: Callable[[str], None],
 ) -> RolloutSource:
     config, rows = plan.config, plan.inputs.prompts if plan.inputs else None
     if config.is_supervised:
-        return NoRollouts()
+        return RolloutSource()
     if plan.recordings and config.replay.load_debug_rollout_data:
         return ReplayedRollouts(plan.recordings)
     shuffle, seed = config.data.rollout_shuffle, config.model.seed
-    generated = GeneratedRollouts(
+    pool = RolloutPool(
+        policy=pool_policy(config.batch, config.placement.rl_generation_lag),
         prompts=Stream(rows, shuffle=shuffle, seed=seed) if rows else None,
         worker=worker,
-        batch=config.batch,
+        group_size=config.batch.grpo_group_size,
         sampling=config.train_sampling,
-        policy=policy,
-        provenance=plan.provenance(config.train_sampling, policy.job.everyone.size),
+        behaviour=behaviour,
+        provenance=plan.provenance(config.train_sampling, behaviour.job.everyone.size),
     )
     if plan.recordings is None:
-        return generated
-    return InjectedRollouts(generated, plan.recordings, config.replay, note)
+        return pool
+    return InjectedRollouts(pool, plan.recordings, config.replay, note)

@@ -8,9 +8,10 @@ from statistics import fmean
 
 from tqdm import tqdm
 
+from megatron_rl.record import Record
 from megatron_rl.rollout.evaluation import Evaluation
 from megatron_rl.rows.messages import is_trained
-from megatron_rl.samples import Sample, as_messages, segments_of
+from megatron_rl.samples import Sample, as_messages
 from megatron_rl.util.secrets import masked
 from megatron_rl.util.text import counted, excerpt, lacking_scores, printable
 
@@ -60,11 +61,11 @@ class Console:
                 f"{counted(groups, 'held-out prompt')} ({name}): {scores}"
             )
             for place, example in enumerate(scored.examples):
-                self._print(f"\n  {_question(example)}")
+                self._print(f"\n  {_question(example.info)}")
                 for evaluation in shown:
                     answer = evaluation.sets[name].examples[place]
                     self._print(
-                        f"    {_when(evaluation)}, reward {answer.reward}: {_response(answer)}"
+                        f"    {_when(evaluation)}, reward {answer.info.reward}: {_response(answer)}"
                     )
         self._print("")
 
@@ -144,10 +145,10 @@ def _question(sample: Sample) -> str:
     return excerpt(asked[-1]["content"], 200)
 
 
-def _response(sample: Sample) -> str:
+def _response(record: Record) -> str:
     """An episode's observations would crowd out its answer."""
-    if not (sample.messages and sample.response_tokens):
-        return excerpt(sample.response)
-    messages = [message for one in segments_of(sample) for message in one.messages or ()]
+    if not (record.info.messages and len(record.response)):
+        return excerpt(record.info.response)
+    messages = [message for one in record.segments() for message in one.info.messages or ()]
     turns = counted(sum(map(is_trained, messages)), "turn")
     return f"({turns}) {excerpt(messages[-1]['content'])}"

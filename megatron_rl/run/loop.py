@@ -13,15 +13,15 @@ from megatron_rl.batch.share import SampleShare
 from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.checkpoint.store import RESCUED_MARK, TIMED_MARK
 from megatron_rl.config import SavingConfig
-from megatron_rl.data.compact import CompactSample
 from megatron_rl.data.stream import Stream
 from megatron_rl.metrics.sinks import Sink
 from megatron_rl.metrics.stopwatch import Stopwatch
+from megatron_rl.record import Record
 from megatron_rl.rollout.evaluation import Evaluator, is_evaluation_due
-from megatron_rl.rollout.held_out_loss import HeldOutLoss
 from megatron_rl.rollout.metrics import rollout_metrics
 from megatron_rl.rollout.recorder import Recorder
 from megatron_rl.rollout.sources import RolloutSource
+from megatron_rl.run.held_out_loss import HeldOutLoss
 from megatron_rl.run.performance import step_performance, training_performance
 from megatron_rl.run.saver import ROLLOUTS, Saver
 from megatron_rl.run.update import train_step
@@ -38,7 +38,7 @@ class Parts:
     """What a step is made with. A rank that only generates has no trainer."""
 
     source: RolloutSource
-    demonstrations: Stream | None
+    demonstrations: Stream[Record] | None
     recorder: Recorder
     trainer: Trainer | None
     evaluator: Evaluator | None
@@ -191,7 +191,7 @@ class Loop:
             count = demonstration_count(rollouts, settings.mix.expert_data_ratio)
         self.state.experts_drawn += count
         own = SampleMixin.split_evenly(range(count), ranks.size)[ranks.rank]
-        return SampleShare.gather({n: CompactSample.of(stream.row(first + n)) for n in own}, ranks)
+        return SampleShare.gather({n: stream.row(first + n) for n in own}, ranks)
 
     def _evaluate_if_due(self, watch: Stopwatch) -> dict[str, float]:
         scores: dict[str, float] = {}

@@ -26,6 +26,7 @@ from megatron_rl.models.export import is_fp32_export
 from megatron_rl.models.hub import find_folder
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource
+from megatron_rl.record import ROLLOUT_LOG_PROBS
 from megatron_rl.replay.provenance import differing_settings, provenance
 from megatron_rl.rollout.injection import require_log_probs
 from megatron_rl.rollout.recordings import Recordings
@@ -342,7 +343,7 @@ def _are_stale(recordings: Recordings) -> bool:
     """Collective. A generator that lags or skips syncs still has its first weights at step 2."""
     with suppress(InputError):  # If the run gets to that step, it refuses the recording then.
         own = recordings.load(1)[0].own.values()
-        stale = (s.rest.policy_version == 0 and s.arrays.log_probs is not None for s in own)
+        stale = (one.info.policy_version == 0 and ROLLOUT_LOG_PROBS in one.columns for one in own)
         return any(recordings.ranks.gather(any(stale)))
     return False
 

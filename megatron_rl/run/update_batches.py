@@ -15,7 +15,7 @@ from megatron_rl.batch.share import SampleShare
 from megatron_rl.batch.table import SampleTable
 from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.config import BatchConfig, LossConfig, MixConfig
-from megatron_rl.data.compact import TokenArrays
+from megatron_rl.record import Record
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import SampleMixin
 
@@ -68,16 +68,16 @@ def receive_batches(
     table = samples.table
     updates = _plan_updates(table, advantages, settings) if trainer else []
     shares = [[u[n] for n in _share(table, [one.place for one in u], trainer)] for u in updates]
-    arrays = samples.fetch_arrays([one.place for share in shares for one in share], ranks)
-    batches = [_weighted_batch(share, arrays) for share in shares]
+    segments = samples.fetch_bare([one.place for share in shares for one in share], ranks)
+    batches = [_weighted_batch(share, segments) for share in shares]
 
     shown, tokens = [TokenBatch([])] * len(updates), [0] * len(updates)
     if demonstrations:
         theirs = demonstrations.table
         parts = SampleMixin.split_evenly(range(len(theirs)), len(updates)) if updates else []
         own = [[part[n] for n in _share(theirs, part, trainer)] for part in parts]
-        arrays = demonstrations.fetch_arrays([place for part in own for place in part], ranks)
-        shown = [TokenBatch([one for place in part for one in arrays[place]]) for part in own]
+        segments = demonstrations.fetch_bare([place for part in own for place in part], ranks)
+        shown = [TokenBatch([one for place in part for one in segments[place]]) for part in own]
         tokens = [int(theirs.trained_tokens[part].sum()) for part in parts]
 
     total = table.trained_tokens[advantages.places].sum()
@@ -118,11 +118,11 @@ def _share(table: SampleTable, places: Sequence[int], trainer: Trainer | None) -
 
 
 def _weighted_batch(
-    share: Sequence[_Weighted], arrays: Mapping[int, Sequence[TokenArrays]]
+    share: Sequence[_Weighted], segments: Mapping[int, Sequence[Record]]
 ) -> TokenBatch:
     """Each segment of an episode is a sample of the batch, with the episode's own two numbers."""
-    batch = TokenBatch([segment for one in share for segment in arrays[one.place]])
-    owners = [one for one in share for _ in arrays[one.place]]
+    batch = TokenBatch([segment for one in share for segment in segments[one.place]])
+    owners = [one for one in share for _ in segments[one.place]]
     for name, values in (
         (ADVANTAGE, [one.advantage for one in owners]),
         (WEIGHT, [one.weight for one in owners]),

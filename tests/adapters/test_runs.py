@@ -147,7 +147,7 @@ def train_and_look(folder):
     from megatron_rl.backends.megatron.weights.resharding import Resharding
 
     with open_backend(folder, "--bf16", *LORA, TP, 2, GTP, 1) as (backend, config):
-        models = backend.model, backend.generator.decoder.model
+        models = backend.model, backend.generator.model
         before = list(map(bits_of, models))
         moved, run = [], Resharding.run
         Resharding.run = lambda self, source, target: (

@@ -12,7 +12,7 @@ from megatron_rl.engine.capacity import Blocks
 from megatron_rl.engine.sequences import Turn
 from megatron_rl.ops.segment_attention import Segment, segment_attention
 from tests.support import batches
-from tests.support.backend import LAYOUTS, open_backend
+from tests.support.backend import LAYOUTS, open_backend, open_engine
 from tests.support.marks import slow
 from tests.support.pretend_gpu import counting
 from tests.support.ranks import launch, on_ranks
@@ -27,10 +27,10 @@ LIBRARY_PRODUCTS = {"aten.mm", "aten.addmm", "aten.addmm_", "aten.bmm", "aten.mv
 def passes_and_their_counts(folder, flags):
     """Returns the counts of all the passes, and of a mixed one and two replayed steps."""
     with open_backend(folder, "--bf16", *flags) as (backend, _):
-        decoder = backend.generator.decoder
-        decoder.codec.eos_ids = frozenset()
+        generator = backend.generator
+        generator.info.codec.eos_ids = frozenset()
         backend.sync_weights(0)
-        with decoder.generating(SAMPLING, Blocks(4, 4, 4)) as engine, counting() as every:
+        with open_engine(generator, SAMPLING, Blocks(4, 4, 4)) as engine, counting() as every:
             first = engine.submit((3, 4), Turn(max_new_tokens=6), sample_id=0, seed=0)
             while engine.batches_started < 3:
                 engine.step()
@@ -126,9 +126,10 @@ KEPT = []
 
 def leave_graphs_alive(folder, ending):
     """As a program with its own trainer does, it sets the process groups up itself."""
-    from megatron_rl.backends.megatron.backend import load_model
     from megatron_rl.backends.megatron.generator import MegatronGenerator
     from megatron_rl.backends.megatron.mixin import MegatronRolloutMixin
+
+    from megatron_rl.backends.megatron.backend import load_model
     from megatron_rl.backends.megatron.model.topology import Topology
     from megatron_rl.config.flags import parse_flags
     from megatron_rl.engine import graphs
@@ -147,7 +148,7 @@ def leave_graphs_alive(folder, ending):
         graphs._free_before_nccl_ends = set
     host.sync_weights(0)
     host.generate(batches.prompts()[:1], SAMPLING)
-    own = host.generator.decoder.runner.graphs
+    own = host.generator.runner.graphs
     assert len(own) > 0
     if ending == "close":
         host.generator.close()

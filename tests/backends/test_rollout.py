@@ -57,7 +57,7 @@ def tokens_through_the_model(folder):
             real = batch.slots != 0 if is_padded else batch.tokens >= 0
             counts.append(int(real.sum()))
 
-        backend.generator.decoder.model.register_forward_pre_hook(count)
+        backend.generator.model.register_forward_pre_hook(count)
         backend.sync_weights(0)
         return backend.generate(make_groups(batches.prompts(), 8), SAMPLING), sum(counts)
 
@@ -129,7 +129,7 @@ def sync_twice(folder, flags):
     from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
 
     with open_backend(folder, "--lr", 1e-2, *flags) as (backend, config):
-        own, trainer, seen = backend.generator.decoder.model, backend.trainer, []
+        own, trainer, seen = backend.generator.model, backend.trainer, []
         for version in range(2):
             for parameter in own.parameters():
                 parameter.data = torch.full_like(parameter, torch.nan)

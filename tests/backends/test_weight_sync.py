@@ -76,7 +76,7 @@ def traffic(folder, flags):
         with patch.object(dist, "all_to_all_single", counted):
             backend.sync_weights(0)
         job = backend.job
-        own = backend.own_weights().values() if job.generates else ()
+        own = backend.generator_weights.tensors().values() if job.generates else ()
         shared = backend.model and {p.data_ptr() for p in backend.model.parameters()}
         row = {
             "needed": sum(tensor.numel() for tensor in own),
@@ -142,8 +142,8 @@ def test_the_check_names_the_tensor_and_the_rank(run_flags, how, rank, steps):
 def new_sync(backend, **placement):
     from megatron_rl.backends.megatron.weights.weight_sync import MegatronWeightSync
 
-    decoder, job = backend.generator.decoder, backend.job
-    sides = (backend.model, decoder, decoder.model.architecture)
+    generator, job = backend.generator, backend.job
+    sides = (backend.model, generator, generator.model.architecture)
     return MegatronWeightSync(*sides, PlacementConfig(**placement), job.everyone, job.devices)
 
 
@@ -172,7 +172,7 @@ def sync_from_fused_norms(folder, flags):
             layer.input_layernorm = layer.pre_mlp_layernorm = None
             layer.mlp.linear_fc2.bias = torch.nn.Parameter(torch.empty(0))
         new_sync(backend, check_weight_update_equal=True).run(backend.model, 0)
-        return backend.generator.decoder.model.decoder.layers[1].pre_mlp_layernorm.weight.data
+        return backend.generator.model.decoder.layers[1].pre_mlp_layernorm.weight.data
 
 
 def test_transformer_engines_names_are_mapped(tiny):

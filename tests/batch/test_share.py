@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from megatron_rl import InputError, Sample, load_rollouts, save_rollouts
 from megatron_rl.batch.share import SampleShare
-from megatron_rl.data.compact import CompactSample, TokenArrays
 from megatron_rl.errors import SharedRunError
+from megatron_rl.record import Record
 from megatron_rl.replay.recording import read_part
 from megatron_rl.rollout.recorder import Recorder
 from megatron_rl.rollout.recordings import read_shared
@@ -46,12 +46,12 @@ def random_samples(count):
 
 def test_a_compact_sample_loses_nothing():
     samples = [*SAMPLES, *random_samples(40)]
-    assert [CompactSample.of(sample).whole() for sample in samples] == samples
+    assert [Record.of(sample).sample() for sample in samples] == samples
 
 
 def test_a_missing_sample_is_noticed():
     with pytest.raises(RuntimeError, match="a sample of this step is missing"):
-        SampleShare.gather({1: CompactSample.of(SAMPLES[0])}, Ranks())
+        SampleShare.gather({1: Record.of(SAMPLES[0])}, Ranks())
 
 
 @given(st.integers(0, 40), st.integers(1, 6), st.sampled_from([".parquet", ".pt"]))
@@ -59,8 +59,8 @@ def test_the_parts_of_a_recording_make_up_the_whole(tmp_path_factory, count, par
     path, samples = tmp_path_factory.getbasetemp() / f"parts{suffix}", random_samples(count)
     with patch.multiple("megatron_rl.replay.formats", _GROUP_TOKENS=50, _READ_TOKENS=20):
         save_rollouts(path, samples)
-        found = [read_part(path, lambda sample: sample, n, parts)[0] for n in range(parts)]
-    assert [item for part in found for item in part.items()] == list(enumerate(samples))
+        found = [read_part(path, n, parts)[0] for n in range(parts)]
+    assert [(n, r.sample()) for part in found for n, r in part.items()] == list(enumerate(samples))
     assert max(map(len, found)) - min(map(len, found)) <= 1
 
 
@@ -76,7 +76,7 @@ def fetch_record_and_read(folder):
         assert share.table.owner.tolist() == [place % 3 for place in range(31)]
         for wanted in (random.Random(ranks.rank).sample(range(31), 9 * ranks.rank), range(31)):
             found = share.fetch(wanted, ranks)
-            assert {p: one.whole() for p, one in found.items()} == {p: samples[p] for p in wanted}
+            assert {p: one.sample() for p, one in found.items()} == {p: samples[p] for p in wanted}
 
         with (
             patch("megatron_rl.batch.share._PIECE_TOKENS", 30),
@@ -88,7 +88,7 @@ def fetch_record_and_read(folder):
                 Recorder(f"{folder}/0.parquet/0.pt", {}, ranks=ranks).record_step(0, share, {})
         read, _ = read_shared(folder / "0.parquet", ranks)
         assert len(read.own) in (10, 11)
-        assert all(one.whole() == samples[place] for place, one in read.own.items())
+        assert all(one.sample() == samples[place] for place, one in read.own.items())
         with pytest.raises(InputError, match="sample 17: it is too long"):
             read_shared(folder / "0.parquet", ranks, refuse_two)
 
@@ -105,10 +105,10 @@ def count_arrivals(folder):
     def counting(ranks, outgoing):
         incoming = exchange(ranks, outgoing)
         lists = [value for value in incoming.values() if isinstance(value, list)]
-        items = [item for value in lists for item in value]  # A sample's arrays come by segment.
-        kinds = [type(item[0] if isinstance(item, list) and item else item) for item in items]
+        items = [item for value in lists for item in value]  # A sample's tokens come by segment.
+        kinds = [item[0] if isinstance(item, list) and item else item for item in items]
         with (folder / f"rank_{ranks.rank}").open("a") as log:
-            log.write("a" * kinds.count(TokenArrays) + "S" * kinds.count(CompactSample))
+            log.writelines("S" if k.info.prompt else "a" for k in kinds if isinstance(k, Record))
         return incoming
 
     Ranks.exchange = counting

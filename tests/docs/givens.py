@@ -36,7 +36,7 @@ def stock_model():
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     # The page plays episodes, which need a template with a place for tools.
     shutil.copy("examples/calculator/template.jinja", f"{MODELS[0]}/chat_template.jinja")
-    trainer = runpy.run_path("examples/own_trainer.py")["Trainer"]
+    trainer = runpy.run_path("examples/stock_gpt_model.py")["Trainer"]
     trainer.__init__.__globals__["DEVICE"] = "cpu"
     return trainer(MODELS[0], stages=1).model
 

@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl import InputError, Sample, SamplingParams
-from megatron_rl.backends.rollouts import roll_out
 from megatron_rl.engine.capacity import pages_for
-from megatron_rl.engine.dealer import Dealer
-from megatron_rl.engine.feed import Requests
+from megatron_rl.rollout.driver import Dealer, drive
+from megatron_rl.rollout.feed import PromptGroups
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import make_groups
 from tests.support import batches
@@ -42,9 +41,9 @@ def generate_unevenly(folder, flags, limit, jitters):
     """The first group alone has long responses. Returns each rollout's groups, by replica."""
     flags = [*flags, f"--inference-dynamic-batching-max-requests={2 if limit == 'slots' else 256}"]
     with open_backend(folder, *flags) as (backend, _):
-        decoder, rollouts = backend.generator.decoder, []
-        decoder.codec.eos_ids, submit = frozenset(), decoder.engine.submit
-        rng = random.Random(decoder.ranks.rank)
+        generator, rollouts = backend.generator, []
+        generator.info.codec.eos_ids, submit = frozenset(), generator.engine.submit
+        rng = random.Random(generator.info.ranks.rank)
 
         def submit_with_length(prompt, turn, sample_id, seed):
             time.sleep(jitter * rng.random())
@@ -54,16 +53,17 @@ def generate_unevenly(folder, flags, limit, jitters):
         def draw(number):
             return make_groups([Sample(prompt_tokens=(5 + number, 7, 9))], 2, number)
 
-        decoder.engine.submit = submit_with_length
+        generator.engine.submit = submit_with_length
         if limit == "pages":  # Just enough for one long response.
-            pages = pages_for(decoder.cache.page_size, 2, LONG)
-            decoder._cache_gb = pages * decoder.cache.page_bytes / 2**30
+            pages = pages_for(generator.cache.page_size, 2, LONG)
+            generator._cache_gb = pages * generator.cache.page_bytes / 2**30
         backend.sync_weights(0)
         for jitter in jitters:  # noqa: B007 - the function above reads it
-            own = roll_out(
-                decoder, Requests([2] * GROUPS, draw), SamplingParams(max_new_tokens=LONG)
+            own = drive(
+                generator, PromptGroups([2] * GROUPS, draw), SamplingParams(max_new_tokens=LONG)
             )
-            rollouts.append(decoder.ranks.gather((decoder.replicas.rank, own)))
+            own = {number: [one.sample() for one in group] for number, group in own.items()}
+            rollouts.append(generator.info.ranks.gather((generator.info.data_parallel.rank, own)))
         return rollouts
 
 
@@ -99,7 +99,7 @@ def voters(folder, flags):
         samples = backend.generate(
             make_groups(batches.prompts(), 2), SamplingParams(max_new_tokens=9)
         )
-        own = Ranks(backend.generator.decoder.runner._voters).members
+        own = Ranks(backend.generator.runner._voters).members
         return backend.job.everyone.gather(own), [sample.response_tokens for sample in samples]
 
 

@@ -10,7 +10,7 @@ from megatron_rl.engine.capacity import Blocks
 from megatron_rl.engine.sequences import Turn
 from megatron_rl.samples import make_groups
 from tests.support import batches, reference
-from tests.support.backend import LAYOUTS, open_backend
+from tests.support.backend import LAYOUTS, open_backend, open_engine
 from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 
@@ -21,13 +21,13 @@ SAMPLING = SamplingParams(max_new_tokens=240, seed=3)
 
 def with_a_small_cache_and_a_large_one(folder, flags):
     with open_backend(folder, *flags) as (backend, _):
-        decoder, seen = backend.generator.decoder, []
+        generator, seen = backend.generator, []
         backend.sync_weights(0)
         samples = make_groups([Sample(prompt_tokens=(7, n, 9)) for n in range(10, 18)], 8)
-        two_longest = 2 * (1 + -(-SAMPLING.max_new_tokens // decoder.cache.page_size))
-        for size in (two_longest * decoder.cache.page_bytes / 2**30, 1):
-            decoder._cache_gb = size
-            seen.append((backend.generate(samples, SAMPLING), backend.generator.decoder.counts))
+        two_longest = 2 * (1 + -(-SAMPLING.max_new_tokens // generator.cache.page_size))
+        for size in (two_longest * generator.cache.page_bytes / 2**30, 1):
+            generator._cache_gb = size
+            seen.append((backend.generate(samples, SAMPLING), backend.generator.counts))
         return seen
 
 
@@ -55,17 +55,17 @@ def test_a_cache_for_two_longest_responses_runs_many_short_ones(tiny, family, la
 
 def with_the_least_cache_and_a_large_one(folder, flags):
     with open_backend(folder, "--fp32", *flags) as (backend, _):
-        decoder, seen = backend.generator.decoder, []
-        decoder.codec.eos_ids = frozenset()
+        generator, seen = backend.generator, []
+        generator.info.codec.eos_ids = frozenset()
         backend.sync_weights(0)
         prompts = [Sample(prompt_tokens=tuple(range(3, 3 + length))) for length in (1, 3, 60)]
-        needed = decoder.cache.footprint.blocks_for(59, 50)
-        least = max(rank.bytes_of(needed) for rank in decoder.budget().ranks)
-        for decoder._cache_gb in (least / 2**30, 1):
+        needed = generator.cache.footprint.blocks_for(59, 50)
+        least = max(rank.bytes_of(needed) for rank in generator.budget().ranks)
+        for generator._cache_gb in (least / 2**30, 1):
             samples = backend.generate(
                 make_groups(prompts, 2), replace(SAMPLING, max_new_tokens=50)
             )
-            seen.append((samples, decoder.counts))
+            seen.append((samples, generator.counts))
         return seen
 
 
@@ -92,19 +92,19 @@ def finish(engine):
 def in_turns(folder, flags):
     """Each sample has two turns of 4 tokens, with an observation of 20 between them or none."""
     with open_backend(folder, "--fp32", *flags) as (backend, _):
-        decoder, turn = backend.generator.decoder, Turn(max_new_tokens=4, keeps_pages=True)
-        decoder.codec.eos_ids = frozenset()
+        generator, turn = backend.generator, Turn(max_new_tokens=4, keeps_pages=True)
+        generator.info.codec.eos_ids = frozenset()
         backend.sync_weights(0)
         prompts, seen = [sample.prompt_tokens for sample in batches.prompts()[::4]], []
         for given in (range(5, 25), []):
-            with decoder.generating(SAMPLING, Blocks(30)) as engine:
+            with open_engine(generator, SAMPLING, Blocks(30)) as engine:
                 sequences = [engine.submit(p, turn, sample_id=0, seed=3) for p in prompts]
                 finish(engine)
                 for sequence in sequences:
                     engine.extend(sequence, given, turn)
                 finish(engine)
             seen.append(list(zip(prompts, sequences, strict=True)))
-            assert decoder.counts.prefill_tokens == sum(len(p) - 1 + len(given) for p in prompts)
+            assert generator.counts.prefill_tokens == sum(len(p) - 1 + len(given) for p in prompts)
         whole = replace(SAMPLING, max_new_tokens=8)  # One call each, so that all have index 0.
         return *seen, [backend.generate([Sample(prompt_tokens=p)], whole)[0] for p in prompts]
 
@@ -135,19 +135,19 @@ def test_a_second_turn_extends_the_cache_and_has_noise_of_its_own(tiny, layout, 
 
 def across_a_change_of_weights(folder):
     with open_backend(folder, "--fp32") as (backend, _):
-        decoder, prompt = backend.generator.decoder, batches.prompts()[-1].prompt_tokens
-        decoder.codec.eos_ids = frozenset()
+        generator, prompt = backend.generator, batches.prompts()[-1].prompt_tokens
+        generator.info.codec.eos_ids = frozenset()
         backend.sync_weights(0)
-        with decoder.generating(SAMPLING, Blocks(10)) as engine:
+        with open_engine(generator, SAMPLING, Blocks(10)) as engine:
             sequence = engine.submit(prompt, Turn(max_new_tokens=12), sample_id=0, seed=0)
             while len(sequence.response) < 5:
                 engine.step()
         for parameter in backend.model.parameters():
             parameter.data.mul_(1.2)
         backend.sync_weights(1)
-        with decoder.generating(SAMPLING, Blocks(10)) as engine:
+        with open_engine(generator, SAMPLING, Blocks(10)) as engine:
             finish(engine)
-        assert not decoder.cache.layers
+        assert not generator.cache.layers
         return Sample(prompt_tokens=prompt, response_tokens=tuple(sequence.response)), sequence
 
 

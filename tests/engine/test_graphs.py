@@ -24,11 +24,13 @@ SAMPLING = SamplingParams(max_new_tokens=40, temperature=0.8, top_p=0.9, top_k=5
 
 def before_and_after_a_sync(folder, flags):
     with open_backend(folder, "--update-weights-interval=2", *flags) as (backend, _):
-        decoder, seen = backend.generator.decoder, []
+        generator, seen = backend.generator, []
         for version in range(2):
             backend.sync_weights(version)
-            for decoder.runner.graphed in (True, False):
-                with patch.object(decoder.model, "forward", wraps=decoder.model.forward) as python:
+            for generator.runner.graphed in (True, False):
+                with patch.object(
+                    generator.model, "forward", wraps=generator.model.forward
+                ) as python:
                     samples = backend.generate(make_groups(batches.prompts(), 3), SAMPLING)
                 seen.append((samples, python.call_count))
             for parameter in backend.model.parameters():
@@ -59,27 +61,27 @@ def test_graphed_and_eager_decoding_give_the_same(tiny, layout, precision, kerne
 def rollouts_of_the_same_shapes(folder, flags):
     """Between them the cache is freed, its memory is taken, and the weights change and move."""
     with open_backend(folder, "--fp32", *flags) as (backend, _):
-        decoder, seen, in_the_way = backend.generator.decoder, [], []
-        decoder.codec.eos_ids = frozenset()
+        generator, seen, in_the_way = backend.generator, [], []
+        generator.info.codec.eos_ids = frozenset()
         prompts = make_groups(batches.prompts()[3:4], 3)
-        addresses, allocate = set(), decoder.cache.allocate
+        addresses, allocate = set(), generator.cache.allocate
 
         def allocate_elsewhere(blocks):
             allocate(blocks)
-            addresses.add(decoder.cache.layers[0].keys.data_ptr())
-            in_the_way.extend(layer.keys for layer in decoder.cache.layers)
+            addresses.add(generator.cache.layers[0].keys.data_ptr())
+            in_the_way.extend(layer.keys for layer in generator.cache.layers)
 
-        decoder.cache.allocate = allocate_elsewhere
+        generator.cache.allocate = allocate_elsewhere
         for version in range(3):
             backend.sync_weights(version)
-            before, results = decoder.runner.graphs.captures, []
-            for decoder.runner.graphed in (False, True):
+            before, results = generator.runner.graphs.captures, []
+            for generator.runner.graphed in (False, True):
                 results.append(
                     backend.generate(
                         prompts, replace(SAMPLING, max_new_tokens=2, top_k=-1, top_p=0)
                     )
                 )
-            seen.append((decoder.runner.graphs.captures - before, *results))
+            seen.append((generator.runner.graphs.captures - before, *results))
             for parameter in backend.model.parameters():
                 parameter.data = parameter.data * 1.1 if version else parameter.data.mul_(1.1)
         assert len(addresses) == 6
@@ -107,8 +109,8 @@ def test_graphs_last_until_the_weights_move(tiny, family, layout, kernels, devic
 def graphs_while_annealing(folder):
     with open_backend(folder, "--fp32") as (backend, _):
         backend.sync_weights(0)
-        backend.generator.decoder.codec.eos_ids = frozenset()
-        graphs, seen = backend.generator.decoder.runner.graphs, []
+        backend.generator.info.codec.eos_ids = frozenset()
+        graphs, seen = backend.generator.runner.graphs, []
         for temperature in (0.9, 0.8, 0.7, 0.6, 0.7, 0.5, 0.9):
             params = SamplingParams(max_new_tokens=2, temperature=temperature)
             backend.generate(make_groups(batches.prompts()[3:4], 3), params)
@@ -130,8 +132,8 @@ def trace_with_fake_tensors(folder, reads_back):
     if reads_back:
         generation.sample = lambda logits, *_: logits[logits > 0]
     with open_backend(folder) as (backend, _), torch.no_grad():
-        decoder = backend.generator.decoder
-        cache, decoder.runner.params = decoder.cache, SAMPLING
+        generator = backend.generator
+        cache, generator.runner.params = generator.cache, SAMPLING
         cache.allocate(Blocks(4))
         inputs = torch.from_numpy(decode_inputs([], 4))
         with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True) as mode:
@@ -139,7 +141,7 @@ def trace_with_fake_tensors(folder, reads_back):
             for layer in cache.layers:
                 layer.keys, layer.values = map(mode.from_tensor, (layer.keys, layer.values))
             try:
-                return tuple(decoder.runner.step(1, mode.from_tensor(inputs), None)[0].shape)
+                return tuple(generator.runner.step(1, mode.from_tensor(inputs), None)[0].shape)
             except fake_tensor.DynamicOutputShapeException:
                 return "dynamic"
 

@@ -11,7 +11,7 @@ from megatron_rl.engine import batches, scheduler
 from megatron_rl.engine.capacity import Blocks
 from megatron_rl.engine.sequences import Turn
 from tests.support.adapters import save_peft_adapter
-from tests.support.backend import EP, LAYOUTS, TP, open_backend
+from tests.support.backend import EP, LAYOUTS, TP, open_backend, open_engine
 from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 from tests.support.tiny import FAMILIES
@@ -23,11 +23,11 @@ KINDS = ("qwen2", "gpt_oss", "deepseek_v3", "qwen3_next")  # Together, every kin
 TURN = Turn(max_new_tokens=3, keeps_pages=True)
 
 
-def play(decoder, blocks, longest_wait, scale):
+def play(generator, blocks, longest_wait, scale):
     """Plays three turns of each sample. An observation comes after a random number of passes."""
     rng, tokens = random.Random(0), tuple(range(3, 64)) * 3
     prompts = [tokens[: 5 * scale], tokens[: 5 * scale], tokens[9:11]]
-    with decoder.generating(SAMPLING, blocks) as engine:
+    with open_engine(generator, SAMPLING, blocks) as engine:
         sequences = [engine.submit(p, TURN, sample_id=n, seed=3) for n, p in enumerate(prompts)]
         observations = {s: [tokens[n : 4 * scale], tokens[:n]] for n, s in enumerate(sequences)}
         due, now = {}, 0
@@ -38,22 +38,22 @@ def play(decoder, blocks, longest_wait, scale):
                 del due[sequence]
                 engine.extend(sequence, observations[sequence].pop(0), TURN)
     results = [(s.response, np.array(s.log_probs).tobytes()) for s in sequences]
-    return results, decoder.counts.prefill_tokens
+    return results, generator.counts.prefill_tokens
 
 
 def roomy_and_crowded(folder, flags, plants_a_fault=False):
     if plants_a_fault:
         batches._decoded_tokens = lambda *_: []
     with open_backend(folder, *flags) as (backend, _):
-        decoder = backend.generator.decoder
+        generator = backend.generator
         backend.sync_weights(0)
-        scale = decoder.cache.page_size // 4  # A prompt and a response each cross a page's end.
-        roomy, fewest = play(decoder, Blocks(30, 30, 10), 0, scale)
-        least = decoder.cache.footprint.blocks_for(5 * scale, 4 * scale + 12)
+        scale = generator.cache.page_size // 4  # A prompt and a response each cross a page's end.
+        roomy, fewest = play(generator, Blocks(30, 30, 10), 0, scale)
+        least = generator.cache.footprint.blocks_for(5 * scale, 4 * scale + 12)
         with patch.object(scheduler, "PREFILL_TOKENS", 2 * scale + 1):
-            crowded, computed = play(decoder, Blocks(*(n + bool(n) for n in least)), 9, scale)
+            crowded, computed = play(generator, Blocks(*(n + bool(n) for n in least)), 9, scale)
         assert computed > fewest, "nothing was computed twice"
-        return roomy == crowded, decoder.lockstep_reason
+        return roomy == crowded, generator.info.lockstep_reason
 
 
 def is_invariant(folder, device, *flags, ranks=1, plants_a_fault=False):

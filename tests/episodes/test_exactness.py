@@ -12,7 +12,8 @@ from transformers.utils import get_json_schema
 
 from megatron_rl import Episodes, Sample, SamplingParams
 from megatron_rl.config import LossConfig
-from megatron_rl.samples import from_segments, make_groups
+from megatron_rl.record import Record
+from megatron_rl.samples import make_groups
 from tests.fixtures import episodes as code
 from tests.support import reference
 from tests.support.backend import LAYOUTS, gradients, open_backend
@@ -30,8 +31,11 @@ slow = pytest.mark.slow
 
 
 def experiences_of(segments):
-    episodes = [from_segments(list(own)) for _, own in groupby(segments, attrgetter("index"))]
-    return [Experience(one, (one.index % 3 - 0.8) / 2) for one in episodes]
+    episodes = [
+        Record.of_segments(list(map(Record.of, own)))
+        for _, own in groupby(segments, attrgetter("index"))
+    ]
+    return [Experience(one, (one.info.index % 3 - 0.8) / 2) for one in episodes]
 
 
 def play_and_train(folder, way, flags):
@@ -41,7 +45,7 @@ def play_and_train(folder, way, flags):
         prompts = make_groups([Sample(prompt="Go."), Sample(prompt="Add them up.")], 4)
         sampling = SamplingParams(max_new_tokens=LIMIT, seed=3)
         segments = backend.run_episodes(prompts, sampling, Episodes(**WAYS[way]))
-        found, prefilled = {}, backend.generator.decoder.counts.prefill_tokens
+        found, prefilled = {}, backend.generator.counts.prefill_tokens
         for mode in MODES:
             settings = replace(config, loss=LossConfig(loss_aggregation=mode))
             train_step(backend.trainer, experiences_of(segments), settings)
@@ -58,7 +62,7 @@ def assert_matches_transformers(folder, segments, found):
     for mode, own in found.items():
         expected = reference.gradients(model, experiences, mode=mode, max_len=LIMIT)
         assert reference.relative_error(own, expected) < 1e-4, mode
-    unmasked = [replace(e, sample=replace(e.sample, loss_mask=None)) for e in experiences]
+    unmasked = experiences_of(replace(segment, loss_mask=None) for segment in segments)
     assert reference.relative_error(found[MODES[0]], reference.gradients(model, unmasked)) > 1e-2
 
 

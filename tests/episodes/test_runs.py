@@ -13,7 +13,6 @@ from megatron_rl import load_rollouts
 from megatron_rl.cli import main
 from megatron_rl.episodes.renderer import Renderer
 from megatron_rl.run.loop import Loop
-from megatron_rl.samples import segments_of
 from tests.support import reference
 from tests.support.audits import audit
 from tests.support.backend import EP, GPP, LAYOUTS
@@ -72,7 +71,7 @@ def test_an_adapter_learns_the_sampled_tokens_from_a_teacher(episode_flags, talk
     flags = [*episode_flags, *way, "--hf-checkpoint", student, "--train-iters=1", "--lora-rank=2"]
     flags += ["--opd-teacher-load", teacher, "--opd-teacher-only", "--audit-trail"]
     train(*flags, *into(tmp_path))
-    segments = [part for s in load_rollouts(tmp_path / "0.pt")[0] for part in segments_of(s)]
+    segments = load_rollouts(tmp_path / "0.pt")[0]
     ours, theirs = (
         torch.cat(
             [reference.log_probs(model, s)[torch.tensor(s.loss_mask).bool()] for s in segments]

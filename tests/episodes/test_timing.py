@@ -17,17 +17,17 @@ CONTEXT = 384
 
 def leave_room_for_one_episode():
     """The cache is the least that a run accepts, whatever the family."""
-    from megatron_rl.backends.megatron.generate.decoder import Decoder
+    from megatron_rl import MegatronGenerator
 
-    budget = Decoder.budget
+    budget = MegatronGenerator.budget
 
-    def tight(decoder):
-        decoder._cache_gb, footprint = 1, decoder.cache.footprint
+    def tight(generator):
+        generator._cache_gb, footprint = 1, generator.cache.footprint
         needed = footprint.blocks_for(CONTEXT // 2, CONTEXT // 2 + footprint.page_size)
-        decoder._cache_gb = max(rank.bytes_of(needed) for rank in budget(decoder).ranks) / 2**30
-        return budget(decoder)
+        generator._cache_gb = max(rank.bytes_of(needed) for rank in budget(generator).ranks) / 2**30
+        return budget(generator)
 
-    Decoder.budget = tight
+    MegatronGenerator.budget = tight
 
 
 @pytest.fixture

@@ -108,7 +108,7 @@ def test_the_injection_check_passes_on_a_cpu(ranks):
 def test_the_example_trains_a_stock_model(tiny):
     folder = tiny("llama", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
     launcher = [BIN / "torchrun", "--rdzv-backend=loopback", "--nproc-per-node=2"]
-    done = run(*launcher, ROOT / "examples/own_trainer.py", folder, env=ENV)
+    done = run(*launcher, ROOT / "examples/stock_gpt_model.py", folder, env=ENV)
     assert done.returncode == 0, done.stderr
     # Megatron's own forward pass against the generator's. A step without a sync drifts by 1e-3.
     drifts = [float(drift) for drift in re.findall(r"drift (\S+)", done.stdout)]

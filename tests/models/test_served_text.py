@@ -7,6 +7,7 @@ from itertools import count, groupby, pairwise
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from megatron_rl.episodes.samples import Played
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -15,9 +16,9 @@ from megatron_rl.config import DataConfig, EpisodeConfig
 from megatron_rl.episodes import history
 from megatron_rl.episodes.parser import TurnParser
 from megatron_rl.episodes.renderer import Renderer
-from megatron_rl.episodes.samples import Played
 from megatron_rl.episodes.transcript import Rules, Transcript
 from megatron_rl.models import conversation
+from megatron_rl.record import Record
 from megatron_rl.samples import EpisodeResult
 from tests.support.marks import slow
 from tests.support.rows import codec_for
@@ -135,18 +136,11 @@ class Episode:
         seen = self._seen.setdefault(request.key, [])
         self._context = self.codec.tokenizer.decode(seen + list(request.tokens))
         seen += [*request.tokens, *tokens]
-        return tokens, [0.0] * len(tokens)
+        return Record.of_turn(request.tokens, tokens, [0.0] * len(tokens))
 
     @property
     def trained(self):
-        segments = [
-            Sample(
-                prompt_tokens=tuple(one.tokens[: one.prompt_length]),
-                response_tokens=tuple(one.tokens[one.prompt_length :]),
-                loss_mask=tuple(one.loss_mask),
-            )
-            for one in self.transcript.segments
-        ]
+        segments = [one.record.sample() for one in self.transcript.segments]
         return turns_in(self.codec, segments)
 
 

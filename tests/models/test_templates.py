@@ -8,7 +8,6 @@ from megatron_rl import InputError
 from megatron_rl.config import DataConfig
 from megatron_rl.data.demonstrations import read_demonstrations
 from megatron_rl.rows.messages import read_messages
-from megatron_rl.samples import segments_of
 from tests.support.rows import parquet, turns, write_rows
 from tests.support.templates import DEEPSEEK_END as END
 from tests.support.templates import FUNCTION, TOOLS, endings_of, oracle_of
@@ -33,7 +32,7 @@ def read(codec, path):
         str(path), DataConfig(), codec, codec.source.length_limit, print
     )
     runs = []
-    for segment in segments_of(sample):
+    for segment in sample.samples():
         runs.append([])
         for token, is_trained in zip(segment.response_tokens, segment.loss_mask, strict=True):
             runs[-1].append(token) if is_trained else runs.append([])

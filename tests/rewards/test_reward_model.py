@@ -22,8 +22,7 @@ from megatron_rl.rewards.classifier import PADDED_TYPES, Classifier
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rewards.suite import RewardSuite
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Episode
-from tests.support.rewards import codec, score, suite
+from tests.support.rewards import codec, episode, score, scored_by, suite
 from tests.support.runs import read_metrics, train
 from tests.support.talkers import template_of
 from tests.support.tiny import save_byte_tokenizer
@@ -184,8 +183,8 @@ def test_the_thinking_is_passed_as_thinking(copy, template):
     assert score(rewards, responses)[0] == [kind, kind, turn("Be kind.", ""), hiding]
     assert score(rewards, ["Be kind.</think>Hello."], opening="<think>\n")[0] == [kind]
     turns = [{"role": "user", "content": "2+2"}, {"role": "assistant", "content": responses[0]}]
-    episode = Episode(messages=turns, response_tokens=(1,), loss_mask=(1,))
-    assert Scorer(rewards.rewards, Ranks()).score([episode])[0][0].reward == kind
+    played = episode(messages=turns, response_tokens=(1,), loss_mask=(1,))
+    assert scored_by(Scorer(rewards.rewards, Ranks()), [played])[0][0].reward == kind
 
 
 def test_an_episode_is_read_whole_or_not_at_all(saved, copy):
@@ -198,12 +197,12 @@ def test_an_episode_is_read_whole_or_not_at_all(saved, copy):
             {"role": "assistant", "content": f"Three.{mark}"},
         ]
 
-    episode = Episode(messages=turns("<spare_7><eos>"), response_tokens=(1,), loss_mask=(1,))
-    (scored,), _ = Scorer(with_model(saved(), tools=["f"]).rewards, Ranks()).score([episode])
+    played = episode(messages=turns("<spare_7><eos>"), response_tokens=(1,), loss_mask=(1,))
+    (scored,), _ = scored_by(Scorer(with_model(saved(), tools=["f"]).rewards, Ranks()), [played])
     assert scored.reward == expected(saved(), *turns(""))
     (copy / "chat_template.jinja").write_text(NO_TOOLS)
     with pytest.raises(RunError, match=r"no place for tool calls$"):
-        Scorer(with_model(copy).rewards, Ranks()).score([episode])
+        scored_by(Scorer(with_model(copy).rewards, Ranks()), [played])
     for run in ({"tools": ["f"]}, {"system_prompt": "Add."}):
         with pytest.raises(InputError, match="cannot read this run's conversations"):
             with_model(copy, **run)
@@ -230,12 +229,12 @@ def test_a_long_conversation_is_counted_noted_once_and_never_cut(saved, name, li
     scorer = Scorer(with_model(saved(name)).rewards, Ranks(), notes.append)
     samples = [Sample(response=fits), Sample(response=fits + "x")]
     for _ in range(2):
-        scored, metrics = scorer.score(samples)
+        scored, metrics = scored_by(scorer, samples)
         fitting, too_long = (sample.reward for sample in scored)
         assert fitting == expected(saved(name), "", fits) and too_long == min(0, fitting)
         assert metrics["rewards/reward_model/too_long/mean"] == 0.5
     assert len(notes) == 1 and f"{limit + 1} tokens" in notes[0]
-    (alone,), _ = scorer.score(samples[1:])  # A limit does not stop the run.
+    (alone,), _ = scored_by(scorer, samples[1:])  # A limit does not stop the run.
     assert (alone.reward, alone.outcome) == (0, "failed")
 
 

@@ -153,7 +153,7 @@ def meet_halfway(folder):
     train_step, score = loop.train_step, Scorer.score
     loop.train_step = lambda *arguments: meet("train", "score") or train_step(*arguments)
     Scorer.score = lambda self, samples, step: (
-        (samples[0].index and meet("score", "train")) or score(self, samples, step)
+        (samples[0].info.index and meet("score", "train")) or score(self, samples, step)
     )
 
 
@@ -189,7 +189,7 @@ def held_and_expected(folder, flags):
             *weights,
             *(p.main_grad for p in weights),
             *states,
-            *backend.own_weights().values(),
+            *backend.generator_weights.tensors().values(),
         ]
         held = max(backend.job.everyone.concatenate([sum(tensor.nbytes for tensor in tensors)]))
         models, stages = Models(backend.model.architecture), range(config.layout.sizes["PP"])

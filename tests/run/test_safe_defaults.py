@@ -8,13 +8,13 @@ import torch.distributed as dist
 
 import megatron_rl
 from megatron_rl import InputError, Sample, SamplingParams, load_rollouts
-from megatron_rl.backends.rollouts import roll_out
 from megatron_rl.config import Config, checks
 from megatron_rl.config.checks import checked
 from megatron_rl.config.flags import parse_flags
 from megatron_rl.engine.budget import RankMemory
 from megatron_rl.engine.capacity import Blocks
-from megatron_rl.engine.feed import Requests
+from megatron_rl.rollout.driver import drive
+from megatron_rl.rollout.feed import PromptGroups
 from megatron_rl.run.plan import make_plan
 from tests.support import reference
 from tests.support.audits import audit
@@ -175,20 +175,24 @@ def test_a_long_rollout_outlasts_the_timeout_of_the_callers_group(tiny):
 def long_prompt_first_and_last(folder):
     """The cache holds the long request, but not if it is divided for the short ones."""
     with open_backend(folder) as (backend, _):
-        decoder, sampling = backend.generator.decoder, SamplingParams(max_new_tokens=4)
-        needed = decoder.cache.footprint.blocks_for(239, 4)
-        decoder._cache_gb = 1.05 * RankMemory(0, decoder.cache.block_bytes).bytes_of(needed) / 2**30
+        generator, sampling = backend.generator, SamplingParams(max_new_tokens=4)
+        needed = generator.cache.footprint.blocks_for(239, 4)
+        generator._cache_gb = (
+            1.05 * RankMemory(0, generator.cache.block_bytes).bytes_of(needed) / 2**30
+        )
         backend.sync_weights(0)
         samples = [Sample(prompt_tokens=(5 + n, 7), index=n) for n in range(24)]
         samples.append(Sample(prompt_tokens=(9,) * 240, index=24))
         found = []
         for order in (samples, samples[::-1]):
-            decoder._longest.blocks = Blocks()  # As in a new generator.
-            requests = Requests([1] * len(order), lambda n, order=order: [order[n]])
-            own = roll_out(decoder, requests, sampling).values()
-            pairs = decoder.ranks.concatenate([(one.index, one.response_tokens) for (one,) in own])
+            generator._longest.blocks = Blocks()  # As in a new generator.
+            requests = PromptGroups([1] * len(order), lambda n, order=order: [order[n]])
+            own = drive(generator, requests, sampling).values()
+            pairs = generator.info.ranks.concatenate(
+                [(r.info.index, r.sample().response_tokens) for (r,) in own]
+            )
             found.append(dict(pairs))
-        decoder._longest.blocks = Blocks()
+        generator._longest.blocks = Blocks()
         return [*found, {s.index: s.response_tokens for s in backend.generate(samples, sampling)}]
 
 

@@ -114,12 +114,12 @@ def test_the_gradient_equals_a_plain_reference(tiny, family, layout):
 
 
 def in_small_pieces_and_without_a_generator():
-    def build(*arguments, build=assembly._build_backend):
+    def build(*arguments, build=assembly._build_actor):
         backend = build(*arguments)
-        assert backend.generator is backend.weight_sync is None
+        assert backend.generator is backend.sender is None
         return backend
 
-    assembly._build_backend, held_out_loss._ROWS_AT_ONCE = build, 1
+    assembly._build_actor, held_out_loss._ROWS_AT_ONCE = build, 1
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import os
 from contextlib import contextmanager
 from datetime import timedelta
-from types import SimpleNamespace
 
 import torch
 
@@ -38,18 +37,9 @@ LAYOUTS |= {  # For models with experts.
 @contextmanager
 def open_backend(folder, *flags, steps=3):
     """Both TP ranks hold real vocabulary rows, unless the flags ask for more padding."""
-    from megatron_rl import MegatronRolloutMixin
-    from megatron_rl.backends.megatron.backend import build_backend
+    from megatron_rl.backends.megatron.backend import build_actor
     from megatron_rl.models.adapters.resolve import resolve_adapter
     from megatron_rl.run.frozen_models import plan_frozen_models
-
-    class Host(MegatronRolloutMixin):
-        """A run's own parts, behind the mixin."""
-
-        def __init__(self, parts, job):
-            self.model, self.trainer, self.job = parts.model, parts.trainer, job
-            self.generator = SimpleNamespace(decoder=parts.generator, weight_sync=parts.weight_sync)
-            self.own_weights = lambda: parts.generator_weights.tensors()
 
     impl = f"--transformer-impl={os.environ['TEST_TRANSFORMER_IMPL']}"
     config = parse_flags(["--make-vocab-size-divisible-by=20", impl, *map(str, flags)])
@@ -60,7 +50,16 @@ def open_backend(folder, *flags, steps=3):
         if config.adapter.is_on:
             adapter = resolve_adapter(config.adapter, codec.source, config.model.seed, print)
         others = {n: p.origin for n, p in plan_frozen_models(config, codec, job.everyone).items()}
-        yield Host(build_backend(config, codec, steps, job, None, adapter, others), job), config
+        actor = build_actor(config, codec, steps, job, None, adapter, others)
+        actor.job = job
+        yield actor, config
+
+
+@contextmanager
+def open_engine(generator, sampling, blocks):
+    with generator.generating(sampling):
+        generator.engine.allocate_cache(blocks)
+        yield generator.engine
 
 
 def as_stored(plain, architecture):
@@ -90,7 +89,7 @@ def logits(backend, tokens):
     from megatron_rl.batch.packing import Packing, pack
 
     model = backend.model if backend.trainer.architecture.experts is None else None
-    model = model or backend.generator.decoder.model  # Which is not sequence-parallel.
+    model = model or backend.generator.model  # Which is not sequence-parallel.
     topology = backend.trainer.topology
     sample = Sample(prompt_tokens=tokens[:1], response_tokens=(*tokens[1:], 0))
     (plan,) = pack(token_batch([sample]), Packing(), topology.device)

@@ -10,7 +10,7 @@ from megatron_rl.engine.capacity import Blocks
 from megatron_rl.engine.sequences import Turn
 from megatron_rl.samples import make_groups
 from tests.support import batches, reference
-from tests.support.backend import LAYOUTS, gradients, logits, open_backend
+from tests.support.backend import LAYOUTS, gradients, logits, open_backend, open_engine
 from tests.support.ranks import on_ranks
 from tests.support.steps import Experience, train_step
 from tests.support.tiny import EOS, EOT
@@ -21,10 +21,10 @@ GREEDY = SamplingParams(max_new_tokens=20, temperature=0)
 FROZEN = ["--lr", 0, "--clip-grad", 0, "--rl-default-temperature", 0.6]
 
 
-def two_turns(decoder):
+def two_turns(generator):
     """Returns samples in which given tokens, whose log-probs are NaN, lie between two turns."""
     turn, prompts = Turn(max_new_tokens=5, keeps_pages=True), batches.prompts()[::4] * 2
-    with decoder.generating(SAMPLING, Blocks(40, 40, 10)) as engine:
+    with open_engine(generator, SAMPLING, Blocks(40, 40, 10)) as engine:
         sequences = [
             engine.submit(prompt.prompt_tokens, turn, sample_id=number, seed=3)
             for number, prompt in enumerate(prompts)
@@ -56,7 +56,7 @@ def observe(folder, flags):
             "greedy": backend.generate(batches.prompts(), GREEDY),
             "sampled": sampled,
             "alone": backend.generate(sampled[7:8], SAMPLING),
-            "in_turns": two_turns(backend.generator.decoder),
+            "in_turns": two_turns(backend.generator),
             "on_policy": on_policy,
             "metrics": train_step(backend.trainer, batches.experiences(), config),
             "gradients": gradients(backend),

@@ -75,7 +75,8 @@ def loss(
 
 def _segments(experiences):
     for place, experience in enumerate(experiences):
-        for sample in (experience.sample, *getattr(experience.sample, "later", ())):
+        whole = experience.sample
+        for sample in whole.samples() if hasattr(whole, "later") else [whole]:
             yield place, sample, experience.advantage
 
 

@@ -1,6 +1,7 @@
 """Scores given responses with a run's rewards."""
 
 import tempfile
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -9,9 +10,11 @@ from megatron_rl.config import Config, ModelConfig, RewardConfig
 from megatron_rl.config.flags import to_reward_arguments
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
+from megatron_rl.record import EpisodeResult, Record
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rewards.suite import RewardSuite
 from megatron_rl.runtime.ranks import Ranks
+from tests.support.steps import as_record
 from tests.support.tiny import save_byte_tokenizer
 
 FILE = Path(__file__).parents[1] / "fixtures" / "rewards.py"
@@ -45,8 +48,17 @@ def suite(*names, **settings):
 
 def score(rewards, responses, *arguments, **settings):
     notes, samples = [], samples_of(responses, *arguments, **settings)
-    scored, metrics = Scorer(rewards.rewards, Ranks(), notes.append, steps=9).score(samples, 3)
+    scored, metrics = scored_by(Scorer(rewards.rewards, Ranks(), notes.append, steps=9), samples, 3)
     return [sample.reward for sample in scored], metrics, notes
+
+
+def scored_by(scorer, samples, steps_done=0):
+    records, metrics = scorer.score(list(map(as_record, samples)), steps_done)
+    return [record.info for record in records], metrics
+
+
+def episode(result=None, **fields):
+    return replace(Record.of(Sample(**fields)), episode=result or EpisodeResult())
 
 
 def samples_of(responses, prompt="2+2", label="4", group_size=99, opening="", row=ROW):

@@ -12,7 +12,6 @@ from megatron_rl.data.prompts import PromptSet
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.rewards.suite import RewardSuite
-from megatron_rl.samples import segments_of
 from tests.support.tiny import TEMPLATE, TOKENS
 
 
@@ -57,7 +56,7 @@ def marked_demonstration(tiny, path, template=None, **settings):
     config = DataConfig(**settings)
     codec = codec_for(tiny("llama"), config, template or TEMPLATE.replace("'A'", "'a'"))
     (sample,) = read_demonstrations(str(path), config, codec, codec.source.length_limit, print)
-    return " ".join(map(_marked, segments_of(sample)))
+    return " ".join(map(_marked, sample.samples()))
 
 
 def _marked(segment):

@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from dataclasses import replace
 from pkgutil import resolve_name
 
 from safetensors.torch import load_file
@@ -76,7 +75,7 @@ def reward_only_in(steps):
         def reward(sample):
             return float(sample.index % 2) if sample.policy_version + 1 in steps else 0.35
 
-        return [replace(sample, reward=reward(sample)) for sample in samples], {}
+        return [one.with_info(reward=reward(one.info)) for one in samples], {}
 
     Scorer.score = score
 

@@ -1,25 +1,29 @@
 """Plays episodes whose turns are written out, for tests of all that lies above a generator."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 from megatron_rl import Sample, SamplingParams
-from megatron_rl.backends.whole_batch import run_episodes_everywhere
 from megatron_rl.config import EpisodeConfig
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
+from megatron_rl.record import Record
+from megatron_rl.rollout.generator import Capacity, GeneratorInfo
+from megatron_rl.rollout.mixin import RolloutMixin
 from megatron_rl.runtime.ranks import Ranks
 
 
-class Speaker:
-    """Episode n says `scripts[n]`, turn by turn, and starts again if the episode does."""
+class Speaker(RolloutMixin):
+    """Its own generator: episode n says `scripts[n]`, and starts again if the episode does."""
 
-    ranks = replicas = replica = Ranks()
-    max_requests, lockstep_reason, version = 64, "", 0
+    version = 0
 
     def __init__(self, folder):
-        self.codec = Codec(ModelSource(folder))
-        self.length_limit = self.codec.source.length_limit
-        self.check_fits = self.length_limit.check
+        self.codec, self.generator = Codec(ModelSource(folder)), self
+        limit, alone = self.codec.source.length_limit, Ranks()
+        groups = {"ranks": alone, "replica": alone, "data_parallel": alone}
+        self.info = GeneratorInfo(codec=self.codec, length_limit=limit, max_requests=64, **groups)
+        self.check_fits = limit.check
 
     def play(self, episodes, scripts, *, rows=None, max_new_tokens=999, **settings):
         """`settings` are for this call alone, so that tests can share the episodes' workers."""
@@ -30,29 +34,42 @@ class Speaker:
         rows = rows or [Sample(prompt="Go.")] * len(scripts)
         rows = [replace(r, index=n) if isinstance(r, Sample) else r for n, r in enumerate(rows)]
         sampling = SamplingParams(max_new_tokens=max_new_tokens)
-        return run_episodes_everywhere(self, rows, sampling, runner)
+        return self.run_episodes(rows, sampling, episodes)
 
     def text(self, tokens):
         return self.codec.decode(tokens, special_tokens=True)
 
-    def serve(self, feed, sampling):
-        feed.take(range(len(feed.requests.sizes)))
-        turns_taken, first_seeds = {}, {}
-        while feed.unfinished:
-            for request in feed.arrivals("briefly"):
-                if request.turn:
-                    self.requests.append(request)
-                    first_seed = first_seeds.setdefault(request.sample_id, request.seed)
-                    is_fresh = request.seed == first_seed and request.key not in turns_taken
-                    turns_taken[request.key] = 0
-                    name = ("episode", request.sample_id)
-                    turns_taken[name] = 0 if is_fresh else turns_taken.get(name, -1) + 1
-                    tokens = self._say(self._scripts[request.sample_id], turns_taken[name], request)
-                    feed.deliver(request.key, tokens, [-0.5] * len(tokens))
-        groups = feed.own_groups(0, {})
-        self.episodes = {s.index: s for group in groups.values() for s in group}
-        self.counts = {index: one.result.counts for index, one in self.episodes.items()}
+    def generate_groups(self, *arguments):
+        groups = super().generate_groups(*arguments)
+        self.episodes = {one.info.index: one for group in groups.values() for one in group}
+        self.counts = {index: one.episode.counts for index, one in self.episodes.items()}
         return groups
+
+    def generating(self, sampling):
+        self._waiting, self._turns_taken, self._first_seeds = [], {}, {}
+        return nullcontext()
+
+    def capacity(self, prompt_tokens, group_size):
+        return Capacity(self.info.max_requests)
+
+    def submit(self, requests, is_last=False):
+        self._waiting += requests
+        self.requests += requests
+
+    def abort(self, key):
+        pass
+
+    def step(self, deliver):
+        waiting, self._waiting, taken = self._waiting, [], self._turns_taken
+        for request in waiting:
+            first_seed = self._first_seeds.setdefault(request.sample_id, request.seed)
+            is_fresh = request.seed == first_seed and request.key not in taken
+            taken[request.key] = 0
+            name = ("episode", request.sample_id)
+            taken[name] = 0 if is_fresh else taken.get(name, -1) + 1
+            tokens = self._say(self._scripts[request.sample_id], taken[name], request)
+            deliver(request.key, Record.of_turn(request.tokens, tokens, [-0.5] * len(tokens)))
+        return bool(waiting)
 
     def _say(self, script, turn, request):
         tokens = self.codec.tokenizer.encode(script[turn], add_special_tokens=False)

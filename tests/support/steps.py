@@ -8,7 +8,7 @@ from megatron_rl import Sample
 from megatron_rl.batch.advantages import Advantages, estimate_advantages
 from megatron_rl.batch.share import SampleShare
 from megatron_rl.batch.tokens import TokenBatch
-from megatron_rl.data.compact import CompactSample, TokenArrays
+from megatron_rl.record import Record
 from megatron_rl.run import update
 from megatron_rl.run.assembly import update_settings
 from megatron_rl.run.update_batches import receive_batches
@@ -21,14 +21,18 @@ class Experience:
     advantage: float
 
 
+def as_record(sample):
+    return sample if isinstance(sample, Record) else Record.of(sample)
+
+
 def scattered(samples, ranks):
     """Neighbours are on different ranks, so that nearly every sample has to move."""
     own = range(ranks.rank, len(samples), ranks.size)
-    return SampleShare.gather({n: CompactSample.of(samples[n]) for n in own}, ranks)
+    return SampleShare.gather({n: as_record(samples[n]) for n in own}, ranks)
 
 
 def token_batch(samples):
-    return TokenBatch([TokenArrays.of(sample) for sample in samples])
+    return TokenBatch(list(map(Record.of, samples)))
 
 
 def train_step(trainer, experiences, config, demonstrations=(), frozen=None):

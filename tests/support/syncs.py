@@ -18,7 +18,7 @@ def sync_perturb_sync(folder, flags):
     flags = [*flags, "--weight-sync-bucket-mb=0.01", "--make-vocab-size-divisible-by=24"]
     with open_backend(folder, "--check-weight-update-equal", *flags) as (backend, _):
         job, seen = backend.job, []
-        own = backend.generator.decoder.model if job.generates else None
+        own = backend.generator.model if job.generates else None
         for version in range(2):
             for parameter in own.parameters() if own else ():
                 parameter.data.fill_(torch.nan)

@@ -1,7 +1,8 @@
-"""Builds a transformers model that both trains and generates."""
+"""The backend's mixin, and a run's actor, whose transformers model trains and generates."""
 
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,17 +11,18 @@ import torch.distributed as dist
 
 from megatron_rl.algorithms.columns import REFERENCE
 from megatron_rl.backends.frozen import FrozenModel, ModelOrigin
-from megatron_rl.backends.hf.decoder import HFDecoder
-from megatron_rl.backends.hf.model import fingerprint, load_model
+from megatron_rl.backends.hf.generator import HFGenerator
+from megatron_rl.backends.hf.model import changing_tensors, fingerprint, load_model
 from megatron_rl.backends.hf.stored_form import StoredForm
-from megatron_rl.backends.hf.trainer import HFTrainer
-from megatron_rl.backends.hf.weights import CopiedWeights, HFWeightSync
-from megatron_rl.backends.protocols import BASE, Backend
+from megatron_rl.backends.hf.trainer import HFTrainer, prepare_write
+from megatron_rl.backends.protocols import BASE, Actor
+from megatron_rl.checkpoint.dcp_io import read_tensors
 from megatron_rl.config import Config, ModelSettings
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.precision import Precision
+from megatron_rl.rollout.mixin import RolloutMixin
 from megatron_rl.runtime.job import Job
 from megatron_rl.runtime.ranks import Ranks
 
@@ -28,7 +30,35 @@ if TYPE_CHECKING:
     from megatron_rl.backends.hf.adapters import PeftAdapter
 
 
-def build_backend(
+class HFRolloutMixin(RolloutMixin):
+    """Gives a trainer of a transformers model data-parallel generation."""
+
+    model: torch.nn.Module
+    generator: HFGenerator
+
+
+class HFActor(Actor, HFRolloutMixin):
+    """A rank both trains and generates."""
+
+
+@dataclass(frozen=True)
+class _OwnWeights:
+    generator: HFGenerator
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return changing_tensors(self.generator.own_copy)
+
+    def set_version(self, version: int) -> None:
+        self.generator.model, self.generator.version = self.generator.own_copy, version
+
+    def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
+        return prepare_write(self.tensors(), folder, ranks, copy)
+
+    def load(self, folder: Path) -> None:
+        read_tensors(self.tensors(), folder)
+
+
+def build_actor(
     config: Config,
     codec: Codec,
     steps: int,
@@ -36,7 +66,7 @@ def build_backend(
     weights: Path | None = None,
     adapter: Adapter | None = None,
     others: Mapping[str, ModelOrigin] | None = None,
-) -> Backend:
+) -> Actor:
     """`weights` is a checkpoint to start from, in place of the model's safetensors.
 
     `others` are the teacher and a separate reference, by the column that each fills.
@@ -64,21 +94,15 @@ def build_backend(
         trainer = HFTrainer(
             model, frozen, form, replicas, config.optimizer, config.batch, steps, peft
         )
-    if not config.needs_generator:
-        return Backend(
-            model=model, trainer=trainer, notes=form.untrained.notes(), fingerprints=fingerprints
-        )
-    decoder = HFDecoder(codec, job.role, config.sampling.inference_dynamic_batching_max_requests)
-    copy = deepcopy(model) if config.placement.is_off_policy else None
-    return Backend(
-        model=model,
-        trainer=trainer,
-        notes=form.untrained.notes(),
-        fingerprints=fingerprints,
-        generator=decoder,
-        generator_weights=None if copy is None else CopiedWeights(decoder, copy),
-        weight_sync=HFWeightSync(decoder, copy),
-    )
+    notes = form.untrained.notes()
+    actor = HFActor(model=model, trainer=trainer, notes=notes, fingerprints=fingerprints)
+    if config.needs_generator:
+        most = config.sampling.inference_dynamic_batching_max_requests
+        actor.generator = HFGenerator(codec, group=job.role.group, max_requests=most)
+        if config.placement.is_off_policy:
+            actor.generator.own_copy = deepcopy(model)
+            actor.generator_weights = _OwnWeights(actor.generator)
+    return actor
 
 
 def read_hf_tensors(

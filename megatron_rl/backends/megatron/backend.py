@@ -1,8 +1,8 @@
-"""Builds a rank's trainer, its generator, or both."""
+"""The backend's mixin, and a run's actor, which has a trainer, a generator or both."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,13 +12,15 @@ from torch import Tensor
 from megatron_rl.algorithms.columns import REFERENCE
 from megatron_rl.backends.frozen import FrozenModel, ModelOrigin
 from megatron_rl.backends.megatron.adapter_places import AdapterPlaces
-from megatron_rl.backends.megatron.generate.decoder import Decoder
-from megatron_rl.backends.megatron.generate.own_weights import DecoderWeights
+from megatron_rl.backends.megatron.generate.generator import MegatronGenerator
+from megatron_rl.backends.megatron.generate.own_weights import OwnWeights
+from megatron_rl.backends.megatron.generate.spec import GeneratorSpec, WeightSync
 from megatron_rl.backends.megatron.model.adapters import (
     add_adapter,
     initialise_adapter,
     starting_model,
 )
+from megatron_rl.backends.megatron.model.chunks import Model
 from megatron_rl.backends.megatron.model.experts import group_experts
 from megatron_rl.backends.megatron.model.model_config import (
     for_inference,
@@ -28,7 +30,6 @@ from megatron_rl.backends.megatron.model.model_config import (
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.train.trainer import MegatronTrainer
-from megatron_rl.backends.megatron.weights.adapter_sync import AdapterSync
 from megatron_rl.backends.megatron.weights.hf_weights import (
     gather_hf_tensors,
     load_weights,
@@ -38,8 +39,7 @@ from megatron_rl.backends.megatron.weights.initial_weights import (
     load_torch_dist_weights,
     weights_fingerprint,
 )
-from megatron_rl.backends.megatron.weights.weight_sync import MegatronWeightSync
-from megatron_rl.backends.protocols import BASE, Backend
+from megatron_rl.backends.protocols import BASE, Actor
 from megatron_rl.config import Config, ModelSettings
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.architecture import Architecture
@@ -47,10 +47,29 @@ from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.form import StoredForm
 from megatron_rl.models.stored.precision import Precision
+from megatron_rl.rollout.mixin import RolloutMixin
 from megatron_rl.runtime.job import Job
 
 
-def build_backend(
+class MegatronRolloutMixin(RolloutMixin):
+    """Gives a Megatron trainer generation and weight sync, across every parallel dimension."""
+
+    model: Model
+    generator: MegatronGenerator
+
+
+@dataclass(kw_only=True)
+class MegatronActor(Actor, MegatronRolloutMixin):
+    sender: WeightSync | None = None  # The part in a sync of a rank that only trains.
+
+    def sync_weights(self, version: int) -> None:
+        if self.sender:
+            self.sender.run(self.model, version)
+        else:
+            super().sync_weights(version)
+
+
+def build_actor(
     config: Config,
     codec: Codec,
     steps: int,
@@ -58,7 +77,7 @@ def build_backend(
     weights: Path | None = None,
     adapter: Adapter | None = None,
     others: Mapping[str, ModelOrigin] | None = None,
-) -> Backend:
+) -> Actor:
     """`weights` is a torch_dist checkpoint to start from, in place of the model's safetensors.
 
     `others` are the teacher and a separate reference, by the column that each fills.
@@ -90,7 +109,7 @@ def build_backend(
         elif needs_reference:
             initial = load_model(settings, source, topology, weights, frozen=True)
             frozen[REFERENCE] = FrozenModel.of(initial, offloaded=offloaded)
-        form = _stored_form(source, weights) if job.role.rank == 0 else None
+        form = stored_form(source, weights) if job.role.rank == 0 else None
         job.role.barrier()  # Some ranks load more slowly, and only the host may wait long.
         trainer = MegatronTrainer(
             model,
@@ -106,33 +125,30 @@ def build_backend(
             adapter=adapter,
         )
     notes = form.untrained.notes() if form else []
+    actor = MegatronActor(model=model, trainer=trainer, notes=notes, fingerprints=fingerprints)
     if not config.needs_generator:
-        return Backend(model=model, trainer=trainer, notes=notes, fingerprints=fingerprints)
+        return actor
 
     job.everyone.barrier()
-    decoder, offloads = None, config.placement.rl_offload_optimizer_during_inference
-    if job.generates:
-        decoder = Decoder(
-            for_generator,
-            config.sampling,
-            codec,
-            topology.with_layout(for_generator.layout),
-            job.role,
-            adapter=adapter,
-            keeps_routes=with_routes,
-            making_room=trainer.offloaded if trainer and offloads else nullcontext,
-        )
-    return Backend(
-        model=model,
-        trainer=trainer,
-        notes=notes,
-        fingerprints=fingerprints,
-        generator=decoder,
-        generator_weights=DecoderWeights(decoder) if decoder else None,
-        weight_sync=(AdapterSync if adapter else MegatronWeightSync)(
-            model, decoder, Architecture.of(source), config.placement, job.everyone, job.devices
-        ),
+    offloads = config.placement.rl_offload_optimizer_during_inference
+    spec = GeneratorSpec(
+        codec=codec,
+        architecture=Architecture.of(source),
+        settings=for_generator,
+        sampling=config.sampling,
+        placement=config.placement,
+        topology=topology,
+        job=job,
+        adapter=adapter,
+        keeps_routes=with_routes,
+        making_room=trainer.offloaded if trainer and offloads else nullcontext,
     )
+    if job.generates:
+        actor.generator = MegatronGenerator(model, spec)
+        actor.generator_weights = OwnWeights(actor.generator)
+    else:
+        actor.sender = spec.weight_sync(model, None)
+    return actor
 
 
 def read_hf_tensors(
@@ -142,7 +158,7 @@ def read_hf_tensors(
     model = load_model(settings, source, topology, checkpoint, frozen=True)
     plain = gather_hf_tensors(model, Architecture.of(source), topology)
     dtype = torch.bfloat16 if settings.model.bf16 else torch.float32
-    return _stored_form(source, checkpoint).export(plain, precision.choose(dtype))
+    return stored_form(source, checkpoint).export(plain, precision.choose(dtype))
 
 
 def read_merged_tensors(
@@ -163,7 +179,7 @@ def read_merged_tensors(
         torch.bfloat16 if settings.model.bf16 else torch.float32,
         precision,
     )
-    return _stored_form(source, origin.checkpoint).export(merged, dtype)
+    return stored_form(source, origin.checkpoint).export(merged, dtype)
 
 
 def load_model(
@@ -173,8 +189,19 @@ def load_model(
     weights: Path | None,
     frozen: bool = False,
 ) -> torch.nn.Module:
-    """Returns one PolicyModel, or under a virtual pipeline a list of them."""
     architecture = Architecture.of(source)
+    model = build_model(settings, architecture, topology, frozen=frozen)
+    if weights:
+        load_torch_dist_weights(model, weights, topology)
+    else:
+        load_weights(model, architecture, source, topology)
+    return model.eval().requires_grad_(False) if frozen else model
+
+
+def build_model(
+    settings: ModelSettings, architecture: Architecture, topology: Topology, *, frozen: bool
+) -> torch.nn.Module:
+    """Returns one PolicyModel, or under a virtual pipeline a list of them."""
     model_config = transformer_config(architecture, settings, topology)
     model_config = for_inference(model_config) if frozen else model_config
     vocabulary = padded_vocab_size(architecture, settings.model, topology)
@@ -187,14 +214,10 @@ def load_model(
         model = torch.nn.ModuleList(PolicyModel(*shared, run, n) for n, run in enumerate(runs))
     if model_config.transformer_impl == "local":
         group_experts(model)
-    if weights:
-        load_torch_dist_weights(model, weights, topology)
-    else:
-        load_weights(model, architecture, source, topology)
-    return model.eval().requires_grad_(False) if frozen else model
+    return model
 
 
-def _stored_form(source: ModelSource, checkpoint: Path | None) -> StoredForm:
+def stored_form(source: ModelSource, checkpoint: Path | None) -> StoredForm:
     architecture = Architecture.of(source)
     return StoredForm.of(source, architecture, plain_shapes(architecture), checkpoint)
 

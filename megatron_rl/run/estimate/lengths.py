@@ -11,9 +11,10 @@ from megatron_rl.data.data_sets import HUB_PREFIX
 from megatron_rl.data.demonstrations import read_demonstrations
 from megatron_rl.data.prompts import PromptSet, PromptSummary
 from megatron_rl.errors import InputError
+from megatron_rl.record import Record
 from megatron_rl.run.plan import Plan
 from megatron_rl.run.response_room import AnyRow
-from megatron_rl.samples import Sample, SamplingParams, segments_of
+from megatron_rl.samples import SamplingParams
 
 _ASSUMED_PROMPT, _ASSUMED_DEMONSTRATION, _ASSUMED_EVAL_PROMPTS = 1024, 2048, 1000
 # So much is read in a few seconds. Every demonstration has to be tokenized, but few prompts.
@@ -111,9 +112,8 @@ def _demonstrations(plan: Plan, path: str) -> Longest:
     return _longest_of(islice(samples, _FIRST_ROWS), f"the first {_FIRST_ROWS:,} rows", path)
 
 
-def _longest_of(samples: Iterable[Sample], among: str, path: str) -> Longest:
-    segments = (segment for sample in samples for segment in segments_of(sample))
-    lengths = (len(one.prompt_tokens) + len(one.response_tokens) for one in segments)
+def _longest_of(records: Iterable[Record], among: str, path: str) -> Longest:
+    lengths = (len(one.tokens) for record in records for one in record.bare_segments())
     if not (tokens := max(lengths, default=0)):
         raise InputError(f"{path} has no rows")
     return Longest(tokens, f"the longest in {among}")

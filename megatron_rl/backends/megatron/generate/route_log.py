@@ -7,7 +7,6 @@ import numpy as np
 from megatron_rl.engine.scheduler import Chunk
 from megatron_rl.engine.sequences import Prefix, Sequence
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Routes
 
 
 class RouteLog:
@@ -23,12 +22,10 @@ class RouteLog:
             self._rows[owner][start:stop] = table[first : first + stop - start]
             first += stop - start
 
-    def routes_of(self, sequences: list[Sequence], stages: Ranks) -> list[Routes]:
-        """Collective over the pipeline."""
-        rows = self._rows
-        own = [np.stack(rows[s.prefix] + rows[s][: len(s.response)]) for s in sequences]
-        by_stage = stages.concatenate([own])
-        return [Routes.of(np.concatenate(parts, axis=1)) for parts in zip(*by_stage, strict=True)]
+    def latest(self, sequence: Sequence, count: int, stages: Ranks) -> np.ndarray:
+        """Collective over the pipeline. Returns the routes of the last so many inputs, or fewer."""
+        rows = self._rows[sequence.prefix] + self._rows[sequence][: len(sequence.response)]
+        return np.concatenate(stages.gather(np.stack(rows[-count:])), axis=1).astype(np.int16)
 
     def clear(self) -> None:
         self._rows.clear()

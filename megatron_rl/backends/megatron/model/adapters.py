@@ -45,6 +45,7 @@ def add_adapter(model: Model, adapter: Adapter) -> None:
                 _mark(parameter, is_expert=spec.is_expert, is_split=is_split)
             _install(owners[weight], module)
         _add_to_vocabulary(chunk, adapter)
+        chunk.adapter = adapter
         chunk.adapters = [module for module in chunk.modules() if isinstance(module, LowRank)]
 
 

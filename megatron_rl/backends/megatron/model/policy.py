@@ -16,6 +16,7 @@ from megatron_rl.backends.megatron.model.low_rank import LowRank
 from megatron_rl.backends.megatron.model.routing import RouterHook, Routing
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
+from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import Experts
 from megatron_rl.ops.invariant_linear import InvariantLinear, is_batch_invariant
@@ -58,7 +59,8 @@ class PolicyModel(GPTModel):
             self.output_layer = self._own_output_layer(topology)
         self._mark_sharded_parameters()
         self._frozen: dict[Any, FrozenLinear | None] = {}
-        self.adapters: list[LowRank] = []
+        self.adapter: Adapter | None = None
+        self.adapters: list[LowRank] = []  # Its modules on this rank.
 
     def forward(
         self,

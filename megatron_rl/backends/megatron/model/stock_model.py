@@ -10,7 +10,7 @@ from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
 from megatron_rl.backends.megatron.weights.hf_weights import load_weights
-from megatron_rl.config import LayoutConfig, ModelConfig, ModelSettings
+from megatron_rl.config import ModelConfig, ModelSettings
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import Attention
@@ -39,23 +39,23 @@ def load_hf_weights(model: Model, hf_checkpoint: str | Path) -> None:
     load_weights(chunks, architecture, source, Topology.of(chunks))
 
 
+def is_stock(model: Any) -> bool:
+    """One from `load_hf_model` knows its origin, and agrees with that as it is built."""
+    return not hasattr(model, "origin")
+
+
 def settings_of(chunks: list[Any], architecture: Architecture) -> ModelSettings:
     """Returns the settings that would have built a model like this one."""
-    for chunk in chunks:
+    model = chunks[0]
+    for chunk in chunks if is_stock(model) else ():
         _check_agreement(chunk, architecture)
-    model, topology = chunks[0], Topology.of(chunks)
     uses_te = any("layer_norm_weight" in name for name, _ in model.named_parameters())
     return ModelSettings(
         model=ModelConfig(
             bf16=model.config.params_dtype == torch.bfloat16,
             transformer_impl="transformer_engine" if uses_te else "local",
         ),
-        layout=LayoutConfig(
-            tensor_model_parallel_size=topology.tp.size,
-            pipeline_model_parallel_size=topology.pp.size,
-            context_parallel_size=topology.cp.size,
-            expert_model_parallel_size=topology.ep.size,
-        ),
+        layout=Topology.of(chunks).layout,
     )
 
 
@@ -83,7 +83,7 @@ def _plain_attention(architecture: Architecture) -> Attention:
     for part in filter(unchecked.get, unchecked):
         raise InputError(
             f"the checkpoint has {part}, for which your own GPTModel cannot be checked against "
-            "it; train this model with `megatron-rl train`"
+            "it; build the model with load_hf_model"
         )
     return plain[0]
 

@@ -12,6 +12,7 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
 from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
 from megatron_rl.config import LayoutConfig
+from megatron_rl.errors import InputError
 from megatron_rl.runtime.device import current_device
 from megatron_rl.runtime.ranks import Ranks, collective_timeout
 
@@ -54,6 +55,15 @@ class Topology:
         return cls(ProcessGroupCollection.use_mpu_process_groups())
 
     @classmethod
+    def current(cls) -> "Topology":
+        """Returns the groups that a user's program has set up."""
+        if not parallel_state.model_parallel_is_initialized():
+            raise InputError("call parallel_state.initialize_model_parallel first")
+        if parallel_state.get_virtual_pipeline_model_parallel_world_size():
+            raise InputError("a virtual pipeline is for a GPTModel of your own, or for a run")
+        return cls(ProcessGroupCollection.use_mpu_process_groups())
+
+    @classmethod
     def of(cls, model: Model) -> "Topology":
         return cls(chunks_of(model)[0].pg_collection)
 
@@ -81,6 +91,10 @@ class Topology:
         """Collective. Returns these groups if they fit the layout, and else new ones."""
         sizes = [ranks.size for ranks in (self.tp, self.pp, self.cp, self.ep)]
         return self if sizes == list(layout.sizes.values()) else self.beside(layout)
+
+    @property
+    def layout(self) -> LayoutConfig:
+        return LayoutConfig(self.tp.size, self.pp.size, self.cp.size, self.ep.size)
 
     @property
     def device(self) -> torch.device:

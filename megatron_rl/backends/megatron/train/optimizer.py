@@ -57,7 +57,7 @@ def wrap_in_ddp(
     )
     shared = chunks[0].config
     wrapped = [DistributedDataParallel(shared, replace(ddp_config), chunk) for chunk in chunks]
-    shared.finalize_model_grads_func = _finalize_without_scaling
+    shared.finalize_model_grads_func = finalize_without_scaling
     if ddp_config.overlap_grad_reduce:
         pauses = [ddp.no_sync for ddp in wrapped]
         shared.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
@@ -116,7 +116,7 @@ def build_schedule(
     )
 
 
-def _finalize_without_scaling(model: list[torch.nn.Module], _tokens: Any, **options: Any) -> None:
+def finalize_without_scaling(model: list[torch.nn.Module], _tokens: Any, **options: Any) -> None:
     """Each loss term already has its own denominator."""
     finalize_model_grads(model, None, **options)
     sum_adapter_gradients(model)

@@ -12,7 +12,11 @@ from megatron_rl.backends.megatron.model.context_parallel import ContextShard
 from megatron_rl.backends.megatron.model.layers import Scoring
 from megatron_rl.backends.megatron.model.routing import Routing
 from megatron_rl.backends.megatron.model.topology import Topology
-from megatron_rl.batch.packing import MicroBatchPlan, Packing, empty_micro_batch
+from megatron_rl.backends.megatron.train.flops import pairs_per_token
+from megatron_rl.batch.packing import LENGTH_MULTIPLE, MicroBatchPlan, Packing, empty_micro_batch
+from megatron_rl.config import BatchConfig
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.record import ROUTES
 
 # From a micro-batch's place, log-probabilities and entropy to its loss, and to what is reported.
 Finish = Callable[[int, Tensor, Tensor], tuple[Tensor, Any]]
@@ -22,6 +26,20 @@ Finish = Callable[[int, Tensor, Tensor], tuple[Tensor, Any]]
 class Pass:
     reports: list[Any] = field(default_factory=list)  # One a micro-batch, on the last stage.
     routings: list[Routing] = field(default_factory=list)
+
+
+def packing_for(
+    architecture: Architecture, topology: Topology, batch: BatchConfig, *, with_routes: bool
+) -> Packing:
+    return Packing(
+        max_samples=batch.micro_batch_size,
+        max_tokens=batch.max_tokens_per_gpu,
+        length_multiple=LENGTH_MULTIPLE * topology.tp.size * topology.cp.size,
+        pipeline_depth=topology.pp.size,
+        context_ranks=topology.cp.size,
+        input_columns=(ROUTES,) if with_routes else (),
+        pairs_per_token=pairs_per_token(architecture),
+    )
 
 
 # Megatron's small fusions would compile anew for each length, and pick their kernels by timing.
@@ -43,7 +61,7 @@ def run_schedule(
         place = next(places)
         batch, routing = padded[place].build(), None
         shard = ContextShard(batch, cp) if cp.size > 1 else None
-        if replays_routes and (routes := (shard or batch).routes) is not None:
+        if replays_routes and (routes := (shard or batch).inputs.get(ROUTES)) is not None:
             # Experts come with sequence parallelism, so a TP rank routes its own tokens.
             routing = Routing(routes.chunk(topology.tp.size)[topology.tp.rank])
             result.routings.append(routing)

@@ -18,19 +18,19 @@ from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.state import sharded_state as state
 from megatron_rl.backends.megatron.state.checkpoint_io import prepare_write, read_into
-from megatron_rl.backends.megatron.train.flops import forward_flops, pairs_per_token
+from megatron_rl.backends.megatron.train.flops import forward_flops
 from megatron_rl.backends.megatron.train.optimizer import (
     build_optimizer,
     build_schedule,
     wrap_in_ddp,
 )
-from megatron_rl.backends.megatron.train.schedule import Pass, run_schedule
+from megatron_rl.backends.megatron.train.schedule import Pass, packing_for, run_schedule
 from megatron_rl.backends.megatron.weights.adapter_weights import gather_adapter
 from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
 from megatron_rl.backends.megatron.weights.initial_weights import weights_fingerprint
 from megatron_rl.backends.protocols import UpdateResult, Work
 from megatron_rl.backends.reports import Report, detached
-from megatron_rl.batch.packing import LENGTH_MULTIPLE, MicroBatchPlan, Packing
+from megatron_rl.batch.packing import MicroBatchPlan
 from megatron_rl.config import BatchConfig, ModelSettings, OptimizerSettings
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.stored.form import StoredForm
@@ -61,15 +61,7 @@ class MegatronTrainer:
         chunks = chunks_of(model)
         self.architecture, self.dtype = chunks[0].architecture, chunks[0].config.params_dtype
         self.replicas = topology.dp
-        self.packing = Packing(
-            max_samples=batch.micro_batch_size,
-            max_tokens=batch.max_tokens_per_gpu,
-            length_multiple=LENGTH_MULTIPLE * topology.tp.size * topology.cp.size,
-            pipeline_depth=topology.pp.size,
-            context_ranks=topology.cp.size,
-            with_routes=with_routes,
-            pairs_per_token=pairs_per_token(self.architecture),
-        )
+        self.packing = packing_for(self.architecture, topology, batch, with_routes=with_routes)
         self.wrapped = wrap_in_ddp(chunks, settings)
         self.optimizer = build_optimizer(self.wrapped, settings, optimizer)
         self.schedule = build_schedule(self.optimizer, optimizer, steps)
