@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from megatron_rl import Sample
 from megatron_rl.algorithms.advantages import ESTIMATORS, standardised
-from megatron_rl.algorithms.columns import ADVANTAGE, BEHAVIOUR, OLD, REFERENCE, SAMPLE_ID, WEIGHT
+from megatron_rl.algorithms.columns import ADVANTAGE, OLD, REFERENCE, SAMPLE_ID, WEIGHT
 from megatron_rl.algorithms.losses import PolicyLoss
 from megatron_rl.config import Config, LossConfig, SamplingConfig
+from megatron_rl.record import ROLLOUT_LOG_PROBS
 from megatron_rl.rollout.evaluation import pass_at_k
 from tests.support.steps import build_experiences
 
@@ -88,7 +89,7 @@ def test_a_huge_log_ratio_gives_no_nan(log_ratio, name, level):
     )
     advantages = torch.tensor([1.0, -1.0, 0.0])
     columns = {ADVANTAGE: advantages, SAMPLE_ID: torch.arange(3), WEIGHT: torch.ones(3)}
-    columns |= {BEHAVIOUR: other - 200, OLD: other, REFERENCE: other}
+    columns |= {ROLLOUT_LOG_PROBS: other - 200, OLD: other, REFERENCE: other}
     loss, terms, means = PolicyLoss(config, weights_move=True)(log_probs, torch.zeros(3), columns)
     loss.backward()
     values = [loss, *terms.values(), *(mean.total for mean in means.values())]

@@ -9,9 +9,10 @@ import torch
 
 from megatron_rl import load_rollouts
 from megatron_rl.algorithms.aggregation import token_weights
-from megatron_rl.algorithms.columns import ADVANTAGE, BEHAVIOUR, OLD, REFERENCE, SAMPLE_ID, WEIGHT
+from megatron_rl.algorithms.columns import ADVANTAGE, OLD, REFERENCE, SAMPLE_ID, WEIGHT
 from megatron_rl.algorithms.losses import PolicyLoss
 from megatron_rl.config import LossConfig
+from megatron_rl.record import ROLLOUT_LOG_PROBS
 from tests.support import batches, reference
 from tests.support.backend import LAYOUTS
 from tests.support.checkpoints import differing_state, iteration, timeless_metrics
@@ -111,7 +112,7 @@ def test_trl_gives_the_same_value_and_gradient(theirs, ours):
     )
     weights = torch.tensor(token_weights(config.loss_aggregation, mask.sum(1).tolist(), 6))
     columns = {ADVANTAGE: advantages[owners], SAMPLE_ID: owners, WEIGHT: weights[owners]}
-    columns |= {BEHAVIOUR: sampled[mask], OLD: old[mask], REFERENCE: initial[mask]}
+    columns |= {ROLLOUT_LOG_PROBS: sampled[mask], OLD: old[mask], REFERENCE: initial[mask]}
     loss = PolicyLoss(config, weights_move=True)(new[mask], old[mask], columns).loss
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(torch.autograd.grad(loss, new), torch.autograd.grad(expected, new))

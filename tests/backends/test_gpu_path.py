@@ -126,9 +126,7 @@ KEPT = []
 
 def leave_graphs_alive(folder, ending):
     """As a program with its own trainer does, it sets the process groups up itself."""
-    from megatron_rl.backends.megatron.generator import MegatronGenerator
-    from megatron_rl.backends.megatron.mixin import MegatronRolloutMixin
-
+    from megatron_rl import MegatronGenerator, MegatronRolloutMixin
     from megatron_rl.backends.megatron.backend import load_model
     from megatron_rl.backends.megatron.model.topology import Topology
     from megatron_rl.config.flags import parse_flags

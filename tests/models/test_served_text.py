@@ -7,7 +7,6 @@ from itertools import count, groupby, pairwise
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from megatron_rl.episodes.samples import Played
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -18,8 +17,7 @@ from megatron_rl.episodes.parser import TurnParser
 from megatron_rl.episodes.renderer import Renderer
 from megatron_rl.episodes.transcript import Rules, Transcript
 from megatron_rl.models import conversation
-from megatron_rl.record import Record
-from megatron_rl.samples import EpisodeResult
+from megatron_rl.record import EpisodeResult, Record
 from tests.support.marks import slow
 from tests.support.rows import codec_for
 from tests.support.templates import NAMES, OPTIONS, calling, conversations, endings_of, oracle_of
