@@ -1,4 +1,4 @@
-"""How much the fullest rank grows in a large replayed step, beside the released package.
+"""How much the fullest rank grows in a large replayed step.
 
 A small step goes first, to warm up. The growth is a rank's peak in the large step, less what it
 holds before that step once its free memory is given back. It needs Linux and glibc.
@@ -17,15 +17,15 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.random_models import write_without_weights
-from benchmarks.released import COMMIT, ROOT, released_source
 from megatron_rl import Sample, save_rollouts
 from megatron_rl.cli.quiet import silence_libraries
 
 PROMPT, RESPONSE, GROUP, VOCABULARY = 128, 896, 8, 1024
-# A rank of either release. It prints its growth in each step.
+# A rank, which prints its growth in each step.
 RANK = """
-import ctypes, importlib, pathlib, sys
+import ctypes, pathlib, sys
 from megatron_rl.cli import main
+from megatron_rl.run.loop import Loop
 
 def measured(loop, watch):
     def kilobytes(name):
@@ -37,9 +37,8 @@ def measured(loop, watch):
     print("grew", 1024 * (kilobytes("VmHWM") - before), flush=True)
     return metrics
 
-Loop = importlib.import_module(sys.argv[1]).Loop
 step, Loop._step = Loop._step, measured
-sys.exit(main(sys.argv[2:]))
+sys.exit(main(sys.argv[1:]))
 """
 
 
@@ -62,11 +61,11 @@ def random_samples(count: int) -> Iterator[Sample]:
         )
 
 
-def fullest_growth(source: str, loop_module: str, folder: Path, ranks: int) -> int:
+def fullest_growth(folder: Path, ranks: int) -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    job |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "PYTHONPATH": source}
-    command = [sys.executable, "-c", RANK, loop_module, "train", "--hf-checkpoint=model", "--fp32"]
+    job |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    command = [sys.executable, "-c", RANK, "train", "--hf-checkpoint=model", "--fp32"]
     command += ["--load-debug-rollout-data={rollout_id}.parquet", "--train-iters=2"]
     processes = [
         subprocess.Popen(
@@ -93,22 +92,16 @@ def main() -> None:
     from transformers import AutoModelForCausalLM
 
     tokens = args.samples * (PROMPT + RESPONSE)
-    with tempfile.TemporaryDirectory() as name, released_source() as released:
+    with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         small = {"vocab_size": VOCABULARY, "num_hidden_layers": 1, "num_attention_heads": 1}
         config = write_without_weights(folder / "model", "tiny", **small)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
         for step, count in enumerate((GROUP * args.ranks, args.samples)):
             save_rollouts(folder / f"{step}.parquet", random_samples(count))
-        print(f"{tokens:,} tokens at DP {args.ranks}.\n")
-        print("| Code | The fullest rank's growth, MB | Bytes for each token of the step |")
-        print("|---|---|---|")
-        for title, source, module in (
-            ("Now", str(ROOT), "megatron_rl.run.loop"),
-            (f"At {COMMIT}", released, "megatron_rl.loop"),
-        ):
-            growth = fullest_growth(source, module, folder, args.ranks)
-            print(f"| {title} | {growth / 1e6:,.0f} | {growth / tokens:.1f} |", flush=True)
+        growth = fullest_growth(folder, args.ranks)
+    print(f"{tokens:,} tokens at DP {args.ranks}: the fullest rank grew by {growth / 1e6:,.0f} MB,")
+    print(f"which is {growth / tokens:.1f} bytes for each token of the step.")
 
 
 if __name__ == "__main__":

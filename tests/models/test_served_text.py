@@ -14,6 +14,7 @@ from megatron_rl import InputError, Sample, SamplingParams
 from megatron_rl.config import DataConfig, EpisodeConfig
 from megatron_rl.episodes import history
 from megatron_rl.episodes.parser import TurnParser
+from megatron_rl.episodes.records import episode_record
 from megatron_rl.episodes.renderer import Renderer
 from megatron_rl.episodes.transcript import Rules, Transcript
 from megatron_rl.models import conversation
@@ -267,8 +268,8 @@ def test_rewards_get_the_sampled_turns_and_never_the_question(real_template, nam
     episode, tools = Episode(real_template(name)), oracle_of(real_template(name).tokenizer).tools
     episode.turn([ASK], turn, tools=tools)
     episode.turn([ASK, said("One."), AGAIN], turn)
-    played = Played(Sample(prompt="Ask."), episode.transcript, EpisodeResult())
-    whole = played.as_sample(0, {}).result.conversation
+    played = episode_record(Sample(prompt="Ask."), episode.transcript, EpisodeResult(), None)
+    whole = played.episode.conversation.sample()
     assert [text for _, text in turns_in(episode.codec, [whole])] == [turn, turn]
     assert "Again." in whole.response and "Ask." not in whole.response
 
