@@ -26,11 +26,8 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-PROMPTS, GROUP_SIZE, STEPS = (
-    ["name a number", "count to ten", "what is 2 + 2?", "pick a year"],
-    8,
-    8,
-)
+PROMPTS = ["name a number", "count to ten", "what is 2 + 2?", "pick a year"]
+GROUP_SIZE, STEPS = 8, 20
 
 
 class Trainer(MegatronRolloutMixin):
