@@ -7,9 +7,8 @@ from functools import partial
 
 from megatron_rl.errors import RunError
 from megatron_rl.samples import Sample
-from megatron_rl.util.hangs import call_with_limit
 from megatron_rl.util.text import excerpt
-from megatron_rl.util.user_code import load_function
+from megatron_rl.util.user_code import call_with_limit, load_function
 
 ADVANTAGE_FLAG = "--custom-advantage-function-path"
 Groups = Sequence[Sequence[float]]

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from megatron_rl.config import LossConfig
 from megatron_rl.errors import RunError
-from megatron_rl.util.hangs import call_with_limit
 from megatron_rl.util.text import excerpt
-from megatron_rl.util.user_code import load_function
+from megatron_rl.util.user_code import call_with_limit, load_function
 
 LOSS_FLAG = "--custom-loss-function-path"
 MAX_LOG_RATIO = 20.0  # Keeps exp() and its gradient finite.

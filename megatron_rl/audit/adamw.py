@@ -24,7 +24,7 @@ class Moments(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
+class ParamGroup:
     betas: tuple[float, float]
     eps: float
     weight_decay: float
@@ -69,7 +69,7 @@ class Movement:
     stale_weights: int = 0  # Not their masters, rounded.
 
     def add(
-        self, before: Moments, after: Moments, group: Group, done: int, rates: Sequence[float]
+        self, before: Moments, after: Moments, group: ParamGroup, done: int, rates: Sequence[float]
     ) -> None:
         """`rates` has the learning rate of each update since `done` were made."""
         self.elements += before.master.numel()
@@ -109,7 +109,7 @@ class Movement:
         self.stale_weights += _count(after != master.to(after.dtype))
 
     def _add_gradient(
-        self, after: Moments, idle: Moments, room: Tensor, blur: Tensor, group: Group
+        self, after: Moments, idle: Moments, room: Tensor, blur: Tensor, group: ParamGroup
     ) -> None:
         """Recovers it from the first moment, and holds the second against that."""
         gradient = (after.first - idle.first).div_(1 - group.betas[0]).abs_()
@@ -122,7 +122,7 @@ class Movement:
 
 
 def counterfactual(
-    state: Moments, group: Group, done: int, rates: Sequence[float]
+    state: Moments, group: ParamGroup, done: int, rates: Sequence[float]
 ) -> tuple[Moments, Tensor]:
     """The state after updates with a zero gradient, and the length of their steps."""
     master, first, second = state
@@ -135,7 +135,9 @@ def counterfactual(
     return Moments(master, first, second), travelled
 
 
-def _master_room(before: Tensor, after: Tensor, steps: Tensor, group: Group, count: int) -> Tensor:
+def _master_room(
+    before: Tensor, after: Tensor, steps: Tensor, group: ParamGroup, count: int
+) -> Tensor:
     size = torch.maximum(before.abs(), after.abs())
     return size.mul_(3 * EPSILON * count).add_(steps, alpha=group.slack * count).add_(_SMALLEST)
 

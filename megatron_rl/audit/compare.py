@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_rl.audit.pickles import leaves
-from megatron_rl.audit.state import Digests, State
-from megatron_rl.audit.stored import UnreadableError, slabs
+from megatron_rl.audit.state import CheckpointState, Digests
+from megatron_rl.audit.stored import UnreadableError, leaves, slabs
 from megatron_rl.checkpoint.manifest import MANIFEST
 from megatron_rl.checkpoint.store import TRACKER, TRAIL_MARK, TRAINER_META
 from megatron_rl.errors import InputError
@@ -34,7 +33,7 @@ class Tolerance:
 
 
 @dataclass
-class Comparison:
+class StateComparison:
     tolerance: Tolerance
     digests: Digests
     differences: list[Finding] = field(default_factory=list)
@@ -55,7 +54,9 @@ class Comparison:
     def _add_runs(self, roots: tuple[Path, Path], a: dict[str, Path], b: dict[str, Path]) -> None:
         are_trails = all(any((f / TRAIL_MARK).exists() for f in run.values()) for run in (a, b))
         # A run that was loaded from another's checkpoint has none from before that.
-        starts = [min(run) for run in (a, b) if "settings.load" in State(run[min(run)]).values]
+        starts = [
+            min(run) for run in (a, b) if "settings.load" in CheckpointState(run[min(run)]).values
+        ]
         for name in sorted(a | b):
             if name in a and name in b:
                 self._add_checkpoints(a[name], b[name], name)
@@ -67,7 +68,7 @@ class Comparison:
         self._note(None, self._values(*map(_counters, roots)))
 
     def _add_checkpoints(self, first: Path, second: Path, label: str) -> None:
-        a, b = State(first), State(second)
+        a, b = CheckpointState(first), CheckpointState(second)
         self.digests.add(path for pair in zip(a.paths, b.paths, strict=False) for path in pair)
         self.digests.add(a.paths + b.paths)
         self.compared.append(label)
@@ -109,7 +110,9 @@ class Comparison:
             if finding:
                 yield key, finding
 
-    def _tensors(self, key: str, a: State, b: State, across_layouts: bool) -> Finding | None:
+    def _tensors(
+        self, key: str, a: CheckpointState, b: CheckpointState, across_layouts: bool
+    ) -> Finding | None:
         (left, name), (right, _) = a.tensors[key], b.tensors[key]
         (shape, dtype), (other, other_dtype) = left.form(name), right.form(name)
         is_padded = across_layouts and key.endswith(_VOCABULARY) and "args.__class__" in a.values

@@ -8,8 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.audit.pickles import leaves, load_plain
-from megatron_rl.audit.stored import StoredTensors
+from megatron_rl.audit.stored import StoredTensors, leaves, load_plain
 from megatron_rl.checkpoint.manifest import MANIFEST, MODEL_FILES, RENDERING, read_content
 from megatron_rl.checkpoint.store import TRAIL_MARK
 from megatron_rl.errors import InputError, NeverReadError
@@ -50,7 +49,7 @@ def sha256(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-class State:
+class CheckpointState:
     """Ours or Megatron-LM's. No stored checksum is looked at."""
 
     def __init__(self, folder: Path) -> None:

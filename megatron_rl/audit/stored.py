@@ -1,8 +1,12 @@
-"""A torch_dist checkpoint's tensors, read a slab at a time whatever chunks they were cut into."""
+"""Reads a torch_dist checkpoint, and runs none of the code that its pickles name.
+
+Tensors are read a slab at a time, whatever chunks they were cut into.
+"""
 
 import io
 import math
 import os
+import pickle
 import struct
 import zipfile
 from collections.abc import Iterator
@@ -10,21 +14,79 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint import TensorStorageMetadata
 
-from megatron_rl.audit.pickles import load_plain
-from megatron_rl.checkpoint.dcp_io import read_metadata
+from megatron_rl.checkpoint.dcp_io import AllowListUnpickler, read_metadata
 from megatron_rl.errors import InputError, NeverReadError
 from megatron_rl.util.text import excerpt
+
+_REBUILT = {
+    "_codecs": "encode",
+    "builtins": "bytearray set frozenset",
+    "__builtin__": "bytearray set frozenset",
+    "collections": "OrderedDict",
+    "torch": "Size device",
+    "torch._utils": "_rebuild_tensor_v2",
+}
+# What Megatron-LM's arguments and RNG states are made of. None of it is imported.
+_RECORDED = {"argparse", "megatron", "numpy", "pathlib", "signal", "transformer_engine", "types"}
 
 SLAB_ELEMENTS = 2**19
 _OPEN_CHUNKS = 32  # Each one that is kept also pins some of the heap between slabs.
 Slab = tuple[tuple[int, ...], tuple[int, ...]]  # Where it starts, and where it stops.
+
+
+class _Placeholder:
+    """Stands for an object, and keeps what it would have been built from."""
+
+    def __new__(cls, *arguments: Any) -> "_Placeholder":
+        record = super().__new__(cls)
+        record.content = {"arguments": arguments} if arguments else {}
+        return record
+
+    content: dict[str, Any]
+
+    def __setstate__(self, state: Any) -> None:
+        self.content |= state if isinstance(state, dict) else {"state": state}
+
+
+class _Unpickler(AllowListUnpickler):
+    allowed = _REBUILT
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] in _RECORDED or (module, name) == ("_io", "BytesIO"):
+            return type(name, (_Placeholder,), {})
+        return super().find_class(module, name)
+
+
+def load_plain(file: IO[bytes]) -> Any:
+    """From the archive that `torch.save` writes."""
+    if any(name.endswith("constants.pkl") for name in zipfile.ZipFile(file).namelist()):
+        raise NeverReadError("loading it would run code (TorchScript)")
+    file.seek(0)
+    reader = SimpleNamespace(__name__=pickle.__name__, Unpickler=_Unpickler)
+    return torch.load(file, map_location="cpu", pickle_module=reader, weights_only=False)
+
+
+def leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Each number, text or tensor in a nested value, under its path."""
+    if isinstance(value, _Placeholder):
+        yield f"{key}.__class__", type(value).__name__
+        value = value.content
+    if isinstance(value, dict) and value:
+        for name, item in value.items():
+            yield from leaves(f"{key}.{name}" if key else str(name), item)
+    elif isinstance(value, list | tuple) and value:
+        for place, item in enumerate(value):
+            yield from leaves(f"{key}[{place}]", item)
+    else:
+        yield key, value.__name__ if isinstance(value, type) else value
 
 
 class UnreadableError(InputError):

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from megatron_rl.algorithms.advantages import rewards_vary
-from megatron_rl.audit.adamw import Group, Moments, Movement
+from megatron_rl.audit.adamw import Moments, Movement, ParamGroup
 from megatron_rl.audit.state import Digests
 from megatron_rl.audit.stored import StoredTensors, slabs
 from megatron_rl.audit.verdicts import (
@@ -197,7 +197,7 @@ def _measure(before: _Point, after: _Point) -> Span:
 def _add_tensors(span: Span, before: _Point, after: _Point) -> None:
     stores = [StoredTensors(point.folder) for point in (before, after)]
     groups = {
-        key: Group(tuple(group["betas"]), group["eps"], group["weight_decay"])
+        key: ParamGroup(tuple(group["betas"]), group["eps"], group["weight_decay"])
         for group in after.optimizer["groups"]
         for key in group["keys"]
     }

@@ -13,7 +13,7 @@ _NOT_IN_OLDER_LOGS = ("experience_pipeline/zero_variance_ratio",)
 _FAILED, _UNSCORED = "experience_pipeline/reward_failures", "experience_pipeline/unscored"
 _NEEDED = ("actor/grad_norm", "actor/policy_grad_norm", "actor/updates", "actor/lr")
 _NORM_TOLERANCE = 1e-3
-Row = Mapping[str, Any]
+LogLine = Mapping[str, Any]
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Signal:
     problem: str | None = None
 
 
-def judge(span: Span, span_log: Sequence[Row], log: Row, signal: Signal) -> dict[str, Any]:
+def judge(span: Span, span_log: Sequence[LogLine], log: LogLine, signal: Signal) -> dict[str, Any]:
     """`span_log` has the metrics of all the span's steps, and `log` those of this one."""
     problems = [*span.problems, *filter(None, [signal.problem])]
     for name in _NEEDED:
@@ -63,7 +63,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def _reason(span: Span, log: Row, signal: Signal) -> str:
+def _reason(span: Span, log: LogLine, signal: Signal) -> str:
     if not span.updates:
         return "skipped"
     if not (span.is_fresh and log["actor/grad_norm"]):
@@ -75,11 +75,11 @@ def _reason(span: Span, log: Row, signal: Signal) -> str:
     return DEMONSTRATIONS_ONLY if _has_experts(log) else "KL or entropy only"
 
 
-def _has_experts(log: Row) -> bool:
+def _has_experts(log: LogLine) -> bool:
     return bool(log.get("actor/expert/weight") and log.get("actor/expert/loss"))
 
 
-def _state_problems(span: Span, log: Sequence[Row]) -> Iterator[str]:
+def _state_problems(span: Span, log: Sequence[LogLine]) -> Iterator[str]:
     moved = span.movement
     if moved.not_finite:
         yield f"{moved.not_finite:,} elements of the state are not finite"
@@ -115,7 +115,7 @@ def _state_problems(span: Span, log: Sequence[Row]) -> Iterator[str]:
         yield f"{moved.unexplained_second_moments:,} second moments do not fit the first"
 
 
-def _signal_problems(span: Span, log: Row, signal: Signal) -> Iterator[str]:
+def _signal_problems(span: Span, log: LogLine, signal: Signal) -> Iterator[str]:
     settings, policy_norm = span.settings, log["actor/policy_grad_norm"]
     if _UNSCORED not in log:  # Older releases left every failed sample out.
         log = {**log, _UNSCORED: log.get(_FAILED, math.nan), _FAILED: 0}
@@ -141,7 +141,7 @@ def _signal_problems(span: Span, log: Row, signal: Signal) -> Iterator[str]:
         yield "there is a gradient, but no term of the loss could have given it"
 
 
-def _evidence(span: Span, log: Row, signal: Signal) -> dict[str, Any]:
+def _evidence(span: Span, log: LogLine, signal: Signal) -> dict[str, Any]:
     moved, elements = span.movement, max(span.movement.elements, 1)
     norm, policy_norm = (log[n] if _is_number(log.get(n)) else None for n in _NEEDED[:2])
     recovered = math.sqrt(moved.gradient_squares)

@@ -1,15 +1,16 @@
-"""Packs a token batch into flat micro-batches, with each shared prompt in once."""
+"""Balances a token batch, and packs it into flat micro-batches with each shared prompt in once."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from megatron_rl.algorithms.columns import SAMPLE_ID
-from megatron_rl.batch.balance import Costs, Lengths
+from megatron_rl.batch.table import Integers
 from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.ops.delta_states import DeltaInputs
 from megatron_rl.ops.gated_delta import over_segments
@@ -18,6 +19,65 @@ from megatron_rl.runtime.device import to_device
 
 _CPU_TOKENS, _GPU_TOKENS = 2048, 4096  # In a micro-batch. On a CPU, more is no faster.
 LENGTH_MULTIPLE = 16  # Fewer distinct shapes for the matrix kernels to tune or compile for.
+
+
+class SampleLengths(Protocol):
+    """An entry for each sample."""
+
+    @property
+    def prompt_key(self) -> Integers: ...
+
+    @property
+    def prompt_length(self) -> Integers: ...
+
+    @property
+    def response_length(self) -> Integers: ...
+
+
+@dataclass(frozen=True)
+class Costs:
+    """A sample that follows one with the same prompt pays for that only if it starts a run."""
+
+    totals: list[int]  # Of the samples before each place, taken as one run.
+    restarts: list[int]  # What a run pays on top of that for starting at each place.
+
+    @classmethod
+    def of(
+        cls, samples: SampleLengths, shares_prompts: bool, pairs_per_token: int | None = None
+    ) -> "Costs":
+        """Counts tokens. With `pairs_per_token`, it counts in pairs of a query and a key instead:
+        those of attention, and so many for the rest of each token's work.
+        """
+        prefix, own = samples.prompt_length - 1, samples.response_length
+        if pairs_per_token is not None:
+            own = own * (pairs_per_token + prefix) + own * (own + 1) // 2
+            prefix = prefix * pairs_per_token + prefix * (prefix + 1) // 2
+        is_repeat = np.zeros(len(own), np.bool_)
+        if shares_prompts:
+            is_repeat[1:] = samples.prompt_key[1:] == samples.prompt_key[:-1]
+        totals = np.cumsum(own + prefix * ~is_repeat)
+        return cls([0, *totals.tolist()], (prefix * is_repeat).tolist())
+
+    def __len__(self) -> int:
+        return len(self.restarts)
+
+    def fill(self, limit: int, most_runs: int | None = None) -> list[range]:
+        """Returns runs as long as the limit allows. A sample that passes it is a run of its own."""
+        runs: list[range] = []
+        start = 0
+        while start < len(self) and len(runs) != most_runs:
+            room = limit + self.totals[start] - self.restarts[start]
+            stop = max(bisect_right(self.totals, room) - 1, start + 1)
+            runs.append(range(start, stop))
+            start = stop
+        return runs
+
+    def split(self, parts: int) -> list[range]:
+        """Returns so many runs, the dearest as cheap as it can be. The last ones may be empty."""
+        limits = range(self.totals[-1] + 1)
+        least = bisect_left(limits, True, key=lambda n: len(self.fill(n, parts + 1)) <= parts)
+        runs = self.fill(least)
+        return runs + [range(len(self), len(self))] * (parts - len(runs))
 
 
 @dataclass(frozen=True)
@@ -34,7 +94,7 @@ class Packing:
     # So many pairs of a query and a key cost as much as the rest of one token's work.
     pairs_per_token: int | None = None
 
-    def share_out(self, samples: Lengths, replicas: int) -> list[range]:
+    def share_out(self, samples: SampleLengths, replicas: int) -> list[range]:
         """Returns each replica's places, balanced by tokens and by the cost of attention."""
         return Costs.of(samples, self.shares_prompts, self.pairs_per_token).split(replicas)
 
@@ -78,7 +138,7 @@ class MicroBatch:
         return over_segments(inputs, self.segments)
 
 
-class _Origin(NamedTuple):
+class _SegmentStart(NamedTuple):
     """A segment is a sample's tokens from this position on."""
 
     sample: int
@@ -92,7 +152,7 @@ class MicroBatchPlan:
     batch: TokenBatch
     members: range
     segments: list[Segment]
-    origins: list[_Origin]  # Of the first segments. Any others are padding.
+    origins: list[_SegmentStart]  # Of the first segments. Any others are padding.
     device: torch.device
     temperature: float
     input_columns: tuple[str, ...]
@@ -221,10 +281,10 @@ def _partition(batch: TokenBatch, packing: Packing, device: torch.device) -> lis
     return [run for run in costs.split(len(costs.fill(limit))) if run]
 
 
-def _lay_out(batch: TokenBatch, members: range) -> tuple[list[Segment], list[_Origin]]:
+def _lay_out(batch: TokenBatch, members: range) -> tuple[list[Segment], list[_SegmentStart]]:
     """A response's segment ends with the input that predicts its last trained token."""
     segments: list[Segment] = []
-    origins: list[_Origin] = []
+    origins: list[_SegmentStart] = []
     prompt, prefix = None, None
     for sample in members:
         record = batch.records[sample]
@@ -235,7 +295,7 @@ def _lay_out(batch: TokenBatch, members: range) -> tuple[list[Segment], list[_Or
             if len(prompt) > 1:
                 prefix = len(segments)
                 segments.append(Segment(len(prompt) - 1))
-                origins.append(_Origin(sample, 0))
+                origins.append(_SegmentStart(sample, 0))
         segments.append(Segment(int(places[-1]) + 1, prefix))
-        origins.append(_Origin(sample, len(prompt) - 1))
+        origins.append(_SegmentStart(sample, len(prompt) - 1))
     return segments, origins

@@ -69,10 +69,10 @@ def _parser() -> Parser:
 
 
 def _compare(args: argparse.Namespace, digests: "Digests") -> Report:
-    from megatron_rl.audit.compare import Comparison, Tolerance
+    from megatron_rl.audit.compare import StateComparison, Tolerance
     from megatron_rl.audit.state import NOT_STATE
 
-    comparison = Comparison(Tolerance(args.atol, args.rtol), digests)
+    comparison = StateComparison(Tolerance(args.atol, args.rtol), digests)
     comparison.add(args.run, args.against)
     return {
         **dict.fromkeys(["passed", "equal"], not comparison.differences),

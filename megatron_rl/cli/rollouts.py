@@ -120,12 +120,12 @@ def _call(call: object) -> str:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    from megatron_rl.replay.comparison import Comparison
+    from megatron_rl.replay.comparison import RolloutComparison
     from megatron_rl.replay.provenance import differing_settings
     from megatron_rl.replay.recording import load_rollouts
 
     (a, a_metadata), (b, b_metadata) = load_rollouts(args.a), load_rollouts(args.b)
-    comparison, names = Comparison.of(a, b), ("in A", "in B")
+    comparison, names = RolloutComparison.of(a, b), ("in A", "in B")
     mismatch = comparison.mismatch_of_inputs(names)
     settings = list(differing_settings(a_metadata, b_metadata).values())
     passed = mismatch is None and comparison.passes(args.min_match_ratio)

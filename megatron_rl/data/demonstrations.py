@@ -8,10 +8,9 @@ from itertools import groupby
 import xxhash
 
 from megatron_rl.config import ARITHMETIC, DataConfig
-from megatron_rl.data.arithmetic import arithmetic_rows
 from megatron_rl.data.prompts import check_system_prompt
-from megatron_rl.data.sources import RowSource, open_sources
-from megatron_rl.data.spool import Spool
+from megatron_rl.data.sources import RowSource, arithmetic_rows, open_sources
+from megatron_rl.data.stream import Spool
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit

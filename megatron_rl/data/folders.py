@@ -8,8 +8,15 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.data.data_sets import HUB_PREFIX, SAVED_METADATA, has_configs, is_saved
-from megatron_rl.data.splits import SplitChoice, check_one_split, split_of
+from megatron_rl.data.data_sets import (
+    HUB_PREFIX,
+    SAVED_METADATA,
+    SplitChoice,
+    check_one_split,
+    has_configs,
+    is_saved,
+    split_of,
+)
 from megatron_rl.errors import InputError
 from megatron_rl.util.text import excerpt
 

@@ -10,13 +10,12 @@ from typing import Any, Protocol
 import xxhash
 
 from megatron_rl.config import ARITHMETIC, DataConfig
-from megatron_rl.data.arithmetic import arithmetic_rows
-from megatron_rl.data.sources import RowSource, open_sources
-from megatron_rl.data.spool import Spool
+from megatron_rl.data.sources import RowSource, arithmetic_rows, open_sources
+from megatron_rl.data.stream import Spool
 from megatron_rl.errors import InputError, SharedInputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit, TooLongError
-from megatron_rl.rows.reader import Prompt, Row, RowReader, RowTakers
+from megatron_rl.rows.reader import EpisodeAbilities, Prompt, Row, RowReader
 from megatron_rl.runtime.node import THIS_PROCESS, Node
 from megatron_rl.samples import Sample, SampleMixin, as_messages
 from megatron_rl.util.text import counted
@@ -62,7 +61,7 @@ class PromptSet:
         *,
         held_out: bool = False,
         node: Node = THIS_PROCESS,
-        takers: RowTakers | None = None,
+        takers: EpisodeAbilities | None = None,
         counts_above: float = math.inf,
     ) -> None:
         """Collective. One rank of the node reads and checks the files.

@@ -1,12 +1,14 @@
-"""From what a flag names, to rows: files, folders, globs and hub data sets."""
+"""From what a flag names, to rows: files, folders, globs, hub data sets and the built-in one."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+from megatron_rl.config import ARITHMETIC
 from megatron_rl.data.arrow_rows import (
     ARROW_FILE,
     ARROW_STREAM,
@@ -17,31 +19,42 @@ from megatron_rl.data.arrow_rows import (
 from megatron_rl.data.data_sets import (
     HUB_PREFIX,
     SAVED_METADATA,
+    SplitChoice,
     is_saved,
     load_folder,
     load_from_hub,
 )
 from megatron_rl.data.folders import matches_of, partition_columns, parts_of
-from megatron_rl.data.json_rows import MAX_DOCUMENT_CHARACTERS, read_json_document, read_json_lines
-from megatron_rl.data.splits import SplitChoice
-from megatron_rl.data.table_rows import read_table_rows
-from megatron_rl.data.text_files import TextFile
+from megatron_rl.data.text_files import (
+    MAX_DOCUMENT_CHARACTERS,
+    TextFile,
+    read_json_document,
+    read_json_lines,
+    read_table_rows,
+)
 from megatron_rl.errors import InputError
 from megatron_rl.util.encodings import MEND
 from megatron_rl.util.given import Given
+from megatron_rl.util.keys import derive_seed, permutation
 from megatron_rl.util.numpy_values import without_numpy
 from megatron_rl.util.text import excerpt
 
-Rows = Iterable[tuple[int, Any]]
+NumberedRows = Iterable[tuple[int, Any]]
 
 _JSON_FILE = re.compile(r"jsonl?(\.gz)?$", re.IGNORECASE)
+
+HELD_OUT_ROWS = 100
+
+_PEOPLE = ("Mia", "Tom", "Ava", "Leo", "Zoe", "Sam", "Ivy", "Max")
+_THINGS = ("pens", "apples", "books", "coins", "cards", "shells", "stamps", "cups")
+_QUESTION = "{person} has {has} {things} and {event}. How many {things} does {person} have now?"
 
 
 @dataclass(frozen=True)
 class RowSource:
     name: str
     unit: str  # What the rows' numbers count.
-    rows: Rows
+    rows: NumberedRows
 
     def refusal(self, number: int, cause: object) -> InputError:
         return InputError(f"{self.name}, {self.unit} {number}: {cause}")
@@ -114,7 +127,7 @@ def _open_text(
     return "line", read_json_lines(file)
 
 
-def _guarded(rows: Rows, path: Path) -> Iterator[tuple[int, Any]]:
+def _guarded(rows: NumberedRows, path: Path) -> Iterator[tuple[int, Any]]:
     with _refusing_damage(path):
         yield from rows
 
@@ -131,3 +144,19 @@ def _refusing_damage(path: Path | str) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except Exception as error:  # Each decompressor and Arrow have errors of their own.
         raise InputError(f"{path} is truncated or damaged: {excerpt(error, 200)}") from None
+
+
+def arithmetic_rows(*, held_out: bool) -> list[dict[str, str]]:
+    """The splits share no pair of numbers, in either order, so recall of a sum cannot pass."""
+    rows = []
+    for has, change in product(range(2, 10), range(1, 10)):
+        if ((min(has, change) + 2 * max(has, change)) % 5 == 0) != held_out:
+            continue
+        events = {f"gets {change} more": has + change}
+        if change < has:
+            events[f"gives away {change}"] = has - change
+        for (event, answer), person, things in product(events.items(), _PEOPLE, _THINGS):
+            question = _QUESTION.format(person=person, has=has, things=things, event=event)
+            rows.append({"question": question, "answer": str(answer)})
+    shuffled = [rows[place] for place in permutation(len(rows), derive_seed(ARITHMETIC))]
+    return shuffled[:HELD_OUT_ROWS] if held_out else shuffled

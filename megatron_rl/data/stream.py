@@ -1,31 +1,68 @@
-"""An endless stream of rows, addressed by how many were drawn before."""
+"""Keeps a run's checked rows on disk, and draws them in an endless stream."""
 
+import os
+import pickle
+from array import array
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_rl.runtime.node import Node
 from megatron_rl.util.keys import derive_seed, permutation
 
-Row = TypeVar("Row", covariant=True)
+T = TypeVar("T")
+
+RowT = TypeVar("RowT", covariant=True)
 
 
-class Rows(Protocol[Row]):
+class Spool:
+    """The file has no name and only this job writes it, so its pickles are the job's own."""
+
+    def __init__(self, node: Node) -> None:
+        self._node, self._file = node, node.scratch_file()
+        self._ends = array("q", [0])
+
+    def fill(self, write: Callable[[], T]) -> T:
+        """Collective. Runs `write`, which appends the rows, once a node, and returns its result."""
+
+        def write_all() -> tuple[T, "array[int]"]:
+            result = write()
+            self._file.flush()
+            return result, self._ends
+
+        result, self._ends = self._node.once(write_all)
+        return result
+
+    def append(self, row: object) -> None:
+        self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(row)))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, place: int) -> Any:
+        start, end = self._ends[place], self._ends[place + 1]
+        self._file.flush()
+        return pickle.loads(os.pread(self._file.fileno(), end - start, start))
+
+
+class IndexedRows(Protocol[RowT]):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, place: int, /) -> Row: ...
+    def __getitem__(self, place: int, /) -> RowT: ...
 
 
-class Stream(Generic[Row]):
+class Stream(Generic[RowT]):
     """Holds no cursor, so the same index always gives the same row."""
 
-    def __init__(self, rows: Rows[Row], *, shuffle: bool, seed: int) -> None:
+    def __init__(self, rows: IndexedRows[RowT], *, shuffle: bool, seed: int) -> None:
         self._rows = rows
         self._shuffle = shuffle
         self._seed = seed
 
-    def row(self, index: int) -> Row:
+    def row(self, index: int) -> RowT:
         """Returns the row that is drawn after so many others, in whichever epoch that falls."""
         epoch, place = divmod(index, len(self._rows))
         if self._shuffle:

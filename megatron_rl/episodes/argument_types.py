@@ -27,7 +27,7 @@ class Untyped(str):
     """An argument between tags, where nothing tells the number 2 from the text "2"."""
 
 
-class Parameters:
+class ToolParameters:
     """One tool's. Only types and `enum` are checked: the tool itself reports what is missing."""
 
     def __init__(self, name: str, tools: Schemas) -> None:

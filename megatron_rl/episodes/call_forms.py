@@ -15,14 +15,14 @@ from megatron_rl.util.text import excerpt
 _NAME = r"[^\s<>\[\]{}()]+"
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: Any
     id: str | None = None  # Only where the model will look for its own id above the result.
 
 
 Keys = Collection[str]  # The names of the offered tools' parameters.
-Calls = Iterator[Call]
+Calls = Iterator[ToolCall]
 
 
 class Form(NamedTuple):
@@ -39,7 +39,7 @@ def _close(scanner: Scanner, tag: str) -> None:
     scanner.expect(rf"{tag}|\Z")
 
 
-def _json_call(call: Any) -> Call:
+def _json_call(call: Any) -> ToolCall:
     if not (isinstance(call, dict) and isinstance(call.get("name"), str)):
         raise Unreadable(OTHER_FORM)
     key = next((key for key in ARGUMENT_KEYS if key in call), "")
@@ -48,7 +48,7 @@ def _json_call(call: Any) -> Call:
     arguments = {} if call.get(key) in (None, "") else call[key]
     if isinstance(arguments, str):
         arguments = whole(arguments, Scanner.json)
-    return Call(call["name"], arguments)
+    return ToolCall(call["name"], arguments)
 
 
 def _hermes(scanner: Scanner, keys: Keys) -> Calls:
@@ -63,7 +63,7 @@ def _llama(scanner: Scanner, keys: Keys) -> Calls:
 
 def _harmony(scanner: Scanner, keys: Keys) -> Calls:
     name = scanner.expect(r"(?:functions\.)?([^\s<]+).*?<\|message\|>")[1]
-    yield Call(name, scanner.json())
+    yield ToolCall(name, scanner.json())
     scanner.expect(r"(?:<\|call\|>)?\Z")
 
 
@@ -72,7 +72,7 @@ def _mistral(scanner: Scanner, keys: Keys) -> Calls:
         yield from map(_json_call, scanner.items(scanner.json, r"\]"))
     else:
         name = scanner.expect(rf"({_NAME})(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?")[1]
-        yield Call(name, scanner.json())
+        yield ToolCall(name, scanner.json())
     scanner.expect(r"(?=\[TOOL_CALLS\])|\Z")
 
 
@@ -82,7 +82,7 @@ def _section(tag: str, section: str, head: str, tail: str = "") -> Form:
 
     def read(scanner: Scanner, keys: Keys) -> Calls:
         while found := scanner.take(rf"{begin}\s*{head}"):
-            yield Call(found["name"], scanner.json(), found.groupdict().get("id"))
+            yield ToolCall(found["name"], scanner.json(), found.groupdict().get("id"))
             scanner.expect(rf"{tail}\s*{end}")
         _close(scanner, re.escape(section.format("end")))
 
@@ -119,14 +119,14 @@ def _qwen3_coder(scanner: Scanner, keys: Keys) -> Calls:
     tags = r"<parameter=(?P<key>[^>\n]+)>\n?", r"\n?</parameter>"
     last = r"</function>\s*(?:</tool_call>|<function=|\Z)"
     while found := scanner.take(r"<function=([^>\n]+)>"):
-        yield Call(found[1], _tagged(scanner, keys, *tags, last))
+        yield ToolCall(found[1], _tagged(scanner, keys, *tags, last))
         scanner.expect("</function>")
     _close(scanner, "</tool_call>")
 
 
 def _glm(scanner: Scanner, keys: Keys) -> Calls:
     tags = r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>", "</arg_value>"
-    yield Call(scanner.expect(_NAME)[0], _tagged(scanner, keys, *tags, r"</tool_call>|\Z"))
+    yield ToolCall(scanner.expect(_NAME)[0], _tagged(scanner, keys, *tags, r"</tool_call>|\Z"))
     _close(scanner, "</tool_call>")
 
 
@@ -134,21 +134,21 @@ def _dsml(scanner: Scanner, keys: Keys) -> Calls:
     opening = r'<｜DSML｜ ?parameter name="(?P<key>[^"]+)" string="(?P<is_text>true|false)">'
     closing, last = "</｜DSML｜ ?parameter>", "</｜DSML｜ ?invoke>"
     while found := scanner.take(r'<｜DSML｜ ?invoke name="([^"]+)">'):
-        yield Call(found[1], _tagged(scanner, keys, opening, closing, last))
+        yield ToolCall(found[1], _tagged(scanner, keys, opening, closing, last))
         scanner.expect(last)
     _close(scanner, r"</｜DSML｜ ?\w*calls>")
 
 
 def _gemma(scanner: Scanner, keys: Keys) -> Calls:
-    yield Call(scanner.expect(rf"call:({_NAME})")[1], scanner.literal())
+    yield ToolCall(scanner.expect(rf"call:({_NAME})")[1], scanner.literal())
     _close(scanner, r"<tool_call\|>")
 
 
-def _python_call(scanner: Scanner) -> Call:
+def _python_call(scanner: Scanner) -> ToolCall:
     def pair() -> tuple[str, Any]:
         return scanner.expect(r"([\w.-]+)\s*=")[1], scanner.literal()
 
-    return Call(scanner.expect(r"([\w.-]+)\(")[1], unique(scanner.items(pair, r"\)")))
+    return ToolCall(scanner.expect(r"([\w.-]+)\(")[1], unique(scanner.items(pair, r"\)")))
 
 
 def _olmo(scanner: Scanner, keys: Keys) -> Calls:

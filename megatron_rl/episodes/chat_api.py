@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_rl.episodes.transcript import Reply, Rules
+from megatron_rl.episodes.transcript import EpisodeSetup, Reply
 from megatron_rl.errors import InputError
 from megatron_rl.rows.messages import Message, read_messages, read_tools
 from megatron_rl.rows.template_options import template_options
@@ -73,7 +73,9 @@ class ChatRequest:
         return [name for name, value in others.items() if value not in neutral.get(name, ())]
 
 
-def completion(request: ChatRequest, reply: Reply, rules: Rules, number: int) -> dict[str, Any]:
+def completion(
+    request: ChatRequest, reply: Reply, rules: EpisodeSetup, number: int
+) -> dict[str, Any]:
     message = dict(reply.message)
     if calls := message.get("tool_calls"):
         message["content"] = message["content"] or None
@@ -125,7 +127,7 @@ def _written(function: Mapping[str, Any]) -> dict[str, Any]:
     return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}
 
 
-def _log_probs(reply: Reply, rules: Rules) -> dict[str, Any]:
+def _log_probs(reply: Reply, rules: EpisodeSetup) -> dict[str, Any]:
     texts = (rules.codec.decode([token], special_tokens=True) for token in reply.tokens)
     return {
         "content": [

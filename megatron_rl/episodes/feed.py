@@ -15,13 +15,13 @@ import torch
 import torch.distributed as dist
 
 from megatron_rl.engine.sequences import Request
-from megatron_rl.episodes.desk import Desk
-from megatron_rl.episodes.transcript import Rules
+from megatron_rl.episodes.request_queue import RequestQueue
+from megatron_rl.episodes.transcript import EpisodeSetup
 from megatron_rl.record import Record
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import Sample
 
-Play = Callable[[Sample, Desk, int], Coroutine[Any, Any, Record]]
+Play = Callable[[Sample, RequestQueue, int], Coroutine[Any, Any, Record]]
 Start = Callable[[Coroutine[Any, Any, Record]], Future[Record]]
 News = tuple[list[Request], int]  # And how many episodes have ended.
 
@@ -35,7 +35,7 @@ class EpisodeFeed:
 
     def __init__(
         self,
-        rules: Rules,
+        rules: EpisodeSetup,
         replica: Ranks,
         most_live: int,
         play: Play,
@@ -46,7 +46,7 @@ class EpisodeFeed:
         """`start` runs a coroutine on the episodes' event loop."""
         self.unfinished = 0
         self._rules, self._replica, self._play, self._start = rules, replica, play, start
-        self._desk, self._room = Desk(most_live), asyncio.Semaphore(most_live)
+        self._desk, self._room = RequestQueue(most_live), asyncio.Semaphore(most_live)
         self._groups: dict[int, list[Future[Record]]] = {}
         self._started = 0
         self._sending: deque[dist.Work] = deque()

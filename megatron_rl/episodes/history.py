@@ -23,7 +23,7 @@ _VISIBLE = re.compile(rf"[^\s{BREAK}]")
 
 
 @dataclass(eq=False)
-class Segment:
+class EpisodeSegment:
     """One unbroken sequence of tokens. `messages` are as the model saw them."""
 
     key: int
@@ -41,33 +41,33 @@ class Segment:
         turn = turn.with_columns(**{LOSS_MASK: np.int8(1)})
         self.record = self.record.followed_by(turn) if len(self.record.response) else turn
 
-    def up_to(self, tokens: int, messages: int) -> "Segment":
+    def up_to(self, tokens: int, messages: int) -> "EpisodeSegment":
         return replace(self, record=self.record.cut_to(tokens), messages=self.messages[:messages])
 
 
-class Prefix(NamedTuple):
+class TextDigest(NamedTuple):
     """A text by its length and digest, as keeping each turn's prompt would cost their square."""
 
     length: int
     digest: bytes
 
     @classmethod
-    def of(cls, text: str) -> "Prefix":
+    def of(cls, text: str) -> "TextDigest":
         return cls(len(text), xxhash.xxh3_128_digest(text.encode(errors="replace")))
 
 
 @dataclass(frozen=True, kw_only=True)
 class SampledTurn:
-    segment: Segment
+    segment: EpisodeSegment
     tokens: int  # The segment's lengths just after this turn, as is the next.
     messages: int
-    prompt: Prefix  # Without the spaces at its end, which count as the turn's.
+    prompt: TextDigest  # Without the spaces at its end, which count as the turn's.
     text: str
     ending: str  # The text of its EOS token, if it has one.
     read: Callable[[str], Message]  # Parses a text as this turn's was parsed.
 
 
-class Match(NamedTuple):
+class TurnMatch(NamedTuple):
     """The first `tokens` of a turn's segment stand for all of a prompt but its `rest`."""
 
     turn: SampledTurn
@@ -85,11 +85,11 @@ class History:
     def add(self, turn: SampledTurn) -> None:
         insort(self._turns, turn, key=attrgetter("messages"))
 
-    def find(self, prompt: str, messages: Sequence[Message]) -> Match | None:
+    def find(self, prompt: str, messages: Sequence[Message]) -> TurnMatch | None:
         """`prompt` is what the template writes for the messages. The match is the furthest."""
         for turn in reversed(self._turns):
             start = turn.prompt.length
-            if turn.messages > len(messages) or Prefix.of(prompt[:start]) != turn.prompt:
+            if turn.messages > len(messages) or TextDigest.of(prompt[:start]) != turn.prompt:
                 continue
             written = prompt[start:].lstrip()
             length = _respaced_length(turn.text, written)
@@ -99,8 +99,10 @@ class History:
                 continue
             rest = written[length:]
             if turn.ending and rest.lstrip().startswith(turn.ending):
-                return Match(turn, turn.tokens, rest.lstrip().removeprefix(turn.ending))
-            return Match(turn, turn.tokens - bool(turn.ending), rest)  # It ends the turn otherwise.
+                return TurnMatch(turn, turn.tokens, rest.lstrip().removeprefix(turn.ending))
+            return TurnMatch(
+                turn, turn.tokens - bool(turn.ending), rest
+            )  # It ends the turn otherwise.
         return None
 
     def last_in(self, messages: Sequence[Message]) -> SampledTurn | None:

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from megatron_rl.config.episodes import CALL_FORMS
-from megatron_rl.episodes.argument_types import Parameters, Schemas
-from megatron_rl.episodes.call_forms import FORMS, Call, Form
+from megatron_rl.episodes.argument_types import Schemas, ToolParameters
+from megatron_rl.episodes.call_forms import FORMS, Form, ToolCall
 from megatron_rl.episodes.scanner import OTHER_FORM, Scanner, Unreadable
 from megatron_rl.errors import InputError
 from megatron_rl.models.chat import MARK, shared_opening
@@ -57,7 +57,7 @@ class Parsed(NamedTuple):
 class _Parts(NamedTuple):
     reasoning: str
     content: str
-    calls: list[Call]
+    calls: list[ToolCall]
 
 
 class TurnParser:
@@ -120,8 +120,8 @@ class TurnParser:
     def _split(self, form: Form, text: str, prefix: str, tools: Schemas) -> _Parts:
         """Goes from left to right, so a tag inside the thinking or an argument is only text."""
         opened = next((tag for tag in self._thinking if prefix.rstrip().endswith(tag)), "")
-        scanner, thoughts, words, calls = Scanner(opened + text), list[str](), [], list[Call]()
-        keys = {key for name in tool_names(tools) for key in Parameters(name, tools).names}
+        scanner, thoughts, words, calls = Scanner(opened + text), list[str](), [], list[ToolCall]()
+        keys = {key for name in tool_names(tools) for key in ToolParameters(name, tools).names}
         openings = "|".join([*map(re.escape, self._thinking), form.opening if tools else "(?!)"])
         while True:
             piece, tag = scanner.until(openings)
@@ -150,7 +150,7 @@ class TurnParser:
         stream = self._codec.tokenizer.get_response_parser(prefix=prefix)
         events = stream.feed(text)
         found, last_events = stream.finalize()
-        calls = [Call(**call["function"]) for call in tool_calls_of(found)]
+        calls = [ToolCall(**call["function"]) for call in tool_calls_of(found)]
         if calls and tools:
             chunks = (event for event in [*events, *last_events] if event["field"] == "tool_calls")
             sampled = "".join(event.get("text", " ") for event in chunks)
@@ -195,10 +195,13 @@ class TurnParser:
         return prefix, text
 
 
-def _typed(call: Call, tools: Schemas) -> dict[str, Any]:
+def _typed(call: ToolCall, tools: Schemas) -> dict[str, Any]:
     if not isinstance(call.arguments, dict):
         raise Unreadable("its arguments must be an object")
-    function = {"name": call.name, "arguments": Parameters(call.name, tools).typed(call.arguments)}
+    function = {
+        "name": call.name,
+        "arguments": ToolParameters(call.name, tools).typed(call.arguments),
+    }
     return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
 
 

@@ -9,26 +9,27 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import numpy as np
+
 from megatron_rl.config import EpisodeConfig
-from megatron_rl.episodes.agent import play_agent
-from megatron_rl.episodes.desk import Desk
 from megatron_rl.episodes.feed import EpisodeFeed
+from megatron_rl.episodes.history import EpisodeSegment
 from megatron_rl.episodes.host import EpisodeHost, Toolkit, UserCode
 from megatron_rl.episodes.parser import TurnParser
-from megatron_rl.episodes.records import episode_record
 from megatron_rl.episodes.renderer import Renderer
-from megatron_rl.episodes.server import Server, make_room_for_agents
+from megatron_rl.episodes.request_queue import RequestQueue
+from megatron_rl.episodes.server import AgentServer, make_room_for_agents, play_agent
 from megatron_rl.episodes.tool_loop import ToolLoop
-from megatron_rl.episodes.transcript import EpisodeFailure, Rules, Transcript
+from megatron_rl.episodes.transcript import EpisodeFailure, EpisodeSetup, Overrun, Transcript
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
-from megatron_rl.record import EpisodeResult, Record
+from megatron_rl.record import LOSS_MASK, ROLLOUT_LOG_PROBS, EpisodeResult, Record
+from megatron_rl.rewards.outcomes import outcome_of
 from megatron_rl.runtime.device import environment_with_own_gpu
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import Sample, SampleMixin, SamplingParams
-from megatron_rl.workers.pool import Pool
-from megatron_rl.workers.session import NotRestored, Session, describe_code
+from megatron_rl.samples import FAILURE_KEY, Sample, SampleMixin, SamplingParams, as_messages
+from megatron_rl.workers.pool import NotRestored, Session, WorkerPool, describe_code
 from megatron_rl.workers.worker import Disturbed, LoadError
 
 _NOT_RESTORED = (
@@ -64,8 +65,10 @@ class EpisodeRunner:
         self._noted: set[str] = set()
         self._toolkit: Toolkit | None = None
         self._text_tools: dict[Codec, tuple[Renderer, TurnParser]] = {}
-        self._pool = Pool(partial(EpisodeHost, code), config.episode_workers, _environment(code))
-        self._server = Server()
+        self._pool = WorkerPool(
+            partial(EpisodeHost, code), config.episode_workers, _environment(code)
+        )
+        self._server = AgentServer()
 
     def describe(self, ranks: Ranks, root: int = 0) -> Toolkit:
         """Collective. One rank loads the user's code, in a worker, and tells the others."""
@@ -115,7 +118,7 @@ class EpisodeRunner:
         in_step: bool = False,
     ) -> Iterator[EpisodeFeed]:
         """With `in_step`, episodes take their turns together, whatever their settings say."""
-        rules = Rules(
+        rules = EpisodeSetup(
             config=replace(self._config, lockstep_episodes=True) if in_step else self._config,
             sampling=sampling,
             context_limit=self.context_limit(model),
@@ -139,7 +142,7 @@ class EpisodeRunner:
 
     def close(self) -> None:
         """Ends the workers and the server. They start again if another episode needs them."""
-        server, self._server = self._server, Server()
+        server, self._server = self._server, AgentServer()
         self._pool.close(also=server.close)
 
     def _load(self) -> Toolkit:
@@ -153,7 +156,7 @@ class EpisodeRunner:
             raise InputError(f"cannot load {', '.join(names)}: {failure}") from None
 
     async def _play(
-        self, rules: Rules, lone: _LoneWorkers, row: Sample, desk: Desk, order: int
+        self, rules: EpisodeSetup, lone: _LoneWorkers, row: Sample, desk: RequestQueue, order: int
     ) -> Record:
         """An episode that is disturbed begins again alone, where nothing can disturb it."""
         (prompt,) = SampleMixin.with_system_prompt([row], self._system_prompt)
@@ -214,3 +217,57 @@ def _environment(code: UserCode) -> dict[str, str]:
         # A pickled function names its module, which the worker must find as this process did.
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     return environment
+
+
+def episode_record(
+    row: Sample, transcript: Transcript, result: EpisodeResult, failure: EpisodeFailure | None
+) -> Record:
+    """`row` is the sample that was drawn, without the run's system prompt."""
+    info = Sample(prompt=row.prompt, index=row.index, group_index=row.group_index)
+
+    def record_of(segment: EpisodeSegment, number: int) -> Record:
+        text = transcript.rules.codec.decode_response(segment.record.response.tolist())
+        own = replace(info, response=text, messages=segment.messages, segment=number)
+        return replace(segment.record, info=own)
+
+    segments = [record_of(segment, number) for number, segment in enumerate(transcript.segments)]
+    has_failed = failure is not None and not isinstance(failure, Overrun)
+    counts = {"episodes": 1, "segments": len(segments), "failures": int(has_failed)}
+    result = replace(
+        result,
+        metadata={FAILURE_KEY: str(failure)} if has_failed else result.metadata,
+        counts=counts | transcript.counts,
+        fault=failure.fault if failure else "error",
+    )
+    if len(segments) > 1 and (last := transcript.latest):
+        conversation = record_of(_conversation(transcript, last), transcript.segments.index(last))
+        result = replace(result, conversation=conversation)
+    if not segments:  # It failed before its first turn, and still has its place in the step.
+        messages = as_messages(transcript.prompt.prompt)
+        segments = [Record.of(replace(info, prompt_tokens=row.prompt_tokens, messages=messages))]
+    is_truncated = transcript.is_truncated or transcript.limit_reached
+    record = replace(Record.of_segments(segments), episode=result).with_info(
+        label=row.label,
+        metadata={**row.metadata, **result.metadata},
+        finish_reason="failed" if has_failed else "length" if is_truncated else "stop",
+        failure=None if failure is None else str(failure),
+    )
+    return record.with_info(outcome=outcome_of(record.info, failure.fault if failure else None))
+
+
+def _conversation(transcript: Transcript, last: EpisodeSegment) -> EpisodeSegment:
+    """Joins the last segment to the sampled turns that its prompt has in a rewritten form."""
+    parts = [last]
+    while earlier := transcript.history.last_in(parts[-1].asked):
+        parts.append(earlier.segment.up_to(earlier.tokens, earlier.messages))
+    whole = parts.pop()
+    for part in reversed(parts):
+        between = transcript.rules.renderer.after_turn(
+            part.asked, len(whole.messages), part.options, transcript.trusted
+        )
+        tokens = np.concatenate([np.array(between, np.int32), part.record.response])
+        columns = {name: part.record.columns[name] for name in (LOSS_MASK, ROLLOUT_LOG_PROBS)}
+        record = whole.record.followed_by(Record(tokens, len(between), columns))
+        messages = whole.messages + part.messages[len(whole.messages) :]
+        whole = replace(whole, record=record, messages=messages)
+    return whole

@@ -5,16 +5,15 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from megatron_rl.episodes.argument_types import Parameters
+from megatron_rl.episodes.argument_types import ToolParameters
 from megatron_rl.episodes.host import Toolkit
 from megatron_rl.episodes.transcript import EpisodeFailure, LimitReached, Reply, Transcript
 from megatron_rl.record import EpisodeResult
 from megatron_rl.rows.messages import Message, tool_names
 from megatron_rl.samples import as_messages
 from megatron_rl.util.text import excerpt
-from megatron_rl.workers.pool import Pool
-from megatron_rl.workers.session import Session
-from megatron_rl.workers.wire import Answer
+from megatron_rl.workers.pool import Session, WorkerPool
+from megatron_rl.workers.wire import JobResult
 from megatron_rl.workers.worker import Disturbed, TimeLimit
 
 
@@ -29,7 +28,7 @@ class ToolLoop:
         transcript: Transcript,
         toolkit: Toolkit,
         session: Session,
-        pool: Pool,
+        pool: WorkerPool,
         lone_calls: asyncio.Semaphore,
     ) -> None:
         self._transcript, self._toolkit = transcript, toolkit
@@ -95,7 +94,7 @@ class ToolLoop:
             return _error(f"There is no tool {name!r}. The tools are {', '.join(offered)}.")
         if name not in self._toolkit.tool_names:
             raise EpisodeFailure(f"the row offers the tool {name!r}, which the run does not have")
-        if misfit := Parameters(name, self._options["tools"]).misfit(arguments):
+        if misfit := ToolParameters(name, self._options["tools"]).misfit(arguments):
             self._transcript.counts["tool_errors"] += 1
             return _error(f"The tool was not called: {misfit}.")
         limit = self._config.tool_timeout
@@ -129,7 +128,7 @@ class ToolLoop:
             raise EpisodeFailure.of(what, answer)
         return answer.value
 
-    async def _ask_function(self, limit: float, method: str, *arguments: Any) -> Answer:
+    async def _ask_function(self, limit: float, method: str, *arguments: Any) -> JobResult:
         """A function keeps no state of the episode's, so only its call has to run again."""
         try:
             with Session(self._pool) as session:
@@ -139,7 +138,7 @@ class ToolLoop:
                 with Session(self._pool, is_alone=True) as session:
                     return await self._ask(session, limit, method, *arguments)
 
-    async def _ask(self, session: Session, limit: float, method: str, *arguments: Any) -> Answer:
+    async def _ask(self, session: Session, limit: float, method: str, *arguments: Any) -> JobResult:
         """Only the try that counts is charged to the episode, and not what others' faults cost."""
         left = self._seconds_left
         answer = await session.ask(method, *arguments, limit=TimeLimit(min(limit, left)))

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from megatron_rl.config import EpisodeConfig
 from megatron_rl.engine.sequences import Request, Turn
-from megatron_rl.episodes.desk import Desk
-from megatron_rl.episodes.history import History, Match, Prefix, SampledTurn, Segment
+from megatron_rl.episodes.history import EpisodeSegment, History, SampledTurn, TextDigest, TurnMatch
 from megatron_rl.episodes.parser import CONTEXT_TOKENS, Parsed, TurnParser
 from megatron_rl.episodes.renderer import Renderer
+from megatron_rl.episodes.request_queue import RequestQueue
 from megatron_rl.models.chat import Options
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import MOST_CHARACTERS_A_TOKEN, TooLongError
@@ -27,7 +27,7 @@ from megatron_rl.samples import Fault, Sample, SamplingParams, as_messages
 from megatron_rl.util.keys import derive_seed
 from megatron_rl.util.secrets import masked
 from megatron_rl.util.text import excerpt
-from megatron_rl.workers.wire import Answer
+from megatron_rl.workers.wire import JobResult
 
 
 class LimitReached(Exception):
@@ -42,7 +42,7 @@ class EpisodeFailure(Exception):
         self.fault = fault
 
     @classmethod
-    def of(cls, what: str, answer: Answer) -> "EpisodeFailure":
+    def of(cls, what: str, answer: JobResult) -> "EpisodeFailure":
         cause = f"{what} failed: {excerpt(answer.error, 300)}{answer.place}"
         return cls(cause, "unscorable" if answer.is_unscorable else "error")
 
@@ -52,7 +52,7 @@ class Overrun(EpisodeFailure):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class EpisodeSetup:
     """What all the episodes of a rollout share."""
 
     config: EpisodeConfig
@@ -80,13 +80,13 @@ class Reply(NamedTuple):
 class Transcript:
     """`order` is the episode's place among those of its replica."""
 
-    def __init__(self, prompt: Sample, rules: Rules, desk: Desk, order: int) -> None:
+    def __init__(self, prompt: Sample, rules: EpisodeSetup, desk: RequestQueue, order: int) -> None:
         self.prompt, self.rules = prompt, rules
         self.row_options = template_options(prompt.metadata)
         # For the user's code. A group shares it, since its rewards are compared with each other.
         self.task_seed = derive_seed(rules.sampling.seed, "task", prompt.group_index) % 2**31
-        self.segments: list[Segment] = []
-        self.latest: Segment | None = None
+        self.segments: list[EpisodeSegment] = []
+        self.latest: EpisodeSegment | None = None
         self.counts: Counter[str] = Counter()
         self.is_truncated = False
         self.limit_reached: str | None = None  # The one that refused the latest request.
@@ -95,7 +95,9 @@ class Transcript:
         self.trusted = [message["content"] for message in self._given]
         self.history = History(list(rules.codec.endings.values()))
         self._one_at_a_time = asyncio.Lock()
-        self._shortened: dict[tuple[int, Prefix], str | None] = {}  # By a result's place and text.
+        self._shortened: dict[
+            tuple[int, TextDigest], str | None
+        ] = {}  # By a result's place and text.
         self._prompts_seen: Counter[tuple[int, ...]] = Counter()
         self._sampled, self._is_closed, self._has_plain_noise = 0, False, False
         self._waited, self._waits_since = 0.0, time.monotonic()
@@ -194,14 +196,14 @@ class Transcript:
         limit, text = self.rules.config.max_tool_response_len, message["content"]
         if not limit or message["role"] != "tool" or text in self.trusted:
             return message
-        if (key := (place, Prefix.of(text))) not in self._shortened:
+        if (key := (place, TextDigest.of(text))) not in self._shortened:
             short = self.rules.renderer.shortened(text, limit)
             self._shortened[key] = None if short == text else short
         return message | {"content": self._shortened[key] or text}
 
     def _remember(
         self,
-        segment: Segment,
+        segment: EpisodeSegment,
         prompt: str,
         text: str,
         context: list[int],
@@ -212,7 +214,7 @@ class Transcript:
             segment=segment,
             tokens=len(segment.record.tokens),
             messages=len(segment.messages),
-            prompt=Prefix.of(prompt.rstrip()),
+            prompt=TextDigest.of(prompt.rstrip()),
             text=text,
             ending=self.rules.codec.endings.get(int(segment.record.tokens[-1]), ""),
             read=lambda other: parser.parse(other, context, tools).message,
@@ -220,15 +222,15 @@ class Transcript:
         self.history.add(turn)
 
     def _segment_for(
-        self, match: Match | None, given: list[int], options: Options, *, is_as_given: bool
-    ) -> tuple[Segment, list[int]]:
+        self, match: TurnMatch | None, given: list[int], options: Options, *, is_as_given: bool
+    ) -> tuple[EpisodeSegment, list[int]]:
         """Returns the segment that these tokens continue, and all that the generator lacks."""
         if match and match.tokens == len(match.turn.segment.record.tokens):
             return match.turn.segment, given
         kept = match.turn.segment.record.tokens[: match.tokens].tolist() if match else []
         prompt = kept + given
         seed = self._seed_for(tuple(prompt), is_as_given)
-        segment = Segment(self._desk.new_key(), seed, options, Record.of_turn((), (), ()))
+        segment = EpisodeSegment(self._desk.new_key(), seed, options, Record.of_turn((), (), ()))
         self.segments.append(segment)
         return segment, prompt
 

@@ -44,14 +44,14 @@ def match_samples(
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RolloutComparison:
     counts: tuple[int, int]
     samples: list[SampleMatch]  # Empty where the counts differ, as nothing can be paired.
     # By place. The explanations need only those of `places_to_show`.
     pairs: Mapping[int, tuple[Sample, Sample]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, a: Sequence[Sample], b: Sequence[Sample]) -> "Comparison":
+    def of(cls, a: Sequence[Sample], b: Sequence[Sample]) -> "RolloutComparison":
         if len(a) != len(b):
             return cls((len(a), len(b)), [])
         records = [[[Record.of(sample)] for sample in side] for side in (a, b)]

@@ -49,7 +49,7 @@ _SCHEMA = pa.schema(
 )
 
 
-Row = dict[str, Any]
+RecordedRow = dict[str, Any]
 CheckHeader = Callable[[Any], None]
 
 
@@ -64,18 +64,18 @@ class Contents:
 class Format:
     """`read` hands the header to its second argument before it interprets any row."""
 
-    write: Callable[[dict[str, Any], Iterable[Row], BinaryIO], None]
+    write: Callable[[dict[str, Any], Iterable[RecordedRow], BinaryIO], None]
     read: Callable[[BinaryIO, CheckHeader], Contents]
 
 
-def _write_parquet(header: dict[str, Any], rows: Iterable[Row], file: BinaryIO) -> None:
+def _write_parquet(header: dict[str, Any], rows: Iterable[RecordedRow], file: BinaryIO) -> None:
     schema = _SCHEMA.with_metadata({_FOOTER_KEY: json.dumps(header)})
     with pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer:
         for group in _row_groups(map(_for_parquet, rows)):
             writer.write_table(pa.Table.from_pylist(group, schema))
 
 
-def _for_parquet(row: Row) -> Row:
+def _for_parquet(row: RecordedRow) -> RecordedRow:
     arrays = {
         EXPERTS: None if row[EXPERTS] is None else _packed(row[EXPERTS].astype("<i2", copy=False)),
         COLUMNS: [{"name": n, "dtype": v.dtype.str, **_packed(v)} for n, v in row[COLUMNS].items()],
@@ -91,7 +91,7 @@ def _unpacked(packed: dict[str, Any]) -> np.ndarray:
     return np.frombuffer(packed["data"], packed.get("dtype", "<i2")).reshape(packed["shape"])
 
 
-def _row_groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
+def _row_groups(rows: Iterable[RecordedRow]) -> Iterator[list[RecordedRow]]:
     group, tokens = [], 0
     for row in rows:
         group.append(row)
@@ -117,7 +117,7 @@ def _read_parquet(file: BinaryIO, check_header: CheckHeader) -> Contents:
     return Contents(header, segments, lambda run: _parquet_rows(parquet, run))
 
 
-def _parquet_rows(parquet: Any, places: range) -> Iterator[Row]:
+def _parquet_rows(parquet: Any, places: range) -> Iterator[RecordedRow]:
     groups = [parquet.metadata.row_group(n) for n in range(parquet.num_row_groups)]
     starts = [0, *accumulate(group.num_rows for group in groups)]
     for number, group in enumerate(groups):
@@ -134,7 +134,7 @@ def _parquet_rows(parquet: Any, places: range) -> Iterator[Row]:
         pa.default_memory_pool().release_unused()  # Nothing else in a step would use it.
 
 
-def _from_parquet(row: Row) -> Row:
+def _from_parquet(row: RecordedRow) -> RecordedRow:
     arrays = {
         EXPERTS: row.get(EXPERTS) and _unpacked(row[EXPERTS]),
         COLUMNS: {column["name"]: _unpacked(column) for column in row.get(COLUMNS) or ()},
@@ -143,7 +143,7 @@ def _from_parquet(row: Row) -> Row:
     return row | {key: json.loads(row[key]) for key in _JSON_COLUMNS} | arrays
 
 
-def _write_pt(header: dict[str, Any], rows: Iterable[Row], file: BinaryIO) -> None:
+def _write_pt(header: dict[str, Any], rows: Iterable[RecordedRow], file: BinaryIO) -> None:
     """Writes through memory, since torch reports a failed write without its cause."""
     buffer = io.BytesIO()
     torch.save({**header, "samples": list(map(with_lists, rows))}, buffer)

@@ -1,15 +1,16 @@
-"""Turns metrics into charts: which come first, and which points of a long curve are kept."""
+"""Turns metrics into charts: their order, their points, their spikes, and each step's time."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain, islice, zip_longest
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from megatron_rl.report.encoding import number, numbers
 from megatron_rl.report.folder import Run, Series
-from megatron_rl.report.spikes import spike_steps
+from megatron_rl.report.json_io import number, numbers
 
 MOST_POINTS_A_CURVE = 2_000
 MOST_POINTS_A_PAGE = 250_000
@@ -49,6 +50,24 @@ _FAULT_COUNT = re.compile(
     r".+/(failed_ratio|unscored(_ratio)?|reward_failures|episode_restarts|tool_errors)"
 )
 _KL = re.compile(r"actor/(?:usual/)?(kl_loss|ppo_kl)")
+
+MOST_TELLING_STEPS = 100
+_NEIGHBOURS = 15  # On each side of a step.
+_SPIKE_SIZE = 9  # In median deviations, which is about six standard ones.
+# The samples of the step where one of these is at its lowest or highest are worth a look.
+_TELLING_METRICS = ("rollout/reward/mean", "rollout/response_length/mean", "actor/grad_norm")
+
+MOST_BARS = 100
+_WHOLE_STEP = "time/step"
+# The phases in the order of a step. Any other `time/` key follows them under its own name.
+_PHASE_NAMES = {
+    "time/sync_weight": "Weight sync",
+    "time/rollout": "Generation",
+    "time/reward": "Rewards",
+    "time/train": "Training",
+    "time/save_checkpoint": "Saving",
+    "time/eval": "Evaluation",
+}
 
 
 def points_a_curve(runs: Sequence[Run]) -> int:
@@ -183,3 +202,95 @@ def _spread_out(steps: np.ndarray, limit: int) -> np.ndarray:
         return steps
     stretches = (steps - steps[0]) // ((steps[-1] - steps[0]) // limit + 1)
     return steps[np.unique(stretches, return_index=True)[1]]
+
+
+def spike_steps(series: Series) -> np.ndarray:
+    """Returns the steps whose values lie far from those of their neighbours, the furthest first."""
+    finite = series.finite()
+    if len(finite) <= _NEIGHBOURS:
+        return finite.steps[:0]
+    values = finite.values / max(np.abs(finite.values).max(), 1)  # Differences stay finite.
+    windows = sliding_window_view(np.pad(values, _NEIGHBOURS, "reflect"), 2 * _NEIGHBOURS + 1)
+    distances = np.abs(values - np.median(windows, axis=1))
+    # Along a smooth slope each value is its window's median, so the slope counts as noise too.
+    noise = max(np.median(distances), np.median(np.abs(np.diff(values))))
+    order = np.argsort(-distances, kind="stable")
+    return finite.steps[order[distances[order] > _SPIKE_SIZE * noise]]
+
+
+def telling_steps(run: Run, logged: Collection[int]) -> list[int]:
+    """Returns those of the `logged` steps whose samples matter most, in that order."""
+    # A kind of warning that repeats must not crowd out the rest of the run.
+    warned = {warning["kind"]: warning["step"] for warning in reversed(run.warnings)}
+    # The metrics take turns, for the same reason.
+    queues = [[step for step in queue.tolist() if step in logged] for queue in _queues(run)]
+    steps = chain((max(logged), min(logged)), warned.values(), *zip_longest(*queues))
+    distinct = dict.fromkeys(step for step in steps if step in logged)
+    return list(islice(distinct, MOST_TELLING_STEPS))
+
+
+def _queues(run: Run) -> Iterator[np.ndarray]:
+    for key in _TELLING_METRICS:
+        if key in run.metrics and (finite := run.metrics[key].finite()):
+            yield finite.steps[[finite.values.argmax(), finite.values.argmin()]]
+    for key, series in run.metrics.items():
+        is_broken = ~np.isfinite(series.values)
+        is_first = is_broken & np.diff(is_broken, prepend=False)
+        yield np.concatenate([series.steps[is_first], series.steps[is_broken & ~is_first]])
+        # The spikes of a phase's time are those of the step's, or too small to matter.
+        if key == "time/step" or not key.startswith(("time/", "perf/")):
+            yield spike_steps(series)
+
+
+def timing(run: Run) -> dict[str, Any] | None:
+    """Returns nothing until a step has finished. Step 0 only evaluates, so it stands apart."""
+    whole = run.metrics[_WHOLE_STEP].finite() if _WHOLE_STEP in run.metrics else None
+    if not whole:
+        return None
+    window = -(-len(whole) // MOST_BARS)
+    firsts = whole.steps[::window]
+    return {
+        "steps": len(whole),
+        "seconds": number(whole.values.sum()),
+        "window": window,
+        "firstSteps": firsts.tolist(),
+        "lastSteps": np.maximum.reduceat(whole.steps, np.arange(0, len(whole), window)).tolist(),
+        "stepMeans": numbers(window_means(whole.values, window)),
+        "slowest": _slowest(whole),
+        "phases": [
+            {
+                "key": key,
+                "name": _PHASE_NAMES.get(key, key) or "Everything else",
+                "seconds": number(seconds.sum()),
+                "means": numbers(window_means(seconds, window)),
+            }
+            for key, seconds in _phases(run, whole).items()
+            if seconds.any()
+        ],
+        "overlaps": run.settings.get("--rl-generation-lag", "0") != "0",
+        "firstEvaluation": _first_evaluation(run),
+    }
+
+
+def _phases(run: Run, whole: Series) -> dict[str, np.ndarray]:
+    """Returns each phase's seconds in each step. What no phase accounts for has an empty key."""
+    keys = [key for key in run.metrics if key.startswith("time/") and key != _WHOLE_STEP]
+    ordered = dict.fromkeys([*(key for key in _PHASE_NAMES if key in keys), *keys])
+    phases = {key: _at_steps(run.metrics[key].finite(), whole.steps) for key in ordered}
+    return phases | {"": np.maximum(whole.values - sum(phases.values()), 0)}
+
+
+def _at_steps(series: Series, steps: np.ndarray) -> np.ndarray:
+    seconds = np.zeros(len(steps))
+    seconds[np.isin(steps, series.steps)] = series.values[np.isin(series.steps, steps)]
+    return seconds
+
+
+def _slowest(whole: Series) -> dict[str, Any]:
+    place = whole.values.argmax()
+    return {"step": int(whole.steps[place]), "seconds": number(whole.values[place])}
+
+
+def _first_evaluation(run: Run) -> float | str | None:
+    series = run.metrics.get("time/eval")
+    return number(series.values[0]) if series and series.steps[0] == 0 else None

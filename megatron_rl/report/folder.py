@@ -24,9 +24,9 @@ from megatron_rl.metrics.files import (
     WARNINGS_FILE,
     State,
 )
-from megatron_rl.report.records import (
+from megatron_rl.report.json_io import (
     NUMBER,
-    Record,
+    JsonObject,
     check_fields,
     check_type,
     open_records,
@@ -69,8 +69,8 @@ class Run:
     folder: Path
     settings: dict[str, str]  # From each flag to its value as text.
     metrics: dict[str, Series]
-    warnings: list[Record]
-    status: Record | None
+    warnings: list[JsonObject]
+    status: JsonObject | None
 
     @property
     def last_step(self) -> int | None:
@@ -153,7 +153,7 @@ def short_labels(names: Sequence[str]) -> list[str]:
     return labels if len(set(labels)) == len(labels) else list(names)
 
 
-def _check_status(record: Record) -> None:
+def _check_status(record: JsonObject) -> None:
     fields = {"state": (str,), "steps": (int, NoneType), "message": (str, NoneType)}
     check_fields(record, fields, STATUS_VERSION)
     if record["state"] not in get_args(State):
@@ -188,7 +188,7 @@ def _read_metrics(path: Path) -> dict[str, Series]:
     by_key: dict[str, dict[int, float]] = defaultdict(dict)
     last_step = 0
 
-    def check(record: Record) -> None:
+    def check(record: JsonObject) -> None:
         if record["step"] < last_step:
             raise ValueError(f"step {record['step']} follows step {last_step}; keep one run a file")
         for key, value in record.items():
@@ -208,7 +208,7 @@ def _read_metrics(path: Path) -> dict[str, Series]:
     }
 
 
-def _read_warnings(path: Path) -> list[Record]:
+def _read_warnings(path: Path) -> list[JsonObject]:
     fields = {"kind": (str,), "message": (str,)}
     with open_records(path) as file:
         records = read_records(file, lambda record: check_fields(record, fields))

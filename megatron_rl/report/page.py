@@ -13,12 +13,11 @@ from plotly.offline import get_plotlyjs
 
 from megatron_rl import __version__
 from megatron_rl.metrics.files import SAMPLES_FILE
-from megatron_rl.report.curves import charts, points_a_curve, thinning_notes
-from megatron_rl.report.encoding import encode
+from megatron_rl.report.curves import charts, points_a_curve, thinning_notes, timing
 from megatron_rl.report.ending import Ending, ending_of
 from megatron_rl.report.folder import Run
+from megatron_rl.report.json_io import encode
 from megatron_rl.report.sample_choice import ChosenSamples, choose_samples
-from megatron_rl.report.timing import timing
 from megatron_rl.util.secrets import masked_texts
 
 # Samples fill the page up to this size, which leaves room for the notes below 15 MB.

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
 from megatron_rl.metrics.files import SAMPLES_FILE
-from megatron_rl.report.encoding import encode, number
+from megatron_rl.report.curves import telling_steps
 from megatron_rl.report.folder import Run
-from megatron_rl.report.records import open_records, read_records, record_at
+from megatron_rl.report.json_io import encode, number, open_records, read_records, record_at
 from megatron_rl.report.sample_view import check_sample, outcome_of, sample_view
-from megatron_rl.report.spikes import telling_steps
 from megatron_rl.util.text import counted
 
 _FEWEST_STEPS = 20  # Large steps give up samples, so that at least this many steps are shown.

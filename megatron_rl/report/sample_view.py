@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from types import NoneType
 from typing import Any
 
-from megatron_rl.report.encoding import number
-from megatron_rl.report.records import NUMBER, Fields, Record, check_fields
+from megatron_rl.report.json_io import NUMBER, Fields, JsonObject, check_fields, number
 from megatron_rl.rows.messages import reasoning_of
 from megatron_rl.util.secrets import masked
 
@@ -37,7 +36,7 @@ _FIELDS: Fields = {
 }
 
 
-def check_sample(record: Record) -> None:
+def check_sample(record: JsonObject) -> None:
     check_fields(record, _FIELDS)
     for name in ("reward", "advantage"):
         float(record.get(name) or 0)  # This refuses a whole number that is too large.
@@ -47,7 +46,7 @@ def check_sample(record: Record) -> None:
         raise ValueError("'conversations' must be a list of lists of messages")
 
 
-def outcome_of(record: Record) -> str:
+def outcome_of(record: JsonObject) -> str:
     """An older line has no outcome, and does not say why a sample is "unscored"."""
     if outcome := record.get("outcome"):
         return outcome
@@ -58,7 +57,7 @@ def outcome_of(record: Record) -> str:
     return "truncated" if record.get("finish_reason") == "length" else "scored"
 
 
-def sample_view(record: Record, *, whole: bool) -> dict[str, Any]:
+def sample_view(record: JsonObject, *, whole: bool) -> dict[str, Any]:
     """Unless `whole`, long texts lose their middles, and those of a long episode lose more."""
     conversations, prompt = record.get("conversations") or [], record.get("prompt") or ""
     share = _LONGEST_CONVERSATION // max(sum(map(len, conversations)), 1)
@@ -104,7 +103,7 @@ class _Texts:
         gap = f"[… the report leaves out {len(text) - 2 * half:,} characters here …]"
         return f"{text[:half]}\n\n{gap}\n\n{text[-half:]}"
 
-    def of_messages(self, messages: list[Record]) -> list[dict[str, Any]]:
+    def of_messages(self, messages: list[JsonObject]) -> list[dict[str, Any]]:
         return [
             {
                 "role": self.of(message.get("role")),
@@ -127,7 +126,7 @@ def _is_messages(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(message, dict) for message in value)
 
 
-def _mark(message: Record) -> str | None:
+def _mark(message: JsonObject) -> str | None:
     """Says what a reader could otherwise take for a sampled turn, or for a good result."""
     if message.get("role") in ("assistant", "response"):
         return "sampled" if message.get("loss", True) else "given"
@@ -138,12 +137,14 @@ def _mark(message: Record) -> str | None:
     return "error" if is_result and _ERROR_TEXT.match(str(content)) else None
 
 
-def _as_given(prompt: list[Record]) -> list[Record]:
+def _as_given(prompt: list[JsonObject]) -> list[JsonObject]:
     """Returns the prompt's messages as a conversation holds them."""
     return [one | {"loss": False} if one.get("role") == "assistant" else one for one in prompt]
 
 
-def _after_prompt(segments: list[list[Record]], prompt: list[Record]) -> list[list[Record]]:
+def _after_prompt(
+    segments: list[list[JsonObject]], prompt: list[JsonObject]
+) -> list[list[JsonObject]]:
     """The page shows the prompt once for its group.
 
     If a segment starts otherwise, all stay whole, or a reader could not tell which had seen it.

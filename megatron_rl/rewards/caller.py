@@ -7,15 +7,13 @@ from functools import partial
 
 from megatron_rl.config import RewardConfig
 from megatron_rl.errors import InputError
-from megatron_rl.rewards.dialects import Call
-from megatron_rl.rewards.functions import Description, RewardSpec
-from megatron_rl.rewards.host import RewardHost
+from megatron_rl.rewards.dialects import RewardCall, RewardHost
+from megatron_rl.rewards.functions import RewardSignature, RewardSpec
 from megatron_rl.rewards.scores import Score
 from megatron_rl.runtime.device import environment_with_own_gpu
 from megatron_rl.util.text import excerpt
-from megatron_rl.workers.pool import Pool
-from megatron_rl.workers.session import Session, describe_code
-from megatron_rl.workers.wire import Answer
+from megatron_rl.workers.pool import Session, WorkerPool, describe_code
+from megatron_rl.workers.wire import JobResult
 from megatron_rl.workers.worker import Disturbed, LoadError, TimeLimit
 
 Returned = list[Score] | Score  # A single score is the failure of the whole call.
@@ -26,14 +24,18 @@ class RewardCaller:
 
     def __init__(self, spec: RewardSpec, config: RewardConfig) -> None:
         self._config = config
-        self._pool = Pool(partial(RewardHost, spec), config.rm_workers, environment_with_own_gpu())
+        self._pool = WorkerPool(
+            partial(RewardHost, spec), config.rm_workers, environment_with_own_gpu()
+        )
         weakref.finalize(self, self._pool.close)
         try:
-            self.description: Description = self._pool.submit(describe_code(self._pool)).result()
+            self.description: RewardSignature = self._pool.submit(
+                describe_code(self._pool)
+            ).result()
         except LoadError as failure:
             raise InputError(f"cannot load the reward {spec.path}: {failure}") from None
 
-    def run(self, calls: Sequence[Call]) -> list[Score]:
+    def run(self, calls: Sequence[RewardCall]) -> list[Score]:
         """Returns a score for each sample, in order."""
         self._pool.allow_starts()
         try:
@@ -42,7 +44,7 @@ class RewardCaller:
             self._pool.close()
             raise
 
-    async def _score(self, calls: Sequence[Call]) -> list[Score]:
+    async def _score(self, calls: Sequence[RewardCall]) -> list[Score]:
         """A group's call that fails is tried on each of its samples, to find those at fault. The
         others are then scored together, since a function may compare them with each other.
         """
@@ -66,7 +68,7 @@ class RewardCaller:
                     scores[n][place] = score
         return [score for group in scores for score in group]
 
-    async def _call_all(self, calls: Sequence[Call]) -> list[Returned]:
+    async def _call_all(self, calls: Sequence[RewardCall]) -> list[Returned]:
         """Async calls share workers. Any other, and one that was disturbed, has one to itself."""
         returned: dict[int, Returned] = {}
 
@@ -87,7 +89,7 @@ class RewardCaller:
         await call_each([place for place in places if place not in returned], at_once, True)
         return [returned[place] for place in places]
 
-    async def _call(self, call: Call, is_alone: bool) -> Returned | None:
+    async def _call(self, call: RewardCall, is_alone: bool) -> Returned | None:
         limit = TimeLimit(self._config.rm_timeout, can_cancel=self.description.is_async)
         try:
             with Session(self._pool, is_alone=is_alone) as session:
@@ -97,7 +99,7 @@ class RewardCaller:
         except LoadError as failure:
             return Score(failure=f"could not be loaded again: {failure}")
 
-    def _read(self, answer: Answer) -> Returned:
+    def _read(self, answer: JobResult) -> Returned:
         if answer.is_late:
             cause = f"was stopped after {self._config.rm_timeout:g} s (--rm-timeout)"
             return Score(failure=cause, fault="limit")
@@ -116,5 +118,5 @@ def _each(returned: Returned, count: int) -> list[Score]:
     return [returned] * count if isinstance(returned, Score) else returned
 
 
-def _part(call: Call, places: Sequence[int]) -> Call:
-    return Call([call.shown[place] for place in places], call.progress)
+def _part(call: RewardCall, places: Sequence[int]) -> RewardCall:
+    return RewardCall([call.shown[place] for place in places], call.progress)

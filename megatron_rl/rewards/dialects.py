@@ -1,35 +1,43 @@
-"""Calls a reward function the way the trainer that it was written for would."""
+"""Runs in a worker, and calls a reward function as the trainer that it was written for would."""
 
+import inspect
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum, StrEnum
+from functools import cache, partial
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 from megatron_rl.rewards.environments import restored
-from megatron_rl.rewards.functions import VERL, RewardFunction
-from megatron_rl.rewards.slime_samples import slime_sample
-from megatron_rl.rewards.texts import Shown
+from megatron_rl.rewards.functions import VERL, RewardFunction, RewardSignature, RewardSpec
+from megatron_rl.rewards.scores import Score, read_batch, read_one
+from megatron_rl.rewards.texts import RewardInput
 from megatron_rl.rows.columns import column_name
 from megatron_rl.samples import as_messages
+from megatron_rl.util.user_code import load_named
+from megatron_rl.workers.calls import on_main_thread
 
 
 @dataclass(frozen=True)
-class Progress:
+class TrainingProgress:
     steps_done: int = 0
     steps: int = 0
 
 
 @dataclass(frozen=True)
-class Call:
+class RewardCall:
     """One call's samples: a group for a batched function, and otherwise one."""
 
-    shown: Sequence[Shown]
-    progress: Progress
+    shown: Sequence[RewardInput]
+    progress: TrainingProgress
     # What the function logs through TRL's callbacks, with a value for each sample.
     logged: dict[str, Sequence[Any]] = field(default_factory=dict)
 
 
-def call_function(reward: RewardFunction, call: Call) -> Any:
+def call_function(reward: RewardFunction, call: RewardCall) -> Any:
     """Returns whatever the function does, which may be awaitable."""
     if getattr(reward.args, "custom_agent_function_path", None):
         _check_columns(reward, call)
@@ -37,7 +45,7 @@ def call_function(reward: RewardFunction, call: Call) -> Any:
     return reward.function(*positional, **reward.accepted(named) | reward.kwargs)
 
 
-def _check_columns(reward: RewardFunction, call: Call) -> None:
+def _check_columns(reward: RewardFunction, call: RewardCall) -> None:
     """Start-up cannot check these, since an agent's result adds to them."""
     present = {column_name(name) for shown in call.shown for name in _row(reward, shown)}
     for name in reward.columns:
@@ -48,7 +56,7 @@ def _check_columns(reward: RewardFunction, call: Call) -> None:
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 
-def _trl(reward: RewardFunction, call: Call) -> Arguments:
+def _trl(reward: RewardFunction, call: RewardCall) -> Arguments:
     # TRL's own functions take messages only, and their annotations say so.
     annotation = getattr(reward.named.get("completions"), "annotation", "")
     wants_messages = "list[list[dict" in str(annotation).lower().replace("typing.", "")
@@ -70,7 +78,7 @@ def _trl(reward: RewardFunction, call: Call) -> Arguments:
     }
 
 
-def _swift(reward: RewardFunction, call: Call) -> Arguments:
+def _swift(reward: RewardFunction, call: RewardCall) -> Arguments:
     samples = [shown.sample for shown in call.shown]
     defaults = {
         "response_token_ids": [shown.token_ids for shown in call.shown],
@@ -87,7 +95,7 @@ def _swift(reward: RewardFunction, call: Call) -> Arguments:
     return [[shown.response for shown in call.shown]], named
 
 
-def _verl(reward: RewardFunction, call: Call) -> Arguments:
+def _verl(reward: RewardFunction, call: RewardCall) -> Arguments:
     each = [_verl_arguments(reward, shown) for shown in call.shown]
     if reward.is_batched:
         plural = {f"{name}s": [arguments[name] for arguments in each] for name in VERL}
@@ -99,7 +107,7 @@ def _verl(reward: RewardFunction, call: Call) -> Arguments:
     return (), each[0]
 
 
-def _verl_arguments(reward: RewardFunction, shown: Shown) -> dict[str, Any]:
+def _verl_arguments(reward: RewardFunction, shown: RewardInput) -> dict[str, Any]:
     row = {column_name(name): value for name, value in _row(reward, shown).items()}
     extra = row.get("extra_info") or {}
     if isinstance(extra, dict):
@@ -111,12 +119,12 @@ def _verl_arguments(reward: RewardFunction, shown: Shown) -> dict[str, Any]:
     return columns | given | {"extra_info": extra}
 
 
-def _slime(reward: RewardFunction, call: Call) -> Arguments:
+def _slime(reward: RewardFunction, call: RewardCall) -> Arguments:
     samples = [slime_sample(shown) for shown in call.shown]
     return [reward.args, samples if reward.is_batched else samples[0]], {}
 
 
-def _columns(reward: RewardFunction, call: Call) -> dict[str, Any]:
+def _columns(reward: RewardFunction, call: RewardCall) -> dict[str, Any]:
     """Rows of one file may lack a column that others have."""
     rows = [_row(reward, shown) for shown in call.shown]
     names = dict.fromkeys(name for row in rows for name in row)
@@ -124,7 +132,7 @@ def _columns(reward: RewardFunction, call: Call) -> dict[str, Any]:
     return {name: [None] * len(rows) for name in reward.columns} | found
 
 
-def _row(reward: RewardFunction, shown: Shown) -> dict[str, Any]:
+def _row(reward: RewardFunction, shown: RewardInput) -> dict[str, Any]:
     """A sample's metadata lacks the prompt's own column, which a function may still name."""
     prompts = {"prompt": shown.asked, "messages": as_messages(shown.asked)}
     row = dict(shown.sample.metadata)
@@ -132,17 +140,96 @@ def _row(reward: RewardFunction, shown: Shown) -> dict[str, Any]:
     return row | {name: prompts[name] for name in lacking}
 
 
-def _trainer_state(progress: Progress) -> SimpleNamespace:
+def _trainer_state(progress: TrainingProgress) -> SimpleNamespace:
     return SimpleNamespace(global_step=progress.steps_done, max_steps=progress.steps)
 
 
-def _turns(shown: Shown) -> list[dict[str, Any]]:
+def _turns(shown: RewardInput) -> list[dict[str, Any]]:
     return shown.turns or [{"role": "assistant", "content": shown.response}]
 
 
-_DIALECTS: dict[str, Callable[[RewardFunction, Call], Arguments]] = {
+_DIALECTS: dict[str, Callable[[RewardFunction, RewardCall], Arguments]] = {
     "trl": _trl,
     "swift": _swift,
     "verl": _verl,
     "slime": _slime,
 }
+
+
+class _StandIn:
+    """Serves where neither library is installed."""
+
+    class Status(StrEnum):
+        PENDING = "pending"
+        COMPLETED = "completed"
+        TRUNCATED = "truncated"
+        ABORTED = "aborted"
+        FAILED = "failed"
+
+        def __eq__(self, other: object) -> bool:
+            """A function may compare it with its own copy of slime's enum."""
+            return str(self) == (other.value if isinstance(other, Enum) else other)
+
+        def __ne__(self, other: object) -> bool:
+            return not self == other
+
+        __hash__ = str.__hash__
+
+
+def slime_sample(shown: RewardInput) -> Any:
+    sample, kind = shown.sample, _sample_class()
+    row, own = sample.metadata, sample.metadata.get("metadata")
+    # slime hands over the label's column whole, where the other dialects get its `ground_truth`.
+    wrapped = (v for v in row.values() if isinstance(v, dict) and "ground_truth" in v)
+    made = kind()
+    vars(made).update(
+        prompt=shown.rendered_prompt,
+        messages=[*as_messages(shown.asked), *(shown.turns or ())],
+        response=shown.response,
+        label=next((v for v in wrapped if v["ground_truth"] is sample.label), sample.label),
+        metadata=own if isinstance(own, dict) else dict(row),
+        tokens=[*sample.prompt_tokens, *sample.response_tokens],
+        response_length=len(sample.response_tokens),
+        status=kind.Status("truncated" if sample.finish_reason == "length" else "completed"),
+        index=sample.index,
+        group_index=sample.group_index,
+        rollout_log_probs=sample.rollout_log_probs and list(sample.rollout_log_probs),
+        loss_mask=sample.loss_mask and list(sample.loss_mask),
+        reward=None,
+    )
+    return made
+
+
+@cache
+def _sample_class() -> Any:
+    """Prefers the library that the function has imported, since it may test `isinstance`."""
+    for library in sorted(("slime", "miles"), key=lambda name: name not in sys.modules):
+        with suppress(ImportError):
+            return import_module(f"{library}.utils.types").Sample
+    return _StandIn
+
+
+class RewardHost:
+    def __init__(self, spec: RewardSpec) -> None:
+        self._reward = RewardFunction(load_named(spec.path, registry="orms"), spec)
+        self._description = self._reward.description
+
+    async def describe(self, session: int) -> RewardSignature:
+        return self._description
+
+    async def score(self, session: int, call: RewardCall) -> list[Score] | Score:
+        """A single score is the failure of the whole call."""
+        if self._description.is_async:
+            result = call_function(self._reward, call)
+        else:
+            result, error = await on_main_thread(partial(call_function, self._reward, call))
+            if error:
+                raise error
+        result = await result if inspect.isawaitable(result) else result
+        key = getattr(self._reward.args, "reward_key", None)
+        if self._description.is_batched:
+            return read_batch(result, len(call.shown), call.logged, key)
+        return [read_one(result, key)]
+
+    def leave(self, session: int) -> None:
+        """A call leaves no state behind."""

@@ -1,10 +1,22 @@
-"""Finds a response's final answer, for every grader."""
+"""Tells a response's thinking from its reply, and finds the final answer in the reply."""
 
 import re
 from dataclasses import dataclass
 from typing import Literal
 
-from megatron_rl.rewards.thinking import after_thinking
+from megatron_rl.rows.messages import THINKING_TAGS
+
+# gpt-oss, Muse and Inkling have no closing tag: they start another message for the reply.
+THINKING = THINKING_TAGS | {
+    "<|channel|>analysis": "<|channel|>final<|message|>",
+    "to=self<|message|>": "to=user<|message|>",
+    "<|content_thinking|>": "<|content_text|>",
+}
+_HEADERS = ("<|start|>assistant", "<|message|>")  # What else stands between such messages.
+MARKS = (*THINKING, *THINKING.values(), *_HEADERS)
+
+_CLOSING = re.compile("|".join(map(re.escape, THINKING.values())))
+_HEADER = re.compile("|".join(map(re.escape, _HEADERS)))
 
 ANSWER_TAGS = ("<answer>", "</answer>")
 
@@ -24,13 +36,44 @@ _ANSWER_LINE = re.compile(
 )
 
 
+def after_thinking(response: str) -> str | None:
+    """Returns what follows all of the thinking, or None if some of it never closes."""
+    text = _CLOSING.split(response)[-1]
+    return None if any(opening in text for opening in THINKING) else text
+
+
+def split_thinking(turn: str) -> tuple[str | None, str | None]:
+    """Returns the thinking, if the turn starts with any, and the reply, if one has begun.
+
+    A later mark is part of the reply, so that a policy cannot hide its words from a judge.
+    """
+    text = turn.lstrip()
+    for opening, closing in THINKING.items():
+        if text.startswith(closing):
+            return None, text.removeprefix(closing)
+        if text.startswith(opening):
+            thinking, is_closed, reply = text.removeprefix(opening).partition(closing)
+            return _HEADER.sub("", thinking), reply if is_closed else None
+    return None, turn
+
+
+def in_think_tags(turn: str) -> str:
+    """Rewrites any model's thinking as `<think>…</think>`."""
+    if turn.lstrip().startswith(("<think>", "</think>")):
+        return turn
+    thinking, reply = split_thinking(turn)
+    if thinking is None:
+        return reply or ""
+    return f"<think>{thinking}" if reply is None else f"<think>{thinking}</think>{reply}"
+
+
 @dataclass(frozen=True)
-class Answer:
+class FinalAnswer:
     text: str
     form: Literal["tag", "box", "marker", "line", "prose"]
 
 
-def final_answer(response: str) -> Answer | None:
+def final_answer(response: str) -> FinalAnswer | None:
     """Looks after the thinking, for the last `<answer>`, box or `####`, and else takes it all.
 
     Thinking or a box that never closes has no answer.
@@ -43,13 +86,13 @@ def final_answer(response: str) -> Answer | None:
     rest = text[start.end() :].partition("</answer>")[0]
     if start["box"]:
         inside = _up_to_closing_brace(rest)
-        return None if inside is None else Answer(inside.strip(), "box")
+        return None if inside is None else FinalAnswer(inside.strip(), "box")
     if start["tag"]:
-        return Answer(rest.strip(), "tag")
-    return Answer(rest.partition("\n")[0].strip(), "marker")
+        return FinalAnswer(rest.strip(), "tag")
+    return FinalAnswer(rest.partition("\n")[0].strip(), "marker")
 
 
-def boxes_at_end(response: str) -> Answer:
+def boxes_at_end(response: str) -> FinalAnswer:
     """Joins the last box and those that are listed with it, as in "[1] and [2]"."""
     text, members = after_thinking(response) or "", list[str]()
     for piece in reversed(_BOX.split(text)[1:]):
@@ -57,15 +100,15 @@ def boxes_at_end(response: str) -> Answer:
         if inside is None or (members and not _LISTING.fullmatch(piece, len(inside) + 1)):
             break
         members.insert(0, inside.strip())
-    return Answer(", ".join(dict.fromkeys(members)), "box")
+    return FinalAnswer(", ".join(dict.fromkeys(members)), "box")
 
 
-def _unmarked(text: str) -> Answer:
+def _unmarked(text: str) -> FinalAnswer:
     if line := _LAST_LINE_MARKER.search(text):
-        return Answer(line[1].strip(), "marker")
+        return FinalAnswer(line[1].strip(), "marker")
     if line := _ANSWER_LINE.search(text):
-        return Answer(line[1].strip().removeprefix("**").removesuffix("**"), "line")
-    return Answer(text.strip(), "prose")
+        return FinalAnswer(line[1].strip().removeprefix("**").removesuffix("**"), "line")
+    return FinalAnswer(text.strip(), "prose")
 
 
 def _up_to_closing_brace(text: str) -> str | None:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from unicodedata import normalize
 
-from megatron_rl.rewards.final_answer import Answer
+from megatron_rl.rewards.final_answer import FinalAnswer
 
 # Letters that are a product of variables, as mathematicians choose and order them.
 _PRODUCT = r"(?:a?b?c?d?|m?n?|p?q?r?|u?v?w?|x?y?z?)(?![A-Za-z])"
@@ -88,7 +88,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
 ]
 
 
-def statement(answer: Answer) -> str | None:
+def statement(answer: FinalAnswer) -> str | None:
     """Returns the part of the text that is given as the answer, if any part is."""
     if answer.form == "box":
         return answer.text
@@ -98,7 +98,7 @@ def statement(answer: Answer) -> str | None:
     return None if answer.form == "prose" and "\n" in text else text.removesuffix(".")
 
 
-def find_formula(answer: Answer) -> str:
+def find_formula(answer: FinalAnswer) -> str:
     """A box is one formula. A sentence starts with the answer that it states, or ends with it."""
     stated = statement(answer) or ""
     if answer.form == "box" or (stated and not _is_sentence(stated)):

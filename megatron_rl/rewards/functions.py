@@ -34,7 +34,7 @@ class RewardSpec:
 
 
 @dataclass(frozen=True)
-class Description:
+class RewardSignature:
     dialect: str
     columns: tuple[str, ...]  # Those that the function cannot be called without.
     is_batched: bool
@@ -69,11 +69,11 @@ class RewardFunction:
             raise TypeError(f"--rm-kwargs gives it {name!r}, which it does not take")
 
     @property
-    def description(self) -> Description:
+    def description(self) -> RewardSignature:
         calls = (self.function, type(self.function).__call__)
         is_async = any(map(inspect.iscoroutinefunction, calls))
         takes_environments = self.dialect == "trl" and bool(self.accepted({"environments": None}))
-        return Description(
+        return RewardSignature(
             self.dialect, self.columns, self.is_batched, is_async, takes_environments
         )
 

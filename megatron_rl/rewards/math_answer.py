@@ -9,10 +9,15 @@ from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
 
-from megatron_rl.rewards.final_answer import Answer, boxes_at_end, final_answer
-from megatron_rl.rewards.formulas import find_formula, statement, with_variables_apart, without_unit
+from megatron_rl.rewards.final_answer import FinalAnswer, boxes_at_end, final_answer
+from megatron_rl.rewards.formulas import (
+    WORD,
+    find_formula,
+    statement,
+    with_variables_apart,
+    without_unit,
+)
 from megatron_rl.rewards.graders import label_text
-from megatron_rl.rewards.literals import compare_literally
 
 _SMALL = 0.01
 _LONGEST = 1000
@@ -22,6 +27,29 @@ _COLLECTIONS = ("Tuple", "Interval", "FiniteSet")
 _LATEX = LatexExtractionConfig(
     boxed_match_priority=0,
     normalization_config=replace(LatexExtractionConfig().normalization_config, units=False),
+)
+
+_MARKUP = re.compile(r"\\(?:text|math|mbox|operatorname)\w*|\\[ ,;!()\[\]]|[{}$~\"*]")
+_WORDS = re.compile(r"(?:[^\W\d_]|[\s,.'!-])+")
+_HAS_WORD = re.compile(rf"(?<![A-Za-z]){WORD}|[^\W\d\x00-\u03ff]")
+_LIST_SEPARATOR = re.compile(r",(?: and\b)?|\band\b")
+_TIME = re.compile(
+    r"(?P<hour>[01]?\d|2[0-4])(?P<rest>(?::[0-5]\d){1,2}|(?=[ap]\.?m))(?:(?P<half>[ap])\.?m\.?)?",
+    re.IGNORECASE,
+)
+_DATE_OR_RATIOS = re.compile(r"\d{4}-\d\d-\d\d|\d\d?([-/])\d\d?\1\d{4}|\d+(?::\d+){2,}")
+_NUMERAL = re.compile(r"\(?(?P<digits>-?[\dA-F.]+)\)?(?:(?:_|\(?base)\(?(?P<base>\d+)\)?)?")
+_BASE = re.compile(r"(?<=\d)_(\d+|[a-z]+)")
+_SPELLED = re.compile(rf"(?<![\\A-Za-z])(?=[a-z]{{3}})(?=[a-z]*[aeiou]){WORD}")
+_MEASURES = (
+    *("mm|millimet(?:er|re)", "cm|centimet(?:er|re)", "m|met(?:er|re)", "km|kilomet(?:er|re)"),
+    *("in|inch(?:es)?", "ft|foot|feet", "yd|yard", "mi|mile", "g|gram", "kg|kilogram", "cent"),
+    *("s|sec|second", "min|minute", "h|hr|hour", "day", "week", "month", "year", "dollar"),
+)
+_MEASURE = re.compile(
+    r"(?:\d|\\pi|π)(?:\s+|(?=[a-z]{2}))(?:(?:sq\.?|square|cubic)\s+)?"
+    rf"(?:{'|'.join(f'({names})' for names in _MEASURES)})s?"
+    r"(?:\s*+(?:\^\s*[23]|[²³]|squared|cubed))?\.?$"
 )
 
 
@@ -47,7 +75,7 @@ def deepscaler(solution_str: str, ground_truth: Any) -> float:
     return math(reply, ground_truth) if found and answer and answer.form == "box" else 0.0
 
 
-def _read_label(label: str) -> Answer:
+def _read_label(label: str) -> FinalAnswer:
     """A label is bare LaTeX, unless it is a worked solution."""
     text = label.rpartition("####")[2].strip()
     if (answer := final_answer(text)) is None:
@@ -55,18 +83,18 @@ def _read_label(label: str) -> Answer:
     if answer.form == "box":
         return boxes_at_end(text)
     is_bare = answer.form == "prose" and text.replace("\\$", "").count("$") < 2
-    return Answer(text, "box") if is_bare else answer
+    return FinalAnswer(text, "box") if is_bare else answer
 
 
-def _formula(answer: Answer) -> str:
+def _formula(answer: FinalAnswer) -> str:
     return without_unit(find_formula(answer))
 
 
-def _agree(label: Answer, answer: Answer) -> bool:
+def _agree(label: FinalAnswer, answer: FinalAnswer) -> bool:
     return _are_equal(*map(_parsed, with_variables_apart(_formula(label), _formula(answer))))
 
 
-def _is_false(answer: Answer) -> bool:
+def _is_false(answer: FinalAnswer) -> bool:
     """math-verify looks only at the right side of 2=3."""
     if not _ARITHMETIC.fullmatch(statement(answer) or ""):
         return False
@@ -100,3 +128,81 @@ def _numbers(value: Any) -> list[complex]:
             with suppress(TypeError):  # Sympy cannot evaluate it, so math-verify's word stands.
                 numbers.append(complex(member.doit().evalf(chop=False)))
     return sorted(numbers, key=lambda z: (z.real, z.imag)) if kind == "FiniteSet" else numbers
+
+
+def compare_literally(label: FinalAnswer, answer: FinalAnswer) -> bool | None:
+    """Compares answers that are not algebra, in which listen = silent, 4:30 = 2:15 and 11_2 = 11_3.
+
+    Returns None for any other answer.
+    """
+    words = _unmarked(statement(label) or "")
+    if _WORDS.fullmatch(words) and _HAS_WORD.search(words):
+        said = (statement(answer) or "", find_formula(answer))
+        return any(_items(words) == _items(_unmarked(text)) for text in said)
+    right, given = (_unmarked(find_formula(one)) for one in (label, answer))
+    if _has_other_words(right, given) or _has_other_measure(label, answer):
+        return False
+    right, given = ("".join(text.split()) for text in (right, given))
+    time, given_time = _TIME.fullmatch(right), _TIME.fullmatch(given)
+    if time or given_time:
+        return bool(time and given_time and _is_same_time(time, given_time))
+    if _DATE_OR_RATIOS.fullmatch(right):
+        return right == given
+    bases = [set(_BASE.findall(text)) for text in (right, given)]
+    if all(bases) and bases[0] != bases[1]:
+        return False
+    return _is_same_numeral(_NUMERAL.fullmatch(right), _NUMERAL.fullmatch(given))
+
+
+def _unmarked(text: str) -> str:
+    return _MARKUP.sub("", text).strip()
+
+
+def _items(words: str) -> list[list[str]]:
+    """The items of a list may come in any order, as the members of a set may."""
+    return sorted(
+        re.findall(r"[^\s.'!-]+", item) for item in _LIST_SEPARATOR.split(words.casefold())
+    )
+
+
+def _has_other_words(right: str, given: str) -> bool:
+    """Whether a word within the label's formula has its letters in another order."""
+    ours, theirs = (set(_SPELLED.findall(text.lower())) for text in (right, given))
+    return any(sorted(a) == sorted(b) for a in ours - theirs for b in theirs - ours)
+
+
+def _has_other_measure(label: FinalAnswer, answer: FinalAnswer) -> bool:
+    """Either side may leave its unit out, but 3 cm is neither 3 km nor 3 cm²."""
+    right, given = (
+        _MEASURE.search(_MARKUP.sub(" ", statement(one) or "").strip()) for one in (label, answer)
+    )
+    return bool(right and given and _unit(right) != _unit(given))
+
+
+def _unit(measure: re.Match[str]) -> tuple[int | None, int]:
+    text = measure[0][1:]
+    power = 3 if re.search("[3³]|cub", text) else 2 if re.search("[2²]|sq", text) else 1
+    return measure.lastindex, power
+
+
+def _is_same_time(right: re.Match[str], given: re.Match[str]) -> bool:
+    if (right["rest"] or ":00") != (given["rest"] or ":00"):
+        return False
+    if right["half"] and given["half"]:
+        return _hour(right) == _hour(given)
+    return int(right["hour"]) == int(given["hour"]) or _hour(right) == _hour(given)
+
+
+def _hour(time: re.Match[str]) -> int:
+    hour = int(time["hour"])
+    return hour % 12 + 12 * (time["half"].lower() == "p") if time["half"] else hour
+
+
+def _is_same_numeral(right: re.Match[str] | None, given: re.Match[str] | None) -> bool | None:
+    """A question names the base that it wants, so either side may leave it out."""
+    # With no digit, A_1 is a variable.
+    numerals = [one for one in (right, given) if one and one["base"]]
+    if not any(re.search(r"\d|..", one["digits"]) for one in numerals):
+        return None
+    is_same = right and given and right["digits"] == given["digits"]
+    return bool(is_same) and len({one["base"] for one in numerals}) == 1

@@ -15,10 +15,10 @@ from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource
 from megatron_rl.record import Record
 from megatron_rl.rewards.classifier import Classifier, Tokens
-from megatron_rl.rewards.dialects import Progress
+from megatron_rl.rewards.dialects import TrainingProgress
+from megatron_rl.rewards.final_answer import split_thinking
 from megatron_rl.rewards.scores import Score, read_one
-from megatron_rl.rewards.texts import GRADER, Texts
-from megatron_rl.rewards.thinking import split_thinking
+from megatron_rl.rewards.texts import GRADER, RewardInputBuilder
 from megatron_rl.rows.messages import Message
 from megatron_rl.runtime.node import Node
 from megatron_rl.samples import Sample, SampleMixin, as_messages
@@ -38,7 +38,7 @@ class RewardModel:
     def __init__(self, name: str, settings: Mapping[str, Any], policy: Codec, node: Node) -> None:
         """Collective. It reads no weights, so that every refusal is quick."""
         self._node, self._system_prompt = node, settings.get("system_prompt")
-        self._texts = Texts(policy)
+        self._texts = RewardInputBuilder(policy)
         with _naming_the_flag():
             source = ModelSource(name, node.once(lambda: find_folder(name)))
             dtype = torch.bfloat16 if settings.get("bf16") else torch.float32
@@ -54,7 +54,7 @@ class RewardModel:
             self._node.once(self._codec.source.weight_files)
             self._classifier.load()
 
-    def run(self, groups: Sequence[Sequence[Record]], _: Progress) -> list[Score]:
+    def run(self, groups: Sequence[Sequence[Record]], _: TrainingProgress) -> list[Score]:
         """A batch stays within a group, so no layout or resume changes what shares it."""
         with _naming_the_flag():
             return [outcome for group in groups for outcome in self._score(group)]

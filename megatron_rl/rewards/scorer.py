@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from megatron_rl.errors import SharedRunError
 from megatron_rl.record import Record
-from megatron_rl.rewards.dialects import Progress
+from megatron_rl.rewards.dialects import TrainingProgress
 from megatron_rl.rewards.outcomes import FailureReward, episode_failure, lowest_or_0, total_score
 from megatron_rl.rewards.scores import Score
 from megatron_rl.rewards.suite import Reward
@@ -62,7 +62,7 @@ class Scorer:
 
         Also returns each function's means, over the samples of all ranks.
         """
-        rows = self._run(records, Progress(steps_done, self.steps))
+        rows = self._run(records, TrainingProgress(steps_done, self.steps))
         totals = [
             total_score(
                 record, [(r.name, r.weight, s) for r, s in zip(self.rewards, row, strict=True)]
@@ -81,7 +81,7 @@ class Scorer:
         settled = (rule.settle(g, [next(remaining) for _ in g]) for g in _groups(records))
         return [record for group in settled for record in group], _means(tallies)
 
-    def _run(self, records: Sequence[Record], progress: Progress) -> list[Sequence[Score]]:
+    def _run(self, records: Sequence[Record], progress: TrainingProgress) -> list[Sequence[Score]]:
         """Returns each function's score for each sample. None sees an episode that failed."""
         failures = list(map(episode_failure, records))
         groups = _groups(

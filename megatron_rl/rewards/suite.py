@@ -11,11 +11,11 @@ from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.record import Record
 from megatron_rl.rewards.caller import RewardCaller
-from megatron_rl.rewards.dialects import Call, Progress
+from megatron_rl.rewards.dialects import RewardCall, TrainingProgress
 from megatron_rl.rewards.functions import RewardSpec
 from megatron_rl.rewards.graders import GRADERS, label_text
 from megatron_rl.rewards.scores import Score
-from megatron_rl.rewards.texts import GRADER, Texts
+from megatron_rl.rewards.texts import GRADER, RewardInputBuilder
 from megatron_rl.rows.columns import column_name
 from megatron_rl.runtime.node import THIS_PROCESS, Node
 from megatron_rl.util.text import excerpt
@@ -36,7 +36,7 @@ _IN_WORKERS = {
 class Reward:
     name: str
     weight: float
-    run: Callable[[Groups, Progress], list[Score]]
+    run: Callable[[Groups, TrainingProgress], list[Score]]
     dialect: str | None = None
     columns: Sequence[str] = ()
     model: str | None = None
@@ -62,7 +62,10 @@ class RewardSuite:
         self.takes_environments = False
         # What an agent returns joins the row, so a function may ask for more than the data has.
         self._rows_grow = bool(settings.get("custom_agent_function_path"))
-        self._config, self._texts = config, Texts(codec, config.rollout_skip_special_tokens)
+        self._config, self._texts = (
+            config,
+            RewardInputBuilder(codec, config.rollout_skip_special_tokens),
+        )
         self._grader = GRADERS.get(config.rm_type or "")
         self._needs_label = config.rm_type not in (None, "remote_rm")
         weights = iter(config.rm_weights or [1.0] * config.count)
@@ -133,21 +136,21 @@ class RewardSuite:
                     )
 
     def _run(
-        self, caller: RewardCaller, dialect: str, groups: Groups, progress: Progress
+        self, caller: RewardCaller, dialect: str, groups: Groups, progress: TrainingProgress
     ) -> list[Score]:
         """A batched function gets a group a call."""
         shown = [[self._texts.show(record, dialect) for record in group] for group in groups]
         if not caller.description.is_batched:
             shown = [[one] for group in shown for one in group]
-        return caller.run([Call(batch, progress) for batch in shown])
+        return caller.run([RewardCall(batch, progress) for batch in shown])
 
-    def _grade(self, groups: Groups, _: Progress) -> list[Score]:
+    def _grade(self, groups: Groups, _: TrainingProgress) -> list[Score]:
         assert self._grader
         shown = (self._texts.show(record, GRADER) for group in groups for record in group)
         return [Score(self._grader(one.response, one.sample.label)) for one in shown]
 
 
-def _own_rewards(groups: Groups, _: Progress) -> list[Score]:
+def _own_rewards(groups: Groups, _: TrainingProgress) -> list[Score]:
     return [Score(one.episode.reward if one.episode else None) for group in groups for one in group]
 
 

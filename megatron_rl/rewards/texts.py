@@ -6,8 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from megatron_rl.record import EpisodeResult, Record
-from megatron_rl.rewards.final_answer import ANSWER_TAGS
-from megatron_rl.rewards.thinking import MARKS, THINKING, in_think_tags
+from megatron_rl.rewards.final_answer import ANSWER_TAGS, MARKS, THINKING, in_think_tags
 from megatron_rl.rows.messages import Message, is_trained
 from megatron_rl.rows.reader import Prompt
 from megatron_rl.samples import Sample
@@ -23,7 +22,7 @@ _OPENING_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class Shown:
+class RewardInput:
     """A sample with its texts. `asked` is its prompt, less any turn that the response continues."""
 
     sample: Sample
@@ -41,30 +40,30 @@ class Shown:
 
 
 @dataclass(frozen=True)
-class Texts:
+class RewardInputBuilder:
     """`skips_special_tokens` is the flag. With None, each dialect does as its own trainer does."""
 
     codec: "Codec"
     skips_special_tokens: bool | None = None
 
-    def show(self, record: Record, dialect: str) -> Shown:
+    def show(self, record: Record, dialect: str) -> RewardInput:
         if record.episode:
             return self._show_episode(record, record.episode, dialect)
         return self._show_sample(record.sample(), dialect)
 
-    def _show_sample(self, sample: Sample, dialect: str) -> Shown:
+    def _show_sample(self, sample: Sample, dialect: str) -> RewardInput:
         asked, begun = sample.prompt, ""
         if not isinstance(asked, str) and self.codec.is_begun(asked):
             asked, begun = asked[:-1], asked[-1]["content"]
         response = self._response(sample, dialect)
         if dialect == "slime":  # Its functions join the prompt and the response themselves.
             rendered = self.codec.decode(sample.prompt_tokens, special_tokens=True)
-            return Shown(sample, sample.prompt, response, rendered)
+            return RewardInput(sample, sample.prompt, response, rendered)
         if dialect == "trl":
-            return Shown(sample, asked, self._for_trl(sample, begun, response))
+            return RewardInput(sample, asked, self._for_trl(sample, begun, response))
         # ms-swift too puts back the <think> that its template wrote.
         opening = self._opening(sample, begun) if dialect in (GRADER, "swift") else ""
-        return Shown(sample, asked, opening + begun + response)
+        return RewardInput(sample, asked, opening + begun + response)
 
     def _for_trl(self, sample: Sample, begun: str, response: str) -> str:
         """Its functions look for `<think>…</think>`, whoever opened it and in any spelling.
@@ -80,7 +79,7 @@ class Texts:
         skips = self.skips_special_tokens
         return dialect in ("trl", "verl") if skips is None else skips
 
-    def _show_episode(self, record: Record, episode: EpisodeResult, dialect: str) -> Shown:
+    def _show_episode(self, record: Record, episode: EpisodeResult, dialect: str) -> RewardInput:
         """Graders and ms-swift get the last turn alone, so a tool's result is never the answer."""
         segment = record.as_segment(episode.conversation or record).sample()
         messages = segment.messages or []
@@ -88,9 +87,9 @@ class Texts:
         if dialect not in (GRADER, "swift"):
             shown = self._show_sample(segment, dialect)
         elif "tool_calls" in messages[-1]:
-            shown = Shown(segment, "", messages[-1]["content"])
+            shown = RewardInput(segment, "", messages[-1]["content"])
         elif messages[-1].get("is_error"):  # A number in a broken call is no answer either.
-            shown = Shown(segment, "", "")
+            shown = RewardInput(segment, "", "")
         else:
             shown = self._show_sample(self._last_turn(segment), dialect)
         return replace(

@@ -9,7 +9,7 @@ from megatron_rl.batch.share import SampleShare
 from megatron_rl.batch.table import SampleTable
 from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.config import EvalConfig
-from megatron_rl.data.stream import Rows
+from megatron_rl.data.stream import IndexedRows
 from megatron_rl.errors import SharedRunError
 from megatron_rl.record import Record
 from megatron_rl.rollout.behaviour import BehaviourPolicy
@@ -43,7 +43,7 @@ class Evaluator:
 
     settings: EvalConfig
     sampling: SamplingParams
-    sets: Mapping[str, Rows[Sample]]
+    sets: Mapping[str, IndexedRows[Sample]]
     worker: RolloutWorker | None
     behaviour: BehaviourPolicy
     recorder: Recorder

@@ -17,7 +17,7 @@ from megatron_rl.config import ReplayConfig
 from megatron_rl.errors import InputError, RunError
 from megatron_rl.metrics.stopwatch import Stopwatch
 from megatron_rl.record import ROLLOUT_LOG_PROBS
-from megatron_rl.replay.comparison import Comparison, match_samples
+from megatron_rl.replay.comparison import RolloutComparison, match_samples
 from megatron_rl.replay.provenance import differing_settings
 from megatron_rl.rollout.pool import RolloutPool
 from megatron_rl.rollout.recordings import Recordings
@@ -96,7 +96,9 @@ class InjectedRollouts(RolloutSource):
 
         return job.on_generators(measure)
 
-    def _failed_gates(self, comparison: Comparison, difference: float | None) -> Iterator[str]:
+    def _failed_gates(
+        self, comparison: RolloutComparison, difference: float | None
+    ) -> Iterator[str]:
         least = self.config.ci_inject_rollout_data_min_match_ratio
         if not comparison.passes(least):
             yield (
@@ -122,16 +124,16 @@ def require_log_probs(sample: Sample, flag: str) -> None:
         raise InputError(f"it has no rollout_log_probs, which {flag} needs")
 
 
-def _compare(fresh: SampleShare, recorded: SampleShare, ranks: Ranks) -> Comparison:
+def _compare(fresh: SampleShare, recorded: SampleShare, ranks: Ranks) -> RolloutComparison:
     """Collective. Each rank compares the recorded samples that it has read."""
     counts = len(fresh.table), len(recorded.table)
     if counts[0] != counts[1]:
-        return Comparison(counts, [])
+        return RolloutComparison(counts, [])
     places = list(recorded.own)
     theirs = fresh.fetch_bare(places, ranks)
     sides = [theirs[p] for p in places], [recorded.own[p].bare_segments() for p in places]
     matches = ranks.concatenate(match_samples(places, *sides, current_device()))
-    comparison = Comparison(counts, sorted(matches, key=lambda match: match.place))
+    comparison = RolloutComparison(counts, sorted(matches, key=lambda match: match.place))
     a, b = (side.fetch(comparison.places_to_show, ranks) for side in (fresh, recorded))
     return replace(comparison, pairs={place: (a[place].sample(), b[place].sample()) for place in a})
 

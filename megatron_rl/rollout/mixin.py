@@ -14,7 +14,7 @@ from megatron_rl.record import Record
 from megatron_rl.rollout.driver import drive
 from megatron_rl.rollout.feed import PromptGroups
 from megatron_rl.rollout.generator import Generator
-from megatron_rl.rows.reader import RowReader, RowTakers
+from megatron_rl.rows.reader import EpisodeAbilities, RowReader
 from megatron_rl.samples import Completion, Sample, SampleMixin, SamplingParams, by_prompt
 from megatron_rl.util.keys import derive_seed
 
@@ -110,7 +110,10 @@ def _prompts(generator: Generator, rows: Rows, episodes: EpisodeRunner | None) -
     episodes.parser(info.codec)
     toolkit = episodes.describe(info.ranks)
     # As a run reads them, so that the user's code finds the same columns.
-    reader, samples = RowReader(takers=RowTakers(tuple(toolkit.tool_names), bool(toolkit.name))), []
+    reader, samples = (
+        RowReader(takers=EpisodeAbilities(tuple(toolkit.tool_names), bool(toolkit.name))),
+        [],
+    )
     for place, row in enumerate(rows):
         if not isinstance(row, Sample):
             read = reader.read_prompt(row)

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron_rl.errors import InputError
-from megatron_rl.rows.cells import as_text
-from megatron_rl.rows.columns import Columns, column_name
-from megatron_rl.rows.messages import THINKING_TAGS, Message, reasoning_of
-from megatron_rl.rows.turns import as_turns
+from megatron_rl.rows.columns import Columns, as_text, column_name
+from megatron_rl.rows.messages import THINKING_TAGS, Message, as_turns, reasoning_of
 
 # A demonstration's question, and the columns that may hold its answer.
 PAIRS = {

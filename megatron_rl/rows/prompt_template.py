@@ -5,8 +5,7 @@ from string import Formatter
 from typing import Any
 
 from megatron_rl.errors import InputError
-from megatron_rl.rows.cells import as_text
-from megatron_rl.rows.columns import Columns
+from megatron_rl.rows.columns import Columns, as_text
 from megatron_rl.rows.messages import holds_messages
 from megatron_rl.util.text import excerpt
 

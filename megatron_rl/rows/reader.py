@@ -19,18 +19,20 @@ from megatron_rl.rows.answers import (
     check_whole,
     find_answer,
 )
-from megatron_rl.rows.cells import as_text
-from megatron_rl.rows.columns import Columns, column_name
+from megatron_rl.rows.columns import Columns, as_text, column_name
 from megatron_rl.rows.messages import (
     KNOWN_ROLES,
     Message,
+    as_turn,
+    as_turns,
+    exchange,
     holds_messages,
+    read_history,
     read_messages,
     tool_names,
 )
 from megatron_rl.rows.prompt_template import PromptTemplate
 from megatron_rl.rows.template_options import template_options
-from megatron_rl.rows.turns import as_turn, as_turns, exchange, read_history
 from megatron_rl.util.text import counted, excerpt
 
 Prompt = str | list[Message]
@@ -70,7 +72,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class RowTakers:
+class EpisodeAbilities:
     """Whatever else reads a row, in a run of episodes."""
 
     tools: tuple[str, ...] = ()  # The names of the run's own.
@@ -88,9 +90,9 @@ class RowReader:
         response_key: str | None = None,
         template: str | None = None,
         keeps_final_answer: bool = False,
-        takers: RowTakers | None = None,
+        takers: EpisodeAbilities | None = None,
     ) -> None:
-        self._takers = takers or RowTakers()
+        self._takers = takers or EpisodeAbilities()
         self._input_key, self._label_key = input_key, label_key
         self._response_key = response_key
         self.template = PromptTemplate(template) if template else None
@@ -341,7 +343,7 @@ def _ask(row: Mapping[str, Any], columns: Columns, key: str) -> Any:
     return "\n\n".join(as_text(part) for part in parts if part not in (None, ""))
 
 
-def _refuse_unsupported(row: Mapping[str, Any], columns: Columns, takers: RowTakers) -> None:
+def _refuse_unsupported(row: Mapping[str, Any], columns: Columns, takers: EpisodeAbilities) -> None:
     for name in columns.find(_MEDIA_KEYS):
         if row[name] and row[name] != "[]":
             raise InputError(

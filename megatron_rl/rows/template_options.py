@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron_rl.errors import InputError
-from megatron_rl.rows.cells import looks_nested, read_nested
-from megatron_rl.rows.columns import Columns
+from megatron_rl.rows.columns import Columns, looks_nested, read_nested
 from megatron_rl.rows.messages import (
     read_tools,
 )

@@ -12,7 +12,7 @@ from megatron_rl.batch.packing import pack
 from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.config import EvalConfig
-from megatron_rl.data.stream import Rows
+from megatron_rl.data.stream import IndexedRows
 from megatron_rl.record import Record
 from megatron_rl.runtime.ranks import Ranks
 
@@ -24,7 +24,7 @@ class HeldOutLoss:
     """The trainer scores the rows. Where no rank has one, the generator does."""
 
     settings: EvalConfig
-    sets: Mapping[str, Rows[Record]]
+    sets: Mapping[str, IndexedRows[Record]]
     actor: Actor
     ranks: Ranks
     learns: bool
@@ -43,7 +43,7 @@ class HeldOutLoss:
             self.actor.trainer.take_flops()  # They would count as the next step's.
         return metrics
 
-    def _own_sums(self, rows: Rows[Record]) -> list[tuple[int, tuple[float, int]]]:
+    def _own_sums(self, rows: IndexedRows[Record]) -> list[tuple[int, tuple[float, int]]]:
         """Returns this replica's number, NLL and count of tokens, if this rank has them."""
         trainer, total, count = self.actor.trainer, 0.0, 0
         if not (trainer if self.learns else self.actor.generator):

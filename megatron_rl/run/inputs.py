@@ -12,7 +12,7 @@ from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.rewards.scores import Score
 from megatron_rl.rewards.suite import Reward, RewardSuite
-from megatron_rl.rows.reader import RowTakers
+from megatron_rl.rows.reader import EpisodeAbilities
 from megatron_rl.runtime.job import Job
 from megatron_rl.runtime.node import Node
 from megatron_rl.runtime.ranks import Ranks
@@ -79,7 +79,7 @@ def _load(
             f"the environment {toolkit.name} has no get_reward(); add one, or choose the reward "
             "with --rm-type, --custom-rm-path or --reward-model"
         )
-    takers = RowTakers(tuple(toolkit.tool_names), config.episodes.passes_rows)
+    takers = EpisodeAbilities(tuple(toolkit.tool_names), config.episodes.passes_rows)
 
     def load(sources: Sequence[str], sampling: SamplingParams, held_out: bool) -> PromptSet:
         # An episode's turns stop at the limit, so its prompt has only to leave room for one token.

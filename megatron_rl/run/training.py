@@ -42,7 +42,7 @@ from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.runtime.rescue import Rescue
 from megatron_rl.runtime.stopping import EarlyExit
 from megatron_rl.util.files import fill_template
-from megatron_rl.util.hangs import hangs_limited
+from megatron_rl.util.user_code import hangs_limited
 
 
 def train(

@@ -1,13 +1,15 @@
-"""Keeps the workers of one piece of users' code, and the event loop from which they are used."""
+"""Keeps the workers of one piece of users' code, and the sessions whose jobs run in them."""
 
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from megatron_rl.workers.worker import LoadError, Worker
+from megatron_rl.util.text import excerpt
+from megatron_rl.workers.wire import JobResult
+from megatron_rl.workers.worker import START_SECONDS, LoadError, TimeLimit, Worker
 
 T = TypeVar("T")
 
@@ -16,7 +18,7 @@ _LOADING_AT_ONCE = 4
 _IDLE_SECONDS = 2  # For which workers beyond the pool's size wait for another session.
 
 
-class Pool:
+class WorkerPool:
     """Sessions share `size` workers, which start when they are first needed. A session that has to
     be alone gets a worker to itself, and the caller bounds how many do at a time.
 
@@ -135,3 +137,71 @@ class Pool:
 def _run(loop: asyncio.AbstractEventLoop) -> None:
     loop.run_forever()
     loop.close()
+
+
+class NotRestored(Exception):
+    """In a new worker, a session's earlier jobs gave other answers."""
+
+
+class _Done(NamedTuple):
+    method: str
+    arguments: tuple[Any, ...]
+    limit: TimeLimit
+    answer: JobResult
+
+
+class Session:
+    """A series of jobs that belong in one worker, such as the calls to one environment.
+
+    A session that shares its worker may raise Disturbed, and is then begun again alone. After a
+    job of its own has ended or blocked the worker, it goes on in another. It first repeats its
+    earlier jobs there, and so brings an environment back to its state.
+    """
+
+    def __init__(self, pool: WorkerPool, *, is_alone: bool = False) -> None:
+        self._pool, self._number, self._is_alone = pool, next(pool.session_numbers), is_alone
+        self._worker: Worker | None = None
+        self._history: list[_Done] = []
+        self._moving = asyncio.Lock()
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._leave()
+
+    async def ask(self, method: str, *arguments: Any, limit: TimeLimit) -> JobResult:
+        while True:
+            async with self._moving:
+                worker = self._worker or await self._move()
+            answer = await worker.ask(self._number, method, arguments, limit)
+            if worker is self._worker:  # Or else a job beside this one has moved the session.
+                break
+        if answer.is_worker_lost or answer.is_left_running:
+            self._leave()
+        elif not answer.is_late:
+            self._history.append(_Done(method, arguments, limit, answer))
+        return answer
+
+    async def _move(self) -> Worker:
+        worker = self._worker = await self._pool.place(self._number, is_alone=self._is_alone)
+        for method, arguments, limit, then in self._history:
+            now = await worker.ask(self._number, method, arguments, limit)
+            if (now.value, now.error, now.is_late) != (then.value, then.error, False):
+                raise NotRestored
+        return worker
+
+    def _leave(self) -> None:
+        if worker := self._worker:
+            self._worker = None
+            self._pool.leave(worker, self._number)
+
+
+async def describe_code(pool: WorkerPool) -> Any:
+    """Has a worker load the user's code, and returns what its host's `describe` found."""
+    with Session(pool) as session:
+        answer = await session.ask("describe", limit=TimeLimit(START_SECONDS))
+    if answer.value is None:
+        cause = excerpt(answer.error or f"it took over {START_SECONDS} s", 400)
+        raise LoadError(cause + answer.place)
+    return answer.value

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 
-class Job(NamedTuple):
+class WorkerJob(NamedTuple):
     """Asks for a method of the worker's host, on behalf of one session."""
 
     number: int
@@ -25,7 +25,7 @@ class Leave(NamedTuple):
     session: int
 
 
-class Answer(NamedTuple):
+class JobResult(NamedTuple):
     job: int = 0
     value: Any = None
     error: str | None = None

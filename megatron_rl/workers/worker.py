@@ -2,6 +2,8 @@
 
 import asyncio
 import socket
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -9,13 +11,13 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from megatron_rl.workers.process import Process
-from megatron_rl.workers.wire import Answer, Expire, Job, Leave, receive, send
+from megatron_rl.workers.wire import Expire, JobResult, Leave, WorkerJob, receive, send
 
 START_SECONDS = 600  # Loading users' code may import torch, or a model.
 
 _GRACE_SECONDS = 2  # For a late job to be cancelled, before its process is killed.
 _FAIR_STALL = 0.1  # The share of a job's time that other jobs may take from it.
+_LOWEST_SIGNAL_STATUS = 256 - 64  # The supervisor exits with 256 less the worker's fatal signal.
 
 
 class Disturbed(Exception):
@@ -34,16 +36,40 @@ class TimeLimit:
     can_cancel: bool = True  # Or else a late job is killed without waiting.
 
 
+class _Process:
+    """Starts `workers/main.py`, and gives it the number of the channel to this process."""
+
+    def __init__(self, channel: int, environment: Mapping[str, str]) -> None:
+        try:
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-u", "-m", "megatron_rl.workers.main", str(channel)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                pass_fds=[channel],
+                env=environment,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise ChildProcessError(f"no process started ({error.strerror})") from None
+
+    def kill(self) -> int:
+        """Returns the worker's exit status, which is its own if it had ended already."""
+        if self._supervisor.returncode is None:
+            self._supervisor.communicate(b"x")
+        status = self._supervisor.returncode
+        return status - 256 if status >= _LOWEST_SIGNAL_STATUS else status
+
+
 class Worker:
     def __init__(self, make_host: Callable[[], Any], environment: Mapping[str, str]) -> None:
         self.sessions: set[int] = set()
         self.is_retired = False  # It takes no new session, and ends when the last has left.
         self.is_reserved = False  # For its one session.
         self._served: set[int] = set()  # The sessions that a fault here may be due to.
-        self._pending: dict[int, asyncio.Future[Answer | None]] = {}
+        self._pending: dict[int, asyncio.Future[JobResult | None]] = {}
         self._numbers = count()
-        self._verdict: Answer | None = None  # Once it is gone: what a guilty job is told.
-        self._process: Process | None = None
+        self._verdict: JobResult | None = None  # Once it is gone: what a guilty job is told.
+        self._process: _Process | None = None
         self._writer: asyncio.StreamWriter | None = None
         self.loading = asyncio.create_task(self._load(make_host, environment))
 
@@ -56,16 +82,16 @@ class Worker:
 
     async def ask(
         self, session: int, method: str, arguments: tuple[Any, ...], limit: TimeLimit
-    ) -> Answer:
+    ) -> JobResult:
         self._served.add(session)
         answer, sent = None, time.monotonic()
         if not self.is_gone:
             answer = await self._run(
-                Job(next(self._numbers), session, method, arguments, sent), limit
+                WorkerJob(next(self._numbers), session, method, arguments, sent), limit
             )
         elapsed, is_shared = time.monotonic() - sent, len(self._served) > 1
         if answer is None:
-            self._lose(Answer(is_late=True))
+            self._lose(JobResult(is_late=True))
             if is_shared:
                 raise Disturbed
             assert self._verdict
@@ -85,9 +111,9 @@ class Worker:
 
     def end(self) -> None:
         self.loading.cancel()
-        self._lose(Answer(error="its process was ended"))
+        self._lose(JobResult(error="its process was ended"))
 
-    async def _run(self, job: Job, limit: TimeLimit) -> Answer | None:
+    async def _run(self, job: WorkerJob, limit: TimeLimit) -> JobResult | None:
         """Returns None if the worker is gone, or does not respond."""
         self._send(job)
         pending = self._pending[job.number] = asyncio.get_running_loop().create_future()
@@ -109,7 +135,7 @@ class Worker:
             ours, theirs = socket.socketpair()
             with theirs:
                 reader, self._writer = await asyncio.open_unix_connection(sock=ours)
-                self._process = Process("megatron_rl.workers.main", theirs.fileno(), environment)
+                self._process = _Process(theirs.fileno(), environment)
             self._send(make_host)
             problem = await asyncio.wait_for(receive(reader), START_SECONDS)
         except TimeoutError:
@@ -117,7 +143,7 @@ class Worker:
         except (EOFError, OSError) as error:
             problem = self._describe_end() if self._process else str(error)
         if problem:
-            self._lose(Answer(error=problem))
+            self._lose(JobResult(error=problem))
         else:
             self._reading = asyncio.create_task(self._read(reader))
         return problem
@@ -129,13 +155,13 @@ class Worker:
                 if self.is_gone:
                     return
                 self._pending.pop(answer.job).set_result(answer)
-        self._lose(Answer(error=self._describe_end()))
+        self._lose(JobResult(error=self._describe_end()))
 
     def _describe_end(self) -> str:
         assert self._process
         return f"its process ended with status {self._process.kill()}"
 
-    def _lose(self, verdict: Answer) -> None:
+    def _lose(self, verdict: JobResult) -> None:
         if self.is_gone:
             return
         self._verdict, self.is_retired = verdict, True

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl import load_rollouts, save_rollouts
-from megatron_rl.audit.adamw import Group, Moments, Movement
+from megatron_rl.audit.adamw import Moments, Movement, ParamGroup
 from tests.support.audits import audit, forge, refused, set_element
 from tests.support.backend import PP, TP
 from tests.support.checkpoints import checkpoint_names, differing_state, iteration
@@ -261,6 +261,6 @@ def test_the_tolerance_holds_for_each_of_torchs_adamws(lr, betas, updates, kind,
         return Moments(weight.clone(), state["exp_avg"].clone(), state["exp_avg_sq"].clone())
 
     moved = Movement()
-    moved.add(after(3, 1), after(updates, size), Group(betas, 1e-8, 0.1), 3, [lr] * updates)
+    moved.add(after(3, 1), after(updates, size), ParamGroup(betas, 1e-8, 0.1), 3, [lr] * updates)
     assert (moved.fresh_moments > 3000) if size else moved.fresh_moments + moved.fresh_masters == 0
     assert moved.unexplained_masters + moved.unexplained_second_moments == 0

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl import InputError, Sample
-from megatron_rl.data.arithmetic import arithmetic_rows
+from megatron_rl.data.sources import arithmetic_rows
 from megatron_rl.data.stream import Stream
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource

@@ -14,9 +14,9 @@ from megatron_rl import InputError, Sample, SamplingParams
 from megatron_rl.config import DataConfig, EpisodeConfig
 from megatron_rl.episodes import history
 from megatron_rl.episodes.parser import TurnParser
-from megatron_rl.episodes.records import episode_record
 from megatron_rl.episodes.renderer import Renderer
-from megatron_rl.episodes.transcript import Rules, Transcript
+from megatron_rl.episodes.runner import episode_record
+from megatron_rl.episodes.transcript import EpisodeSetup, Transcript
 from megatron_rl.models import conversation
 from megatron_rl.record import EpisodeResult, Record
 from tests.support.marks import slow
@@ -112,7 +112,7 @@ class Episode:
     """A transcript whose model says what it is told to."""
 
     def __init__(self, codec):
-        rules = Rules(
+        rules = EpisodeSetup(
             config=EpisodeConfig(),
             sampling=SamplingParams(max_new_tokens=9999),
             context_limit=99_999,

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from megatron_rl.cli import main
-from megatron_rl.report.records import read_records
+from megatron_rl.report.json_io import read_records
 from tests.report.runs import (
     curve_of,
     data_of,

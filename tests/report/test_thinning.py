@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from benchmarks import report as benchmark
 from megatron_rl.report import curves
+from megatron_rl.report.curves import spike_steps
 from megatron_rl.report.folder import Series
-from megatron_rl.report.spikes import spike_steps
 from tests.report.runs import (
     curve_of,
     data_of,

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl import InputError
+from megatron_rl.rewards.final_answer import after_thinking
 from megatron_rl.rewards.graders import GRADERS
-from megatron_rl.rewards.thinking import after_thinking
 from tests.support.rewards import score, suite
 from tests.support.rows import turns
 

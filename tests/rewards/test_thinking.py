@@ -8,9 +8,9 @@ from megatron_rl import Sample
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.record import Record
+from megatron_rl.rewards.final_answer import split_thinking
 from megatron_rl.rewards.graders import GRADERS
-from megatron_rl.rewards.texts import GRADER, Texts
-from megatron_rl.rewards.thinking import split_thinking
+from megatron_rl.rewards.texts import GRADER, RewardInputBuilder
 from tests.support.rewards import codec, samples_of, score, suite
 from tests.support.talkers import template_of
 from tests.support.tiny import save_byte_tokenizer
@@ -36,7 +36,7 @@ def sampled(folder, template, end):
         tokens = tuple(own.tokenizer.encode(response))
         given = {"prompt_tokens": own.encode(ASK), "response_tokens": tokens}
         samples.append(Sample(prompt=ASK, response=own.decode(tokens), **given))
-    return Texts(own), samples
+    return RewardInputBuilder(own), samples
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_trls_format_reward_sees_the_tag_that_the_template_opened():
 def test_a_tag_in_a_prompt_without_a_template_is_the_functions_to_add(monkeypatch):
     (sample,) = samples_of(["hm</think>4"], opening="<think>")
     monkeypatch.setattr(codec(), "applies_chat_template", False)
-    assert Texts(codec()).show(Record.of(sample), "trl").response == "hm</think>4"
+    assert RewardInputBuilder(codec()).show(Record.of(sample), "trl").response == "hm</think>4"
 
 
 def test_a_reply_without_thinking_loses_its_channel():

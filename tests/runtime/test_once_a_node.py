@@ -22,7 +22,7 @@ WATCHED = {
     "commit": "megatron_rl.run.commits:find_commit",
     "listing": "megatron_rl.models.hub:list_repo_files",
     "weights": "megatron_rl.models.source:fetch",
-    "workers": "megatron_rl.workers.pool:Pool._start",
+    "workers": "megatron_rl.workers.pool:WorkerPool._start",
 }
 
 

@@ -1,8 +1,9 @@
-"""Reads a run's JSON Lines files, which the run may still be writing."""
+"""Reads a run's JSON files, which the run may still be writing, and writes the page's JSON."""
 
 import codecs
 import json
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
@@ -13,7 +14,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.metrics.files import LINE_VERSION
 from megatron_rl.util.text import excerpt
 
-Record = dict[str, Any]
+JsonObject = dict[str, Any]
 Fields = Mapping[str, tuple[type, ...]]
 
 NUMBER = (int, float)
@@ -31,7 +32,9 @@ def open_records(path: Path) -> Iterator[BinaryIO]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_records(file: BinaryIO, check: Callable[[Record], None]) -> Iterator[tuple[int, Record]]:
+def read_records(
+    file: BinaryIO, check: Callable[[JsonObject], None]
+) -> Iterator[tuple[int, JsonObject]]:
     """Yields each line's offset and its object. `check` raises a ValueError to refuse one."""
     offset = 0
     for number, line in enumerate(file, 1):
@@ -50,7 +53,7 @@ def read_records(file: BinaryIO, check: Callable[[Record], None]) -> Iterator[tu
         offset += len(line)
 
 
-def read_record(path: Path, check: Callable[[Record], None]) -> Record | None:
+def read_record(path: Path, check: Callable[[JsonObject], None]) -> JsonObject | None:
     """Reads a file that holds one object, if it exists."""
     if not path.exists():
         return None
@@ -65,13 +68,13 @@ def read_record(path: Path, check: Callable[[Record], None]) -> Record | None:
     return record
 
 
-def record_at(file: BinaryIO, offset: int) -> Record:
+def record_at(file: BinaryIO, offset: int) -> JsonObject:
     """Reads a line again that `read_records` has accepted."""
     file.seek(offset)
     return _parse(file.readline())
 
 
-def check_fields(record: Record, fields: Fields, newest: int = LINE_VERSION) -> None:
+def check_fields(record: JsonObject, fields: Fields, newest: int = LINE_VERSION) -> None:
     """Checks a record of a format with versions. A field that may be null may also be left out."""
     version = record.get("version")
     if type(version) is int and version > newest:
@@ -90,7 +93,7 @@ def check_type(name: str, value: object, types: tuple[type, ...]) -> None:
         raise ValueError(f"{excerpt(name, 60)!r} must be {expected}, and is {found}")
 
 
-def _parse(line: bytes) -> Record:
+def _parse(line: bytes) -> JsonObject:
     return json.loads(line.decode("utf-8-sig"))
 
 
@@ -115,3 +118,18 @@ def _cause(error: Exception, part: str = "line") -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"not valid JSON ({error.msg}, column {error.pos + 1}); mend or remove the {part}"
     return str(error)
+
+
+def encode(value: object) -> bytes:
+    """With no `<` left, no text can end the element. Lone surrogates become JSON's own escapes."""
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    return text.replace("<", "\\u003c").encode(errors="backslashreplace")
+
+
+def number(value: float) -> float | str:
+    """Keeps seven digits. JSON has no number for NaN and the infinities, so they become text."""
+    return float(f"{value:.7g}") if math.isfinite(value) else json.dumps(value)
+
+
+def numbers(values: Iterable[float]) -> list[float | str]:
+    return [number(value) for value in values]

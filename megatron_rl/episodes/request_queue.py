@@ -10,7 +10,7 @@ from megatron_rl.engine.sequences import Request
 from megatron_rl.record import Record
 
 
-class Desk:
+class RequestQueue:
     """`most_live` episodes run at once, and the others wait for one of those to end."""
 
     def __init__(self, most_live: int) -> None:
