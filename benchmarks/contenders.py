@@ -22,12 +22,12 @@ Report = Callable[[Timing], None]
 def run_megatron_rl(work: Workload, report: Report, extra_flags: Sequence[str] = ()) -> None:
     """The product's own loop, as `megatron-rl train` assembles it."""
     from megatron_rl.config.flags import parse_flags
+    from megatron_rl.planning.plan import make_plan
     from megatron_rl.rewards.scorer import Scorer
     from megatron_rl.rewards.scores import Score
     from megatron_rl.rewards.suite import Reward
     from megatron_rl.run.assembly import assemble
     from megatron_rl.run.loop import Loop
-    from megatron_rl.run.plan import make_plan
     from megatron_rl.runtime.job import joined, world_size
 
     scored: list[Any] = []

@@ -157,6 +157,7 @@ def play(folder: Path, replica: int, steps: int) -> tuple[list[dict[str, float]]
     from megatron_rl.backends.megatron.generate import generator  # noqa: F401
     from megatron_rl.config.flags import parse_flags
     from megatron_rl.data.stream import Stream
+    from megatron_rl.planning.plan import make_plan
     from megatron_rl.rewards.scorer import Scorer
     from megatron_rl.rewards.scores import Score
     from megatron_rl.rewards.suite import Reward
@@ -167,7 +168,6 @@ def play(folder: Path, replica: int, steps: int) -> tuple[list[dict[str, float]]
     from megatron_rl.rollout.worker import RolloutWorker
     from megatron_rl.run.assembly import update_settings
     from megatron_rl.run.loop import Loop, Parts
-    from megatron_rl.run.plan import make_plan
 
     flags = [
         f"--hf-checkpoint={folder}",

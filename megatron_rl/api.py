@@ -12,7 +12,7 @@ from typing import Any
 from megatron_rl.cli.quiet import libraries_silenced
 from megatron_rl.config.python_settings import read_python_settings
 from megatron_rl.errors import Stopped
-from megatron_rl.run.launch import accept
+from megatron_rl.planning.launch import accept
 from megatron_rl.run.result import TrainResult
 from megatron_rl.runtime.huge_pages import prefer_huge_pages
 from megatron_rl.runtime.report import report

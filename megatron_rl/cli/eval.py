@@ -31,11 +31,10 @@ def main(argv: Sequence[str]) -> int:
 def _evaluate(config: Config, notes: Sequence[str]) -> None:
     from megatron_rl.backends.protocols import BASE
     from megatron_rl.checkpoint.run_state import RunState
+    from megatron_rl.console import Console
+    from megatron_rl.planning.identity import run_identity, with_commits
+    from megatron_rl.planning.plan import make_evaluation_plan
     from megatron_rl.run.assembly import assemble
-    from megatron_rl.run.commits import with_commits
-    from megatron_rl.run.console import Console
-    from megatron_rl.run.identity import run_identity
-    from megatron_rl.run.plan import make_evaluation_plan
     from megatron_rl.runtime.device import claim_device
     from megatron_rl.runtime.job import joined, world_size
 

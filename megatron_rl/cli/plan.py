@@ -24,8 +24,8 @@ def main(argv: Sequence[str]) -> int:
     own, train_flags = _parse(argv)
     silence_libraries()
     with redirect_stdout(sys.stderr):  # What a library prints must not spoil the JSON.
-        from megatron_rl.run.estimate.hardware import gpu, share_of_this_machine
-        from megatron_rl.run.estimate.verdict import Verdict
+        from megatron_rl.estimate.parts import gpu, share_of_this_machine
+        from megatron_rl.estimate.verdict import Verdict
 
         if own.device == "cpu":
             hardware = share_of_this_machine(own.world_size)

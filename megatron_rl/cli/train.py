@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.config.flags import read_flags
 from megatron_rl.errors import Stopped
-from megatron_rl.run.launch import accept
+from megatron_rl.planning.launch import accept
 from megatron_rl.runtime.report import report
 from megatron_rl.runtime.stopping import EarlyExit
 from megatron_rl.util.problems import Problems

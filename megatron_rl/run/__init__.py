@@ -1,1 +1,1 @@
-"""A training run: its plan, its assembly, the loop, the update and saving."""
+"""A training run: its assembly, the loop, the update, saving and logging."""

@@ -11,11 +11,15 @@ from megatron_rl.backends.protocols import Actor
 from megatron_rl.checkpoint.resume import weights_folder
 from megatron_rl.checkpoint.store import Store
 from megatron_rl.config import Config, ModelSettings
+from megatron_rl.console import Console
 from megatron_rl.data.stream import Stream
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.precision import Precision
+from megatron_rl.planning.adapter_checks import check_base_copies, check_end_tokens
+from megatron_rl.planning.frozen_models import FrozenPlan
+from megatron_rl.planning.plan import Plan
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout.behaviour import BehaviourPolicy
 from megatron_rl.rollout.evaluation import Evaluator
@@ -25,13 +29,9 @@ from megatron_rl.rollout.pool import RolloutPool
 from megatron_rl.rollout.recorder import Recorder
 from megatron_rl.rollout.sources import ReplayedRollouts, RolloutSource
 from megatron_rl.rollout.worker import RolloutWorker
-from megatron_rl.run.adapter_checks import check_base_copies, check_end_tokens
-from megatron_rl.run.console import Console
-from megatron_rl.run.frozen_models import FrozenPlan
 from megatron_rl.run.held_out_loss import HeldOutLoss
 from megatron_rl.run.loop import Parts
-from megatron_rl.run.plan import Plan
-from megatron_rl.run.update_batches import UpdateSettings
+from megatron_rl.run.update import UpdateSettings
 from megatron_rl.runtime.job import Job
 from megatron_rl.runtime.node import Node
 from megatron_rl.util.keys import derive_seed

@@ -11,6 +11,7 @@ from typing import Any
 from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.config import Config
 from megatron_rl.config.flags import has_users_layout, to_settings, to_yaml, without_prompts
+from megatron_rl.console import Console
 from megatron_rl.errors import InputError
 from megatron_rl.metrics.files import (
     CONFIG_FILE,
@@ -21,7 +22,6 @@ from megatron_rl.metrics.files import (
 )
 from megatron_rl.metrics.sinks import JsonlSink, TensorBoardSink
 from megatron_rl.metrics.wandb_sink import WandbSink, run_id
-from megatron_rl.run.console import Console
 from megatron_rl.run.watchdog import Watchdog
 from megatron_rl.util.files import atomic_write, superseded_path
 from megatron_rl.util.secrets import masked, masked_texts

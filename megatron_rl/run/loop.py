@@ -24,8 +24,7 @@ from megatron_rl.rollout.sources import RolloutSource
 from megatron_rl.run.held_out_loss import HeldOutLoss
 from megatron_rl.run.performance import step_performance, training_performance
 from megatron_rl.run.saver import ROLLOUTS, Saver
-from megatron_rl.run.update import train_step
-from megatron_rl.run.update_batches import StepBatches, UpdateSettings, receive_batches
+from megatron_rl.run.update import StepBatches, UpdateSettings, receive_batches, train_step
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.runtime.rescue import Rescue
 from megatron_rl.samples import SampleMixin

@@ -1,12 +1,31 @@
-"""Makes a run's output folders ready. The first rank alone does this."""
+"""A run's output folders: tidying them, exporting to them, and choosing one if none is given."""
 
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from megatron_rl.backends.protocols import WeightSource
 from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.checkpoint.store import Store
-from megatron_rl.models.export import remove_unfinished_export
-from megatron_rl.run.plan import Plan
+from megatron_rl.metrics.stopwatch import in_phase
+from megatron_rl.models.export import (
+    check_export_folder,
+    remove_unfinished_export,
+    write_adapter,
+    write_export,
+    write_folder,
+)
+from megatron_rl.models.stored.precision import Precision
+from megatron_rl.planning.plan import Plan
+from megatron_rl.run.saver import Saver
+from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.runtime.stopping import EarlyExit
 from megatron_rl.util.files import fill_template, remove_partial_files
+
+_TRIAL_MINUTES = 10  # A shorter run is cheap to repeat, and should leave no files unasked.
 
 
 def take_over_outputs(plan: Plan, store: Store | None, checkpoint: Checkpoint | None) -> list[Path]:
@@ -31,3 +50,72 @@ def _remove_partial_writes(plan: Plan, store: Store | None) -> None:
     for export in plan.config.saving.exports.values():
         for step in range(plan.steps) if "{rollout_id}" in export else [0]:
             remove_unfinished_export(fill_template(export, step))
+
+
+@dataclass(frozen=True)
+class Exporter:
+    plan: Plan
+    weights: WeightSource | None  # A rank that only generates has none.
+    world: Ranks
+    note: Callable[[str], None] = print
+
+    def __call__(self, step: int) -> None:
+        """Collective over the training ranks."""
+        due = self.plan.config.saving.exports_due(is_last=step >= self.plan.steps)
+        for flag, template in due.items() if self.weights else ():
+            with in_phase("export"):
+                self._export(flag, fill_template(template, step - 1))
+
+    def _export(self, flag: str, folder: Path) -> None:
+        assert self.weights
+        moved, adapter, codec = None, self.plan.adapter, self.plan.codec
+        if is_writer := self.world.rank == 0:
+            check_export_folder(folder, flag)
+        if flag == "--save-lora":
+            assert adapter
+            tensors = self.weights.adapter_tensors()
+            if is_writer:
+                moved = write_folder(folder, lambda at: write_adapter(at, adapter, tensors, codec))
+        else:
+            weights = self.weights.hf_tensors(
+                Precision(self.plan.config.saving.save_hf_dtype, self.note)
+            )
+            if is_writer:
+                moved = write_export(folder, weights, codec, adapter)
+            else:
+                deque(weights, maxlen=0)
+        if moved:
+            self.note(f"the export that was in {folder} is now in {moved}")
+
+
+def with_default_export(plan: Plan, clock: EarlyExit, world: Ranks) -> Plan | None:
+    """Collective. For a run that has finished, and would otherwise have nothing to show."""
+    config, saving = plan.config, plan.config.saving
+    if saving.save or saving.exports or not (folder := _folder_if_long(clock, world)):
+        return None
+    saving = replace(saving, save_lora=folder) if plan.adapter else replace(saving, save_hf=folder)
+    return replace(plan, config=replace(config, saving=saving))
+
+
+def spare_saver(
+    make: Callable[[Store], Saver], clock: EarlyExit, ranks: Ranks, note: Callable[[str], None]
+) -> Saver | None:
+    """Collective. For a run without --save that a signal or a failure is ending."""
+    if not (folder := _folder_if_long(clock, ranks)):
+        return None
+    note(f"saving the finished steps; to go on from them, add --save {folder}")
+    return make(Store(Path(folder)))
+
+
+def _folder_if_long(clock: EarlyExit, ranks: Ranks) -> str | None:
+    is_long = ranks.rank == 0 and clock.minutes >= _TRIAL_MINUTES
+    return ranks.broadcast(_new_folder() if is_long else None, 0)
+
+
+def _new_folder() -> str:
+    prefix = time.strftime("%Y%m%d-%H%M%S-")
+    try:
+        Path("runs").mkdir(exist_ok=True)
+        return tempfile.mkdtemp(prefix=prefix, dir="runs")
+    except OSError:
+        return tempfile.mkdtemp(prefix=prefix)

@@ -4,20 +4,47 @@ import shutil
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from megatron_rl.checkpoint.manifest import Manifest, describe_files
+from megatron_rl.backends.protocols import Trainer
+from megatron_rl.checkpoint.manifest import ADAPTER_FILES, MODEL_FILES, Manifest, describe_files
+from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.checkpoint.stateful import PendingSave, Stateful
 from megatron_rl.checkpoint.store import RESCUED_MARK, TRAIL_MARK, Store
 from megatron_rl.config import SavingConfig
 from megatron_rl.errors import RunError
+from megatron_rl.models.adapters.adapter import Adapter
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.export import write_adapter
+from megatron_rl.models.model_files import write_model_files
 from megatron_rl.runtime.job import Job
 from megatron_rl.util.text import excerpt
 
 TRAINER = "trainer"  # The part whose description is in the manifest.
 ROLLOUTS = "rollouts"
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    trainer: Trainer
+    codec: Codec
+    adapter: Adapter | None = None
+
+    def prepare_save(self, state: RunState, folder: Path, job: Job, *, copy: bool) -> PendingSave:
+        description = self.trainer.describe(job.role)
+        tensors = self.trainer.adapter_tensors(job.role) if self.adapter else {}
+        if self.adapter and job.role.rank == 0:
+            write_adapter(folder / ADAPTER_FILES, self.adapter, tensors, self.codec)
+        if job.role.rank == 0:
+            write_model_files(folder / MODEL_FILES, self.codec, self.trainer.dtype)
+        return PendingSave(self.trainer.prepare_save(folder, job.role, copy=copy), description)
+
+    def load(self, checkpoint: Checkpoint, note: Callable[[str], None]) -> None:
+        folder, description = checkpoint.folder, checkpoint.manifest.trainer
+        self.trainer.load(folder, description, with_optimizer=checkpoint.with_optimizer)
 
 
 class SaveError(RunError):

@@ -16,25 +16,21 @@ from megatron_rl.checkpoint.stateful import Stateful
 from megatron_rl.checkpoint.store import TRAIL_MARK, Store
 from megatron_rl.config import Config, OptimizerSettings
 from megatron_rl.config.flags import to_settings
+from megatron_rl.console import Console
 from megatron_rl.errors import InputError
+from megatron_rl.planning.frozen_models import FLAGS
+from megatron_rl.planning.identity import run_identity, with_commits
+from megatron_rl.planning.plan import Plan, make_plan
 from megatron_rl.rollout.shown_samples import shown_samples
 from megatron_rl.run.assembly import assemble
-from megatron_rl.run.commits import with_commits
-from megatron_rl.run.console import Console
-from megatron_rl.run.exports import Exporter
 from megatron_rl.run.facts import describe_end, describe_resume, describe_start
-from megatron_rl.run.frozen_models import FLAGS
-from megatron_rl.run.identity import run_identity
 from megatron_rl.run.logs import Logs
 from megatron_rl.run.loop import Loop
-from megatron_rl.run.outputs import take_over_outputs
-from megatron_rl.run.plan import Plan, make_plan
-from megatron_rl.run.profiler import Profiler
+from megatron_rl.run.outputs import Exporter, spare_saver, take_over_outputs, with_default_export
+from megatron_rl.run.performance import Profiler
 from megatron_rl.run.result import TrainResult
-from megatron_rl.run.saver import ROLLOUTS, TRAINER, Saver
-from megatron_rl.run.spare_folder import spare_saver, with_default_export
+from megatron_rl.run.saver import ROLLOUTS, TRAINER, Saver, TrainerState
 from megatron_rl.run.status import Status
-from megatron_rl.run.trainer_state import TrainerState
 from megatron_rl.runtime.determinism import arithmetic, naming_the_flag
 from megatron_rl.runtime.device import claim_device
 from megatron_rl.runtime.job import joined, world_size

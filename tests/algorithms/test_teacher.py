@@ -115,7 +115,7 @@ def ended_experiences():
 def observe_ends(folder, flags):
     from megatron_rl.models.codec import Codec
     from megatron_rl.models.source import ModelSource
-    from megatron_rl.run.frozen_models import plan_frozen_models
+    from megatron_rl.planning.frozen_models import plan_frozen_models
 
     with open_backend(folder, *FROZEN, "--micro-batch-size=2", *flags) as (backend, config):
         frozen = plan_frozen_models(config, Codec(ModelSource(folder)), backend.job.everyone)

@@ -163,7 +163,7 @@ def test_a_device_optimizer_that_counts_by_group_resumes(flags, tmp_path, fracti
 
 def offloaded_share(folder, flags):
     """Returns the share of the parameters on the host, and their bytes over those foreseen."""
-    from megatron_rl.backends.megatron.memory.state import Models, offloaded_bytes
+    from megatron_rl.estimate.state import Models, offloaded_bytes
 
     with open_backend(folder, *flags, *PLAIN, "--bf16") as (backend, config):
         hybrid = backend.trainer.optimizer.chained_optimizers[0].optimizer

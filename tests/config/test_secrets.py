@@ -22,8 +22,8 @@ from megatron_rl.checkpoint.store import Store
 from megatron_rl.cli import main
 from megatron_rl.config import Config, flags
 from megatron_rl.config.flags import parse_flags, to_reward_arguments, to_settings, to_yaml
+from megatron_rl.console import Console
 from megatron_rl.errors import RunError
-from megatron_rl.run.console import Console
 from megatron_rl.run.facts import describe_resume
 from megatron_rl.run.logs import Logs
 from megatron_rl.run.status import Status

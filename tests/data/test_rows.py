@@ -16,10 +16,10 @@ from megatron_rl.config import DataConfig
 from megatron_rl.data.prompts import PromptSet
 from megatron_rl.data.sources import open_sources
 from megatron_rl.models.limits import LengthLimit
+from megatron_rl.planning.inputs import AnyRow
 from megatron_rl.rows.columns import read_nested
 from megatron_rl.rows.messages import reasoning_of
 from megatron_rl.rows.reader import RowReader
-from megatron_rl.run.response_room import AnyRow
 from tests.support.rows import (
     codec_for,
     load_prompts,

@@ -13,7 +13,7 @@ from megatron_rl.config import AdapterConfig, Config, ModelConfig
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
-from megatron_rl.run.commits import with_commits
+from megatron_rl.planning.identity import with_commits
 from megatron_rl.runtime.ranks import Ranks
 from tests.support.checkpoints import assert_same_training, iteration, manifest
 from tests.support.hub import serving, use_hub

@@ -190,5 +190,5 @@ def test_the_survey_tells_a_refusal_from_a_traceback(tmp_path, monkeypatch):
         ("with a stand-in", "megatron", "refused"): 1,
         ("with a stand-in", "hf", "fits"): 1,
     }
-    monkeypatch.setattr("megatron_rl.run.estimate.plain_models._size", None)
+    monkeypatch.setattr("megatron_rl.estimate.hf_backend._size", None)
     assert plan_each(tmp_path, *flags)["with a stand-in", "hf", "traceback"] == 1

@@ -5,15 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from megatron_rl.backends.megatron.memory import layers
-from megatron_rl.backends.megatron.memory.state import Models
-from megatron_rl.backends.megatron.memory.training import TrainingPasses, trainer_packing
-from megatron_rl.backends.megatron.memory.workload import MicroBatches, Sequences
 from megatron_rl.batch.packing import MicroBatch, Packing, pack
+from megatron_rl.estimate import layers
+from megatron_rl.estimate.parts import share_of_this_machine
+from megatron_rl.estimate.state import Models
+from megatron_rl.estimate.training import TrainingPasses, trainer_packing
+from megatron_rl.estimate.workload import MicroBatches, Sequences
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.source import ModelSource
 from megatron_rl.ops.segment_attention import Segment, visible_keys
-from megatron_rl.run.estimate.hardware import share_of_this_machine
 from megatron_rl.samples import Sample
 from tests.support.backend import CP, EP, PP, TP, open_backend
 from tests.support.marks import slow

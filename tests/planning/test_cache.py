@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from megatron_rl.backends.megatron.memory.cache import GPU_PAGE_SIZE
+from megatron_rl.estimate.generation import GPU_PAGE_SIZE
 from megatron_rl.runtime.device import default_cache_bytes
 from tests.support.backend import PP, TP
 from tests.support.marks import slow

@@ -8,10 +8,10 @@ import torch
 
 from megatron_rl.config.checks import checked
 from megatron_rl.config.flags import parse_flags
+from megatron_rl.estimate import lengths
+from megatron_rl.estimate.parts import share_of_this_machine
+from megatron_rl.planning.plan import make_plan
 from megatron_rl.run import facts
-from megatron_rl.run.estimate import lengths
-from megatron_rl.run.estimate.hardware import share_of_this_machine
-from megatron_rl.run.plan import make_plan
 from tests.support.backend import TP
 from tests.support.marks import slow
 from tests.support.processes import run

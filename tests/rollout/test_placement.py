@@ -175,7 +175,7 @@ def test_offloading_the_optimizer_changes_no_result(flags, tmp_path, extra, devi
 
 
 def held_and_expected(folder, flags):
-    from megatron_rl.backends.megatron.memory.state import Models, generator_state, trainer_state
+    from megatron_rl.estimate.state import Models, generator_state, trainer_state
 
     with open_backend(folder, *flags) as (backend, config):
         states = [

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from megatron_rl.cli import main
 from megatron_rl.config.flags import parse_flags
-from megatron_rl.run.console import Console
+from megatron_rl.console import Console
 from megatron_rl.run.logs import Logs
 from tests.support.checkpoints import iteration
 from tests.support.processes import BIN, run

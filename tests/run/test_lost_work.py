@@ -252,7 +252,7 @@ def test_a_broken_apex_is_hidden_with_a_note(tmp_path):
 
 
 def as_release(rendering):
-    from megatron_rl.run import identity
+    from megatron_rl.planning import identity
     from megatron_rl.run import training as run
 
     def as_it_was(plan):

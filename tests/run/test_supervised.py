@@ -12,8 +12,8 @@ from megatron_rl import InputError, Sample
 from megatron_rl.algorithms.mix import DemonstrationLoss
 from megatron_rl.config.checks import check_for_evaluation, checked
 from megatron_rl.config.flags import parse_flags
+from megatron_rl.planning.plan import make_plan
 from megatron_rl.run import assembly, held_out_loss, update
-from megatron_rl.run.plan import make_plan
 from megatron_rl.util.problems import Problems
 from tests.support import batches, reference
 from tests.support.audits import audit, set_element

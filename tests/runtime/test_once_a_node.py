@@ -19,7 +19,7 @@ from tests.support.runs import read_metrics, replace_with, train
 WATCHED = {
     "prompts": "megatron_rl.data.prompts:open_sources",
     "demonstrations": "megatron_rl.data.demonstrations:open_sources",
-    "commit": "megatron_rl.run.commits:find_commit",
+    "commit": "megatron_rl.planning.identity:find_commit",
     "listing": "megatron_rl.models.hub:list_repo_files",
     "weights": "megatron_rl.models.source:fetch",
     "workers": "megatron_rl.workers.pool:WorkerPool._start",

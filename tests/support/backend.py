@@ -39,7 +39,7 @@ def open_backend(folder, *flags, steps=3):
     """Both TP ranks hold real vocabulary rows, unless the flags ask for more padding."""
     from megatron_rl.backends.megatron.backend import build_actor
     from megatron_rl.models.adapters.resolve import resolve_adapter
-    from megatron_rl.run.frozen_models import plan_frozen_models
+    from megatron_rl.planning.frozen_models import plan_frozen_models
 
     impl = f"--transformer-impl={os.environ['TEST_TRANSFORMER_IMPL']}"
     config = parse_flags(["--make-vocab-size-divisible-by=20", impl, *map(str, flags)])

@@ -11,7 +11,7 @@ from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.record import Record
 from megatron_rl.run import update
 from megatron_rl.run.assembly import update_settings
-from megatron_rl.run.update_batches import receive_batches
+from megatron_rl.run.update import receive_batches
 from megatron_rl.runtime.ranks import Ranks, on_host
 
 

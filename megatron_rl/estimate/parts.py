@@ -1,12 +1,18 @@
-"""The names of the parts of a rank's memory, and the estimate that is made of them."""
+"""The parts of a rank's memory, the device that holds them, and the estimate made of them."""
 
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
 
 import torch
 
 GB = 2**30
+GPU_RESERVE = 4 * GB  # For the CUDA context, NCCL's buffers, and the allocator's fragments.
+CPU_RESERVE = 0.6 * GB  # A process takes about so much once it has imported torch and Megatron.
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Part(StrEnum):
@@ -100,3 +106,21 @@ class Estimate:
     @property
     def fits(self) -> bool:
         return self.peak <= self.hardware.usable and not (self.decoding and self.decoding.problem)
+
+
+def gpu(memory: float) -> Hardware:
+    return Hardware(torch.device("cuda"), memory, GPU_RESERVE)
+
+
+def share_of_this_machine(ranks: int) -> Hardware:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # Without a limit, the file is absent or says "max".
+        memory = min(memory, int(_CONTAINER_LIMIT.read_text(encoding="ascii")))
+    return Hardware(torch.device("cpu"), memory / ranks, CPU_RESERVE)
+
+
+def hardware_of(device: torch.device) -> Hardware:
+    """Returns what this rank has."""
+    if device.type == "cuda":
+        return gpu(torch.cuda.get_device_properties(device).total_memory)
+    return share_of_this_machine(int(os.environ.get("LOCAL_WORLD_SIZE", "1")))

@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
-from megatron_rl.backends.megatron.memory.parts import Estimate, Hardware
-from megatron_rl.run.estimate.changes import Change, Ladder, joined
-from megatron_rl.run.estimate.estimator import Estimator
-from megatron_rl.run.estimate.layouts import is_valid, other_layouts
-from megatron_rl.run.estimate.savings import savings
+from megatron_rl.estimate.changes import Change, Ladder, is_valid, joined, other_layouts, savings
+from megatron_rl.estimate.estimator import Estimator
+from megatron_rl.estimate.parts import Estimate, Hardware
 
 _MOST_SUGGESTIONS = 3
 _COST = attrgetter("cost")

@@ -1,20 +1,121 @@
-"""The settings that save memory within a layout. Only a shorter context changes what is learned."""
+"""The changes that could make a run fit: other layouts, and savings within a layout.
+
+Of these, only a shorter context changes what is learned.
+"""
 
 import math
-from collections.abc import Iterator
-from itertools import islice, takewhile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice, product, takewhile
+from typing import Any
 
-from megatron_rl.backends.megatron.memory.parts import Hardware
+from megatron_rl.backends.megatron.layout import check_frozen_model, placement_problems
 from megatron_rl.batch.packing import Packing
 from megatron_rl.config import Config
 from megatron_rl.config.megatron_flags import offloaded_fraction
-from megatron_rl.run.estimate.changes import Change, Ladder
-from megatron_rl.run.estimate.estimator import Estimator
-from megatron_rl.run.estimate.workload import episode_tokens, workload_of
+from megatron_rl.config.settings import Section, flag_name
+from megatron_rl.errors import InputError
+from megatron_rl.estimate.estimator import Estimator
+from megatron_rl.estimate.parts import Hardware
+from megatron_rl.estimate.state import Models
+from megatron_rl.estimate.workload import episode_tokens, workload_of
 from megatron_rl.runtime.device import CPU_CACHE_BYTES
 
+_MOST_TP = 8  # Beyond a node's GPUs, TP is too slow to suggest.
+_MOST_PP, _MOST_CP, _MOST_EP = 16, 8, 64
+_RANKS_FACTORS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_COST_OF_TWICE_THE_GPUS = 12
+_DENSE = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
 _CACHE = "inference_dynamic_batching_buffer_size_gb"
 _FEWEST_TOKENS, _FEWEST_REQUESTS = 512, 8
+
+
+@dataclass(frozen=True)
+class Change:
+    """`cost` ranks changes by how much they intrude: 1 is next to free, and 10 is slow or dear."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    cost: float = 0
+    ranks_factor: int = 1
+
+    @property
+    def flags(self) -> list[str]:
+        words = []
+        for name, value in self.settings.items():
+            words += [flag_name(name)] if value is True else [flag_name(name), str(value)]
+        return words
+
+    def includes(self, other: "Change") -> bool:
+        """Whether this changes every setting that the other does, and on as many ranks."""
+        return other.settings.keys() <= self.settings.keys() and (
+            other.ranks_factor <= self.ranks_factor and other.cost <= self.cost
+        )
+
+    def applied_to(self, config: Config) -> Config:
+        left = dict(self.settings)
+        sections: dict[str, Any] = {}
+        for name, section in vars(config).items() if left else ():
+            if isinstance(section, Section) and (own := left.keys() & set(section.names())):
+                sections[name] = replace(section, **{key: left.pop(key) for key in own})
+        return replace(config, **sections, megatron={**config.megatron, **left})
+
+
+Ladder = Sequence[Change]  # Ever stronger values of one setting.
+
+
+def joined(*changes: Change) -> Change:
+    return Change(
+        {name: value for change in changes for name, value in change.settings.items()},
+        sum(change.cost for change in changes),
+        math.prod(change.ranks_factor for change in changes),
+    )
+
+
+def other_layouts(estimator: Estimator, world_size: int) -> Iterator[Change]:
+    """Yields those whose sizes divide the ranks, which `is_valid` has yet to check."""
+    config, models = estimator.plan.config, estimator.models
+    if not isinstance(models, Models):
+        return  # Under the hf backend, every rank holds everything.
+    apart = config.placement.rollout_num_gpus
+    for factor in _RANKS_FACTORS:
+        settings = {"rollout_num_gpus": apart * factor} if apart and factor > 1 else {}
+        more = Change(settings, _COST_OF_TWICE_THE_GPUS * math.log2(factor), factor)
+        for sizes in product(*_larger_sizes(config, models)):
+            change = joined(more, *sizes)
+            split = (change.settings.get(name, getattr(config.layout, name)) for name in _DENSE)
+            if change.cost and (world_size - (apart or 0)) * factor % math.prod(split) == 0:
+                yield change
+
+
+def _larger_sizes(config: Config, models: Models) -> Iterator[list[Change]]:
+    """Yields the choices for each size, of which the first leaves it as it is."""
+    tp, pp, cp, ep = config.layout.sizes.values()
+    if models.trained.experts:
+        yield _doubling("expert_model_parallel_size", ep, _MOST_EP, cost=3)
+    yield _doubling("tensor_model_parallel_size", tp, _MOST_TP, cost=5)
+    yield _doubling("pipeline_model_parallel_size", pp, _MOST_PP, cost=5.5)
+    yield _doubling("context_parallel_size", cp, _MOST_CP, cost=7)
+    # Unless it was given sizes of its own, the generator follows the trainer.
+    if size := config.placement.rl_inference_tensor_model_parallel_size:
+        yield _doubling("rl_inference_tensor_model_parallel_size", size, _MOST_TP, cost=3)
+
+
+def _doubling(name: str, now: int, most: int, cost: float) -> list[Change]:
+    sizes = [now << shift for shift in range(1, most.bit_length()) if now << shift <= most]
+    return [Change(), *(Change({name: size}, cost + place) for place, size in enumerate(sizes))]
+
+
+def is_valid(estimator: Estimator, config: Config, ranks: int) -> bool:
+    if not isinstance(models := estimator.models, Models):
+        return True
+    if any(placement_problems(models.trained, config.layout, config.placement, ranks)):
+        return False
+    try:
+        for other in models.others.values():
+            check_frozen_model(other, config.layout)
+    except InputError:
+        return False
+    return True
 
 
 def savings(estimator: Estimator, config: Config, ranks: int, hardware: Hardware) -> list[Ladder]:

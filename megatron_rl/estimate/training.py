@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from megatron_rl.backends.megatron.memory import layers
-from megatron_rl.backends.megatron.memory.parts import Hardware, Part, Parts
-from megatron_rl.backends.megatron.memory.state import (
+from megatron_rl.batch.packing import LENGTH_MULTIPLE, Packing
+from megatron_rl.config import Config
+from megatron_rl.estimate import layers
+from megatron_rl.estimate.parts import Hardware, Part, Parts
+from megatron_rl.estimate.state import (
     Models,
     adapter_parameters,
     layers_of,
     number_bytes,
     vocabulary_rows,
 )
-from megatron_rl.backends.megatron.memory.workload import MicroBatches
-from megatron_rl.batch.packing import LENGTH_MULTIPLE, Packing
-from megatron_rl.config import Config
+from megatron_rl.estimate.workload import MicroBatches
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import Layer
 from megatron_rl.ops.log_probs import CPU_BLOCK_WIDTH, GPU_BLOCK_WIDTH, KEPT_BYTES

@@ -5,7 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_rl.backends.megatron.memory.parts import (
+from megatron_rl.config import LayoutConfig
+from megatron_rl.errors import InputError
+from megatron_rl.estimate import text
+from megatron_rl.estimate.estimator import Estimator
+from megatron_rl.estimate.parts import (
     GB,
     Estimate,
     Hardware,
@@ -14,13 +18,9 @@ from megatron_rl.backends.megatron.memory.parts import (
     RoleMemory,
     total,
 )
-from megatron_rl.config import LayoutConfig
-from megatron_rl.errors import InputError
-from megatron_rl.run.estimate import text
-from megatron_rl.run.estimate.estimator import Estimator
-from megatron_rl.run.estimate.suggestions import Search, Suggestion
-from megatron_rl.run.plan import make_outline
-from megatron_rl.run.preflight import Machine
+from megatron_rl.estimate.suggestions import Search, Suggestion
+from megatron_rl.planning.plan import make_outline
+from megatron_rl.planning.preflight import Machine
 from megatron_rl.util.text import counted
 
 # The JSON has these even where they take nothing.

@@ -1,9 +1,9 @@
-"""Refuses a run that would change one of its inputs, or any other file that no run wrote."""
+"""Refuses a run that would change or move one of its inputs, or a file that no run wrote."""
 
 import glob
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from megatron_rl.checkpoint.store import TRACKER, TRAINER_META, Store
 from megatron_rl.config import Config
 from megatron_rl.config.flag_parser import PATH_WORDS
 from megatron_rl.config.settings import flag_name
+from megatron_rl.errors import InputError
 from megatron_rl.metrics.files import (
     CONFIG_FILE,
     METRICS_FILE,
@@ -21,6 +22,8 @@ from megatron_rl.metrics.files import (
     STATUS_FILE,
     WARNINGS_FILE,
 )
+from megatron_rl.models.export import check_export_folder
+from megatron_rl.planning.frozen_models import FLAGS, FrozenPlan
 from megatron_rl.util.files import fill_template
 
 _LINE_FILES = [
@@ -31,6 +34,29 @@ _LINE_FILES = [
 _NOT_INPUTS = ("save", "load", "save_hf", "save_lora", "tensorboard_dir", "save_debug_rollout_data")
 _ALWAYS_STORED = {"train-backend", "adam-beta1", "make-vocab-size-divisible-by", "seed"}
 _HEAD_BYTES = 2**20
+
+
+def check_export_folders(
+    config: Config, steps: int, model: Path, frozen: Mapping[str, FrozenPlan]
+) -> None:
+    saving = config.saving
+    exports = {flag: fill_template(t, steps - 1) for flag, t in saving.exports.items()}
+    for own, export in exports.items():
+        check_export_folder(export, own)
+        others = {
+            "--save": saving.save,
+            "--tensorboard-dir": saving.tensorboard_dir,
+            "--save-debug-rollout-data": config.replay.save_debug_rollout_data,
+            "--hf-checkpoint": str(model),
+            "--lora-adapter-path": config.adapter.lora_adapter_path,
+            "--chat-template": config.data.chat_template,
+            "--reward-model": config.reward.reward_model,
+            **{FLAGS[column]: frozen[column].name for column in frozen},
+            **{flag: str(folder) for flag, folder in exports.items() if flag != own},
+        }
+        for flag, other in others.items():
+            if other and Path(other).resolve().is_relative_to(export.resolve()):
+                raise InputError(f"{flag} is in {own} {export}; give the export its own folder")
 
 
 def foreign_files(config: Config) -> Iterator[str]:

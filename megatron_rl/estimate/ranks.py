@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
 
-from megatron_rl.backends.megatron.memory import state
-from megatron_rl.backends.megatron.memory.cache import CachePlan
-from megatron_rl.backends.megatron.memory.generation import GenerationPasses
-from megatron_rl.backends.megatron.memory.parts import (
+from megatron_rl.config import Config
+from megatron_rl.estimate import state
+from megatron_rl.estimate.generation import CachePlan, GenerationPasses
+from megatron_rl.estimate.parts import (
     Decoding,
     Estimate,
     Hardware,
@@ -18,10 +18,9 @@ from megatron_rl.backends.megatron.memory.parts import (
     added,
     total,
 )
-from megatron_rl.backends.megatron.memory.state import Models
-from megatron_rl.backends.megatron.memory.training import TrainingPasses, trainer_packing
-from megatron_rl.backends.megatron.memory.workload import MicroBatches, Workload
-from megatron_rl.config import Config
+from megatron_rl.estimate.state import Models
+from megatron_rl.estimate.training import TrainingPasses, trainer_packing
+from megatron_rl.estimate.workload import MicroBatches, Workload
 
 _PEAK = attrgetter("peak")
 

@@ -17,7 +17,7 @@ from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.architecture_flags import check_flags
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource
-from megatron_rl.run.foreign_files import foreign_files
+from megatron_rl.planning.output_checks import foreign_files
 from megatron_rl.runtime.device import has_native_bf16
 from megatron_rl.util.files import check_writable, fill_template
 from megatron_rl.util.given import is_lost

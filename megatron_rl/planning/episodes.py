@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron_rl.config import Config, EpisodeConfig
+from megatron_rl.console import Console
 from megatron_rl.episodes.host import Toolkit, UserCode
 from megatron_rl.episodes.runner import EpisodeRunner
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
-from megatron_rl.run.console import Console
-from megatron_rl.run.inputs import InputSummary
+from megatron_rl.planning.inputs import InputSummary
 from megatron_rl.runtime.job import Job
 
 

@@ -3,16 +3,15 @@
 from dataclasses import dataclass
 
 from megatron_rl.algorithms.columns import REFERENCE, TEACHER
-from megatron_rl.backends.megatron.memory.parts import Estimate, Hardware, Part, Parts, total
-from megatron_rl.backends.megatron.memory.ranks import RunMemory
-from megatron_rl.backends.megatron.memory.state import Models, number_bytes, trainer_state
 from megatron_rl.config import Config
+from megatron_rl.estimate.hf_backend import HFRunMemory, PlainModel, PlainModels, reward_model_parts
+from megatron_rl.estimate.lengths import Lengths
+from megatron_rl.estimate.parts import Estimate, Hardware, Part, Parts, total
+from megatron_rl.estimate.ranks import RunMemory
+from megatron_rl.estimate.state import Models, number_bytes, trainer_state
+from megatron_rl.estimate.workload import describe_workload, workload_of
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.run.estimate.hf_backend import HFRunMemory, PlainModels
-from megatron_rl.run.estimate.lengths import Lengths
-from megatron_rl.run.estimate.plain_models import PlainModel, reward_model_parts
-from megatron_rl.run.estimate.workload import describe_workload, workload_of
-from megatron_rl.run.plan import Plan
+from megatron_rl.planning.plan import Plan
 
 _PARTS = {TEACHER: Part.TEACHER, REFERENCE: Part.REFERENCE}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from megatron_rl.backends.megatron.memory.parts import (
+from megatron_rl.estimate.parts import (
     GB,
     Decoding,
     Estimate,

@@ -11,9 +11,9 @@ from megatron_rl.data.data_sets import HUB_PREFIX
 from megatron_rl.data.demonstrations import read_demonstrations
 from megatron_rl.data.prompts import PromptSet, PromptSummary
 from megatron_rl.errors import InputError
+from megatron_rl.planning.inputs import AnyRow
+from megatron_rl.planning.plan import Plan
 from megatron_rl.record import Record
-from megatron_rl.run.plan import Plan
-from megatron_rl.run.response_room import AnyRow
 from megatron_rl.samples import SamplingParams
 
 _ASSUMED_PROMPT, _ASSUMED_DEMONSTRATION, _ASSUMED_EVAL_PROMPTS = 1024, 2048, 1000

@@ -1,4 +1,4 @@
-"""Everything about a run that can be settled, or refused, before the weights load."""
+"""A run's plan: its model, data and length, all checked before the weights load."""
 
 import math
 import os
@@ -26,16 +26,12 @@ from megatron_rl.models.export import is_fp32_export
 from megatron_rl.models.hub import find_folder
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource
-from megatron_rl.record import ROLLOUT_LOG_PROBS
-from megatron_rl.replay.provenance import differing_settings, provenance
-from megatron_rl.rollout.injection import require_log_probs
-from megatron_rl.rollout.recordings import Recordings
-from megatron_rl.run.chat_format import plan_codec
-from megatron_rl.run.episodes import EpisodePlan, plan_episodes
-from megatron_rl.run.export_folders import check_export_folders
-from megatron_rl.run.frozen_models import FrozenPlan, check_length, plan_frozen_models
-from megatron_rl.run.inputs import Inputs, InputSummary, load_inputs
-from megatron_rl.run.preflight import (
+from megatron_rl.planning.chat_format import plan_codec
+from megatron_rl.planning.episodes import EpisodePlan, plan_episodes
+from megatron_rl.planning.frozen_models import FrozenPlan, check_length, plan_frozen_models
+from megatron_rl.planning.inputs import Inputs, InputSummary, load_inputs, with_response_room
+from megatron_rl.planning.output_checks import check_export_folders
+from megatron_rl.planning.preflight import (
     Machine,
     check_inputs,
     check_logs,
@@ -43,7 +39,10 @@ from megatron_rl.run.preflight import (
     fit_to_machine,
     with_stand_ins,
 )
-from megatron_rl.run.response_room import with_response_room
+from megatron_rl.record import ROLLOUT_LOG_PROBS
+from megatron_rl.replay.provenance import differing_settings, provenance
+from megatron_rl.rollout.injection import require_log_probs
+from megatron_rl.rollout.recordings import Recordings
 from megatron_rl.runtime.job import ALONE, Job
 from megatron_rl.runtime.node import THIS_PROCESS, Node
 from megatron_rl.runtime.ranks import Ranks

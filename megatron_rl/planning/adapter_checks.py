@@ -13,7 +13,7 @@ from megatron_rl.checkpoint.dcp_io import read_metadata, read_tensors
 from megatron_rl.data.demonstrations import Demonstrations
 from megatron_rl.errors import InputError
 from megatron_rl.models.adapters.adapter import Adapter, Vocabulary
-from megatron_rl.run.plan import Plan
+from megatron_rl.planning.plan import Plan
 from megatron_rl.util.text import counted
 
 # Of a typical row's norm. SmolLM2-135M's untrained <|im_end|> is 0.015 from its like, and 0.14 in

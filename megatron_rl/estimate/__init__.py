@@ -1,0 +1,4 @@
+"""What a rank will hold, worked out before anything is loaded, and what would make a run fit.
+
+Each formula counts the tensors that the code keeps. `ranks.py` puts them together.
+"""

@@ -1,0 +1,158 @@
+"""The most work that a run gives its ranks: how many sequences, and how long."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from megatron_rl.algorithms.mix import demonstration_count
+from megatron_rl.batch.packing import Packing
+from megatron_rl.config import Config
+from megatron_rl.estimate.lengths import Lengths, Longest
+from megatron_rl.models.limits import LengthLimit
+
+_ASSUMED_CONTEXT = 32768  # For episodes, where neither the model nor a flag sets a limit.
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """So many samples over all replicas, each taken to be as long as the longest can be."""
+
+    count: int
+    group_size: int  # So many of them share a prompt.
+    prompt: int
+    response: int
+
+    @property
+    def length(self) -> int:
+        """A sample's last token is never an input."""
+        return self.prompt + self.response - 1
+
+    def groups_in(self, samples: int) -> int:
+        return -(-samples // self.group_size)
+
+    def share_of(self, replicas: int) -> int:
+        """Counts the samples of the replica that is dealt the most groups."""
+        return -(-self.groups_in(self.count) // replicas) * self.group_size
+
+
+@dataclass(frozen=True)
+class Workload:
+    updates: tuple[Sequences, ...]  # What one update trains on: rollouts, demonstrations or both.
+    rollouts: tuple[Sequences, ...]  # What is generated in one go: a step's, or an evaluation's.
+    has_one_turn: bool = True
+
+
+@dataclass(frozen=True)
+class MicroBatches:
+    """A replica's share of an update. `tokens` and `trained` are a CP rank's, in the largest."""
+
+    count: int
+    tokens: int
+    trained: int
+    listed: int = 0  # The keys of a GPU's attention, which lists a prompt once for each sample.
+    samples: int = 1
+
+    @classmethod
+    def of(
+        cls, updates: Sequence[Sequences], packing: Packing, replicas: int, device: torch.device
+    ) -> "MicroBatches":
+        """Rollouts and demonstrations are packed apart, and go through the pipeline together."""
+        kinds = [_packed(one, packing, -(-one.count // replicas), device) for one in updates]
+        return cls(
+            sum(kind.count for kind in kinds),
+            max(kind.tokens for kind in kinds),
+            max(kind.trained for kind in kinds),
+            max(kind.listed for kind in kinds),
+            min(kind.samples for kind in kinds),
+        )
+
+
+def _packed(each: Sequences, packing: Packing, samples: int, device: torch.device) -> MicroBatches:
+    def tokens_of(count: int, prompts: int) -> int:
+        prompts = min(prompts, count) if packing.shares_prompts else count
+        return count * each.response + prompts * (each.prompt - 1)
+
+    whole = tokens_of(samples, each.groups_in(samples))
+    if packing.max_samples:
+        size = min(packing.max_samples, samples)
+        # A micro-batch may start with the last sample of a group.
+        tokens = min(tokens_of(size, 1 + each.groups_in(size - 1)), whole)
+        count = -(-samples // size)
+    else:
+        # Shorter samples can fill the limit exactly, and a longer one is a micro-batch of its own.
+        tokens = max(min(packing.token_limit(device, whole, each.length), whole), each.length)
+        count = min(-(-whole // tokens), samples)
+    padded = tokens + -tokens % packing.length_multiple
+    trained = min(tokens - (each.prompt - 1), samples * each.response)
+    own = padded // packing.context_ranks
+    if not packing.max_samples:
+        size = min(-(-trained // each.response), samples)
+    listed = padded + size * (each.prompt - 1) * packing.shares_prompts
+    if (ranks := packing.context_ranks) > 1:  # Each of a rank's two spans sees back to its start.
+        listed = listed // ranks + each.length
+    return MicroBatches(count, own, min(trained, own), listed, size)
+
+
+def workload_of(config: Config, lengths: Lengths, limit: LengthLimit) -> Workload:
+    batch, response = config.batch, lengths.response(config, config.train_sampling)
+
+    def sequences(groups: int, size: int, prompts: Longest, response: int) -> Sequences:
+        if config.episodes.is_on:  # An episode may fill its context, and share next to nothing.
+            return Sequences(groups * size, size, 2, max(episode_tokens(config, limit) - 2, 1))
+        return Sequences(groups * size, size, prompts.tokens, response)
+
+    updates, rollouts = [], []
+    if prompts := lengths.prompts:
+        step = sequences(batch.grpo_prompts_per_step, batch.grpo_group_size, prompts, response)
+        updates.append(replace(step, count=-(-step.count // _updates_a_pass(config))))
+        groups = batch.over_sampling_batch_size or batch.grpo_prompts_per_step
+        rollouts.append(replace(step, count=groups * step.group_size))
+    if shown := lengths.demonstrations:
+        updates.append(Sequences(_demonstrations_an_update(config), 1, 1, shown.tokens - 1))
+    size = config.evaluation.n_samples_per_eval_prompt
+    response = lengths.response(config, config.eval_sampling)
+    rollouts += [sequences(own.rows, size, own, response) for own in lengths.eval_sets.values()]
+    return Workload(
+        () if config.replay.debug_rollout_only else tuple(one for one in updates if one.count),
+        tuple(rollouts) if config.needs_generator else (),
+        has_one_turn=not config.episodes.is_on,
+    )
+
+
+def episode_tokens(config: Config, limit: LengthLimit) -> int:
+    tokens = config.episodes.rollout_max_context_len or limit.tokens
+    return _ASSUMED_CONTEXT if tokens == math.inf else int(tokens)
+
+
+def describe_workload(config: Config, lengths: Lengths, limit: LengthLimit) -> Iterator[str]:
+    """Yields the lengths that the estimate is for, each with where it comes from."""
+    if config.episodes.is_on:
+        origin = "assumed" if limit.tokens == math.inf else f"the model's {limit.name}"
+        origin = "--rollout-max-context-len" if config.episodes.rollout_max_context_len else origin
+        yield f"episodes of {episode_tokens(config, limit):,} tokens ({origin})"
+    else:
+        sets = [("prompts", lengths.prompts, config.train_sampling)]
+        sets += [
+            (f"{n} prompts", own, config.eval_sampling) for n, own in lengths.eval_sets.items()
+        ]
+        for name, prompts, sampling in sets:
+            if prompts:
+                yield (
+                    f"{name} of {prompts.tokens:,} tokens ({prompts.basis}) with responses of "
+                    f"{lengths.response(config, sampling):,}"
+                )
+    if shown := lengths.demonstrations:
+        yield f"demonstrations of {shown.tokens:,} tokens ({shown.basis})"
+
+
+def _updates_a_pass(config: Config) -> int:
+    return config.batch.updates_per_step // config.batch.grpo_iterations
+
+
+def _demonstrations_an_update(config: Config) -> int:
+    if config.is_supervised:
+        return config.batch.rows_per_supervised_step
+    count = demonstration_count(config.batch.samples_per_step, config.mix.expert_data_ratio)
+    return -(-count // _updates_a_pass(config))

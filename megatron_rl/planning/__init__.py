@@ -1,0 +1,1 @@
+"""Everything about a run that is settled, or refused, before the weights load."""
