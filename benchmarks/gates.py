@@ -53,10 +53,10 @@ def harmless_scores(flags: list[str], template: str, folder: Path) -> Iterator[S
 def fault_scores(flags: list[str], template: str) -> Iterator[Score]:
     import torch
 
-    from megatron_rl.checkpoint.run_state import RunState
+    from megatron_rl.checkpoint.manifest import RunState
     from megatron_rl.config import ReplayConfig
     from megatron_rl.config.flags import parse_flags
-    from megatron_rl.metrics.stopwatch import Stopwatch
+    from megatron_rl.metrics.performance import Stopwatch
     from megatron_rl.planning.plan import make_plan
     from megatron_rl.rollout.injection import InjectedRollouts
     from megatron_rl.rollout.recordings import Recordings

@@ -25,12 +25,12 @@ import torch
 
 from benchmarks.random_models import write_without_weights
 from benchmarks.workload import MODEL, reward, spread
+from megatron_rl.algorithms.columns import Report
 from megatron_rl.backends.protocols import UpdateResult, Work
-from megatron_rl.backends.reports import Report
 from megatron_rl.batch.packing import Packing
 from megatron_rl.batch.table import SampleTable
 from megatron_rl.cli.quiet import silence_libraries
-from megatron_rl.metrics.engine_counts import EngineCounts
+from megatron_rl.metrics.performance import EngineCounts
 from megatron_rl.record import Record
 from megatron_rl.rollout.driver import Dealer
 from megatron_rl.rollout.generator import Capacity, Deliver, GeneratorInfo

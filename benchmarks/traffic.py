@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.long_batch import LongBatch
 from benchmarks.random_models import SHAPES, random_generator
 from megatron_rl.cli.quiet import silence_libraries
-from megatron_rl.ops.recording import recorded_calls
+from megatron_rl.ops.native import recorded_calls
 from megatron_rl.ops.selector import Implementation, best_implementation
 
 _LOOKUPS = ("aten::embedding", "aten::index", "aten::gather")

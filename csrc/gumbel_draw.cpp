@@ -1,4 +1,4 @@
-// Keyed Gumbel-max over one shard of the vocabulary. megatron_rl/ops/gumbel_draw.py is the
+// Keyed Gumbel-max over one shard of the vocabulary. megatron_rl/ops/sampling.py is the
 // reference, and defines the noise.
 #include "common.h"
 

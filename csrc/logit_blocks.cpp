@@ -1,5 +1,5 @@
 // The softmax's share of the work on one block of logits, forward and backward.
-// megatron_rl/ops/logit_blocks.py has the references.
+// megatron_rl/ops/log_probs.py has the references.
 #include "common.h"
 
 namespace {

@@ -1,4 +1,4 @@
-// The lowest logit that top-p keeps. megatron_rl/ops/sampling_floor.py is the reference.
+// The lowest logit that top-p keeps. megatron_rl/ops/sampling.py is the reference.
 #include <vector>
 
 #include "common.h"

@@ -16,7 +16,7 @@ from megatron_rl.planning.launch import accept
 from megatron_rl.run.result import TrainResult
 from megatron_rl.runtime.huge_pages import prefer_huge_pages
 from megatron_rl.runtime.report import report
-from megatron_rl.runtime.stopping import EarlyExit
+from megatron_rl.runtime.signals import EarlyExit
 from megatron_rl.util.problems import Problems
 from megatron_rl.util.user_code import forget_loaded_code
 

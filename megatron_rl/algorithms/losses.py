@@ -1,6 +1,6 @@
-"""The loss of one micro-batch."""
+"""The loss of one micro-batch, and each token's weight in the loss of an update."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -86,3 +86,23 @@ class PolicyLoss:
         means["rollout_logprob_diff"] = Mean(drift.abs().sum(), has_behaviour.sum())
         terms = {"usual/loss": loss, "pg_loss": pg_loss, "kl_loss": kl_loss}
         return LossOutput(self.share * loss, terms, means)
+
+
+def token_weights(mode: str, token_counts: Sequence[int], max_response_len: int) -> list[float]:
+    """Returns the weight of one trained token of each sample, given how many each has.
+
+    The weights are fixed before the update is split, so neither the number of ranks nor the
+    micro-batches can change the gradient.
+    """
+    tokens = sum(token_counts)
+    sequences = sum(count > 0 for count in token_counts)
+    match mode:
+        case "token-mean":
+            divisors = [tokens] * len(token_counts)
+        case "seq-mean-token-mean":
+            divisors = [sequences * count for count in token_counts]
+        case "seq-mean-token-sum-norm":
+            divisors = [sequences * max_response_len] * len(token_counts)
+        case _:
+            raise ValueError(f"unknown loss aggregation {mode!r}")
+    return [1 / divisor if divisor else 0.0 for divisor in divisors]

@@ -8,8 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from megatron_rl.algorithms.columns import Loss
-from megatron_rl.backends.reports import Report
+from megatron_rl.algorithms.columns import Loss, Report
 from megatron_rl.batch.packing import MicroBatchPlan, Packing
 from megatron_rl.models.stored.precision import DEFAULT_PRECISION, Precision
 from megatron_rl.rollout.generator import GeneratorWeights

@@ -1,17 +1,17 @@
 """The file that makes a folder a checkpoint. It is written last."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.errors import InputError, NeverReadError
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.util.files import atomic_write
+from megatron_rl.util.text import excerpt
 
 MANIFEST = "megatron_rl_manifest.json"
 MODEL_FILES = "hf"  # The config and tokenizer, so that an export needs nothing else.
@@ -23,6 +23,20 @@ PROMPTS = "the tokens or labels of --prompt-data"
 DEMONSTRATIONS = "the tokens of --expert-data"
 # The identity's key for which rules read and rendered the data. The first release stored none.
 RENDERING = "the rendering of --expert-data"
+
+_MODEL = ("the model's ", "the tokenizer", "the EOS ids")
+
+
+@dataclass
+class RunState:
+    """The only record of a run's progress."""
+
+    step: int = 0
+    policy_version: int = 0  # The steps that the weights have trained.
+    generator_version: int | None = None  # The same, as of the generator's last sync.
+    prompts_drawn: int = 0
+    experts_drawn: int = 0
+    learning_rates: list[float] = field(default_factory=list)  # One for each update.
 
 
 class DamageError(InputError):
@@ -107,3 +121,43 @@ def describe_file(path: Path) -> dict[str, Any]:
 
 def _checksum(content: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
+
+
+@dataclass(frozen=True)
+class AdapterBase:
+    """What a checkpoint of a LoRA run says of the base model, which it does not hold."""
+
+    adapter: Path  # The checkpoint's PEFT folder.
+    hf_checkpoint: str
+    pretrained_checkpoint: str | None
+    bf16: bool  # The fingerprint is of the weights in the run's precision.
+    fingerprint: str
+    model: Mapping[str, Any]  # Its config and tokenizer, as the run's identity has them.
+
+    @classmethod
+    def of(cls, folder: Path, manifest: Manifest) -> "AdapterBase":
+        settings = manifest.settings
+        return cls(
+            folder / ADAPTER_FILES,
+            settings["hf-checkpoint"],
+            settings.get("pretrained-checkpoint"),
+            settings["bf16"],
+            manifest.identity[INITIAL_WEIGHTS],
+            {name: value for name, value in manifest.identity.items() if name.startswith(_MODEL)},
+        )
+
+    def check_model(self, identity: Mapping[str, Any]) -> None:
+        for name, then in self.model.items():
+            if identity.get(name, then) != then:
+                raise InputError(
+                    f"{self.adapter} was trained on another model: {name} was {excerpt(then, 60)}, "
+                    f"and is now {excerpt(identity[name], 60)}"
+                )
+
+    def check(self, fingerprint: str) -> None:
+        if fingerprint != self.fingerprint:
+            raise InputError(
+                f"{self.adapter} was trained on other weights: the base's fingerprint was "
+                f"{self.fingerprint}, and is now {fingerprint}. The run loaded them from "
+                f"{self.pretrained_checkpoint or self.hf_checkpoint}"
+            )

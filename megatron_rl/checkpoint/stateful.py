@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from megatron_rl.checkpoint.manifest import RunState
 from megatron_rl.checkpoint.resume import Checkpoint
-from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.runtime.job import Job
 
 

@@ -14,8 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_rl.checkpoint.manifest import MANIFEST, read_content
-from megatron_rl.checkpoint.run_state import RunState
+from megatron_rl.checkpoint.manifest import MANIFEST, RunState, read_content
 from megatron_rl.errors import InputError
 from megatron_rl.util.files import atomic_write, flush_to_disk, superseded_path
 from megatron_rl.util.text import excerpt

@@ -91,7 +91,7 @@ def _chunked_rule() -> str:
     """Returns what trains and prefills gated delta layers in bf16."""
     import torch
 
-    from megatron_rl.ops.fla_delta import fla_problem
+    from megatron_rl.ops.chunked_delta import fla_problem
     from megatron_rl.runtime.device import current_device
 
     try:

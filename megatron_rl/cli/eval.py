@@ -13,7 +13,7 @@ from megatron_rl.config.flags import read_flags
 from megatron_rl.util.problems import Problems
 
 if TYPE_CHECKING:
-    from megatron_rl.checkpoint.adapter_base import AdapterBase
+    from megatron_rl.checkpoint.manifest import AdapterBase
 
 _USAGE = "%(prog)s {--hf-checkpoint NAME | --load DIR} --eval-prompt-data NAME PATH [FLAGS]"
 
@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> int:
 
 def _evaluate(config: Config, notes: Sequence[str]) -> None:
     from megatron_rl.backends.protocols import BASE
-    from megatron_rl.checkpoint.run_state import RunState
+    from megatron_rl.checkpoint.manifest import RunState
     from megatron_rl.console import Console
     from megatron_rl.planning.identity import run_identity, with_commits
     from megatron_rl.planning.plan import make_evaluation_plan
@@ -64,8 +64,7 @@ def _evaluate(config: Config, notes: Sequence[str]) -> None:
 
 def _with_checkpoint(config: Config) -> tuple[Config, int, "AdapterBase | None"]:
     """A checkpoint of ours brings its own config, tokenizer and backend."""
-    from megatron_rl.checkpoint.adapter_base import AdapterBase
-    from megatron_rl.checkpoint.manifest import MODEL_FILES, Manifest
+    from megatron_rl.checkpoint.manifest import MODEL_FILES, AdapterBase, Manifest
     from megatron_rl.checkpoint.resume import Checkpoint
     from megatron_rl.checkpoint.store import find_checkpoint
     from megatron_rl.errors import InputError

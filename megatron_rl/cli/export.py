@@ -83,8 +83,7 @@ def _export_merged(folder: Path, hf_checkpoint: str | None, out: Path, dtype: st
     import torch
 
     from megatron_rl.backends.frozen import ModelOrigin
-    from megatron_rl.checkpoint.adapter_base import AdapterBase
-    from megatron_rl.checkpoint.manifest import MODEL_FILES
+    from megatron_rl.checkpoint.manifest import MODEL_FILES, AdapterBase
     from megatron_rl.checkpoint.resume import Checkpoint, weights_folder
     from megatron_rl.models.adapters.resolve import resolve_adapter
     from megatron_rl.models.codec import Codec

@@ -7,7 +7,7 @@ from megatron_rl.config.flags import read_flags
 from megatron_rl.errors import Stopped
 from megatron_rl.planning.launch import accept
 from megatron_rl.runtime.report import report
-from megatron_rl.runtime.stopping import EarlyExit
+from megatron_rl.runtime.signals import EarlyExit
 from megatron_rl.util.problems import Problems
 
 

@@ -16,7 +16,7 @@ from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.record import Record
 from megatron_rl.rows.reader import Row, RowReader
-from megatron_rl.runtime.node import THIS_PROCESS, Node
+from megatron_rl.runtime.ranks import THIS_PROCESS, Node
 from megatron_rl.samples import Sample, SampleMixin, as_messages
 from megatron_rl.util.text import excerpt
 

@@ -16,7 +16,7 @@ from megatron_rl.errors import InputError, SharedInputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit, TooLongError
 from megatron_rl.rows.reader import EpisodeAbilities, Prompt, Row, RowReader
-from megatron_rl.runtime.node import THIS_PROCESS, Node
+from megatron_rl.runtime.ranks import THIS_PROCESS, Node
 from megatron_rl.samples import Sample, SampleMixin, as_messages
 from megatron_rl.util.text import counted
 

@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_rl.runtime.node import Node
+from megatron_rl.runtime.ranks import Node
 from megatron_rl.util.keys import derive_seed, permutation
 
 T = TypeVar("T")

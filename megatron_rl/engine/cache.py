@@ -5,9 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from megatron_rl.engine.budget import SIZE_FLAG, RankMemory
-from megatron_rl.engine.capacity import KINDS, STATES, Blocks, Footprint, kind_of
-from megatron_rl.engine.shapes import KeysAndValues, Latents, LayerShape
+from megatron_rl.engine.capacity import (
+    KINDS,
+    SIZE_FLAG,
+    STATES,
+    Blocks,
+    Footprint,
+    KeysAndValues,
+    Latents,
+    LayerShape,
+    RankMemory,
+    kind_of,
+)
 from megatron_rl.errors import RunError
 from megatron_rl.ops import gated_delta
 from megatron_rl.ops.delta_states import DeltaShape, LayerStates

@@ -1,16 +1,40 @@
-"""The cache's three kinds of block, and how many of each a run of tokens takes."""
+"""Sizes the cache: what each layer keeps, the blocks that tokens take, and how many blocks fit."""
 
+import sys
+from bisect import bisect_left
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from operator import le
+from operator import le, mul
 from typing import NamedTuple
 
-from megatron_rl.engine.shapes import KeysAndValues, LayerShape
+from megatron_rl.errors import InputError
 from megatron_rl.ops.delta_states import DeltaShape
 
 PREFILL_TOKENS = 4096
 KINDS = PAGES, WINDOW_PAGES, STATES = range(3)
 _UNLIMITED = 2**40
+
+SIZE_FLAG = "--inference-dynamic-batching-buffer-size-gb"
+
+
+@dataclass(frozen=True)
+class KeysAndValues:
+    """With a `window`, a token sees that many tokens, its own included."""
+
+    kv_heads: int
+    head_dim: int
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Latents:
+    """One key of `rank + rope_dim` numbers for all the heads. Its first `rank` are the value."""
+
+    rank: int
+    rope_dim: int
+
+
+LayerShape = KeysAndValues | Latents | DeltaShape
 
 
 class Blocks(NamedTuple):
@@ -82,3 +106,60 @@ class Footprint:
         borrowed = min(beyond, pages_for(self.page_size, PREFILL_TOKENS))
         spare = Blocks(window_pages=borrowed if self.limits.window_pages else 0)
         return Blocks(*map(sum, zip(held, self.headroom(len(responses)), spare, strict=True)))
+
+
+class RankMemory(NamedTuple):
+    """The bytes that a rank's cache may take, and those that a block of each kind takes there."""
+
+    allowed: float
+    block_bytes: Blocks
+
+    def bytes_of(self, blocks: Blocks) -> int:
+        """The spare state that padding writes to is large enough to count. A spare page is not."""
+        return sum(map(mul, blocks, self.block_bytes)) + self.block_bytes.states
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The memory of all the ranks of a replica, which must have the same numbers of blocks."""
+
+    ranks: list[RankMemory]
+
+    def holds(self, blocks: Blocks) -> bool:
+        return all(rank.bytes_of(blocks) <= rank.allowed for rank in self.ranks)
+
+    def divide(self, least: Blocks, most: Blocks) -> Blocks:
+        """Gives each kind the same bytes, but no more blocks than `most` nor fewer than `least`.
+
+        The responses' lengths are not known yet. Whatever they are, neither of two kinds gets less
+        than half of what would suit them best. `least` counts only if it fits.
+        """
+        floors = least if self.holds(least) else Blocks()
+        sizes = [sum(rank.block_bytes[kind] for rank in self.ranks) or 1 for kind in KINDS]
+
+        def bought_with(share: int) -> Blocks:
+            return Blocks(*(min(max(share // sizes[k], floors[k]), most[k]) for k in KINDS))
+
+        shares = range(sys.maxsize)
+        too_much = bisect_left(shares, True, key=lambda share: not self.holds(bought_with(share)))
+        return bought_with(max(too_much - 1, 0))
+
+
+class LongestRequests:
+    """Remembers the blocks that the checked requests need, which a division must provide."""
+
+    def __init__(self, footprint: Footprint) -> None:
+        self.blocks = Blocks()
+        self._footprint = footprint
+
+    def check(self, prompt_tokens: int, response_tokens: int, budget: Budget) -> None:
+        needed = self._footprint.blocks_for(prompt_tokens - 1, response_tokens)
+        request = f"a prompt of {prompt_tokens} tokens and a response of up to {response_tokens}"
+        if not budget.holds(needed):
+            rank = min(budget.ranks, key=lambda rank: rank.allowed - rank.bytes_of(needed))
+            raise InputError(
+                f"{request} need {rank.bytes_of(needed) / 2**30:.3g} GB of KV cache, which has "
+                f"{rank.allowed / 2**30:.3g}; raise {SIZE_FLAG}"
+            )
+        both = Blocks(*map(max, needed, self.blocks))
+        self.blocks = both if budget.holds(both) else needed

@@ -13,9 +13,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from megatron_rl.errors import RunError
-from megatron_rl.ops.gumbel_draw import LOG_NORMALISER, LOGIT, SCORE, TOKEN, gumbel_draw
 from megatron_rl.ops.log_probs import VocabShard
-from megatron_rl.ops.sampling_floor import largest, sampling_floor
+from megatron_rl.ops.sampling import (
+    LOG_NORMALISER,
+    LOGIT,
+    SCORE,
+    TOKEN,
+    gumbel_draw,
+    largest,
+    sampling_floor,
+)
 from megatron_rl.runtime.ranks import stack_over, sum_in_pairs
 from megatron_rl.samples import SamplingParams
 from megatron_rl.util.keys import derive_seed, mix

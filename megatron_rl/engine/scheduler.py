@@ -12,7 +12,7 @@ from megatron_rl.engine.blocks import BlockManager
 from megatron_rl.engine.cache import TableUpdate
 from megatron_rl.engine.capacity import PREFILL_TOKENS, STATES
 from megatron_rl.engine.sequences import Prefix, Sequence
-from megatron_rl.metrics.engine_counts import EngineCounts
+from megatron_rl.metrics.performance import EngineCounts
 
 
 class Chunk(NamedTuple):

@@ -10,9 +10,15 @@ import torch
 from megatron_rl.backends.megatron.cache_shapes import cache_shapes
 from megatron_rl.config import Config
 from megatron_rl.engine.batches import bucket
-from megatron_rl.engine.budget import Budget, LongestRequests, RankMemory
 from megatron_rl.engine.cache import block_bytes
-from megatron_rl.engine.capacity import PREFILL_TOKENS, Blocks, Footprint
+from megatron_rl.engine.capacity import (
+    PREFILL_TOKENS,
+    Blocks,
+    Budget,
+    Footprint,
+    LongestRequests,
+    RankMemory,
+)
 from megatron_rl.engine.graphs import MOST_TAPED_ROWS
 from megatron_rl.errors import InputError
 from megatron_rl.estimate import layers

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from megatron_rl.backends.megatron.adapter_places import adapted_layer
-from megatron_rl.backends.megatron.layer_parameters import layer_parameters
+from megatron_rl.backends.megatron.parameters import layer_parameters
 from megatron_rl.config import Config, LayoutConfig
 from megatron_rl.config.megatron_flags import offloaded_fraction
 from megatron_rl.estimate.parts import Part, Parts, added

@@ -1,19 +1,50 @@
 """A model as its family describes it. What Megatron would compute wrongly is refused."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megatron_rl.errors import InputError
 from megatron_rl.models.family import Family, UnsupportedError, known_families
 from megatron_rl.models.layer_specs import MLP, Attention, Experts, GatedDelta, Layer
 from megatron_rl.models.limits import LengthLimit
-from megatron_rl.models.rope import Rope
 from megatron_rl.models.source import ModelSource
 from megatron_rl.samples import Sample
 
+# The others change with a sequence's length, so a cached key would go out of date.
+_TYPES = ("default", "linear", "llama3", "yarn")
+
 Part = TypeVar("Part")
+
+
+@dataclass(frozen=True)
+class Rope:
+    """RoPE's frequencies, from transformers, since Megatron's own scalings fix some parameters."""
+
+    parameters: Mapping[str, Any]  # As the config has them.
+    frequencies: torch.Tensor = field(compare=False, repr=False)
+    gain: float = 1.0  # YaRN multiplies the cosines and sines by this.
+
+    @classmethod
+    def of(cls, config: Any, width: int) -> "Rope":
+        """`width` is how many dimensions of a head the model's layers turn."""
+        parameters = dict(config.rope_parameters)
+        if (kind := parameters["rope_type"]) not in _TYPES:
+            raise UnsupportedError(f"its rope_type is {kind!r}, not one of {', '.join(_TYPES)}")
+        head_dim = getattr(config, "head_dim", None)
+        head_dim = head_dim or config.hidden_size // config.num_attention_heads
+        share = parameters.get("partial_rotary_factor", 1)
+        if width and (int(head_dim * share) != width or width % 2):
+            raise UnsupportedError(f"its partial_rotary_factor of {share} does not fit its heads")
+        if kind != "default":
+            frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
+            return cls(parameters, frequencies, float(gain))
+        exponents = torch.arange(0, width, 2).float() / width
+        return cls(parameters, 1.0 / parameters["rope_theta"] ** exponents)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from megatron_rl.errors import InputError
 from megatron_rl.models.hub import fetch, find_folder, split_revision
 from megatron_rl.models.limits import LengthLimit
-from megatron_rl.models.stored.quantized import Quantization, without_quantization
-from megatron_rl.models.stored.slices import Slice, open_slices
+from megatron_rl.models.stored.slices import Quantization, Slice, open_slices, without_quantization
 from megatron_rl.util.text import excerpt
 
 WEIGHTS_FILE = "model.safetensors"

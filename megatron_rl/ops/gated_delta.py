@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from megatron_rl.ops.chunked_delta import RuleInputs, chunked_rule
+from megatron_rl.ops.chunked_delta import RuleInputs, chunked_rule, fla_problem, fla_rule
 from megatron_rl.ops.delta_states import NO_STATE, DeltaInputs, DeltaShape, LayerStates, StateRun
-from megatron_rl.ops.fla_delta import fla_problem, fla_rule
 from megatron_rl.ops.segment_attention import Segment
 from megatron_rl.ops.selector import Implementation, implementation, kernels_for
 from megatron_rl.runtime.device import to_device

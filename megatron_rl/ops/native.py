@@ -1,15 +1,17 @@
-"""Loads the compiled kernels."""
+"""Loads and calls the compiled kernels, and lets a tape record calls that torch does not see."""
 
 import ctypes
 import os
+from collections.abc import Callable
+from contextvars import ContextVar
 from ctypes import c_char_p, c_double, c_int64, c_void_p
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
+from typing import Any
 
 import torch
-
-from megatron_rl.ops.recording import run_as_one_call
+from torch.utils._python_dispatch import _disable_current_modes
 
 ABI_VERSION = 7
 
@@ -39,6 +41,9 @@ _CPU_SIGNATURES = {
 _CUDA_SIGNATURES = {"token_match": "pppppppiiip"}
 _C_TYPES = {"p": c_void_p, "i": c_int64, "d": c_double}
 INSTRUCTION_SETS = {"AVX2": 1, "AVX512": 2}  # InstructionSet in csrc/isa.h
+
+# The list that a tape is recording into, if one is.
+recorded_calls: ContextVar[list[Callable[[], Any]] | None] = ContextVar("calls", default=None)
 
 
 @dataclass(frozen=True)
@@ -94,3 +99,18 @@ def launch(name: str, first: torch.Tensor, *others: torch.Tensor | float | None)
         torch.get_num_threads(),
     )
     run_as_one_call(call)
+
+
+def run_as_one_call(call: Callable[[], Any]) -> None:
+    """Runs a call that writes its results in place. A tape repeats it without looking inside."""
+    calls = recorded_calls.get()
+    if calls is None:
+        call()
+        return
+    calls.append(call)
+    token = recorded_calls.set(None)
+    try:
+        with _disable_current_modes():
+            call()
+    finally:
+        recorded_calls.reset(token)

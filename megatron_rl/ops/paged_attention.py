@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from megatron_rl.ops import blockwise_attention
-from megatron_rl.ops.attention_checks import check_paged_variant
 from megatron_rl.ops.pages import CACHED, SHARED, SLOT, LayerPages, Spans
 from megatron_rl.ops.selector import Implementation, implementation, module_of
+from megatron_rl.ops.varlen_attention import check_paged_variant
 
 PAGE_SIZE = 16
 DECODES_AS_IT_PREFILLS = False

@@ -1,7 +1,7 @@
 """Chooses each op's implementation: its torch reference, C++ or Triton.
 
-`ops/NAME.py` has an op and its reference. `ops/cpu/NAME.py` and `ops/triton/NAME.py` have its
-kernels, as functions that take the same arguments in both.
+An op and its reference are in `ops/`. `ops/cpu/NAME.py` and `ops/triton/NAME.py` have its kernels,
+as functions that take the same arguments in both. Some short calls of C++ share a file.
 """
 
 import os
@@ -40,6 +40,15 @@ OPS: dict[str, tuple[Implementation, ...]] = {
 }
 _OLDEST_TRITON = (3, 6)  # It comes with torch 2.10.
 _PACKAGES = {Implementation.CPP: "cpu", Implementation.TRITON: "triton"}
+_SHARED_CPU_FILES = {
+    "paged_attention": "attention",
+    "segment_attention": "attention",
+    "gated_delta": "attention",
+    "gumbel_draw": "logits",
+    "sampling_floor": "logits",
+    "logit_blocks": "logits",
+    "invariant_linear": "linear",
+}
 _HEAD_SIZES = {Implementation.CPP: range(16, 4096, 16), Implementation.TRITON: range(1, 257)}
 
 
@@ -60,7 +69,8 @@ def kernels_for(op: str, tensor: torch.Tensor, head_size: int | None = None) -> 
 @cache
 def module_of(op: str, chosen: Implementation) -> Any:
     package = _PACKAGES.get(chosen)
-    return import_module(f"megatron_rl.ops.{package}.{op}") if package else None
+    file = _SHARED_CPU_FILES.get(op, op) if chosen is Implementation.CPP else op
+    return import_module(f"megatron_rl.ops.{package}.{file}") if package else None
 
 
 @cache

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from megatron_rl.errors import InputError
 from megatron_rl.ops import blockwise_attention
-from megatron_rl.ops.attention_checks import check_variant
 
 
 @dataclass(frozen=True)
@@ -190,3 +190,21 @@ def _has_flash(query: Tensor) -> bool:
     fits = query.shape[-1] % 8 == 0 and (query.shape[-1] <= 192 or query.shape[-1] == 256)
     is_built = torch.backends.cuda.is_flash_attention_available()
     return fits and is_built and torch.cuda.get_device_capability(query.device) >= (8, 0)
+
+
+def check_variant(query: Tensor, window: int | None, sinks: Tensor | None) -> None:
+    """Refuses a window or sinks that attention cannot honour."""
+    if window is not None and window < 1:
+        raise InputError(f"a window of {window} tokens leaves a query nothing to see")
+    if sinks is not None and sinks.shape != query.shape[1:2]:
+        heads, shape = query.shape[1], tuple(sinks.shape)
+        raise InputError(f"{heads} heads need one sink each, not the shape {shape}")
+
+
+def check_paged_variant(
+    query: Tensor, value: Tensor, window: int | None, sinks: Tensor | None
+) -> None:
+    check_variant(query, window, sinks)
+    is_latent = value.shape[2] < query.shape[2]
+    if is_latent and (value.shape[1] > 1 or window is not None or sinks is not None):
+        raise InputError("attention over latents takes one KV head, no window and no sinks")

@@ -17,8 +17,7 @@ from megatron_rl.models.codec import Codec
 from megatron_rl.models.hub import find_folder
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource
-from megatron_rl.runtime.node import Node
-from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.runtime.ranks import Node, Ranks
 
 FLAGS = {TEACHER: "--opd-teacher-load", REFERENCE: "--ref-load"}
 

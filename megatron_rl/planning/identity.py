@@ -20,8 +20,7 @@ from megatron_rl.models.architecture_flags import as_flags
 from megatron_rl.models.hub import find_commit, is_hub_name, split_revision
 from megatron_rl.models.layer_specs import LatentAttention
 from megatron_rl.planning.plan import Plan
-from megatron_rl.runtime.node import Node
-from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.runtime.ranks import Node, Ranks
 
 _INCIDENTAL = ("_name_or_path", "transformers_version", "dtype")
 _KEY = "the commit of "  # In a checkpoint's identity, followed by the name as it was given.

@@ -15,8 +15,7 @@ from megatron_rl.rewards.scores import Score
 from megatron_rl.rewards.suite import Reward, RewardSuite
 from megatron_rl.rows.reader import EpisodeAbilities
 from megatron_rl.runtime.job import Job
-from megatron_rl.runtime.node import Node
-from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.runtime.ranks import Node, Ranks
 from megatron_rl.samples import SamplingParams
 
 # A teacher needs no reward, but a step in which no sample has one would stop the run.

@@ -44,8 +44,7 @@ from megatron_rl.replay.provenance import differing_settings, provenance
 from megatron_rl.rollout.injection import require_log_probs
 from megatron_rl.rollout.recordings import Recordings
 from megatron_rl.runtime.job import ALONE, Job
-from megatron_rl.runtime.node import THIS_PROCESS, Node
-from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.runtime.ranks import THIS_PROCESS, Node, Ranks
 from megatron_rl.samples import MAX_REWARD, Sample, SamplingParams
 from megatron_rl.util.problems import Problems, refuse
 from megatron_rl.util.text import counted, excerpt

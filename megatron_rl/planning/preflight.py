@@ -12,7 +12,7 @@ from megatron_rl.checkpoint.store import find_checkpoint
 from megatron_rl.config import Config
 from megatron_rl.config.settings import flag_name
 from megatron_rl.data.sources import check_present
-from megatron_rl.metrics.wandb_sink import login_problems
+from megatron_rl.metrics.sinks import login_problems
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.architecture_flags import check_flags
 from megatron_rl.models.limits import LengthLimit

@@ -13,7 +13,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from megatron_rl.errors import InputError
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource
-from megatron_rl.models.stored.quantized import read_whole
+from megatron_rl.models.stored.slices import read_whole
 from megatron_rl.runtime.device import current_device
 from megatron_rl.util.text import excerpt
 

@@ -20,7 +20,7 @@ from megatron_rl.rewards.final_answer import split_thinking
 from megatron_rl.rewards.scores import Score, read_one
 from megatron_rl.rewards.texts import GRADER, RewardInputBuilder
 from megatron_rl.rows.messages import Message
-from megatron_rl.runtime.node import Node
+from megatron_rl.runtime.ranks import Node
 from megatron_rl.samples import Sample, SampleMixin, as_messages
 
 _ASK, _ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}

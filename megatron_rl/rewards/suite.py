@@ -17,7 +17,7 @@ from megatron_rl.rewards.graders import GRADERS, label_text
 from megatron_rl.rewards.scores import Score
 from megatron_rl.rewards.texts import GRADER, RewardInputBuilder
 from megatron_rl.rows.columns import column_name
-from megatron_rl.runtime.node import THIS_PROCESS, Node
+from megatron_rl.runtime.ranks import THIS_PROCESS, Node
 from megatron_rl.util.text import excerpt
 
 Groups = Sequence[Sequence[Record]]

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_rl.checkpoint.manifest import RunState
 from megatron_rl.checkpoint.resume import Checkpoint
-from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.checkpoint.stateful import PendingSave
 from megatron_rl.config import PlacementConfig
 from megatron_rl.rollout.generator import GeneratorWeights

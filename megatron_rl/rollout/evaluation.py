@@ -7,7 +7,7 @@ from math import comb
 
 from megatron_rl.batch.share import SampleShare
 from megatron_rl.batch.table import SampleTable
-from megatron_rl.checkpoint.run_state import RunState
+from megatron_rl.checkpoint.manifest import RunState
 from megatron_rl.config import EvalConfig
 from megatron_rl.data.stream import IndexedRows
 from megatron_rl.errors import SharedRunError

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.engine.sequences import Request
-from megatron_rl.metrics.engine_counts import EngineCounts
+from megatron_rl.metrics.performance import EngineCounts
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.record import Record

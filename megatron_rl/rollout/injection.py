@@ -10,12 +10,12 @@ from pathlib import Path
 from megatron_rl.batch.packing import Packing
 from megatron_rl.batch.share import SampleShare
 from megatron_rl.batch.tokens import TokenBatch
+from megatron_rl.checkpoint.manifest import RunState
 from megatron_rl.checkpoint.resume import Checkpoint
-from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.checkpoint.stateful import PendingSave
 from megatron_rl.config import ReplayConfig
 from megatron_rl.errors import InputError, RunError
-from megatron_rl.metrics.stopwatch import Stopwatch
+from megatron_rl.metrics.performance import Stopwatch
 from megatron_rl.record import ROLLOUT_LOG_PROBS
 from megatron_rl.replay.comparison import RolloutComparison, match_samples
 from megatron_rl.replay.provenance import differing_settings

@@ -9,13 +9,12 @@ from statistics import fmean
 from typing import Any
 
 from megatron_rl.batch.share import SampleShare
+from megatron_rl.checkpoint.manifest import RunState
 from megatron_rl.checkpoint.resume import Checkpoint
-from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.checkpoint.stateful import PendingSave
 from megatron_rl.data.stream import Stream
 from megatron_rl.errors import OnEveryRank
-from megatron_rl.metrics.engine_counts import EngineCounts
-from megatron_rl.metrics.stopwatch import Stopwatch
+from megatron_rl.metrics.performance import EngineCounts, Stopwatch
 from megatron_rl.rollout.behaviour import BehaviourPolicy
 from megatron_rl.rollout.metrics import episode_metrics
 from megatron_rl.rollout.policies import PoolPolicy

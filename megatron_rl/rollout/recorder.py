@@ -10,7 +10,7 @@ from typing import Any
 
 from megatron_rl.batch.share import SampleShare
 from megatron_rl.errors import SharedRunError
-from megatron_rl.metrics.stopwatch import in_phase
+from megatron_rl.metrics.performance import in_phase
 from megatron_rl.record import Record
 from megatron_rl.replay.recording import write_recording
 from megatron_rl.runtime.ranks import Ranks

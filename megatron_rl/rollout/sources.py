@@ -8,10 +8,10 @@ from typing import Any
 
 from megatron_rl.batch.share import SampleShare
 from megatron_rl.batch.table import SampleTable
+from megatron_rl.checkpoint.manifest import RunState
 from megatron_rl.checkpoint.resume import Checkpoint
-from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.checkpoint.stateful import PendingSave
-from megatron_rl.metrics.stopwatch import Stopwatch
+from megatron_rl.metrics.performance import Stopwatch
 from megatron_rl.rollout.recordings import Recordings
 from megatron_rl.runtime.job import Job
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from megatron_rl.batch.share import SampleShare
 from megatron_rl.episodes.runner import EpisodeRunner
 from megatron_rl.errors import SharedInputError
-from megatron_rl.metrics.engine_counts import EngineCounts
-from megatron_rl.metrics.stopwatch import Stopwatch
+from megatron_rl.metrics.performance import EngineCounts, Stopwatch
 from megatron_rl.record import Record
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout.feed import PromptGroups

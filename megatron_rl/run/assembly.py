@@ -33,7 +33,7 @@ from megatron_rl.run.held_out_loss import HeldOutLoss
 from megatron_rl.run.loop import Parts
 from megatron_rl.run.update import UpdateSettings
 from megatron_rl.runtime.job import Job
-from megatron_rl.runtime.node import Node
+from megatron_rl.runtime.ranks import Node
 from megatron_rl.util.keys import derive_seed
 
 

@@ -14,11 +14,11 @@ from megatron_rl.estimate.parts import hardware_of
 from megatron_rl.estimate.text import describe_peak, memory_line
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import GatedDelta
-from megatron_rl.ops.fla_delta import fla_problem
+from megatron_rl.ops.chunked_delta import fla_problem
 from megatron_rl.ops.selector import best_implementation
 from megatron_rl.planning.plan import Plan
 from megatron_rl.runtime.device import describe
-from megatron_rl.runtime.stopping import EarlyExit
+from megatron_rl.runtime.signals import EarlyExit
 from megatron_rl.util.files import fill_template
 from megatron_rl.util.secrets import masked_settings
 from megatron_rl.util.text import excerpt

@@ -10,7 +10,7 @@ from megatron_rl.algorithms.columns import OLD
 from megatron_rl.backends.protocols import Actor
 from megatron_rl.batch.packing import pack
 from megatron_rl.batch.tokens import TokenBatch
-from megatron_rl.checkpoint.run_state import RunState
+from megatron_rl.checkpoint.manifest import RunState
 from megatron_rl.config import EvalConfig
 from megatron_rl.data.stream import IndexedRows
 from megatron_rl.record import Record

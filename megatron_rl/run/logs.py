@@ -20,8 +20,7 @@ from megatron_rl.metrics.files import (
     SAMPLES_FILE,
     WARNINGS_FILE,
 )
-from megatron_rl.metrics.sinks import JsonlSink, TensorBoardSink
-from megatron_rl.metrics.wandb_sink import WandbSink, run_id
+from megatron_rl.metrics.sinks import JsonlSink, TensorBoardSink, WandbSink, run_id
 from megatron_rl.run.watchdog import Watchdog
 from megatron_rl.util.files import atomic_write, superseded_path
 from megatron_rl.util.secrets import masked, masked_texts

@@ -10,12 +10,12 @@ from megatron_rl.algorithms.mix import demonstration_count
 from megatron_rl.backends.protocols import Trainer
 from megatron_rl.batch.advantages import Advantages, estimate_advantages
 from megatron_rl.batch.share import SampleShare
-from megatron_rl.checkpoint.run_state import RunState
+from megatron_rl.checkpoint.manifest import RunState
 from megatron_rl.checkpoint.store import RESCUED_MARK, TIMED_MARK
 from megatron_rl.config import SavingConfig
 from megatron_rl.data.stream import Stream
+from megatron_rl.metrics.performance import Stopwatch
 from megatron_rl.metrics.sinks import Sink
-from megatron_rl.metrics.stopwatch import Stopwatch
 from megatron_rl.record import Record
 from megatron_rl.rollout.evaluation import Evaluator, is_evaluation_due
 from megatron_rl.rollout.metrics import rollout_metrics

@@ -10,7 +10,7 @@ from pathlib import Path
 from megatron_rl.backends.protocols import WeightSource
 from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.checkpoint.store import Store
-from megatron_rl.metrics.stopwatch import in_phase
+from megatron_rl.metrics.performance import in_phase
 from megatron_rl.models.export import (
     check_export_folder,
     remove_unfinished_export,
@@ -22,7 +22,7 @@ from megatron_rl.models.stored.precision import Precision
 from megatron_rl.planning.plan import Plan
 from megatron_rl.run.saver import Saver
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.runtime.stopping import EarlyExit
+from megatron_rl.runtime.signals import EarlyExit
 from megatron_rl.util.files import fill_template, remove_partial_files
 
 _TRIAL_MINUTES = 10  # A shorter run is cheap to repeat, and should leave no files unasked.

@@ -9,7 +9,7 @@ from torch.profiler import profile, record_function
 
 from megatron_rl.batch.table import SampleTable
 from megatron_rl.config import Config
-from megatron_rl.metrics.stopwatch import in_phase, phase_wrapper
+from megatron_rl.metrics.performance import in_phase, phase_wrapper
 from megatron_rl.runtime.device import current_device, peak_flops, take_peak_memory
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.util.files import keeping_earlier

@@ -9,17 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.backends.protocols import Trainer
-from megatron_rl.checkpoint.manifest import ADAPTER_FILES, MODEL_FILES, Manifest, describe_files
+from megatron_rl.checkpoint.manifest import (
+    ADAPTER_FILES,
+    MODEL_FILES,
+    Manifest,
+    RunState,
+    describe_files,
+)
 from megatron_rl.checkpoint.resume import Checkpoint
-from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.checkpoint.stateful import PendingSave, Stateful
 from megatron_rl.checkpoint.store import RESCUED_MARK, TRAIL_MARK, Store
 from megatron_rl.config import SavingConfig
 from megatron_rl.errors import RunError
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.codec import Codec
-from megatron_rl.models.export import write_adapter
-from megatron_rl.models.model_files import write_model_files
+from megatron_rl.models.export import write_adapter, write_model_files
 from megatron_rl.runtime.job import Job
 from megatron_rl.util.text import excerpt
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from megatron_rl.backends.protocols import BASE
 from megatron_rl.batch.advantages import Advantages
 from megatron_rl.batch.share import SampleShare
-from megatron_rl.checkpoint.manifest import INITIAL_WEIGHTS
+from megatron_rl.checkpoint.manifest import INITIAL_WEIGHTS, RunState
 from megatron_rl.checkpoint.resume import Checkpoint, checkpoint_to_resume
-from megatron_rl.checkpoint.run_state import RunState
 from megatron_rl.checkpoint.stateful import Stateful
 from megatron_rl.checkpoint.store import TRAIL_MARK, Store
 from megatron_rl.config import Config, OptimizerSettings
@@ -36,7 +35,7 @@ from megatron_rl.runtime.device import claim_device
 from megatron_rl.runtime.job import joined, world_size
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.runtime.rescue import Rescue
-from megatron_rl.runtime.stopping import EarlyExit
+from megatron_rl.runtime.signals import EarlyExit
 from megatron_rl.util.files import fill_template
 from megatron_rl.util.user_code import hangs_limited
 

@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from megatron_rl.algorithms.aggregation import token_weights
-from megatron_rl.algorithms.columns import ADVANTAGE, OLD, WEIGHT
-from megatron_rl.algorithms.losses import PolicyLoss
+from megatron_rl.algorithms.columns import ADVANTAGE, OLD, WEIGHT, Report
+from megatron_rl.algorithms.losses import PolicyLoss, token_weights
 from megatron_rl.algorithms.mix import DemonstrationLoss, demonstration_weight
 from megatron_rl.backends.frozen import score_ends_as_one
 from megatron_rl.backends.protocols import Trainer, UpdateResult, Work
-from megatron_rl.backends.reports import Report
 from megatron_rl.batch.advantages import Advantages
 from megatron_rl.batch.packing import pack
 from megatron_rl.batch.share import SampleShare

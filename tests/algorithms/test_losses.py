@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from megatron_rl import load_rollouts
-from megatron_rl.algorithms.aggregation import token_weights
 from megatron_rl.algorithms.columns import ADVANTAGE, OLD, REFERENCE, SAMPLE_ID, WEIGHT
-from megatron_rl.algorithms.losses import PolicyLoss
+from megatron_rl.algorithms.losses import PolicyLoss, token_weights
 from megatron_rl.config import LossConfig
 from megatron_rl.record import ROLLOUT_LOG_PROBS
 from tests.support import batches, reference

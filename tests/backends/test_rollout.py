@@ -126,7 +126,7 @@ def test_padding_rows_get_no_probability(tiny, layout):
 
 
 def sync_twice(folder, flags):
-    from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
+    from megatron_rl.backends.megatron.weights.loading import gather_hf_tensors
 
     with open_backend(folder, "--lr", 1e-2, *flags) as (backend, config):
         own, trainer, seen = backend.generator.model, backend.trainer, []

@@ -18,16 +18,16 @@ ON_CPU = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
 
 def traffic_against_the_least(finds_siblings):
     from benchmarks.traffic import count_step
-    from megatron_rl.backends.megatron.generate import generation
+    from megatron_rl.backends.megatron.generate import model_runner
     from megatron_rl.ops.pages import SIBLINGS
 
-    def without_siblings(*arguments, build=generation.decode_inputs):
+    def without_siblings(*arguments, build=model_runner.decode_inputs):
         inputs = build(*arguments)
         inputs[:, SIBLINGS] = 0
         return inputs
 
     if not finds_siblings:
-        generation.decode_inputs = without_siblings
+        model_runner.decode_inputs = without_siblings
     moved, least = count_step(
         "tiny", LongBatch(1, 4, 1024, 384), vocab_size=64, head_dim=64, num_attention_heads=2
     )

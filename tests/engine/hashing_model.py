@@ -7,9 +7,8 @@ import torch
 
 from megatron_rl.engine.batches import DecodeBatch, bucket, decode_inputs
 from megatron_rl.engine.cache import KVCache
-from megatron_rl.engine.capacity import STATES, kind_of
+from megatron_rl.engine.capacity import STATES, KeysAndValues, kind_of
 from megatron_rl.engine.engine import Engine
-from megatron_rl.engine.shapes import KeysAndValues
 from megatron_rl.ops.delta_states import NO_STATE, DeltaShape, StateRun
 
 MODULUS, PAGE = 47, 16

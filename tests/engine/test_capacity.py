@@ -7,10 +7,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_rl.engine.budget import Budget, LongestRequests, RankMemory
 from megatron_rl.engine.cache import KVCache
-from megatron_rl.engine.capacity import KINDS, Blocks
-from megatron_rl.engine.shapes import KeysAndValues, Latents
+from megatron_rl.engine.capacity import (
+    KINDS,
+    Blocks,
+    Budget,
+    KeysAndValues,
+    Latents,
+    LongestRequests,
+    RankMemory,
+)
 from megatron_rl.errors import InputError, RunError
 from megatron_rl.ops.delta_states import DeltaShape
 from tests.engine.hashing_model import FULL, RECURRENT, open_cache, windowed

@@ -127,10 +127,10 @@ def trace_with_fake_tensors(folder, reads_back):
     """They have no values, so a shape that depends on one, or a read, raises."""
     from torch._subclasses import fake_tensor
 
-    from megatron_rl.backends.megatron.generate import generation
+    from megatron_rl.backends.megatron.generate import model_runner
 
     if reads_back:
-        generation.sample = lambda logits, *_: logits[logits > 0]
+        model_runner.sample = lambda logits, *_: logits[logits > 0]
     with open_backend(folder) as (backend, _), torch.no_grad():
         generator = backend.generator
         cache, generator.runner.params = generator.cache, SAMPLING

@@ -8,10 +8,10 @@ from torch.nn.functional import conv1d, normalize, pad, silu
 
 from megatron_rl.engine.batches import DecodeBatch, MixedBatch, bucket, decode_inputs, table_width
 from megatron_rl.engine.cache import KVCache
+from megatron_rl.engine.capacity import KeysAndValues, Latents
 from megatron_rl.engine.engine import Engine
 from megatron_rl.engine.graphs import Graphs
 from megatron_rl.engine.sequences import Turn
-from megatron_rl.engine.shapes import KeysAndValues, Latents
 from megatron_rl.ops.delta_states import DeltaInputs, DeltaShape
 from tests.engine.hashing_model import Rules
 

@@ -11,8 +11,8 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from megatron_rl import SamplingParams
 from megatron_rl.engine import sampler
 from megatron_rl.engine.sampler import sample
-from megatron_rl.ops.gumbel_draw import gumbel_draw_reference
 from megatron_rl.ops.log_probs import VocabShard
+from megatron_rl.ops.sampling import gumbel_draw_reference
 from megatron_rl.runtime.job import joined
 from megatron_rl.util.keys import mix
 from tests.support.noise import noise_keys

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Qwen2T
 
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
-from megatron_rl.models.model_files import write_model_files
+from megatron_rl.models.export import write_model_files
 from megatron_rl.models.source import ModelSource
 from tests.support.plan_each import outcome_of, plan_each
 from tests.support.published import CONFIGS

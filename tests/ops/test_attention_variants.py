@@ -9,7 +9,7 @@ from torch.profiler import profile
 
 from megatron_rl.errors import InputError
 from megatron_rl.ops import blockwise_attention, paged_attention, varlen_attention
-from megatron_rl.ops.cpu import paged_attention as cpu_paged_attention
+from megatron_rl.ops.cpu import attention as cpu_paged_attention
 from megatron_rl.ops.pages import LayerPages
 from megatron_rl.ops.segment_attention import (
     Segment,

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_rl.errors import InputError
-from megatron_rl.ops import fla_delta, gated_delta
+from megatron_rl.ops import chunked_delta, gated_delta
 from megatron_rl.ops.delta_states import NO_STATE, DeltaInputs, DeltaShape, LayerStates, StateRun
 from megatron_rl.ops.segment_attention import Segment
 from tests.support.ranks import on_ranks
@@ -167,7 +167,7 @@ def test_a_broken_fla_is_an_error(tmp_path, monkeypatch, source, cause):
         monkeypatch.setitem(sys.modules, name, None)  # So that the end of the test restores it.
         del sys.modules[name]
     with pytest.raises(InputError, match=cause):
-        fla_delta.load_kernel.__wrapped__()
+        chunked_delta.load_kernel.__wrapped__()
 
 
 def error_on_a_gpu(dtype):
@@ -185,5 +185,5 @@ def test_the_rule_in_torch_on_a_gpu_with_real_head_sizes():
 @pytest.mark.card
 def test_flas_rule_on_a_gpu_with_real_head_sizes():
     pytest.importorskip("fla")
-    assert not fla_delta.fla_problem(torch.device("cuda", 0), torch.bfloat16)
+    assert not chunked_delta.fla_problem(torch.device("cuda", 0), torch.bfloat16)
     assert error_on_a_gpu(torch.bfloat16) < 4e-2

@@ -8,8 +8,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from megatron_rl.ops import elementwise
-from megatron_rl.ops.cpu import invariant_linear as cpp
+from megatron_rl.ops import invariant_math
+from megatron_rl.ops.cpu import linear as cpp
 from megatron_rl.ops.invariant_linear import batch_invariant
 from megatron_rl.ops.triton import invariant_linear as triton
 from megatron_rl.runtime.ranks import sum_in_pairs
@@ -53,7 +53,7 @@ def depends_on_the_place(function, dtype=torch.float32):
 
 @pytest.mark.parametrize("name", ["sigmoid", "silu", "softplus"])
 def test_an_elements_bits_do_not_depend_on_its_place(name):
-    ours, values = getattr(elementwise, name), torch.linspace(-120, 120, 999)
+    ours, values = getattr(invariant_math, name), torch.linspace(-120, 120, 999)
     with batch_invariant():
         assert not depends_on_the_place(ours)
         expected = getattr(functional, name)(values.double()).float()

@@ -10,14 +10,18 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.profiler import profile
 
-from megatron_rl.ops import log_probs, logit_blocks, paged_attention, rowwise
+from megatron_rl.ops import log_probs, paged_attention, rowwise
+from megatron_rl.ops.cpu import attention as cpu_paged_attention
 from megatron_rl.ops.cpu import linear as cpu_linear
-from megatron_rl.ops.cpu import paged_attention as cpu_paged_attention
-from megatron_rl.ops.gumbel_draw import gumbel_draw, gumbel_draw_reference
 from megatron_rl.ops.linear import frozen_linear, frozen_low_rank
 from megatron_rl.ops.native import cpu_kernels
 from megatron_rl.ops.pages import LayerPages
-from megatron_rl.ops.sampling_floor import sampling_floor, sampling_floor_reference
+from megatron_rl.ops.sampling import (
+    gumbel_draw,
+    gumbel_draw_reference,
+    sampling_floor,
+    sampling_floor_reference,
+)
 from megatron_rl.ops.segment_attention import (
     Segment,
     segment_attention,
@@ -276,7 +280,7 @@ def test_log_probs_and_entropy(kernels, dtype, rows, vocabulary, temperature):
     hidden, weight = randn(dtype, (rows, 12), (vocabulary + 5, 12))
     with pytest.MonkeyPatch.context() as patch:
         if not kernels:
-            patch.setattr(logit_blocks, "kernels_for", lambda op, tensor: None)
+            patch.setattr(log_probs, "kernels_for", lambda op, tensor: None)
         check_with_gradients(
             lambda *tensors: torch.stack(
                 log_probs.log_probs_and_entropy(*tensors, targets, shard, temperature)

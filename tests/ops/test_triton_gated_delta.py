@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import silu
 
 from megatron_rl.ops.delta_states import NO_STATE, DeltaInputs, DeltaShape, LayerStates
-from megatron_rl.ops.recording import recorded_calls
+from megatron_rl.ops.native import recorded_calls
 from megatron_rl.ops.triton.gated_delta import advance
 from tests.support.triton_checks import DEVICE, DTYPES, assert_near, randn
 

@@ -6,9 +6,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from megatron_rl.ops.gumbel_draw import gumbel_draw_reference
+from megatron_rl.ops.native import recorded_calls
 from megatron_rl.ops.pages import CACHED, Spans
-from megatron_rl.ops.recording import recorded_calls
+from megatron_rl.ops.sampling import gumbel_draw_reference
 from megatron_rl.ops.triton import paged_attention, rowwise
 from megatron_rl.ops.triton.experts import ExpertWeights, grouped_experts
 from megatron_rl.ops.triton.gumbel_draw import gumbel_draw

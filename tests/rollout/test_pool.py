@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl import Sample, SamplingParams
-from megatron_rl.checkpoint.run_state import RunState
+from megatron_rl.checkpoint.manifest import RunState
 from megatron_rl.config import BatchConfig, PlacementConfig
-from megatron_rl.metrics.engine_counts import EngineCounts
-from megatron_rl.metrics.stopwatch import Stopwatch
+from megatron_rl.metrics.performance import EngineCounts, Stopwatch
 from megatron_rl.rollout.behaviour import BehaviourPolicy
 from megatron_rl.rollout.policies import pool_policy
 from megatron_rl.rollout.pool import RolloutPool

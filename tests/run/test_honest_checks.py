@@ -17,11 +17,11 @@ def never_right():
 
 
 def never_right_and_a_broken_generator():
-    from megatron_rl.backends.megatron.generate import generation
+    from megatron_rl.backends.megatron.generate import model_runner
 
     never_right()
-    sample = generation.sample
-    generation.sample = lambda logits, *rest: sample(logits * 0, *rest)
+    sample = model_runner.sample
+    model_runner.sample = lambda logits, *rest: sample(logits * 0, *rest)
 
 
 @pytest.mark.megatron

@@ -12,7 +12,7 @@ import pytest
 from megatron_rl import load_rollouts
 from megatron_rl.cli import main
 from megatron_rl.config import variables
-from megatron_rl.metrics.wandb_sink import ID_FILE, run_id
+from megatron_rl.metrics.sinks import ID_FILE, run_id
 from megatron_rl.util import secrets
 from megatron_rl.util.secrets import MASK
 from tests.support.checkpoints import assert_same_run, assert_same_training, into

@@ -395,7 +395,7 @@ def test_timed_and_rescued_checkpoints_never_displace_a_regular_one(tmp_path, ki
 def after_minutes(minutes, folder):
     os.chdir(folder)
     own = minutes if os.environ["RANK"] == "0" else 0
-    replace_with("megatron_rl.runtime.stopping:EarlyExit.minutes", own)
+    replace_with("megatron_rl.runtime.signals:EarlyExit.minutes", own)
 
 
 @pytest.mark.parametrize(

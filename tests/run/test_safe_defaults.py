@@ -11,8 +11,7 @@ from megatron_rl import InputError, Sample, SamplingParams, load_rollouts
 from megatron_rl.config import Config, checks
 from megatron_rl.config.checks import checked
 from megatron_rl.config.flags import parse_flags
-from megatron_rl.engine.budget import RankMemory
-from megatron_rl.engine.capacity import Blocks
+from megatron_rl.engine.capacity import Blocks, RankMemory
 from megatron_rl.planning.plan import make_plan
 from megatron_rl.rollout.driver import drive
 from megatron_rl.rollout.feed import PromptGroups

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from megatron_rl.ops.fla_delta import fla_problem
+from megatron_rl.ops.chunked_delta import fla_problem
 from megatron_rl.ops.invariant_linear import batch_invariant
 from megatron_rl.runtime.determinism import arithmetic, deterministic_algorithms
 from tests.support.ranks import on_ranks

@@ -64,13 +64,13 @@ def open_engine(generator, sampling, blocks):
 
 def as_stored(plain, architecture):
     """Gives plain tensors the names and shapes that transformers saves by default."""
-    from megatron_rl.backends.megatron.weights.hf_weights import plain_shapes
+    from megatron_rl.backends.megatron.weights.loading import plain_shapes
 
     return StoredForm(architecture, plain_shapes(architecture), Layout()).pack(plain)
 
 
 def gradients(backend):
-    from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
+    from megatron_rl.backends.megatron.weights.loading import gather_hf_tensors
 
     def gradient(tensor):  # A router's frozen bias has none.
         return getattr(tensor, "main_grad", torch.zeros_like(tensor))

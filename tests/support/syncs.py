@@ -12,7 +12,7 @@ from tests.support.runs import read_weights
 
 def sync_perturb_sync(folder, flags):
     from megatron_rl.backends.megatron.model.topology import Topology
-    from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
+    from megatron_rl.backends.megatron.weights.loading import gather_hf_tensors
 
     # The bucket is smaller than most tensors, and the default padding differs with TP.
     flags = [*flags, "--weight-sync-bucket-mb=0.01", "--make-vocab-size-divisible-by=24"]

@@ -19,7 +19,7 @@ from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.engine.sampler import check_finite, keys_at, noise_stream, sample
 from megatron_rl.engine.sequences import Request, Turn
 from megatron_rl.errors import RunError
-from megatron_rl.metrics.engine_counts import EngineCounts
+from megatron_rl.metrics.performance import EngineCounts
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.ops.log_probs import VocabShard

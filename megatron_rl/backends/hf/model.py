@@ -16,8 +16,7 @@ from megatron_rl.batch.packing import MicroBatch
 from megatron_rl.checkpoint.dcp_io import read_tensors
 from megatron_rl.errors import InputError
 from megatron_rl.models.source import ModelSource
-from megatron_rl.models.stored.quantized import read_whole
-from megatron_rl.models.stored.slices import Slice
+from megatron_rl.models.stored.slices import Slice, read_whole
 from megatron_rl.runtime.device import current_device
 from megatron_rl.util.text import excerpt
 

@@ -11,18 +11,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from megatron_rl.algorithms.columns import OLD, Loss
+from megatron_rl.algorithms.columns import OLD, Loss, Report, detached
 from megatron_rl.backends.frozen import FrozenModel
 from megatron_rl.backends.hf.model import changing_tensors, fingerprint, score, text_parameters
-from megatron_rl.backends.hf.schedule import learning_rate
 from megatron_rl.backends.hf.stored_form import StoredForm
 from megatron_rl.backends.protocols import UpdateResult, Work
-from megatron_rl.backends.reports import Report, detached
 from megatron_rl.batch.packing import MicroBatchPlan, Packing
 from megatron_rl.checkpoint.dcp_io import read_tensors, write_tensors
 from megatron_rl.config import BatchConfig, OptimizerSettings
 from megatron_rl.models.stored.precision import DEFAULT_PRECISION, Precision
-from megatron_rl.ops.norm import accurate_norm
+from megatron_rl.ops.invariant_math import accurate_norm
 from megatron_rl.runtime.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -230,3 +228,21 @@ def prepare_write(
     if copy:
         tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
     return lambda: write_tensors(tensors, folder, ranks)
+
+
+def learning_rate(settings: OptimizerSettings, steps_done: int, run_steps: int) -> float:
+    """Returns the rate of Megatron's scheduler, which this backend must not import."""
+    peak, floor, warmup = settings.lr, settings.min_lr, settings.lr_warmup_iters
+    end = settings.lr_decay_iters or run_steps
+    if warmup and steps_done <= warmup:
+        return settings.lr_warmup_init + (peak - settings.lr_warmup_init) * steps_done / warmup
+    if settings.lr_decay_style == "constant":
+        return peak
+    if steps_done > end:
+        return floor
+    if settings.lr_decay_style == "inverse-square-root":
+        return max(floor, peak * math.sqrt(max(warmup, 1) / max(steps_done, 1)))
+    progress = (steps_done - warmup) / (end - warmup)
+    is_linear = settings.lr_decay_style == "linear"
+    left = 1 - progress if is_linear else (1 + math.cos(math.pi * progress)) / 2
+    return floor + left * (peak - floor)

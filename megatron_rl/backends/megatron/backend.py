@@ -20,7 +20,6 @@ from megatron_rl.backends.megatron.model.adapters import (
     initialise_adapter,
     starting_model,
 )
-from megatron_rl.backends.megatron.model.chunks import Model
 from megatron_rl.backends.megatron.model.experts import group_experts
 from megatron_rl.backends.megatron.model.model_config import (
     for_inference,
@@ -28,15 +27,13 @@ from megatron_rl.backends.megatron.model.model_config import (
     transformer_config,
 )
 from megatron_rl.backends.megatron.model.policy import PolicyModel
-from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.backends.megatron.model.topology import Model, Topology
 from megatron_rl.backends.megatron.train.trainer import MegatronTrainer
-from megatron_rl.backends.megatron.weights.hf_weights import (
+from megatron_rl.backends.megatron.weights.loading import (
     gather_hf_tensors,
+    load_torch_dist_weights,
     load_weights,
     plain_shapes,
-)
-from megatron_rl.backends.megatron.weights.initial_weights import (
-    load_torch_dist_weights,
     weights_fingerprint,
 )
 from megatron_rl.backends.protocols import BASE, Actor

@@ -1,6 +1,6 @@
 """What each of a model's layers keeps in the engine's cache."""
 
-from megatron_rl.engine.shapes import KeysAndValues, Latents, LayerShape
+from megatron_rl.engine.capacity import KeysAndValues, Latents, LayerShape
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import Attention, GatedDelta, Mixer
 from megatron_rl.ops.delta_states import DeltaShape

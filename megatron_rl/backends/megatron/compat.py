@@ -18,8 +18,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from megatron_rl.backends.megatron.libraries import hide_unusable, problem_with
-from megatron_rl.ops.elementwise import sigmoid
-from megatron_rl.ops.norm import accurate_norm
+from megatron_rl.ops.invariant_math import accurate_norm, sigmoid
 
 _CPU = torch.device("cpu")
 _FACTORIES = ("arange", "as_tensor", "empty", "empty_like", "full", "ones", "tensor", "zeros")

@@ -14,13 +14,12 @@ from megatron_rl.backends.megatron.adapter_places import check_adapter
 from megatron_rl.backends.megatron.backend import load_model, stored_form
 from megatron_rl.backends.megatron.layout import check_placement
 from megatron_rl.backends.megatron.model.adapters import add_adapter, initialise_adapter
-from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
 from megatron_rl.backends.megatron.model.stock_model import is_stock
-from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.backends.megatron.model.topology import Model, Topology, chunks_of
 from megatron_rl.backends.megatron.train.optimizer import finalize_without_scaling
 from megatron_rl.backends.megatron.train.schedule import packing_for, run_schedule
-from megatron_rl.backends.megatron.weights.adapter_weights import gather_adapter
-from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
+from megatron_rl.backends.megatron.weights.blocks import gather_adapter
+from megatron_rl.backends.megatron.weights.loading import gather_hf_tensors
 from megatron_rl.batch.packing import pack
 from megatron_rl.batch.share import SampleShare
 from megatron_rl.batch.tokens import TokenBatch

@@ -1,15 +1,30 @@
-"""A model's parameters, under names that no layout or choice of layers changes."""
+"""A model's parameters, under names that no layout or choice of layers changes.
+
+Each kind of mixer and MLP has a table from Megatron's names to Hugging Face's.
+
+Here every Hugging Face tensor is a vector, or a matrix with a row for each output, and holds one
+thing. So each expert has its own, and `q_proj.gate.weight` is the gates' rows of `q_proj.weight`.
+A folder may store several of them as one tensor.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_rl.backends.megatron.layer_parameters import layer_parameters
 from megatron_rl.backends.megatron.shards import ParameterSpec
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.layer_specs import (
+    MLP,
+    Attention,
+    Experts,
+    GatedDelta,
+    LatentAttention,
+    Layer,
+)
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
@@ -21,6 +36,8 @@ _FUSED_NORMS = {
 }
 _EXPERT = re.compile(r"mlp\.experts\.local_experts\.(?P<place>\d+)\.(?P<name>.+)")
 _GROUPED_EXPERT = re.compile(r"mlp\.experts\.(?P<name>linear_fc\d\.(weight|bias))(?P<place>\d+)")
+
+Specs = dict[str, ParameterSpec]
 
 
 def parameter_specs(model: Architecture) -> dict[str, ParameterSpec]:
@@ -66,3 +83,136 @@ def _canonical(name: str, chunk: Any) -> str:
         number = layer.mlp.local_expert_indices[int(expert["place"])]
         rest = f"mlp.experts.{number}.{expert['name']}"
     return f"decoder.layers.{layer.layer_number - 1}.{rest}"
+
+
+def layer_parameters(layer: Layer, hidden: int, prefix: str) -> Specs:
+    """Megatron's names are those within the layer, and Hugging Face's start with `prefix`."""
+    specs = _norm("input_layernorm", f"{prefix}input_layernorm", hidden)
+    match layer.mixer:
+        case Attention():
+            mixer = _attention(layer.mixer, hidden, f"{prefix}self_attn.")
+        case LatentAttention():
+            mixer = _latent_attention(layer.mixer, hidden, f"{prefix}self_attn.")
+        case GatedDelta():
+            mixer = _gated_delta(layer.mixer, hidden, f"{prefix}linear_attn.")
+    specs |= _within("self_attention", mixer)
+    specs |= _norm("pre_mlp_layernorm", f"{prefix}post_attention_layernorm", hidden)
+    if isinstance(layer.mlp, Experts):
+        return specs | _within("mlp", _experts(layer.mlp, hidden, f"{prefix}{layer.mlp.block}."))
+    return specs | _within("mlp", _mlp(layer.mlp, hidden, f"{prefix}mlp."))
+
+
+def _attention(spec: Attention, hidden: int, prefix: str) -> Specs:
+    query, key = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    queries = ["q_proj.query", "q_proj.gate"] if spec.gated else ["q_proj"]
+    rows = dict.fromkeys(queries, query) | {"k_proj": key, "v_proj": key}
+    specs = _columns("linear_qkv", prefix, rows, hidden, spec.qkv_bias, spec.kv_heads)
+    if spec.qk_norm:
+        specs |= _norm("q_layernorm", f"{prefix}q_norm", spec.head_dim)
+        specs |= _norm("k_layernorm", f"{prefix}k_norm", spec.head_dim)
+    if spec.sinks:
+        specs["core_attention.softmax_offset"] = ParameterSpec({f"{prefix}sinks": (spec.heads,)}, 0)
+    return specs | _rows("linear_proj", f"{prefix}o_proj", hidden, query, spec.output_bias)
+
+
+def _latent_attention(spec: LatentAttention, hidden: int, prefix: str) -> Specs:
+    query = spec.heads * (spec.plain_dim + spec.rope_dim)
+    if (rank := spec.query_rank) is None:
+        specs = _columns("linear_q_proj", prefix, {"q_proj": query}, hidden)
+    else:
+        down = _columns("linear_q_down_proj", prefix, {"q_a_proj": rank}, hidden, spec.bias)
+        specs = _whole(down) | _norm("q_layernorm", f"{prefix}q_a_layernorm", rank)
+        specs |= _columns("linear_q_up_proj", prefix, {"q_b_proj": query}, rank)
+    compressed = {"kv_a_proj_with_mqa": spec.latent_rank + spec.rope_dim}
+    expanded = {"kv_b_proj": spec.heads * (spec.plain_dim + spec.value_dim)}
+    return (
+        specs
+        | _whole(_columns("linear_kv_down_proj", prefix, compressed, hidden, spec.bias))
+        | _norm("kv_layernorm", f"{prefix}kv_a_layernorm", spec.latent_rank)
+        | _columns("linear_kv_up_proj", prefix, expanded, spec.latent_rank)
+        | _rows("linear_proj", f"{prefix}o_proj", hidden, spec.heads * spec.value_dim, spec.bias)
+    )
+
+
+def _gated_delta(spec: GatedDelta, hidden: int, prefix: str) -> Specs:
+    key, value = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
+    mixed = {"query": key, "key": key, "value": value}
+    rows = mixed | {"z": value, "b": spec.value_heads, "a": spec.value_heads}
+    taps = {f"{prefix}conv1d.{part}.weight": (n, spec.conv_width) for part, n in mixed.items()}
+    return {
+        **_columns("in_proj", f"{prefix}in_proj.", rows, hidden, groups=spec.key_heads),
+        "taps": ParameterSpec(taps, 0, spec.key_heads),
+        "A_log": ParameterSpec({f"{prefix}A_log": (spec.value_heads,)}, 0, in_fp32=True),
+        "dt_bias": ParameterSpec({f"{prefix}dt_bias": (spec.value_heads,)}, 0),
+        "out_norm.weight": ParameterSpec({f"{prefix}norm.weight": (spec.value_dim,)}, in_fp32=True),
+        **_rows("out_proj", f"{prefix}out_proj", hidden, value),
+    }
+
+
+def _mlp(
+    spec: MLP,
+    hidden: int,
+    prefix: str,
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> Specs:
+    gate, up, down = projections
+    first = _columns(
+        "linear_fc1", prefix, dict.fromkeys([gate, up], spec.ffn_size), hidden, spec.bias
+    )
+    return first | _rows("linear_fc2", prefix + down, hidden, spec.ffn_size, spec.bias)
+
+
+def _experts(spec: Experts, hidden: int, prefix: str) -> Specs:
+    specs = _whole(_columns("router", prefix, {spec.router: spec.count}, hidden, spec.bias))
+    if spec.sigmoid:
+        bias = {f"{prefix}{spec.router}.e_score_correction_bias": (spec.count,)}
+        specs["router.expert_bias"] = ParameterSpec(bias, in_fp32=True)
+    expert = MLP(ffn_size=spec.ffn_size, bias=spec.bias)
+    for number in range(spec.count):
+        for name, own in _mlp(
+            expert, hidden, f"{prefix}experts.{number}.", spec.projections
+        ).items():
+            specs[f"experts.{number}.{name}"] = ParameterSpec(own.parts, is_expert=True)
+    if shared := spec.shared:
+        mlp = _mlp(MLP(ffn_size=shared.ffn_size), hidden, f"{prefix}{shared.name}.")
+        if shared.gate:
+            mlp["gate_weight"] = ParameterSpec({f"{prefix}{shared.gate}.weight": (1, hidden)})
+        specs |= _within("shared_experts", mlp)
+    return specs
+
+
+def _norm(name: str, part: str, size: int) -> Specs:
+    return {f"{name}.weight": ParameterSpec({f"{part}.weight": (size,)})}
+
+
+def _columns(
+    name: str,
+    prefix: str,
+    outputs: Mapping[str, int],
+    inputs: int,
+    bias: bool = False,
+    groups: int | None = None,
+) -> Specs:
+    """A column-parallel layer, which does the work of several of Hugging Face's."""
+    specs = {}
+    for kind, width in [("weight", (inputs,)), ("bias", ())][: 1 + bias]:
+        shapes = {f"{prefix}{part}.{kind}": (rows, *width) for part, rows in outputs.items()}
+        specs[f"{name}.{kind}"] = ParameterSpec(shapes, 0, groups)
+    return specs
+
+
+def _rows(name: str, part: str, outputs: int, inputs: int, bias: bool = False) -> Specs:
+    """A row-parallel layer."""
+    specs = {f"{name}.weight": ParameterSpec({f"{part}.weight": (outputs, inputs)}, 1)}
+    if bias:
+        specs[f"{name}.bias"] = ParameterSpec({f"{part}.bias": (outputs,)})
+    return specs
+
+
+def _whole(specs: Specs) -> Specs:
+    """Gives every TP rank all of these."""
+    return {name: replace(spec, axis=None) for name, spec in specs.items()}
+
+
+def _within(module: str, specs: Specs) -> Specs:
+    return {f"{module}.{name}": spec for name, spec in specs.items()}

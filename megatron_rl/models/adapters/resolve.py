@@ -17,9 +17,14 @@ from transformers import AutoModelForCausalLM
 
 from megatron_rl.config import AdapterConfig
 from megatron_rl.errors import InputError
-from megatron_rl.models.adapters.adapter import Adapter, Projection, Vocabulary
+from megatron_rl.models.adapters.adapter import (
+    PEFT_PREFIX,
+    Adapter,
+    Projection,
+    PublishedClass,
+    Vocabulary,
+)
 from megatron_rl.models.adapters.files import BASE_NAME, HONOURED, TIES, read_settings, read_tensors
-from megatron_rl.models.adapters.published import PEFT_PREFIX, PublishedClass
 from megatron_rl.models.source import ModelSource
 from megatron_rl.util.text import excerpt
 

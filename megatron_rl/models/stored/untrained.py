@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_rl.models.stored.quantized import read_whole
-from megatron_rl.models.stored.slices import Slice
+from megatron_rl.models.stored.slices import Slice, read_whole
 from megatron_rl.util.text import counted
 
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.ops.linear import FrozenLinear
-from megatron_rl.ops.native import cpu_kernels, launch
-from megatron_rl.ops.recording import run_as_one_call
+from megatron_rl.ops.native import cpu_kernels, launch, run_as_one_call
 from megatron_rl.runtime.device import can_prepack_bf16
 
 _LANES = 16  # kLanes in csrc/tiles.h
@@ -122,3 +121,11 @@ class _ThinBFloats(_Frozen):
             launch("thin_linear", x, self._weight, out, *x.shape, out.shape[1])
 
     _run = _multiply  # The weight never moves, so a tape can keep the kernel's own call.
+
+
+def by_head(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Multiplies each head by its own weight, batch-invariantly and in fp32."""
+    out = x.new_empty((len(weight), len(x), weight.shape[1]))
+    for head in range(len(weight)):
+        product(x[:, head], weight[head].t(), out[head])
+    return out.transpose(0, 1).to(dtype)

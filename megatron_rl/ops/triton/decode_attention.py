@@ -10,15 +10,19 @@ With a window, a row's entries in both tensors start at the first split that its
 import triton
 import triton.language as tl
 
-from megatron_rl.ops.triton.page_softmax import (
+from megatron_rl.ops.triton.pages import (
+    CACHED,
     PAGE,
+    SHARED,
+    SIBLINGS,
+    SLOT,
+    SPAN_COLUMNS,
     attend,
     find_cache,
     load_queries,
     start_at_sinks,
     start_softmax,
 )
-from megatron_rl.ops.triton.span_lookup import CACHED, SHARED, SIBLINGS, SLOT, SPAN_COLUMNS
 
 _SPLITS_A_STEP = tl.constexpr(8)
 

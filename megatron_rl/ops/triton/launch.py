@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import triton
 
-from megatron_rl.ops.recording import run_as_one_call
+from megatron_rl.ops.native import run_as_one_call
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 

@@ -7,15 +7,20 @@ changes nothing. So its bits do not depend on how its tokens were cut into spans
 import triton
 import triton.language as tl
 
-from megatron_rl.ops.triton.page_softmax import (
+from megatron_rl.ops.triton.pages import (
+    CACHED,
+    COUNT,
+    FIRST,
     PAGE,
+    SHARED,
+    SLOT,
     attend,
     find_cache,
+    find_tile,
     load_queries,
     start_at_sinks,
     start_softmax,
 )
-from megatron_rl.ops.triton.span_lookup import CACHED, COUNT, FIRST, SHARED, SLOT, find_tile
 
 
 @triton.jit(

@@ -9,26 +9,25 @@ from pathlib import Path
 from torch import Tensor
 
 from megatron_rl.backends.megatron.cache_shapes import cache_shapes
-from megatron_rl.backends.megatron.generate.generation import GenerationRunner
-from megatron_rl.backends.megatron.generate.invariance import (
+from megatron_rl.backends.megatron.generate.model_runner import (
+    GenerationRunner,
     invariance_problem,
     use_invariant_gates,
 )
 from megatron_rl.backends.megatron.generate.spec import GeneratorSpec, spec_of_model
 from megatron_rl.backends.megatron.model.adapters import add_adapter
-from megatron_rl.backends.megatron.model.chunks import Model
 from megatron_rl.backends.megatron.model.model_config import decoding_config, padded_vocab_size
 from megatron_rl.backends.megatron.model.policy import PolicyModel
+from megatron_rl.backends.megatron.model.topology import Model
 from megatron_rl.batch.packing import MicroBatch, Packing, score_tokens
 from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.config import PlacementConfig, SamplingConfig
-from megatron_rl.engine.budget import Budget, LongestRequests, RankMemory
 from megatron_rl.engine.cache import KVCache
-from megatron_rl.engine.capacity import Blocks, pages_for
+from megatron_rl.engine.capacity import Blocks, Budget, LongestRequests, RankMemory, pages_for
 from megatron_rl.engine.engine import Engine
 from megatron_rl.engine.sequences import Request, Sequence
 from megatron_rl.errors import InputError, RunError
-from megatron_rl.metrics.engine_counts import EngineCounts
+from megatron_rl.metrics.performance import EngineCounts
 from megatron_rl.record import ROUTES, Record
 from megatron_rl.rollout.generator import Capacity, Deliver, GeneratorInfo
 from megatron_rl.runtime.device import default_cache_bytes, steady_cache_bytes

@@ -11,8 +11,7 @@ from megatron_rl.backends.megatron.generate.generator import MegatronGenerator
 from megatron_rl.backends.megatron.model.adapters import trained_parameters
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.state.checkpoint_io import prepare_write, read_into
-from megatron_rl.backends.megatron.weights.adapter_weights import adapter_pieces
-from megatron_rl.backends.megatron.weights.blocks import checkpoint_pieces
+from megatron_rl.backends.megatron.weights.blocks import adapter_pieces, checkpoint_pieces
 from megatron_rl.runtime.ranks import Ranks
 
 

@@ -8,11 +8,13 @@ from pathlib import Path
 import torch.distributed as dist
 
 from megatron_rl.backends.megatron.layout import check_placement
-from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
 from megatron_rl.backends.megatron.model.stock_model import is_stock, length_limit, settings_of
-from megatron_rl.backends.megatron.model.topology import Topology
-from megatron_rl.backends.megatron.weights.adapter_sync import AdapterSync
-from megatron_rl.backends.megatron.weights.weight_sync import MegatronWeightSync, Target
+from megatron_rl.backends.megatron.model.topology import Model, Topology, chunks_of
+from megatron_rl.backends.megatron.weights.weight_sync import (
+    AdapterSync,
+    MegatronWeightSync,
+    Target,
+)
 from megatron_rl.config import ModelSettings, PlacementConfig, SamplingConfig
 from megatron_rl.errors import InputError
 from megatron_rl.models.adapters.adapter import Adapter

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from megatron_rl.backends.frozen import FrozenModel
 from megatron_rl.backends.megatron.adapter_places import AdapterPlaces
-from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
 from megatron_rl.backends.megatron.model.low_rank import LowRank
+from megatron_rl.backends.megatron.model.topology import Model, chunks_of
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
 from megatron_rl.backends.megatron.shards import Box
 from megatron_rl.models.adapters.adapter import Adapter, Pair, Projection
-from megatron_rl.ops.elementwise import sigmoid
 from megatron_rl.ops.invariant_linear import project
+from megatron_rl.ops.invariant_math import sigmoid
 
 
 def add_adapter(model: Model, adapter: Adapter) -> None:

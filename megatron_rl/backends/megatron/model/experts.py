@@ -14,7 +14,7 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
 
-from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
+from megatron_rl.backends.megatron.model.topology import Model, chunks_of
 from megatron_rl.models.layer_specs import CLAMPED_GATE_SLOPE, Experts
 from megatron_rl.ops.grouped_linear import grouped_linear
 from megatron_rl.ops.permute import permute, sort_by_group, unpermute

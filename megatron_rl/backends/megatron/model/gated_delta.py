@@ -21,7 +21,7 @@ from megatron_rl.backends.megatron.model.layers import (
 )
 from megatron_rl.models.layer_specs import GatedDelta
 from megatron_rl.ops.delta_states import DeltaInputs
-from megatron_rl.ops.elementwise import sigmoid, silu, softplus
+from megatron_rl.ops.invariant_math import sigmoid, silu, softplus
 from megatron_rl.ops.rowwise import rms_norm
 from megatron_rl.runtime.device import current_device
 

@@ -1,27 +1,36 @@
 """Megatron's GPTModel, with the one flat forward that training, prefill and decode share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_layer_local_spec,
+    get_gpt_layer_with_transformer_engine_spec,
+)
 from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
 from megatron_rl.backends.megatron.model import layers
-from megatron_rl.backends.megatron.model.layer_spec import block_spec
+from megatron_rl.backends.megatron.model.attention import GroupedAttention
+from megatron_rl.backends.megatron.model.gated_delta import GatedDeltaLayer
+from megatron_rl.backends.megatron.model.latent_attention import LatentSelfAttention
 from megatron_rl.backends.megatron.model.low_rank import LowRank
 from megatron_rl.backends.megatron.model.routing import RouterHook, Routing
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.layer_specs import Experts
+from megatron_rl.models.layer_specs import Attention, Experts, GatedDelta, LatentAttention, Layer
 from megatron_rl.ops.invariant_linear import InvariantLinear, is_batch_invariant
 from megatron_rl.ops.linear import FrozenLinear, frozen_linear
 from megatron_rl.ops.log_probs import VocabShard
+
+_OWN_MIXERS = {LatentAttention: LatentSelfAttention, GatedDelta: GatedDeltaLayer}
 
 
 class PolicyModel(GPTModel):
@@ -177,3 +186,53 @@ class PolicyModel(GPTModel):
                 parameter.sequence_parallel = False  # type: ignore[attr-defined]
             elif axis is not None and not hasattr(parameter, "tensor_model_parallel"):
                 set_tensor_model_parallel_attributes(parameter, True, axis, 1)
+
+
+def block_spec(config: TransformerConfig, own: Sequence[Layer]) -> TransformerBlockSubmodules:
+    specs = [_layer_spec(config, layer) for layer in own]
+    return TransformerBlockSubmodules(layer_specs=specs, layer_norm=layers.RMSNorm)
+
+
+def _layer_spec(config: TransformerConfig, layer: Layer) -> Any:
+    experts = layer.mlp.count if isinstance(layer.mlp, Experts) else None
+    if config.transformer_impl == "transformer_engine":
+        spec = get_gpt_layer_with_transformer_engine_spec(
+            num_experts=experts,
+            moe_grouped_gemm=config.moe_grouped_gemm,
+            qk_layernorm=config.qk_layernorm,
+            use_te_activation_func=config.use_te_activation_func,
+        )
+    else:
+        spec = _local_layer_spec(config, experts)
+    parts = spec.submodules
+    if isinstance(layer.mixer, Attention):
+        parts.self_attention.module = GroupedAttention
+        parts.self_attention.params["spec"] = layer.mixer
+    else:
+        parts.self_attention = ModuleSpec(_OWN_MIXERS[type(layer.mixer)], {"spec": layer.mixer})
+        parts.input_layernorm = layers.RMSNorm
+        parts.sharded_state_dict_keys_map.pop("input_layernorm.", None)
+    return spec
+
+
+def _local_layer_spec(config: TransformerConfig, experts: int | None) -> Any:
+    spec = get_gpt_layer_local_spec(num_experts=experts, normalization="RMSNorm")
+    layer = spec.submodules
+    attention, mlps = layer.self_attention.submodules, [_submodules(layer.mlp)]
+    if experts:
+        mlps = [_submodules(mlps[0].experts), _submodules(mlps[0].shared_experts)]
+        # Transformer Engine fuses no norm into experts, and checkpoints have its names.
+        layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
+    layer.input_layernorm = layer.pre_mlp_layernorm = layers.RMSNorm
+    attention.linear_qkv, attention.linear_proj = layers.ColumnLinear, layers.RowLinear
+    for mlp in mlps:
+        mlp.linear_fc1, mlp.linear_fc2 = layers.ColumnLinear, layers.RowLinear
+        mlp.activation_func = layers.SwiGLU
+    if config.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = layers.RMSNorm
+    return spec
+
+
+def _submodules(spec: Any) -> Any:
+    """megatron-core 0.16 describes a module by a ModuleSpec, and later releases by a partial."""
+    return spec.submodules if hasattr(spec, "submodules") else spec.keywords["submodules"]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_rl.backends.reports import Report
+from megatron_rl.algorithms.columns import Report
 from megatron_rl.models.layer_specs import Experts
 
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
-from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.backends.megatron.model.topology import Model, Topology, chunks_of
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
-from megatron_rl.backends.megatron.weights.hf_weights import load_weights
+from megatron_rl.backends.megatron.weights.loading import load_weights
 from megatron_rl.config import ModelConfig, ModelSettings
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture

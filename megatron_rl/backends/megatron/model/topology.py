@@ -1,20 +1,24 @@
-"""This rank's place among Megatron's process groups."""
+"""This rank's place in the model: its virtual stages, and its process groups."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+from megatron.core.utils import get_attr_wrapped_model
 
-from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
 from megatron_rl.config import LayoutConfig
 from megatron_rl.errors import InputError
 from megatron_rl.runtime.device import current_device
 from megatron_rl.runtime.ranks import Ranks, collective_timeout
+
+Model = torch.nn.Module | Sequence[torch.nn.Module]
 
 _ORDER = "tp-cp-ep-dp-pp"
 _DENSE_GROUPS = {
@@ -29,6 +33,12 @@ _EXPERT_GROUPS = {
     "tp_ep": "tp-ep",
     "tp_ep_pp": "tp-ep-pp",
 }
+
+
+def chunks_of(model: Model) -> list[Any]:
+    """Returns the model's virtual stages, each without its wrappers."""
+    parts = model if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
+    return [get_attr_wrapped_model(part, "decoder", return_model_obj=True) for part in parts]
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from torch import Tensor
 
 from megatron_rl.backends.megatron.model.adapters import trained_parameters
-from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
+from megatron_rl.backends.megatron.model.topology import Model, chunks_of
 from megatron_rl.backends.megatron.parameters import EMBEDDING, OUTPUT, local_parameters
-from megatron_rl.backends.megatron.weights.adapter_weights import adapter_pieces
+from megatron_rl.backends.megatron.weights.blocks import adapter_pieces
 from megatron_rl.config import OptimizerSettings
 from megatron_rl.runtime.ranks import Ranks
 

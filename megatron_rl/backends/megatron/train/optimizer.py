@@ -1,5 +1,6 @@
 """Megatron's DDP wrapper, optimizer and learning-rate schedule, from a run's settings."""
 
+import gc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,13 +18,14 @@ from megatron.core.optimizer import (
     OptimizerConfig,
     get_megatron_optimizer,
 )
+from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megatron_rl.backends.megatron.model.adapters import sum_adapter_gradients
 from megatron_rl.backends.megatron.model.policy import PolicyModel
-from megatron_rl.backends.megatron.train.host_offload import build_offloaded
 from megatron_rl.config import ModelSettings, OptimizerSettings
 from megatron_rl.config.megatron_flags import offloaded_fraction, overrides_for
+from megatron_rl.runtime.device import share_out_cores
 
 
 class GuardedOptimizer(ChainedOptimizer):
@@ -120,3 +122,31 @@ def finalize_without_scaling(model: list[torch.nn.Module], _tokens: Any, **optio
     """Each loss term already has its own denominator."""
     finalize_model_grads(model, None, **options)
     sum_adapter_gradients(model)
+
+
+def build_offloaded(
+    config: OptimizerConfig, wrapped: list[DistributedDataParallel]
+) -> MegatronOptimizer:
+    """Builds Megatron's HybridDeviceOptimizer, which keeps masters and moments in host memory."""
+    share_out_cores()  # A rank with a GPU has had one thread so far.
+    with torch.no_grad():  # Otherwise 0.16's shards of fp32 parameters are no leaves, and refused.
+        optimizer = get_megatron_optimizer(config, wrapped)
+    for part in optimizer.chained_optimizers:
+        if part.optimizer:
+            part.optimizer.register_step_pre_hook(_hand_over_device_gradients)
+    # Megatron first builds one with masters of the whole parameters, which a cycle keeps alive.
+    gc.collect()
+    if torch.cuda.is_available():
+        torch._C._host_emptyCache()  # Or its pinned memory would stay with this process.
+    return optimizer
+
+
+def _hand_over_device_gradients(hybrid: HybridDeviceOptimizer, *_: Any) -> None:
+    """Mends two faults of 0.16 in the part that stays on the device.
+
+    It gives an fp32 parameter no gradient, and widens a bf16 gradient on a stream that the update
+    does not wait for.
+    """
+    for shard, master in hybrid.param_to_inner_param.items():
+        if shard not in hybrid.gpu_params_map_cpu_copy:
+            master.grad = shard.decoupled_grad = shard.decoupled_grad.float()

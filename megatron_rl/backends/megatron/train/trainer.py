@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from megatron_rl.algorithms.columns import OLD, LossOutput
+from megatron_rl.algorithms.columns import OLD, LossOutput, Report, detached
 from megatron_rl.backends.frozen import FrozenModel
 from megatron_rl.backends.megatron.adapter_places import AdapterPlaces
 from megatron_rl.backends.megatron.model.adapters import trained_parameters
-from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
-from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.backends.megatron.model.topology import Model, Topology, chunks_of
 from megatron_rl.backends.megatron.state import sharded_state as state
 from megatron_rl.backends.megatron.state.checkpoint_io import prepare_write, read_into
 from megatron_rl.backends.megatron.train.flops import forward_flops
@@ -25,11 +24,9 @@ from megatron_rl.backends.megatron.train.optimizer import (
     wrap_in_ddp,
 )
 from megatron_rl.backends.megatron.train.schedule import Pass, packing_for, run_schedule
-from megatron_rl.backends.megatron.weights.adapter_weights import gather_adapter
-from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
-from megatron_rl.backends.megatron.weights.initial_weights import weights_fingerprint
+from megatron_rl.backends.megatron.weights.blocks import gather_adapter
+from megatron_rl.backends.megatron.weights.loading import gather_hf_tensors, weights_fingerprint
 from megatron_rl.backends.protocols import UpdateResult, Work
-from megatron_rl.backends.reports import Report, detached
 from megatron_rl.batch.packing import MicroBatchPlan
 from megatron_rl.config import BatchConfig, ModelSettings, OptimizerSettings
 from megatron_rl.models.adapters.adapter import Adapter

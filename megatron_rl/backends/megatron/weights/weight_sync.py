@@ -1,17 +1,18 @@
 """Gives the generator's model the weights of the trained one."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Protocol
 
 import torch
 import xxhash
 from torch import Tensor
 
-from megatron_rl.backends.megatron.model.chunks import Model, chunks_of
-from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.backends.megatron.model.adapters import adapter_parameters
+from megatron_rl.backends.megatron.model.topology import Model, Topology, chunks_of
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
-from megatron_rl.backends.megatron.weights.blocks import Parameters, blocks_of
-from megatron_rl.backends.megatron.weights.hf_weights import gather_hf_tensors
+from megatron_rl.backends.megatron.weights.blocks import Parameters, adapter_blocks, blocks_of
+from megatron_rl.backends.megatron.weights.loading import gather_hf_tensors
 from megatron_rl.backends.megatron.weights.resharding import Resharding
 from megatron_rl.config import PlacementConfig
 from megatron_rl.errors import RunError
@@ -147,3 +148,52 @@ def _alias(source: Parameters, target: Parameters) -> None:
 
 def digest(tensor: Tensor) -> int:
     return xxhash.xxh3_128_intdigest(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+
+
+class AdapterSync:
+    """Takes what `MegatronWeightSync` takes, and is collective in the same way."""
+
+    def __init__(
+        self,
+        trained: Model | None,
+        generator: Target | None,
+        architecture: Architecture,
+        placement: PlacementConfig,
+        ranks: Ranks,
+        devices: Ranks,
+    ) -> None:
+        # The base never changes, so even a generator that lags may share it.
+        current = replace(placement, update_weights_interval=1, rl_generation_lag=0)
+        MegatronWeightSync(trained, generator, architecture, current, ranks, devices).run(
+            trained, 0
+        )
+        self._generator, self._ranks = generator, ranks
+        self._verifies = placement.check_weight_update_equal
+        self._source = adapter_parameters(trained) if trained else {}
+        self._target = adapter_parameters(generator.model) if generator else {}
+        self._resharding = Resharding(
+            adapter_blocks(self._source),
+            adapter_blocks(self._target),
+            ranks,
+            devices,
+            next(iter((self._source | self._target).values())).dtype,
+            placement.weight_sync_bucket_mb,
+        )
+
+    def run(self, trained: Model | None, version: int) -> None:
+        self._ranks.barrier()  # Only the host may wait long for the other role.
+        self._resharding.run(self._source, self._target)
+        if self._verifies:
+            self._verify()
+        if self._generator:
+            self._generator.set_version(version)
+
+    def _verify(self) -> None:
+        ranks = self._ranks
+        expected = dict(ranks.concatenate([(n, digest(p)) for n, p in self._source.items()]))
+        own = [name for name, value in self._target.items() if digest(value) != expected[name]]
+        if wrong := ranks.concatenate([f"{name} on rank {ranks.rank}" for name in own]):
+            raise RunError(
+                f"--check-weight-update-equal: after the sync, the generator's {wrong[0]} "
+                "differs from the trainer's"
+            )

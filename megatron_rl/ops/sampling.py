@@ -1,4 +1,4 @@
-"""Keyed Gumbel-max over one shard of the vocabulary."""
+"""The two ops of sampling: the cutoff of top-k and top-p, and keyed Gumbel-max."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,31 @@ from megatron_rl.ops.selector import kernels_for
 
 # The columns of a draw. Logits are scaled by the temperature; an id is exact in fp32 below 2**24.
 SCORE, TOKEN, LOGIT, LOG_NORMALISER = range(4)
+
+
+def sampling_floor(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
+    """Returns fp32 [rows]. At least one of the two filters must be on."""
+    kernels = kernels_for("sampling_floor", logits)
+    if kernels is None or logits.stride(1) != 1:
+        return sampling_floor_reference(logits, temperature, top_k, top_p)
+    return kernels.sampling_floor(logits, temperature, top_k, top_p)
+
+
+def sampling_floor_reference(
+    logits: Tensor, temperature: float, top_k: int, top_p: float
+) -> Tensor:
+    ranked = largest(logits, top_k).float().sort(dim=1, descending=True).values
+    if not 0 < top_p < 1:
+        return ranked[:, -1]
+    # Summed as integers, since torch documents no deterministic `cumsum` of floats on a GPU.
+    mass = ((ranked / temperature).softmax(dim=1) * 2.0**60).long().cumsum(dim=1) * 2.0**-60
+    last = (mass < top_p).sum(dim=1, keepdim=True).clamp(max=ranked.shape[1] - 1)
+    return ranked.gather(1, last)[:, 0]
+
+
+def largest(logits: Tensor, top_k: int) -> Tensor:
+    """Returns each row's `top_k` largest in falling order, or all logits if top-k is off."""
+    return logits.topk(min(top_k, logits.shape[1]), dim=1).values if top_k > 0 else logits
 
 
 def gumbel_draw(

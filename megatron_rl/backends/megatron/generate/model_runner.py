@@ -1,8 +1,10 @@
 """Runs the engine's batches on Megatron's layers. The last stage samples, and tells the others."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +17,8 @@ from megatron_rl.backends.megatron.generate.pipeline import (
     Transfers,
     wait_for,
 )
-from megatron_rl.backends.megatron.generate.route_log import RouteLog
 from megatron_rl.backends.megatron.generate.static_experts import StaticExperts
+from megatron_rl.backends.megatron.model.adapters import take_over_gate
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.routing import Routing
 from megatron_rl.backends.megatron.model.topology import Topology
@@ -33,11 +35,12 @@ from megatron_rl.engine.engine import Pending
 from megatron_rl.engine.graphs import Graphs
 from megatron_rl.engine.sampler import sample
 from megatron_rl.engine.scheduler import Chunk
-from megatron_rl.engine.sequences import Sequence
-from megatron_rl.ops.invariant_linear import batch_invariant
+from megatron_rl.engine.sequences import Prefix, Sequence
+from megatron_rl.ops.invariant_linear import batch_invariant, invariant_linear, product_problem
 from megatron_rl.ops.selector import Implementation, best_implementation
 from megatron_rl.runtime.determinism import deterministic_algorithms
 from megatron_rl.runtime.device import start_copy_to_host, to_device
+from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import SamplingParams
 
 # Training and evaluation take two. A caller that anneals the temperature would take no end of them.
@@ -189,3 +192,50 @@ class GenerationRunner(PipelineRunner):
             return drawn[:, 0].long().tolist(), drawn[:, 1].tolist()
 
         return wait
+
+
+class RouteLog:
+    """Holds this stage's choices for each input token, as [its layers, experts a token]."""
+
+    def __init__(self) -> None:
+        self._rows: defaultdict[Prefix | Sequence, list[np.ndarray]] = defaultdict(list)
+
+    def add(self, chunks: list[Chunk], table: np.ndarray) -> None:
+        """A token that is computed again takes its new choice, which the later tokens then see."""
+        table, first = table.copy(), 0  # The rows would otherwise hold on to pinned memory.
+        for owner, start, stop in chunks:
+            self._rows[owner][start:stop] = table[first : first + stop - start]
+            first += stop - start
+
+    def latest(self, sequence: Sequence, count: int, stages: Ranks) -> np.ndarray:
+        """Collective over the pipeline. Returns the routes of the last so many inputs, or fewer."""
+        rows = self._rows[sequence.prefix] + self._rows[sequence][: len(sequence.response)]
+        return np.concatenate(stages.gather(np.stack(rows[-count:])), axis=1).astype(np.int16)
+
+    def clear(self) -> None:
+        self._rows.clear()
+
+
+def invariance_problem(model: PolicyModel, cache: KVCache) -> str:
+    """Returns why a token's bits may depend on its batch, if they may. It is alike on all ranks."""
+    if problem := product_problem(cache.device, model.config.params_dtype):
+        return problem
+    if cache.copies_pages:
+        return "our attention kernels do not take this model's heads"
+    if model.config.moe_router_dtype == "fp64":
+        return "a library computes the routers in fp64"
+    return ""
+
+
+def use_invariant_gates(model: PolicyModel) -> None:
+    """Megatron's routers and shared gates multiply by themselves. It precedes `add_adapter`."""
+    for layer in model.decoder.layers:
+        if router := getattr(layer.mlp, "router", None):
+            router.gating = partial(_gating, router)
+            if layer.mlp.use_shared_expert:
+                take_over_gate(layer.mlp.shared_experts)
+
+
+def _gating(router: Any, hidden: Tensor) -> Tensor:
+    logits = invariant_linear(hidden, router.weight, torch.float32)
+    return logits if router.bias is None else logits + router.bias

@@ -1,8 +1,9 @@
-"""The phases of a step, and the `time/` metrics."""
+"""What a step measures of its own speed: the time of each phase, and the engine's counts."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 
 # These belong to the process, as its main thread is in one phase whichever stopwatch times it.
 _phases = ["between steps"]
@@ -75,3 +76,18 @@ class Stopwatch:
             f"time/{phase}": seconds + (now - self._started.get(phase, now))
             for phase, seconds in self.seconds.items()
         }
+
+
+@dataclass
+class EngineCounts:
+    peak_running: int = 0
+    preemptions: int = 0
+    prefill_tokens: int = 0
+
+    @classmethod
+    def combined(cls, parts: Sequence["EngineCounts"]) -> "EngineCounts":
+        return cls(
+            peak_running=max(part.peak_running for part in parts),
+            preemptions=sum(part.preemptions for part in parts),
+            prefill_tokens=sum(part.prefill_tokens for part in parts),
+        )

@@ -1,7 +1,7 @@
-"""Functions that give an element the same bits wherever it lies in its tensor.
+"""Replaces those of torch's CPU functions whose results depend on a tensor's size or layout.
 
-On a CPU, torch's own compute the last few elements of a tensor by another formula than the rest.
-Its `exp` and `log1p` do not, so generation builds these from them.
+torch's activations compute the last few elements of a tensor by another formula than the rest.
+Its `exp` and `log1p` do not, so generation builds the activations from them.
 """
 
 import torch
@@ -27,3 +27,11 @@ def softplus(x: Tensor) -> Tensor:
     if not (x.is_cpu and is_batch_invariant()):
         return functional.softplus(x)
     return x.clamp(min=0) + (-x.abs()).exp().log1p()
+
+
+def accurate_norm(tensor: Tensor) -> Tensor:
+    """torch's CPU norm sums in one fp32 run, which makes a gradient's norm depend on its layout."""
+    flat = tensor.flatten()
+    whole = len(flat) // 1024 * 1024
+    rows = torch.cat([flat[:whole].view(-1, 1024).norm(dim=1), flat[whole:]])
+    return rows.double().norm().to(tensor.dtype)
