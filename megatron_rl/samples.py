@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from megatron_rl.errors import InputError
 from megatron_rl.rows.messages import SYSTEM_ROLES, Message
-from megatron_rl.rows.reader import Prompt, RowReader
+from megatron_rl.rows.reader import Prompt, PromptReader
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -145,7 +145,7 @@ class SampleMixin:
         label_key: str | None = None,
     ) -> list[Sample]:
         """Samples pass through. A row is numbered by its place; its other columns are metadata."""
-        samples, reader = [], RowReader(input_key, label_key)
+        samples, reader = [], PromptReader(input_key, label_key)
         for place, row in enumerate(rows):
             if not isinstance(row, Sample):
                 read = reader.read_prompt(row)

@@ -50,7 +50,7 @@ def sha256(path: Path) -> str:
 
 
 class CheckpointState:
-    """Ours or Megatron-LM's. No stored checksum is looked at."""
+    """A checkpoint of megatron_rl's or of Megatron-LM's. Its stored checksums are not read."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

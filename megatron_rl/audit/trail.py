@@ -70,7 +70,7 @@ class Trail:
 
     @property
     def wanted_verdict(self) -> str:
-        """That of a step which learned from what the run was set up to learn from."""
+        """The verdict that a healthy step gets under this run's settings."""
         settings = self._points[-1].manifest["settings"]
         if _is_supervised(settings):
             return DEMONSTRATIONS_ONLY

@@ -36,7 +36,10 @@ class SampleLengths(Protocol):
 
 @dataclass(frozen=True)
 class Costs:
-    """A sample that follows one with the same prompt pays for that only if it starts a run."""
+    """Cuts a list of samples into runs of equal cost, which keep a group's samples together.
+
+    A sample that follows one with the same prompt pays for that prompt only if it starts a run.
+    """
 
     totals: list[int]  # Of the samples before each place, taken as one run.
     restarts: list[int]  # What a run pays on top of that for starting at each place.
@@ -73,7 +76,7 @@ class Costs:
         return runs
 
     def split(self, parts: int) -> list[range]:
-        """Returns so many runs, the dearest as cheap as it can be. The last ones may be empty."""
+        """Returns so many runs, with the least possible maximum cost. The last may be empty."""
         limits = range(self.totals[-1] + 1)
         least = bisect_left(limits, True, key=lambda n: len(self.fill(n, parts + 1)) <= parts)
         runs = self.fill(least)

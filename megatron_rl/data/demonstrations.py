@@ -1,7 +1,7 @@
 """Loads demonstrations: conversations, of which the assistant's turns are trained on."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
@@ -9,13 +9,14 @@ import xxhash
 
 from megatron_rl.config import ARITHMETIC, DataConfig
 from megatron_rl.data.prompts import check_system_prompt
-from megatron_rl.data.sources import RowSource, arithmetic_rows, open_sources
+from megatron_rl.data.sources import open_sources
 from megatron_rl.data.stream import Spool
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.record import Record
-from megatron_rl.rows.reader import Row, RowReader
+from megatron_rl.rows.demonstrations import DemonstrationReader
+from megatron_rl.rows.reader import Row
 from megatron_rl.runtime.ranks import THIS_PROCESS, Node
 from megatron_rl.samples import Sample, SampleMixin, as_messages
 from megatron_rl.util.text import excerpt
@@ -74,16 +75,14 @@ def read_demonstrations(
 ) -> Iterator[Record]:
     """With `needs_template`, a --prompt-template that no row uses is refused."""
     check_system_prompt(config, codec, limit)
-    reader = RowReader(
+    reader = DemonstrationReader(
         config.input_key,
         response_key=None if path == ARITHMETIC else config.response_key,
         template=config.prompt_template,
     )
-    sources: Iterable[RowSource] = open_sources(
+    sources = open_sources(
         path, reader.demonstration_columns, note, held_out=held_out, encoding=config.data_encoding
     )
-    if path == ARITHMETIC:
-        sources = [RowSource(path, "row", enumerate(arithmetic_rows(held_out=held_out), 1))]
     for source in sources:
         for number, stored in source.rows:
             try:

@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import xxhash
 
 from megatron_rl.config import ARITHMETIC, DataConfig
-from megatron_rl.data.sources import RowSource, arithmetic_rows, open_sources
+from megatron_rl.data.sources import RowSource, open_sources
 from megatron_rl.data.stream import Spool
 from megatron_rl.errors import InputError, SharedInputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit, TooLongError
-from megatron_rl.rows.reader import EpisodeAbilities, Prompt, Row, RowReader
+from megatron_rl.rows.reader import EpisodeAbilities, Prompt, PromptReader, Row
 from megatron_rl.runtime.ranks import THIS_PROCESS, Node
 from megatron_rl.samples import Sample, SampleMixin, as_messages
 from megatron_rl.util.text import counted
@@ -61,7 +61,7 @@ class PromptSet:
         *,
         held_out: bool = False,
         node: Node = THIS_PROCESS,
-        takers: EpisodeAbilities | None = None,
+        abilities: EpisodeAbilities | None = None,
         counts_above: float = math.inf,
     ) -> None:
         """Collective. One rank of the node reads and checks the files.
@@ -69,7 +69,7 @@ class PromptSet:
         If any prompt has over `counts_above` tokens, the summary's `longest` is exact.
         """
         self._config, self._codec, self._needs = config, codec, needs
-        self._takers = takers
+        self._abilities = abilities
         self._limit, self._response_tokens = limit, response_tokens
         self._most = config.rollout_max_prompt_len or limit.tokens
         self._surely_fits = min(self._most, limit.tokens - response_tokens, counts_above)
@@ -82,7 +82,7 @@ class PromptSet:
         self._overheads: dict[tuple[str, ...], int] = {}  # The template's tokens, by roles.
         self._plain_bytes = 0.0  # A text prompt of so many bytes surely fits.
         self._notes: list[str] = []
-        self._sources: list[tuple[RowSource, RowReader]] = []
+        self._sources: list[tuple[RowSource, PromptReader]] = []
         self.summary, self._sources = self._spool.fill(lambda: self._read_all(sources, held_out))
 
     def __len__(self) -> int:
@@ -101,15 +101,15 @@ class PromptSet:
 
     def _read_all(
         self, sources: Sequence[str], held_out: bool
-    ) -> tuple[PromptSummary, list[tuple[RowSource, RowReader]]]:
+    ) -> tuple[PromptSummary, list[tuple[RowSource, PromptReader]]]:
         config = self._config
         check_system_prompt(config, self._codec, self._limit)
         for name in sources:
-            reader = RowReader(
+            reader = PromptReader(
                 *((None, None) if name == ARITHMETIC else config.keys),
                 template=config.prompt_template,
                 keeps_final_answer=config.continue_final_message,
-                takers=self._takers,
+                abilities=self._abilities,
             )
             for source in self._open(name, reader, held_out):
                 self._sources.append((replace(source, rows=()), reader))
@@ -145,15 +145,13 @@ class PromptSet:
             fingerprint=f"{len(self)} rows, {self._digest.hexdigest()}",
         )
 
-    def _open(self, name: str, reader: RowReader, held_out: bool) -> Iterator[RowSource]:
-        if name == ARITHMETIC:
-            return iter([RowSource(name, "row", enumerate(arithmetic_rows(held_out=held_out), 1))])
-        if name.startswith("builtin:"):
+    def _open(self, name: str, reader: PromptReader, held_out: bool) -> Iterator[RowSource]:
+        if name.startswith("builtin:") and name != ARITHMETIC:
             raise InputError(f"unknown data set {name}; the built-in one is {ARITHMETIC}")
         known, encoding = reader.prompt_columns, self._config.data_encoding
         return open_sources(name, known, self._notes.append, held_out=held_out, encoding=encoding)
 
-    def _read(self, source: RowSource, reader: RowReader) -> None:
+    def _read(self, source: RowSource, reader: PromptReader) -> None:
         columns: set[str] = set()
         for number, stored in source.rows:
             try:
@@ -168,7 +166,7 @@ class PromptSet:
         except InputError as error:
             raise InputError(f"{source.name}: {error}") from None
 
-    def _add(self, stored: Any, number: int, reader: RowReader) -> None:
+    def _add(self, stored: Any, number: int, reader: PromptReader) -> None:
         row = reader.read_prompt(stored)
         self._needs.check_label(row.label)
         options = {name: value for name, value in row.options.items() if value is not None}

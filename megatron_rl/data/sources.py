@@ -69,6 +69,9 @@ def open_sources(
     encoding: str | None = None,
 ) -> Iterator[RowSource]:
     """`known` are the columns of the prompt's text. A table's header has one of them."""
+    if source == ARITHMETIC:
+        yield RowSource(source, "row", enumerate(arithmetic_rows(held_out=held_out), 1))
+        return
     if isinstance(source, Given):
         rows = source.value
         is_listed = isinstance(rows, list | tuple)
@@ -147,7 +150,10 @@ def _refusing_damage(path: Path | str) -> Iterator[None]:
 
 
 def arithmetic_rows(*, held_out: bool) -> list[dict[str, str]]:
-    """The splits share no pair of numbers, in either order, so recall of a sum cannot pass."""
+    """`builtin:arithmetic`: one-step word problems that a 135M model can learn in minutes.
+
+    The splits share no pair of numbers, in either order, so recall of a sum cannot pass.
+    """
     rows = []
     for has, change in product(range(2, 10), range(1, 10)):
         if ((min(has, change) + 2 * max(has, change)) % 5 == 0) != held_out:

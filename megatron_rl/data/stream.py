@@ -19,7 +19,10 @@ RowT = TypeVar("RowT", covariant=True)
 
 
 class Spool:
-    """The file has no name and only this job writes it, so its pickles are the job's own."""
+    """Rows that one rank of a node writes to disk, and that all of its ranks read.
+
+    The file has no name and only this job writes it, so its pickles are the job's own.
+    """
 
     def __init__(self, node: Node) -> None:
         self._node, self._file = node, node.scratch_file()

@@ -145,6 +145,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
 def read_table_rows(file: TextFile, known: Collection[str]) -> Iterator[tuple[int, Any]]:
+    """Reads CSV and TSV. The header is the first line that names a known column."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     known = set(map(column_name, known))
     header_line, delimiter = _find_header(file, known)

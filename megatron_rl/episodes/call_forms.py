@@ -25,7 +25,7 @@ Keys = Collection[str]  # The names of the offered tools' parameters.
 Calls = Iterator[ToolCall]
 
 
-class Form(NamedTuple):
+class CallForm(NamedTuple):
     """The fields that are text are regular expressions."""
 
     opening: str
@@ -76,7 +76,7 @@ def _mistral(scanner: Scanner, keys: Keys) -> Calls:
     scanner.expect(r"(?=\[TOOL_CALLS\])|\Z")
 
 
-def _section(tag: str, section: str, head: str, tail: str = "") -> Form:
+def _section(tag: str, section: str, head: str, tail: str = "") -> CallForm:
     """DeepSeek's and Kimi's calls are in a section. `tag` and `section` take "begin" or "end"."""
     begin, end = (re.escape(tag.format(word)) for word in ("begin", "end"))
 
@@ -86,10 +86,10 @@ def _section(tag: str, section: str, head: str, tail: str = "") -> Form:
             scanner.expect(rf"{tail}\s*{end}")
         _close(scanner, re.escape(section.format("end")))
 
-    return Form(f"{re.escape(section.format('begin'))}|(?={begin})", read, end)
+    return CallForm(f"{re.escape(section.format('begin'))}|(?={begin})", read, end)
 
 
-def _deepseek(head: str, tail: str = "") -> Form:
+def _deepseek(head: str, tail: str = "") -> CallForm:
     return _section("<｜tool▁call▁{}｜>", "<｜tool▁calls▁{}｜>", head, tail)
 
 
@@ -168,21 +168,21 @@ _RECIPIENT = r"(?:<\|channel\|>\w+ )?to=(?=(?:[^<\n]|<\|(?:channel|constrain)\|>
 _CHANNEL = r"<\|channel\|>(?:final|commentary) ?(?:<\|constrain\|>)?\w*<\|message\|>"
 
 FORMS = {
-    "hermes": Form("<tool_call>", _hermes),
-    "qwen3_coder": Form("<tool_call>|(?=<function=)", _qwen3_coder, "</parameter>"),
-    "glm": Form("<tool_call>", _glm, "</arg_value>"),
-    "llama3": Form(rf"<\|python_tag\|>|{_BARE_CALL}", _llama),
-    "gpt-oss": Form(_RECIPIENT, _harmony, markup=rf"<\|start\|>assistant|{_CHANNEL}|<\|end\|>"),
-    "mistral": Form(r"\[TOOL_CALLS\]", _mistral),
+    "hermes": CallForm("<tool_call>", _hermes),
+    "qwen3_coder": CallForm("<tool_call>|(?=<function=)", _qwen3_coder, "</parameter>"),
+    "glm": CallForm("<tool_call>", _glm, "</arg_value>"),
+    "llama3": CallForm(rf"<\|python_tag\|>|{_BARE_CALL}", _llama),
+    "gpt-oss": CallForm(_RECIPIENT, _harmony, markup=rf"<\|start\|>assistant|{_CHANNEL}|<\|end\|>"),
+    "mistral": CallForm(r"\[TOOL_CALLS\]", _mistral),
     "deepseek_v3": _deepseek(rf"function<｜tool▁sep｜>(?P<name>{_NAME})\s+```json", "```"),
     "deepseek_v31": _deepseek(rf"(?P<name>{_NAME})<｜tool▁sep｜>"),
-    "deepseek_v4": Form(r"<｜DSML｜ ?\w*calls>", _dsml, "</｜DSML｜"),
+    "deepseek_v4": CallForm(r"<｜DSML｜ ?\w*calls>", _dsml, "</｜DSML｜"),
     "kimi_k2": _section(
         "<|tool_call_{}|>",
         "<|tool_calls_section_{}|>",
         rf"(?P<id>(?:functions\.)?(?P<name>{_NAME}):\d+)\s*<\|tool_call_argument_begin\|>",
     ),
-    "gemma4": Form(r"<\|tool_call>", _gemma, r'<\|"\|>'),
-    "olmo3": Form("<function_calls>", _olmo),
-    "lfm2": Form(r"<\|tool_call_start\|>", _lfm),
+    "gemma4": CallForm(r"<\|tool_call>", _gemma, r'<\|"\|>'),
+    "olmo3": CallForm("<function_calls>", _olmo),
+    "lfm2": CallForm(r"<\|tool_call_start\|>", _lfm),
 }

@@ -74,14 +74,14 @@ class ChatRequest:
 
 
 def completion(
-    request: ChatRequest, reply: Reply, rules: EpisodeSetup, number: int
+    request: ChatRequest, reply: Reply, setup: EpisodeSetup, number: int
 ) -> dict[str, Any]:
     message = dict(reply.message)
     if calls := message.get("tool_calls"):
         message["content"] = message["content"] or None
         message["tool_calls"] = [call | {"function": _written(call["function"])} for call in calls]
     reason = "length" if reply.is_cut else "tool_calls" if calls else "stop"
-    log_probs = _log_probs(reply, rules) if request.body.get("logprobs") else None
+    log_probs = _log_probs(reply, setup) if request.body.get("logprobs") else None
     return {
         "id": f"chatcmpl-{number}",
         "object": "chat.completion",
@@ -127,8 +127,8 @@ def _written(function: Mapping[str, Any]) -> dict[str, Any]:
     return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}
 
 
-def _log_probs(reply: Reply, rules: EpisodeSetup) -> dict[str, Any]:
-    texts = (rules.codec.decode([token], special_tokens=True) for token in reply.tokens)
+def _log_probs(reply: Reply, setup: EpisodeSetup) -> dict[str, Any]:
+    texts = (setup.codec.decode([token], special_tokens=True) for token in reply.tokens)
     return {
         "content": [
             {"token": text, "logprob": value, "bytes": list(text.encode()), "top_logprobs": []}

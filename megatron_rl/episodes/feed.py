@@ -23,7 +23,7 @@ from megatron_rl.samples import Sample
 
 Play = Callable[[Sample, RequestQueue, int], Coroutine[Any, Any, Record]]
 Start = Callable[[Coroutine[Any, Any, Record]], Future[Record]]
-News = tuple[list[Request], int]  # And how many episodes have ended.
+Arrivals = tuple[list[Request], int]  # And how many episodes have ended.
 
 _BRIEF_SECONDS = 0.002  # Other replicas may be waiting for this one's vote.
 # Agents can wait for each other, through a shared limit or a call that blocks their worker.
@@ -35,7 +35,7 @@ class EpisodeFeed:
 
     def __init__(
         self,
-        rules: EpisodeSetup,
+        setup: EpisodeSetup,
         replica: Ranks,
         most_live: int,
         play: Play,
@@ -45,8 +45,8 @@ class EpisodeFeed:
     ) -> None:
         """`start` runs a coroutine on the episodes' event loop."""
         self.unfinished = 0
-        self._rules, self._replica, self._play, self._start = rules, replica, play, start
-        self._desk, self._room = RequestQueue(most_live), asyncio.Semaphore(most_live)
+        self._setup, self._replica, self._play, self._start = setup, replica, play, start
+        self._queue, self._room = RequestQueue(most_live), asyncio.Semaphore(most_live)
         self._groups: dict[int, list[Future[Record]]] = {}
         self._started = 0
         self._sending: deque[dist.Work] = deque()
@@ -56,22 +56,24 @@ class EpisodeFeed:
         for number, group in groups.items():
             self.unfinished += len(group)
             if self._replica.rank == 0:
-                self._desk.expect(len(group))
+                self._queue.expect(len(group))
                 orders = enumerate(group, self._started)
                 self._groups[number] = [self._start(self._run(row, n)) for n, row in orders]
                 self._started += len(group)
         return []
 
     def arrivals(self, *, wait: bool) -> list[Request]:
-        if self._rules.config.lockstep_episodes and not wait:
+        if self._setup.config.lockstep_episodes and not wait:
             return []
-        requests, ended = self._announced(self._news(wait) if self._replica.rank == 0 else ([], 0))
+        requests, ended = self._broadcast(
+            self._collect(wait) if self._replica.rank == 0 else ([], 0)
+        )
         self.unfinished -= ended
         return requests
 
     def deliver(self, key: int, turn: Record) -> None:
         if self._replica.rank == 0:
-            self._desk.deliver(key, turn)
+            self._queue.deliver(key, turn)
 
     def own_groups(self, version: int) -> dict[int, list[Record]]:
         while self._sending:
@@ -89,37 +91,37 @@ class EpisodeFeed:
         fault = None
         try:
             async with self._room:
-                return await self._play(row, self._desk, order)
+                return await self._play(row, self._queue, order)
         except BaseException as error:
             fault = error
             raise
         finally:
-            self._desk.end_episode(fault)
+            self._queue.end_episode(fault)
 
-    def _news(self, wait: bool) -> News:
-        if wait and not self._rules.config.lockstep_episodes:
-            self._desk.wait_for_any(_BRIEF_SECONDS)
-        elif wait and not self._desk.wait_for_all(self._patience):
-            self._rules.note_once(
+    def _collect(self, wait: bool) -> Arrivals:
+        if wait and not self._setup.config.lockstep_episodes:
+            self._queue.wait_for_any(_BRIEF_SECONDS)
+        elif wait and not self._queue.wait_for_all(self._patience):
+            self._setup.note_once(
                 "lockstep",
                 f"some agents were silent for {_AGENT_PATIENCE_SECONDS:g} s while others waited "
                 "for their turn, so batches now depend on timing, and rounding with them",
             )
             self._patience = _LATER_PATIENCE_SECONDS
-        return self._desk.collect()
+        return self._queue.collect()
 
-    def _announced(self, news: News) -> News:
-        """Returns the first rank's news. That rank does not wait, or a pipeline would drain."""
+    def _broadcast(self, arrivals: Arrivals) -> Arrivals:
+        """Returns the first rank's arrivals. That rank does not wait, or a pipeline would drain."""
         if (group := self._replica.group) is None or self._replica.size == 1:
-            return news
-        content = bytearray(pickle.dumps(news) if any(news) else b"")
+            return arrivals
+        content = bytearray(pickle.dumps(arrivals) if any(arrivals) else b"")
         length = torch.tensor([len(content)])
         if self._replica.rank == 0:
             while self._sending and self._sending[0].is_completed():
                 self._sending.popleft().wait()
             parts = [length, torch.frombuffer(content, dtype=torch.uint8)] if content else [length]
             self._sending += [group.broadcast(part, 0) for part in parts]
-            return news
+            return arrivals
         group.broadcast(length, 0).wait()
         if not length:
             return [], 0

@@ -43,8 +43,8 @@ class Toolkit:
 
 
 class EpisodeHost:
-    """Its public methods are what a job can ask for. `reach` is how much of each end of a
-    text can be of use, so that no more is sent.
+    """A job may call any public method. Only `max_characters` at each end of a result are sent
+    back, since the model could not be shown more.
     """
 
     def __init__(self, code: UserCode) -> None:
@@ -84,7 +84,9 @@ class EpisodeHost:
         is_async = {name: inspect.iscoroutinefunction(method) for name, method in methods.items()}
         return Toolkit(list(map(get_json_schema, functions)), is_async, name, gives_reward)
 
-    async def reset(self, session: int, row: Mapping[str, Any], seed: int, reach: float) -> str:
+    async def reset(
+        self, session: int, row: Mapping[str, Any], seed: int, max_characters: float
+    ) -> str:
         thread = ThreadPoolExecutor(1)
         environment = await self._invoke(self._factory, thread)
         self._environments[session] = environment, thread
@@ -93,17 +95,17 @@ class EpisodeHost:
         text = await self._invoke(environment.reset, thread, _accepted(environment.reset, row))
         if not isinstance(text, str | None):
             raise TypeError(f"reset() must return text or None, not {excerpt(repr(text), 60)}")
-        return ends_of(text or "", reach)
+        return ends_of(text or "", max_characters)
 
     async def call(
-        self, session: int, name: str, arguments: Mapping[str, Any], reach: float
+        self, session: int, name: str, arguments: Mapping[str, Any], max_characters: float
     ) -> str:
         if name in self._tools:
             function, thread = self._tools[name], None
         else:
             environment, thread = self._environments[session]
             function = getattr(environment, name)
-        return ends_of(str(await self._invoke(function, thread, arguments)), reach)
+        return ends_of(str(await self._invoke(function, thread, arguments)), max_characters)
 
     async def finish(self, session: int, saves_state: bool) -> tuple[Score, bytes | None]:
         environment, thread = self._environments[session]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from megatron_rl.config.episodes import CALL_FORMS
 from megatron_rl.episodes.argument_types import Schemas, ToolParameters
-from megatron_rl.episodes.call_forms import FORMS, Form, ToolCall
+from megatron_rl.episodes.call_forms import FORMS, CallForm, ToolCall
 from megatron_rl.episodes.scanner import OTHER_FORM, Scanner, Unreadable
 from megatron_rl.errors import InputError
 from megatron_rl.models.chat import MARK, shared_opening
@@ -47,7 +47,7 @@ _PROBE_TOOLS = [{"type": "function", "function": _PROBE_TOOL}]
 _PROBE_THOUGHT = MARK[::-1]
 
 
-class Parsed(NamedTuple):
+class ParsedTurn(NamedTuple):
     """A turn with a call that cannot be read has no calls, and all of its text as its content."""
 
     message: Message
@@ -90,7 +90,7 @@ class TurnParser:
         is_ended = tokens and tokens[-1] in self._codec.eos_ids
         return self._codec.decode(tokens[:-1] if is_ended else tokens, special_tokens=True)
 
-    def parse(self, text: str, context: Sequence[int], tools: Schemas) -> Parsed:
+    def parse(self, text: str, context: Sequence[int], tools: Schemas) -> ParsedTurn:
         """Without tools, whatever looks like a call is only text."""
         as_text = {"role": "assistant", "content": text}
         prefix = self._codec.decode(context[-CONTEXT_TOKENS:], special_tokens=True)
@@ -99,8 +99,8 @@ class TurnParser:
         except _FAULTS as error:
             # A library's wording may change, so the model sees none of it.
             problem = str(error) if isinstance(error, Unreadable) else OTHER_FORM
-            return Parsed(as_text, problem if tools else None)
-        return Parsed(as_text if "tool_calls" in message and not tools else message)
+            return ParsedTurn(as_text, problem if tools else None)
+        return ParsedTurn(as_text if "tool_calls" in message and not tools else message)
 
     def _read(self, name: str, text: str, prefix: str, tools: Schemas) -> Message:
         if name == _OWN:
@@ -117,7 +117,7 @@ class TurnParser:
             message["tool_calls"] = [_typed(call, tools) for call in parts.calls]
         return message
 
-    def _split(self, form: Form, text: str, prefix: str, tools: Schemas) -> _Parts:
+    def _split(self, form: CallForm, text: str, prefix: str, tools: Schemas) -> _Parts:
         """Goes from left to right, so a tag inside the thinking or an argument is only text."""
         opened = next((tag for tag in self._thinking if prefix.rstrip().endswith(tag)), "")
         scanner, thoughts, words, calls = Scanner(opened + text), list[str](), [], list[ToolCall]()

@@ -1,4 +1,4 @@
-"""Where the episodes' thread and the generator's thread meet."""
+"""Carries the episodes' requests to the generator's thread, and the sampled turns back."""
 
 import asyncio
 import threading

@@ -29,7 +29,7 @@ from megatron_rl.rewards.outcomes import outcome_of
 from megatron_rl.runtime.device import environment_with_own_gpu
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.samples import FAILURE_KEY, Sample, SampleMixin, SamplingParams, as_messages
-from megatron_rl.workers.pool import NotRestored, Session, WorkerPool, describe_code
+from megatron_rl.workers.pool import NotRestored, Session, WorkerPool
 from megatron_rl.workers.worker import Disturbed, LoadError
 
 _NOT_RESTORED = (
@@ -39,9 +39,9 @@ _NOT_RESTORED = (
 
 
 @dataclass(frozen=True)
-class _LoneWorkers:
-    """Bounds the processes that a lost worker's sessions take. Calls have places of their own,
-    since the episodes that hold the others may be waiting for them.
+class _IsolationLimits:
+    """Bounds how many episodes and tool calls may rerun in workers of their own, after a shared
+    worker was lost. Calls have a separate limit, since rerunning episodes may be waiting for them.
     """
 
     episodes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(32))
@@ -118,7 +118,7 @@ class EpisodeRunner:
         in_step: bool = False,
     ) -> Iterator[EpisodeFeed]:
         """With `in_step`, episodes take their turns together, whatever their settings say."""
-        rules = EpisodeSetup(
+        setup = EpisodeSetup(
             config=replace(self._config, lockstep_episodes=True) if in_step else self._config,
             sampling=sampling,
             context_limit=self.context_limit(model),
@@ -127,11 +127,11 @@ class EpisodeRunner:
             renderer=self._text_tools[codec][0],
             note_once=self._note_once,
         )
-        play, has_agents = partial(self._play, rules, _LoneWorkers()), bool(self._code.agent)
+        play, has_agents = partial(self._play, setup, _IsolationLimits()), bool(self._code.agent)
         most_live = make_room_for_agents(most_live) if has_agents else most_live
         self._pool.allow_starts()
         feed = EpisodeFeed(
-            rules, replica, most_live, play, self._pool.submit, has_agents=has_agents
+            setup, replica, most_live, play, self._pool.submit, has_agents=has_agents
         )
         try:
             yield feed
@@ -149,35 +149,40 @@ class EpisodeRunner:
         if self._code.agent:
             make_room_for_agents(1)  # The worker that starts here inherits the limit.
         try:
-            return self._pool.submit(describe_code(self._pool)).result()
+            return self._pool.describe_code()
         except LoadError as failure:
             code = (*self._code.tools, self._code.environment, self._code.agent)
             names = (getattr(one, "__name__", str(one)) for one in code if one)
             raise InputError(f"cannot load {', '.join(names)}: {failure}") from None
 
     async def _play(
-        self, rules: EpisodeSetup, lone: _LoneWorkers, row: Sample, desk: RequestQueue, order: int
+        self,
+        setup: EpisodeSetup,
+        limits: _IsolationLimits,
+        row: Sample,
+        queue: RequestQueue,
+        order: int,
     ) -> Record:
         """An episode that is disturbed begins again alone, where nothing can disturb it."""
         (prompt,) = SampleMixin.with_system_prompt([row], self._system_prompt)
         try:
-            transcript = Transcript(prompt, rules, desk, order)
-            return await self._attempt(row, transcript, Session(self._pool), lone)
+            transcript = Transcript(prompt, setup, queue, order)
+            return await self._attempt(row, transcript, Session(self._pool), limits)
         except Disturbed:
-            desk.count_queued(1)
-        async with lone.episodes:
-            desk.count_queued(-1)
-            transcript = Transcript(prompt, rules, desk, order)
+            queue.count_queued(1)
+        async with limits.episodes:
+            queue.count_queued(-1)
+            transcript = Transcript(prompt, setup, queue, order)
             transcript.counts["episode_restarts"] = 1
-            return await self._attempt(row, transcript, Session(self._pool, is_alone=True), lone)
+            return await self._attempt(row, transcript, Session(self._pool, is_alone=True), limits)
 
     async def _attempt(
-        self, row: Sample, transcript: Transcript, session: Session, lone: _LoneWorkers
+        self, row: Sample, transcript: Transcript, session: Session, limits: _IsolationLimits
     ) -> Record:
         result, failure = EpisodeResult(), None
         try:
             with session:
-                result = await self._result(transcript, session, lone)
+                result = await self._result(transcript, session, limits)
         except Disturbed:
             await transcript.close()
             raise
@@ -187,12 +192,12 @@ class EpisodeRunner:
         return episode_record(row, transcript, result, failure)
 
     async def _result(
-        self, transcript: Transcript, session: Session, lone: _LoneWorkers
+        self, transcript: Transcript, session: Session, limits: _IsolationLimits
     ) -> EpisodeResult:
         assert self._toolkit
         if self._code.agent:
             return await play_agent(transcript, session, self._server)
-        loop = ToolLoop(transcript, self._toolkit, session, self._pool, lone.calls)
+        loop = ToolLoop(transcript, self._toolkit, session, self._pool, limits.calls)
         return await loop.play(saves_environment=self.saves_environments)
 
     def _note_once(self, topic: str, text: str) -> None:
@@ -226,7 +231,7 @@ def episode_record(
     info = Sample(prompt=row.prompt, index=row.index, group_index=row.group_index)
 
     def record_of(segment: EpisodeSegment, number: int) -> Record:
-        text = transcript.rules.codec.decode_response(segment.record.response.tolist())
+        text = transcript.setup.codec.decode_response(segment.record.response.tolist())
         own = replace(info, response=text, messages=segment.messages, segment=number)
         return replace(segment.record, info=own)
 
@@ -262,7 +267,7 @@ def _conversation(transcript: Transcript, last: EpisodeSegment) -> EpisodeSegmen
         parts.append(earlier.segment.up_to(earlier.tokens, earlier.messages))
     whole = parts.pop()
     for part in reversed(parts):
-        between = transcript.rules.renderer.after_turn(
+        between = transcript.setup.renderer.after_turn(
             part.asked, len(whole.messages), part.options, transcript.trusted
         )
         tokens = np.concatenate([np.array(between, np.int32), part.record.response])

@@ -37,7 +37,7 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 @dataclass
-class _Served:
+class _AgentEpisode:
     transcript: Transcript
     one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
     # Replies that came after their client had given up, by the request's body.
@@ -96,7 +96,7 @@ class AgentServer:
             application.router.add_post(path, self._answer)
         self._runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
         self._starting = asyncio.Lock()
-        self._served: dict[str, _Served] = {}
+        self._episodes: dict[str, _AgentEpisode] = {}
 
     @asynccontextmanager
     async def serving(
@@ -110,53 +110,53 @@ class AgentServer:
                 await self._runner.setup()
                 await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=4096).start()
         token = secrets.token_urlsafe(24)
-        served = self._served[token] = _Served(transcript)
+        episode = self._episodes[token] = _AgentEpisode(transcript)
         try:
-            yield f"http://127.0.0.1:{self._runner.addresses[0][1]}/{token}", served.is_stuck
+            yield f"http://127.0.0.1:{self._runner.addresses[0][1]}/{token}", episode.is_stuck
         finally:
-            del self._served[token]
-        if served.fault:
-            raise served.fault
+            del self._episodes[token]
+        if episode.fault:
+            raise episode.fault
 
     async def close(self) -> None:
         if self._runner.addresses:
             await self._runner.cleanup()
 
     async def _answer(self, http: web.Request) -> web.StreamResponse:
-        if (served := self._served.get(http.match_info["token"])) is None:
+        if (episode := self._episodes.get(http.match_info["token"])) is None:
             raise web.HTTPNotFound
         if (http.content_length or 0) > MAX_REQUEST_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, http.content_length or 0)
-        content, transcript = await http.read(), served.transcript
+        content, transcript = await http.read(), episode.transcript
         try:
             request = ChatRequest.of(json.loads(content))
         except (json.JSONDecodeError, UnicodeError, RecursionError):
             raise InputError("the request is not valid JSON") from None
-        if served.one_at_a_time.locked():
-            transcript.rules.note_once(
+        if episode.one_at_a_time.locked():
+            transcript.setup.note_once(
                 "requests at once",
                 "an agent sent a request before its last was answered; they are answered as they "
                 "arrive, so the order of its segments, and which is last, may depend on timing",
             )
-        with served.keeping_faults():
-            return await _respond(served, http, content, request)
+        with episode.keeping_faults():
+            return await _respond(episode, http, content, request)
 
 
 async def _respond(
-    served: _Served, http: web.Request, content: bytes, request: ChatRequest
+    episode: _AgentEpisode, http: web.Request, content: bytes, request: ChatRequest
 ) -> web.Response:
-    transcript = served.transcript
+    transcript = episode.transcript
     # An SDK that has timed out asks again, and must get the turn that is already trained on.
-    async with served.one_at_a_time:
+    async with episode.one_at_a_time:
         try:
-            reply = served.undelivered.pop(content, None) or await _reply(request, transcript)
+            reply = episode.undelivered.pop(content, None) or await _reply(request, transcript)
         except LimitReached as limit:
-            served.count_refusal(len(content))
+            episode.count_refusal(len(content))
             return _over_limit(limit, transcript)
-        served.refusals.clear()
+        episode.refusals.clear()
         if http.transport is None or http.transport.is_closing():
-            served.undelivered[content] = reply
-    whole = completion(request, reply, transcript.rules, transcript.counts["turns"])
+            episode.undelivered[content] = reply
+    whole = completion(request, reply, transcript.setup, transcript.counts["turns"])
     if request.body.get("stream"):
         events = "".join(as_events(request, whole))
         return web.Response(text=events, content_type="text/event-stream")
@@ -164,11 +164,11 @@ async def _respond(
 
 
 async def _reply(request: ChatRequest, transcript: Transcript) -> Reply:
-    rules = transcript.rules
+    setup = transcript.setup
     if request.options["tools"]:
-        rules.parser.check_reads_calls()
-    for name in request.overruled(rules.sampling):
-        rules.note_once(
+        setup.parser.check_reads_calls()
+    for name in request.overruled(setup.sampling):
+        setup.note_once(
             f"request {name}",
             f"the agent asks for {excerpt(name, 40)} {excerpt(request.body[name], 60)}, which is "
             "not applied: every reply is sampled with the run's own settings",
@@ -196,7 +196,7 @@ async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamRes
 
 def _over_limit(limit: LimitReached, transcript: Transcript) -> web.Response:
     """SDKs search the message: LiteLLM for OpenAI's opening words, and LangChain for the code."""
-    tokens, code = transcript.rules.context_limit, "context_length_exceeded"
+    tokens, code = transcript.setup.context_limit, "context_length_exceeded"
     message = f"This model's maximum context length is {tokens} tokens. Here {limit} ({code})."
     return _error(HTTPStatus.BAD_REQUEST, message, code)
 
@@ -209,7 +209,7 @@ def _error(status: int, message: str, code: str | None = None) -> web.Response:
 async def play_agent(
     transcript: Transcript, session: Session, server: AgentServer
 ) -> EpisodeResult:
-    seconds = transcript.rules.config.episode_timeout
+    seconds = transcript.setup.config.episode_timeout
     async with server.serving(transcript) as (base_url, is_stuck):
         limit = TimeLimit(seconds, lambda: transcript.generating_seconds, is_stuck)
         arguments = _arguments(transcript) | {"base_url": base_url}
@@ -243,7 +243,7 @@ def _additions(transcript: Transcript, returned: dict[str, Any]) -> dict[str, An
         if column_name(name) not in columns:
             additions[name] = value
         elif repr(value) != repr(columns[column_name(name)]):
-            transcript.rules.note_once(
+            transcript.setup.note_once(
                 f"column {name}",
                 f"the agent returns {excerpt(repr(name), 60)}, which its row has too; the row's "
                 "value stands, so rename the agent's if a reward needs it",
@@ -255,7 +255,7 @@ def _additions(transcript: Transcript, returned: dict[str, Any]) -> dict[str, An
 
 
 def _arguments(transcript: Transcript) -> dict[str, Any]:
-    prompt, sampling = transcript.prompt, transcript.rules.sampling
+    prompt, sampling = transcript.prompt, transcript.setup.sampling
     nested = prompt.metadata.get("metadata")  # miles's data has its metadata in one column.
     return {
         "prompt": prompt.prompt,

@@ -20,7 +20,7 @@ from megatron_rl.workers.worker import Disturbed, TimeLimit
 class ToolLoop:
     """The model speaks, its calls run, and it speaks again, until a turn has no call.
 
-    `session` is the environment's. `lone_calls` bounds the calls that have a worker to themselves.
+    `session` is the environment's. `isolated_calls` bounds the calls that have their own worker.
     """
 
     def __init__(
@@ -29,11 +29,11 @@ class ToolLoop:
         toolkit: Toolkit,
         session: Session,
         pool: WorkerPool,
-        lone_calls: asyncio.Semaphore,
+        isolated_calls: asyncio.Semaphore,
     ) -> None:
         self._transcript, self._toolkit = transcript, toolkit
-        self._environment, self._pool, self._lone_calls = session, pool, lone_calls
-        self._config = transcript.rules.config
+        self._environment, self._pool, self._isolated_calls = session, pool, isolated_calls
+        self._config = transcript.setup.config
         self._options = {"tools": toolkit.schemas} | transcript.row_options
         self._seconds_left = self._config.episode_timeout
         self._in_order = asyncio.Lock()
@@ -69,8 +69,8 @@ class ToolLoop:
     async def _reset(self) -> str:
         prompt = self._transcript.prompt
         row = {"prompt": prompt.prompt, **prompt.metadata}
-        seed, reach = self._transcript.task_seed, self._transcript.rules.reach()
-        return await self._must("reset()", "reset", row, seed, reach)
+        seed, max_characters = self._transcript.task_seed, self._transcript.setup.max_characters()
+        return await self._must("reset()", "reset", row, seed, max_characters)
 
     async def _observations(self, reply: Reply) -> list[Message]:
         if reply.problem:
@@ -102,7 +102,7 @@ class ToolLoop:
             "call",
             name,
             arguments,
-            self._transcript.rules.reach(self._config.max_tool_response_len),
+            self._transcript.setup.max_characters(self._config.max_tool_response_len),
         )
         if name in self._toolkit.methods:
             async with nullcontext() if self._toolkit.methods[name] else self._in_order:
@@ -115,7 +115,7 @@ class ToolLoop:
             return {"content": answer.value}
         cause = answer.error or f"The tool gave no result within {limit:g} s."
         self._transcript.counts["tool_errors"] += 1
-        self._transcript.rules.note_once(
+        self._transcript.setup.note_once(
             f"tool {name}",
             f"the tool {name} failed, which the model is told and rollout/tool_errors counts: "
             f"{excerpt(cause, 300)}{answer.place}",
@@ -134,7 +134,7 @@ class ToolLoop:
             with Session(self._pool) as session:
                 return await self._ask(session, limit, method, *arguments)
         except Disturbed:
-            async with self._lone_calls:
+            async with self._isolated_calls:
                 with Session(self._pool, is_alone=True) as session:
                     return await self._ask(session, limit, method, *arguments)
 

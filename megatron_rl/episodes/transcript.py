@@ -1,4 +1,4 @@
-"""One episode's tokens. All three ways in ask it for replies.
+"""One episode's tokens. Tools, environments and agents all get their replies from it.
 
 A turn's context is what the chat template writes for the messages before it. Sampled tokens stand
 in for their own text while that is still there, and any other change starts a segment.
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from megatron_rl.config import EpisodeConfig
 from megatron_rl.engine.sequences import Request, Turn
 from megatron_rl.episodes.history import EpisodeSegment, History, SampledTurn, TextDigest, TurnMatch
-from megatron_rl.episodes.parser import CONTEXT_TOKENS, Parsed, TurnParser
+from megatron_rl.episodes.parser import CONTEXT_TOKENS, ParsedTurn, TurnParser
 from megatron_rl.episodes.renderer import Renderer
 from megatron_rl.episodes.request_queue import RequestQueue
 from megatron_rl.models.chat import Options
@@ -26,7 +26,6 @@ from megatron_rl.rows.template_options import template_options
 from megatron_rl.samples import Fault, Sample, SamplingParams, as_messages
 from megatron_rl.util.keys import derive_seed
 from megatron_rl.util.secrets import masked
-from megatron_rl.util.text import excerpt
 from megatron_rl.workers.wire import JobResult
 
 
@@ -43,8 +42,7 @@ class EpisodeFailure(Exception):
 
     @classmethod
     def of(cls, what: str, answer: JobResult) -> "EpisodeFailure":
-        cause = f"{what} failed: {excerpt(answer.error, 300)}{answer.place}"
-        return cls(cause, "unscorable" if answer.is_unscorable else "error")
+        return cls(f"{what} failed: {answer.cause}", answer.fault)
 
 
 class Overrun(EpisodeFailure):
@@ -63,7 +61,7 @@ class EpisodeSetup:
     parser: TurnParser
     note_once: Callable[[str, str], None]  # Takes a topic, and the note.
 
-    def reach(self, tokens: int | None = None) -> float:
+    def max_characters(self, tokens: int | None = None) -> float:
         """Returns the characters at each end of a text that can show within a limit of tokens."""
         return min(tokens or self.context_limit, self.context_limit) * MOST_CHARACTERS_A_TOKEN
 
@@ -80,20 +78,22 @@ class Reply(NamedTuple):
 class Transcript:
     """`order` is the episode's place among those of its replica."""
 
-    def __init__(self, prompt: Sample, rules: EpisodeSetup, desk: RequestQueue, order: int) -> None:
-        self.prompt, self.rules = prompt, rules
+    def __init__(
+        self, prompt: Sample, setup: EpisodeSetup, queue: RequestQueue, order: int
+    ) -> None:
+        self.prompt, self.setup = prompt, setup
         self.row_options = template_options(prompt.metadata)
         # For the user's code. A group shares it, since its rewards are compared with each other.
-        self.task_seed = derive_seed(rules.sampling.seed, "task", prompt.group_index) % 2**31
+        self.task_seed = derive_seed(setup.sampling.seed, "task", prompt.group_index) % 2**31
         self.segments: list[EpisodeSegment] = []
         self.latest: EpisodeSegment | None = None
         self.counts: Counter[str] = Counter()
         self.is_truncated = False
         self.limit_reached: str | None = None  # The one that refused the latest request.
-        self._desk, self._order = desk, order
+        self._queue, self._order = queue, order
         self._given = as_messages(prompt.prompt)
         self.trusted = [message["content"] for message in self._given]
-        self.history = History(list(rules.codec.endings.values()))
+        self.history = History(list(setup.codec.endings.values()))
         self._one_at_a_time = asyncio.Lock()
         self._shortened: dict[
             tuple[int, TextDigest], str | None
@@ -109,8 +109,8 @@ class Transcript:
 
     @property
     def has_turns_left(self) -> bool:
-        has_tokens = self._sampled < self.rules.sampling.max_new_tokens
-        return has_tokens and self.counts["turns"] != self.rules.config.max_turns
+        has_tokens = self._sampled < self.setup.sampling.max_new_tokens
+        return has_tokens and self.counts["turns"] != self.setup.config.max_turns
 
     async def reply(
         self,
@@ -136,7 +136,7 @@ class Transcript:
         self._is_closed = True
         async with self._one_at_a_time:
             for segment in self.segments:
-                self._desk.release(self._order, segment.key)
+                self._queue.release(self._order, segment.key)
 
     async def _reply(
         self,
@@ -146,19 +146,19 @@ class Transcript:
         stop: tuple[str, ...],
         may_call: bool,
     ) -> Reply:
-        rules, sampling = self.rules, self.rules.sampling
+        setup, sampling = self.setup, self.setup.sampling
         if not self.has_turns_left:
             raise self._limit("the episode has used up --max-turns or --rollout-max-response-len")
         shown = [self._within_limit(*placed) for placed in enumerate(messages)]
         try:
-            prompt = rules.renderer.prompt(shown, options, self.trusted, rules.context_limit)
+            prompt = setup.renderer.prompt(shown, options, self.trusted, setup.context_limit)
         except TooLongError:
             raise self._context_limit() from None
         match = self.history.find(prompt, shown)
         rest = match.rest if match else prompt
-        given = rules.renderer.encode(rest, before=prompt.removesuffix(rest))
+        given = setup.renderer.encode(rest, before=prompt.removesuffix(rest))
         length = (match.tokens if match else 0) + len(given)
-        room = min(self.rules.context_limit - length, sampling.max_new_tokens - self._sampled)
+        room = min(self.setup.context_limit - length, sampling.max_new_tokens - self._sampled)
         if room < 1:
             raise self._context_limit()
         self.counts["observations_cut"] = sum(cut is not None for cut in self._shortened.values())
@@ -175,13 +175,13 @@ class Transcript:
             keeps_pages=True,
         )
         request = Request(segment.key, tuple(given), turn, self.prompt.index, segment.seed)
-        sampled = await self._desk.generate(self._order, request)
+        sampled = await self._queue.generate(self._order, request)
         tokens, log_probs = sampled.response.tolist(), sampled.columns[ROLLOUT_LOG_PROBS].tolist()
 
-        is_cut = not self.rules.codec.is_stop(tokens, turn.stop)
+        is_cut = not self.setup.codec.is_stop(tokens, turn.stop)
         # A call that a limit has cut may still look whole, and must not run.
         tools = options.get("tools") if may_call and not is_cut else None
-        text = rules.parser.text_of(tokens)
+        text = setup.parser.text_of(tokens)
         message, problem = self._read(text, context, tools or [], stop)
         segment.add(sampled)
         is_broken = problem or (is_cut and self._has_call(text, context, options))
@@ -193,11 +193,11 @@ class Transcript:
         return Reply(message, problem, is_cut, length, tokens, log_probs)
 
     def _within_limit(self, place: int, message: Message) -> Message:
-        limit, text = self.rules.config.max_tool_response_len, message["content"]
+        limit, text = self.setup.config.max_tool_response_len, message["content"]
         if not limit or message["role"] != "tool" or text in self.trusted:
             return message
         if (key := (place, TextDigest.of(text))) not in self._shortened:
-            short = self.rules.renderer.shortened(text, limit)
+            short = self.setup.renderer.shortened(text, limit)
             self._shortened[key] = None if short == text else short
         return message | {"content": self._shortened[key] or text}
 
@@ -209,14 +209,14 @@ class Transcript:
         context: list[int],
         tools: list[Any],
     ) -> None:
-        parser = self.rules.parser
+        parser = self.setup.parser
         turn = SampledTurn(
             segment=segment,
             tokens=len(segment.record.tokens),
             messages=len(segment.messages),
             prompt=TextDigest.of(prompt.rstrip()),
             text=text,
-            ending=self.rules.codec.endings.get(int(segment.record.tokens[-1]), ""),
+            ending=self.setup.codec.endings.get(int(segment.record.tokens[-1]), ""),
             read=lambda other: parser.parse(other, context, tools).message,
         )
         self.history.add(turn)
@@ -230,7 +230,7 @@ class Transcript:
         kept = match.turn.segment.record.tokens[: match.tokens].tolist() if match else []
         prompt = kept + given
         seed = self._seed_for(tuple(prompt), is_as_given)
-        segment = EpisodeSegment(self._desk.new_key(), seed, options, Record.of_turn((), (), ()))
+        segment = EpisodeSegment(self._queue.new_key(), seed, options, Record.of_turn((), (), ()))
         self.segments.append(segment)
         return segment, prompt
 
@@ -238,7 +238,7 @@ class Transcript:
         """The row's own prompt gets the noise of a single turn. Any other segment gets noise of its
         own, from its tokens and not from its number, which could depend on timing.
         """
-        seed = self.rules.sampling.seed
+        seed = self.setup.sampling.seed
         self._prompts_seen[prompt] += 1
         if is_as_given and not self._has_plain_noise:
             self._has_plain_noise = True
@@ -247,24 +247,24 @@ class Transcript:
 
     def _read(
         self, text: str, context: list[int], tools: list[Any], stop: tuple[str, ...]
-    ) -> Parsed:
+    ) -> ParsedTurn:
         for ending in stop:  # As in OpenAI's API, the reply lacks it. The tokens still have it.
             text = text.partition(ending)[0]
-        message, problem = self.rules.parser.parse(text, context, tools)
+        message, problem = self.setup.parser.parse(text, context, tools)
         for call in message.get("tool_calls", ()):
             self.counts["tool_calls"] += 1
             self.counts["tool_errors"] += call["function"]["name"] not in tool_names(tools)
             call.setdefault("id", f"call{self.counts['tool_calls']:05}")  # Mistral's are nine long.
         if problem:
             self.counts.update(["tool_calls", "tool_errors"])
-        return Parsed(message, problem)
+        return ParsedTurn(message, problem)
 
     def _has_call(self, text: str, context: list[int], options: Options) -> bool:
-        message, problem = self.rules.parser.parse(text, context, options.get("tools") or [])
+        message, problem = self.setup.parser.parse(text, context, options.get("tools") or [])
         return bool(problem) or "tool_calls" in message
 
     def _context_limit(self) -> LimitReached:
-        limit = self.rules.context_limit
+        limit = self.setup.context_limit
         return self._limit(f"the messages fill all {limit} tokens of --rollout-max-context-len")
 
     def _limit(self, cause: str) -> LimitReached:

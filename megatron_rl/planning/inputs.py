@@ -79,7 +79,7 @@ def _load(
             f"the environment {toolkit.name} has no get_reward(); add one, or choose the reward "
             "with --rm-type, --custom-rm-path or --reward-model"
         )
-    takers = EpisodeAbilities(tuple(toolkit.tool_names), config.episodes.passes_rows)
+    abilities = EpisodeAbilities(tuple(toolkit.tool_names), config.episodes.passes_rows)
 
     def load(sources: Sequence[str], sampling: SamplingParams, held_out: bool) -> PromptSet:
         # An episode's turns stop at the limit, so its prompt has only to leave room for one token.
@@ -92,7 +92,7 @@ def _load(
             *room,
             held_out=held_out,
             node=node,
-            takers=takers,
+            abilities=abilities,
             counts_above=tightest,
         )
 

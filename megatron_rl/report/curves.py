@@ -51,11 +51,11 @@ _FAULT_COUNT = re.compile(
 )
 _KL = re.compile(r"actor/(?:usual/)?(kl_loss|ppo_kl)")
 
-MOST_TELLING_STEPS = 100
+MOST_NOTABLE_STEPS = 100
 _NEIGHBOURS = 15  # On each side of a step.
 _SPIKE_SIZE = 9  # In median deviations, which is about six standard ones.
 # The samples of the step where one of these is at its lowest or highest are worth a look.
-_TELLING_METRICS = ("rollout/reward/mean", "rollout/response_length/mean", "actor/grad_norm")
+_NOTABLE_METRICS = ("rollout/reward/mean", "rollout/response_length/mean", "actor/grad_norm")
 
 MOST_BARS = 100
 _WHOLE_STEP = "time/step"
@@ -95,7 +95,7 @@ def charts(runs: Sequence[Run], limit: int) -> list[dict[str, Any]]:
     The main charts come first, and they alone have a title.
     """
     keys = sorted({key for run in runs for key in run.metrics if _has_curve(run, key)})
-    titles = {key: title for key, title in _main_titles(keys).items() if _says_much(key, runs)}
+    titles = {key: title for key, title in _main_titles(keys).items() if _is_informative(key, runs)}
     return [
         {
             "key": key,
@@ -151,7 +151,7 @@ def _has_curve(run: Run, key: str) -> bool:
     return kl[1] == "kl_loss" and run.number("--grpo-kl-beta") > 0
 
 
-def _says_much(key: str, runs: Sequence[Run]) -> bool:
+def _is_informative(key: str, runs: Sequence[Run]) -> bool:
     curves = [run.metrics[key].values for run in runs if key in run.metrics]
     if key == "actor/loss":  # A policy's loss stays near 0.
         return any(map(_is_supervised, runs))
@@ -218,7 +218,7 @@ def spike_steps(series: Series) -> np.ndarray:
     return finite.steps[order[distances[order] > _SPIKE_SIZE * noise]]
 
 
-def telling_steps(run: Run, logged: Collection[int]) -> list[int]:
+def notable_steps(run: Run, logged: Collection[int]) -> list[int]:
     """Returns those of the `logged` steps whose samples matter most, in that order."""
     # A kind of warning that repeats must not crowd out the rest of the run.
     warned = {warning["kind"]: warning["step"] for warning in reversed(run.warnings)}
@@ -226,11 +226,11 @@ def telling_steps(run: Run, logged: Collection[int]) -> list[int]:
     queues = [[step for step in queue.tolist() if step in logged] for queue in _queues(run)]
     steps = chain((max(logged), min(logged)), warned.values(), *zip_longest(*queues))
     distinct = dict.fromkeys(step for step in steps if step in logged)
-    return list(islice(distinct, MOST_TELLING_STEPS))
+    return list(islice(distinct, MOST_NOTABLE_STEPS))
 
 
 def _queues(run: Run) -> Iterator[np.ndarray]:
-    for key in _TELLING_METRICS:
+    for key in _NOTABLE_METRICS:
         if key in run.metrics and (finite := run.metrics[key].finite()):
             yield finite.steps[[finite.values.argmax(), finite.values.argmin()]]
     for key, series in run.metrics.items():

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
 from megatron_rl.metrics.files import SAMPLES_FILE
-from megatron_rl.report.curves import telling_steps
+from megatron_rl.report.curves import notable_steps
 from megatron_rl.report.folder import Run
 from megatron_rl.report.json_io import encode, number, open_records, read_records, record_at
 from megatron_rl.report.sample_view import check_sample, outcome_of, sample_view
@@ -126,10 +126,10 @@ def _everything(file: BinaryIO, lines: dict[int, list[_Line]], room: int) -> lis
 def _selection(
     file: BinaryIO, lines: dict[int, list[_Line]], room: int, run: Run, asked: Collection[int]
 ) -> Iterator[_Step]:
-    telling = telling_steps(run, lines)
-    # The telling steps take at most half of the room, so the rest of the run is seen too.
-    share = room // min(len(lines), max(_FEWEST_STEPS, 2 * len(telling)))
-    for step in dict.fromkeys([*asked, *telling, *_coarse_first(sorted(lines))]):
+    notable = notable_steps(run, lines)
+    # The notable steps take at most half of the room, so the rest of the run is seen too.
+    share = room // min(len(lines), max(_FEWEST_STEPS, 2 * len(notable)))
+    for step in dict.fromkeys([*asked, *notable, *_coarse_first(sorted(lines))]):
         if step not in lines:
             continue
         limit = room if step in asked else min(share, room)

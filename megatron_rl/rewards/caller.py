@@ -11,8 +11,7 @@ from megatron_rl.rewards.dialects import RewardCall, RewardHost
 from megatron_rl.rewards.functions import RewardSignature, RewardSpec
 from megatron_rl.rewards.scores import Score
 from megatron_rl.runtime.device import environment_with_own_gpu
-from megatron_rl.util.text import excerpt
-from megatron_rl.workers.pool import Session, WorkerPool, describe_code
+from megatron_rl.workers.pool import Session, WorkerPool
 from megatron_rl.workers.wire import JobResult
 from megatron_rl.workers.worker import Disturbed, LoadError, TimeLimit
 
@@ -29,9 +28,7 @@ class RewardCaller:
         )
         weakref.finalize(self, self._pool.close)
         try:
-            self.description: RewardSignature = self._pool.submit(
-                describe_code(self._pool)
-            ).result()
+            self.description: RewardSignature = self._pool.describe_code()
         except LoadError as failure:
             raise InputError(f"cannot load the reward {spec.path}: {failure}") from None
 
@@ -50,16 +47,16 @@ class RewardCaller:
         """
         returned = await self._call_all(calls)
         failed = [
-            n for n, call in enumerate(calls) if len(call.shown) > 1 and _has_failed(returned[n])
+            n for n, call in enumerate(calls) if len(call.inputs) > 1 and _has_failed(returned[n])
         ]
-        parts = [_part(calls[n], [place]) for n in failed for place in range(len(calls[n].shown))]
+        parts = [_part(calls[n], [place]) for n in failed for place in range(len(calls[n].inputs))]
         found = iter(await self._call_all(parts))
-        singles = {n: [next(found) for _ in calls[n].shown] for n in failed}
+        singles = {n: [next(found) for _ in calls[n].inputs] for n in failed}
         sound = {n: [p for p, one in enumerate(singles[n]) if not _has_failed(one)] for n in failed}
         again = [n for n in failed if len(sound[n]) > 1]
         together = await self._call_all([_part(calls[n], sound[n]) for n in again])
 
-        scores = [_each(one, len(call.shown)) for one, call in zip(returned, calls, strict=True)]
+        scores = [_each(one, len(call.inputs)) for one, call in zip(returned, calls, strict=True)]
         for n in failed:
             scores[n] = [score for one in singles[n] for score in _each(one, 1)]
         for n, one in zip(again, together, strict=True):
@@ -106,8 +103,7 @@ class RewardCaller:
         if answer.error is None:
             return answer.value
         verb = "failed:" if answer.is_worker_lost else "raised"
-        cause = f"{verb} {excerpt(answer.error, 300)}{answer.place}"
-        return Score(failure=cause, fault="unscorable" if answer.is_unscorable else "error")
+        return Score(failure=f"{verb} {answer.cause}", fault=answer.fault)
 
 
 def _has_failed(returned: Returned) -> bool:
@@ -119,4 +115,4 @@ def _each(returned: Returned, count: int) -> list[Score]:
 
 
 def _part(call: RewardCall, places: Sequence[int]) -> RewardCall:
-    return RewardCall([call.shown[place] for place in places], call.progress)
+    return RewardCall([call.inputs[place] for place in places], call.progress)

@@ -13,8 +13,8 @@ from typing import Any
 
 from megatron_rl.rewards.environments import restored
 from megatron_rl.rewards.functions import VERL, RewardFunction, RewardSignature, RewardSpec
+from megatron_rl.rewards.inputs import RewardInput
 from megatron_rl.rewards.scores import Score, read_batch, read_one
-from megatron_rl.rewards.texts import RewardInput
 from megatron_rl.rows.columns import column_name
 from megatron_rl.samples import as_messages
 from megatron_rl.util.user_code import load_named
@@ -31,7 +31,7 @@ class TrainingProgress:
 class RewardCall:
     """One call's samples: a group for a batched function, and otherwise one."""
 
-    shown: Sequence[RewardInput]
+    inputs: Sequence[RewardInput]
     progress: TrainingProgress
     # What the function logs through TRL's callbacks, with a value for each sample.
     logged: dict[str, Sequence[Any]] = field(default_factory=dict)
@@ -47,7 +47,7 @@ def call_function(reward: RewardFunction, call: RewardCall) -> Any:
 
 def _check_columns(reward: RewardFunction, call: RewardCall) -> None:
     """Start-up cannot check these, since an agent's result adds to them."""
-    present = {column_name(name) for shown in call.shown for name in _row(reward, shown)}
+    present = {column_name(name) for item in call.inputs for name in _row(reward, item)}
     for name in reward.columns:
         if column_name(name) not in present:
             raise LookupError(f"it needs {name!r}, which neither the row nor the agent gave")
@@ -61,27 +61,27 @@ def _trl(reward: RewardFunction, call: RewardCall) -> Arguments:
     annotation = getattr(reward.named.get("completions"), "annotation", "")
     wants_messages = "list[list[dict" in str(annotation).lower().replace("typing.", "")
     wants_messages |= bool(getattr(reward.args, "rm_completions_as_messages", False))
-    prompts = [as_messages(s.asked) if wants_messages else s.asked for s in call.shown]
+    prompts = [as_messages(s.asked) if wants_messages else s.asked for s in call.inputs]
     named = _columns(reward, call)
-    if states := [shown.environment for shown in call.shown if shown.environment]:
+    if states := [item.environment for item in call.inputs if item.environment]:
         named["environments"] = [restored(state, reward.args.environment) for state in states]
     return (), named | {
         "prompts": prompts,
         "completions": [
             s.response if isinstance(prompt, str) else _turns(s)
-            for s, prompt in zip(call.shown, prompts, strict=True)
+            for s, prompt in zip(call.inputs, prompts, strict=True)
         ],
-        "completion_ids": [shown.token_ids for shown in call.shown],
+        "completion_ids": [item.token_ids for item in call.inputs],
         "trainer_state": _trainer_state(call.progress),
         "log_extra": lambda column, values: call.logged.update({column: list(values)}),
-        "log_metric": lambda name, value: call.logged.update({name: [value] * len(call.shown)}),
+        "log_metric": lambda name, value: call.logged.update({name: [value] * len(call.inputs)}),
     }
 
 
 def _swift(reward: RewardFunction, call: RewardCall) -> Arguments:
-    samples = [shown.sample for shown in call.shown]
+    samples = [item.sample for item in call.inputs]
     defaults = {
-        "response_token_ids": [shown.token_ids for shown in call.shown],
+        "response_token_ids": [item.token_ids for item in call.inputs],
         "finish_reason": [sample.finish_reason for sample in samples],
         "is_truncated": [sample.finish_reason == "length" for sample in samples],
         "prompt_id": [f"prompt_{sample.group_index}" for sample in samples],
@@ -89,14 +89,14 @@ def _swift(reward: RewardFunction, call: RewardCall) -> Arguments:
         "rollout_infos": [{} for _ in samples],
         "trainer_state": _trainer_state(call.progress),
     }
-    chats = [[*as_messages(shown.asked), *_turns(shown)] for shown in call.shown]
+    chats = [[*as_messages(item.asked), *_turns(item)] for item in call.inputs]
     named = defaults | _columns(reward, call) | {"messages": chats}
     named.pop(reward.response_parameter or "", None)
-    return [[shown.response for shown in call.shown]], named
+    return [[item.response for item in call.inputs]], named
 
 
 def _verl(reward: RewardFunction, call: RewardCall) -> Arguments:
-    each = [_verl_arguments(reward, shown) for shown in call.shown]
+    each = [_verl_arguments(reward, item) for item in call.inputs]
     if reward.is_batched:
         plural = {f"{name}s": [arguments[name] for arguments in each] for name in VERL}
         return (), {
@@ -107,35 +107,35 @@ def _verl(reward: RewardFunction, call: RewardCall) -> Arguments:
     return (), each[0]
 
 
-def _verl_arguments(reward: RewardFunction, shown: RewardInput) -> dict[str, Any]:
-    row = {column_name(name): value for name, value in _row(reward, shown).items()}
+def _verl_arguments(reward: RewardFunction, item: RewardInput) -> dict[str, Any]:
+    row = {column_name(name): value for name, value in _row(reward, item).items()}
     extra = row.get("extra_info") or {}
     if isinstance(extra, dict):
         # verl counts the prompt, each of the model's turns, and each round of results between.
-        turns = 2 * sum(message["role"] == "assistant" for message in _turns(shown))
+        turns = 2 * sum(message["role"] == "assistant" for message in _turns(item))
         extra = {"num_turns": turns, "rollout_reward_scores": {}} | extra
     columns = {name: row.get(column_name(name)) for name in ("data_source", *reward.columns)}
-    given = {"solution_str": shown.response, "ground_truth": shown.sample.label}
+    given = {"solution_str": item.response, "ground_truth": item.sample.label}
     return columns | given | {"extra_info": extra}
 
 
 def _slime(reward: RewardFunction, call: RewardCall) -> Arguments:
-    samples = [slime_sample(shown) for shown in call.shown]
+    samples = [slime_sample(item) for item in call.inputs]
     return [reward.args, samples if reward.is_batched else samples[0]], {}
 
 
 def _columns(reward: RewardFunction, call: RewardCall) -> dict[str, Any]:
     """Rows of one file may lack a column that others have."""
-    rows = [_row(reward, shown) for shown in call.shown]
+    rows = [_row(reward, item) for item in call.inputs]
     names = dict.fromkeys(name for row in rows for name in row)
     found = reward.accepted({name: [row.get(name) for row in rows] for name in names})
     return {name: [None] * len(rows) for name in reward.columns} | found
 
 
-def _row(reward: RewardFunction, shown: RewardInput) -> dict[str, Any]:
+def _row(reward: RewardFunction, item: RewardInput) -> dict[str, Any]:
     """A sample's metadata lacks the prompt's own column, which a function may still name."""
-    prompts = {"prompt": shown.asked, "messages": as_messages(shown.asked)}
-    row = dict(shown.sample.metadata)
+    prompts = {"prompt": item.asked, "messages": as_messages(item.asked)}
+    row = dict(item.sample.metadata)
     lacking = (set(map(column_name, reward.named)) & prompts.keys()) - set(map(column_name, row))
     return row | {name: prompts[name] for name in lacking}
 
@@ -144,8 +144,8 @@ def _trainer_state(progress: TrainingProgress) -> SimpleNamespace:
     return SimpleNamespace(global_step=progress.steps_done, max_steps=progress.steps)
 
 
-def _turns(shown: RewardInput) -> list[dict[str, Any]]:
-    return shown.turns or [{"role": "assistant", "content": shown.response}]
+def _turns(item: RewardInput) -> list[dict[str, Any]]:
+    return item.turns or [{"role": "assistant", "content": item.response}]
 
 
 _DIALECTS: dict[str, Callable[[RewardFunction, RewardCall], Arguments]] = {
@@ -156,8 +156,8 @@ _DIALECTS: dict[str, Callable[[RewardFunction, RewardCall], Arguments]] = {
 }
 
 
-class _StandIn:
-    """Serves where neither library is installed."""
+class _SlimeSample:
+    """Stands for slime's `Sample` where neither slime nor miles is installed."""
 
     class Status(StrEnum):
         PENDING = "pending"
@@ -176,16 +176,17 @@ class _StandIn:
         __hash__ = str.__hash__
 
 
-def slime_sample(shown: RewardInput) -> Any:
-    sample, kind = shown.sample, _sample_class()
+def slime_sample(item: RewardInput) -> Any:
+    """Returns the sample as slime's and miles's reward functions expect it."""
+    sample, kind = item.sample, _sample_class()
     row, own = sample.metadata, sample.metadata.get("metadata")
     # slime hands over the label's column whole, where the other dialects get its `ground_truth`.
     wrapped = (v for v in row.values() if isinstance(v, dict) and "ground_truth" in v)
     made = kind()
     vars(made).update(
-        prompt=shown.rendered_prompt,
-        messages=[*as_messages(shown.asked), *(shown.turns or ())],
-        response=shown.response,
+        prompt=item.rendered_prompt,
+        messages=[*as_messages(item.asked), *(item.turns or ())],
+        response=item.response,
         label=next((v for v in wrapped if v["ground_truth"] is sample.label), sample.label),
         metadata=own if isinstance(own, dict) else dict(row),
         tokens=[*sample.prompt_tokens, *sample.response_tokens],
@@ -206,7 +207,7 @@ def _sample_class() -> Any:
     for library in sorted(("slime", "miles"), key=lambda name: name not in sys.modules):
         with suppress(ImportError):
             return import_module(f"{library}.utils.types").Sample
-    return _StandIn
+    return _SlimeSample
 
 
 class RewardHost:
@@ -228,7 +229,7 @@ class RewardHost:
         result = await result if inspect.isawaitable(result) else result
         key = getattr(self._reward.args, "reward_key", None)
         if self._description.is_batched:
-            return read_batch(result, len(call.shown), call.logged, key)
+            return read_batch(result, len(call.inputs), call.logged, key)
         return [read_one(result, key)]
 
     def leave(self, session: int) -> None:

@@ -17,8 +17,8 @@ from megatron_rl.record import Record
 from megatron_rl.rewards.classifier import Classifier, Tokens
 from megatron_rl.rewards.dialects import TrainingProgress
 from megatron_rl.rewards.final_answer import split_thinking
+from megatron_rl.rewards.inputs import GRADER, RewardInputBuilder
 from megatron_rl.rewards.scores import Score, read_one
-from megatron_rl.rewards.texts import GRADER, RewardInputBuilder
 from megatron_rl.rows.messages import Message
 from megatron_rl.runtime.ranks import Node
 from megatron_rl.samples import Sample, SampleMixin, as_messages
@@ -38,7 +38,7 @@ class RewardModel:
     def __init__(self, name: str, settings: Mapping[str, Any], policy: Codec, node: Node) -> None:
         """Collective. It reads no weights, so that every refusal is quick."""
         self._node, self._system_prompt = node, settings.get("system_prompt")
-        self._texts = RewardInputBuilder(policy)
+        self._input_builder = RewardInputBuilder(policy)
         with _naming_the_flag():
             source = ModelSource(name, node.once(lambda: find_folder(name)))
             dtype = torch.bfloat16 if settings.get("bf16") else torch.float32
@@ -67,10 +67,10 @@ class RewardModel:
 
     def _read(self, record: Record) -> Tokens | Score:
         """Returns the conversation's tokens, or why it cannot be scored."""
-        shown = self._texts.show(record, GRADER)
-        turns = shown.turns or [{"role": "assistant", "content": shown.response}]
+        item = self._input_builder.build(record, GRADER)
+        turns = item.turns or [{"role": "assistant", "content": item.response}]
         # An episode's messages are what its policy saw, with any system prompt.
-        asked = as_messages(shown.asked) if shown.turns else self._with_system(shown.asked)
+        asked = as_messages(item.asked) if item.turns else self._with_system(item.asked)
         try:
             tokens = self._encode([_with_thinking_apart(turn) for turn in (*asked, *turns)])
         except InputError as error:

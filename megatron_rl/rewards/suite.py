@@ -14,13 +14,13 @@ from megatron_rl.rewards.caller import RewardCaller
 from megatron_rl.rewards.dialects import RewardCall, TrainingProgress
 from megatron_rl.rewards.functions import RewardSpec
 from megatron_rl.rewards.graders import GRADERS, label_text
+from megatron_rl.rewards.inputs import GRADER, RewardInputBuilder
 from megatron_rl.rewards.scores import Score
-from megatron_rl.rewards.texts import GRADER, RewardInputBuilder
 from megatron_rl.rows.columns import column_name
 from megatron_rl.runtime.ranks import THIS_PROCESS, Node
 from megatron_rl.util.text import excerpt
 
-Groups = Sequence[Sequence[Record]]
+RecordGroups = Sequence[Sequence[Record]]
 
 _MODEL = "reward_model"  # Its name in metrics.
 
@@ -36,7 +36,7 @@ _IN_WORKERS = {
 class Reward:
     name: str
     weight: float
-    run: Callable[[Groups, TrainingProgress], list[Score]]
+    run: Callable[[RecordGroups, TrainingProgress], list[Score]]
     dialect: str | None = None
     columns: Sequence[str] = ()
     model: str | None = None
@@ -62,7 +62,7 @@ class RewardSuite:
         self.takes_environments = False
         # What an agent returns joins the row, so a function may ask for more than the data has.
         self._rows_grow = bool(settings.get("custom_agent_function_path"))
-        self._config, self._texts = (
+        self._config, self._input_builder = (
             config,
             RewardInputBuilder(codec, config.rollout_skip_special_tokens),
         )
@@ -136,21 +136,23 @@ class RewardSuite:
                     )
 
     def _run(
-        self, caller: RewardCaller, dialect: str, groups: Groups, progress: TrainingProgress
+        self, caller: RewardCaller, dialect: str, groups: RecordGroups, progress: TrainingProgress
     ) -> list[Score]:
         """A batched function gets a group a call."""
-        shown = [[self._texts.show(record, dialect) for record in group] for group in groups]
+        inputs = [
+            [self._input_builder.build(record, dialect) for record in group] for group in groups
+        ]
         if not caller.description.is_batched:
-            shown = [[one] for group in shown for one in group]
-        return caller.run([RewardCall(batch, progress) for batch in shown])
+            inputs = [[one] for group in inputs for one in group]
+        return caller.run([RewardCall(batch, progress) for batch in inputs])
 
-    def _grade(self, groups: Groups, _: TrainingProgress) -> list[Score]:
+    def _grade(self, groups: RecordGroups, _: TrainingProgress) -> list[Score]:
         assert self._grader
-        shown = (self._texts.show(record, GRADER) for group in groups for record in group)
-        return [Score(self._grader(one.response, one.sample.label)) for one in shown]
+        inputs = (self._input_builder.build(record, GRADER) for group in groups for record in group)
+        return [Score(self._grader(one.response, one.sample.label)) for one in inputs]
 
 
-def _own_rewards(groups: Groups, _: TrainingProgress) -> list[Score]:
+def _own_rewards(groups: RecordGroups, _: TrainingProgress) -> list[Score]:
     return [Score(one.episode.reward if one.episode else None) for group in groups for one in group]
 
 

@@ -14,7 +14,7 @@ from megatron_rl.record import Record
 from megatron_rl.rollout.driver import drive
 from megatron_rl.rollout.feed import PromptGroups
 from megatron_rl.rollout.generator import Generator
-from megatron_rl.rows.reader import EpisodeAbilities, RowReader
+from megatron_rl.rows.reader import EpisodeAbilities, PromptReader
 from megatron_rl.samples import Completion, Sample, SampleMixin, SamplingParams, by_prompt
 from megatron_rl.util.keys import derive_seed
 
@@ -111,7 +111,7 @@ def _prompts(generator: Generator, rows: Rows, episodes: EpisodeRunner | None) -
     toolkit = episodes.describe(info.ranks)
     # As a run reads them, so that the user's code finds the same columns.
     reader, samples = (
-        RowReader(takers=EpisodeAbilities(tuple(toolkit.tool_names), bool(toolkit.name))),
+        PromptReader(abilities=EpisodeAbilities(tuple(toolkit.tool_names), bool(toolkit.name))),
         [],
     )
     for place, row in enumerate(rows):

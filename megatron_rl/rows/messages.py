@@ -231,6 +231,7 @@ def exchange(ask: Any, answer: Any) -> list[Message]:
 
 
 def as_turns(role: str, value: Any) -> list[Message]:
+    """Makes turns of a column that may hold text, a number or messages."""
     value = [value] if isinstance(value, Mapping) and _has_role(value) else value
     return read_messages(value) if holds_messages(value) else [as_turn(role, value)]
 

@@ -1,4 +1,4 @@
-"""What a row means. Prompts, evaluation sets and demonstrations are all read here.
+"""Reads a row as a prompt with its label, for training or for evaluation.
 
 A column that changes what the model should see is honoured or refused. Any other is passed on to
 the reward functions.
@@ -11,21 +11,12 @@ from difflib import get_close_matches
 from typing import Any
 
 from megatron_rl.errors import InputError
-from megatron_rl.rows.answers import (
-    ANSWER_KEYS,
-    PAIRS,
-    REPLY_KEYS,
-    add_thinking,
-    check_whole,
-    find_answer,
-)
-from megatron_rl.rows.columns import Columns, as_text, column_name
+from megatron_rl.rows.columns import Columns, column_name
 from megatron_rl.rows.messages import (
     KNOWN_ROLES,
     Message,
     as_turn,
     as_turns,
-    exchange,
     holds_messages,
     read_history,
     read_messages,
@@ -40,7 +31,6 @@ Prompt = str | list[Message]
 INPUT_KEYS = ("prompt", "messages", "question", "problem", "input", "query", "conversations")
 LABEL_KEYS = ("reward_model", "label", "answer", "solution", "ground_truth")
 SYSTEM_KEYS = ("system", "system_prompt")
-CONVERSATION_KEYS = ("messages", "conversations")
 
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 _MISSPELLING = 0.75  # How alike difflib finds "user" and "usre".
@@ -73,48 +63,82 @@ class Row:
 
 @dataclass(frozen=True)
 class EpisodeAbilities:
-    """Whatever else reads a row, in a run of episodes."""
+    """What a run's tools, environment or agent can do with a row. A single turn has none."""
 
-    tools: tuple[str, ...] = ()  # The names of the run's own.
+    tools: tuple[str, ...] = ()  # The names of the run's tools.
     has_code: bool = False  # An environment or an agent gets the whole row, and may write a prompt.
 
 
 class RowReader:
-    """Counts whatever it leaves out of a row, for start-up's notes."""
+    """What prompts and demonstrations share. `remarks` counts what was left out of rows."""
 
+    def __init__(
+        self, input_key: str | None, template: str | None, abilities: EpisodeAbilities | None = None
+    ) -> None:
+        self._input_key, self._abilities = input_key, abilities or EpisodeAbilities()
+        self.template = PromptTemplate(template) if template else None
+        self.remarks: Counter[str] = Counter()
+        self.filled_rows = 0  # Those whose prompt came from the template.
+
+    def notes(self, source: str) -> Iterator[str]:
+        for remark, count in self.remarks.items():
+            yield f"in {counted(count, 'row')} of {source}, {remark}"
+
+    def _filled(self, template: PromptTemplate, row: Mapping[str, Any], columns: Columns) -> str:
+        text = template.fill(row, columns)
+        self.filled_rows += 1
+        for name in dict.fromkeys(template.columns):
+            if columns.value(row, name) is None:
+                self.remarks[f"{name!r} is empty, and leaves a gap in --prompt-template"] += 1
+        return text
+
+    def _count_odd_roles(self, messages: list[Message]) -> None:
+        """Some templates write any role, so a misspelled one would pass unseen."""
+        odd = {message["role"] for message in messages}.difference(KNOWN_ROLES)
+        for role in sorted(filter(str.isalpha, odd)):  # A number tells speakers apart.
+            for meant in get_close_matches(role, _USUAL_ROLES, 1, _MISSPELLING):
+                raise InputError(
+                    f"the role {role!r} would not count as {meant!r}; correct it, or if it is a "
+                    "role of its own, give it a name less like that"
+                )
+        if odd:
+            self.remarks[f"a message's role is none of {', '.join(KNOWN_ROLES)}"] += 1
+
+    def _add_context(self, found: Row, row: Mapping[str, Any], columns: Columns) -> None:
+        _refuse_unsupported(row, columns, self._abilities)
+        found.options = template_options(row)
+        history = read_history(columns.value(row, "history"))
+        if history is None:
+            self.remarks["'history' holds no turns, so the model does not see it"] += 1
+        system = next((row[name] for name in columns.find(SYSTEM_KEYS) if row[name]), None)
+        if not (history or system):
+            return
+        messages = as_turns("user", found.prompt)
+        own = messages[:1] if messages and messages[0]["role"] == "system" else []
+        given = [as_turn("system", system)] if system else []
+        if own and given and own[0]["content"] != given[0]["content"]:
+            self.remarks["the system column is left out, as the messages have their own"] += 1
+        found.prompt = [*(own or given), *(history or []), *messages[len(own) :]]
+
+
+class PromptReader(RowReader):
     def __init__(
         self,
         input_key: str | None = None,
         label_key: str | None = None,
         *,
-        response_key: str | None = None,
         template: str | None = None,
         keeps_final_answer: bool = False,
-        takers: EpisodeAbilities | None = None,
+        abilities: EpisodeAbilities | None = None,
     ) -> None:
-        self._takers = takers or EpisodeAbilities()
-        self._input_key, self._label_key = input_key, label_key
-        self._response_key = response_key
-        self.template = PromptTemplate(template) if template else None
-        self._keeps_final_answer = keeps_final_answer
-        self.remarks: Counter[str] = Counter()
-        self.filled_rows = 0  # Those whose prompt came from the template.
+        super().__init__(input_key, template, abilities)
+        self._label_key, self._keeps_final_answer = label_key, keeps_final_answer
 
     @property
     def prompt_columns(self) -> tuple[str, ...]:
         if self.template:
             return self.template.columns
         return (self._input_key,) if self._input_key else INPUT_KEYS
-
-    @property
-    def demonstration_columns(self) -> tuple[str, ...]:
-        given = filter(None, (self._input_key, self._response_key))
-        filled = self.template.columns if self.template else ()
-        return (*PAIRS, *CONVERSATION_KEYS, *ANSWER_KEYS, *given, *filled)
-
-    def notes(self, source: str) -> Iterator[str]:
-        for remark, count in self.remarks.items():
-            yield f"in {counted(count, 'row')} of {source}, {remark}"
 
     def read_prompt(self, row: Any) -> Row:
         columns = Columns.of(row)
@@ -129,54 +153,11 @@ class RowReader:
             self._check_tools(found.options.get("tools") or [])
         return found
 
-    def read_demonstration(self, row: Any) -> Row:
-        """The row's prompt is then the whole conversation, answers included."""
-        columns = Columns.of(row)
-        if str(columns.value(row, "label")).lower() == "false":  # As in KTO's data.
-            raise InputError(
-                "'label' is false, which marks an answer to avoid; remove this row, or if the "
-                "column means something else, rename it"
-            )
-        found = Row(self._conversation(row, columns), {})
-        self._add_context(found, row, columns)
-        messages = as_turns("user", found.prompt)
-        self._count_odd_roles(messages)
-        roles = [message["role"] for message in messages]
-        if "assistant" not in roles:
-            raise InputError("a demonstration needs an assistant's turn")
-        if roles[-1] != "assistant":
-            self.remarks["what follows the last assistant's turn is left out"] += 1
-        _check_asks(messages[: roles.index("assistant")], "a demonstration needs a prompt, and it")
-        answer = next(turn for turn in reversed(messages) if turn["role"] == "assistant")
-        for name, thinking in self._unused(row, columns, "reasoning_content", "thinking").items():
-            add_thinking(answer, name, thinking)
-        if self._unused(row, columns, "reasoning"):  # It is as often a label, or a judge's.
-            self.remarks["'reasoning' is left out; to train on it, rename it 'thinking'"] += 1
-        found.prompt = messages
-        return found
-
-    def _unused(self, row: Mapping[str, Any], columns: Columns, *wanted: str) -> dict[str, Any]:
-        """Returns those of the columns that hold something, and that no flag names."""
-        filled = self.template.columns if self.template else ()
-        flagged = (self._input_key, self._response_key, *filled)
-        names = (name for name in columns.find(wanted) if row[name] not in (None, "", [], False))
-        return {n: row[n] for n in names if column_name(n) not in map(column_name, flagged)}
-
-    def _check_whole(self, ask: Any, key: str, row: Mapping[str, Any], columns: Columns) -> None:
-        if self._input_key or key in CONVERSATION_KEYS:
-            return
-        beside = self._unused(row, columns, "instruction", "input", "context")
-        if key == "instruction":  # A question that quotes it is only a formatted copy.
-            asks = self._unused(row, columns, "prompt", "question", "query").items()
-            own = as_text(columns.value(row, key)).strip()
-            beside |= {name: text for name, text in asks if own not in as_text(text)}
-        check_whole(ask, key, beside)
-
     def _prompt(self, row: Mapping[str, Any], columns: Columns) -> tuple[str | None, Prompt]:
         """Returns the prompt's column, if it has one, and the prompt."""
         if self.template:
             return None, self._as_prompt(self._filled(self.template, row, columns), None)
-        may_lack = self._takers.has_code and not self._input_key
+        may_lack = self._abilities.has_code and not self._input_key
         if may_lack and columns.value(row, *INPUT_KEYS) in (None, ""):
             self.remarks["there is no prompt, so the environment or agent has to write it"] += 1
             return None, ""
@@ -184,7 +165,7 @@ class RowReader:
         return key, self._as_prompt(row[key], key)
 
     def _check_tools(self, schemas: list[dict[str, Any]]) -> None:
-        known = self._takers.tools
+        known = self._abilities.tools
         for name in tool_names(schemas) if known else ():
             if name not in known:
                 raise InputError(
@@ -239,118 +220,20 @@ class RowReader:
                 "the prompt's final assistant turn is dropped; with --continue-final-message, "
                 "it would start the response"
             ] += 1
-        _check_asks(messages, what)
+        check_asks(messages, what)
         return messages
 
-    def _conversation(self, row: Mapping[str, Any], columns: Columns) -> list[Message]:
-        key, value = self._response_key, columns.value(row, *CONVERSATION_KEYS)
-        if key and (value is None or columns.find((key,))):
-            return self._with_named_answer(key, row, columns)
-        if value is not None:
-            if not holds_messages(value):
-                raise InputError(f"expected a list of messages, not {excerpt(value, 80)}")
-            if key:
-                self.remarks[f"there is no {key!r}, so the messages' own answers are used"] += 1
-            return self._untemplated(_answered(read_messages(value), row, columns))
-        if self.template and self.template.fits(columns):
-            answer = find_answer(row, columns, ANSWER_KEYS, self.template.columns)
-            if answer is not None:
-                return exchange(self._filled(self.template, row, columns), answer)
-        named = {self._input_key: ANSWER_KEYS} if self._input_key else {}
-        for ask_key, answer_keys in (*named.items(), *PAIRS.items()):
-            if (ask := _ask(row, columns, ask_key)) is not None:
-                answer = find_answer(row, columns, answer_keys, (ask_key,))
-                if answer is not None:
-                    self._check_whole(ask, ask_key, row, columns)
-                    return self._untemplated(exchange(ask, answer))
-        pairs = ", ".join(f"{ask} + {' or '.join(answers)}" for ask, answers in PAIRS.items())
-        filled = [name for name, value in row.items() if value is not None]
-        raise InputError(
-            f"no expert columns among {excerpt(filled)}; expected messages, conversations, "
-            f"{pairs}; or name them with --input-key and --response-key"
-        )
 
-    def _with_named_answer(
-        self, key: str, row: Mapping[str, Any], columns: Columns
-    ) -> list[Message]:
-        if not columns.find((key,)):
-            raise InputError(f"no column {key!r} (--response-key) among {excerpt(list(row), 200)}")
-        if (answer := columns.value(row, key)) is None:
-            raise InputError(f"the answer in {key!r} (--response-key) is empty")
-        if self.template and self.template.fits(columns):
-            return exchange(self._filled(self.template, row, columns), answer)
-        names = filter(None, (self._input_key, *CONVERSATION_KEYS, *PAIRS, *INPUT_KEYS))
-        asks = ((n, _ask(row, columns, n)) for n in names if column_name(n) != column_name(key))
-        name, ask = next((pair for pair in asks if pair[1] is not None), ("", None))
-        if ask is None:
-            raise InputError(
-                f"no prompt column among {excerpt(list(row), 200)}; name it with --input-key"
-            )
-        self._check_whole(ask, name, row, columns)
-        turns = as_turns("user", ask)
-        if turns and turns[-1]["role"] == "assistant":
-            turns.pop()
-            self.remarks[f"{key!r} replaces the messages' final answer"] += 1
-        return self._untemplated(exchange(turns, answer))
-
-    def _filled(self, template: PromptTemplate, row: Mapping[str, Any], columns: Columns) -> str:
-        text = template.fill(row, columns)
-        self.filled_rows += 1
-        for name in dict.fromkeys(template.columns):
-            if columns.value(row, name) is None:
-                self.remarks[f"{name!r} is empty, and leaves a gap in --prompt-template"] += 1
-        return text
-
-    def _count_odd_roles(self, messages: list[Message]) -> None:
-        """Some templates write any role, so a misspelled one would pass unseen."""
-        odd = {message["role"] for message in messages}.difference(KNOWN_ROLES)
-        for role in sorted(filter(str.isalpha, odd)):  # A number tells speakers apart.
-            for meant in get_close_matches(role, _USUAL_ROLES, 1, _MISSPELLING):
-                raise InputError(
-                    f"the role {role!r} would not count as {meant!r}; correct it, or if it is a "
-                    "role of its own, give it a name less like that"
-                )
-        if odd:
-            self.remarks[f"a message's role is none of {', '.join(KNOWN_ROLES)}"] += 1
-
-    def _untemplated(self, messages: list[Message]) -> list[Message]:
-        if self.template:
-            self.remarks["the row's own prompt is used, as --prompt-template does not fit it"] += 1
-        return messages
-
-    def _add_context(self, found: Row, row: Mapping[str, Any], columns: Columns) -> None:
-        _refuse_unsupported(row, columns, self._takers)
-        found.options = template_options(row)
-        history = read_history(columns.value(row, "history"))
-        if history is None:
-            self.remarks["'history' holds no turns, so the model does not see it"] += 1
-        system = next((row[name] for name in columns.find(SYSTEM_KEYS) if row[name]), None)
-        if not (history or system):
-            return
-        messages = as_turns("user", found.prompt)
-        own = messages[:1] if messages and messages[0]["role"] == "system" else []
-        given = [as_turn("system", system)] if system else []
-        if own and given and own[0]["content"] != given[0]["content"]:
-            self.remarks["the system column is left out, as the messages have their own"] += 1
-        found.prompt = [*(own or given), *(history or []), *messages[len(own) :]]
-
-
-def _ask(row: Mapping[str, Any], columns: Columns, key: str) -> Any:
-    instruction = columns.value(row, "instruction")
-    if instruction is None or column_name(key) not in ("instruction", "input"):
-        return columns.value(row, key)
-    parts = (instruction, columns.value(row, "input"))  # Alpaca has its data in a second column.
-    return "\n\n".join(as_text(part) for part in parts if part not in (None, ""))
-
-
-def _refuse_unsupported(row: Mapping[str, Any], columns: Columns, takers: EpisodeAbilities) -> None:
+def _refuse_unsupported(
+    row: Mapping[str, Any], columns: Columns, abilities: EpisodeAbilities
+) -> None:
     for name in columns.find(_MEDIA_KEYS):
         if row[name] and row[name] != "[]":
             raise InputError(
                 f"the column {name!r} would not reach the prompt, as the model takes only text; "
                 "remove it, or move it into the text"
             )
-    if takers.has_code:
+    if abilities.has_code:
         return
     extra = columns.value(row, "extra_info")
     asked = [
@@ -359,12 +242,16 @@ def _refuse_unsupported(row: Mapping[str, Any], columns: Columns, takers: Episod
         if _is_set(columns.value(row, name))
         or (isinstance(extra, Mapping) and _is_set(extra.get(name)))
     ]
-    if asked and takers.tools:
+    if asked and abilities.tools:
         raise InputError(
             f"{asked[0]!r} would not reach the functions of --tools; an --environment gets it in "
             "reset()"
         )
-    if not takers.tools and columns.value(row, "agent_name") not in (None, "", "single_turn_agent"):
+    if not abilities.tools and columns.value(row, "agent_name") not in (
+        None,
+        "",
+        "single_turn_agent",
+    ):
         asked.insert(0, "agent_name")
     if asked:
         raise InputError(
@@ -381,17 +268,7 @@ def _is_set(value: Any) -> bool:
     return bool(value)
 
 
-def _answered(messages: list[Message], row: Mapping[str, Any], columns: Columns) -> list[Message]:
-    """Messages that end in a question may have their answer in a column."""
-    if messages and messages[-1]["role"] != "assistant":
-        if reply := columns.value(row, *REPLY_KEYS):
-            return exchange(messages, reply)
-        if columns.value(row, "chosen"):
-            raise InputError("this row is a preference; to train on 'chosen', rename it 'response'")
-    return messages
-
-
-def _check_asks(messages: list[Message], what: str) -> None:
+def check_asks(messages: list[Message], what: str) -> None:
     """A system message alone can ask something, but not beside a user's turn that is blank."""
     asks = [m for m in messages if m["role"] not in ("system", "assistant")]
     asks = asks or [m for m in messages if m["role"] == "system"]

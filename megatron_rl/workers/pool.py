@@ -22,7 +22,8 @@ class WorkerPool:
     """Sessions share `size` workers, which start when they are first needed. A session that has to
     be alone gets a worker to itself, and the caller bounds how many do at a time.
 
-    `submit`, `allow_starts` and `close` are for any thread, and the rest for the pool's own.
+    Other threads may call `submit`, `describe_code`, `allow_starts` and `close`. The remaining
+    methods run on the pool's event loop.
     """
 
     def __init__(
@@ -44,6 +45,19 @@ class WorkerPool:
             self._thread.daemon = True
             self._thread.start()
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def describe_code(self) -> Any:
+        """Has a worker load the user's code, and returns what its host's `describe` found."""
+
+        async def describe() -> JobResult:
+            with Session(self) as session:
+                return await session.ask("describe", limit=TimeLimit(START_SECONDS))
+
+        answer = self.submit(describe()).result()
+        if answer.value is None:
+            cause = excerpt(answer.error or f"it took over {START_SECONDS} s", 400)
+            raise LoadError(cause + answer.place)
+        return answer.value
 
     def allow_starts(self) -> None:
         """Forgets the workers that failed to start, as a new batch begins."""
@@ -195,13 +209,3 @@ class Session:
         if worker := self._worker:
             self._worker = None
             self._pool.leave(worker, self._number)
-
-
-async def describe_code(pool: WorkerPool) -> Any:
-    """Has a worker load the user's code, and returns what its host's `describe` found."""
-    with Session(pool) as session:
-        answer = await session.ask("describe", limit=TimeLimit(START_SECONDS))
-    if answer.value is None:
-        cause = excerpt(answer.error or f"it took over {START_SECONDS} s", 400)
-        raise LoadError(cause + answer.place)
-    return answer.value

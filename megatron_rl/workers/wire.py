@@ -2,9 +2,11 @@
 
 import asyncio
 import pickle
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import cloudpickle
+
+from megatron_rl.util.text import excerpt
 
 
 class WorkerJob(NamedTuple):
@@ -36,6 +38,15 @@ class JobResult(NamedTuple):
     is_worker_lost: bool = False
     stalled: float = 0.0  # The seconds for which something held the whole worker up.
     seconds: float = 0.0
+
+    @property
+    def cause(self) -> str:
+        """The error as one line for the user, with its place."""
+        return excerpt(self.error, 300) + self.place
+
+    @property
+    def fault(self) -> Literal["error", "unscorable"]:
+        return "unscorable" if self.is_unscorable else "error"
 
 
 def send(writer: asyncio.StreamWriter, message: object) -> None:

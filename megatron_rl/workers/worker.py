@@ -1,4 +1,4 @@
-"""One worker, as its rank sees it. A job is blamed for a fault only where it had no company."""
+"""One worker, as its rank sees it. A job is blamed for a fault only if it ran alone."""
 
 import asyncio
 import socket
@@ -68,14 +68,16 @@ class Worker:
         self._served: set[int] = set()  # The sessions that a fault here may be due to.
         self._pending: dict[int, asyncio.Future[JobResult | None]] = {}
         self._numbers = count()
-        self._verdict: JobResult | None = None  # Once it is gone: what a guilty job is told.
+        self._end_result: JobResult | None = (
+            None  # Once it is gone, the result of the job at fault.
+        )
         self._process: _Process | None = None
         self._writer: asyncio.StreamWriter | None = None
         self.loading = asyncio.create_task(self._load(make_host, environment))
 
     @property
     def is_gone(self) -> bool:
-        return self._verdict is not None
+        return self._end_result is not None
 
     def reserve(self, session: int) -> None:
         self.sessions, self._served, self.is_reserved = {session}, set(), True
@@ -94,8 +96,8 @@ class Worker:
             self._lose(JobResult(is_late=True))
             if is_shared:
                 raise Disturbed
-            assert self._verdict
-            return self._verdict._replace(is_worker_lost=True, seconds=elapsed)
+            assert self._end_result
+            return self._end_result._replace(is_worker_lost=True, seconds=elapsed)
         self.is_retired |= answer.is_left_running
         was_held_up = answer.is_late and answer.stalled > _FAIR_STALL * elapsed
         if was_held_up and is_shared and not (limit.stop and limit.stop.done()):
@@ -161,10 +163,10 @@ class Worker:
         assert self._process
         return f"its process ended with status {self._process.kill()}"
 
-    def _lose(self, verdict: JobResult) -> None:
+    def _lose(self, result: JobResult) -> None:
         if self.is_gone:
             return
-        self._verdict, self.is_retired = verdict, True
+        self._end_result, self.is_retired = result, True
         if self._process:
             self._process.kill()
         if self._writer:

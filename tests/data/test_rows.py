@@ -18,8 +18,9 @@ from megatron_rl.data.sources import open_sources
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.planning.inputs import AnyRow
 from megatron_rl.rows.columns import read_nested
+from megatron_rl.rows.demonstrations import DemonstrationReader
 from megatron_rl.rows.messages import reasoning_of
-from megatron_rl.rows.reader import RowReader
+from megatron_rl.rows.reader import PromptReader
 from tests.support.rows import (
     codec_for,
     load_prompts,
@@ -395,13 +396,13 @@ def test_a_missing_answer_is_not_replaced(marked, row, key, cause):
     ],
 )
 def test_thinking_in_a_column_is_the_answers(row, column):
-    answer = RowReader().read_demonstration(row | {column: "so"}).prompt[-1]
+    answer = DemonstrationReader().read_demonstration(row | {column: "so"}).prompt[-1]
     assert (reasoning_of(answer), answer["content"]) == ("so", "2")
 
 
 def test_thinking_that_is_already_used_is_not_added():
     row = {"prompt": "1", "response": "<think>so</think>2", "thinking": "so", "reasoning": "on"}
-    for reader in (RowReader(), RowReader(response_key="thinking")):
+    for reader in (DemonstrationReader(), DemonstrationReader(response_key="thinking")):
         assert not reasoning_of(reader.read_demonstration(row).prompt[-1])
         assert "'reasoning' is left out" in next(reader.notes("a"))
 
@@ -429,7 +430,9 @@ def test_a_flag_says_what_becomes_of_input(marked):
     assert marked(row, prompt_template="{prompt} {input}") == "<s>u:1 3<eot>a:[2<eot>]"
 
 
-@pytest.mark.parametrize("read", [RowReader().read_prompt, RowReader().read_demonstration])
+@pytest.mark.parametrize(
+    "read", [PromptReader().read_prompt, DemonstrationReader().read_demonstration]
+)
 def test_functions_are_tools_if_they_are_schemas(read):
     row, schemas = {"prompt": "1", "response": "2"}, [{"name": "f", "parameters": {}}]
     tools = [{"type": "function", "function": schemas[0]}]

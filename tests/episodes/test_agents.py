@@ -10,7 +10,7 @@ import pytest
 
 from megatron_rl import Episodes, Sample, Unscorable
 from megatron_rl.rewards.dialects import slime_sample
-from megatron_rl.rewards.texts import RewardInputBuilder
+from megatron_rl.rewards.inputs import RewardInputBuilder
 from tests.fixtures import episodes as code
 from tests.fixtures.episodes import post
 from tests.support.scripts import masked, observations
@@ -208,7 +208,7 @@ def test_a_result_joins_miless_metadata_and_never_replaces_a_column(speaker, pla
     (sample,) = play(act, ["5"], columns={"Answer": "4", "metadata": {"level": 1}})
     assert (sample.metadata["Answer"], "answer" in sample.metadata) == ("4", False)
     assert "'answer', which its row has too" in speaker.notes[0]
-    seen = slime_sample(RewardInputBuilder(speaker.codec).show(speaker.episodes[0], "slime"))
+    seen = slime_sample(RewardInputBuilder(speaker.codec).build(speaker.episodes[0], "slime"))
     assert seen.metadata == {"level": 1, "answer": "5", "passed": True}
 
 

@@ -5,8 +5,8 @@ import pytest
 from megatron_rl import Sample
 from megatron_rl.config import RewardConfig
 from megatron_rl.errors import RunError
+from megatron_rl.rewards.inputs import GRADER, RewardInputBuilder
 from megatron_rl.rewards.suite import RewardSuite
-from megatron_rl.rewards.texts import GRADER, RewardInputBuilder
 from tests.support.rewards import codec, score
 from tests.support.scripts import Speaker, masked
 from tests.support.talkers import hermes
@@ -16,7 +16,7 @@ SUM = hermes("add", a=1, b=2)
 
 def shown(speaker, tools, script, dialect, **settings):
     speaker.play(tools, [script], **settings)
-    return RewardInputBuilder(speaker.codec).show(speaker.episodes[0], dialect)
+    return RewardInputBuilder(speaker.codec).build(speaker.episodes[0], dialect)
 
 
 @pytest.mark.parametrize("dialect", [GRADER, "swift"])

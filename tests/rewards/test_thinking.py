@@ -10,7 +10,7 @@ from megatron_rl.models.source import ModelSource
 from megatron_rl.record import Record
 from megatron_rl.rewards.final_answer import split_thinking
 from megatron_rl.rewards.graders import GRADERS
-from megatron_rl.rewards.texts import GRADER, RewardInputBuilder
+from megatron_rl.rewards.inputs import GRADER, RewardInputBuilder
 from tests.support.rewards import codec, samples_of, score, suite
 from tests.support.talkers import template_of
 from tests.support.tiny import save_byte_tokenizer
@@ -55,12 +55,12 @@ def sampled(folder, template, end):
 )
 def test_thinking_stays_apart_from_the_reply(tmp_path, template, end):
     texts, samples = sampled(tmp_path, template, end)
-    whole, cut = (texts.show(Record.of(sample), GRADER).response for sample in samples)
+    whole, cut = (texts.build(Record.of(sample), GRADER).response for sample in samples)
     assert [part.strip() for part in split_thinking(whole)] == [THOUGHT, "9"]
     for grade in GRADERS.values():
         assert [grade(whole, "9"), grade(whole, "7"), grade(cut, "7")] == [1, 0, 0]
     completions = [
-        [{"content": texts.show(Record.of(sample), "trl").response}] for sample in samples
+        [{"content": texts.build(Record.of(sample), "trl").response}] for sample in samples
     ]
     assert think_format_reward(completions) == [1, 0]
 
@@ -76,7 +76,7 @@ def test_trls_format_reward_sees_the_tag_that_the_template_opened():
 def test_a_tag_in_a_prompt_without_a_template_is_the_functions_to_add(monkeypatch):
     (sample,) = samples_of(["hm</think>4"], opening="<think>")
     monkeypatch.setattr(codec(), "applies_chat_template", False)
-    assert RewardInputBuilder(codec()).show(Record.of(sample), "trl").response == "hm</think>4"
+    assert RewardInputBuilder(codec()).build(Record.of(sample), "trl").response == "hm</think>4"
 
 
 def test_a_reply_without_thinking_loses_its_channel():

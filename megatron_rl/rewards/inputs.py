@@ -46,12 +46,12 @@ class RewardInputBuilder:
     codec: "Codec"
     skips_special_tokens: bool | None = None
 
-    def show(self, record: Record, dialect: str) -> RewardInput:
+    def build(self, record: Record, dialect: str) -> RewardInput:
         if record.episode:
-            return self._show_episode(record, record.episode, dialect)
-        return self._show_sample(record.sample(), dialect)
+            return self._of_episode(record, record.episode, dialect)
+        return self._of_sample(record.sample(), dialect)
 
-    def _show_sample(self, sample: Sample, dialect: str) -> RewardInput:
+    def _of_sample(self, sample: Sample, dialect: str) -> RewardInput:
         asked, begun = sample.prompt, ""
         if not isinstance(asked, str) and self.codec.is_begun(asked):
             asked, begun = asked[:-1], asked[-1]["content"]
@@ -79,21 +79,21 @@ class RewardInputBuilder:
         skips = self.skips_special_tokens
         return dialect in ("trl", "verl") if skips is None else skips
 
-    def _show_episode(self, record: Record, episode: EpisodeResult, dialect: str) -> RewardInput:
+    def _of_episode(self, record: Record, episode: EpisodeResult, dialect: str) -> RewardInput:
         """Graders and ms-swift get the last turn alone, so a tool's result is never the answer."""
         segment = record.as_segment(episode.conversation or record).sample()
         messages = segment.messages or []
         first = next(place for place, message in enumerate(messages) if is_trained(message))
         if dialect not in (GRADER, "swift"):
-            shown = self._show_sample(segment, dialect)
+            item = self._of_sample(segment, dialect)
         elif "tool_calls" in messages[-1]:
-            shown = RewardInput(segment, "", messages[-1]["content"])
+            item = RewardInput(segment, "", messages[-1]["content"])
         elif messages[-1].get("is_error"):  # A number in a broken call is no answer either.
-            shown = RewardInput(segment, "", "")
+            item = RewardInput(segment, "", "")
         else:
-            shown = self._show_sample(self._last_turn(segment), dialect)
+            item = self._of_sample(self._last_turn(segment), dialect)
         return replace(
-            shown,
+            item,
             sample=segment,
             asked=messages[:first],
             turns=messages[first:],
