@@ -25,7 +25,7 @@ import torch
 
 from benchmarks.random_models import write_without_weights
 from benchmarks.workload import MODEL, reward, spread
-from megatron_rl.algorithms.columns import Report
+from megatron_rl.algorithms.columns import LossReport
 from megatron_rl.backends.protocols import UpdateResult, Work
 from megatron_rl.batch.packing import Packing
 from megatron_rl.batch.table import SampleTable
@@ -124,7 +124,7 @@ def instant_trainer(replicas: int) -> Any:
     def update(work: Work) -> UpdateResult:
         for plan, loss in work:
             plan.build(), plan.columns(loss.columns)
-        return UpdateResult(Report(), 1.0, 0.0)
+        return UpdateResult(LossReport(), 1.0, 0.0)
 
     return SimpleNamespace(
         device=torch.device("cpu"),

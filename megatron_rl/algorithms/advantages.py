@@ -11,7 +11,7 @@ from megatron_rl.util.text import excerpt
 from megatron_rl.util.user_code import call_with_limit, load_function
 
 ADVANTAGE_FLAG = "--custom-advantage-function-path"
-Groups = Sequence[Sequence[float]]
+RewardGroups = Sequence[Sequence[float]]
 
 
 def rewards_vary(group: Iterable[float | None]) -> bool:
@@ -38,7 +38,7 @@ def left_out(rewards: Sequence[float]) -> list[float]:
     return [value * count / max(count - 1, 1) for value in centred(rewards)]
 
 
-def standardised_over_batch(groups: Groups) -> Groups:
+def standardised_over_batch(groups: RewardGroups) -> RewardGroups:
     """Returns REINFORCE++'s advantages. Centred groups leave the batch no mean to subtract."""
     groups = _each(centred, groups)
     scale = _scale([value for group in groups for value in group])
@@ -54,11 +54,11 @@ def _scale(values: Sequence[float]) -> float:
     return (statistics.stdev(values) if len(values) > 1 else 0) + 1e-6
 
 
-def _each(estimate: Callable[[Sequence[float]], list[float]], groups: Groups) -> Groups:
+def _each(estimate: Callable[[Sequence[float]], list[float]], groups: RewardGroups) -> RewardGroups:
     return [estimate(group) for group in groups]
 
 
-ESTIMATORS: dict[str, Callable[[Groups], Groups]] = {
+ESTIMATORS: dict[str, Callable[[RewardGroups], RewardGroups]] = {
     **dict.fromkeys(["grpo", "gspo", "cispo"], partial(_each, standardised)),
     "dr_grpo": partial(_each, centred),
     "rloo": partial(_each, left_out),
@@ -66,7 +66,7 @@ ESTIMATORS: dict[str, Callable[[Groups], Groups]] = {
 }
 
 
-def users_advantages(path: str, groups: list[list[Sample]]) -> Groups:
+def users_advantages(path: str, groups: list[list[Sample]]) -> RewardGroups:
     function = load_function(path, ADVANTAGE_FLAG)
     result = call_with_limit(ADVANTAGE_FLAG, lambda: function([list(group) for group in groups]))
     try:

@@ -41,7 +41,7 @@ class Loss(Protocol):
 
 
 @dataclass(frozen=True)
-class Report:
+class LossReport:
     """A `LossOutput` in plain numbers. `totals` and `sizes` are the two parts of its means."""
 
     terms: dict[str, float] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Report:
     sizes: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, output: LossOutput) -> "Report":
+    def of(cls, output: LossOutput) -> "LossReport":
         """It waits for the device, so call it after the whole pass."""
         return cls(
             {name: float(value) for name, value in {"loss": output.loss, **output.terms}.items()},
@@ -58,7 +58,7 @@ class Report:
         )
 
     @classmethod
-    def sum(cls, reports: Iterable["Report"]) -> "Report":
+    def sum(cls, reports: Iterable["LossReport"]) -> "LossReport":
         sums: list[dict[str, float]] = [{}, {}, {}]
         for report in reports:
             for total, part in zip(sums, vars(report).values(), strict=True):

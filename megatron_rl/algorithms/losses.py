@@ -18,7 +18,7 @@ from megatron_rl.algorithms.columns import (
 )
 from megatron_rl.algorithms.surrogates import (
     MAX_LOG_RATIO,
-    Tokens,
+    TrainedTokens,
     importance_weights,
     token_losses,
 )
@@ -65,7 +65,7 @@ class PolicyLoss:
         if config.teacher_coef:
             sums["teacher_kl"] = old - columns[TEACHER]
             advantages = advantages - config.teacher_coef * sums["teacher_kl"]
-        tokens = Tokens(log_probs, old, advantages, sample_ids)
+        tokens = TrainedTokens(log_probs, old, advantages, sample_ids)
         surrogate, is_clipped = token_losses(tokens, config)
         has_behaviour = ~columns[ROLLOUT_LOG_PROBS].isnan()
         drift = torch.where(has_behaviour, old - columns[ROLLOUT_LOG_PROBS], 0)

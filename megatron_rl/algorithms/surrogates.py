@@ -15,7 +15,7 @@ MAX_LOG_RATIO = 20.0  # Keeps exp() and its gradient finite.
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TrainedTokens:
     """An entry for each trained token. A sample's tokens are adjacent, and share an id."""
 
     log_probs: Tensor
@@ -28,25 +28,25 @@ class Tokens:
         return self.log_probs - self.old_log_probs
 
 
-def token_losses(tokens: Tokens, config: LossConfig) -> tuple[Tensor, Tensor]:
+def token_losses(tokens: TrainedTokens, config: LossConfig) -> tuple[Tensor, Tensor]:
     """Returns the losses, and whether a clip decided each."""
     if path := config.custom_loss_function_path:
         return _users_losses(path, tokens), torch.zeros_like(tokens.sample_ids, dtype=torch.bool)
     return {"ppo": ppo, "gspo": gspo, "cispo": cispo}[config.loss_name](tokens, config)
 
 
-def ppo(tokens: Tokens, config: LossConfig) -> tuple[Tensor, Tensor]:
+def ppo(tokens: TrainedTokens, config: LossConfig) -> tuple[Tensor, Tensor]:
     return _clipped(_ratio(tokens.log_ratio), tokens.advantages, config)
 
 
-def gspo(tokens: Tokens, config: LossConfig) -> tuple[Tensor, Tensor]:
+def gspo(tokens: TrainedTokens, config: LossConfig) -> tuple[Tensor, Tensor]:
     """Each token has its sample's ratio as the value, and its own share of that's gradient."""
     mean = over_samples(tokens.log_ratio.detach(), tokens.sample_ids, "mean")
     ratio = _ratio(mean + (tokens.log_probs - tokens.log_probs.detach()))
     return _clipped(ratio, tokens.advantages, config)
 
 
-def cispo(tokens: Tokens, config: LossConfig) -> tuple[Tensor, Tensor]:
+def cispo(tokens: TrainedTokens, config: LossConfig) -> tuple[Tensor, Tensor]:
     """Clips the weight and not the update, so every token keeps a gradient."""
     ratio = _ratio(tokens.log_ratio.detach())
     weights = _bounded(ratio, config)
@@ -89,7 +89,7 @@ def _clipped(ratio: Tensor, advantages: Tensor, config: LossConfig) -> tuple[Ten
     return losses, losses != plain
 
 
-def _users_losses(path: str, tokens: Tokens) -> Tensor:
+def _users_losses(path: str, tokens: TrainedTokens) -> Tensor:
     if not len(tokens.log_probs):
         return tokens.log_probs
     function = load_function(path, LOSS_FLAG)

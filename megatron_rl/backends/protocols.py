@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from megatron_rl.algorithms.columns import Loss, Report
+from megatron_rl.algorithms.columns import Loss, LossReport
 from megatron_rl.batch.packing import MicroBatchPlan, Packing
 from megatron_rl.models.stored.precision import DEFAULT_PRECISION, Precision
 from megatron_rl.rollout.generator import GeneratorWeights
@@ -40,7 +40,7 @@ class WeightSource(Protocol):
 
 @dataclass(frozen=True)
 class UpdateResult:
-    report: Report  # Over all micro-batches and replicas.
+    report: LossReport  # Over all micro-batches and replicas.
     grad_norm: float  # Before clipping.
     lr: float
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from megatron_rl.algorithms.advantages import (
     ESTIMATORS,
-    Groups,
+    RewardGroups,
     overlong_penalty,
     rewards_vary,
     users_advantages,
@@ -78,7 +78,7 @@ def _ask_user(
     groups: list[list[int]],
     rewards: dict[int, float],
     ranks: Ranks,
-) -> Groups:
+) -> RewardGroups:
     """The function gets whole samples on every rank, so only a run that has one pays for them."""
     found = samples.fetch([place for group in groups for place in group], ranks)
     whole = [[replace(found.pop(p).sample(), reward=rewards[p]) for p in group] for group in groups]

@@ -16,7 +16,7 @@ from megatron_rl.engine.scheduler import Scheduler
 from megatron_rl.engine.sequences import Prefix, Sequence, Turn
 
 # Waits for a batch, and returns each row's token and each row's log-probability, padding too.
-Pending = Callable[[], tuple[list[int], list[float]]]
+PendingTokens = Callable[[], tuple[list[int], list[float]]]
 
 
 class Runner(Protocol):
@@ -30,7 +30,7 @@ class Runner(Protocol):
     def ahead(self) -> int:
         """1 if a step can start before the host has seen the last step's tokens, and else 0."""
 
-    def run(self, prefill: PrefillBatch | None, sequences: list[Sequence]) -> Pending:
+    def run(self, prefill: PrefillBatch | None, sequences: list[Sequence]) -> PendingTokens:
         """Starts one forward pass, which computes the chunks and draws for the sequences."""
 
 
@@ -55,7 +55,7 @@ class Engine:
             lanes=runner.depth,
             ahead=runner.ahead,
         )
-        self._in_flight: deque[tuple[list[Sequence], Pending]] = deque()
+        self._in_flight: deque[tuple[list[Sequence], PendingTokens]] = deque()
         self._prefixes: dict[tuple[int, ...], Prefix] = {}
         self._prefix_numbers = count()
         self.batches_started = 0

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_rl.ops.native import recorded_calls
 
-Step = Callable[..., tuple[Tensor, ...]]
+StepFunction = Callable[..., tuple[Tensor, ...]]
 # Above this, Python is a small part of a step. A tape also holds all of its step's activations,
 # where CUDA's graphs share one pool.
 MOST_TAPED_ROWS = 64
@@ -55,7 +55,7 @@ class Graphs:
             self._graphs.pop(key).record.reset()  # A traceback may keep the object alive.
         self._pool = self._pool if self._graphs else None
 
-    def run(self, step: Step, variant: Hashable, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def run(self, step: StepFunction, variant: Hashable, *inputs: Tensor) -> tuple[Tensor, ...]:
         """`variant` tells apart the steps that differ in more than their inputs' shapes."""
         key = (variant, *(tensor.shape for tensor in inputs))
         if graph := self._graphs.get(key):
@@ -71,13 +71,17 @@ class Graphs:
             self.captures += 1
         return tuple(result.clone() for result in results)  # They outlive the next replay.
 
-    def _record_tape(self, step: Step, inputs: list[Tensor]) -> tuple[_Graph, tuple[Tensor, ...]]:
+    def _record_tape(
+        self, step: StepFunction, inputs: list[Tensor]
+    ) -> tuple[_Graph, tuple[Tensor, ...]]:
         tape = Tape()
         with tape.recording():
             outputs = step(*inputs)
         return _Graph(inputs, outputs, tape), outputs
 
-    def _record_cuda(self, step: Step, inputs: list[Tensor]) -> tuple[_Graph, tuple[Tensor, ...]]:
+    def _record_cuda(
+        self, step: StepFunction, inputs: list[Tensor]
+    ) -> tuple[_Graph, tuple[Tensor, ...]]:
         # A capture runs nothing. This run also compiles kernels and warms up cuBLAS and NCCL.
         results = step(*inputs)
         graph = torch.cuda.CUDAGraph()

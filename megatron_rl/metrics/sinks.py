@@ -21,7 +21,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.util.files import atomic_write
 from megatron_rl.util.keys import derive_seed
 
-Rows = Sequence[Mapping[str, Any]]
+SampleRows = Sequence[Mapping[str, Any]]
 
 _STEP = re.compile(rb'\{"step": ?(\d+)[,}]')
 # JSON allows these as they are, but a terminal obeys them, or a reader ends the line there.
@@ -91,7 +91,7 @@ class JsonlSink:
         except ValueError as error:
             raise InputError(f"{self._path} is damaged ({error}); mend or remove it") from None
 
-    def append(self, step: int, rows: Rows) -> None:
+    def append(self, step: int, rows: SampleRows) -> None:
         lines = (_as_json({"step": step, **row}) + "\n" for row in rows)
         self._file.append("".join(lines).encode())
 
@@ -117,7 +117,7 @@ class TensorBoardSink:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
         self._file.append(_event(step=step, summary=Summary(value=values)))
 
-    def write_samples(self, step: int, rows: Rows) -> None:
+    def write_samples(self, step: int, rows: SampleRows) -> None:
         """TensorBoard renders Markdown, so the text goes in an indented block, which it shows."""
         text = "\n\n".join(
             "\n".join(f"{name}: {value}" for name, value in readable(row).items()) for row in rows
@@ -227,7 +227,7 @@ class WandbSink:
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         self._run.log({"step": step, **metrics})
 
-    def write_samples(self, step: int, rows: Rows) -> None:
+    def write_samples(self, step: int, rows: SampleRows) -> None:
         import wandb
 
         if self._sends_samples and (shown := list(map(readable, rows))):

@@ -18,7 +18,7 @@ from megatron_rl.samples import Sample
 # The others change with a sequence's length, so a cached key would go out of date.
 _TYPES = ("default", "linear", "llama3", "yarn")
 
-Part = TypeVar("Part")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Architecture:
     def layers(self) -> int:
         return len(self.layer_specs)
 
-    def part(self, kind: type[Part]) -> Part | None:
+    def part(self, kind: type[T]) -> T | None:
         """Returns the first mixer or MLP of this kind, if any layer has one."""
         parts = (part for layer in self.layer_specs for part in (layer.mixer, layer.mlp))
         return next((part for part in parts if isinstance(part, kind)), None)

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache
 from os.path import commonprefix
 from typing import Any, Literal
 
 from megatron_rl.errors import InputError
-from megatron_rl.models.tool_use import ToolUse
+from megatron_rl.models.tool_use import Options, ToolUse
 from megatron_rl.rows.messages import (
     REASONING_KEYS,
     SYSTEM_ROLES,
@@ -21,8 +21,7 @@ from megatron_rl.util.text import excerpt
 
 # Stands in for a message's text, to see where the template puts that. No filter changes it.
 MARK = "zq7mark7qz"
-Options = Mapping[str, Any]
-Ending = Literal["closed", "new turn", "open turn"]
+PromptEnding = Literal["closed", "new turn", "open turn"]
 
 _CUT_TAG = re.compile(r"<[^<>\s]*\Z")
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -40,7 +39,7 @@ class ChatTemplate:
         self,
         messages: Sequence[Message],
         options: Options | None = None,
-        ending: Ending = "closed",
+        ending: PromptEnding = "closed",
     ) -> str:
         messages = self._with_known_roles(messages, options)
         adapted = [self._adapted(message) for message in messages]
@@ -105,7 +104,7 @@ class ChatTemplate:
         is_asked = messages[-1]["role"] == "user"
         return self._apply(messages, options, "new turn" if is_asked else "closed")
 
-    def _apply(self, messages: list[Message], options: Options | None, ending: Ending) -> str:
+    def _apply(self, messages: list[Message], options: Options | None, ending: PromptEnding) -> str:
         try:
             arguments = {**self.defaults, **(options or {})} | {
                 "chat_template": _with_fixed_date(self.source(options)),

@@ -19,8 +19,8 @@ from megatron_rl.errors import InputError
 from megatron_rl.models.chat import ChatTemplate, Options
 from megatron_rl.models.conversation import (
     FEW_TURNS,
+    AssistantTurn,
     ConversationRenderer,
-    Turn,
     text_of,
     trained_turns,
 )
@@ -201,7 +201,7 @@ class Codec:
         encoding = self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
         return encoding["input_ids"]
 
-    def _segment(self, turns: list[Turn], most: float) -> Sample:
+    def _segment(self, turns: list[AssistantTurn], most: float) -> Sample:
         """A prompt is tokenized without its answer, as it is when the model is served."""
         check_in_pieces(self.tokenizer, text_of(turns), most)
         texts = [text for turn in turns for text in turn]
@@ -214,7 +214,7 @@ class Codec:
             prompt_tokens=tuple(prompt), response_tokens=tuple(tokens), loss_mask=tuple(mask)
         )
 
-    def _segments(self, messages: list[Message], options: Options) -> list[list[Turn]]:
+    def _segments(self, messages: list[Message], options: Options) -> list[list[AssistantTurn]]:
         eos = self.tokenizer.eos_token or ""
         if self.applies_chat_template:
             renderer = ConversationRenderer(self.chat, options, self.endings.values(), eos)
@@ -222,7 +222,7 @@ class Codec:
         answer = messages[-1]
         if len(messages) != 2 or options or reasoning_of(answer) or tool_calls_of(answer):
             raise InputError("more than a prompt and its answer needs the chat template")
-        return [[Turn(messages[0]["content"], answer["content"] + eos)]]
+        return [[AssistantTurn(messages[0]["content"], answer["content"] + eos)]]
 
     @cached_property
     def _size(self) -> int:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from megatron_rl.errors import InputError
-from megatron_rl.models.chat import MARK, ChatTemplate, Ending, Options, shared_opening
+from megatron_rl.models.chat import MARK, ChatTemplate, Options, PromptEnding, shared_opening
 from megatron_rl.rows.messages import (
     THINKING_TAGS,
     Message,
@@ -31,7 +31,7 @@ _LONGEST_TAG = 64
 _ANSWER = MARK[::-1]  # Stands in for a turn's text.
 
 
-class Turn(NamedTuple):
+class AssistantTurn(NamedTuple):
     """`context` is all that stands before the turn's text, or in a segment, since the last turn."""
 
     context: str
@@ -45,25 +45,27 @@ class ConversationRenderer:
     endings: Collection[str]  # The texts of the tokens that end a response.
     eos: str
 
-    def render(self, messages: Sequence[Message]) -> list[list[Turn]]:
+    def render(self, messages: Sequence[Message]) -> list[list[AssistantTurn]]:
         """Returns the segments, each as its trained turns."""
         places = trained_turns(messages)
         self.chat.check_shows(messages[: places[-1] + 1], self.options)
-        segments: list[list[Turn]] = []
+        segments: list[list[AssistantTurn]] = []
         text = ""
         for first, *rest in self._stretches(messages, places):
             if segments and first.context.startswith(text):
-                segments[-1] += [Turn(first.context[len(text) :], first.text), *rest]
+                segments[-1] += [AssistantTurn(first.context[len(text) :], first.text), *rest]
             else:
                 segments.append([first, *rest])
             text = text_of([first, *rest])
         return segments
 
-    def _stretches(self, messages: Sequence[Message], places: list[int]) -> Iterator[list[Turn]]:
+    def _stretches(
+        self, messages: Sequence[Message], places: list[int]
+    ) -> Iterator[list[AssistantTurn]]:
         """Rendering every turn's history would cost the square of their number. So a turn is
         rendered among its neighbours, and a stretch of such turns is checked once, at its end.
         """
-        stretches: list[list[tuple[int, Turn]]] = []
+        stretches: list[list[tuple[int, AssistantTurn]]] = []
         for number, place in enumerate(places):
             is_tried = number > 0 and len(places) > FEW_TURNS
             if is_tried and (turn := self._appended(messages, places, number)):
@@ -77,7 +79,9 @@ class ConversationRenderer:
             else:
                 yield from ([self._turn(messages[: place + 1])] for place, _ in stretch)
 
-    def _appended(self, messages: Sequence[Message], places: list[int], number: int) -> Turn | None:
+    def _appended(
+        self, messages: Sequence[Message], places: list[int], number: int
+    ) -> AssistantTurn | None:
         """Returns what a turn adds to the one before it, if the template seems only to append."""
         opening, start = messages[: places[0]], places[max(number - 2, 0)]
         with suppress(InputError):  # Only a refusal of the whole history counts.
@@ -86,10 +90,10 @@ class ConversationRenderer:
                 for place in places[number - 1 : number + 1]
             )
             if turn.context.startswith(text := "".join(before)):
-                return Turn(turn.context[len(text) :], turn.text)
+                return AssistantTurn(turn.context[len(text) :], turn.text)
         return None
 
-    def _turn(self, messages: Sequence[Message]) -> Turn:
+    def _turn(self, messages: Sequence[Message]) -> AssistantTurn:
         """Returns the last message, after its whole prompt."""
         *history, turn = messages
         prompt = self.chat.render(history, self.options, "new turn")
@@ -104,7 +108,7 @@ class ConversationRenderer:
                 f"the chat template leaves out {excerpt(repr(missing), 60)} of an assistant's "
                 "turn; remove that, move it into the turn's content, or see --chat-template"
             )
-        return Turn(prompt, text)
+        return AssistantTurn(prompt, text)
 
     def _written(self, history: Sequence[Message], turn: Message, prompt: str) -> str:
         """Returns what follows the prompt, where this is the last turn. A template may then write
@@ -171,7 +175,7 @@ class ConversationRenderer:
                 return None if following[: ending.start()].strip() else following[: ending.end()]
         return None
 
-    def _after_mark(self, messages: Sequence[Message], ending: Ending = "closed") -> str:
+    def _after_mark(self, messages: Sequence[Message], ending: PromptEnding = "closed") -> str:
         _, mark, text = self.chat.render(messages, self.options, ending).rpartition(MARK)
         if not mark:
             raise InputError("the chat template leaves out the message before an assistant's turn")
@@ -182,7 +186,7 @@ class ConversationRenderer:
         return list(re.finditer(pattern, text)) if pattern else []
 
 
-def text_of(turns: Sequence[Turn]) -> str:
+def text_of(turns: Sequence[AssistantTurn]) -> str:
     return "".join(part for turn in turns for part in turn)
 
 

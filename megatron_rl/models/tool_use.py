@@ -15,7 +15,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.rows.messages import Message, tool_calls_of
 
 Options = Mapping[str, Any]
-Call = dict[str, Any]
+CallFields = dict[str, Any]
 
 _NAME, _VALUE = "zq7name7qz", "zq7value7qz"
 _ASK = {"role": "user", "content": "."}
@@ -99,7 +99,7 @@ class ToolUse:
         return _DEEPSEEK_V3 if "```json" in source else _DEEPSEEK_V31
 
     @cached_property
-    def _content_writer(self) -> Callable[[str, list[Call]], str] | None:
+    def _content_writer(self) -> Callable[[str, list[CallFields]], str] | None:
         """For a template that would lose calls, which then go into the turn's content.
 
         SmolLM3's ignores them. DeepSeek-V3's first one looks for them only if the content is None,
@@ -123,7 +123,7 @@ def _json(value: Any) -> str:
 
 
 def _with_calls(
-    message: Message, calls: list[Call], as_text: bool, no_content: str | None
+    message: Message, calls: list[CallFields], as_text: bool, no_content: str | None
 ) -> Message:
     def written(function: dict[str, Any]) -> dict[str, Any]:
         return function | {"arguments": _json(function["arguments"])} if as_text else function
@@ -132,12 +132,12 @@ def _with_calls(
     return message | {"content": message.get("content") or no_content, "tool_calls": calls}
 
 
-def _hermes_content(words: str, calls: list[Call]) -> str:
+def _hermes_content(words: str, calls: list[CallFields]) -> str:
     texts = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
     return "\n".join(filter(None, [words, *texts]))
 
 
-def _deepseek_calls(form: str, calls: list[Call]) -> str:
+def _deepseek_calls(form: str, calls: list[CallFields]) -> str:
     functions = (call["function"] for call in calls)
     texts = (form.format(name=f["name"], arguments=_json(f["arguments"])) for f in functions)
     # R1's templates would take this tag for the end of the thinking, and cut the turn there.
@@ -161,7 +161,7 @@ def _with_named_ids(messages: list[Message]) -> list[Message]:
     return named
 
 
-def _named_id(call: Call, number: int) -> str:
+def _named_id(call: CallFields, number: int) -> str:
     name, given = call["function"]["name"], str(call.get("id"))
     is_named = re.fullmatch(rf"(functions\.)?{re.escape(name)}:\d+", given)
     return given if is_named else f"functions.{name}:{number}"

@@ -12,11 +12,11 @@ from torch import Tensor
 BLOCK_SCORES = 2**24
 _BLOCK_QUERIES = 256  # With more, most of a block's scores would lie outside a short window.
 
-Lengths = Sequence[tuple[int, int]]
+RunLengths = Sequence[tuple[int, int]]
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scale: float, window: int | None
+    query: Tensor, key: Tensor, value: Tensor, lengths: RunLengths, scale: float, window: int | None
 ) -> tuple[Tensor, Tensor]:
     """The result is not yet rounded to the inputs' dtype."""
     q, k, v = (_grouped(tensor, key.shape[1]) for tensor in (query, key, value))
@@ -34,7 +34,7 @@ def backward(
     value: Tensor,
     out: Tensor,
     log_totals: Tensor,
-    lengths: Lengths,
+    lengths: RunLengths,
     scale: float,
     window: int | None,
 ) -> tuple[Tensor, ...]:
@@ -60,7 +60,7 @@ def add_sinks(out: Tensor, log_totals: Tensor, sinks: Tensor | None) -> tuple[Te
 
 
 def _scores(
-    q: Tensor, k: Tensor, lengths: Lengths, scale: float, window: int | None
+    q: Tensor, k: Tensor, lengths: RunLengths, scale: float, window: int | None
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """For each block: its queries, the keys that they may see, and their masked scores."""
     first_query = first_key = 0

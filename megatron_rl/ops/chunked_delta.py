@@ -35,7 +35,7 @@ class RuleInputs(NamedTuple):
     strength: Tensor  # [tokens, value heads].
 
 
-class _Layout(NamedTuple):
+class _ChunkOrder(NamedTuple):
     """Chunks are ordered by step: every run's first, then the second of those that have one.
 
     The longest runs come first within a step, so the runs that go on are always the leading ones.
@@ -93,7 +93,7 @@ def _exp(logarithm: Tensor) -> Tensor:
     return logarithm.masked_fill(logarithm < _NEGLIGIBLE, -torch.inf).exp()
 
 
-def _in_chunks(tensor: Tensor, layout: _Layout, key_heads: int) -> Tensor:
+def _in_chunks(tensor: Tensor, layout: _ChunkOrder, key_heads: int) -> Tensor:
     """Returns [chunks, key heads, heads of each, size, dim]. Padding with 0 changes no state."""
     padded = tensor.new_zeros(sum(layout.runs_by_step) * layout.size, *tensor.shape[1:])
     chunks = padded.index_copy_(0, layout.places, tensor).unflatten(0, (-1, layout.size))
@@ -102,7 +102,7 @@ def _in_chunks(tensor: Tensor, layout: _Layout, key_heads: int) -> Tensor:
 
 @lru_cache(maxsize=32)  # Every layer asks for the same.
 @torch.inference_mode(False)  # Training may reuse what generation asked for.
-def _lay_out(lengths: tuple[int, ...], device: torch.device) -> _Layout:
+def _lay_out(lengths: tuple[int, ...], device: torch.device) -> _ChunkOrder:
     size = min(CHUNK, max(lengths))
     longest_first = np.argsort(np.negative(lengths), kind="stable")
     runs_by_step = [sum(n > start for n in lengths) for start in range(0, max(lengths), size)]
@@ -110,7 +110,7 @@ def _lay_out(lengths: tuple[int, ...], device: torch.device) -> _Layout:
     steps, offsets = np.divmod(np.concatenate([np.arange(n) for n in lengths]), size)
     chunks = first_chunks[steps] + np.repeat(np.argsort(longest_first), lengths)
     indices = (torch.from_numpy(i).to(device) for i in (longest_first, chunks * size + offsets))
-    return _Layout(size, runs_by_step, *indices)
+    return _ChunkOrder(size, runs_by_step, *indices)
 
 
 def fla_problem(device: torch.device, dtype: torch.dtype) -> str:

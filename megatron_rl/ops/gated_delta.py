@@ -30,7 +30,7 @@ class Wave(NamedTuple):
     bounds: Tensor  # Where each run's tokens start in the wave, and where the last one's end.
 
 
-class _State(NamedTuple):
+class _DeltaState(NamedTuple):
     matrix: Tensor
     tail: Tensor
 
@@ -55,11 +55,11 @@ def allocate(
 
 def prefill(inputs: DeltaInputs, states: LayerStates, runs: Sequence[StateRun]) -> Tensor:
     """The runs cover the tokens in order. A run may start from what an earlier one wrote."""
-    latest: dict[int, _State | int] = {NO_STATE: _zero_state(inputs)}
+    latest: dict[int, _DeltaState | int] = {NO_STATE: _zero_state(inputs)}
     origins = []
     for place, (_, source, target) in enumerate(runs):
         if source not in latest:
-            latest[source] = _State(states.matrices[source], states.tails[source])
+            latest[source] = _DeltaState(states.matrices[source], states.tails[source])
         origins.append(latest[source])
         latest[target] = place
     results, ends = _in_waves(inputs, [run.tokens for run in runs], origins)
@@ -132,14 +132,14 @@ def _independent(runs: Sequence[StateRun]) -> Iterator[list[StateRun]]:
     yield wave
 
 
-def _zero_state(inputs: DeltaInputs) -> _State:
+def _zero_state(inputs: DeltaInputs) -> _DeltaState:
     matrices, tails = allocate(1, inputs.shape, inputs.mixed.dtype, inputs.mixed.device)
-    return _State(matrices[0], tails[0])
+    return _DeltaState(matrices[0], tails[0])
 
 
 def _in_waves(
-    inputs: DeltaInputs, lengths: Sequence[int], origins: Sequence[_State | int]
-) -> tuple[Tensor, dict[int, _State]]:
+    inputs: DeltaInputs, lengths: Sequence[int], origins: Sequence[_DeltaState | int]
+) -> tuple[Tensor, dict[int, _DeltaState]]:
     """Returns the results and each run's last state. An origin is a state or an earlier run.
 
     All the runs whose first state is known go together: prefixes, and then their continuations.
@@ -149,7 +149,7 @@ def _in_waves(
         depths.append(depths[origin] + 1 if isinstance(origin, int) else 0)
     by_run = [t.split(list(lengths)) for t in (inputs.mixed, inputs.decay, inputs.strength)]
     results: dict[int, Tensor] = {}
-    ends: dict[int, _State] = {}
+    ends: dict[int, _DeltaState] = {}
     for depth in range(max(depths) + 1):
         wave = []
         for place, origin in enumerate(origins):
@@ -159,7 +159,7 @@ def _in_waves(
                     ends[place] = start
                     wave.append(place)
                 else:  # `prefill` may overwrite the stored state that this is a view of.
-                    ends[place] = _State(start.matrix.clone(), start.tail.clone())
+                    ends[place] = _DeltaState(start.matrix.clone(), start.tail.clone())
         if wave:
             mixed, decay, strength = ([pieces[place] for place in wave] for pieces in by_run)
             outputs, last = _advance(inputs, mixed, decay, strength, [ends[p] for p in wave])
@@ -173,8 +173,8 @@ def _advance(
     mixed: list[Tensor],
     decay: list[Tensor],
     strength: list[Tensor],
-    starts: list[_State],
-) -> tuple[Sequence[Tensor], list[_State]]:
+    starts: list[_DeltaState],
+) -> tuple[Sequence[Tensor], list[_DeltaState]]:
     """Returns the results and the last state of each of these independent runs."""
     lengths, reach = [len(rows) for rows in mixed], inputs.shape.conv_width - 1
     # Each run follows its own tail, so one convolution serves all. What straddles two is dropped.
@@ -186,7 +186,7 @@ def _advance(
     rule = chunked_rule if fla_problem(rows.device, rows.dtype) else fla_rule
     tokens = RuleInputs(*_heads(convolved, inputs.shape), torch.cat(decay), torch.cat(strength))
     results, matrices = rule(tokens, lengths, torch.stack([start.matrix for start in starts]))
-    ends = [_State(*pair) for pair in zip(matrices.unbind(), tails, strict=True)]
+    ends = [_DeltaState(*pair) for pair in zip(matrices.unbind(), tails, strict=True)]
     return results.to(rows.dtype).split(lengths), ends
 
 

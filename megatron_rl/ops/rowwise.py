@@ -20,7 +20,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> 
         return functional.rms_norm(x.to(wide), weight.shape, gain, epsilon).to(x.dtype)
     if not torch.is_grad_enabled():
         return kernels.rms_norm(x.contiguous(), weight, epsilon, offset)
-    return _RMSNorm.apply(kernels, x.contiguous(), weight, (epsilon, offset))
+    return _RMSNormFunction.apply(kernels, x.contiguous(), weight, (epsilon, offset))
 
 
 def swiglu(x: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ def swiglu(x: Tensor) -> Tensor:
         return functional.silu(gate) * value
     if not torch.is_grad_enabled():
         return kernels.swiglu(x.contiguous())
-    return _SwiGLU.apply(kernels, x.contiguous())
+    return _SwiGLUFunction.apply(kernels, x.contiguous())
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -49,10 +49,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return torch.cat(halves, dim=-1).to(x.dtype)
     if not torch.is_grad_enabled():
         return kernels.rotate(x, cos, sin)
-    return _Rotate.apply(kernels, x, cos, sin)
+    return _RotateFunction.apply(kernels, x, cos, sin)
 
 
-class _RMSNorm(torch.autograd.Function):
+class _RMSNormFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, kernels: Any, x: Tensor, weight: Tensor, settings: tuple[float, ...]
@@ -67,7 +67,7 @@ class _RMSNorm(torch.autograd.Function):
         return None, *grads, None
 
 
-class _SwiGLU(torch.autograd.Function):
+class _SwiGLUFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
@@ -79,7 +79,7 @@ class _SwiGLU(torch.autograd.Function):
         return None, ctx.kernels.swiglu_backward(*ctx.saved_tensors, d_out.contiguous())
 
 
-class _Rotate(torch.autograd.Function):
+class _RotateFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)

@@ -49,7 +49,7 @@ def varlen_attention(
     one more logit in its head's softmax, and has no value.
     """
     check_variant(query, window, sinks)
-    listed = [_Listed.apply(tensor, runs.key_places) for tensor in (key, value)]
+    listed = [_IndexSelect.apply(tensor, runs.key_places) for tensor in (key, value)]
     sources = {_address(copy): t.detach() for copy, t in zip(listed, (key, value), strict=True)}
 
     # Backward lists them anew, so a shared prompt is held once and not once a sample.
@@ -73,7 +73,7 @@ def varlen_attention(
         return attend(query, listed[0], listed[1], runs, scale)
 
 
-class _Listed(torch.autograd.Function):
+class _IndexSelect(torch.autograd.Function):
     """`index_select`, whose backward would sum a shared prompt's gradients in bf16."""
 
     @staticmethod

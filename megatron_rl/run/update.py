@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from megatron_rl.algorithms.columns import ADVANTAGE, OLD, WEIGHT, Report
+from megatron_rl.algorithms.columns import ADVANTAGE, OLD, WEIGHT, LossReport
 from megatron_rl.algorithms.losses import PolicyLoss, token_weights
 from megatron_rl.algorithms.mix import DemonstrationLoss, demonstration_weight
 from megatron_rl.backends.frozen import score_ends_as_one
@@ -215,7 +215,7 @@ def _demonstration_work(
 
 def _metrics(results: Sequence[UpdateResult], weight: float | None) -> dict[str, float]:
     """Losses and the norm are means over updates. `weight` is the demonstrations', under MIX."""
-    report = Report.sum(result.report for result in results)
+    report = LossReport.sum(result.report for result in results)
 
     def terms(*names: str) -> dict[str, float]:
         return {name: report.terms.get(name, 0) / len(results) for name in names}

@@ -35,7 +35,7 @@ _PATIENCE_FOR_PEERS_SECONDS = 20
 _PATIENCE_WHILE_SAVING_SECONDS = 30
 
 
-class _Silence:
+class _SilenceTimer:
     """Adds up the time since a sign of life, but not a pause of this process itself."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class Heartbeat:
         self._patience = max(0.7 * seconds, seconds - 15, _ROLL_CALL_SECONDS)
         self._full_patience = self._patience
         self._watched_beats = 0
-        self._watched_silence, self._store_silence = _Silence(), _Silence()
+        self._watched_silence, self._store_silence = _SilenceTimer(), _SilenceTimer()
         self._is_on_rank_0 = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         self._phase_of_rank_0 = self._phase_of(0)
 

@@ -13,7 +13,7 @@ from megatron_rl.config import ModelConfig, ModelSettings
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.form import StoredForm
-from megatron_rl.models.stored.layout import Layout
+from megatron_rl.models.stored.layout import StoredLayout
 from megatron_rl.runtime.job import joined
 from tests.support.paths import ROOT
 from tests.support.published import write_config
@@ -44,7 +44,7 @@ def shapes_on_meta(folder):
         with OnMeta():
             built = PolicyModel(config, model, topology, model.vocab_size, range(model.layers))
     own = {name: tuple(tensor.shape) for name, tensor in local_parameters(built).items()}
-    return own, StoredForm(model, plain_shapes(model), Layout(fused_experts=True)).shapes()
+    return own, StoredForm(model, plain_shapes(model), StoredLayout(fused_experts=True)).shapes()
 
 
 @pytest.mark.megatron

@@ -19,7 +19,7 @@ from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.form import StoredForm
-from megatron_rl.models.stored.layout import IN_TRANSFORMERS, Layout
+from megatron_rl.models.stored.layout import IN_TRANSFORMERS, StoredLayout
 from tests.support.runs import read_weights
 from tests.support.stored import (
     FP8,
@@ -283,7 +283,7 @@ def test_a_model_in_the_plain_form_adds_nothing_to_a_checkpoint(tiny, tmp_path):
 
 def test_version_1_of_the_record_is_read(tiny, tmp_path):
     form = form_of(tiny("qwen3_5_moe"), FIXTURE)
-    assert form.layout == Layout("model.language_model.", fused_experts=True)
+    assert form.layout == StoredLayout("model.language_model.", fused_experts=True)
     assert_same(dict(form.untrained.tensors(torch.float32)), {"mtp.fc.weight": torch.eye(2).half()})
     text = (FIXTURE / "stored_form.json").read_text()
     for damaged in (text.replace(": 1,", ": 2,"), text.replace("untrained_0", "../0"), "[]", "{"):

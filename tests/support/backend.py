@@ -10,7 +10,7 @@ from megatron_rl.config.flags import parse_flags
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.form import StoredForm
-from megatron_rl.models.stored.layout import Layout
+from megatron_rl.models.stored.layout import StoredLayout
 from megatron_rl.runtime.device import claim_device
 from megatron_rl.runtime.job import joined
 from tests.support.steps import token_batch
@@ -66,7 +66,7 @@ def as_stored(plain, architecture):
     """Gives plain tensors the names and shapes that transformers saves by default."""
     from megatron_rl.backends.megatron.weights.loading import plain_shapes
 
-    return StoredForm(architecture, plain_shapes(architecture), Layout()).pack(plain)
+    return StoredForm(architecture, plain_shapes(architecture), StoredLayout()).pack(plain)
 
 
 def gradients(backend):

@@ -10,7 +10,7 @@ from peft import get_peft_model_state_dict, set_peft_model_state_dict
 from torch import Tensor
 
 from megatron_rl.backends.frozen import FrozenModel
-from megatron_rl.backends.hf.stored_form import StoredForm
+from megatron_rl.backends.hf.stored_form import HFStoredForm
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.adapters.resolve import with_peft_layers
 from megatron_rl.models.stored.precision import Precision
@@ -38,7 +38,7 @@ class PeftAdapter:
         base = [t for t in (*model.parameters(), *model.buffers()) if not t.requires_grad]
         return FrozenModel(deepcopy(model, {id(t): t for t in base}).requires_grad_(False))
 
-    def merged(self, form: StoredForm, precision: Precision) -> Iterator[tuple[str, Tensor]]:
+    def merged(self, form: HFStoredForm, precision: Precision) -> Iterator[tuple[str, Tensor]]:
         """Merges into a copy in fp32, since unmerging would not give the base's bits back."""
         copy = deepcopy(self._peft).cpu()
         if self.adapter.unties:

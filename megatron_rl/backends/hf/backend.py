@@ -13,7 +13,7 @@ from megatron_rl.algorithms.columns import REFERENCE
 from megatron_rl.backends.frozen import FrozenModel, ModelOrigin
 from megatron_rl.backends.hf.generator import HFGenerator
 from megatron_rl.backends.hf.model import changing_tensors, fingerprint, load_model
-from megatron_rl.backends.hf.stored_form import StoredForm
+from megatron_rl.backends.hf.stored_form import HFStoredForm
 from megatron_rl.backends.hf.trainer import HFTrainer, prepare_write
 from megatron_rl.backends.protocols import BASE, Actor
 from megatron_rl.checkpoint.dcp_io import read_tensors
@@ -42,7 +42,7 @@ class HFActor(Actor, HFRolloutMixin):
 
 
 @dataclass(frozen=True)
-class _OwnWeights:
+class _HFGeneratorWeights:
     generator: HFGenerator
 
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -75,7 +75,9 @@ def build_actor(
     settings, source, replicas = config.trained_model, codec.source, Ranks(dist.group.WORLD)
     model, trainer = _load(settings, source, weights), None
     learns = not config.replay.debug_rollout_only
-    form = StoredForm.of(model, source, weights) if learns and replicas.rank == 0 else StoredForm()
+    form = (
+        HFStoredForm.of(model, source, weights) if learns and replicas.rank == 0 else HFStoredForm()
+    )
     fingerprints = {BASE: fingerprint(model)} if adapter else {}
     peft = _add_adapter(model, adapter) if adapter else None
     if learns:
@@ -101,7 +103,7 @@ def build_actor(
         actor.generator = HFGenerator(codec, group=job.role.group, max_requests=most)
         if config.placement.is_off_policy:
             actor.generator.own_copy = deepcopy(model)
-            actor.generator_weights = _OwnWeights(actor.generator)
+            actor.generator_weights = _HFGeneratorWeights(actor.generator)
     return actor
 
 
@@ -109,7 +111,7 @@ def read_hf_tensors(
     checkpoint: Path, settings: ModelSettings, source: ModelSource, precision: Precision
 ) -> Iterator[tuple[str, torch.Tensor]]:
     model = _load(settings, source, checkpoint)
-    return StoredForm.of(model, source, checkpoint).tensors(
+    return HFStoredForm.of(model, source, checkpoint).tensors(
         model, model.dtype, precision.choose(model.dtype)
     )
 
@@ -124,7 +126,7 @@ def read_merged_tensors(
     """`check` is given the base's fingerprint."""
     model = _load(settings, origin.source, origin.checkpoint)
     check(fingerprint(model))
-    form = StoredForm.of(model, origin.source, origin.checkpoint)
+    form = HFStoredForm.of(model, origin.source, origin.checkpoint)
     return _add_adapter(model, adapter).merged(form, precision)
 
 

@@ -30,7 +30,7 @@ from megatron_rl.samples import SamplingParams
 
 
 @dataclass
-class _Sequence:
+class _HFSequence:
     """Nothing is cached between turns, so this has all of its tokens."""
 
     request: Request  # The latest.
@@ -73,8 +73,8 @@ class HFGenerator:
         self.own_copy: Any = None  # An off-policy run samples from older weights.
         self.counts, self.version = EngineCounts(), 0
         self._sampling = SamplingParams(max_new_tokens=1)
-        self._waiting: list[_Sequence] = []
-        self._kept: dict[int, _Sequence] = {}  # By key, those that may get another turn.
+        self._waiting: list[_HFSequence] = []
+        self._kept: dict[int, _HFSequence] = {}  # By key, those that may get another turn.
 
     def load_weights(self, model: Any, version: int) -> None:
         if self.own_copy is not None:
@@ -108,7 +108,7 @@ class HFGenerator:
             earlier, given = self._kept.pop(request.key, None), list(request.tokens)
             tokens = earlier.tokens + given if earlier else given
             prompt_length = earlier.prompt_length if earlier else len(given)
-            self._waiting.append(_Sequence(request, request.turn, tokens, prompt_length))
+            self._waiting.append(_HFSequence(request, request.turn, tokens, prompt_length))
             if request.turn.keeps_pages:
                 self._kept[request.key] = self._waiting[-1]
 
@@ -131,9 +131,9 @@ class HFGenerator:
         model, packing = self.model, Packing(shares_prompts=False)
         return score_tokens(batch, packing, model.device, temperature, lambda b: score(model, b)[0])
 
-    def _batches(self, sequences: list[_Sequence]) -> Iterator[list[_Sequence]]:
+    def _batches(self, sequences: list[_HFSequence]) -> Iterator[list[_HFSequence]]:
         """A row that has finished still steps along, so a batch must fit the model as a whole."""
-        pads, batch, width, steps = _takes_padding(self.model), list[_Sequence](), 0, 0
+        pads, batch, width, steps = _takes_padding(self.model), list[_HFSequence](), 0, 0
         for sequence in sequences:
             length, new = len(sequence.tokens), sequence.turn.max_new_tokens
             self.check_fits(length, new)
@@ -148,13 +148,13 @@ class HFGenerator:
         if batch:
             yield batch
 
-    def _run(self, batch: list[_Sequence], deliver: Deliver) -> None:
+    def _run(self, batch: list[_HFSequence], deliver: Deliver) -> None:
         model, width = self.model, max(len(sequence.tokens) for sequence in batch)
         padding = [[0] * (width - len(sequence.tokens)) for sequence in batch]
         inputs = [pad + sequence.tokens for pad, sequence in zip(padding, batch, strict=True)]
         self.counts.peak_running = max(self.counts.peak_running, len(batch))
         self.counts.prefill_tokens += width * len(batch)
-        steering = _Steering(batch, self._sampling, self.info.codec)
+        steering = _KeyedLogitsProcessor(batch, self._sampling, self.info.codec)
         steps = max(sequence.turn.max_new_tokens for sequence in batch)
         model.generate(
             input_ids=torch.tensor(inputs, device=model.device),
@@ -182,10 +182,10 @@ def _takes_padding(model: Any) -> bool:
     return is_attention and "position_ids" in inspect.signature(model.forward).parameters
 
 
-class _Steering:
+class _KeyedLogitsProcessor:
     """Samples each token itself, and leaves greedy decoding no other choice."""
 
-    def __init__(self, batch: list[_Sequence], params: SamplingParams, codec: Codec) -> None:
+    def __init__(self, batch: list[_HFSequence], params: SamplingParams, codec: Codec) -> None:
         self._batch, self._params, self._codec = batch, params, codec
         streams = [noise_stream(s.request.seed, s.request.sample_id) for s in batch]
         self._streams = np.array(streams, np.uint64)

@@ -23,14 +23,14 @@ FILE = "untrained.safetensors"
 
 
 @dataclass(frozen=True)
-class StoredForm:
+class HFStoredForm:
     """`untrained` are the folder's tensors that the causal LM lacks, such as a vision tower's."""
 
     names: list[str] = field(default_factory=list)  # Of all the folder's tensors.
     untrained: Untrained = field(default_factory=Untrained)
 
     @classmethod
-    def of(cls, model: Any, source: ModelSource, checkpoint: Path | None) -> "StoredForm":
+    def of(cls, model: Any, source: ModelSource, checkpoint: Path | None) -> "HFStoredForm":
         if checkpoint and (checkpoint / FILE).exists():
             untrained = Untrained(open_slices([checkpoint / FILE]))
             with safe_open(checkpoint / FILE, "pt") as file:

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from megatron_rl.algorithms.columns import OLD, Loss, Report, detached
+from megatron_rl.algorithms.columns import OLD, Loss, LossReport, detached
 from megatron_rl.backends.frozen import FrozenModel
 from megatron_rl.backends.hf.model import changing_tensors, fingerprint, score, text_parameters
-from megatron_rl.backends.hf.stored_form import StoredForm
+from megatron_rl.backends.hf.stored_form import HFStoredForm
 from megatron_rl.backends.protocols import UpdateResult, Work
 from megatron_rl.batch.packing import MicroBatchPlan, Packing
 from megatron_rl.checkpoint.dcp_io import read_tensors, write_tensors
@@ -32,7 +32,7 @@ class HFTrainer:
         self,
         model: Any,
         frozen: Mapping[str, FrozenModel],
-        form: StoredForm,
+        form: HFStoredForm,
         replicas: Ranks,
         optimizer: OptimizerSettings,
         batch: BatchConfig,
@@ -86,7 +86,7 @@ class HFTrainer:
             self._updates_done += 1
             for name, master in self._masters.items():
                 self._parameters[name].data.copy_(master)
-        return UpdateResult(Report.sum(self.replicas.concatenate(reports)), norm, lr)
+        return UpdateResult(LossReport.sum(self.replicas.concatenate(reports)), norm, lr)
 
     def take_flops(self) -> None:
         """They are not known for a model of any architecture."""
@@ -164,21 +164,21 @@ class HFTrainer:
     def _rng_key(self) -> str:
         return f"rng_state.cpu.{self.replicas.rank}"
 
-    def _sum_gradients(self, work: Work) -> list[Report]:
+    def _sum_gradients(self, work: Work) -> list[LossReport]:
         self._gradients.zero_()
         reports = [self._accumulate(plan, loss) for plan, loss in work]
         if self.replicas.size > 1:
             dist.all_reduce(self._gradients, group=self.replicas.group)
         return reports
 
-    def _accumulate(self, plan: MicroBatchPlan, loss: Loss) -> Report:
+    def _accumulate(self, plan: MicroBatchPlan, loss: Loss) -> LossReport:
         output = loss(*score(self.model, plan.build()), plan.columns(loss.columns))
         output.loss.backward()
         for name, parameter in self._parameters.items():
             if parameter.grad is not None:
                 self._masters[name].grad.add_(parameter.grad)
                 parameter.grad = None
-        return Report.of(detached(output))
+        return LossReport.of(detached(output))
 
     def _build_optimizer(self) -> torch.optim.Optimizer:
         settings, decays = self._settings, dict[bool, list[Tensor]]({True: [], False: []})

@@ -17,7 +17,7 @@ from megatron_rl.models.stored.layout import IN_TRANSFORMERS
 from megatron_rl.models.stored.precision import Precision
 
 
-class Place(NamedTuple):
+class AdapterPlace(NamedTuple):
     pair: Pair
     rows: Tensor  # Of the pair's B: one for each row of the plain tensor.
 
@@ -29,14 +29,14 @@ class AdapterPlaces:
         self._adapter, self._form = adapter, StoredForm(architecture, plain, IN_TRANSFORMERS)
         self._architecture = architecture
 
-    def of(self, part: str) -> Place | None:
+    def of(self, part: str) -> AdapterPlace | None:
         if part == HEAD:  # A tied one is no plain tensor.
             weight, block, rows = HEAD, 0, torch.arange(self._architecture.vocab_size)
         else:
             weight, block, rows = self._form.place_of(part)
         if (projection := self._adapter.projections.get(weight)) is None:
             return None
-        return Place(Pair(projection, block if projection.experts else None), rows)
+        return AdapterPlace(Pair(projection, block if projection.experts else None), rows)
 
     def merged(
         self,

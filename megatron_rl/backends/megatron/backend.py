@@ -13,7 +13,7 @@ from megatron_rl.algorithms.columns import REFERENCE
 from megatron_rl.backends.frozen import FrozenModel, ModelOrigin
 from megatron_rl.backends.megatron.adapter_places import AdapterPlaces
 from megatron_rl.backends.megatron.generate.generator import MegatronGenerator
-from megatron_rl.backends.megatron.generate.own_weights import OwnWeights
+from megatron_rl.backends.megatron.generate.own_weights import MegatronGeneratorWeights
 from megatron_rl.backends.megatron.generate.spec import GeneratorSpec, WeightSync
 from megatron_rl.backends.megatron.model.adapters import (
     add_adapter,
@@ -142,7 +142,7 @@ def build_actor(
     )
     if job.generates:
         actor.generator = MegatronGenerator(model, spec)
-        actor.generator_weights = OwnWeights(actor.generator)
+        actor.generator_weights = MegatronGeneratorWeights(actor.generator)
     else:
         actor.sender = spec.weight_sync(model, None)
     return actor

@@ -16,11 +16,11 @@ from megatron_rl.models.export import in_shards
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.layout import (
     FROZEN_BIAS,
-    Layout,
-    PackedPart,
-    Packing,
+    FusedPart,
+    Fusion,
     Shapes,
-    layer_packings,
+    StoredLayout,
+    layer_fusions,
 )
 from megatron_rl.models.stored.precision import in_precision
 from megatron_rl.models.stored.slices import FLOAT_TYPES, Slice, open_slices
@@ -39,21 +39,19 @@ class StoredForm:
         self,
         architecture: Architecture,
         plain: Shapes,
-        layout: Layout,
+        layout: StoredLayout,
         untrained: Untrained | None = None,
     ) -> None:
         self.layout, self.untrained = layout, untrained or Untrained()
         self._architecture, self._plain = architecture, plain
-        self._packings: dict[str, Packing] = {}
+        self._fusions: dict[str, Fusion] = {}
         for number, layer in enumerate(architecture.layer_specs):
-            own = layer_packings(
-                layer, f"model.layers.{number}.", plain, fused=layout.fused_experts
-            )
-            self._packings |= {self._renamed(name): packing for name, packing in own.items()}
+            own = layer_fusions(layer, f"model.layers.{number}.", plain, fused=layout.fused_experts)
+            self._fusions |= {self._renamed(name): fusion for name, fusion in own.items()}
         self._places = {
             part: (name, block, place)
-            for name, packing in self._packings.items()
-            for part, block, place in packing.parts()
+            for name, fusion in self._fusions.items()
+            for part, block, place in fusion.parts()
         }
 
     @classmethod
@@ -68,22 +66,22 @@ class StoredForm:
         if checkpoint and (record := read_record(checkpoint)):
             return cls(architecture, plain, *record)
         if checkpoint and not source.has_weights_here:
-            return cls(architecture, plain, Layout())
+            return cls(architecture, plain, StoredLayout())
         stored = source.stored_tensors()
         untrained = {n: own for n, own in stored.items() if n.startswith(architecture.untrained)}
-        return cls(architecture, plain, Layout.of(stored, architecture), Untrained(untrained))
+        return cls(architecture, plain, StoredLayout.of(stored, architecture), Untrained(untrained))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Returns the stored names and shapes of the plain tensors."""
         alone = {self._renamed(n): s for n, s in self._plain.items() if n not in self._places}
-        return alone | {name: packing.shape for name, packing in self._packings.items()}
+        return alone | {name: fusion.shape for name, fusion in self._fusions.items()}
 
     def place_of(self, part: str) -> tuple[str, int, Tensor]:
         """Returns the stored tensor that has a plain one, its block, and its rows in that."""
         if part not in self._places:
             return self._renamed(part), 0, torch.arange(self._plain[part][0])
         name, block, place = self._places[part]
-        return name, block, self._packings[name].rows(place)
+        return name, block, self._fusions[name].rows(place)
 
     def unpack(self, stored: Mapping[str, Slice], model: str) -> dict[str, Any]:
         """Returns the plain tensors, which read when indexed, and any copy of a tied head."""
@@ -91,7 +89,7 @@ class StoredForm:
         plain: dict[str, Any] = {HEAD: stored[HEAD]} if HEAD in stored else {}
         plain |= {n: stored[self._renamed(n)] for n in self._plain if n not in self._places}
         for part, (name, block, place) in self._places.items():
-            plain[part] = PackedPart(self._packings[name], stored[name], block, place)
+            plain[part] = FusedPart(self._fusions[name], stored[name], block, place)
         return plain
 
     def pack(self, plain: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -102,11 +100,11 @@ class StoredForm:
                 yield self._renamed(part), tensor
                 continue
             name, block, place = self._places[part]
-            packing = self._packings[name]
+            fusion = self._fusions[name]
             if name not in begun:
-                begun[name] = tensor.new_empty(packing.shape), {n for n, _, _ in packing.parts()}
+                begun[name] = tensor.new_empty(fusion.shape), {n for n, _, _ in fusion.parts()}
             whole, missing = begun[name]
-            packing.write(whole, block, place, tensor)
+            fusion.write(whole, block, place, tensor)
             missing.remove(part)
             if not missing:
                 del begun[name]
@@ -153,10 +151,10 @@ class StoredForm:
 
 
 def write_record(
-    checkpoint: Path, layout: Layout, untrained: Untrained, dtype: torch.dtype
+    checkpoint: Path, layout: StoredLayout, untrained: Untrained, dtype: torch.dtype
 ) -> None:
     """A model in the plain form needs none."""
-    if layout == Layout() and not untrained:
+    if layout == StoredLayout() and not untrained:
         return
 
     def write_shards() -> list[str]:
@@ -171,12 +169,12 @@ def write_record(
     (checkpoint / FILE).write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")
 
 
-def read_record(checkpoint: Path) -> tuple[Layout, Untrained] | None:
+def read_record(checkpoint: Path) -> tuple[StoredLayout, Untrained] | None:
     if not (path := checkpoint / FILE).exists():
         return None
     try:
         record = json.loads(path.read_bytes())
-        layout, files = Layout(**record["layout"]), record["untrained"]
+        layout, files = StoredLayout(**record["layout"]), record["untrained"]
         is_sound = (
             record["format_version"] == FORMAT_VERSION
             and isinstance(layout.text_model, str)

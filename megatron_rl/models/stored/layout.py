@@ -23,7 +23,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class StoredLayout:
     """The defaults are the plain form."""
 
     text_model: str = TEXT_MODEL  # How the names of its tensors start, but for the head's.
@@ -33,7 +33,7 @@ class Layout:
     narrow_types: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, stored: Mapping[str, Slice], architecture: Architecture) -> "Layout":
+    def of(cls, stored: Mapping[str, Slice], architecture: Architecture) -> "StoredLayout":
         names = [name for name in stored if not name.startswith(architecture.untrained)]
         is_nested = any(name.startswith(_BESIDE_A_VISION_TOWER) for name in names)
         text_model = _BESIDE_A_VISION_TOWER if is_nested else TEXT_MODEL
@@ -56,11 +56,13 @@ class Layout:
         return self.text_model + name.removeprefix(TEXT_MODEL) if is_text else name
 
 
-IN_TRANSFORMERS = Layout(fused_experts=True, experts_in_mlp=True)  # As a causal LM holds them.
+IN_TRANSFORMERS = StoredLayout(
+    fused_experts=True, experts_in_mlp=True
+)  # As a causal LM holds them.
 
 
 @dataclass(frozen=True)
-class Packing:
+class Fusion:
     """A block is its parts' rows, joined group by group. Stacked experts are a block each."""
 
     blocks: Sequence[Sequence[str]]  # The names of each block's parts.
@@ -109,38 +111,38 @@ class Packing:
 
 
 @dataclass(frozen=True)
-class PackedPart:
+class FusedPart:
     """One plain tensor within a stored one. Like a slice, it reads when it is indexed."""
 
-    packing: Packing
+    fusion: Fusion
     stored: Slice
     block: int
     place: int
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self.packing.read(self.stored, self.block, self.place, index)
+        return self.fusion.read(self.stored, self.block, self.place, index)
 
 
-def layer_packings(layer: Layer, prefix: str, shapes: Shapes, *, fused: bool) -> dict[str, Packing]:
+def layer_fusions(layer: Layer, prefix: str, shapes: Shapes, *, fused: bool) -> dict[str, Fusion]:
     """With `fused`, all experts' projections of one kind are one tensor."""
-    packings: dict[str, Packing] = {}
+    fusions: dict[str, Fusion] = {}
     if isinstance(layer.mixer, Attention) and layer.mixer.gated:
-        packings |= _gated_queries(layer.mixer, f"{prefix}self_attn.q_proj.", shapes)
+        fusions |= _gated_queries(layer.mixer, f"{prefix}self_attn.q_proj.", shapes)
     if isinstance(layer.mixer, GatedDelta):
-        packings |= _gated_delta(layer.mixer, f"{prefix}linear_attn.", shapes)
+        fusions |= _gated_delta(layer.mixer, f"{prefix}linear_attn.", shapes)
     if isinstance(layer.mlp, Experts) and (fused or layer.mlp.stored_transposed):
-        packings |= _experts(layer.mlp, f"{prefix}{layer.mlp.block}.experts.", shapes)
-    return packings
+        fusions |= _experts(layer.mlp, f"{prefix}{layer.mlp.block}.experts.", shapes)
+    return fusions
 
 
-def _gated_queries(spec: Attention, prefix: str, shapes: Shapes) -> dict[str, Packing]:
+def _gated_queries(spec: Attention, prefix: str, shapes: Shapes) -> dict[str, Fusion]:
     return {
         prefix + kind: _joined(prefix, ["query", "gate"], kind, shapes, spec.heads)
         for kind in _kinds(spec.qkv_bias)
     }
 
 
-def _gated_delta(spec: GatedDelta, prefix: str, shapes: Shapes) -> dict[str, Packing]:
+def _gated_delta(spec: GatedDelta, prefix: str, shapes: Shapes) -> dict[str, Fusion]:
     mixed = ["query", "key", "value"]
     inputs, groups = {"qkv": mixed, "z": ["z"], "b": ["b"], "a": ["a"]}, 1
     if spec.stored_by_head:
@@ -154,26 +156,26 @@ def _gated_delta(spec: GatedDelta, prefix: str, shapes: Shapes) -> dict[str, Pac
     }
 
 
-def _experts(spec: Experts, prefix: str, shapes: Shapes) -> dict[str, Packing]:
+def _experts(spec: Experts, prefix: str, shapes: Shapes) -> dict[str, Fusion]:
     gate, up, down = spec.projections
-    packings = {}
+    fusions = {}
     for name, parts in ("gate_up_proj", [gate, up]), ("down_proj", [down]):
         for kind in _kinds(spec.bias):
             blocks = [[f"{prefix}{n}.{part}.{kind}" for part in parts] for n in range(spec.count)]
             own = [shapes[part] for part in blocks[0]]
-            packings[prefix + name + ("_bias" if kind == "bias" else "")] = Packing(
+            fusions[prefix + name + ("_bias" if kind == "bias" else "")] = Fusion(
                 blocks,
                 own,
                 groups=own[0][0] if spec.stored_transposed else 1,
                 is_stacked=True,
                 is_transposed=spec.stored_transposed,
             )
-    return packings
+    return fusions
 
 
-def _joined(prefix: str, parts: list[str], kind: str, shapes: Shapes, groups: int = 1) -> Packing:
+def _joined(prefix: str, parts: list[str], kind: str, shapes: Shapes, groups: int = 1) -> Fusion:
     names = [f"{prefix}{part}.{kind}" for part in parts]
-    return Packing([names], [shapes[name] for name in names], groups)
+    return Fusion([names], [shapes[name] for name in names], groups)
 
 
 def _kinds(has_bias: bool) -> list[str]:

@@ -60,7 +60,7 @@ class PackedLowRank:
         launch("add_low_rank", flat, self._down, self._up, out, *sizes)
 
 
-class _Frozen(ABC):
+class _PackedLinear(ABC):
     def prepare(self, weight: Tensor) -> None:
         self._weight, self._packed = weight, self._pack(weight)
 
@@ -86,7 +86,7 @@ class _Frozen(ABC):
     def _multiply(self, x: Tensor, out: Tensor) -> None: ...
 
 
-class _PackedFloats(_Frozen):
+class _PackedFloats(_PackedLinear):
     def _pack(self, weight: Tensor) -> Tensor:
         panel = _ask("panel_width")
         packed = weight.new_empty((-(-len(weight) // panel), weight.shape[1], panel))
@@ -100,7 +100,7 @@ class _PackedFloats(_Frozen):
             launch("packed_linear", x, self._packed, out, *x.shape, out.shape[1])
 
 
-class _PackedBFloats(_Frozen):
+class _PackedBFloats(_PackedLinear):
     def _pack(self, weight: Tensor) -> Tensor:
         return torch.ops.mkldnn._reorder_linear_weight(weight, 32)
 
@@ -108,7 +108,7 @@ class _PackedBFloats(_Frozen):
         out.copy_(torch.ops.mkldnn._linear_pointwise.default(x, self._packed, None, "none", [], ""))
 
 
-class _ThinBFloats(_Frozen):
+class _ThinBFloats(_PackedLinear):
     """With AVX-512 BF16, the kernel reads the weight as it is stored."""
 
     def _pack(self, weight: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ _CLAMPED_GATE_SLOPE = tl.constexpr(CLAMPED_GATE_SLOPE)
 Factors = Sequence[tuple[Tensor, Tensor]]
 
 
-class _LowRank(NamedTuple):
+class _AdapterTables(NamedTuple):
     rank: int
     down_addresses: Tensor
     up_addresses: Tensor
@@ -70,12 +70,16 @@ class ExpertWeights:
         self.gate_up_low_rank = self._find_factors(gate_up_factors, 2 * self.ffn, self.hidden)
         self.down_low_rank = self._find_factors(down_factors, self.hidden, self.ffn)
 
-    def _find_factors(self, factors: Factors | None, outputs: int, inputs: int) -> _LowRank | None:
+    def _find_factors(
+        self, factors: Factors | None, outputs: int, inputs: int
+    ) -> _AdapterTables | None:
         if factors is None:
             return None
         downs, ups = zip(*factors, strict=True)
         rank = len(downs[0])
-        return _LowRank(rank, self._find(downs, (rank, inputs)), self._find(ups, (outputs, rank)))
+        return _AdapterTables(
+            rank, self._find(downs, (rank, inputs)), self._find(ups, (outputs, rank))
+        )
 
     def _find_biases(self, biases: Sequence[Tensor] | None, width: int) -> Tensor | None:
         if biases is None:
@@ -133,7 +137,7 @@ def grouped_experts(
         addresses: Tensor,
         outputs: int,
         bias_addresses: Tensor | None = None,
-        low_rank: _LowRank | None = None,
+        low_rank: _AdapterTables | None = None,
         *,
         gated: bool = False,
     ) -> Tensor:

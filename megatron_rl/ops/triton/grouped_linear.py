@@ -26,7 +26,7 @@ _ELEMENT_TYPES = {torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 _OPTIONS = {"num_warps": 8, "num_stages": 4, "maxnreg": 255}
 
 
-class _Table(NamedTuple):
+class _AddressTable(NamedTuple):
     addresses: Tensor
     is_aligned: bool  # Megatron may pack its buffers without padding.
 
@@ -82,15 +82,15 @@ def _fitted(size: int, at_most: int) -> int:
     return min(max(power_of_two(size), 16), at_most)
 
 
-def _table_of(tensors: Sequence[Tensor]) -> _Table:
+def _table_of(tensors: Sequence[Tensor]) -> _AddressTable:
     """Offloading moves weights and gradients, so their addresses are read at every call."""
     return _table(tuple(tensor.data_ptr() for tensor in tensors), tensors[0].device)
 
 
 @lru_cache(maxsize=4096)  # A layer has at most ten.
-def _table(addresses: tuple[int, ...], device: torch.device) -> _Table:
+def _table(addresses: tuple[int, ...], device: torch.device) -> _AddressTable:
     array = np.array(addresses, np.int64)
-    return _Table(to_device(array, device), not (array % _ALIGNMENT.value).any())
+    return _AddressTable(to_device(array, device), not (array % _ALIGNMENT.value).any())
 
 
 @triton.jit

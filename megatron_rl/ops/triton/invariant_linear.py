@@ -19,7 +19,7 @@ _PROGRAMS_TO_FILL_A_GPU = 1 if INTERPRETED else 128
 _ROW_TILES_A_BAND = tl.constexpr(8)
 
 
-class _Tile(NamedTuple):
+class _ProductTile(NamedTuple):
     rows: int
     columns: int
     depth: int
@@ -30,12 +30,12 @@ class _Tile(NamedTuple):
 # The largest first. Each fits in the 99 KB of shared memory that every GPU has.
 _TILES = {
     torch.bfloat16: [
-        _Tile(128, 128, 64, 8, 3),
-        _Tile(64, 128, 64, 4, 4),
-        _Tile(64, 64, 64, 4, 5),
-        _Tile(64, 32, 64, 4, 8),
+        _ProductTile(128, 128, 64, 8, 3),
+        _ProductTile(64, 128, 64, 4, 4),
+        _ProductTile(64, 64, 64, 4, 5),
+        _ProductTile(64, 32, 64, 4, 8),
     ],
-    torch.float32: [_Tile(64, 64, 16, 8, 3)],
+    torch.float32: [_ProductTile(64, 64, 16, 8, 3)],
 }
 
 
@@ -60,7 +60,7 @@ def by_head(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def _tile_for(tokens: int, heads: int, outputs: int, dtype: torch.dtype) -> _Tile:
+def _tile_for(tokens: int, heads: int, outputs: int, dtype: torch.dtype) -> _ProductTile:
     """Returns the largest that fills a GPU. Batches come in three sizes, so few kernels compile."""
     rows = 64 if tokens <= 64 else 256 if tokens <= 512 else 2048
     for tile in _TILES[dtype]:

@@ -44,7 +44,7 @@ _MOST_REGISTERS = 255
 _ELEMENTS_A_PROGRAM = 2048
 
 
-class _Tile(NamedTuple):
+class _AttentionTile(NamedTuple):
     """The queries and places that a program takes at a time, and its warps."""
 
     queries: int
@@ -53,7 +53,7 @@ class _Tile(NamedTuple):
 
 
 # With latents of 512 + 64 in bf16, this fits in the 99 KB of shared memory that every GPU has.
-_LATENT_TILE = _Tile(32, 16, 8)
+_LATENT_TILE = _AttentionTile(32, 16, 8)
 
 
 def allocate(
@@ -177,23 +177,23 @@ def prefill(
     return out
 
 
-def _decode_tile(padded_dim: int, dtype: torch.dtype, has_window: bool) -> _Tile:
+def _decode_tile(padded_dim: int, dtype: torch.dtype, has_window: bool) -> _AttentionTile:
     """Its queries are those of the siblings that read a prefix together."""
     size = _register_cost(padded_dim, dtype)
     side = 64 if size <= 128 else 32 if size <= 256 else 16
     # A window's bounds need registers too.
-    return _Tile(max(16, side // 2) if has_window and size > 64 else side, side, 4)
+    return _AttentionTile(max(16, side // 2) if has_window and size > 64 else side, side, 4)
 
 
-def _prefill_tile(padded_dim: int, dtype: torch.dtype) -> _Tile:
+def _prefill_tile(padded_dim: int, dtype: torch.dtype) -> _AttentionTile:
     """Returns the most that eight warps can take at a time without spilling."""
     size = _register_cost(padded_dim, dtype)
     if size <= 128:
-        return _Tile(128, 64 if size <= 64 or has_warp_groups() else 32, 8)
+        return _AttentionTile(128, 64 if size <= 64 or has_warp_groups() else 32, 8)
     if size <= 256:
         is_roomy = has_warp_groups() and dtype != torch.float32
-        return _Tile(128, 32, 8) if is_roomy else _Tile(64, 16, 8)
-    return _Tile(32, 16, 8)
+        return _AttentionTile(128, 32, 8) if is_roomy else _AttentionTile(64, 16, 8)
+    return _AttentionTile(32, 16, 8)
 
 
 def _register_cost(padded_dim: int, dtype: torch.dtype) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_rl.backends.megatron.cache_shapes import cache_shapes
 from megatron_rl.backends.megatron.generate.model_runner import (
-    GenerationRunner,
+    ModelRunner,
     invariance_problem,
     use_invariant_gates,
 )
@@ -111,7 +111,7 @@ class MegatronGenerator:
         if spec.adapter:
             add_adapter(self.model, spec.adapter)
         self.model.eval().requires_grad_(False)
-        self.runner = GenerationRunner(
+        self.runner = ModelRunner(
             self.model,
             topology,
             self.cache,

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.backends.megatron.generate.pipeline import (
-    Pass,
+    PassVote,
     PipelineRunner,
     Transfers,
     wait_for,
@@ -31,7 +31,7 @@ from megatron_rl.engine.batches import (
     table_width,
 )
 from megatron_rl.engine.cache import KVCache
-from megatron_rl.engine.engine import Pending
+from megatron_rl.engine.engine import PendingTokens
 from megatron_rl.engine.graphs import Graphs
 from megatron_rl.engine.sampler import sample
 from megatron_rl.engine.scheduler import Chunk
@@ -47,7 +47,7 @@ from megatron_rl.samples import SamplingParams
 _GRAPHED_SETTINGS = 3
 
 
-class GenerationRunner(PipelineRunner):
+class ModelRunner(PipelineRunner):
     """It lives as long as the run, and so do its graphs."""
 
     def __init__(
@@ -106,7 +106,7 @@ class GenerationRunner(PipelineRunner):
             if not self._cache.is_read_in_place:
                 self.graphs.clear()
 
-    def run(self, prefill: PrefillBatch | None, sequences: list[Sequence]) -> Pending:
+    def run(self, prefill: PrefillBatch | None, sequences: list[Sequence]) -> PendingTokens:
         if prefill is None:
             rows, (output, *routes) = self._decode(sequences)
         else:
@@ -130,7 +130,7 @@ class GenerationRunner(PipelineRunner):
     def _decode(self, sequences: list[Sequence]) -> tuple[int, tuple[Tensor, ...]]:
         """Returns the step's rows, padding included, and its results."""
         rows = bucket(len(sequences))
-        agreed = self._agree(Pass(rows, table_width=self._cache.width))
+        agreed = self._agree(PassVote(rows, table_width=self._cache.width))
         if self._experts and not agreed.needs_python:
             rows = agreed.rows
         return rows, self._run_step(decode_inputs(sequences, rows), self._receive(rows), agreed)
@@ -154,7 +154,9 @@ class GenerationRunner(PipelineRunner):
             output = output.new_empty((0, 2), dtype=torch.float32)
         return output, *([self._routing.table()] if self._routing else [])
 
-    def _run_step(self, inputs: np.ndarray, received: Tensor, agreed: Pass) -> tuple[Tensor, ...]:
+    def _run_step(
+        self, inputs: np.ndarray, received: Tensor, agreed: PassVote
+    ) -> tuple[Tensor, ...]:
         """Ranks that share experts all capture, all replay or all run Python, as NCCL asks."""
         cache, params = self._cache, self.params
         cache.widen_tables(agreed.table_width)
@@ -168,7 +170,7 @@ class GenerationRunner(PipelineRunner):
         variant = (width, params.temperature, params.top_k, params.top_p)
         return self.graphs.run(step, variant, *tensors)
 
-    def _idle_pass(self, agreed: Pass) -> None:
+    def _idle_pass(self, agreed: PassVote) -> None:
         if self._experts and not agreed.needs_python:
             padding = decode_inputs([], agreed.rows)
             self._run_step(padding, self._hidden(agreed.rows).zero_(), agreed)
@@ -177,7 +179,7 @@ class GenerationRunner(PipelineRunner):
 
     def _once_done(
         self, transfers: Transfers, chunks: list[Chunk], inputs: list[Chunk], *results: Tensor
-    ) -> Pending:
+    ) -> PendingTokens:
         """`inputs` are those of the decoding rows, which lie before the `chunks` in the batch."""
         # Other stages have yet to receive the draws, and waiting would hold up their next batch.
         copy = start_copy_to_host(*results) if self._topology.is_last_stage else None

@@ -16,7 +16,7 @@ from megatron_rl.runtime.ranks import Ranks
 
 
 @dataclass(frozen=True)
-class OwnWeights:
+class MegatronGeneratorWeights:
     generator: MegatronGenerator
 
     def tensors(self) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from megatron_rl.runtime.ranks import on_host
 Transfers = list[dist.Work | None]
 
 
-class Pass(NamedTuple):
+class PassVote(NamedTuple):
     """What a replica wants of the next forward pass. All zeros mean that it has finished."""
 
     rows: int = 0
@@ -51,34 +51,34 @@ class PipelineRunner:
 
     def serve_experts(self) -> None:
         """Ends this replica's work. Its experts still get the tokens of those that have more."""
-        while any(self._serve(Pass())):
+        while any(self._serve(PassVote())):
             pass
 
     def serve_experts_once(self) -> bool:
         """Makes one pass without tokens, if another replica needs it. Returns whether one did."""
-        return bool(self._serve(Pass(is_waiting=1)).rows)
+        return bool(self._serve(PassVote(is_waiting=1)).rows)
 
-    def _serve(self, vote: Pass) -> Pass:
+    def _serve(self, vote: PassVote) -> PassVote:
         if (agreed := self._agree(vote)).rows:
             self._idle_pass(agreed)
         return agreed
 
-    def _idle_pass(self, agreed: Pass) -> None:
+    def _idle_pass(self, agreed: PassVote) -> None:
         idle = empty_micro_batch(Packing(), self._topology.device).build()
         self._through_stage(idle, self._hidden(1).zero_())
 
-    def _agree(self, wanted: Pass) -> Pass:
+    def _agree(self, wanted: PassVote) -> PassVote:
         """Replicas that share experts make each pass together, and take the most that any wants."""
         if self._voters:
             votes = torch.tensor(wanted)
             dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._voters)
-            wanted = Pass(*votes.tolist())
+            wanted = PassVote(*votes.tolist())
         if self._experts:
             self._experts.rows = wanted.rows
         return wanted
 
     def _run_eagerly(self, batch: FlatBatch) -> Tensor:
-        self._agree(Pass(len(batch.tokens), needs_python=1))
+        self._agree(PassVote(len(batch.tokens), needs_python=1))
         return self._through_stage(batch, self._receive(len(batch.tokens)))
 
     def _hidden(self, rows: int) -> Tensor:

@@ -13,7 +13,7 @@ from megatron_rl.backends.megatron.model.topology import Model, Topology, chunks
 from megatron_rl.backends.megatron.weights.weight_sync import (
     AdapterSync,
     MegatronWeightSync,
-    Target,
+    SyncTarget,
 )
 from megatron_rl.config import ModelSettings, PlacementConfig, SamplingConfig
 from megatron_rl.errors import InputError
@@ -43,7 +43,7 @@ class GeneratorSpec:
     # Frees device memory for the time of a rollout.
     making_room: Callable[[], AbstractContextManager[None]] = nullcontext
 
-    def weight_sync(self, trained: Model | None, generator: Target | None) -> WeightSync:
+    def weight_sync(self, trained: Model | None, generator: SyncTarget | None) -> WeightSync:
         """Collective over both roles. None is what a rank lacks."""
         trained = chunks_of(trained) if trained else None
         kind, job = AdapterSync if self.adapter else MegatronWeightSync, self.job

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_rl.algorithms.columns import Report
+from megatron_rl.algorithms.columns import LossReport
 from megatron_rl.models.layer_specs import Experts
 
 
@@ -23,15 +23,17 @@ class Routing:
         chosen = torch.stack(list(self.chosen.values()), dim=1)
         return chosen.sort().values.to(torch.int16)
 
-    def report(self) -> Report:
+    def report(self) -> LossReport:
         """Counts the forced routes, one a token and layer, that the router would not take."""
         if self.forced is None:
-            return Report()
+            return LossReport()
         forced, chosen = self.forced[:, list(self.chosen)].cpu(), self.table().cpu()
         is_known = (forced[:, :, 0] >= 0) & (chosen[:, :, 0] >= 0)
         differs = (forced.sort().values != chosen).any(dim=2)
         name = "routing_disagreement"
-        return Report({}, {name: float((differs & is_known).sum())}, {name: float(is_known.sum())})
+        return LossReport(
+            {}, {name: float((differs & is_known).sum())}, {name: float(is_known.sum())}
+        )
 
 
 class RouterHook:

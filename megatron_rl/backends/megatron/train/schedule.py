@@ -23,7 +23,7 @@ Finish = Callable[[int, Tensor, Tensor], tuple[Tensor, Any]]
 
 
 @dataclass
-class Pass:
+class ScheduleResult:
     reports: list[Any] = field(default_factory=list)  # One a micro-batch, on the last stage.
     routings: list[Routing] = field(default_factory=list)
 
@@ -52,10 +52,10 @@ def run_schedule(
     packing: Packing,
     *,
     replays_routes: bool,
-) -> Pass:
+) -> ScheduleResult:
     """Collective. It runs backward too, where gradients are enabled."""
     padded = _padded(plans, topology, packing, is_interleaved=len(chunks) > 1)
-    cp, result = topology.cp, Pass()
+    cp, result = topology.cp, ScheduleResult()
 
     def forward_step(places: Iterator[int], model: torch.nn.Module) -> tuple[Any, Any]:
         place = next(places)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from megatron_rl.algorithms.columns import OLD, LossOutput, Report, detached
+from megatron_rl.algorithms.columns import OLD, LossOutput, LossReport, detached
 from megatron_rl.backends.frozen import FrozenModel
 from megatron_rl.backends.megatron.adapter_places import AdapterPlaces
 from megatron_rl.backends.megatron.model.adapters import trained_parameters
@@ -23,7 +23,7 @@ from megatron_rl.backends.megatron.train.optimizer import (
     build_schedule,
     wrap_in_ddp,
 )
-from megatron_rl.backends.megatron.train.schedule import Pass, packing_for, run_schedule
+from megatron_rl.backends.megatron.train.schedule import ScheduleResult, packing_for, run_schedule
 from megatron_rl.backends.megatron.weights.blocks import gather_adapter
 from megatron_rl.backends.megatron.weights.loading import gather_hf_tensors, weights_fingerprint
 from megatron_rl.backends.protocols import UpdateResult, Work
@@ -81,8 +81,8 @@ class MegatronTrainer:
 
         own = [routing.report() for routing in done.routings]
         if self.topology.tp.rank == self.topology.cp.rank == 0:  # The others have the same loss.
-            own += map(Report.of, done.reports)
-        return UpdateResult(Report.sum(self._ranks.gather(Report.sum(own))), grad_norm, lr)
+            own += map(LossReport.of, done.reports)
+        return UpdateResult(LossReport.sum(self._ranks.gather(LossReport.sum(own))), grad_norm, lr)
 
     def take_flops(self) -> float:
         own, self._flops = self._flops, 0
@@ -183,7 +183,7 @@ class MegatronTrainer:
         return {"backend": "megatron", **sizes, "device": self.device.type}
 
     @torch.enable_grad()
-    def _sum_gradients(self, work: Work) -> Pass:
+    def _sum_gradients(self, work: Work) -> ScheduleResult:
         for ddp in self.wrapped:
             ddp.zero_grad_buffer()
         self.optimizer.zero_grad()

@@ -16,7 +16,7 @@ from megatron_rl.backends.megatron.shards import Box
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.ranks import Ranks
 
-Parameters = Mapping[str, Tensor]
+NamedParameters = Mapping[str, Tensor]
 
 
 class Block(NamedTuple):
@@ -27,7 +27,7 @@ class Block(NamedTuple):
     top: int
     left: int = 0
 
-    def view(self, parameters: Parameters) -> Tensor:
+    def view(self, parameters: NamedParameters) -> Tensor:
         tensor = parameters[self.parameter].data
         matrix = tensor if tensor.dim() == 2 else tensor[:, None]
         return matrix[self.top : self.top + self.box.rows, self.left : self.left + self.box.columns]
@@ -37,7 +37,7 @@ class Block(NamedTuple):
         return Block(box, self.parameter, top, left)
 
 
-def blocks_of(parameters: Parameters, architecture: Architecture, tp: Ranks) -> list[Block]:
+def blocks_of(parameters: NamedParameters, architecture: Architecture, tp: Ranks) -> list[Block]:
     specs, blocks = parameter_specs(architecture), []
     for name, parameter in parameters.items():
         top = 0
@@ -55,7 +55,7 @@ def overlap(a: Box, b: Box) -> Box | None:
 
 
 def checkpoint_pieces(
-    parameters: Parameters, architecture: Architecture, tp: Ranks, ranks: Ranks
+    parameters: NamedParameters, architecture: Architecture, tp: Ranks, ranks: Ranks
 ) -> list[ShardedTensor]:
     """Collective. Views under Hugging Face's names; the first rank that holds a box saves it."""
     blocks = blocks_of(parameters, architecture, tp)

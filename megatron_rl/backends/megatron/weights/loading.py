@@ -18,7 +18,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.form import HEAD, StoredForm
-from megatron_rl.models.stored.layout import Layout
+from megatron_rl.models.stored.layout import StoredLayout
 from megatron_rl.runtime.ranks import Ranks
 
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.")
@@ -32,7 +32,9 @@ def plain_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
 def plain_tensors(architecture: Architecture, source: ModelSource) -> dict[str, Any]:
     """Returns them as lazy slices, in whichever form the folder stores them."""
     stored = source.stored_tensors()
-    form = StoredForm(architecture, plain_shapes(architecture), Layout.of(stored, architecture))
+    form = StoredForm(
+        architecture, plain_shapes(architecture), StoredLayout.of(stored, architecture)
+    )
     return form.unpack(stored, source.name)
 
 

@@ -15,7 +15,7 @@ import xxhash
 from torch import Tensor
 
 from megatron_rl.backends.megatron.shards import Box
-from megatron_rl.backends.megatron.weights.blocks import Block, Parameters, overlap
+from megatron_rl.backends.megatron.weights.blocks import Block, NamedParameters, overlap
 from megatron_rl.errors import RunError
 from megatron_rl.runtime.device import current_device
 from megatron_rl.runtime.ranks import Ranks
@@ -32,7 +32,9 @@ class _Bucket:
     sizes: list[int]
     blocks: list[Block] = field(default_factory=list)
 
-    def beside(self, buffer: Tensor, parameters: Parameters) -> Iterator[tuple[Tensor, Tensor]]:
+    def beside(
+        self, buffer: Tensor, parameters: NamedParameters
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields each block's place in the buffer, and in its parameter."""
         places = buffer[: sum(self.sizes)].split([_area(block.box) for block in self.blocks])
         for place, block in zip(places, self.blocks, strict=False):
@@ -87,7 +89,7 @@ class Resharding:
         self._receives = _in_rounds(receives, rounds, ranks.size)
 
     @torch.no_grad()
-    def run(self, source: Parameters, target: Parameters) -> None:
+    def run(self, source: NamedParameters, target: NamedParameters) -> None:
         for origin, to in self._local:
             to.view(target).copy_(origin.view(source))
         group: Any = self._devices.group

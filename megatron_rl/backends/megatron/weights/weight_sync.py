@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron_rl.backends.megatron.model.adapters import adapter_parameters
 from megatron_rl.backends.megatron.model.topology import Model, Topology, chunks_of
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
-from megatron_rl.backends.megatron.weights.blocks import Parameters, adapter_blocks, blocks_of
+from megatron_rl.backends.megatron.weights.blocks import NamedParameters, adapter_blocks, blocks_of
 from megatron_rl.backends.megatron.weights.loading import gather_hf_tensors
 from megatron_rl.backends.megatron.weights.resharding import Resharding
 from megatron_rl.config import PlacementConfig
@@ -20,7 +20,7 @@ from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.ranks import Ranks
 
 
-class Target(Protocol):
+class SyncTarget(Protocol):
     @property
     def model(self) -> Model: ...
 
@@ -36,7 +36,7 @@ class MegatronWeightSync:
     def __init__(
         self,
         trained: Model | None,
-        generator: Target | None,
+        generator: SyncTarget | None,
         architecture: Architecture,
         placement: PlacementConfig,
         ranks: Ranks,
@@ -89,7 +89,7 @@ class MegatronWeightSync:
         if self._generator:
             self._generator.set_version(version)
 
-    def _verify(self, trained: Model | None, own: Parameters) -> None:
+    def _verify(self, trained: Model | None, own: NamedParameters) -> None:
         """Checks by the code that exports and loads weights, and so by none of the plan's."""
         ranks, specs, held = self._ranks, parameter_specs(self._architecture), []
         if self._target:
@@ -133,15 +133,15 @@ class MegatronWeightSync:
                 tensors.clear()
 
 
-def _parameters(model: Model | None) -> Parameters:
+def _parameters(model: Model | None) -> NamedParameters:
     return local_parameters(model) if model else {}
 
 
-def _shapes(parameters: Parameters) -> dict[str, tuple[torch.Size, torch.dtype]]:
+def _shapes(parameters: NamedParameters) -> dict[str, tuple[torch.Size, torch.dtype]]:
     return {name: (value.shape, value.dtype) for name, value in parameters.items()}
 
 
-def _alias(source: Parameters, target: Parameters) -> None:
+def _alias(source: NamedParameters, target: NamedParameters) -> None:
     for name, parameter in target.items():
         parameter.data = source[name].data
 
@@ -156,7 +156,7 @@ class AdapterSync:
     def __init__(
         self,
         trained: Model | None,
-        generator: Target | None,
+        generator: SyncTarget | None,
         architecture: Architecture,
         placement: PlacementConfig,
         ranks: Ranks,
