@@ -32,7 +32,7 @@ class LossOutput(NamedTuple):
 class Loss(Protocol):
     @property
     def columns(self) -> tuple[str, ...]:
-        """The names of those that it needs."""
+        """The names of the columns that this loss reads."""
 
     def __call__(
         self, log_probs: Tensor, entropy: Tensor, columns: Mapping[str, Tensor]

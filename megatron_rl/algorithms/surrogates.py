@@ -40,7 +40,7 @@ def ppo(tokens: TrainedTokens, config: LossConfig) -> tuple[Tensor, Tensor]:
 
 
 def gspo(tokens: TrainedTokens, config: LossConfig) -> tuple[Tensor, Tensor]:
-    """Each token has its sample's ratio as the value, and its own share of that's gradient."""
+    """Each token takes its sample's ratio as its value, and its own share of the gradient."""
     mean = over_samples(tokens.log_ratio.detach(), tokens.sample_ids, "mean")
     ratio = _ratio(mean + (tokens.log_probs - tokens.log_probs.detach()))
     return _clipped(ratio, tokens.advantages, config)

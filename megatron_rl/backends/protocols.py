@@ -62,7 +62,7 @@ class Trainer(WeightSource, Protocol):
 
     @property
     def scorers(self) -> Mapping[str, TokenScorer]:
-        """Those that this trainer has, by the column that each fills."""
+        """This trainer's scorers, by the column that each fills."""
 
     def gradient_norm(self, work: Work) -> float:
         """Returns the norm that `update` would report, and changes nothing."""
@@ -80,13 +80,13 @@ class Trainer(WeightSource, Protocol):
         """Moves the learning-rate schedule, and leaves the weights whole on every rank."""
 
     def has_finite_weights(self) -> bool:
-        """Returns whether every rank's are. A finite gradient can still give a broken update."""
+        """Returns whether all ranks' weights are finite. A finite gradient does not ensure it."""
 
     def describe(self, ranks: Ranks) -> dict[str, Any]:
-        """Returns the state that is no tensor, in JSON's types."""
+        """Returns all the state but the tensors, in JSON's types."""
 
     def keep_rng(self) -> None:
-        """Has later saves store the random states of now, whatever is drawn meanwhile."""
+        """Makes later saves store the current random states, whatever is drawn meanwhile."""
 
     def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
         """Returns the call that writes the tensors. With `copy`, training may go on meanwhile."""
@@ -97,7 +97,7 @@ class Trainer(WeightSource, Protocol):
 
 @dataclass(kw_only=True)
 class Actor(RolloutMixin):
-    """A rank's parts. It has None for those of a role that it does not play."""
+    """A rank's model, trainer and generator. Those of a role that it does not play are None."""
 
     model: Any  # The one that is trained.
     trainer: Trainer | None

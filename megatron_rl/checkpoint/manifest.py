@@ -93,7 +93,7 @@ class Manifest:
 
 
 def read_content(folder: Path) -> dict[str, Any]:
-    """As it is stored, with nothing verified."""
+    """Returns the manifest as it is stored, without verifying anything."""
     content = json.loads((folder / MANIFEST).read_bytes())
     if (version := content["format_version"]) > FORMAT_VERSION:
         raise NeverReadError(

@@ -118,7 +118,7 @@ class Store:
     def prune(self, keep: int | None, interval: int | None = None) -> None:
         """Keeps the latest `keep`, and the multiples of `interval`. With neither, it keeps all.
 
-        Timed and rescued checkpoints do not count. A rescued one replaces only its like, since
+        Timed and rescued checkpoints do not count. A rescued one replaces only another such, since
         what ended the run may already be in it.
         """
         steps = self.steps()
@@ -151,7 +151,7 @@ class Store:
                 shutil.rmtree(path)
 
     def set_aside_after(self, step: int) -> list[Path]:
-        """Later checkpoints belong to a course that the run has left. They are kept, apart."""
+        """Moves later checkpoints aside, since the resumed run will write those steps again."""
         return [self._set_aside(self.folder(later)) for later in self.steps() if later > step]
 
     def _set_aside(self, folder: Path) -> Path:

@@ -93,7 +93,7 @@ class PrefillBatch:
 def _decoded_tokens(
     chunks: list[Chunk], spans: list[tuple[int, ...]], device: torch.device
 ) -> list[tuple[Tensor, Tensor]]:
-    """A token that is computed anew, as after a preemption, must take the kernel it took before."""
+    """Finds recomputed tokens that were first decoded, which must take decoding's kernel again."""
     found = [
         (span[SLOT], span[SHARED], place, span[FIRST] + place - start, 1, 0)
         for (owner, start, stop), span in zip(chunks, spans, strict=True)
@@ -122,7 +122,7 @@ def _table_of(chunks: list[Chunk], kind: int) -> np.ndarray:
 
 
 def _state_run(chunk: Chunk) -> StateRun:
-    """An owner's first token starts from the state before its own: its prefix's, or else none."""
+    """A sequence's first token starts from its prefix's state, and a prefix's from no state."""
     *_, before, own = NO_STATE, *_row_of(chunk.owner, STATES)
     return StateRun(chunk.stop - chunk.start, own if chunk.start else before, own)
 

@@ -12,7 +12,7 @@ from megatron_rl.engine.sequences import Prefix, Sequence
 
 
 class BlockManager:
-    """A sequence with blocks of its own also holds its prefix's.
+    """Allocates blocks. A sequence that has blocks also keeps those of its prefix allocated.
 
     A prefix that none holds stays cached for the rest of its group, until its blocks are needed.
     """

@@ -67,12 +67,12 @@ class KVCache:
 
     @property
     def copies_pages(self) -> bool:
-        """The reference copies each row's pages, at the table's whole width."""
+        """Whether attention is the torch reference, which copies all of each row's pages."""
         return self.attention is REFERENCE
 
     @property
     def is_read_in_place(self) -> bool:
-        """Kernels find the blocks by address, but the references know them as tensors."""
+        """Whether kernels find the blocks by address. The torch references hold them as tensors."""
         if STATES in self.kinds and not gated_delta.has_decode_kernel(self.device, self._dtype):
             return False
         return not self.copies_pages
@@ -114,7 +114,7 @@ class KVCache:
             self.tables = torch.nn.functional.pad(self.tables, (0, more))
 
     def update_tables(self, updates: list[TableUpdate]) -> None:
-        """Of two updates for the same entry, the later one holds."""
+        """If two updates are for the same entry, the later one wins."""
         _, rows, width = self.tables.shape
         if latest := {(k * rows + slot) * width + c: block for k, slot, c, block in updates}:
             places, blocks = to_device(np.array([[*latest], [*latest.values()]]), self.device)

@@ -83,13 +83,13 @@ class Footprint:
         return Blocks(*(sum(min(count, limit) for count in pages) for limit in self.limits))
 
     def headroom(self, running: int) -> Blocks:
-        """Returns what a new sequence leaves free, or it would lose its own again at once."""
+        """Returns the blocks that a new sequence must leave free, lest it be preempted at once."""
         return Blocks(*(running // 2 if limit > 1 else 0 for limit in self.limits))
 
     def blocks_to_run(
         self, prompts: list[tuple[int, ...]], response_tokens: int, max_running: int
     ) -> Blocks:
-        """Returns so many blocks that no sequence ever waits for one."""
+        """Returns enough blocks that no sequence ever waits for one."""
         running = min(len(prompts), max_running)
         prefixes = sorted((len(prompt) - 1 for prompt in set(prompts)), reverse=True)[:running]
         return self.without_waiting(prefixes, [response_tokens] * running)
@@ -99,7 +99,7 @@ class Footprint:
         return self.without_waiting([_UNLIMITED] * max_running, [_UNLIMITED] * max_running)
 
     def without_waiting(self, prefixes: list[int], responses: list[int]) -> Blocks:
-        """Returns the blocks with which responses of these lengths all run behind such prefixes."""
+        """Returns the blocks that these prefixes and responses need in order to all run at once."""
         held = self.blocks_for(*prefixes, *responses)
         # While its chunk is computed, a prefix borrows the pages that it has beyond a window's.
         beyond = pages_for(self.page_size, *prefixes) - self.blocks_for(*prefixes).window_pages

@@ -24,7 +24,7 @@ class Runner(Protocol):
 
     @property
     def depth(self) -> int:
-        """The pipeline's stages, each of which wants a batch of its own."""
+        """The number of pipeline stages, and so of batches that keep them all busy."""
 
     @property
     def ahead(self) -> int:
@@ -42,7 +42,7 @@ class StopRules(Protocol):
 
 
 class Engine:
-    """Every rank of a replica makes the same calls, in the same order.
+    """Generates tokens. Every rank of a replica must make the same calls, in the same order.
 
     A sequence's tokens depend on its prompt, its noise and the weights, and not on what else runs.
     """

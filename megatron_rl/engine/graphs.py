@@ -36,7 +36,7 @@ class _Graph:
 
 
 class Graphs:
-    """All else that the step reads, such as weights and page tables, must stay where it is."""
+    """The recorded steps. Whatever they read but their inputs, such as weights, must not move."""
 
     def __init__(self) -> None:
         self.captures = 0
@@ -167,7 +167,7 @@ class Tape(TorchDispatchMode):
 
 
 def _is_view(output: Tensor, args: Any) -> bool:
-    """By what happened: `reshape` and `to` copy only if they must."""
+    """Judges by the result, since `reshape` and `to` copy only if they must."""
     storages = [
         t.untyped_storage().data_ptr() for t in (output, *args[:1]) if isinstance(t, Tensor)
     ]

@@ -162,7 +162,7 @@ class Scheduler:
             self.table_updates += [(kind, slot, column, block) for column, block in row]
 
     def _add_page(self, sequence: Sequence) -> None:
-        """The sequence may itself lose its blocks here, or have lost them to an earlier one."""
+        """The sequence may be preempted here, or may already have been for an earlier one."""
         while sequence.slot is not None and not self.blocks.add_page(sequence):
             if not self._evict_kept():
                 self._send_back(next(reversed(self._running)))
@@ -192,5 +192,5 @@ class Scheduler:
 
 
 def _to_prefill(sequence: Sequence) -> list[tuple[Prefix | Sequence, int]]:
-    """The last of its own inputs is left to a decode step, which draws from it."""
+    """A sequence's last input is left to a decode step, which samples from it."""
     return [(sequence.prefix, len(sequence.prefix.tokens)), (sequence, len(sequence.response))]

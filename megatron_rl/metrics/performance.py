@@ -51,7 +51,7 @@ def _announce() -> None:
 
 
 class Stopwatch:
-    """A phase that never runs reports 0, so every step has the same keys."""
+    """Times a step's phases. One that never runs reports 0, so every step has the same keys."""
 
     def __init__(self, *phases: str) -> None:
         self.seconds = dict.fromkeys(phases, 0.0)

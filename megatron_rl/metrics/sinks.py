@@ -139,7 +139,7 @@ def _event(**content: Any) -> bytes:
 
 
 def _step_of(line: bytes) -> float:
-    """A line that a kill cut short counts as later than any."""
+    """A line that a kill cut short counts as later than any step."""
     found = _STEP.match(line)
     return int(found[1]) if found and line.endswith(b"\n") else math.inf
 
@@ -179,7 +179,7 @@ def login_problems() -> Iterator[str]:
 
 
 def run_id(folder: Path, *, resumes: bool, was_logged: bool) -> str:
-    """The id follows from the folder's path, so a copy has its own, and from a salt kept there.
+    """Derives the id from the folder's path and a salt kept there, so a copy gets another id.
 
     `was_logged` says that the checkpoint's run used W&B. Without a salt, the path was its id.
     """

@@ -127,5 +127,5 @@ def shared_opening(prompt: str, answered: str) -> str:
 
 @lru_cache(maxsize=4)
 def _with_fixed_date(template: str) -> str:
-    """Llama 3.2's writes the date into every prompt, which would change the data each day."""
+    """Llama 3.2's template writes the date into every prompt, so the data would change daily."""
     return _DATE_CALL.sub(lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), template)

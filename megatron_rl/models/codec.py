@@ -105,7 +105,7 @@ class Codec:
         return [self._segment(turns, most) for turns in self._segments(messages, options)]
 
     def encode_after(self, before: str, text: str) -> list[int]:
-        """Returns the tokens that go on from another text's, which stay as they are.
+        """Returns the tokens of a text that continues another, whose tokens stay as they are.
 
         Where the two would merge, it follows a stand-in, as some tokenizers put a space before a
         text's start, and some also after a special token.

@@ -106,7 +106,7 @@ def _write_weights(staging: Path, tensors: NamedTensors) -> torch.dtype:
         weight_map.update(dict.fromkeys(names, file))
     if len(shards) > 1:
         index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-        _write_json(staging / WEIGHTS_INDEX, index)
+        (staging / WEIGHTS_INDEX).write_bytes(_as_json(index))
     return dtypes[0]
 
 
@@ -132,7 +132,7 @@ def _publish(staging: Path, folder: Path) -> Path | None:
         return None
     # Old files go first, so that a kill here leaves files missing, never two models mixed.
     moved = _set_aside(folder, [name for name in old if (folder / name).exists()])
-    _write_json(staging / MANIFEST, {"format_version": FORMAT_VERSION, "files": new})
+    (staging / MANIFEST).write_bytes(_as_json({"format_version": FORMAT_VERSION, "files": new}))
     for name in [MANIFEST, *new]:
         (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)
@@ -170,10 +170,6 @@ def _exported_files(folder: Path) -> list[str]:
     if version != FORMAT_VERSION or not inside:
         raise InputError(f"{path} is damaged or from a newer release; choose a new folder")
     return files
-
-
-def _write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def write_model_files(

@@ -12,7 +12,7 @@ from megatron_rl.models.layer_specs import Attention, Layer
 
 
 class UnsupportedError(Exception):
-    """The config asks for what we do not compute. The message goes on from the model's name."""
+    """The config asks for what we do not compute. The message follows the model's name."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,7 +44,7 @@ class LengthLimit:
 
     @contextmanager
     def named(self, mend: str) -> Iterator[None]:
-        """Makes a refusal that names this limit of any `TooLongError` inside."""
+        """Turns a `TooLongError` inside into a refusal that names this limit."""
         try:
             yield
         except TooLongError as error:

@@ -146,7 +146,7 @@ class ModelSource:
 
     @property
     def has_weights(self) -> bool:
-        """Whether they are here, or can be downloaded."""
+        """Whether the weights are here, or can be downloaded."""
         names = (WEIGHTS_FILE, WEIGHTS_INDEX)
         return not self._is_local or any((self.folder / name).exists() for name in names)
 
@@ -168,7 +168,7 @@ class ModelSource:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
     def weight_files(self) -> list[Path]:
-        """Downloads those that are not here yet."""
+        """Returns the weights' files, after downloading any that are missing."""
         names = self._weight_names()
         if self.commit and not self.has_weights_here:
             fetch(self.name, self.commit, names)

@@ -71,7 +71,7 @@ class ToolUse:
 
     @cached_property
     def _written_calls(self) -> dict[tuple[bool, str | None], str]:
-        """By whether the arguments are text, and by what stands for no content."""
+        """The rendered calls, by whether the arguments are text and by the empty content's form."""
         # A tokenizer may have a template of its own for conversations with tools.
         options = {"tools": [{"type": "function", "function": _TOOL | {"name": "f"}}]}
         texts = {

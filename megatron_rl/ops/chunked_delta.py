@@ -50,7 +50,7 @@ class _ChunkOrder(NamedTuple):
 def chunked_rule(
     inputs: RuleInputs, lengths: Sequence[int], matrices: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Returns the tokens' results and the runs' last matrices, given their first. None is empty."""
+    """Returns the results and each run's last matrices, given its first. No run may be empty."""
     layout = _lay_out(tuple(lengths), matrices.device)
     key_heads = inputs.key.shape[1]
     query, key, value = (_in_chunks(tensor, layout, key_heads) for tensor in inputs[:3])

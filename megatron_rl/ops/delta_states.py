@@ -62,7 +62,7 @@ class LayerStates:
 
 
 class StateRun(NamedTuple):
-    """So many tokens of a prefill start from the state `source`, and leave theirs in `target`."""
+    """A run of `tokens` in a prefill, which starts from the state `source` and ends in `target`."""
 
     tokens: int
     source: int

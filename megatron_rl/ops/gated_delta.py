@@ -115,7 +115,7 @@ def waves_of(runs: Sequence[StateRun], device: torch.device) -> list[Wave]:
 
 
 def token_by_token(inputs: DeltaInputs, states: LayerStates, waves: Sequence[Wave]) -> Tensor:
-    """Is `prefill` with the bits of `decode`, where the chunked rule rounds by its chunks."""
+    """Like `prefill`, but with the bits of `decode`. The chunked rule rounds differently."""
     advance = kernels_for("gated_delta", inputs.mixed).advance
     return torch.cat([advance(inputs.of_tokens(tokens), states, *runs) for tokens, *runs in waves])
 

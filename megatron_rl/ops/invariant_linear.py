@@ -53,7 +53,7 @@ def invariant_linear(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
-    """Is `invariant_linear` inside `batch_invariant`, and torch's product elsewhere."""
+    """Runs `invariant_linear` inside `batch_invariant`, and torch's product elsewhere."""
     if is_batch_invariant():
         return invariant_linear(x, weight)
     if weight.dim() == 3:

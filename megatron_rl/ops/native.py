@@ -48,7 +48,7 @@ recorded_calls: ContextVar[list[Callable[[], Any]] | None] = ContextVar("calls",
 
 @dataclass(frozen=True)
 class Kernels:
-    """The library, or else why there is none."""
+    """The compiled library, or else the reason that it is missing."""
 
     library: ctypes.CDLL | None
     problem: str = ""

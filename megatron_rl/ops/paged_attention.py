@@ -18,6 +18,20 @@ GATHER_BYTES = 2**30
 _WIDEST_TRITON_LATENT = 512
 
 
+class AttendToPages(Protocol):
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        pages: LayerPages,
+        spans: Spans,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor: ...
+
+
 class PagedAttention(Protocol):
     """An implementation, which owns the size of a page and its layout.
 
@@ -35,6 +49,8 @@ class PagedAttention(Protocol):
 
     PAGE_SIZE: int
     DECODES_AS_IT_PREFILLS: bool  # Whether the two give a token the same bits.
+    prefill: AttendToPages
+    decode: AttendToPages
 
     def allocate(
         self,
@@ -45,30 +61,6 @@ class PagedAttention(Protocol):
         device: torch.device,
         latent: int = 0,
     ) -> tuple[Tensor, Tensor]: ...
-
-    def prefill(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        pages: LayerPages,
-        spans: Spans,
-        scale: float,
-        window: int | None = None,
-        sinks: Tensor | None = None,
-    ) -> Tensor: ...
-
-    def decode(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        pages: LayerPages,
-        spans: Spans,
-        scale: float,
-        window: int | None = None,
-        sinks: Tensor | None = None,
-    ) -> Tensor: ...
 
 
 REFERENCE: Any = sys.modules[__name__]

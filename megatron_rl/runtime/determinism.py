@@ -24,7 +24,7 @@ _WAY_OUT = "or pass --no-deterministic-mode"
 
 @contextmanager
 def arithmetic(*, is_deterministic: bool) -> Iterator[None]:
-    """Sets the process up for a run, and afterwards as it was. Enter it before NCCL starts."""
+    """Sets the process up for a run, and restores it afterwards. Enter it before NCCL starts."""
     with ExitStack() as stack:
         # cuBLAS would add up the parts of a long sum in bf16.
         products = torch.backends.cuda.matmul
@@ -48,7 +48,7 @@ def deterministic_algorithms(are_on: bool) -> Iterator[None]:
     if (were_on, only_warned) == (are_on, False):
         yield
         return
-    inductor = import_module("torch._inductor.config")  # torch sets its like-named flag too.
+    inductor = import_module("torch._inductor.config")  # torch also sets inductor's own flag.
     compiled_so = getattr(inductor, "deterministic", None)
     torch.use_deterministic_algorithms(are_on)
     try:
@@ -61,7 +61,7 @@ def deterministic_algorithms(are_on: bool) -> Iterator[None]:
 
 @contextmanager
 def naming_the_flag() -> Iterator[None]:
-    """torch's own refusal of an op advises a call that the user never made."""
+    """Rewords torch's refusal of an op, which advises a call that the user never made."""
     try:
         yield
     except Exception as error:

@@ -38,7 +38,7 @@ def current_device() -> torch.device:
 
 
 def on_a_new_stream(device: torch.device) -> AbstractContextManager[object]:
-    """Also makes that device the calling thread's."""
+    """Runs on a new CUDA stream, and makes `device` the calling thread's current device."""
     if device.type != "cuda":
         return nullcontext()
     torch.cuda.set_device(device)
@@ -134,7 +134,7 @@ def gpu_cache_bytes(free: int) -> int:
 
 
 def release_cached_memory(device: torch.device) -> None:
-    """Training would cut the KV cache's large blocks up, and the next cache could not use them."""
+    """Empties torch's allocator, or training would fragment the next KV cache's memory."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
 
@@ -168,7 +168,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
 
 
 def take_peak_memory(device: torch.device) -> int:
-    """Returns a GPU's most bytes in tensors since the last call, or a CPU process's ever."""
+    """Returns the peak bytes of a GPU's tensors since the last call, or of a CPU's process ever."""
     if device.type == "cpu":
         unit = 1 if platform.system() == "Darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

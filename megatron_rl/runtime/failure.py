@@ -98,7 +98,7 @@ class Heartbeat:
         return f"the node that has torchrun's store has not answered for {seconds:.0f} s"
 
     def limit_patience(self, seconds: float) -> None:
-        """From now on, all ranks take a silence of so long for a loss."""
+        """From now on, every rank counts a peer as lost once it has been silent for this long."""
         self._patience = min(self._patience, seconds)
         with suppress(dist.DistError):
             self._store.set(_PATIENCE_KEY, str(self._patience))
@@ -120,7 +120,7 @@ class Heartbeat:
 
 
 class FailureWatch:
-    """A rank that waits in a collective cannot see what became of a peer, so threads look.
+    """Watches the other ranks from threads, since a rank that waits in a collective cannot.
 
     One talks to the job's store. The other never does, since the store's host may be the one
     that froze.
@@ -163,13 +163,13 @@ class FailureWatch:
         return True
 
     def first_cause(self, event: str, cause: str) -> str:
-        """Returns the first that any rank gave for the event, since later ones may be its echo."""
+        """Returns the first cause that any rank reported, since later ones may follow from it."""
         with suppress(dist.DistError):
             return self._store.compare_set(f"{_CAUSE_KEY}/{event}", "", cause).decode()
         return cause
 
     def save_work(self, error: BaseException) -> bool:
-        """Has all ranks run their `rescue`, and returns whether that came to its end."""
+        """Makes every rank run its `rescue`, and returns whether the rescue finished."""
         if self.rescue is None or _is_lost_connection(error):
             return False
         started, is_told = time.monotonic(), False

@@ -48,7 +48,7 @@ class Job:
         return not (self.rollout_ranks and self.trains)
 
     def apart(self) -> "Job":
-        """Collective. With gloo groups of its own, for a thread to talk over."""
+        """Collective. Returns a copy with new gloo groups, for use by another thread."""
         everyone, role = self._connect()
         return replace(self, everyone=everyone, role=role)
 
@@ -108,7 +108,7 @@ def problem_with_roles(rollout_ranks: int, ranks: int) -> str:
 def joined(
     device: torch.device, timeout: timedelta, rollout_ranks: int = 0, *, raises: bool = False
 ) -> Iterator[Job]:
-    """An exception inside ends every rank, each naming that exception.
+    """Joins the other ranks. An exception inside ends every rank, and each of them names it.
 
     With `raises`, a refusal or a failed check that all the ranks meet is raised on each instead.
 
@@ -234,7 +234,7 @@ def _form_groups(
 def _unregistered_group(
     store: dist.Store, rank: int, size: int, backend: str, timeout: timedelta
 ) -> dist.ProcessGroup:
-    """`new_group` only makes subsets of the default group."""
+    """Builds a group across both roles, since `new_group` only makes subsets of the default one."""
     kinds, group = dist.ProcessGroup.BackendType, dist.ProcessGroup(store, rank, size)
     transport: Any
     if backend == "gloo":

@@ -24,7 +24,7 @@ HOST_TIMEOUT = timedelta(days=365)
 
 @dataclass(frozen=True)
 class Ranks:
-    """No group means this process alone. Anything larger than a few numbers needs a gloo group."""
+    """A process group, or this process alone. Values larger than a few numbers need gloo."""
 
     group: dist.ProcessGroup | None = None
 
@@ -38,7 +38,7 @@ class Ranks:
 
     @property
     def members(self) -> list[int]:
-        """Their numbers in the default group."""
+        """The members' ranks in the default group."""
         return dist.get_process_group_ranks(self.group) if self.group else [dist.get_rank()]
 
     def gather(self, value: T) -> list[T]:
@@ -54,7 +54,7 @@ class Ranks:
         return [item for part in self.gather(list(items)) for item in part]
 
     def exchange(self, outgoing: Mapping[int, T]) -> dict[int, T]:
-        """Sends each value to the rank that keys it. Returns what came, by sender. Needs gloo."""
+        """Sends `outgoing[r]` to rank r, and returns what arrived, by sender. Needs gloo."""
         incoming = {peer: value for peer, value in outgoing.items() if peer == self.rank}
         if self.group is None:
             return incoming
@@ -178,7 +178,7 @@ class Node:
         return cls(ranks, tuple(n for n, name in enumerate(names) if name == names[ranks.rank]))
 
     def once(self, work: Callable[[], T]) -> T:
-        """Runs the work on the node's first rank, and gives all of the node's its outcome."""
+        """Runs the work on the node's first rank, and gives its outcome to all the node's ranks."""
         results: dict[int, T | InputError] = {}
         if self.ranks.rank == self.members[0]:
             try:

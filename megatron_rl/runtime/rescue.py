@@ -31,7 +31,7 @@ class Progress(Protocol):
         """Collective, over groups that the main thread is not using."""
 
     def wait_for_save(self) -> None:
-        """Lets a background save end."""
+        """Waits for a background save to finish."""
 
 
 class Rescue:
@@ -53,7 +53,7 @@ class Rescue:
             self._lock.acquire()
 
     def release(self) -> None:
-        """Call it once the state is a finished step's again."""
+        """Call it once the step has finished, so that the state can be saved again."""
         self._lock.release()
         self._is_held = False
 
@@ -103,7 +103,7 @@ class Rescue:
                 error.add_note(str(problem))
 
     def _save_if_possible(self) -> None:
-        """Collective. Waits for a moment at which every rank's state is the same step's."""
+        """Collective. Waits until every rank holds the state of the same finished step."""
         progress = self._progress
         assert progress
         while True:
@@ -120,7 +120,7 @@ class Rescue:
             time.sleep(_VOTE_SECONDS)
 
     def _gives_up(self) -> bool:
-        """A rank that has failed ends no further step, so its peers may never end theirs."""
+        """A failed rank finishes no further step, so its peers may never finish theirs."""
         if self._failed_at is None:
             return False
         return self._is_held or time.monotonic() - self._failed_at > _PATIENCE_SECONDS

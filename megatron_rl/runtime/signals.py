@@ -68,7 +68,7 @@ class SignalListener:
 
 
 class EarlyExit:
-    """Create it first of all: the clock starts from then on."""
+    """Decides when to stop after a whole step. Create it first, since that starts its clock."""
 
     def __init__(self, config: SavingConfig) -> None:
         self._config = config

@@ -31,7 +31,7 @@ from megatron_rl.samples import SamplingParams
 
 @dataclass
 class _HFSequence:
-    """Nothing is cached between turns, so this has all of its tokens."""
+    """A sequence with all of its tokens, since nothing is cached between turns."""
 
     request: Request  # The latest.
     turn: Turn
@@ -114,7 +114,7 @@ class HFGenerator:
 
     @torch.no_grad()
     def step(self, deliver: Deliver) -> bool:
-        """Runs all that wait to the end of their turns."""
+        """Runs every waiting sequence to the end of its turn."""
         waiting, self._waiting = self._waiting, []
         for batch in self._batches(waiting):
             self._run(batch, deliver)

@@ -69,20 +69,20 @@ def lasting_tensors(model: Any) -> dict[str, Tensor]:
 
 
 def changing_tensors(model: Any) -> dict[str, Tensor]:
-    """Of a model with an adapter, only the adapter is state."""
+    """Returns the tensors that training changes. With an adapter, those are the adapter's alone."""
     lasting = lasting_tensors(model)
     return {name: tensor for name, tensor in lasting.items() if _ADAPTER in name} or lasting
 
 
 def text_parameters(model: Any) -> set[Tensor]:
-    """Those that text reaches, in a model that may also take images or sound."""
+    """Returns the parameters that text passes through, without those for images or sound."""
     if model.config.get_text_config() is model.config:
         return set(model.parameters())
     return {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
 
 
 def fingerprint(model: Any) -> str:
-    """It leaves an adapter out."""
+    """Returns a digest of the weights, without any adapter's."""
     digest = xxhash.xxh3_64()
     for name, parameter in model.named_parameters():
         if _ADAPTER not in name:

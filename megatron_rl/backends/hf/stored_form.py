@@ -41,7 +41,7 @@ class HFStoredForm:
         return cls(list(stored), Untrained({n: stored[n] for n in _untrained_names(model, stored)}))
 
     def save(self, checkpoint: Path, dtype: torch.dtype) -> None:
-        """An export from the checkpoint then needs nothing else."""
+        """Stores the untrained tensors, so that an export needs nothing but the checkpoint."""
 
         def write() -> list[str]:
             tensors = dict(self.untrained.tensors(dtype))
@@ -53,7 +53,7 @@ class HFStoredForm:
     def tensors(
         self, model: Any, trained: torch.dtype, dtype: torch.dtype
     ) -> Iterator[tuple[str, Tensor]]:
-        """What the model holds in the training precision takes `dtype`."""
+        """Yields the tensors to export. Those in the `trained` precision become `dtype`."""
         stored, by_inner_name = set(self.names), {_inner(n, model): n for n in self.names}
         for name, tensor in _as_saved(model, self.names).items():
             copy = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)

@@ -89,7 +89,7 @@ class HFTrainer:
         return UpdateResult(LossReport.sum(self.replicas.concatenate(reports)), norm, lr)
 
     def take_flops(self) -> None:
-        """They are not known for a model of any architecture."""
+        """Returns None, since the FLOPs of an arbitrary architecture are not known."""
 
     def end_step(self) -> None:
         self._steps_done += 1

@@ -13,7 +13,7 @@ from megatron_rl.algorithms.columns import REFERENCE
 from megatron_rl.backends.frozen import FrozenModel, ModelOrigin
 from megatron_rl.backends.megatron.adapter_places import AdapterPlaces
 from megatron_rl.backends.megatron.generate.generator import MegatronGenerator
-from megatron_rl.backends.megatron.generate.own_weights import MegatronGeneratorWeights
+from megatron_rl.backends.megatron.generate.generator_weights import MegatronGeneratorWeights
 from megatron_rl.backends.megatron.generate.spec import GeneratorSpec, WeightSync
 from megatron_rl.backends.megatron.model.adapters import (
     add_adapter,

@@ -201,7 +201,7 @@ class _AdaptOnImport(MetaPathFinder):
 
 
 def _patch_tensor_methods() -> None:
-    """Methods are out of the stand-in's reach, so these look at who is calling."""
+    """The stand-in for `torch` cannot replace methods, so these check who calls them."""
     real_type, real_cuda = torch.Tensor.type, torch.Tensor.cuda
 
     def called_by_megatron() -> bool:

@@ -60,7 +60,7 @@ class PublishedClass:
         return cls(type(whole).__name__, type(whole).__module__, modules)
 
     def settings(self, causal: Mapping[str, Any], targets: Iterable[str]) -> dict[str, Any]:
-        """The targets go by their whole names, which neither the tower nor the causal LM has."""
+        """Lists the targets by their full names, which neither the tower nor the causal LM has."""
         return _renamed_settings(causal, self.modules) | {
             "target_modules": sorted(self.modules[name] for name in targets),
             "exclude_modules": None,
@@ -77,7 +77,7 @@ class PublishedClass:
     def as_causal(
         self, settings: Mapping[str, Any], tensors: Mapping[str, Any]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Names that are the causal LM's already stay."""
+        """Renames to the causal LM's names, and keeps those that already are."""
         back = {theirs: ours for ours, theirs in self.modules.items()}
         own = _renamed_settings(settings, back)
         if isinstance(pattern := own.get("target_modules"), str):
@@ -176,7 +176,7 @@ class Adapter:
 
     @property
     def fingerprint(self) -> str:
-        """Of the values that it starts with. Every new adapter leaves the base as it is."""
+        """A digest of its initial values. New adapters are alike, as they change nothing yet."""
         if self.stored is None:
             return "a new adapter"
         digest = xxhash.xxh3_64()

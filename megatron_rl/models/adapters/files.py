@@ -97,7 +97,7 @@ def read_base(folder: Path) -> tuple[Any, Any]:
 
 
 def read_chat_format(folder: Path, source: ModelSource) -> ChatFormat:
-    """Returns whatever of it was saved in the folder."""
+    """Returns those parts of the chat format that were saved in the folder."""
     template, ids, eos_token, added = None, set[Any](), None, {}
     try:
         if (folder / "tokenizer_config.json").exists():

@@ -153,7 +153,7 @@ class StoredForm:
 def write_record(
     checkpoint: Path, layout: StoredLayout, untrained: Untrained, dtype: torch.dtype
 ) -> None:
-    """A model in the plain form needs none."""
+    """Records the folder's form in a checkpoint, for exports. The plain form needs no record."""
     if layout == StoredLayout() and not untrained:
         return
 

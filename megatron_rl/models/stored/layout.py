@@ -24,7 +24,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class StoredLayout:
-    """The defaults are the plain form."""
+    """The choices that a folder has made and its config does not show. The defaults are plain."""
 
     text_model: str = TEXT_MODEL  # How the names of its tensors start, but for the head's.
     fused_experts: bool = False
@@ -63,7 +63,7 @@ IN_TRANSFORMERS = StoredLayout(
 
 @dataclass(frozen=True)
 class Fusion:
-    """A block is its parts' rows, joined group by group. Stacked experts are a block each."""
+    """Plain tensors stored as one. A block joins their rows by group; each expert is a block."""
 
     blocks: Sequence[Sequence[str]]  # The names of each block's parts.
     shapes: Sequence[tuple[int, ...]]  # Of one block's parts.

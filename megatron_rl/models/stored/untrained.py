@@ -13,7 +13,7 @@ from megatron_rl.util.text import counted
 
 
 class Untrained:
-    """They can take many gigabytes, so they stay in their files until they are written."""
+    """Tensors that only the export needs. They can be large, so they stay in their files."""
 
     def __init__(self, slices: Mapping[str, Slice] | None = None) -> None:
         self._slices = dict(sorted((slices or {}).items()))
@@ -23,7 +23,7 @@ class Untrained:
         return len(self._slices)
 
     def tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """Those that were quantized take `dtype`. The others keep their bits."""
+        """Yields the tensors. Quantized ones become `dtype`, and the others keep their bits."""
         return ((name, read_whole(stored, dtype)) for name, stored in self._slices.items())
 
     def notes(self) -> list[str]:

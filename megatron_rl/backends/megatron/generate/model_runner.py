@@ -48,7 +48,7 @@ _GRAPHED_SETTINGS = 3
 
 
 class ModelRunner(PipelineRunner):
-    """It lives as long as the run, and so do its graphs."""
+    """Runs prefill and decode batches through the model. Its graphs last as long as the run."""
 
     def __init__(
         self,
@@ -157,7 +157,7 @@ class ModelRunner(PipelineRunner):
     def _run_step(
         self, inputs: np.ndarray, received: Tensor, agreed: PassVote
     ) -> tuple[Tensor, ...]:
-        """Ranks that share experts all capture, all replay or all run Python, as NCCL asks."""
+        """NCCL needs ranks that share experts to all capture, all replay or all run eagerly."""
         cache, params = self._cache, self.params
         cache.widen_tables(agreed.table_width)
         if cache.tables is not self._graphed_tables:
@@ -230,7 +230,7 @@ def invariance_problem(model: PolicyModel, cache: KVCache) -> str:
 
 
 def use_invariant_gates(model: PolicyModel) -> None:
-    """Megatron's routers and shared gates multiply by themselves. It precedes `add_adapter`."""
+    """Gives routers and shared gates our batch-invariant product. Call it before `add_adapter`."""
     for layer in model.decoder.layers:
         if router := getattr(layer.mlp, "router", None):
             router.gating = partial(_gating, router)

@@ -27,7 +27,7 @@ class PassVote(NamedTuple):
 
 
 class PipelineRunner:
-    """A stage hands each batch on and starts the next."""
+    """Runs this rank's pipeline stage, which sends each batch on and starts the next."""
 
     def __init__(self, model: PolicyModel, topology: Topology) -> None:
         """Collective over the generating ranks."""
@@ -68,7 +68,7 @@ class PipelineRunner:
         self._through_stage(idle, self._hidden(1).zero_())
 
     def _agree(self, wanted: PassVote) -> PassVote:
-        """Replicas that share experts make each pass together, and take the most that any wants."""
+        """Returns the largest votes, as replicas that share experts make each pass together."""
         if self._voters:
             votes = torch.tensor(wanted)
             dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._voters)

@@ -23,7 +23,7 @@ from megatron_rl.ops.invariant_math import sigmoid
 
 
 def add_adapter(model: Model, adapter: Adapter) -> None:
-    """The pairs are zeros until they are initialised or synced."""
+    """Adds the adapter's matrices, which are zeros until they are initialised or synced."""
     chunks = chunks_of(model)
     architecture, tp = chunks[0].architecture, chunks[0].pg_collection.tp
     specs, places = parameter_specs(architecture), AdapterPlaces(adapter, architecture)
@@ -58,7 +58,7 @@ def initialise_adapter(model: Model, adapter: Adapter) -> None:
 
 
 def adapter_parameters(model: Model) -> dict[str, Tensor]:
-    """Returns this rank's, under their pairs' names. A model without an adapter has none."""
+    """Returns this rank's adapter matrices by name. A model without an adapter has none."""
     return {name: p for module in _modules(model) for name, p in module.named_pairs().items()}
 
 
@@ -67,7 +67,7 @@ def trained_parameters(model: Model) -> dict[str, Tensor]:
 
 
 def starting_model(model: Model, adapter: Adapter) -> FrozenModel:
-    """Call it before any update. It is the model itself, with the pairs that it has now."""
+    """Returns the model with its adapter as it is now. Call it before any update."""
     starts = {module: module.copy_pairs() if adapter.stored else None for module in _modules(model)}
 
     @contextmanager
@@ -142,7 +142,7 @@ def _mark(parameter: Any, *, is_expert: bool, is_split: bool) -> None:
 
 
 def _install(owner: Any, module: LowRank) -> None:
-    """Our linear layers look for `lora` themselves, and these two of Megatron's do not."""
+    """Our linear layers apply their `lora` themselves. Routers and shared experts do not."""
     owner.lora = module
     if isinstance(owner, Router):
         owner.gating = partial(_adapted_gating, owner.gating, module)

@@ -70,7 +70,7 @@ class FlatSeqParams(PackedSeqParams):
 
 
 class SplitByHead(MegatronModule):
-    """Each TP rank has a run of the rows of this module's own parameters."""
+    """A module whose own parameters are split by rows over the TP ranks."""
 
     def __init__(self, config: TransformerConfig, tp_group: Any) -> None:
         super().__init__(config)
@@ -143,7 +143,7 @@ class _Adaptable:
 
 
 class _OwnProducts(_Adaptable):
-    """Comes before a parallel linear layer of Megatron's, and changes only what is multiplied."""
+    """A mixin for Megatron's parallel linear layers, which replaces only their matrix product."""
 
     def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
         if (adapter := self.adapter) is None:
@@ -189,7 +189,7 @@ class RowLinear(_OwnProducts, RowParallelLinear):
 
 
 class WholeLinear(_Adaptable, torch.nn.Linear):
-    """Every TP rank has all of it. Megatron has such a layer only in Transformer Engine."""
+    """A linear layer that is replicated over TP. Megatron has one only in Transformer Engine."""
 
     def __init__(self, config: TransformerConfig, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__(inputs, outputs, bias, current_device(), config.params_dtype)
@@ -242,7 +242,7 @@ class Scoring:
 
 
 class OutputLayer(ColumnLinear):
-    """Gives logits, or log-probabilities without them.
+    """Computes logits, or else log-probabilities without ever holding all the logits.
 
     Both go through `forward`, where DDP's hook waits for an overlapped gather of the weight.
     """

@@ -34,7 +34,7 @@ _OWN_MIXERS = {LatentAttention: LatentSelfAttention, GatedDelta: GatedDeltaLayer
 
 
 class PolicyModel(GPTModel):
-    """Its weights are unset until they are loaded or synced."""
+    """One stage of the model. Its weights are uninitialised until they are loaded or synced."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class PolicyModel(GPTModel):
         return self.output_layer(hidden, self._output_weight, scoring)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """This rank's shard, padding included."""
+        """Returns the logits of this rank's shard of the vocabulary, padding included."""
         return self.output_layer(hidden, self._output_weight)
 
     @contextmanager

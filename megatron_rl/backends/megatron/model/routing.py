@@ -13,7 +13,7 @@ from megatron_rl.models.layer_specs import Experts
 
 @dataclass
 class Routing:
-    """Of one forward pass, for the tokens that this rank routes. A dense layer's choices are -1."""
+    """The experts that this rank's tokens take in one forward pass. A dense layer's are -1."""
 
     forced: Tensor | None = None  # [tokens, layers, top k]; -1 leaves the choice to the router.
     chosen: dict[int, Tensor] = field(default_factory=dict)  # The routers' own, by layer.

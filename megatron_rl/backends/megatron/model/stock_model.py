@@ -39,7 +39,7 @@ def load_hf_weights(model: Model, hf_checkpoint: str | Path) -> None:
 
 
 def is_stock(model: Any) -> bool:
-    """One from `load_hf_model` knows its origin, and agrees with that as it is built."""
+    """Returns whether the user built the model, rather than getting it from `load_hf_model`."""
     return not hasattr(model, "origin")
 
 

@@ -142,7 +142,7 @@ class Topology:
 
     @property
     def sharing_experts(self) -> list[int]:
-        """This rank's like in the replicas that serve each other's tokens. Without CP only.
+        """The ranks that hold this shard in the replicas that share experts. Not for use with CP.
 
         Both a TP group and an EP group are consecutive ranks of a stage.
         """

@@ -158,7 +158,7 @@ def _moments(part: MegatronOptimizer) -> tuple[str, ...]:
 
 
 def _updaters(part: MegatronOptimizer) -> list[torch.optim.Optimizer]:
-    """The hybrid optimizer leaves the updates to others, on the host and on the device."""
+    """The hybrid optimizer delegates its updates to optimizers on the host and on the device."""
     outer = part.optimizer
     return outer.sub_optimizers if isinstance(outer, HybridDeviceOptimizer) else [outer]
 
@@ -168,7 +168,7 @@ def _updated_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def _master_of(listed: Tensor, part: MegatronOptimizer) -> Tensor:
-    """The hybrid optimizer's groups list parts of the model itself, and other groups masters."""
+    """The hybrid optimizer's groups list the model's shards. Other optimizers' list masters."""
     is_hybrid = isinstance(part.optimizer, HybridDeviceOptimizer)
     return part.optimizer.param_to_inner_param[listed] if is_hybrid else listed
 

@@ -119,7 +119,7 @@ def build_schedule(
 
 
 def finalize_without_scaling(model: list[torch.nn.Module], _tokens: Any, **options: Any) -> None:
-    """Each loss term already has its own denominator."""
+    """Reduces the gradients without scaling them, as each loss term has its own denominator."""
     finalize_model_grads(model, None, **options)
     sum_adapter_gradients(model)
 

@@ -30,7 +30,7 @@ def plain_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
 
 
 def plain_tensors(architecture: Architecture, source: ModelSource) -> dict[str, Any]:
-    """Returns them as lazy slices, in whichever form the folder stores them."""
+    """Returns the plain tensors as lazy slices, whichever form the folder stores them in."""
     stored = source.stored_tensors()
     form = StoredForm(
         architecture, plain_shapes(architecture), StoredLayout.of(stored, architecture)
@@ -119,7 +119,7 @@ def load_torch_dist_weights(model: Model, folder: Path, topology: Topology) -> N
 
 
 def weights_fingerprint(model: Model, architecture: Architecture, topology: Topology) -> str:
-    """Collective. From sums of bit patterns, which are the same in every layout."""
+    """Collective. Returns a digest of sums of the weights' bits, which no layout changes."""
     specs, sums = parameter_specs(architecture), []
     for name, parameter in local_parameters(model).items():
         if not (name == OUTPUT and architecture.tied):

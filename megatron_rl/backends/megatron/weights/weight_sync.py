@@ -28,7 +28,7 @@ class SyncTarget(Protocol):
 
 
 class MegatronWeightSync:
-    """Collective over both roles, the trained model's ranks first. None is what a rank lacks.
+    """Collective over both roles, the trainer's ranks first. Pass None for a model a rank lacks.
 
     `ranks` plan over gloo, and the weights go between the same ranks over `devices`.
     """
@@ -90,7 +90,7 @@ class MegatronWeightSync:
             self._generator.set_version(version)
 
     def _verify(self, trained: Model | None, own: NamedParameters) -> None:
-        """Checks by the code that exports and loads weights, and so by none of the plan's."""
+        """Checks with the code that exports and loads weights, which resharding does not use."""
         ranks, specs, held = self._ranks, parameter_specs(self._architecture), []
         if self._target:
             tp = Topology.of(self._target).tp
@@ -151,7 +151,7 @@ def digest(tensor: Tensor) -> int:
 
 
 class AdapterSync:
-    """Takes what `MegatronWeightSync` takes, and is collective in the same way."""
+    """Like `MegatronWeightSync`, but sends the frozen base once, and then only the adapter."""
 
     def __init__(
         self,
