@@ -13,9 +13,9 @@ from megatron_rl.config.flags import read_settings
 from megatron_rl.config.sections import SECTIONS
 from megatron_rl.config.settings import flag_name
 from megatron_rl.errors import InputError
-from megatron_rl.util.given import Given
 from megatron_rl.util.numpy_values import without_numpy
 from megatron_rl.util.problems import Problems
+from megatron_rl.util.python_objects import PythonObject
 from megatron_rl.util.text import excerpt
 
 _SHORT_NAMES = {"rewards": "custom_rm_path", "agent": "custom_agent_function_path"}
@@ -51,7 +51,7 @@ def read_python_settings(settings: Mapping[str, Any], problems: Problems) -> Con
 class _Objects:
     def __init__(self, problems: Problems) -> None:
         self._problems = problems
-        self._given: dict[str, Given] = {}
+        self._given: dict[str, PythonObject] = {}
         self._counts: Counter[str] = Counter()
 
     def named(self, setting: str, value: Any) -> Any:
@@ -79,12 +79,12 @@ class _Objects:
             return tuple(map(self.restored, value))
         return self._given.get(value, value) if isinstance(value, str) else value
 
-    def _add(self, value: Any, name: str) -> Given:
+    def _add(self, value: Any, name: str) -> PythonObject:
         self._counts[name] += 1
-        given = Given.of(value, name, self._counts[name])
+        given = PythonObject.of(value, name, self._counts[name])
         return self._given.setdefault(given, given)
 
-    def _check_travels(self, setting: str, given: Given) -> None:
+    def _check_travels(self, setting: str, given: PythonObject) -> None:
         try:
             pickle.dumps(given)
         except Exception as error:  # Whatever the function refers to may raise its own.

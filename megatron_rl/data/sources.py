@@ -34,9 +34,9 @@ from megatron_rl.data.text_files import (
 )
 from megatron_rl.errors import InputError
 from megatron_rl.util.encodings import MEND
-from megatron_rl.util.given import Given
 from megatron_rl.util.keys import derive_seed, permutation
 from megatron_rl.util.numpy_values import without_numpy
+from megatron_rl.util.python_objects import PythonObject
 from megatron_rl.util.text import excerpt
 
 NumberedRows = Iterable[tuple[int, Any]]
@@ -72,7 +72,7 @@ def open_sources(
     if source == ARITHMETIC:
         yield RowSource(source, "row", enumerate(arithmetic_rows(held_out=held_out), 1))
         return
-    if isinstance(source, Given):
+    if isinstance(source, PythonObject):
         rows = source.value
         is_listed = isinstance(rows, list | tuple)
         numbered = enumerate(map(without_numpy, rows), 1) if is_listed else dataset_rows(rows)
@@ -98,7 +98,7 @@ def open_sources(
 
 def check_present(source: str) -> None:
     """Refuses a path that matches no file, without reading any."""
-    if not (isinstance(source, Given) or source.startswith((HUB_PREFIX, "builtin:"))):
+    if not (isinstance(source, PythonObject) or source.startswith((HUB_PREFIX, "builtin:"))):
         matches_of(source)
 
 

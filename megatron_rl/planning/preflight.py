@@ -20,8 +20,8 @@ from megatron_rl.models.source import ModelSource
 from megatron_rl.planning.output_checks import foreign_files
 from megatron_rl.runtime.device import has_native_bf16
 from megatron_rl.util.files import check_writable, fill_template
-from megatron_rl.util.given import is_lost
 from megatron_rl.util.problems import Problems
+from megatron_rl.util.python_objects import is_lost
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 from megatron_rl.errors import InputError
 from megatron_rl.record import Record
 from megatron_rl.replay.formats import FORMATS, Contents, Format
-from megatron_rl.replay.rows import from_rows, plain, to_row
+from megatron_rl.replay.rows import as_json_value, from_rows, to_row
 from megatron_rl.samples import Sample
 from megatron_rl.util.files import atomic_write
 from megatron_rl.util.text import excerpt
@@ -44,7 +44,7 @@ def write_recording(
     header = {
         "format_version": FORMAT_VERSION,
         "rollout_id": int(rollout_id),
-        "metadata": plain(metadata, "metadata"),
+        "metadata": as_json_value(metadata, "metadata"),
     }
     with atomic_write(path) as file:
         write(header, map(to_row, segments), file)

@@ -28,8 +28,8 @@ def to_row(record: Record) -> dict[str, Any]:
     return {
         "index": int(sample.index),
         "group_index": int(sample.group_index),
-        "prompt": plain(sample.prompt, "prompt"),
-        "label": plain(sample.label, "label"),
+        "prompt": as_json_value(sample.prompt, "prompt"),
+        "label": as_json_value(sample.label, "label"),
         "response": str(sample.response),
         "tokens": record.tokens,
         "response_length": len(record.response),
@@ -37,10 +37,10 @@ def to_row(record: Record) -> dict[str, Any]:
         "loss_mask": columns.get(LOSS_MASK),
         "rollout_log_probs": columns.get(ROLLOUT_LOG_PROBS),
         "status": _STATUSES[sample.finish_reason] if sample.finish_reason else "pending",
-        "metadata": plain(sample.metadata, "metadata"),
-        "policy_version": plain(sample.policy_version, "policy_version"),
+        "metadata": as_json_value(sample.metadata, "metadata"),
+        "policy_version": as_json_value(sample.policy_version, "policy_version"),
         EXPERTS: columns.get(ROUTES),
-        "messages": plain(sample.messages, "messages"),
+        "messages": as_json_value(sample.messages, "messages"),
         "segment": int(sample.segment),
         "outcome": sample.outcome,
         "failure": sample.failure and printable(str(sample.failure)),
@@ -153,7 +153,7 @@ def _routes(value: Any) -> Routes:
     raise InputError(f"{EXPERTS!r} must be whole numbers, shaped [tokens, layers, experts a token]")
 
 
-def plain(value: Any, name: str) -> Any:
+def as_json_value(value: Any, name: str) -> Any:
     """As JSON would hold it, so that both formats give it back and neither needs code to."""
     if value is None or isinstance(value, bool):
         return value
@@ -162,9 +162,9 @@ def plain(value: Any, name: str) -> Any:
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, list | tuple):
-        return [plain(item, name) for item in value]
+        return [as_json_value(item, name) for item in value]
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {str(key): plain(item, f"{name}[{key!r}]") for key, item in value.items()}
+        return {str(key): as_json_value(item, f"{name}[{key!r}]") for key, item in value.items()}
     raise InputError(
         f"{name} is {excerpt(repr(value), 60)}; a recording holds only numbers, text, None, "
         "lists, and dicts with text keys"

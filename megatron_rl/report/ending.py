@@ -20,12 +20,12 @@ _HEADLINES = {
     "failed": "Failed after {}",
 }
 _FAILURE_COUNT = re.compile(r"(experience_pipeline|eval/(.+))/reward_failures")
-_PARTS_OF_A_STEP = ("experience_count", "filtered_count", "unscored")
+_ATTEMPT_COUNTS = ("experience_count", "filtered_count", "unscored")
 _TONES = {"finished": "good", "diverged": "bad", "failed": "bad"}
 
 
 @dataclass(frozen=True)
-class Ending:
+class RunEnding:
     state: str  # One of status.json's, or "unknown".
     tone: str  # "good", "plain", "warn" or "bad"
     headline: str
@@ -33,7 +33,7 @@ class Ending:
     findings: list[str]  # What the logs add.
 
 
-def ending_of(run: Run, last_sampled_step: int) -> Ending:
+def ending_of(run: Run, last_sampled_step: int) -> RunEnding:
     status, logged = run.status, run.last_step or 0
     broken = list(_broken_metrics(run))
     findings = [*broken, *_samples_without_score(run)]
@@ -54,7 +54,7 @@ def ending_of(run: Run, last_sampled_step: int) -> Ending:
         tone = "plain"
     if len(message) > _LONGEST_MESSAGE:
         message = f"{message[:_LONGEST_MESSAGE]}…"
-    return Ending(state, "bad" if broken else tone, headline, message, findings)
+    return RunEnding(state, "bad" if broken else tone, headline, message, findings)
 
 
 def _place(step: int, steps: int | None) -> str:
@@ -92,7 +92,7 @@ def _samples_without_score(run: Run) -> Iterator[str]:
 
 
 def _attempts(run: Run, steps: np.ndarray) -> int:
-    parts = [run.metrics.get(f"experience_pipeline/{name}") for name in _PARTS_OF_A_STEP]
+    parts = [run.metrics.get(f"experience_pipeline/{name}") for name in _ATTEMPT_COUNTS]
     counts = [_total(part[np.isin(part.steps, steps)]) for part in parts if part]
     return sum(counts) if all(parts) else 0
 

@@ -29,9 +29,9 @@ from megatron_rl.report.json_io import (
     JsonObject,
     check_fields,
     check_type,
-    open_records,
-    read_record,
-    read_records,
+    open_log,
+    read_lines,
+    read_object,
 )
 from megatron_rl.util.secrets import masked_settings, remember, secrets_in
 from megatron_rl.util.text import excerpt
@@ -110,7 +110,7 @@ def _read_run(name: str, label: str, folder: Path) -> Run:
         _read_metrics(folder / METRICS_FILE),
         _read_warnings(folder / WARNINGS_FILE),
         # Last, so that a run which ends meanwhile is not taken to have gone on past its status.
-        read_record(folder / STATUS_FILE, _check_status),
+        read_object(folder / STATUS_FILE, _check_status),
     )
 
 
@@ -196,8 +196,8 @@ def _read_metrics(path: Path) -> dict[str, Series]:
                 check_type(key, value, NUMBER)
                 float(value)  # This refuses a whole number that is too large.
 
-    with open_records(path) as file:
-        for _, record in read_records(file, check):
+    with open_log(path) as file:
+        for _, record in read_lines(file, check):
             last_step = record.pop("step")
             for key, value in record.items():
                 by_key[key][last_step] = value
@@ -210,6 +210,6 @@ def _read_metrics(path: Path) -> dict[str, Series]:
 
 def _read_warnings(path: Path) -> list[JsonObject]:
     fields = {"kind": (str,), "message": (str,)}
-    with open_records(path) as file:
-        records = read_records(file, lambda record: check_fields(record, fields))
+    with open_log(path) as file:
+        records = read_lines(file, lambda record: check_fields(record, fields))
         return [{name: record[name] for name in ("step", *fields)} for _, record in records]

@@ -23,7 +23,7 @@ _TYPE_NAMES = {str: "text", int: "a number", float: "a number", list: "a list", 
 
 
 @contextmanager
-def open_records(path: Path) -> Iterator[BinaryIO]:
+def open_log(path: Path) -> Iterator[BinaryIO]:
     """A file that the run has not written reads as an empty one."""
     try:
         with path.open("rb") if path.exists() else BytesIO() as file:
@@ -32,7 +32,7 @@ def open_records(path: Path) -> Iterator[BinaryIO]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_records(
+def read_lines(
     file: BinaryIO, check: Callable[[JsonObject], None]
 ) -> Iterator[tuple[int, JsonObject]]:
     """Yields each line's offset and its object. `check` raises a ValueError to refuse one."""
@@ -53,11 +53,11 @@ def read_records(
         offset += len(line)
 
 
-def read_record(path: Path, check: Callable[[JsonObject], None]) -> JsonObject | None:
+def read_object(path: Path, check: Callable[[JsonObject], None]) -> JsonObject | None:
     """Reads a file that holds one object, if it exists."""
     if not path.exists():
         return None
-    with open_records(path) as file:
+    with open_log(path) as file:
         content = file.read()
     try:
         record = _parse(content)
@@ -68,8 +68,8 @@ def read_record(path: Path, check: Callable[[JsonObject], None]) -> JsonObject |
     return record
 
 
-def record_at(file: BinaryIO, offset: int) -> JsonObject:
-    """Reads a line again that `read_records` has accepted."""
+def line_at(file: BinaryIO, offset: int) -> JsonObject:
+    """Reads a line again that `read_lines` has accepted."""
     file.seek(offset)
     return _parse(file.readline())
 

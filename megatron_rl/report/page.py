@@ -14,7 +14,7 @@ from plotly.offline import get_plotlyjs
 from megatron_rl import __version__
 from megatron_rl.metrics.files import SAMPLES_FILE
 from megatron_rl.report.curves import charts, points_a_curve, thinning_notes, timing
-from megatron_rl.report.ending import Ending, ending_of
+from megatron_rl.report.ending import RunEnding, ending_of
 from megatron_rl.report.folder import Run
 from megatron_rl.report.json_io import encode
 from megatron_rl.report.sample_choice import ChosenSamples, choose_samples
@@ -32,7 +32,7 @@ _SCRIPTS = (
 @dataclass(frozen=True)
 class Page:
     html: bytes
-    endings: list[Ending]  # One for each run.
+    endings: list[RunEnding]  # One for each run.
     notes: list[str]  # What was left out to keep the page small.
 
 

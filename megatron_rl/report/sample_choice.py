@@ -12,8 +12,8 @@ from typing import Any, BinaryIO, NamedTuple
 from megatron_rl.metrics.files import SAMPLES_FILE
 from megatron_rl.report.curves import notable_steps
 from megatron_rl.report.folder import Run
-from megatron_rl.report.json_io import encode, number, open_records, read_records, record_at
-from megatron_rl.report.sample_view import check_sample, outcome_of, sample_view
+from megatron_rl.report.json_io import encode, line_at, number, open_log, read_lines
+from megatron_rl.report.sample_view import check_sample, logged_outcome, sample_view
 from megatron_rl.util.text import counted
 
 _FEWEST_STEPS = 20  # Large steps give up samples, so that at least this many steps are shown.
@@ -75,7 +75,7 @@ class ChosenSamples:
 
 def choose_samples(run: Run, room: int, asked_steps: Collection[int]) -> ChosenSamples:
     """Returns at most `room` bytes of samples. The steps asked for come first, and are not cut."""
-    with open_records(run.folder / SAMPLES_FILE) as file:
+    with open_log(run.folder / SAMPLES_FILE) as file:
         lines = _lines_by_step(file)
         steps = _everything(file, lines, room)
         if steps is None:
@@ -89,8 +89,10 @@ def choose_samples(run: Run, room: int, asked_steps: Collection[int]) -> ChosenS
 
 def _lines_by_step(file: BinaryIO) -> dict[int, list[_Line]]:
     lines = defaultdict(list)
-    for offset, record in read_records(file, check_sample):
-        line = _Line(offset, record.get("reward"), outcome_of(record), record.get("step_samples"))
+    for offset, record in read_lines(file, check_sample):
+        line = _Line(
+            offset, record.get("reward"), logged_outcome(record), record.get("step_samples")
+        )
         lines[record["step"]].append(line)
     return lines
 
@@ -148,7 +150,7 @@ def _fill_step(
 ) -> _Step:
     chosen = _Step(step, len(lines))
     for line in _extremes_first(lines)[:most]:
-        view = sample_view(record_at(file, line.offset), whole=whole)
+        view = sample_view(line_at(file, line.offset), whole=whole)
         if not chosen.add_if_fits(line.offset, view, room):
             break
     return chosen

@@ -46,7 +46,7 @@ def check_sample(record: JsonObject) -> None:
         raise ValueError("'conversations' must be a list of lists of messages")
 
 
-def outcome_of(record: JsonObject) -> str:
+def logged_outcome(record: JsonObject) -> str:
     """An older line has no outcome, and does not say why a sample is "unscored"."""
     if outcome := record.get("outcome"):
         return outcome
@@ -70,8 +70,9 @@ def sample_view(record: JsonObject, *, whole: bool) -> dict[str, Any]:
         "index": record.get("index"),
         "reward": _number_or_none(record.get("reward")),
         "advantage": _number_or_none(record.get("advantage")),
-        "outcome": texts.of(outcome_of(record)),
-        "isTruncated": outcome_of(record) == "truncated" or record.get("finish_reason") == "length",
+        "outcome": texts.of(logged_outcome(record)),
+        "isTruncated": logged_outcome(record) == "truncated"
+        or record.get("finish_reason") == "length",
         "tokens": record.get("response_tokens"),
         "failure": texts.of(record.get("failure")),
         "task": {

@@ -17,7 +17,7 @@ from megatron_rl.models.stored.slices import read_whole
 from megatron_rl.runtime.device import current_device
 from megatron_rl.util.text import excerpt
 
-Tokens = tuple[int, ...]
+TokenIds = tuple[int, ...]
 
 BATCH_TOKENS = 8192  # With padding. A longer sequence is a batch of its own.
 # Padding changes the score of some models, such as XLNet and ConvBERT. These are known to ignore
@@ -81,21 +81,21 @@ class Classifier:
                 module.register_forward_hook(_in_fp32)
         self._model = model
 
-    def score(self, sequences: Sequence[Tokens]) -> list[float]:
+    def score(self, sequences: Sequence[TokenIds]) -> list[float]:
         """Equal sequences get one score, or advantages would magnify their rounding."""
-        scores: dict[Tokens, float] = {}
+        scores: dict[TokenIds, float] = {}
         for batch in self._batches(sorted(set(sequences), key=lambda one: (-len(one), one))):
             scores.update(zip(batch, self._forward(batch), strict=True))
         return [scores[tokens] for tokens in sequences]
 
-    def _batches(self, longest_first: list[Tokens]) -> Iterator[list[Tokens]]:
+    def _batches(self, longest_first: list[TokenIds]) -> Iterator[list[TokenIds]]:
         while longest_first:
             size = max(1, BATCH_TOKENS // len(longest_first[0])) if self._can_pad else 1
             yield longest_first[:size]
             longest_first = longest_first[size:]
 
     @torch.no_grad()
-    def _forward(self, batch: list[Tokens]) -> list[float]:
+    def _forward(self, batch: list[TokenIds]) -> list[float]:
         self.load()
         model, width, pad = self._model, len(batch[0]), self._pad_id(batch)
         if self._can_pad:
@@ -105,7 +105,7 @@ class Classifier:
         output = model(input_ids=ids.to(model.device), attention_mask=mask.long().to(model.device))
         return output.logits[:, 0].tolist()
 
-    def _pad_id(self, batch: list[Tokens]) -> int:
+    def _pad_id(self, batch: list[TokenIds]) -> int:
         """A decoder scores the last token that is not its config's pad, whatever the mask says.
 
         Without a pad, that is a sequence's very last token, so any id that ends none can pad.

@@ -116,7 +116,7 @@ def _number_label(label: str) -> Fraction | int | None:
         return int(tail)  # Nearly every label, and quick.
     if (answer := final_answer(label)) is None:
         return None
-    text = plain(answer.text)
+    text = without_latex(answer.text)
     quantity = QUANTITY.search(text)
     # GSM8K's questions often ask "how many million", and a CSV's 1/2 may once have been a date.
     has_tail = quantity and (quantity["root"] or (quantity["tail"] and not quantity["exponent"]))
@@ -141,7 +141,7 @@ GRADERS = {
 
 def read_number(answer: FinalAnswer) -> Fraction | None:
     """A box holds one number and a marker's line starts with it. Prose ends with it."""
-    text = plain(answer.text)
+    text = without_latex(answer.text)
     is_box = answer.form == "box" or (answer.form == "tag" and _NO_WORDS.fullmatch(text))
     if is_box and _NOT_ONE_VALUE.search(text):
         return None
@@ -154,7 +154,7 @@ def read_number(answer: FinalAnswer) -> Fraction | None:
     return None if _is_a_part(found) or _is_one_of_two(found) else _value(found)
 
 
-def plain(text: str) -> str:
+def without_latex(text: str) -> str:
     """Rewrites LaTeX's separators, layout, words and simple fractions as people type them."""
     # The patterns are slow on a long response, which seldom has what they look for.
     if any(separator in text for separator in ("{,}", ",\\!", "\\,")):

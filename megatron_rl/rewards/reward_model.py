@@ -14,7 +14,7 @@ from megatron_rl.models.hub import find_folder
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource
 from megatron_rl.record import Record
-from megatron_rl.rewards.classifier import Classifier, Tokens
+from megatron_rl.rewards.classifier import Classifier, TokenIds
 from megatron_rl.rewards.dialects import TrainingProgress
 from megatron_rl.rewards.final_answer import split_thinking
 from megatron_rl.rewards.inputs import GRADER, RewardInputBuilder
@@ -65,7 +65,7 @@ class RewardModel:
         outcomes = [read_one(next(scores), None) if isinstance(x, tuple) else x for x in read]
         return [replace(one, details={"too_long": 0.0, **one.details}) for one in outcomes]
 
-    def _read(self, record: Record) -> Tokens | Score:
+    def _read(self, record: Record) -> TokenIds | Score:
         """Returns the conversation's tokens, or why it cannot be scored."""
         item = self._input_builder.build(record, GRADER)
         turns = item.turns or [{"role": "assistant", "content": item.response}]
@@ -89,7 +89,7 @@ class RewardModel:
         (whole,) = SampleMixin.with_system_prompt([Sample(prompt=prompt)], self._system_prompt)
         return as_messages(whole.prompt)
 
-    def _encode(self, messages: list[Message]) -> Tokens:
+    def _encode(self, messages: list[Message]) -> TokenIds:
         """The template writes every special token, so the tokenizer adds no second BOS."""
         messages = self._without_special_tokens(messages)
         try:

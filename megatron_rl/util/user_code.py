@@ -22,7 +22,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from megatron_rl.errors import InputError, RunError
-from megatron_rl.util.given import Given
+from megatron_rl.util.python_objects import PythonObject
 from megatron_rl.util.text import excerpt
 
 _STDERR = 2
@@ -30,7 +30,7 @@ _STDERR = 2
 
 def load_named(path: str, registry: str | None = None) -> Any:
     """A name that the module lacks is looked up in its dict `registry`, as plugins fill it."""
-    if isinstance(path, Given):
+    if isinstance(path, PythonObject):
         return path.value
     file, _, name = path.rpartition(":")
     if file.endswith(".py"):

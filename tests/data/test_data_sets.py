@@ -15,8 +15,8 @@ from megatron_rl.config import DataConfig
 from megatron_rl.data.data_sets import with_commit
 from megatron_rl.data.demonstrations import Demonstrations
 from megatron_rl.data.sources import open_sources
-from megatron_rl.util.given import Given
 from megatron_rl.util.numpy_values import without_numpy
+from megatron_rl.util.python_objects import PythonObject
 from tests.support.checkpoints import assert_same_training, iteration, manifest
 from tests.support.hub import serving, use_hub_for_data
 from tests.support.rows import codec_for, load_prompts, parquet, write_rows
@@ -78,7 +78,7 @@ def test_a_json_column_is_given_as_datasets_gives_it(tmp_path, form):
     (tmp_path / "lines").mkdir()
     write_rows(tmp_path / "lines" / "train.jsonl", MIXED)
     sources = {
-        "object": Given.of(made, "rows"),
+        "object": PythonObject.of(made, "rows"),
         "parquet": tmp_path / "a.parquet",
         "saved": tmp_path / "saved",
         "arrow": tmp_path / "saved" / "*.arrow",
@@ -99,7 +99,7 @@ JSON_VALUES = st.recursive(
 def test_any_json_value_comes_back_even_among_tools(values):
     features = datasets.Features({"x": datasets.Json(), "tools": datasets.List(datasets.Json())})
     made = datasets.Dataset.from_list([{"x": v, "tools": [{"a": v}]} for v in values], features)
-    assert rows_of(Given.of(made, "rows")) == list(made)
+    assert rows_of(PythonObject.of(made, "rows")) == list(made)
 
 
 def test_a_json_column_that_pyarrow_wrote_and_text_that_only_looks_like_one(tmp_path):

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from megatron_rl.cli import main
-from megatron_rl.report.json_io import read_records
+from megatron_rl.report.json_io import read_lines
 from tests.report.runs import (
     curve_of,
     data_of,
@@ -72,7 +72,7 @@ def test_a_last_line_that_is_still_being_written_is_passed_over(run, start):
 
 def test_a_line_that_is_finished_during_the_reading_is_not_taken_for_two():
     lines = [b'{"step": 1}\n', b'{"step": 2, "a"', b": 3}\n"]
-    assert list(read_records(lines, lambda record: None)) == [(0, {"step": 1})]
+    assert list(read_lines(lines, lambda record: None)) == [(0, {"step": 1})]
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ import cloudpickle
 _PREFIX = "<python"
 
 
-class Given(str):
+class PythonObject(str):
     """The object's name, which is all that settings and logs keep of it."""
 
     @classmethod
-    def of(cls, value: Any, name: str, number: int = 1) -> "Given":
+    def of(cls, value: Any, name: str, number: int = 1) -> "PythonObject":
         """`number` tells objects of one name apart."""
         given = cls(f"{_PREFIX}{f' {number}' * (number > 1)}>:{name}")
         given.value = value
@@ -34,4 +34,4 @@ class Given(str):
 
 def is_lost(path: str) -> bool:
     """Returns whether it only names an object that an earlier process was given."""
-    return path.startswith(_PREFIX) and not isinstance(path, Given)
+    return path.startswith(_PREFIX) and not isinstance(path, PythonObject)
