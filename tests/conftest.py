@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -36,6 +37,10 @@ def pytest_collection_modifyitems(items):
         only = _pretend_option(item, "only")
         if only and item.get_closest_marker("gpu") and not only(**item.callspec.params):
             item.add_marker("card")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would otherwise walk all that the tests have imported.
 
 
 @pytest.fixture(autouse=True)

@@ -131,7 +131,23 @@ def _rank_main(rank, folder, environment, function, args):
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output, stream.fileno())
     torch.set_num_threads(1)
+    _share_cores_well()
     (folder / "value").write_bytes(pickle.dumps(function(*args)))
+
+
+def _share_cores_well():
+    """With more ranks than cores, a collective would otherwise take a time slice or two.
+
+    gloo's thread spins while the rank holds its lock, so it must not preempt the rank. And a rank
+    must not queue behind another test, so each of xdist's workers has cores of its own.
+    """
+    if sys.platform != "linux":
+        return
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    cores = sorted(os.sched_getaffinity(0))
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    os.sched_setaffinity(0, cores[worker % len(cores) :: workers])
 
 
 def _pretend_rank_main(*args):
