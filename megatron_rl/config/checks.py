@@ -8,14 +8,13 @@ from typing import Any
 from megatron_rl.config import ARITHMETIC, Config
 from megatron_rl.config.adapters import EITHER_ADAPTER
 from megatron_rl.config.episodes import ANY_WAY_IN
-from megatron_rl.config.megatron_flags import ARCHITECTURE, PASS_THROUGH, offloaded_fraction
 from megatron_rl.config.notes import (
     EVALUATION_SCHEDULE,
     idle_notes,
     idle_without_prompts,
     start_notes,
 )
-from megatron_rl.config.peer_flags import ALL_SETTLED
+from megatron_rl.config.peer_flags import ARCHITECTURE, IGNORED, PASS_THROUGH, offloaded_fraction
 from megatron_rl.config.sections import SECTIONS
 from megatron_rl.config.settings import Requirement, flag_name, names_in
 from megatron_rl.config.storage import NEED_CHECKPOINTS
@@ -135,7 +134,7 @@ def check_for_evaluation(config: Config, problems: Problems) -> tuple[Config, li
     missing = config.reward.missing(episodes_may_score=config.episodes.passes_rows)
     problems.add(*(missing if has_prompts else ()), *_conflicts(config))
     notes = [*config.origin.notes, *([f"only training uses {', '.join(given)}"] if given else [])]
-    notes += idle_notes(config, {name: entry.why for name, entry in ALL_SETTLED.items()})
+    notes += idle_notes(config, {name: entry.why for name, entry in IGNORED.items()})
     if not has_prompts:
         notes += idle_notes(config, idle_without_prompts(config))
     return config, notes
@@ -255,7 +254,7 @@ def _supervised_conflicts(config: Config) -> Iterator[str]:
 
 def _conflicts(config: Config) -> Iterator[str]:
     layout, megatron = config.layout, config.megatron
-    for name, entry in ALL_SETTLED.items():
+    for name, entry in IGNORED.items():
         if entry.only and megatron.get(name, entry.only[0]) not in entry.only:
             yield f"{flag_name(name)} can only be {' or '.join(map(str, entry.only))}: {entry.why}"
     if megatron.get("finetune") and config.saving.loads_another_run:

@@ -10,9 +10,9 @@ from itertools import combinations
 from typing import Any
 
 from megatron_rl.config.config_file import expand_variables
-from megatron_rl.config.megatron_flags import ARCHITECTURE, PASS_THROUGH
 from megatron_rl.config.parser import Parser, explained
-from megatron_rl.config.peer_flags import ALL_SETTLED, MAPPED
+from megatron_rl.config.peer_flags import ARCHITECTURE, IGNORED, MAPPED, PASS_THROUGH, PEER_FLAGS
+from megatron_rl.config.peer_kinds import IgnoredFlag
 from megatron_rl.config.sections import SECTIONS
 from megatron_rl.config.settings import Flag, flag_name, fraction, json_object
 from megatron_rl.config.unknown_flags import explain_unknown
@@ -21,22 +21,12 @@ from megatron_rl.util.problems import Problems
 from megatron_rl.util.secrets import masked_setting
 from megatron_rl.util.text import excerpt
 
-# Switches that upstream needs beside a value. Here the value is enough.
-COMPANIONS = {
-    "use_kl_loss": "grpo_kl_beta",
-    "rl_inference_logprobs_is_correction": "rl_importance_sampling_truncation_coef",
-    "use_opd": "opd_teacher_load",
-    "rl_partial_rollouts": "rl_generation_lag",
-    "use_wandb": "wandb_project",
-}
 PATH_WORDS = ("PATH", "DIR", "FILE", "TEMPLATE", "NAME_OR_DIR", ("NAME", "PATH"))
-_TABLES: dict[str, dict[str, Flag]] = {
-    "Passed through to megatron-core": {n: Flag("", row.parse) for n, row in PASS_THROUGH.items()},
-    "Checked against the model's config": {n: Flag("", parse) for n, parse in ARCHITECTURE.items()},
-    "Taken as a setting of ours": {n: Flag("", row.parse) for n, row in MAPPED.items()},
-    "Accepted with a note, as they change nothing": {
-        name: Flag("", row.parse, many=row.many) for name, row in ALL_SETTLED.items()
-    },
+_LISTED_IN_HELP: dict[str, Iterable[str]] = {
+    "Passed through to megatron-core": PASS_THROUGH,
+    "Checked against the model's config": ARCHITECTURE,
+    "Taken as a setting of ours": MAPPED,
+    "Accepted with a note, as they change nothing": IGNORED,
 }
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
 
@@ -60,7 +50,7 @@ class FlagParser:
             argument_default=argparse.SUPPRESS,
             epilog=" ".join(
                 f"{title}: {', '.join(map(flag_name, table))}.\n"
-                for title, table in _TABLES.items()
+                for title, table in _LISTED_IN_HELP.items()
             ),
             formatter_class=_HelpFormatter,
         )
@@ -72,9 +62,9 @@ class FlagParser:
                 self._add(group, item.name, item.metadata["flag"], _help(item), item.default)
                 if item.name == "grpo_clamp_eps_upper":
                     self._add(group, "eps_clip", Flag("", fraction), "sets both bounds")
-        for table in (dict.fromkeys(COMPANIONS, Flag("")), *_TABLES.values()):
-            for name, flag in table.items():
-                self._add(self._parser, name, flag, argparse.SUPPRESS)
+        for name, row in PEER_FLAGS.items():
+            many = isinstance(row, IgnoredFlag) and row.many
+            self._add(self._parser, name, Flag("", row.parse, many=many), argparse.SUPPRESS)
 
     def read(self, argv: Sequence[str]) -> Reading:
         return self._read(_by_flag(argv), "")

@@ -10,11 +10,11 @@ import yaml
 
 from megatron_rl.config import Config
 from megatron_rl.config.config_file import read_config_file
-from megatron_rl.config.flag_parser import COMPANIONS, PATH_WORDS, FlagParser, Reading
-from megatron_rl.config.megatron_flags import PASS_THROUGH
-from megatron_rl.config.peer_flags import MAPPED, as_typed, default_notes
+from megatron_rl.config.flag_parser import PATH_WORDS, FlagParser, Reading
+from megatron_rl.config.notes import default_notes
+from megatron_rl.config.peer_flags import COMPANIONS, MAPPED, PASS_THROUGH
 from megatron_rl.config.sections import SECTIONS, Origin
-from megatron_rl.config.settings import Flag, flag_name
+from megatron_rl.config.settings import Flag, as_typed, flag_name
 from megatron_rl.config.variables import fill_variables
 from megatron_rl.errors import InputError
 from megatron_rl.util.problems import Problems
@@ -171,9 +171,9 @@ def _to_config(reading: Reading, problems: Problems) -> Config:
         given.setdefault("fp32", True)
     if "seq_length" in given:
         given.setdefault("rollout_max_response_len", given["seq_length"])
-    for companion, setting in COMPANIONS.items():
-        if given.pop(companion, False) and given.get(setting) is None:
-            problems.add(f"{flag_name(companion)} needs {flag_name(setting)}")
+    for companion, row in COMPANIONS.items():
+        if given.pop(companion, False) and given.get(row.target) is None:
+            problems.add(f"{flag_name(companion)} needs {flag_name(row.target)}")
     sections = {
         section: kind(**{f.name: given.pop(f.name) for f in fields(kind) if f.name in given})
         for section, kind in SECTIONS.items()

@@ -1,10 +1,13 @@
 """What start-up says of settings that are accepted, such as those that change nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from megatron_rl.config import Config
-from megatron_rl.config.peer_flags import ALL_SETTLED
-from megatron_rl.config.settings import flag_name, names_in
+from megatron_rl.config.peer_flags import IGNORED, ONLY_IN_MEGATRON_LM, ONLY_IN_SLIME
+from megatron_rl.config.peer_kinds import Given
+from megatron_rl.config.settings import as_typed, flag_name, names_in
 
 # These set the log-probs, the divisor of one loss aggregation, and the importance correction.
 _USED_IN_REPLAY = ("rl_default_temperature", "rollout_max_response_len", "update_weights_interval")
@@ -30,9 +33,57 @@ _SIZES_OF_ROLLOUTS = (
 )
 
 
+@dataclass(frozen=True)
+class _Peer:
+    """`marks` are spellings that only it has, and `defaults` are those that are not ours."""
+
+    name: str
+    marks: Collection[str]
+    defaults: Mapping[str, Any]
+
+
+_PEERS = (
+    _Peer(
+        "slime",
+        {
+            *map(flag_name, ONLY_IN_SLIME),
+            *("--num-rollout", "--rollout-batch-size", "--n-samples-per-prompt", "--eps-clip"),
+            *("--eps-clip-high", "--use-kl-loss", "--kl-loss-coef", "--entropy-coef"),
+            *("--rollout-temperature", "--rollout-top-p", "--rollout-top-k"),
+        },
+        {
+            "loss_aggregation": "seq-mean-token-mean",
+            "grpo_group_size": 1,
+            "apply_chat_template": False,
+            "rollout_shuffle": False,
+            "use_distributed_optimizer": True,
+        },
+    ),
+    _Peer(
+        "Megatron-LM",
+        {
+            *map(flag_name, ONLY_IN_MEGATRON_LM),
+            *("--perform-rl-step", "--rl-use-sequence-packing", "--rl-prompts-per-eval"),
+        },
+        {
+            "grpo_group_size": 2,
+            "grpo_iterations": 2,
+            "grpo_clamp_eps_lower": 0.01,
+            "grpo_clamp_eps_upper": 0.01,
+            "grpo_kl_beta": 0.001,
+            "lr_decay_style": "linear",
+        },
+    ),
+)
+_IMPLIES = {
+    "calculate_per_token_loss": "loss_aggregation",
+    "optimizer_cpu_offload": "use_distributed_optimizer",
+}
+
+
 def start_notes(config: Config) -> Iterator[str]:
     optimizer, batch = config.optimizer, config.batch
-    idle = {name: entry.why for name, entry in ALL_SETTLED.items()}
+    idle = {name: entry.why for name, entry in IGNORED.items()}
     for section in config.sections:
         idle |= section.idle()
     if config.replay.load_debug_rollout_data:
@@ -107,3 +158,32 @@ def idle_notes(config: Config, idle: dict[str, str]) -> Iterator[str]:
         given = [flag_name(name) for name in idle if idle[name] == why and config.is_set(name)]
         if given:
             yield f"{', '.join(given)} change{'s' if len(given) == 1 else ''} nothing: {why}"
+
+
+def default_notes(typed: Collection[str], given: Given) -> Iterator[str]:
+    """For a script that was written for a peer, names the defaults that differ from ours."""
+    if given.get("expert_data") and not given.get("prompt_data"):
+        return  # The peers' defaults are those of their RL runs.
+    decided = {*given, *(implied for name, implied in _IMPLIES.items() if given.get(name))}
+    ours = {n: value for section in Config().sections for n, value in vars(section).items()}
+    for peer in _PEERS:
+        differences = [
+            f"{as_typed(name, value)} (here {_shown(ours[name])})"
+            for name, value in peer.defaults.items()
+            if name not in decided
+        ]
+        if differences and not set(typed).isdisjoint(peer.marks):
+            yield (
+                f"these flags are spelled as in {peer.name}, but our defaults hold; to train as "
+                f"{peer.name} would, add {', '.join(differences)}"
+            )
+    if not given.get("grpo_kl_beta"):
+        return
+    if "--use-kl-loss" in typed and "kl_loss_type" not in given:
+        yield "the KL estimator is k3 (--kl-loss-type low_var_kl), where slime's default is k1"
+    if "--kl-loss-coef" in typed and "--use-kl-loss" not in typed:
+        yield "--kl-loss-coef turns the KL term on, where slime has none without --use-kl-loss"
+
+
+def _shown(value: Any) -> str:
+    return {True: "on", False: "off"}[value] if isinstance(value, bool) else str(value)

@@ -42,7 +42,7 @@ class Config:
     saving: SavingConfig = field(default_factory=SavingConfig)
     monitoring: MonitoringConfig = field(default_factory=MonitoringConfig)
     replay: ReplayConfig = field(default_factory=ReplayConfig)
-    # The flags of the tables in megatron_flags.py that were given, by field name.
+    # The flags of the table in peer_flags.py that were given, by field name.
     megatron: Mapping[str, Any] = field(default_factory=dict)
     origin: Origin = field(default_factory=Origin, compare=False)
 

@@ -71,6 +71,12 @@ def flag_name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
 
 
+def as_typed(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return flag_name(name if value else f"no_{name}")
+    return f"{flag_name(name)} {value}"
+
+
 def bad_set_names(flag: str, sets: Sequence[tuple[str, str]]) -> Iterator[str]:
     """The name of a held-out set becomes a part of its metrics' keys."""
     names = [name for name, _ in sets]

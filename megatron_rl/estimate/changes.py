@@ -12,7 +12,7 @@ from typing import Any
 from megatron_rl.backends.megatron.layout import check_frozen_model, placement_problems
 from megatron_rl.batch.packing import Packing
 from megatron_rl.config import Config
-from megatron_rl.config.megatron_flags import offloaded_fraction
+from megatron_rl.config.peer_flags import offloaded_fraction
 from megatron_rl.config.settings import Section, flag_name
 from megatron_rl.errors import InputError
 from megatron_rl.estimate.estimator import Estimator

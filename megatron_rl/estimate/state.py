@@ -9,7 +9,7 @@ from typing import NamedTuple
 from megatron_rl.backends.megatron.adapter_places import adapted_layer
 from megatron_rl.backends.megatron.parameters import layer_parameters
 from megatron_rl.config import Config, LayoutConfig
-from megatron_rl.config.megatron_flags import offloaded_fraction
+from megatron_rl.config.peer_flags import offloaded_fraction
 from megatron_rl.estimate.parts import Part, Parts, added
 from megatron_rl.models.adapters.adapter import Adapter, Projection
 from megatron_rl.models.architecture import Architecture

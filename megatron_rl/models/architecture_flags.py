@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from megatron_rl.config.megatron_flags import layers_with_experts
+from megatron_rl.config.peer_kinds import layers_with_experts
 from megatron_rl.config.settings import flag_name
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import Attention, GatedDelta, LatentAttention

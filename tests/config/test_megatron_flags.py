@@ -7,8 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 from megatron_rl.config import Config
-from megatron_rl.config.megatron_flags import ARCHITECTURE, PASS_THROUGH, SETTLED
-from megatron_rl.config.peer_flags import MAPPED_IN_MEGATRON_LM
+from megatron_rl.config.peer_flags import COMPANIONS, ONLY_IN_SLIME, PASS_THROUGH, PEER_FLAGS
 from megatron_rl.config.settings import flag_name
 from tests.support.backend import open_backend
 from tests.support.ranks import on_ranks
@@ -60,8 +59,8 @@ def test_spellings_are_megatron_lms():
     theirs = on_ranks(1, megatron_lm_switches)
     if theirs is None:
         pytest.skip("this megatron-core does not ship megatron.training")
-    tables = PASS_THROUGH | SETTLED | MAPPED_IN_MEGATRON_LM
-    ours = {name: entry.parse for name, entry in tables.items()} | ARCHITECTURE
+    others = ONLY_IN_SLIME | COMPANIONS
+    ours = {name: row.parse for name, row in PEER_FLAGS.items() if name not in others}
     for section in (Config().layout, Config().optimizer):
         ours |= {item.name: item.metadata["flag"].parse for item in fields(section)}
     for name in ours:

@@ -5,8 +5,7 @@ import gzip
 import json
 from dataclasses import fields
 
-from megatron_rl.config.megatron_flags import ARCHITECTURE, PASS_THROUGH
-from megatron_rl.config.peer_flags import ALL_SETTLED, MAPPED
+from megatron_rl.config.peer_flags import PEER_FLAGS
 from megatron_rl.config.sections import SECTIONS
 from megatron_rl.config.settings import Flag, flag_name, json_object
 
@@ -51,8 +50,7 @@ IN_JSON = [
 def all_flags():
     """Ours, and those of Megatron-LM and slime that are accepted."""
     own = {f.name: f.metadata["flag"] for kind in SECTIONS.values() for f in fields(kind)}
-    peers = {name: row.parse for name, row in (PASS_THROUGH | MAPPED | ALL_SETTLED).items()}
-    others = {name: Flag("", parse) for name, parse in (peers | ARCHITECTURE).items()}
+    others = {name: Flag("", row.parse) for name, row in PEER_FLAGS.items()}
     return {flag_name(name): flag for name, flag in (others | own).items() if flag.parse}
 
 

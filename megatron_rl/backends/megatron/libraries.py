@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import torch
 
 from megatron_rl.config import ModelSettings
-from megatron_rl.config.megatron_flags import PASS_THROUGH
+from megatron_rl.config.peer_flags import PASS_THROUGH
 from megatron_rl.config.settings import flag_name
 from megatron_rl.util.text import excerpt
 

@@ -11,7 +11,7 @@ from megatron.core.transformer.pipeline_parallel_layer_layout import PipelinePar
 
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.config import ModelConfig, ModelSettings
-from megatron_rl.config.megatron_flags import overrides_for
+from megatron_rl.config.peer_flags import overrides_for
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import MLP, Attention, GatedDelta, LatentAttention
 

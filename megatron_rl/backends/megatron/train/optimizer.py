@@ -24,7 +24,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron_rl.backends.megatron.model.adapters import sum_adapter_gradients
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.config import ModelSettings, OptimizerSettings
-from megatron_rl.config.megatron_flags import offloaded_fraction, overrides_for
+from megatron_rl.config.peer_flags import offloaded_fraction, overrides_for
 from megatron_rl.runtime.device import share_out_cores
 
 
