@@ -54,7 +54,7 @@ def rollouts(work: Workload, args: argparse.Namespace) -> Iterator[str]:
     everyone = make_groups(prompts, work.group_size)
     sampling = SamplingParams(max_new_tokens=work.max_new_tokens)
     with joined(claim_device(), timedelta(hours=1)) as job:
-        backend = build_actor(parse_flags([]), Codec(ModelSource(work.model)), 1, job)
+        backend = build_actor(parse_flags([]).spec, Codec(ModelSource(work.model)), 1, job)
         backend.sync_weights(0)
 
         def timed(samples: list[Sample], episodes: Episodes) -> float:

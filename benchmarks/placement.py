@@ -39,7 +39,7 @@ def measure_sync(model: str, rounds: int) -> None:
 
     config, device = parse_flags(["--bf16", "--rollout-num-gpus=1"]), claim_device()
     with joined(device, timedelta(minutes=10), rollout_ranks=1) as job:
-        backend = build_actor(config, Codec(ModelSource(model)), 1, job)
+        backend = build_actor(config.spec, Codec(ModelSource(model)), 1, job)
         size = job.on_generators(
             lambda: sum(t.nbytes for t in backend.generator_weights.tensors().values())
         )

@@ -83,7 +83,7 @@ def random_generator(shape: str, *flags: str, **changes: Any) -> Iterator[Any]:
     with TemporaryDirectory() as folder, joined(claim_device(), timedelta(minutes=10)) as job:
         layers = write_without_weights(Path(folder), shape, **changes).num_hidden_layers
         topology = Topology.initialise(config.layout, layers, seed=0)
-        codec, settings = Codec(ModelSource(folder)), config.trained_model
+        codec, settings = Codec(ModelSource(folder)), config.spec.policy
         codec.eos_ids = frozenset()
         spec = GeneratorSpec(
             codec=codec,

@@ -1,7 +1,6 @@
 """`megatron-rl eval`: train's flags, so that a run's config.yaml serves as it is."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -89,13 +88,12 @@ def _with_checkpoint(config: Config) -> tuple[Config, int, "AdapterBase | None"]
         own_template = str(template) if "chat-template" in manifest.settings else None
         config = _with_adapter(config, base, manifest.backend, own_template)
         return config, manifest.run_state.step, base
-    model = replace(
-        config.model,
+    config = config.changed(
         hf_checkpoint=str(folder / MODEL_FILES),
         pretrained_checkpoint=str(folder),
         train_backend=manifest.backend,
     )
-    return replace(config, model=model), manifest.run_state.step, None
+    return config, manifest.run_state.step, None
 
 
 def _with_adapter(
@@ -103,18 +101,13 @@ def _with_adapter(
 ) -> Config:
     """The base is where the run found it, unless the flags say where it is now."""
     given = config.model
-    model = replace(
-        given,
+    return config.changed(
         hf_checkpoint=given.hf_checkpoint or base.hf_checkpoint,
         pretrained_checkpoint=given.pretrained_checkpoint or base.pretrained_checkpoint,
         train_backend=backend,
         transformer_impl="local",
         bf16=given.bf16 or (base.bf16 and not given.fp32),
         fp32=given.fp32 or not (base.bf16 or given.bf16),
-    )
-    return replace(
-        config,
-        model=model,
-        adapter=replace(config.adapter, lora_adapter_path=str(base.adapter)),
-        data=replace(config.data, chat_template=config.data.chat_template or template),
+        lora_adapter_path=str(base.adapter),
+        chat_template=config.data.chat_template or template,
     )

@@ -12,6 +12,7 @@ from megatron_rl.config.generation import (
 from megatron_rl.config.learning import BatchConfig, LossConfig, MixConfig, OptimizerSettings
 from megatron_rl.config.model import LayoutConfig, ModelConfig, ModelSettings, PlacementConfig
 from megatron_rl.config.sections import Config
+from megatron_rl.config.spec import Mode, Reference, RunSpec
 from megatron_rl.config.storage import MonitoringConfig, ReplayConfig, SavingConfig
 
 __all__ = [
@@ -25,13 +26,16 @@ __all__ = [
     "LayoutConfig",
     "LossConfig",
     "MixConfig",
+    "Mode",
     "ModelConfig",
     "ModelSettings",
     "MonitoringConfig",
     "OptimizerSettings",
     "PlacementConfig",
+    "Reference",
     "ReplayConfig",
     "RewardConfig",
+    "RunSpec",
     "SamplingConfig",
     "SavingConfig",
 ]

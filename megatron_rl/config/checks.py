@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
-from typing import Any
 
-from megatron_rl.config import ARITHMETIC, Config
+from megatron_rl.config import ARITHMETIC, Config, Mode
 from megatron_rl.config.adapters import EITHER_ADAPTER
 from megatron_rl.config.episodes import ANY_WAY_IN
+from megatron_rl.config.implied import teacher_conflicts, with_implied
 from megatron_rl.config.notes import (
     EVALUATION_SCHEDULE,
     idle_notes,
@@ -15,11 +15,9 @@ from megatron_rl.config.notes import (
     start_notes,
 )
 from megatron_rl.config.peer_flags import ARCHITECTURE, IGNORED, PASS_THROUGH, offloaded_fraction
-from megatron_rl.config.sections import SECTIONS
 from megatron_rl.config.settings import Requirement, flag_name, names_in
 from megatron_rl.config.storage import NEED_CHECKPOINTS
-from megatron_rl.errors import InputError
-from megatron_rl.util.problems import Problems, refuse
+from megatron_rl.util.problems import Problems
 
 # With the loss's own settings, these would have a supervised run train otherwise than it does.
 _NEED_ROLLOUTS = (
@@ -35,12 +33,6 @@ _NEED_ROLLOUTS = (
     "rl_generation_lag",
     "debug_rollout_only",
     "ci_inject_rollout_data_path",
-)
-_SHAPE_REWARDS = (
-    "dynamic_sampling_max_rounds",
-    "grpo_filter_groups_with_same_reward",
-    "overlong_buffer_len",
-    "custom_advantage_function_path",
 )
 _EVALUATION_LAYOUT = (
     "tensor_model_parallel_size",
@@ -64,7 +56,6 @@ _MEGATRON_ONLY = (
     "weight_sync_bucket_mb",
     "rl_offload_optimizer_during_inference",
 )
-_DEFAULT_TRUNCATION = 2.0
 
 
 def checked(config: Config) -> tuple[Config, list[str]]:
@@ -86,7 +77,7 @@ def check_for_planning(config: Config, problems: Problems) -> tuple[Config, list
     missing = []
     if not config.saving.save and any(map(config.is_set, ("save_interval", *NEED_CHECKPOINTS))):
         # A recipe says how often to save, and leaves the folder to the launch.
-        config = replace(config, saving=replace(config.saving, save="DIR"))
+        config = config.changed(save="DIR")
         missing.append("name a folder with --save")
     config = _checked_as_given(config, problems)
     notes = [f"before you train, {problem}" for problem in (*missing, *_missing(config))]
@@ -95,7 +86,7 @@ def check_for_planning(config: Config, problems: Problems) -> tuple[Config, list
 
 def _checked_as_given(config: Config, problems: Problems) -> Config:
     problems.add(*_supervised_conflicts(config))
-    config = _with_implied(config, problems)
+    config = with_implied(config, problems)
     if not config.model.hf_checkpoint:
         problems.add("name the model with --hf-checkpoint")
     problems.add(*_replay_conflicts(config), *_conflicts(config), *_nothing_to_learn(config))
@@ -111,19 +102,11 @@ def check_for_evaluation(config: Config, problems: Problems) -> tuple[Config, li
     unused = [name for name in names_in(*training) if name not in kept]
     unused += ["prompt_data", "rollout_shuffle", *EVALUATION_SCHEDULE]
     given = [flag_name(name) for name in (*unused, *PASS_THROUGH) if config.is_set(name)]
-
-    def without_unused(section: Any) -> Any:
-        return replace(
-            section, **{n: getattr(type(section), n) for n in names_in(section) if n in unused}
-        )
-
-    config = Config(
-        **{name: without_unused(getattr(config, name)) for name in SECTIONS},
-        megatron={k: v for k, v in config.megatron.items() if k not in PASS_THROUGH},
-        origin=config.origin,
-    )
-    config = replace(config, replay=replace(config.replay, debug_rollout_only=True))
-    config = _with_implied(config, problems)
+    defaults = Config()
+    config = config.changed(**{name: defaults.get(name) for name in unused})
+    megatron = {k: v for k, v in config.megatron.items() if k not in PASS_THROUGH}
+    config = replace(config, megatron=megatron).changed(debug_rollout_only=True)
+    config = with_implied(config, problems)
     if not (config.model.hf_checkpoint or config.saving.load or config.saving.save):
         problems.add("name the model with --hf-checkpoint, or a checkpoint with --load")
     has_prompts = config.evaluation.eval_prompt_data
@@ -140,61 +123,6 @@ def check_for_evaluation(config: Config, problems: Problems) -> tuple[Config, li
     return config, notes
 
 
-def without_reward(config: Config) -> Config:
-    """A run that has no reward learns from its teacher alone, if it has one."""
-    if not config.loss.opd_teacher_load or config.loss.opd_teacher_only is not None:
-        return config
-    if config.replay.load_debug_rollout_data:
-        raise InputError(
-            "a replay cannot tell whether the recorded rewards were trained on beside the "
-            "teacher; pass --opd-teacher-only or --no-opd-teacher-only"
-        )
-    config = replace(config, loss=replace(config.loss, opd_teacher_only=True))
-    refuse(_teacher_conflicts(config))
-    return config
-
-
-def _teacher_conflicts(config: Config) -> Iterator[str]:
-    for name in _SHAPE_REWARDS if config.loss.opd_teacher_only else ():
-        if config.is_set(name):
-            yield f"{flag_name(name)} acts on rewards, and this run learns from its teacher only"
-
-
-def _with_implied(config: Config, problems: Problems) -> Config:
-    sources = config.data.prompt_data or [path for _, path in config.evaluation.eval_prompt_data]
-    # A replay cannot see what an environment or an agent gave.
-    is_known = config.replay.load_debug_rollout_data or not config.episodes.passes_rows
-    if is_known and not config.reward.count:
-        with problems.caught():
-            config = without_reward(config)
-    if config.episodes.is_on and not config.episodes.rollout_max_context_len:
-        episodes = replace(config.episodes, rollout_max_context_len=config.model.seq_length)
-        config = replace(config, episodes=episodes)
-    if config.adapter.is_on and config.model.train_backend == "megatron":
-        impl = config.model.transformer_impl or "local"
-        config = replace(config, model=replace(config.model, transformer_impl=impl))
-    if not config.reward.count and set(sources) == {ARITHMETIC}:
-        config = replace(config, reward=replace(config.reward, rm_type="gsm8k"))
-    if config.layout.recompute_activations and config.layout.recompute_granularity is None:
-        config = replace(config, layout=replace(config.layout, recompute_granularity="selective"))
-    can_offload = config.model.train_backend == "megatron" and config.optimizer.optimizer == "adam"
-    if "optimizer_cpu_offload" in config.megatron and can_offload:
-        config = replace(
-            config,
-            layout=replace(config.layout, use_distributed_optimizer=True),
-            megatron={**config.megatron, "use_precision_aware_optimizer": True},
-        )
-    if config.placement.is_off_policy and not config.replay.debug_rollout_only:
-        config = with_importance_correction(config)
-    return config
-
-
-def with_importance_correction(config: Config) -> Config:
-    """For a run in which a token can be older than the trainer's weights."""
-    cap = config.loss.rl_importance_sampling_truncation_coef or _DEFAULT_TRUNCATION
-    return replace(config, loss=replace(config.loss, rl_importance_sampling_truncation_coef=cap))
-
-
 def _missing(config: Config) -> Iterator[str]:
     if config.replay.load_debug_rollout_data:
         loss = config.loss
@@ -207,14 +135,14 @@ def _missing(config: Config) -> Iterator[str]:
         if not config.batch.train_iters:
             yield "a replay has no epochs; set its number of recordings with --train-iters"
         return
-    if not (config.data.prompt_data or config.is_supervised):
+    if not (config.data.prompt_data or config.spec.mode is Mode.SUPERVISED):
         yield (
             f"name the prompts with --prompt-data PATH, or try --prompt-data {ARITHMETIC}; for "
             "supervised fine-tuning, name answers with --expert-data PATH"
         )
     if not (config.batch.train_iters or config.batch.num_epoch):
         yield "set the run's length with --train-iters or --num-epoch"
-    if config.needs_generator:
+    if config.spec.generates:
         needs_none = bool(config.episodes.passes_rows or config.loss.opd_teacher_only)
         yield from config.reward.missing(episodes_may_score=needs_none)
 
@@ -244,7 +172,7 @@ def _nothing_to_learn(config: Config) -> Iterator[str]:
 
 
 def _supervised_conflicts(config: Config) -> Iterator[str]:
-    names = (*names_in(config.loss), *_NEED_ROLLOUTS) if config.is_supervised else ()
+    names = (*names_in(config.loss), *_NEED_ROLLOUTS) if config.spec.mode is Mode.SUPERVISED else ()
     if given := [flag_name(name) for name in names if config.is_set(name)]:
         yield (
             "--expert-data without --prompt-data is supervised fine-tuning, which trains on no "
@@ -286,7 +214,7 @@ def _conflicts(config: Config) -> Iterator[str]:
                 f"{flag} cannot go with LoRA, which takes Megatron's own layers: Transformer "
                 "Engine's fused norms hide an adapter's input"
             )
-    yield from _teacher_conflicts(config)
+    yield from teacher_conflicts(config)
 
     offloads = config.placement.rl_offload_optimizer_during_inference
     if offloads and "optimizer_cpu_offload" in megatron:
@@ -303,7 +231,9 @@ def _conflicts(config: Config) -> Iterator[str]:
             "model, which would then never train"
         )
     is_too_large = (config.batch.global_batch_size or 0) > config.batch.samples_per_step
-    if is_too_large and not (config.replay.load_debug_rollout_data or config.is_supervised):
+    if is_too_large and not (
+        config.replay.load_debug_rollout_data or config.spec.mode is Mode.SUPERVISED
+    ):
         yield (
             f"--global-batch-size {config.batch.global_batch_size} is above the "
             f"{config.batch.samples_per_step} samples of a step; lower it or leave it out"
@@ -349,12 +279,11 @@ def _requirements(config: Config) -> dict[str, Requirement]:
         "--optimizer-cpu-offload, or a run without --save and --load",
     )
     adam = (config.optimizer.optimizer == "adam", "--optimizer adam")
-    has_copy = config.loss.ref_load or (config.loss.grpo_kl_beta and not config.adapter.is_on)
     return {
         "save_lora": (config.adapter.is_on, EITHER_ADAPTER),
         "profile": (saving.save or saving.tensorboard_dir, "--save or --tensorboard-dir"),
         "offload_frozen_models": (
-            has_copy or config.loss.opd_teacher_load,
+            config.spec.has_frozen_weights,
             "a teacher, or a KL reference that has weights of its own",
         ),
         "distribute_saved_activations": (

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_rl.config import Config
+from megatron_rl.config import Config, Mode
 from megatron_rl.config.peer_flags import IGNORED, ONLY_IN_MEGATRON_LM, ONLY_IN_SLIME
 from megatron_rl.config.peer_kinds import Given
 from megatron_rl.config.settings import as_typed, flag_name, names_in
@@ -103,9 +103,9 @@ def start_notes(config: Config) -> Iterator[str]:
             "rl_offload_optimizer_during_inference",
         ]
         idle |= dict.fromkeys(unused, "--debug-rollout-only trains nothing")
-    if config.is_supervised:
+    if config.spec.mode is Mode.SUPERVISED:
         idle["log_samples"] = "a supervised step has no samples"
-        idle |= {} if config.needs_generator else idle_without_prompts(config)
+        idle |= {} if config.spec.generates else idle_without_prompts(config)
         idle |= dict.fromkeys(_SIZES_OF_ROLLOUTS, "a supervised step is --global-batch-size rows")
     if config.mix.eval_expert_data:
         used = ["eval_expert_data", *EVALUATION_SCHEDULE]
@@ -118,7 +118,7 @@ def start_notes(config: Config) -> Iterator[str]:
     if config.replay.debug_rollout_only:
         return
 
-    if batch.updates_per_step > 1 and not config.is_supervised:
+    if batch.updates_per_step > 1 and config.spec.mode is not Mode.SUPERVISED:
         yield (
             f"a step has {batch.updates_per_step} optimizer updates; --train-iters and the "
             "learning-rate flags count steps, where Megatron-LM counts updates"
@@ -127,7 +127,7 @@ def start_notes(config: Config) -> Iterator[str]:
         yield correction_note(config)
     sampling = config.train_sampling
     are_alike = batch.grpo_group_size == 1 or sampling.temperature == 0 or sampling.top_k == 1
-    if are_alike and not (config.is_supervised or config.loss.opd_teacher_only):
+    if are_alike and not (config.spec.mode is Mode.SUPERVISED or config.loss.opd_teacher_only):
         yield "the samples of a group cannot differ, so every advantage will be 0"
     if not (config.saving.save or config.saving.exports):
         yield "without --save or --save-hf, only a run of ten minutes or more keeps its weights"

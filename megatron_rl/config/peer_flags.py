@@ -54,8 +54,8 @@ _TORCHRUN = "there is no Ray, and torchrun sets the number of ranks"
 _OWN_CACHE = "there is no SGLang, and --inference-dynamic-batching-* size our engine"
 _BALANCED = "tokens are always balanced over replicas and micro-batches"
 
-# A script that has one of these was written for that peer. MappedFlag flags apply in this order, and
-# each sees what the earlier ones have set.
+# A script that has one of these was written for that peer. Mapped flags apply in this order,
+# and each sees what the earlier ones have set.
 ONLY_IN_SLIME: dict[str, PeerFlag] = {
     "use_dynamic_batch_size": IgnoredFlag(_ALWAYS_PACKED),
     "balance_data": IgnoredFlag(_BALANCED),

@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any
 
 from megatron_rl.config.adapters import AdapterConfig
 from megatron_rl.config.episodes import EpisodeConfig
 from megatron_rl.config.generation import DataConfig, EvalConfig, RewardConfig, SamplingConfig
 from megatron_rl.config.learning import BatchConfig, LossConfig, MixConfig, OptimizerSettings
-from megatron_rl.config.model import LayoutConfig, ModelConfig, ModelSettings, PlacementConfig
+from megatron_rl.config.model import LayoutConfig, ModelConfig, PlacementConfig
+from megatron_rl.config.peer_flags import PASS_THROUGH
 from megatron_rl.config.settings import Section
+from megatron_rl.config.spec import GeneratorRole, Mode, Reference, RunSpec, TrainedRole
 from megatron_rl.config.storage import MonitoringConfig, ReplayConfig, SavingConfig
 from megatron_rl.samples import SamplingParams
 
@@ -46,31 +49,38 @@ class Config:
     megatron: Mapping[str, Any] = field(default_factory=dict)
     origin: Origin = field(default_factory=Origin, compare=False)
 
-    @property
-    def is_supervised(self) -> bool:
-        """Whether the run trains on demonstrations alone."""
-        has_rollouts = self.data.prompt_data or self.replay.load_debug_rollout_data
-        return bool(self.mix.expert_data and not has_rollouts)
-
-    @property
-    def needs_generator(self) -> bool:
-        if self.is_supervised:
-            return bool(self.evaluation.eval_prompt_data)
-        return not self.replay.load_debug_rollout_data
+    @cached_property
+    def spec(self) -> RunSpec:
+        mode, trains = self._mode(), not self.replay.debug_rollout_only
+        evaluates = bool(self.evaluation.eval_prompt_data)
+        generator_layout = self.placement.generator_layout(self.layout)
+        return RunSpec(
+            mode=mode,
+            trains=trains,
+            generates=evaluates if mode is Mode.SUPERVISED else mode is not Mode.REPLAY,
+            policy=TrainedRole(
+                self.model,
+                self.layout,
+                self.megatron,
+                optimizer=self.optimizer,
+                batch=self.batch,
+                saves_in_background=self.saving.async_save,
+            ),
+            generator=GeneratorRole(
+                self.model, generator_layout, self.megatron, sampling=self.sampling
+            ),
+            reference=self._reference(),
+            has_teacher=bool(self.loss.opd_teacher_load),
+            placement=self.placement,
+            offloads_frozen_models=bool(self.loss.offload_frozen_models),
+            replays_routes=self.loss.use_rollout_routing_replay,
+        )
 
     @property
     def can_be_saved(self) -> bool:
         """Without the offload, this optimizer's state is in Transformer Engine's own encoding."""
         is_encoded = "use_precision_aware_optimizer" in self.megatron
         return not is_encoded or "optimizer_cpu_offload" in self.megatron
-
-    @property
-    def generator_layout(self) -> LayoutConfig:
-        return self.placement.generator_layout(self.layout)
-
-    @property
-    def trained_model(self) -> ModelSettings:
-        return ModelSettings(self.model, self.layout, self.megatron)
 
     @property
     def train_sampling(self) -> SamplingParams:
@@ -96,14 +106,47 @@ class Config:
 
     @property
     def sections(self) -> list[Section]:
-        return [value for value in vars(self).values() if isinstance(value, Section)]
+        return [getattr(self, name) for name in SECTIONS]
 
     def is_set(self, name: str) -> bool:
         """Returns whether a setting differs from its default."""
-        owners = [section for section in self.sections if name in section.names()]
-        return owners[0].is_set(name) if owners else name in self.megatron
+        owner = _SECTION_OF.get(name)
+        return getattr(self, owner).is_set(name) if owner else name in self.megatron
+
+    def get(self, name: str) -> Any:
+        """Returns a setting, whichever section has it."""
+        return getattr(getattr(self, _SECTION_OF[name]), name)
+
+    def changed(self, **settings: Any) -> "Config":
+        """Returns a copy with these settings, each of a section or passed through to Megatron."""
+        megatron, sections = dict(self.megatron), dict[str, Any]()
+        for name, value in settings.items():
+            if name in PASS_THROUGH:
+                megatron[name] = value
+            else:
+                owner = _SECTION_OF[name]
+                section = sections.get(owner, getattr(self, owner))
+                sections[owner] = replace(section, **{name: value})
+        return replace(self, **sections, megatron=megatron)
+
+    def _mode(self) -> Mode:
+        if self.replay.load_debug_rollout_data:
+            return Mode.REPLAY
+        if self.mix.expert_data and not self.data.prompt_data:
+            return Mode.SUPERVISED
+        return Mode.ROLLOUT_ONLY if self.replay.debug_rollout_only else Mode.RL
+
+    def _reference(self) -> Reference | None:
+        if self.loss.ref_load:
+            return Reference.SEPARATE
+        if not self.loss.grpo_kl_beta:
+            return None
+        if self.adapter.lora_adapter_path:
+            return Reference.STARTING_ADAPTER
+        return Reference.BASE if self.adapter.is_on else Reference.COPY
 
 
 SECTIONS: dict[str, Any] = {
     item.name: item.type for item in fields(Config) if item.name not in ("megatron", "origin")
 }
+_SECTION_OF = {item.name: name for name, kind in SECTIONS.items() for item in fields(kind)}

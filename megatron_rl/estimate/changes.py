@@ -5,15 +5,15 @@ Of these, only a shorter context changes what is learned.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice, product, takewhile
 from typing import Any
 
 from megatron_rl.backends.megatron.layout import check_frozen_model, placement_problems
 from megatron_rl.batch.packing import Packing
-from megatron_rl.config import Config
+from megatron_rl.config import Config, RunSpec
 from megatron_rl.config.peer_flags import offloaded_fraction
-from megatron_rl.config.settings import Section, flag_name
+from megatron_rl.config.settings import flag_name
 from megatron_rl.errors import InputError
 from megatron_rl.estimate.estimator import Estimator
 from megatron_rl.estimate.parts import Hardware
@@ -51,14 +51,6 @@ class Change:
             other.ranks_factor <= self.ranks_factor and other.cost <= self.cost
         )
 
-    def applied_to(self, config: Config) -> Config:
-        left = dict(self.settings)
-        sections: dict[str, Any] = {}
-        for name, section in vars(config).items() if left else ():
-            if isinstance(section, Section) and (own := left.keys() & set(section.names())):
-                sections[name] = replace(section, **{key: left.pop(key) for key in own})
-        return replace(config, **sections, megatron={**config.megatron, **left})
-
 
 Ladder = Sequence[Change]  # Ever stronger values of one setting.
 
@@ -73,30 +65,32 @@ def joined(*changes: Change) -> Change:
 
 def other_layouts(estimator: Estimator, world_size: int) -> Iterator[Change]:
     """Yields those whose sizes divide the ranks, which `is_valid` has yet to check."""
-    config, models = estimator.plan.config, estimator.models
+    spec, models = estimator.plan.spec, estimator.models
     if not isinstance(models, Models):
         return  # Under the hf backend, every rank holds everything.
-    apart = config.placement.rollout_num_gpus
+    apart = spec.placement.rollout_num_gpus
     for factor in _RANKS_FACTORS:
         settings = {"rollout_num_gpus": apart * factor} if apart and factor > 1 else {}
         more = Change(settings, _COST_OF_TWICE_THE_GPUS * math.log2(factor), factor)
-        for sizes in product(*_larger_sizes(config, models)):
+        for sizes in product(*_larger_sizes(spec, models)):
             change = joined(more, *sizes)
-            split = (change.settings.get(name, getattr(config.layout, name)) for name in _DENSE)
-            if change.cost and (world_size - (apart or 0)) * factor % math.prod(split) == 0:
+            split = (
+                change.settings.get(name, getattr(spec.policy.layout, name)) for name in _DENSE
+            )
+            if change.cost and spec.training_ranks(world_size) * factor % math.prod(split) == 0:
                 yield change
 
 
-def _larger_sizes(config: Config, models: Models) -> Iterator[list[Change]]:
+def _larger_sizes(spec: RunSpec, models: Models) -> Iterator[list[Change]]:
     """Yields the choices for each size, of which the first leaves it as it is."""
-    tp, pp, cp, ep = config.layout.sizes.values()
+    tp, pp, cp, ep = spec.policy.layout.sizes.values()
     if models.trained.experts:
         yield _doubling("expert_model_parallel_size", ep, _MOST_EP, cost=3)
     yield _doubling("tensor_model_parallel_size", tp, _MOST_TP, cost=5)
     yield _doubling("pipeline_model_parallel_size", pp, _MOST_PP, cost=5.5)
     yield _doubling("context_parallel_size", cp, _MOST_CP, cost=7)
     # Unless it was given sizes of its own, the generator follows the trainer.
-    if size := config.placement.rl_inference_tensor_model_parallel_size:
+    if size := spec.placement.rl_inference_tensor_model_parallel_size:
         yield _doubling("rl_inference_tensor_model_parallel_size", size, _MOST_TP, cost=3)
 
 
@@ -105,14 +99,14 @@ def _doubling(name: str, now: int, most: int, cost: float) -> list[Change]:
     return [Change(), *(Change({name: size}, cost + place) for place, size in enumerate(sizes))]
 
 
-def is_valid(estimator: Estimator, config: Config, ranks: int) -> bool:
+def is_valid(estimator: Estimator, spec: RunSpec, ranks: int) -> bool:
     if not isinstance(models := estimator.models, Models):
         return True
-    if any(placement_problems(models.trained, config.layout, config.placement, ranks)):
+    if any(placement_problems(models.trained, spec.policy.layout, spec.placement, ranks)):
         return False
     try:
         for other in models.others.values():
-            check_frozen_model(other, config.layout)
+            check_frozen_model(other, spec.policy.layout)
     except InputError:
         return False
     return True
@@ -121,21 +115,21 @@ def is_valid(estimator: Estimator, config: Config, ranks: int) -> bool:
 def savings(estimator: Estimator, config: Config, ranks: int, hardware: Hardware) -> list[Ladder]:
     ladders = [_micro_batches(estimator, config, hardware), _context(estimator, config)]
     if config.model.train_backend == "megatron":
-        ladders += [*_in_megatron(config, ranks), _cache(estimator, config, ranks, hardware)]
-    elif config.needs_generator:
+        ladders += [*_in_megatron(config.spec, ranks), _cache(estimator, config, ranks, hardware)]
+    elif config.spec.generates:
         name = "inference_dynamic_batching_max_requests"
         ladders.append(_halving(name, getattr(config.sampling, name), _FEWEST_REQUESTS, cost=2))
     if not hardware.is_cpu:
-        ladders += _offloads(config)
+        ladders += _offloads(config.spec)
     return [ladder for ladder in ladders if ladder]
 
 
-def _in_megatron(config: Config, ranks: int) -> Iterator[Ladder]:
-    layout = config.layout
+def _in_megatron(spec: RunSpec, ranks: int) -> Iterator[Ladder]:
+    layout = spec.policy.layout
     tp, pp, _, _ = layout.sizes.values()
-    if config.replay.debug_rollout_only:
+    if not spec.trains:
         return
-    has_peers = ranks - (config.placement.rollout_num_gpus or 0) > tp * pp
+    has_peers = spec.training_ranks(ranks) > tp * pp
     if has_peers and not layout.use_distributed_optimizer:
         yield [Change({"use_distributed_optimizer": True}, 1)]
     if tp > 1 and not layout.sequence_parallel:
@@ -147,20 +141,19 @@ def _in_megatron(config: Config, ranks: int) -> Iterator[Ladder]:
         yield [Change(full | {"recompute_num_layers": 1}, 4)]
 
 
-def _offloads(config: Config) -> Iterator[Ladder]:
-    loss, placement = config.loss, config.placement
-    has_reference = loss.grpo_kl_beta and (loss.ref_load or not config.adapter.is_on)
-    if (has_reference or loss.opd_teacher_load) and not loss.offload_frozen_models:
+def _offloads(spec: RunSpec) -> Iterator[Ladder]:
+    policy, placement = spec.policy, spec.placement
+    if spec.has_frozen_weights and not spec.offloads_frozen_models:
         yield [Change({"offload_frozen_models": True}, 2)]
-    if config.model.train_backend != "megatron" or config.replay.debug_rollout_only:
+    if policy.model.train_backend != "megatron" or not spec.trains:
         return
-    fraction = offloaded_fraction(config.megatron)
-    can_make_room = config.needs_generator and config.model.bf16 and not placement.rollout_num_gpus
+    fraction = offloaded_fraction(policy.megatron)
+    can_make_room = spec.generates and policy.model.bf16 and not placement.rollout_num_gpus
     if can_make_room and fraction in (0, 1) and not placement.rl_offload_optimizer_during_inference:
         yield [Change({"rl_offload_optimizer_during_inference": True}, 3)]
-    if "optimizer_cpu_offload" in config.megatron:
+    if "optimizer_cpu_offload" in policy.megatron:
         yield [Change({"optimizer_offload_fraction": 1.0}, 4)] if fraction < 1 else []
-    elif config.optimizer.optimizer == "adam":
+    elif policy.optimizer.optimizer == "adam":
         yield [Change({"optimizer_cpu_offload": True, "use_distributed_optimizer": True}, 9)]
 
 
@@ -181,18 +174,18 @@ def _context(estimator: Estimator, config: Config) -> Ladder:
     if not config.episodes.is_on or config.episodes.rollout_max_context_len:
         return []
     least = 2 * config.sampling.rollout_max_response_len
-    now = episode_tokens(config, estimator.plan.limit)
+    now = episode_tokens(config.episodes, estimator.plan.limit)
     return _halving("rollout_max_context_len", now, least, cost=6, step=0.1)
 
 
 def _cache(estimator: Estimator, config: Config, ranks: int, hardware: Hardware) -> Ladder:
     """A cache of a fixed size may be too large for the device, or too small for one sequence."""
     now = getattr(config.sampling, _CACHE) or (CPU_CACHE_BYTES / 2**30 if hardware.is_cpu else 0)
-    if not (now and config.needs_generator):
+    if not (now and config.spec.generates):
         return []
 
     def holds_one(size: float) -> bool:
-        changed = Change({_CACHE: size}).applied_to(config)
+        changed = config.changed(**{_CACHE: size})
         decoding = estimator.estimate(changed, ranks, hardware).decoding
         return not (decoding and decoding.problem)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatron_rl.algorithms.columns import REFERENCE, TEACHER
-from megatron_rl.config import Config
+from megatron_rl.config import Config, RunSpec
 from megatron_rl.estimate.hf_backend import HFRunMemory, PlainModel, PlainModels, reward_model_parts
 from megatron_rl.estimate.lengths import Lengths
 from megatron_rl.estimate.parts import Estimate, Hardware, Part, Parts, total
@@ -28,23 +28,23 @@ class Estimator:
     @classmethod
     def of(cls, plan: Plan) -> "Estimator":
         config = plan.config
-        name = config.reward.reward_model if config.needs_generator else None
-        reward_model = reward_model_parts(name, number_bytes(config)) if name else {}
+        name = config.reward.reward_model if config.spec.generates else None
+        reward_model = reward_model_parts(name, number_bytes(plan.spec.policy)) if name else {}
         return cls(plan, _models(plan), Lengths.of(plan), reward_model)
 
     def estimate(self, config: Config, world_size: int, hardware: Hardware) -> Estimate:
         """`config` is the plan's, or one that differs from it in how the run is laid out."""
         work = workload_of(config, self.lengths, self.plan.limit)
-        run = config, world_size, hardware, work, self.reward_model
+        run = config.spec, world_size, hardware, work, self.reward_model
         if isinstance(self.models, PlainModels):
             return HFRunMemory(self.models, *run).estimate()
         return RunMemory(self.models, *run).estimate()
 
-    def least_bytes(self, config: Config, world_size: int) -> float:
+    def least_bytes(self, spec: RunSpec, world_size: int) -> float:
         """Returns a bound below the peak that is far quicker to find: one stage's lasting state."""
         if isinstance(self.models, PlainModels):
             return 0
-        return total(trainer_state(self.models, config, world_size, 0))
+        return total(trainer_state(self.models, spec, world_size, 0))
 
     def assumptions(self) -> list[str]:
         return list(describe_workload(self.plan.config, self.lengths, self.plan.limit))

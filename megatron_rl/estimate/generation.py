@@ -8,7 +8,8 @@ from functools import cached_property
 import torch
 
 from megatron_rl.backends.megatron.cache_shapes import cache_shapes
-from megatron_rl.config import Config
+from megatron_rl.config import RunSpec
+from megatron_rl.config.spec import GeneratorRole
 from megatron_rl.engine.batches import bucket
 from megatron_rl.engine.cache import block_bytes
 from megatron_rl.engine.capacity import (
@@ -44,18 +45,18 @@ GPU_PAGE_SIZE = 64  # That of the Triton kernels, which a machine that plans may
 
 
 class CachePlan:
-    """Follows what `Decoder` does with a rollout, as if every prompt were the longest."""
+    """Follows what the generator does with a rollout, as if every prompt were the longest."""
 
     def __init__(
-        self, model: Architecture, config: Config, ranks: int, hardware: Hardware, work: Workload
+        self, model: Architecture, spec: RunSpec, ranks: int, hardware: Hardware, work: Workload
     ) -> None:
-        self._config, self._hardware, self._work = config, hardware, work
-        layout = config.generator_layout
-        self._replicas = layout.replicas(config.placement.rollout_num_gpus or ranks)
-        self._max_running = config.sampling.inference_dynamic_batching_max_requests
+        self._role, self._hardware, self._work = spec.generator, hardware, work
+        layout = self._role.layout
+        self._replicas = layout.replicas(spec.generating_ranks(ranks))
+        self._max_running = self._role.sampling.inference_dynamic_batching_max_requests
         shapes = cache_shapes(model, layout.tensor_model_parallel_size)
         self._footprint = Footprint.of(shapes, PAGE_SIZE if hardware.is_cpu else GPU_PAGE_SIZE)
-        dtype = torch.bfloat16 if config.model.bf16 else torch.float32
+        dtype = torch.bfloat16 if self._role.model.bf16 else torch.float32
         self._block_bytes = [
             block_bytes(shapes[run.start : run.stop], dtype, self._footprint.page_size)
             for (run,) in layout.stages(model.layers)
@@ -109,13 +110,13 @@ class CachePlan:
         return budget.divide(least, most)
 
     def _allowed(self, free: float) -> float:
-        """Gives what `Decoder.budget` would, on a device with so many bytes free."""
-        config = self._config
-        if (given := config.sampling.inference_dynamic_batching_buffer_size_gb) is not None:
+        """Gives what the generator's `budget` would, on a device with so many bytes free."""
+        role = self._role
+        if (given := role.sampling.inference_dynamic_batching_buffer_size_gb) is not None:
             return given * 2**30
         if self._hardware.is_cpu:
             return CPU_CACHE_BYTES
-        if config.model.deterministic_mode and config.megatron.get("moe_router_dtype") == "fp64":
+        if role.model.deterministic_mode and role.megatron.get("moe_router_dtype") == "fp64":
             return STEADY_CACHE_SHARE * self._hardware.memory
         return gpu_cache_bytes(max(int(free), 0))
 
@@ -125,13 +126,14 @@ class GenerationPasses:
     """Every method returns bytes on one rank. `samples` are those that its replica is dealt."""
 
     model: Architecture
-    config: Config
+    role: GeneratorRole
     hardware: Hardware
+    has_one_turn: bool
 
     def of_rollout(self, rollout: Sequences, samples: int, stage: int) -> Parts:
         rows = self._rows(samples)
         prompts = min(rollout.groups_in(samples), self._max_running) * (rollout.prompt - 1)
-        is_full = self.config.episodes.is_on  # Observations are prefilled too.
+        is_full = not self.has_one_turn  # Observations are prefilled too.
         tokens = (PREFILL_TOKENS if is_full else min(prompts, PREFILL_TOKENS)) + rows
         a_token = max(
             layers.inference_bytes(layer, self._on) for layer in set(self.model.layer_specs)
@@ -144,10 +146,10 @@ class GenerationPasses:
 
     def graphs(self, samples: int, stage: int) -> float:
         """They last for the whole run, with one for each size of batch as sequences finish."""
-        if not self.config.sampling.decode_graphs:
+        if not self.role.sampling.decode_graphs:
             return 0
         rows, logits = self._rows(samples), self._logits_a_row(stage)
-        numbers = layers_of(self.model, self.config.generator_layout, stage)
+        numbers = layers_of(self.model, self.role.layout, stage)
         own = [self.model.layer_specs[number] for number in numbers]
         if not self.hardware.is_cpu:  # CUDA's graphs share one pool, which the largest sizes.
             return rows * (max(layers.inference_bytes(one, self._on) for one in set(own)) + logits)
@@ -158,31 +160,31 @@ class GenerationPasses:
 
     def _rows(self, samples: int) -> int:
         """A pipeline decodes its sequences in a batch for each stage."""
-        depth = self.config.generator_layout.pipeline_model_parallel_size
+        depth = self.role.layout.pipeline_model_parallel_size
         return bucket(-(-min(samples, self._max_running) // depth))
 
     def _logits_a_row(self, stage: int) -> int:
-        layout = self.config.generator_layout
+        layout = self.role.layout
         is_last = stage == layout.pipeline_model_parallel_size - 1
-        return is_last * vocabulary_rows(self.model, self.config, layout) * self._on.width
+        return is_last * vocabulary_rows(self.model, self.role) * self._on.width
 
     def _packed_weights(self, stage: int) -> float:
         """A CPU decodes with a repacked copy of each matrix, unless it has bf16 instructions."""
         if not self.hardware.is_cpu:
             return 0
-        if self.config.model.bf16 and (has_native_bf16() or not can_prepack_bf16()):
+        if self.role.model.bf16 and (has_native_bf16() or not can_prepack_bf16()):
             return 0
-        model, layout = self.model, self.config.generator_layout
+        model, layout = self.model, self.role.layout
         is_also_output = model.tied and layout.pipeline_model_parallel_size == 1
-        table = vocabulary_rows(model, self.config, layout) * model.hidden_size * self._on.width
+        table = vocabulary_rows(model, self.role) * model.hidden_size * self._on.width
         embedding = table if stage == 0 and not is_also_output else 0
-        return weight_bytes(model, self.config, layout, stage) - embedding
+        return weight_bytes(model, self.role, stage) - embedding
 
     @property
     def _max_running(self) -> int:
-        return self.config.sampling.inference_dynamic_batching_max_requests
+        return self.role.sampling.inference_dynamic_batching_max_requests
 
     @cached_property
     def _on(self) -> layers.Sharding:
-        tp = self.config.generator_layout.tensor_model_parallel_size
-        return layers.Sharding(self.model.hidden_size, number_bytes(self.config), tp)
+        tp = self.role.layout.tensor_model_parallel_size
+        return layers.Sharding(self.model.hidden_size, number_bytes(self.role), tp)

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from megatron_rl.batch.packing import Packing
-from megatron_rl.config import Config
+from megatron_rl.config import Reference, RunSpec
 from megatron_rl.errors import InputError
 from megatron_rl.estimate.parts import (
     Decoding,
@@ -21,7 +21,7 @@ from megatron_rl.estimate.parts import (
     RoleMemory,
     added,
 )
-from megatron_rl.estimate.state import keeps_starting_adapter, number_bytes
+from megatron_rl.estimate.state import number_bytes, optimizer_bytes
 from megatron_rl.estimate.workload import MicroBatches, Sequences, Workload
 from megatron_rl.models.hub import cached_folder
 from megatron_rl.models.source import ModelSource
@@ -116,7 +116,7 @@ class HFRunMemory:
     """Every rank is a whole replica, so all hold the same."""
 
     models: PlainModels
-    config: Config
+    spec: RunSpec
     world_size: int
     hardware: Hardware
     work: Workload
@@ -125,7 +125,7 @@ class HFRunMemory:
     def estimate(self) -> Estimate:
         trainer = generator = tokens = decoding = None
         if self.work.updates:
-            batch = self.config.batch
+            batch = self.spec.policy.batch
             packing = Packing(
                 batch.micro_batch_size, batch.max_tokens_per_gpu, shares_prompts=False
             )
@@ -139,7 +139,7 @@ class HFRunMemory:
         return Estimate(self.hardware, trainer, generator, tokens, decoding)
 
     def _while_training(self, batches: MicroBatches) -> Iterator[RoleMemory]:
-        model, width = self.models.trained, number_bytes(self.config)
+        model, width = self.models.trained, number_bytes(self.spec.policy)
         logits = batches.tokens * model.vocabulary * width
         softmax = batches.trained * model.vocabulary * 4
         yield self._moment(
@@ -150,11 +150,11 @@ class HFRunMemory:
                 Part.LOGITS: max(_SOFTMAX_COPIES * softmax, logits + softmax),
             }
         )
-        for part, size in self._frozen.items() if self.config.loss.offload_frozen_models else ():
+        for part, size in self._frozen.items() if self.spec.offloads_frozen_models else ():
             yield self._moment({part: size, Part.LOGITS: logits + 4 * softmax})
 
     def _while_generating(self) -> Iterator[RoleMemory]:
-        model, width = self.models.trained, number_bytes(self.config)
+        model, width = self.models.trained, number_bytes(self.spec.policy)
         for rollout in self.work.rollouts:
             rows = self._rows(rollout)
             yield self._moment(
@@ -167,22 +167,22 @@ class HFRunMemory:
         yield self._moment({Part.ACTIVATIONS: self.reward_model.get(Part.ACTIVATIONS, 0)})
 
     def _moment(self, working: Parts) -> RoleMemory:
-        if self.config.loss.offload_frozen_models and not self.hardware.is_cpu:
+        if self.spec.offloads_frozen_models and not self.hardware.is_cpu:
             return RoleMemory(added(self._held, working), self._frozen)
         return RoleMemory(added(self._held, self._frozen, working))
 
     @property
     def _held(self) -> Parts:
-        config, width = self.config, number_bytes(self.config)
+        spec, width = self.spec, number_bytes(self.spec.policy)
         weights = self.models.trained.parameters * width
         trained = self._trained if self.work.updates else 0
-        is_copied = config.placement.is_off_policy and bool(self.work.rollouts)
+        is_copied = spec.placement.is_off_policy and bool(self.work.rollouts)
         return {
             Part.WEIGHTS: weights,
             Part.ADAPTER: self.models.adapter_parameters * width,
-            Part.REFERENCE: trained * width * keeps_starting_adapter(config),
+            Part.REFERENCE: trained * width * (spec.reference is Reference.STARTING_ADAPTER),
             Part.GRADIENTS: 4 * trained,
-            Part.OPTIMIZER: 4 * trained * (len(config.optimizer.moments) + config.model.bf16),
+            Part.OPTIMIZER: trained * optimizer_bytes(spec.policy),
             Part.GENERATOR_COPY: weights * is_copied,
             Part.REWARD_MODEL: self.reward_model.get(Part.REWARD_MODEL, 0),
         }
@@ -190,14 +190,16 @@ class HFRunMemory:
     @property
     def _frozen(self) -> Parts:
         frozen = dict(self.models.others) if self.work.updates else {}
-        if self.work.updates and self.config.loss.grpo_kl_beta and not self.config.adapter.is_on:
-            frozen.setdefault(Part.REFERENCE, self.models.trained)
-        return {part: own.parameters * number_bytes(self.config) for part, own in frozen.items()}
+        if self.work.updates and self.spec.reference is Reference.COPY:
+            frozen[Part.REFERENCE] = self.models.trained
+        return {
+            part: own.parameters * number_bytes(self.spec.policy) for part, own in frozen.items()
+        }
 
     @property
     def _trained(self) -> int:
         return self.models.adapter_parameters or self.models.trained.parameters
 
     def _rows(self, rollout: Sequences) -> int:
-        most = self.config.sampling.inference_dynamic_batching_max_requests
+        most = self.spec.generator.sampling.inference_dynamic_batching_max_requests
         return min(rollout.share_of(self.world_size), most)

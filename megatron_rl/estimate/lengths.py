@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from megatron_rl.config import ARITHMETIC, Config
+from megatron_rl.config import ARITHMETIC, Config, Mode
 from megatron_rl.data.data_sets import HUB_PREFIX
 from megatron_rl.data.demonstrations import read_demonstrations
 from megatron_rl.data.prompts import PromptSet, PromptSummary
@@ -43,12 +43,12 @@ class Lengths:
         """A run's plan has read its data. For an outline, this reads what is here and small."""
         config, summary = plan.config, plan.summary
         prompts = None
-        if not config.is_supervised:
+        if config.spec.mode is not Mode.SUPERVISED:
             known = summary.prompts if summary else None
             prompts = _prompts(plan, config.data.prompt_data, known, held_out=False)
         eval_sets = {
             name: _prompts(plan, [path], summary.eval_sets[name] if summary else None, True)
-            for name, path in (config.evaluation.eval_prompt_data if config.needs_generator else ())
+            for name, path in (config.evaluation.eval_prompt_data if config.spec.generates else ())
         }
         path = config.mix.expert_data
         return cls(prompts, eval_sets, _demonstrations(plan, path) if path else None)
@@ -72,7 +72,7 @@ def _prompts(
     sampling = config.eval_sampling if held_out else config.train_sampling
     if config.episodes.is_on:  # Only users' code knows the tools that its prompts show.
         return Longest(0, "")
-    if not config.needs_generator:
+    if not config.spec.generates:
         return _assumed_prompt(plan, sampling, "recordings are not read for this")
     if known is None:
         size = _stored_bytes(sources)
@@ -94,7 +94,7 @@ def _assumed_prompt(plan: Plan, sampling: SamplingParams, why: str) -> Longest:
         room = max(room - sampling.max_new_tokens, 1)
     if given:
         return Longest(int(min(given, room)), f"from --rollout-max-prompt-len, as {why}")
-    advice = "; --rollout-max-prompt-len sets it" if plan.config.needs_generator else ""
+    advice = "; --rollout-max-prompt-len sets it" if plan.spec.generates else ""
     return Longest(int(min(_ASSUMED_PROMPT, room)), f"assumed, as {why}{advice}")
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
 
-from megatron_rl.config import Config
+from megatron_rl.config import RunSpec
 from megatron_rl.estimate import state
 from megatron_rl.estimate.generation import CachePlan, GenerationPasses
 from megatron_rl.estimate.parts import (
@@ -40,7 +40,7 @@ class RunMemory:
     """`reward_model` has that model's weights, and the activations of one of its batches."""
 
     models: Models
-    config: Config
+    spec: RunSpec
     world_size: int
     hardware: Hardware
     work: Workload
@@ -59,9 +59,9 @@ class RunMemory:
             if (stage := rank.trainer_stage) is None:
                 continue
             yield self._moment(rank, stage, self._training.of_update(stage))
-            for part, size in state.frozen_models(self.models, self.config, stage).items():
+            for part, size in state.frozen_models(self.models, self.spec, stage).items():
                 model = self.models.others.get(part, self.models.trained)
-                loaded = {part: size} if self.config.loss.offload_frozen_models else {}
+                loaded = {part: size} if self.spec.offloads_frozen_models else {}
                 yield self._moment(rank, stage, loaded, self._training.of_scoring(model, stage))
 
     def _while_generating(self) -> Iterator[RoleMemory]:
@@ -92,7 +92,7 @@ class RunMemory:
 
     def _with_room_made(self, rank: Rank) -> Rank:
         """The gradients are dropped, and the optimizer's state moves to the host."""
-        if self.hardware.is_cpu or not self.config.placement.rl_offload_optimizer_during_inference:
+        if self.hardware.is_cpu or not self.spec.placement.rl_offload_optimizer_during_inference:
             return rank
         held = {**rank.held, Part.GRADIENTS: 0, Part.OPTIMIZER: 0}
         moved = {Part.OPTIMIZER: rank.held.get(Part.OPTIMIZER, 0)}
@@ -102,7 +102,7 @@ class RunMemory:
         ranks = [self._with_room_made(rank) if makes_room else rank for rank in self._ranks]
         return [
             max(total(rank.held) for rank in ranks if rank.generator_stage == stage)
-            for stage in range(self.config.generator_layout.pipeline_model_parallel_size)
+            for stage in range(self.spec.generator.layout.pipeline_model_parallel_size)
         ]
 
     @cached_property
@@ -111,27 +111,27 @@ class RunMemory:
 
     def _stages(self) -> list[tuple[int | None, int | None]]:
         """Each stage of a pipeline is a run of consecutive ranks."""
-        config, size = self.config, self.world_size
-        ours, theirs = (own.sizes["PP"] for own in (config.layout, config.generator_layout))
+        spec, size = self.spec, self.world_size
+        ours, theirs = (own.sizes["PP"] for own in (spec.policy.layout, spec.generator.layout))
         if not self.work.rollouts:
             return [(stage, None) for stage in range(ours)]
-        if config.placement.rollout_num_gpus:
+        if spec.placement.rollout_num_gpus:
             return [*((n, None) for n in range(ours)), *((None, n) for n in range(theirs))]
         return list(dict.fromkeys((n * ours // size, n * theirs // size) for n in range(size)))
 
     def _rank(self, trainer_stage: int | None, generator_stage: int | None) -> Rank:
-        models, config = self.models, self.config
+        models, spec = self.models, self.spec
         held: list[Parts] = []
         host: list[Parts] = []
         if trainer_stage is not None:
-            where = models, config, self.world_size, trainer_stage
+            where = models, spec, self.world_size, trainer_stage
             held.append(state.trainer_state(*where))
             host.append({Part.OPTIMIZER: state.offloaded_bytes(*where)})
             host.append({Part.CHECKPOINT_COPY: state.checkpoint_copy_bytes(*where)})
-            frozen = state.frozen_models(models, config, trainer_stage)
-            (host if config.loss.offload_frozen_models else held).append(frozen)
+            frozen = state.frozen_models(models, spec, trainer_stage)
+            (host if spec.offloads_frozen_models else held).append(frozen)
         if generator_stage is not None:
-            held.append(state.generator_state(models, config, generator_stage))
+            held.append(state.generator_state(models, spec, generator_stage))
             held.append({Part.GRAPHS: self._graphs(generator_stage)})
             held.append({Part.REWARD_MODEL: self.reward_model.get(Part.REWARD_MODEL, 0)})
         return Rank(trainer_stage, generator_stage, added(*held), added(*host))
@@ -142,27 +142,23 @@ class RunMemory:
             self._generation.graphs(self._cache.share_of(rollout), stage)
             for rollout in self.work.rollouts
         ]
-        train, other = self.config.train_sampling, self.config.eval_sampling
-        is_alike = replace(other, max_new_tokens=train.max_new_tokens) == train
-        if is_alike or not self.hardware.is_cpu:
+        if self.work.has_one_sampling or not self.hardware.is_cpu:
             return max(sizes)
         return sizes[0] + max(sizes[1:], default=0)
 
     @cached_property
     def _training(self) -> TrainingPasses:
-        config, device = self.config, self.hardware.device
-        trainers = self.world_size - (config.placement.rollout_num_gpus or 0)
-        batches = MicroBatches.of(
-            self.work.updates, trainer_packing(config), config.layout.replicas(trainers), device
-        )
-        return TrainingPasses(self.models, config, self.hardware, batches)
+        policy, device = self.spec.policy, self.hardware.device
+        replicas = policy.layout.replicas(self.spec.training_ranks(self.world_size))
+        batches = MicroBatches.of(self.work.updates, trainer_packing(policy), replicas, device)
+        return TrainingPasses(self.models, policy, self.hardware, batches)
 
     @cached_property
     def _generation(self) -> GenerationPasses:
-        return GenerationPasses(self.models.trained, self.config, self.hardware)
+        return GenerationPasses(
+            self.models.trained, self.spec.generator, self.hardware, self.work.has_one_turn
+        )
 
     @cached_property
     def _cache(self) -> CachePlan:
-        return CachePlan(
-            self.models.trained, self.config, self.world_size, self.hardware, self.work
-        )
+        return CachePlan(self.models.trained, self.spec, self.world_size, self.hardware, self.work)

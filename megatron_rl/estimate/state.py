@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from megatron_rl.backends.megatron.adapter_places import adapted_layer
 from megatron_rl.backends.megatron.parameters import layer_parameters
-from megatron_rl.config import Config, LayoutConfig
+from megatron_rl.config import LayoutConfig, ModelSettings, Reference, RunSpec
 from megatron_rl.config.peer_flags import offloaded_fraction
+from megatron_rl.config.spec import TrainedRole
 from megatron_rl.estimate.parts import Part, Parts, added
 from megatron_rl.models.adapters.adapter import Adapter, Projection
 from megatron_rl.models.architecture import Architecture
@@ -40,112 +41,111 @@ class Parameters(NamedTuple):
     of_experts: float
 
 
-def number_bytes(config: Config) -> int:
-    return 2 if config.model.bf16 else 4
+def number_bytes(settings: ModelSettings) -> int:
+    return 2 if settings.model.bf16 else 4
 
 
-def keeps_starting_adapter(config: Config) -> bool:
-    """Whether the KL reference is a copy of a given adapter, which is never offloaded."""
-    loss = config.loss
-    return bool(config.adapter.lora_adapter_path and loss.grpo_kl_beta and not loss.ref_load)
-
-
-def vocabulary_rows(model: Architecture, config: Config, layout: LayoutConfig) -> int:
+def vocabulary_rows(model: Architecture, settings: ModelSettings) -> int:
     """Returns a TP rank's rows of the embedding, with their padding."""
-    tp = layout.tensor_model_parallel_size
-    return model.padded_vocab_size(config.model.make_vocab_size_divisible_by * tp) // tp
+    tp = settings.layout.tensor_model_parallel_size
+    return model.padded_vocab_size(settings.model.make_vocab_size_divisible_by * tp) // tp
 
 
 def layers_of(model: Architecture, layout: LayoutConfig, stage: int) -> list[int]:
     return [number for run in layout.stages(model.layers)[stage] for number in run]
 
 
-def weight_bytes(model: Architecture, config: Config, layout: LayoutConfig, stage: int) -> float:
-    return sum(_parameters(model, config, layout, stage)) * number_bytes(config)
+def weight_bytes(model: Architecture, settings: ModelSettings, stage: int) -> float:
+    return sum(_parameters(model, settings, stage)) * number_bytes(settings)
 
 
-def trainer_state(models: Models, config: Config, ranks: int, stage: int) -> Parts:
+def optimizer_bytes(role: TrainedRole) -> int:
+    """Returns what a parameter takes: its moments, and under bf16 its fp32 master."""
+    return 4 * (len(role.optimizer.moments) + role.model.bf16)
+
+
+def trainer_state(models: Models, spec: RunSpec, ranks: int, stage: int) -> Parts:
     """Returns what a rank of this stage has on its device, but for frozen models."""
+    policy = spec.policy
     held = {
-        Part.WEIGHTS: weight_bytes(models.trained, config, config.layout, stage),
-        Part.ADAPTER: sum(_adapter(models, config.layout, stage)) * number_bytes(config),
+        Part.WEIGHTS: weight_bytes(models.trained, policy, stage),
+        Part.ADAPTER: _adapter_bytes(models, policy, stage),
     }
-    if config.replay.debug_rollout_only:
+    if not spec.trains:
         return added(held)
-    if keeps_starting_adapter(config):
+    if spec.reference is Reference.STARTING_ADAPTER:  # That copy is never offloaded.
         held[Part.REFERENCE] = held[Part.ADAPTER]
-    trained, updated = sum(_trained(models, config, stage)), _updated(models, config, ranks, stage)
-    kept = updated * (1 - offloaded_fraction(config.megatron))
+    trained, updated = sum(_trained(models, policy, stage)), _updated(models, spec, ranks, stage)
+    kept = updated * (1 - offloaded_fraction(policy.megatron))
     held[Part.GRADIENTS] = 4 * trained
-    if "grad_reduce_in_bf16" in config.megatron:  # The optimizer then widens its share of them.
+    if "grad_reduce_in_bf16" in policy.megatron:  # The optimizer then widens its share of them.
         held[Part.GRADIENTS] = 2 * trained + 4 * kept
-    held[Part.OPTIMIZER] = 4 * kept * (len(config.optimizer.moments) + config.model.bf16)
+    held[Part.OPTIMIZER] = kept * optimizer_bytes(policy)
     return added(held)
 
 
-def offloaded_bytes(models: Models, config: Config, ranks: int, stage: int) -> float:
+def offloaded_bytes(models: Models, spec: RunSpec, ranks: int, stage: int) -> float:
     """Returns the optimizer's host memory: masters, moments and a copy of the gradients."""
-    share = 0 if config.replay.debug_rollout_only else offloaded_fraction(config.megatron)
-    return 4 * _updated(models, config, ranks, stage) * share * (len(config.optimizer.moments) + 2)
+    share = offloaded_fraction(spec.policy.megatron) if spec.trains else 0
+    copies = len(spec.policy.optimizer.moments) + 2
+    return 4 * _updated(models, spec, ranks, stage) * share * copies
 
 
-def checkpoint_copy_bytes(models: Models, config: Config, ranks: int, stage: int) -> float:
+def checkpoint_copy_bytes(models: Models, spec: RunSpec, ranks: int, stage: int) -> float:
     """Returns the host memory of a background save. Replicas write each tensor only once."""
-    if not config.saving.async_save or config.replay.debug_rollout_only:
+    if not (spec.trains and spec.policy.saves_in_background):
         return 0
-    weights = sum(_trained(models, config, stage)) * number_bytes(config)
-    states = len(config.optimizer.moments) + config.model.bf16
-    return weights + 4 * states * _updated(models, config, ranks, stage)
+    weights = sum(_trained(models, spec.policy, stage)) * number_bytes(spec.policy)
+    return weights + optimizer_bytes(spec.policy) * _updated(models, spec, ranks, stage)
 
 
-def frozen_models(models: Models, config: Config, stage: int) -> Parts:
-    """Under an adapter, the KL reference shares the trained model's base."""
-    if config.replay.debug_rollout_only:
-        return {}
+def frozen_models(models: Models, spec: RunSpec, stage: int) -> Parts:
+    """Returns the weights of the teacher and the KL reference, where each has its own."""
     held = {}
-    if config.loss.grpo_kl_beta and not models.adapter:
-        held[Part.REFERENCE] = weight_bytes(models.trained, config, config.layout, stage)
-    layout = config.layout.for_other_model()
-    return held | {
-        part: weight_bytes(other, config, layout, stage) for part, other in models.others.items()
-    }
+    if spec.trains and spec.reference is Reference.COPY:
+        held[Part.REFERENCE] = weight_bytes(models.trained, spec.policy, stage)
+    for part, other in models.others.items():
+        held[part] = weight_bytes(other, spec.separate_model, stage)
+    return held
 
 
-def generator_state(models: Models, config: Config, stage: int) -> Parts:
+def generator_state(models: Models, spec: RunSpec, stage: int) -> Parts:
     """Returns the generator's own weights, which leaves out those that alias the trainer's."""
-    layout = config.generator_layout
-    weights = weight_bytes(models.trained, config, layout, stage)
+    weights = weight_bytes(models.trained, spec.generator, stage)
     # It has the adapter's pairs, and their factors for this rank's rows.
-    held = {Part.ADAPTER: 2 * sum(_adapter(models, layout, stage)) * number_bytes(config)}
-    if config.placement.rollout_num_gpus:
+    held = {Part.ADAPTER: 2 * _adapter_bytes(models, spec.generator, stage)}
+    if spec.placement.rollout_num_gpus:
         held[Part.WEIGHTS] = weights
-    elif not _aliases(models, config):
+    elif not _aliases(models, spec):
         held[Part.GENERATOR_COPY] = weights
     return added(held)
 
 
-def _aliases(models: Models, config: Config) -> bool:
-    ours, theirs, layers = config.generator_layout, config.layout, models.trained.layers
+def _aliases(models: Models, spec: RunSpec) -> bool:
+    ours, theirs, layers = spec.generator.layout, spec.policy.layout, models.trained.layers
     is_alike = ours.stages(layers) == theirs.stages(layers) and all(
         ours.sizes[name] == theirs.sizes[name] for name in ("TP", "EP")
     )
-    return is_alike and (models.adapter is not None or not config.placement.is_off_policy)
+    return is_alike and (models.adapter is not None or not spec.placement.is_off_policy)
 
 
-def _trained(models: Models, config: Config, stage: int) -> Parameters:
+def _trained(models: Models, settings: ModelSettings, stage: int) -> Parameters:
     if models.adapter:
-        return _adapter(models, config.layout, stage)
-    return _parameters(models.trained, config, config.layout, stage)
+        return _adapter(models, settings.layout, stage)
+    return _parameters(models.trained, settings, stage)
 
 
-def _updated(models: Models, config: Config, ranks: int, stage: int) -> float:
+def _updated(models: Models, spec: RunSpec, ranks: int, stage: int) -> float:
     """Counts the parameters whose optimizer state a rank holds."""
-    dense, of_experts = _trained(models, config, stage)
-    if not config.layout.use_distributed_optimizer:
+    dense, of_experts = _trained(models, spec.policy, stage)
+    if not spec.policy.layout.use_distributed_optimizer:
         return dense + of_experts
-    tp, pp, _, ep = config.layout.sizes.values()
-    in_a_stage = (ranks - (config.placement.rollout_num_gpus or 0)) // pp
-    return (dense * tp + of_experts * ep) / in_a_stage
+    tp, pp, _, ep = spec.policy.layout.sizes.values()
+    return (dense * tp + of_experts * ep) / (spec.training_ranks(ranks) // pp)
+
+
+def _adapter_bytes(models: Models, settings: ModelSettings, stage: int) -> float:
+    return sum(_adapter(models, settings.layout, stage)) * number_bytes(settings)
 
 
 def _adapter(models: Models, layout: LayoutConfig, stage: int) -> Parameters:
@@ -164,17 +164,15 @@ def adapter_parameters(projections: Iterable[Projection], layout: LayoutConfig) 
     )
 
 
-def _parameters(
-    model: Architecture, config: Config, layout: LayoutConfig, stage: int
-) -> Parameters:
-    tp, pp, _, ep = layout.sizes.values()
+def _parameters(model: Architecture, settings: ModelSettings, stage: int) -> Parameters:
+    tp, pp, _, ep = settings.layout.sizes.values()
     layers = [
         _layer_parameters(model.layer_specs[number], model.hidden_size, tp)
-        for number in layers_of(model, layout, stage)
+        for number in layers_of(model, settings.layout, stage)
     ]
     is_first, is_last = stage == 0, stage == pp - 1
     tables = (is_first or is_last) if model.tied else is_first + is_last
-    ends = (tables * vocabulary_rows(model, config, layout) + is_last) * model.hidden_size
+    ends = (tables * vocabulary_rows(model, settings) + is_last) * model.hidden_size
     dense, of_experts = map(sum, zip(*layers, strict=True))
     return Parameters(dense + ends, of_experts / ep)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
+from megatron_rl.config import Config
 from megatron_rl.estimate.changes import Change, Ladder, is_valid, joined, other_layouts, savings
 from megatron_rl.estimate.estimator import Estimator
 from megatron_rl.estimate.parts import Estimate, Hardware
@@ -55,10 +56,10 @@ class Search:
 
     def _fitting(self, layout: Change) -> Iterator[Change]:
         """Yields the savings that this layout needs, and for the given one each that does alone."""
-        config, ranks = layout.applied_to(self.estimator.plan.config), self._ranks(layout)
+        config, ranks = self._config(layout), self._ranks(layout)
         ladders = savings(self.estimator, config, ranks, self.hardware)
         utmost = joined(layout, *(ladder[-1] for ladder in ladders))
-        if self._is_hopeless(utmost) or not is_valid(self.estimator, config, ranks):
+        if self._is_hopeless(utmost) or not is_valid(self.estimator, config.spec, ranks):
             return
         if self._fits(utmost):
             alone = [self._mildest(ladder, layout) for ladder in ladders if not layout.cost]
@@ -81,12 +82,14 @@ class Search:
         return not self._is_hopeless(change) and self._estimate(change).fits
 
     def _is_hopeless(self, change: Change) -> bool:
-        config = change.applied_to(self.estimator.plan.config)
-        return self.estimator.least_bytes(config, self._ranks(change)) > self.hardware.usable
+        spec = self._config(change).spec
+        return self.estimator.least_bytes(spec, self._ranks(change)) > self.hardware.usable
 
     def _estimate(self, change: Change) -> Estimate:
-        config = change.applied_to(self.estimator.plan.config)
-        return self.estimator.estimate(config, self._ranks(change), self.hardware)
+        return self.estimator.estimate(self._config(change), self._ranks(change), self.hardware)
+
+    def _config(self, change: Change) -> Config:
+        return self.estimator.plan.config.changed(**change.settings)
 
     def _ranks(self, change: Change) -> int:
         return self.world_size * change.ranks_factor

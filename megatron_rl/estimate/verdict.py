@@ -141,13 +141,13 @@ class Verdict:
         return [*self.estimator.plan.notes, *caveats, *[_NO_SUGGESTION] * is_hopeless]
 
     def _roles(self) -> dict[str, Role]:
-        config, estimate = self.estimator.plan.config, self.estimate
-        apart, roles = config.placement.rollout_num_gpus or 0, {}
+        spec, estimate, roles = self.estimator.plan.spec, self.estimate, {}
         if estimate.trainer:
-            roles["trainer"] = Role(config.layout, self.world_size - apart, estimate.trainer)
+            ranks = spec.training_ranks(self.world_size)
+            roles["trainer"] = Role(spec.policy.layout, ranks, estimate.trainer)
         if estimate.generator:
-            ranks = apart or self.world_size
-            roles["generator"] = Role(config.generator_layout, ranks, estimate.generator)
+            ranks = spec.generating_ranks(self.world_size)
+            roles["generator"] = Role(spec.generator.layout, ranks, estimate.generator)
         return roles
 
 

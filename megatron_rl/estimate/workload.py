@@ -8,7 +8,7 @@ import torch
 
 from megatron_rl.algorithms.mix import demonstration_count
 from megatron_rl.batch.packing import Packing
-from megatron_rl.config import Config
+from megatron_rl.config import BatchConfig, Config, EpisodeConfig, Mode
 from megatron_rl.estimate.lengths import Lengths, Longest
 from megatron_rl.models.limits import LengthLimit
 
@@ -41,7 +41,8 @@ class Sequences:
 class Workload:
     updates: tuple[Sequences, ...]  # What one update trains on: rollouts, demonstrations or both.
     rollouts: tuple[Sequences, ...]  # What is generated in one go: a step's, or an evaluation's.
-    has_one_turn: bool = True
+    has_one_turn: bool
+    has_one_sampling: bool  # Whether evaluation differs from training only in its length.
 
 
 @dataclass(frozen=True)
@@ -100,13 +101,15 @@ def workload_of(config: Config, lengths: Lengths, limit: LengthLimit) -> Workloa
 
     def sequences(groups: int, size: int, prompts: Longest, response: int) -> Sequences:
         if config.episodes.is_on:  # An episode may fill its context, and share next to nothing.
-            return Sequences(groups * size, size, 2, max(episode_tokens(config, limit) - 2, 1))
+            return Sequences(
+                groups * size, size, 2, max(episode_tokens(config.episodes, limit) - 2, 1)
+            )
         return Sequences(groups * size, size, prompts.tokens, response)
 
     updates, rollouts = [], []
     if prompts := lengths.prompts:
         step = sequences(batch.grpo_prompts_per_step, batch.grpo_group_size, prompts, response)
-        updates.append(replace(step, count=-(-step.count // _updates_a_pass(config))))
+        updates.append(replace(step, count=-(-step.count // _updates_a_pass(config.batch))))
         groups = batch.over_sampling_batch_size or batch.grpo_prompts_per_step
         rollouts.append(replace(step, count=groups * step.group_size))
     if shown := lengths.demonstrations:
@@ -114,15 +117,18 @@ def workload_of(config: Config, lengths: Lengths, limit: LengthLimit) -> Workloa
     size = config.evaluation.n_samples_per_eval_prompt
     response = lengths.response(config, config.eval_sampling)
     rollouts += [sequences(own.rows, size, own, response) for own in lengths.eval_sets.values()]
+    train = config.train_sampling
     return Workload(
-        () if config.replay.debug_rollout_only else tuple(one for one in updates if one.count),
-        tuple(rollouts) if config.needs_generator else (),
+        tuple(one for one in updates if one.count) if config.spec.trains else (),
+        tuple(rollouts) if config.spec.generates else (),
         has_one_turn=not config.episodes.is_on,
+        has_one_sampling=replace(config.eval_sampling, max_new_tokens=train.max_new_tokens)
+        == train,
     )
 
 
-def episode_tokens(config: Config, limit: LengthLimit) -> int:
-    tokens = config.episodes.rollout_max_context_len or limit.tokens
+def episode_tokens(episodes: EpisodeConfig, limit: LengthLimit) -> int:
+    tokens = episodes.rollout_max_context_len or limit.tokens
     return _ASSUMED_CONTEXT if tokens == math.inf else int(tokens)
 
 
@@ -131,7 +137,7 @@ def describe_workload(config: Config, lengths: Lengths, limit: LengthLimit) -> I
     if config.episodes.is_on:
         origin = "assumed" if limit.tokens == math.inf else f"the model's {limit.name}"
         origin = "--rollout-max-context-len" if config.episodes.rollout_max_context_len else origin
-        yield f"episodes of {episode_tokens(config, limit):,} tokens ({origin})"
+        yield f"episodes of {episode_tokens(config.episodes, limit):,} tokens ({origin})"
     else:
         sets = [("prompts", lengths.prompts, config.train_sampling)]
         sets += [
@@ -147,12 +153,12 @@ def describe_workload(config: Config, lengths: Lengths, limit: LengthLimit) -> I
         yield f"demonstrations of {shown.tokens:,} tokens ({shown.basis})"
 
 
-def _updates_a_pass(config: Config) -> int:
-    return config.batch.updates_per_step // config.batch.grpo_iterations
+def _updates_a_pass(batch: BatchConfig) -> int:
+    return batch.updates_per_step // batch.grpo_iterations
 
 
 def _demonstrations_an_update(config: Config) -> int:
-    if config.is_supervised:
+    if config.spec.mode is Mode.SUPERVISED:
         return config.batch.rows_per_supervised_step
     count = demonstration_count(config.batch.samples_per_step, config.mix.expert_data_ratio)
-    return -(-count // _updates_a_pass(config))
+    return -(-count // _updates_a_pass(config.batch))

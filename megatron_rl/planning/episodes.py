@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from megatron_rl.config import Config, EpisodeConfig
+from megatron_rl.config import EpisodeConfig
 from megatron_rl.console import Console
 from megatron_rl.episodes.host import Toolkit, UserCode
 from megatron_rl.episodes.runner import EpisodeRunner
@@ -41,16 +41,16 @@ class EpisodePlan:
         yield "episodes", "; ".join(facts)
 
 
-def plan_episodes(config: Config, job: Job) -> EpisodePlan | None:
+def plan_episodes(config: EpisodeConfig, system_prompt: str | None, job: Job) -> EpisodePlan | None:
     """Collective over the job. Returns None for a run of single turns."""
-    if not (own := config.episodes).is_on:
+    if not config.is_on:
         return None
     runner = EpisodeRunner(
-        UserCode(own.tools, own.environment, own.custom_agent_function_path),
-        own,
-        system_prompt=config.data.system_prompt,
+        UserCode(config.tools, config.environment, config.custom_agent_function_path),
+        config,
+        system_prompt=system_prompt,
         note=Console(0, enabled=job.everyone.rank == job.first_generator).note,
     )
-    plan = EpisodePlan(own, runner, runner.describe(job.everyone, job.first_generator))
+    plan = EpisodePlan(config, runner, runner.describe(job.everyone, job.first_generator))
     weakref.finalize(plan, runner.close)  # Whether the run ends, fails or is refused.
     return plan

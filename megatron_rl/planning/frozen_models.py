@@ -10,7 +10,7 @@ from megatron_rl.backends.megatron.layout import check_frozen_model
 from megatron_rl.checkpoint.manifest import MANIFEST, MODEL_FILES, Manifest
 from megatron_rl.checkpoint.resume import weights_folder
 from megatron_rl.checkpoint.store import find_checkpoint
-from megatron_rl.config import Config
+from megatron_rl.config import LossConfig, ModelSettings, RunSpec
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.codec import Codec
@@ -30,14 +30,16 @@ class FrozenPlan:
     end_ids: tuple[int, ...]  # Both models' end tokens, if they end a turn differently.
 
 
-def plan_frozen_models(config: Config, codec: Codec, ranks: Ranks) -> dict[str, FrozenPlan]:
+def plan_frozen_models(
+    spec: RunSpec, loss: LossConfig, codec: Codec, ranks: Ranks
+) -> dict[str, FrozenPlan]:
     """Collective. Returns them by the column that each fills."""
-    given = {TEACHER: config.loss.opd_teacher_load, REFERENCE: config.loss.ref_load}
+    given = {TEACHER: loss.opd_teacher_load, REFERENCE: loss.ref_load}
     plans = {}
-    for column, name in given.items() if not config.replay.debug_rollout_only else ():
+    for column, name in given.items() if spec.trains else ():
         try:
             if name:
-                plans[column] = _plan(name, config, codec, ranks)
+                plans[column] = _plan(name, spec.policy, codec, ranks)
         except InputError as error:
             cause = str(error).removeprefix(f"--hf-checkpoint {name} ")
             raise type(error)(f"{FLAGS[column]} {name}: {cause}") from None
@@ -53,16 +55,16 @@ def check_length(plans: Mapping[str, FrozenPlan], tokens: float, mend: str) -> N
             )
 
 
-def _plan(name: str, config: Config, codec: Codec, ranks: Ranks) -> FrozenPlan:
-    origin = _find(name, config.model.train_backend, codec.source, ranks)
+def _plan(name: str, policy: ModelSettings, codec: Codec, ranks: Ranks) -> FrozenPlan:
+    origin = _find(name, policy.model.train_backend, codec.source, ranks)
     source = origin.source
     theirs = codec if source is codec.source else Codec(source, apply_chat_template=False)
     _check_vocabulary(theirs, codec)
     plan = FrozenPlan(name, origin, source.length_limit, _differing_ends(theirs, codec))
-    if config.model.train_backend == "hf":
+    if policy.model.train_backend == "hf":
         return plan
     architecture = Architecture.of(source)
-    check_frozen_model(architecture, config.layout)
+    check_frozen_model(architecture, policy.layout)
     return replace(plan, limit=architecture.length_limit)
 
 

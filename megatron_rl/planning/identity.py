@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -55,8 +54,7 @@ def run_identity(plan: Plan) -> dict[str, Any]:
 
 def _reference(plan: Plan) -> dict[str, str]:
     """Every start builds the KL reference anew, from the adapter that its flags name."""
-    loss = plan.config.loss
-    if not (plan.adapter and loss.grpo_kl_beta) or loss.ref_load:
+    if not (plan.adapter and plan.spec.reference_shares_base):
         return {}
     return {
         "the KL reference, which is the adapter that the run started from": plan.adapter.fingerprint
@@ -90,34 +88,27 @@ class Commits:
 def with_commits(config: Config, ranks: Ranks) -> tuple[Config, dict[str, str]]:
     """Collective. Returns the config with `NAME@COMMIT`s, and what its checkpoints must record."""
     names, identity = Node(ranks, tuple(range(ranks.size))).once(partial(_pin, config))
-    for (section, setting), name in names.items():
-        config = replace(config, **{section: replace(getattr(config, section), **{setting: name})})
-    return config, identity
+    return config.changed(**names), identity
 
 
-def _pin(config: Config) -> tuple[dict[tuple[str, str], object], dict[str, str]]:
-    """Returns the settings to replace, by section and name, and the commits."""
-    commits, used = Commits(config.saving), [("model", "hf_checkpoint")]
-    if not config.replay.debug_rollout_only:
-        used += [("loss", "ref_load"), ("loss", "opd_teacher_load")]
-    if config.needs_generator:
-        used.append(("reward", "reward_model"))
-    names: dict[tuple[str, str], object] = {}
-    for section, setting in used:
-        if (name := getattr(getattr(config, section), setting)) and is_hub_name(name):
+def _pin(config: Config) -> tuple[dict[str, Any], dict[str, str]]:
+    """Returns the settings to replace, and the commits."""
+    commits, names = Commits(config.saving), dict[str, Any]()
+    models, data = ["hf_checkpoint"], ["expert_data", "eval_expert_data"]
+    if config.spec.trains:
+        models += ["ref_load", "opd_teacher_load"]
+    if config.spec.generates:
+        models.append("reward_model")
+        data += ["prompt_data", "eval_prompt_data"]
+    for setting in models:
+        if (name := config.get(setting)) and is_hub_name(name):
             try:
                 commit = commits.of(name, partial(find_commit, _as_adapted(name, config)))
             except InputError as error:
                 cause = str(error).removeprefix("--hf-checkpoint")
                 raise InputError(flag_name(setting) + cause) from None
-            names[section, setting] = f"{split_revision(name)[0]}@{commit}"
-    data = [("mix", "expert_data"), ("mix", "eval_expert_data")]
-    if config.needs_generator:
-        data += [("data", "prompt_data"), ("evaluation", "eval_prompt_data")]
-    for section, setting in data:
-        sources = getattr(getattr(config, section), setting)
-        if (pinned := _pin_data(sources, commits)) != sources:
-            names[section, setting] = pinned
+            names[setting] = f"{split_revision(name)[0]}@{commit}"
+    names |= {setting: _pin_data(config.get(setting), commits) for setting in data}
     return names, commits.identity
 
 

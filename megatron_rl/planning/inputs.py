@@ -1,7 +1,7 @@
 """A run's prompts and rewards. Only the ranks that generate have them; the others are told."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from megatron_rl.config import Config
@@ -130,11 +130,7 @@ def with_response_room(
     longest = max(job.everyone.gather(own))
     training, held_out = (total - longest if tokens == total else tokens for tokens in lengths)
     assert training
-    config = replace(
-        config,
-        sampling=replace(config.sampling, rollout_max_response_len=training),
-        evaluation=replace(evaluation, eval_max_response_len=held_out),
-    )
+    config = config.changed(rollout_max_response_len=training, eval_max_response_len=held_out)
     return config, [
         f"a response has up to {total - longest} tokens, which is what the longest prompt leaves "
         f"of --seq-length {total}"

@@ -11,7 +11,7 @@ import yaml
 
 from megatron_rl.checkpoint.manifest import MANIFEST
 from megatron_rl.checkpoint.store import TRACKER, TRAINER_META, Store
-from megatron_rl.config import Config
+from megatron_rl.config import Config, SavingConfig
 from megatron_rl.config.flag_parser import PATH_WORDS
 from megatron_rl.config.settings import flag_name
 from megatron_rl.errors import InputError
@@ -62,7 +62,7 @@ def check_export_folders(
 def foreign_files(config: Config) -> Iterator[str]:
     """Yields a problem for each. An export's folder has checks of its own."""
     inputs = list(_inputs(config))
-    for flag, path, is_ours in _outputs(config):
+    for flag, path, is_ours in _outputs(config.saving, config.replay.save_debug_rollout_data):
         mend = f"move it, or choose another {flag}"
         places = {path.resolve(), path.parent.resolve()}
         readers = [name for name, read in inputs if read == path.resolve()]
@@ -73,7 +73,7 @@ def foreign_files(config: Config) -> Iterator[str]:
         elif path.is_file() and (path.is_symlink() or not _holds(is_ours, path)):
             yield f"{flag} would change {path}, which this run did not write; {mend}"
     if config.saving.save:
-        yield from _foreign_checkpoints(Store(Path(config.saving.save)), config)
+        yield from _foreign_checkpoints(Store(Path(config.saving.save)), config.batch.train_iters)
 
 
 def _inputs(config: Config) -> Iterator[tuple[str, Path]]:
@@ -89,9 +89,10 @@ def _inputs(config: Config) -> Iterator[tuple[str, Path]]:
                     yield flag_name(item.name), Path(path).resolve()
 
 
-def _outputs(config: Config) -> Iterator[tuple[str, Path, Callable[[Path], bool]]]:
+def _outputs(
+    saving: SavingConfig, recordings: str | None
+) -> Iterator[tuple[str, Path, Callable[[Path], bool]]]:
     """Yields each path that the run may write, with the test for whether a run wrote it."""
-    saving, recordings = config.saving, config.replay.save_debug_rollout_data
     for path in _matches(recordings) if recordings else ():
         yield "--save-debug-rollout-data", path, _is_recording
     if not saving.save:
@@ -109,11 +110,11 @@ def _outputs(config: Config) -> Iterator[tuple[str, Path, Callable[[Path], bool]
         yield "--save", path, _is_recording if is_run else lambda path: False
 
 
-def _foreign_checkpoints(store: Store, config: Config) -> Iterator[str]:
+def _foreign_checkpoints(store: Store, steps: int | None) -> Iterator[str]:
     """With a tracker, it is for the resume to say what is wrong with the folder."""
     for path in [] if (store.root / TRACKER).exists() else sorted(store.root.glob("iter_*")):
         is_step = re.fullmatch(r"iter_\d{7}", path.name)
-        is_ahead = is_step and int(path.name[5:]) <= (config.batch.train_iters or 10**7)
+        is_ahead = is_step and int(path.name[5:]) <= (steps or 10**7)
         if is_ahead and not (path / MANIFEST).exists():
             yield (
                 f"--save would move {path}, which this run did not write; move it, or choose "

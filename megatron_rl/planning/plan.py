@@ -11,9 +11,10 @@ from typing import Any
 from megatron_rl.algorithms.mix import demonstration_count
 from megatron_rl.backends.megatron.adapter_places import check_adapter
 from megatron_rl.backends.megatron.libraries import library_notes
-from megatron_rl.config import BatchConfig, Config
-from megatron_rl.config.checks import check_for_planning, with_importance_correction, without_reward
+from megatron_rl.config import BatchConfig, Config, Mode, RunSpec
+from megatron_rl.config.checks import check_for_planning
 from megatron_rl.config.flags import read_flags
+from megatron_rl.config.implied import with_importance_correction, without_reward
 from megatron_rl.config.notes import correction_note
 from megatron_rl.config.settings import flag_name
 from megatron_rl.data.demonstrations import Demonstrations, with_trained_marked
@@ -68,6 +69,10 @@ class Plan:
     frozen: dict[str, FrozenPlan] = field(default_factory=dict)  # By the column that each fills.
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def spec(self) -> RunSpec:
+        return self.config.spec
+
     def longest_requests(self) -> Iterator[tuple[int, int]]:
         """Yields the longest prompt and the longest response of each set, in tokens."""
         if self.summary and self.summary.prompts:
@@ -76,7 +81,7 @@ class Plan:
             yield held_out.longest, self.config.eval_sampling.max_new_tokens
 
     def provenance(self, sampling: SamplingParams, world_size: int) -> dict[str, Any]:
-        layout, bf16 = self.config.generator_layout, self.config.model.bf16
+        layout, bf16 = self.spec.generator.layout, self.config.model.bf16
         return provenance(sampling, self.codec, layout, world_size, bf16=bf16)
 
     def describe(self) -> Iterator[tuple[str, str]]:
@@ -86,7 +91,7 @@ class Plan:
             rows = f"{counted(len(self.demonstrations), 'row')} from {self.config.mix.expert_data}"
             count = demonstration_count(batch.samples_per_step, self.config.mix.expert_data_ratio)
             yield "experts", rows + (f", {count} a step" if prompts else "")
-            if self.config.is_supervised:
+            if self.spec.mode is Mode.SUPERVISED:
                 yield (
                     "trained",
                     excerpt(with_trained_marked(self.demonstrations[0], self.codec), 400),
@@ -104,7 +109,7 @@ class Plan:
             yield "example", excerpt(sets[0].example, 400)
             yield from self.episodes.describe(self.codec, self.limit) if self.episodes else ()
             yield "reward", summary.reward
-        if self.config.is_supervised:
+        if self.spec.mode is Mode.SUPERVISED:
             rows = counted(batch.rows_per_supervised_step, "row")
             yield "steps", f"{self.steps:,} supervised, of {rows}"
         elif self.steps:
@@ -123,15 +128,15 @@ def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
     has_reward = config.reward.count or not plan.episodes or plan.episodes.toolkit.gives_reward
     if not has_reward:  # Only now is it known whether an environment has one.
         plan = replace(plan, config=without_reward(plan.config))
-    if config.needs_generator:
+    if config.spec.generates:
         plan = _with_inputs(plan, job)
     if path := config.mix.expert_data:
-        is_alone = not config.needs_generator  # Then --prompt-template can be for nothing else.
+        is_alone = not config.spec.generates  # Then --prompt-template can be for nothing else.
         shown = Demonstrations(
             path, config.data, plan.codec, plan.limit, node, needs_template=is_alone
         )
         plan = replace(plan, demonstrations=shown, notes=plan.notes + shown.notes)
-        if config.is_supervised:
+        if config.spec.mode is Mode.SUPERVISED:
             steps = _count_steps(config.batch, len(shown), config.batch.rows_per_supervised_step)
             plan = replace(plan, steps=steps)
     plan = _with_held_out(plan, node)
@@ -181,7 +186,7 @@ def _plan_model(config: Config, world_size: int, job: Job, node: Node, problems:
         os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     if config.model.train_backend == "megatron":
         plan.notes.extend(library_notes())
-    if episodes := plan_episodes(config, job):
+    if episodes := plan_episodes(config.episodes, config.data.system_prompt, job):
         if schemas := episodes.toolkit.schemas:  # Prompts and demonstrations then both show them.
             plan = replace(plan, codec=plan_codec(config, plan.source, [], tools=schemas))
         episodes.runner.parser(plan.codec)
@@ -204,7 +209,9 @@ def _outline(
         with problems.caught():
             plan = replace(plan, adapter=_plan_adapter(config, source, notes))
         with problems.caught():
-            plan = replace(plan, frozen=plan_frozen_models(config, plan.codec, node.ranks))
+            plan = replace(
+                plan, frozen=plan_frozen_models(config.spec, config.loss, plan.codec, node.ranks)
+            )
         for own in (source, *(frozen.origin.source for frozen in plan.frozen.values())):
             if config.model.bf16 and is_fp32_export(own):
                 notes.append(
@@ -285,7 +292,7 @@ def _with_held_out(plan: Plan, node: Node) -> Plan:
 def _with_recordings(plan: Plan, ranks: Ranks) -> Plan:
     """Checks that all are there, and reads the first."""
     replay = plan.config.replay
-    if plan.config.loss.use_rollout_routing_replay:
+    if plan.spec.replays_routes:
         architecture = Architecture.of(plan.source)
 
     def check_sample(sample: Sample) -> None:
@@ -305,7 +312,7 @@ def _with_recordings(plan: Plan, ranks: Ranks) -> Plan:
             require_log_probs(sample, "--ci-inject-rollout-data-max-logprob-diff")
         if plan.config.loss.rl_importance_sampling_truncation_coef:
             require_log_probs(sample, "--rl-importance-sampling-truncation-coef")
-        if plan.config.loss.use_rollout_routing_replay and sample.response_tokens:
+        if plan.spec.replays_routes and sample.response_tokens:
             architecture.check_routes(sample)
 
     if replay.load_debug_rollout_data:
@@ -323,7 +330,7 @@ def _with_recordings(plan: Plan, ranks: Ranks) -> Plan:
     recordings = Recordings(template, flag, check_sample, ranks)
     recordings.check_present(range(first, plan.steps))
     _, metadata = recordings.load(first)
-    if replay.load_debug_rollout_data:
+    if plan.spec.mode is Mode.REPLAY:
         ours = plan.provenance(plan.config.train_sampling, ranks.size)
         for name, difference in differing_settings(ours, metadata).items():
             if name in ("temperature", "tokenizer_fingerprint"):

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from megatron_rl.backends.megatron.layout import check_experts, placement_problems
 from megatron_rl.backends.megatron.libraries import flags_needing_engine, problem_with
 from megatron_rl.checkpoint.store import find_checkpoint
-from megatron_rl.config import Config
+from megatron_rl.config import Config, SavingConfig
 from megatron_rl.config.settings import flag_name
 from megatron_rl.data.sources import check_present
 from megatron_rl.metrics.sinks import login_problems
@@ -53,10 +53,9 @@ def fit_to_machine(config: Config, machine: Machine, problems: Problems) -> Conf
     impl, why = None, machine.engine_problem
     if config.model.train_backend == "megatron":
         impl = config.model.transformer_impl or ("local" if why else "transformer_engine")
-        for flag in flags_needing_engine(config.trained_model) if why else ():
+        for flag in flags_needing_engine(config.spec.policy) if why else ():
             problems.add(f"{flag} cannot work here: Transformer Engine cannot be used: {why}")
-    model = replace(config.model, bf16=bf16, fp32=not bf16, transformer_impl=impl)
-    return replace(config, model=model)
+    return config.changed(bf16=bf16, fp32=not bf16, transformer_impl=impl)
 
 
 def check_model(
@@ -71,7 +70,7 @@ def check_model(
             check_flags(model, config.megatron)
         problems.add(*placement_problems(model, config.layout, config.placement, world_size))
         with problems.caught():
-            replays = config.loss.use_rollout_routing_replay
+            replays = config.spec.replays_routes
             notes += check_experts(model, config.layout, replays_routes=replays)
     if source.quantization:
         notes.append(source.quantization.note)
@@ -89,7 +88,7 @@ def _length_problems(config: Config, limit: LengthLimit) -> Iterator[str]:
         yield f"--rollout-max-context-len {context} is above {limit}"
     has_prompts = config.data.prompt_data or config.evaluation.eval_prompt_data
     only_scores_answers = config.mix.eval_expert_data and not has_prompts
-    if config.episodes.is_on or not config.needs_generator or only_scores_answers:
+    if config.episodes.is_on or not config.spec.generates or only_scores_answers:
         return
     responses = {"--rollout-max-response-len": config.train_sampling.max_new_tokens}
     if config.evaluation.eval_prompt_data and (own := config.evaluation.eval_max_response_len):
@@ -103,7 +102,7 @@ def _length_problems(config: Config, limit: LengthLimit) -> Iterator[str]:
 
 def check_inputs(config: Config, problems: Problems, *, generates: bool = True) -> None:
     """Looks whether the files are there. A rank that only trains needs no prompts or rewards."""
-    generates = generates and config.needs_generator
+    generates = generates and config.spec.generates
     paths: dict[str, list[str | None]] = {
         "expert_data": [config.mix.expert_data],
         "eval_expert_data": [path for _, path in config.mix.eval_expert_data],
@@ -123,7 +122,7 @@ def check_inputs(config: Config, problems: Problems, *, generates: bool = True) 
         for path in filter(None, given):
             _check_path(flag_name(name), path, problems)
     with problems.caught():
-        problems.add(*_missing_checkpoints(config))
+        problems.add(*_missing_checkpoints(config.model.pretrained_checkpoint, config.saving))
 
 
 def _check_path(flag: str, path: str, problems: Problems) -> None:
@@ -136,8 +135,7 @@ def _check_path(flag: str, path: str, problems: Problems) -> None:
         problems.add(f"cannot load {flag} {path}: there is no such file")
 
 
-def _missing_checkpoints(config: Config) -> Iterator[str]:
-    weights, saving = config.model.pretrained_checkpoint, config.saving
+def _missing_checkpoints(weights: str | None, saving: SavingConfig) -> Iterator[str]:
     if weights and not find_checkpoint(Path(weights)):
         yield f"--pretrained-checkpoint {weights} holds no torch_dist checkpoint"
     # A requeued job goes on from --save, whatever has become of --load.
@@ -151,10 +149,10 @@ def with_stand_ins(config: Config) -> tuple[Config, list[str]]:
     """Lets a plan go on without a file that only the cluster has, where the model's own will do."""
     reference, template, notes = config.loss.ref_load, config.data.chat_template, []
     if reference and reference.startswith((".", "/")) and not Path(reference).exists():
-        config = replace(config, loss=replace(config.loss, ref_load=config.model.hf_checkpoint))
+        config = config.changed(ref_load=config.model.hf_checkpoint)
         notes.append(f"--ref-load {reference} is not on this machine, so it is sized as the model")
     if template and not Path(template).exists():
-        config = replace(config, data=replace(config.data, chat_template=None))
+        config = config.changed(chat_template=None)
         notes.append(f"--chat-template {template} is not on this machine, so the model's is used")
     return config, notes
 

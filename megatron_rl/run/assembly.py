@@ -10,7 +10,7 @@ from megatron_rl.backends.frozen import ModelOrigin
 from megatron_rl.backends.protocols import Actor
 from megatron_rl.checkpoint.resume import weights_folder
 from megatron_rl.checkpoint.store import Store
-from megatron_rl.config import Config, ModelSettings
+from megatron_rl.config import Config, Mode, ModelSettings, RunSpec
 from megatron_rl.console import Console
 from megatron_rl.data.stream import Stream
 from megatron_rl.models.adapters.adapter import Adapter
@@ -40,7 +40,7 @@ from megatron_rl.util.keys import derive_seed
 class BackendModule(Protocol):
     def build_actor(
         self,
-        config: Config,
+        spec: RunSpec,
         codec: Codec,
         steps: int,
         job: Job,
@@ -84,7 +84,7 @@ def assemble(
     behaviour = BehaviourPolicy(actor.sync_weights, actor.generator_weights, config.placement, job)
     worker, recorder = _build_worker(plan, actor, job), _build_recorder(plan, job)
     evaluator = demonstrations = held_out_loss = None
-    learns = not config.replay.debug_rollout_only
+    learns = plan.spec.trains
     if plan.held_out:
         held_out_loss = HeldOutLoss(config.evaluation, plan.held_out, actor, job.everyone, learns)
     if plan.summary and plan.summary.eval_sets:
@@ -118,7 +118,7 @@ def update_settings(
         max_response_len=config.sampling.rollout_max_response_len,
         temperature=config.train_sampling.log_prob_temperature,
         is_audited=config.saving.audit_trail,
-        is_supervised=config.is_supervised,
+        is_supervised=config.spec.mode is Mode.SUPERVISED,
         end_ids={column: model.end_ids for column, model in (frozen or {}).items()},
     )
 
@@ -141,7 +141,9 @@ def _build_actor(plan: Plan, job: Job, note: Callable[[str], None], starts_to_le
         if starts_to_learn:
             first.once(lambda: check_end_tokens(plan, base, note))
     job.everyone.barrier()
-    actor = module.build_actor(config, plan.codec, plan.steps, job, weights, plan.adapter, others)
+    actor = module.build_actor(
+        plan.spec, plan.codec, plan.steps, job, weights, plan.adapter, others
+    )
     if actor.generator and plan.episodes:
         plan.episodes.runner.check_fits(actor.generator.check_fits, plan.limit)
     elif actor.generator:
@@ -189,9 +191,9 @@ def _build_source(
     note: Callable[[str], None],
 ) -> RolloutSource:
     config, rows = plan.config, plan.inputs.prompts if plan.inputs else None
-    if config.is_supervised:
+    if plan.spec.mode is Mode.SUPERVISED:
         return RolloutSource()
-    if plan.recordings and config.replay.load_debug_rollout_data:
+    if plan.recordings and plan.spec.mode is Mode.REPLAY:
         return ReplayedRollouts(plan.recordings)
     shuffle, seed = config.data.rollout_shuffle, config.model.seed
     pool = RolloutPool(

@@ -6,7 +6,7 @@ import torch
 
 from megatron_rl.algorithms.columns import REFERENCE, TEACHER
 from megatron_rl.checkpoint.resume import Checkpoint
-from megatron_rl.config import Config
+from megatron_rl.config import Config, Reference, RunSpec
 from megatron_rl.config.flags import to_settings
 from megatron_rl.errors import InputError
 from megatron_rl.estimate.estimator import Estimator
@@ -40,11 +40,11 @@ def describe_start(plan: Plan, ranks: int, device: torch.device) -> Iterator[tup
     if teacher := plan.frozen.get(TEACHER):
         rewards = "alone" if config.loss.opd_teacher_only else "on top of the rewards"
         yield "teacher", f"{teacher.name}, at a weight of {config.loss.teacher_coef:g}, {rewards}"
-    if config.loss.grpo_kl_beta and (reference := plan.frozen.get(REFERENCE)):
+    if reference := plan.frozen.get(REFERENCE):
         yield "KL to", reference.name
-    elif config.loss.grpo_kl_beta and config.adapter.lora_adapter_path:
+    elif plan.spec.reference is Reference.STARTING_ADAPTER:
         yield "KL to", f"the model with {config.adapter.lora_adapter_path}"
-    yield "layout", f"{_describe_layout(config, ranks)} on {describe(device)}"
+    yield "layout", f"{_describe_layout(plan.spec, ranks)} on {describe(device)}"
     yield from _describe_memory(plan, ranks, device)
     is_megatron_on_gpu = model.train_backend == "megatron" and device.type == "cuda"
     if is_megatron_on_gpu and Architecture.of(plan.source).part(GatedDelta) is not None:
@@ -106,11 +106,11 @@ def _describe_memory(plan: Plan, ranks: int, device: torch.device) -> Iterator[t
         )
 
 
-def _describe_layout(config: Config, ranks: int) -> str:
-    apart = config.placement.rollout_num_gpus or 0
-    training = config.layout.describe(ranks - apart)
-    generation = config.generator_layout.describe(apart or ranks)
-    if apart:
-        return f"{training} trains, and from rank {ranks - apart} on {generation} generates,"
-    is_one = training == generation or not config.needs_generator
+def _describe_layout(spec: RunSpec, ranks: int) -> str:
+    trainers = spec.training_ranks(ranks)
+    training = spec.policy.layout.describe(trainers)
+    generation = spec.generator.layout.describe(spec.generating_ranks(ranks))
+    if trainers < ranks:
+        return f"{training} trains, and from rank {trainers} on {generation} generates,"
+    is_one = training == generation or not spec.generates
     return training if is_one else f"{training}, generating at {generation},"

@@ -93,8 +93,8 @@ def with_default_export(plan: Plan, clock: EarlyExit, world: Ranks) -> Plan | No
     config, saving = plan.config, plan.config.saving
     if saving.save or saving.exports or not (folder := _folder_if_long(clock, world)):
         return None
-    saving = replace(saving, save_lora=folder) if plan.adapter else replace(saving, save_hf=folder)
-    return replace(plan, config=replace(config, saving=saving))
+    changed = config.changed(save_lora=folder) if plan.adapter else config.changed(save_hf=folder)
+    return replace(plan, config=changed)
 
 
 def spare_saver(

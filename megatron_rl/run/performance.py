@@ -8,7 +8,7 @@ import torch
 from torch.profiler import profile, record_function
 
 from megatron_rl.batch.table import SampleTable
-from megatron_rl.config import Config
+from megatron_rl.config import MonitoringConfig, SavingConfig
 from megatron_rl.metrics.performance import in_phase, phase_wrapper
 from megatron_rl.runtime.device import current_device, peak_flops, take_peak_memory
 from megatron_rl.runtime.ranks import Ranks
@@ -33,12 +33,18 @@ def training_performance(
 
 
 class Profiler:
-    def __init__(self, config: Config, ranks: Ranks, note: Callable[[str], None]) -> None:
-        own, self._ranks, self._note = config.monitoring, ranks, note
-        self._steps = range(own.profile_step_start + 1, own.profile_step_end + 1)
-        self._steps = self._steps if own.profile else range(0)
-        self._is_traced = ranks.rank in (own.profile_ranks or [ranks.rank])
-        self._folder = Path(config.saving.save or config.saving.tensorboard_dir or "", "profile")
+    def __init__(
+        self,
+        config: MonitoringConfig,
+        saving: SavingConfig,
+        ranks: Ranks,
+        note: Callable[[str], None],
+    ) -> None:
+        self._ranks, self._note = ranks, note
+        self._steps = range(config.profile_step_start + 1, config.profile_step_end + 1)
+        self._steps = self._steps if config.profile else range(0)
+        self._is_traced = ranks.rank in (config.profile_ranks or [ranks.rank])
+        self._folder = Path(saving.save or saving.tensorboard_dir or "", "profile")
         self._tracing = ExitStack()
         self._trace: profile | None = None
         self._done: list[int] = []

@@ -72,7 +72,7 @@ def train(
             [*describe_start(plan, world.size, device), *(("note", note) for note in notes)]
         )
 
-        starts_to_learn = not (checkpoint or config.replay.debug_rollout_only)
+        starts_to_learn = plan.spec.trains and not checkpoint
         parts = assemble(plan, job, console.note, starts_to_learn=starts_to_learn)
         stateful: dict[str, Stateful] = {ROLLOUTS: parts.source}
         if parts.trainer:
@@ -115,7 +115,9 @@ def train(
             console.show_facts(("note", f"a later checkpoint is now {path}") for path in moved)
             logs = cleanup.enter_context(closing(Logs(config, checkpoint, console)))
         is_logged = world.broadcast(logs.last_step if logs else 0, 0) >= state.step
-        profiler = cleanup.enter_context(closing(Profiler(config, world, console.note)))
+        profiler = cleanup.enter_context(
+            closing(Profiler(config.monitoring, config.saving, world, console.note))
+        )
         profiler.note_if_past(state.step)
         if store and saver and config.saving.audit_trail:
             _start_trail(store, saver, state, checkpoint, world)
@@ -194,7 +196,7 @@ def _result(plan: Plan, step: int, store: Store | None, logs: Logs) -> TrainResu
 
 
 def _check_resume(checkpoint: Checkpoint, config: Config, steps: int) -> None:
-    if config.replay.debug_rollout_only:
+    if not config.spec.trains:
         raise InputError(
             f"--debug-rollout-only resumes nothing; to sample from {checkpoint.folder}, pass it "
             "as --pretrained-checkpoint, with another --save"

@@ -118,7 +118,9 @@ def observe_ends(folder, flags):
     from megatron_rl.planning.frozen_models import plan_frozen_models
 
     with open_backend(folder, *FROZEN, "--micro-batch-size=2", *flags) as (backend, config):
-        frozen = plan_frozen_models(config, Codec(ModelSource(folder)), backend.job.everyone)
+        frozen = plan_frozen_models(
+            config.spec, config.loss, Codec(ModelSource(folder)), backend.job.everyone
+        )
         train_step(backend.trainer, ended_experiences(), config, frozen=frozen)
         return gradients(backend)
 

@@ -170,7 +170,7 @@ def offloaded_share(folder, flags):
         on_host = [master for inner in hybrid.cpu_optimizers for master in inner.state]
         assert not any(master.is_cuda for master in on_host)
         count = sum(master.numel() for master in on_host)
-        foreseen = offloaded_bytes(Models(backend.trainer.architecture), config, 1, 0)
+        foreseen = offloaded_bytes(Models(backend.trainer.architecture), config.spec, 1, 0)
         return count / sum(p.numel() for p in hybrid.param_to_inner_param), 16 * count / foreseen
 
 

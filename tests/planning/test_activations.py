@@ -55,7 +55,7 @@ class Saved:
 
 def passes_of(backend, config, batches):
     models = Models(backend.trainer.architecture, backend.trainer._adapter)
-    return TrainingPasses(models, config, share_of_this_machine(1), batches)
+    return TrainingPasses(models, config.spec.policy, share_of_this_machine(1), batches)
 
 
 def saved_and_foreseen(folder, flags):
@@ -141,7 +141,9 @@ def test_each_stage_of_a_pipeline_holds_as_many_micro_batches_as_foreseen(tiny, 
 
 def trainers_packing_is_foreseen(folder, flags):
     with open_backend(folder, "--bf16", *flags) as (backend, config):
-        return replace(backend.trainer.packing, pairs_per_token=None) == trainer_packing(config)
+        return replace(backend.trainer.packing, pairs_per_token=None) == trainer_packing(
+            config.spec.policy
+        )
 
 
 @pytest.mark.slow

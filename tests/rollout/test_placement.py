@@ -193,8 +193,10 @@ def held_and_expected(folder, flags):
         ]
         held = max(backend.job.everyone.concatenate([sum(tensor.nbytes for tensor in tensors)]))
         models, stages = Models(backend.model.architecture), range(config.layout.sizes["PP"])
-        training = max(sum(trainer_state(models, config, 2, stage).values()) for stage in stages)
-        return held, training + sum(generator_state(models, config, 0).values())
+        training = max(
+            sum(trainer_state(models, config.spec, 2, stage).values()) for stage in stages
+        )
+        return held, training + sum(generator_state(models, config.spec, 0).values())
 
 
 @pytest.mark.parametrize(

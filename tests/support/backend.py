@@ -49,8 +49,9 @@ def open_backend(folder, *flags, steps=3):
         codec, adapter = Codec(ModelSource(folder)), None
         if config.adapter.is_on:
             adapter = resolve_adapter(config.adapter, codec.source, config.model.seed, print)
-        others = {n: p.origin for n, p in plan_frozen_models(config, codec, job.everyone).items()}
-        actor = build_actor(config, codec, steps, job, None, adapter, others)
+        frozen = plan_frozen_models(config.spec, config.loss, codec, job.everyone)
+        others = {column: plan.origin for column, plan in frozen.items()}
+        actor = build_actor(config.spec, codec, steps, job, None, adapter, others)
         actor.job = job
         yield actor, config
 

@@ -17,7 +17,7 @@ from megatron_rl.backends.hf.stored_form import HFStoredForm
 from megatron_rl.backends.hf.trainer import HFTrainer, prepare_write
 from megatron_rl.backends.protocols import BASE, Actor
 from megatron_rl.checkpoint.dcp_io import read_tensors
-from megatron_rl.config import Config, ModelSettings
+from megatron_rl.config import ModelSettings, Reference, RunSpec
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
@@ -59,7 +59,7 @@ class _HFGeneratorWeights:
 
 
 def build_actor(
-    config: Config,
+    spec: RunSpec,
     codec: Codec,
     steps: int,
     job: Job,
@@ -71,37 +71,34 @@ def build_actor(
 
     `others` are the teacher and a separate reference, by the column that each fills.
     """
-    torch.manual_seed(config.model.seed % 2**32)
-    settings, source, replicas = config.trained_model, codec.source, Ranks(dist.group.WORLD)
+    torch.manual_seed(spec.policy.model.seed % 2**32)
+    settings, source, replicas = spec.policy, codec.source, Ranks(dist.group.WORLD)
     model, trainer = _load(settings, source, weights), None
-    learns = not config.replay.debug_rollout_only
-    form = (
-        HFStoredForm.of(model, source, weights) if learns and replicas.rank == 0 else HFStoredForm()
-    )
+    exports = spec.trains and replicas.rank == 0
+    form = HFStoredForm.of(model, source, weights) if exports else HFStoredForm()
     fingerprints = {BASE: fingerprint(model)} if adapter else {}
     peft = _add_adapter(model, adapter) if adapter else None
-    if learns:
-        frozen, offloaded = {}, bool(config.loss.offload_frozen_models)
+    if spec.trains:
+        frozen, offloaded = {}, spec.offloads_frozen_models
         for column, origin in (others or {}).items():
             with torch.random.fork_rng([]):  # A checkpoint is read into random weights.
                 other = _load(settings, origin.source, origin.checkpoint)
             fingerprints[column] = fingerprint(other)
             frozen[column] = FrozenModel.of(other, offloaded=offloaded)
-        needs_reference = config.loss.grpo_kl_beta and REFERENCE not in frozen
-        if needs_reference and peft:
+        if peft and spec.reference_shares_base:
             frozen[REFERENCE] = peft.starting_model()
-        elif needs_reference:
+        elif spec.reference is Reference.COPY:
             initial = _load(settings, source, weights)
             frozen[REFERENCE] = FrozenModel.of(initial, offloaded=offloaded)
         trainer = HFTrainer(
-            model, frozen, form, replicas, config.optimizer, config.batch, steps, peft
+            model, frozen, form, replicas, settings.optimizer, settings.batch, steps, peft
         )
     notes = form.untrained.notes()
     actor = HFActor(model=model, trainer=trainer, notes=notes, fingerprints=fingerprints)
-    if config.needs_generator:
-        most = config.sampling.inference_dynamic_batching_max_requests
+    if spec.generates:
+        most = spec.generator.sampling.inference_dynamic_batching_max_requests
         actor.generator = HFGenerator(codec, group=job.role.group, max_requests=most)
-        if config.placement.is_off_policy:
+        if spec.placement.is_off_policy:
             actor.generator.own_copy = deepcopy(model)
             actor.generator_weights = _HFGeneratorWeights(actor.generator)
     return actor

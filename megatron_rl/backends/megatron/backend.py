@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -37,7 +37,7 @@ from megatron_rl.backends.megatron.weights.loading import (
     weights_fingerprint,
 )
 from megatron_rl.backends.protocols import BASE, Actor
-from megatron_rl.config import Config, ModelSettings
+from megatron_rl.config import ModelSettings, Reference, RunSpec
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.codec import Codec
@@ -67,7 +67,7 @@ class MegatronActor(Actor, MegatronRolloutMixin):
 
 
 def build_actor(
-    config: Config,
+    spec: RunSpec,
     codec: Codec,
     steps: int,
     job: Job,
@@ -79,10 +79,8 @@ def build_actor(
 
     `others` are the teacher and a separate reference, by the column that each fills.
     """
-    settings, source = config.trained_model, codec.source
-    for_generator = replace(settings, layout=config.generator_layout)
-    topology = _initialise(settings if job.trains else for_generator, source)
-    with_routes = config.loss.use_rollout_routing_replay
+    settings, source = spec.policy, codec.source
+    topology = _initialise(settings if job.trains else spec.generator, source)
     model = trainer = form = None
     fingerprints = {}
     if job.trains:
@@ -91,19 +89,19 @@ def build_actor(
             fingerprints[BASE] = weights_fingerprint(model, Architecture.of(source), topology)
             add_adapter(model, adapter)
             initialise_adapter(model, adapter)
-    if model is not None and not config.replay.debug_rollout_only:
-        frozen, offloaded = {}, bool(config.loss.offload_frozen_models)
+    if model is not None and spec.trains:
+        frozen, offloaded = {}, spec.offloads_frozen_models
         for column, origin in (others or {}).items():
-            own = replace(settings, layout=settings.layout.for_other_model())
-            other = load_model(own, origin.source, topology, origin.checkpoint, frozen=True)
+            other = load_model(
+                spec.separate_model, origin.source, topology, origin.checkpoint, frozen=True
+            )
             job.role.barrier()
             architecture = Architecture.of(origin.source)
             fingerprints[column] = weights_fingerprint(other, architecture, topology)
             frozen[column] = FrozenModel.of(other, offloaded=offloaded)
-        needs_reference = config.loss.grpo_kl_beta and REFERENCE not in frozen
-        if needs_reference and adapter:
+        if adapter and spec.reference_shares_base:
             frozen[REFERENCE] = starting_model(model, adapter)
-        elif needs_reference:
+        elif spec.reference is Reference.COPY:
             initial = load_model(settings, source, topology, weights, frozen=True)
             frozen[REFERENCE] = FrozenModel.of(initial, offloaded=offloaded)
         form = stored_form(source, weights) if job.role.rank == 0 else None
@@ -114,37 +112,37 @@ def build_actor(
             topology,
             job.role,
             settings,
-            config.optimizer,
-            config.batch,
+            settings.optimizer,
+            settings.batch,
             steps,
-            with_routes=with_routes,
+            with_routes=spec.replays_routes,
             form=form,
             adapter=adapter,
         )
     notes = form.untrained.notes() if form else []
     actor = MegatronActor(model=model, trainer=trainer, notes=notes, fingerprints=fingerprints)
-    if not config.needs_generator:
+    if not spec.generates:
         return actor
 
     job.everyone.barrier()
-    offloads = config.placement.rl_offload_optimizer_during_inference
-    spec = GeneratorSpec(
+    offloads = spec.placement.rl_offload_optimizer_during_inference
+    generator = GeneratorSpec(
         codec=codec,
         architecture=Architecture.of(source),
-        settings=for_generator,
-        sampling=config.sampling,
-        placement=config.placement,
+        settings=spec.generator,
+        sampling=spec.generator.sampling,
+        placement=spec.placement,
         topology=topology,
         job=job,
         adapter=adapter,
-        keeps_routes=with_routes,
+        keeps_routes=spec.replays_routes,
         making_room=trainer.offloaded if trainer and offloads else nullcontext,
     )
     if job.generates:
-        actor.generator = MegatronGenerator(model, spec)
+        actor.generator = MegatronGenerator(model, generator)
         actor.generator_weights = MegatronGeneratorWeights(actor.generator)
     else:
-        actor.sender = spec.weight_sync(model, None)
+        actor.sender = generator.weight_sync(model, None)
     return actor
 
 

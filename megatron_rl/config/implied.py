@@ -1,0 +1,65 @@
+"""Fills in the settings that follow from others."""
+
+from collections.abc import Iterator
+
+from megatron_rl.config import ARITHMETIC, Config
+from megatron_rl.config.settings import flag_name
+from megatron_rl.errors import InputError
+from megatron_rl.util.problems import Problems, refuse
+
+_SHAPE_REWARDS = (
+    "dynamic_sampling_max_rounds",
+    "grpo_filter_groups_with_same_reward",
+    "overlong_buffer_len",
+    "custom_advantage_function_path",
+)
+_DEFAULT_TRUNCATION = 2.0
+
+
+def without_reward(config: Config) -> Config:
+    """A run that has no reward learns from its teacher alone, if it has one."""
+    if not config.loss.opd_teacher_load or config.loss.opd_teacher_only is not None:
+        return config
+    if config.replay.load_debug_rollout_data:
+        raise InputError(
+            "a replay cannot tell whether the recorded rewards were trained on beside the "
+            "teacher; pass --opd-teacher-only or --no-opd-teacher-only"
+        )
+    config = config.changed(opd_teacher_only=True)
+    refuse(teacher_conflicts(config))
+    return config
+
+
+def teacher_conflicts(config: Config) -> Iterator[str]:
+    for name in _SHAPE_REWARDS if config.loss.opd_teacher_only else ():
+        if config.is_set(name):
+            yield f"{flag_name(name)} acts on rewards, and this run learns from its teacher only"
+
+
+def with_implied(config: Config, problems: Problems) -> Config:
+    sources = config.data.prompt_data or [path for _, path in config.evaluation.eval_prompt_data]
+    # A replay cannot see what an environment or an agent gave.
+    is_known = config.replay.load_debug_rollout_data or not config.episodes.passes_rows
+    if is_known and not config.reward.count:
+        with problems.caught():
+            config = without_reward(config)
+    if config.episodes.is_on and not config.episodes.rollout_max_context_len:
+        config = config.changed(rollout_max_context_len=config.model.seq_length)
+    if config.adapter.is_on and config.model.train_backend == "megatron":
+        config = config.changed(transformer_impl=config.model.transformer_impl or "local")
+    if not config.reward.count and set(sources) == {ARITHMETIC}:
+        config = config.changed(rm_type="gsm8k")
+    if config.layout.recompute_activations and config.layout.recompute_granularity is None:
+        config = config.changed(recompute_granularity="selective")
+    can_offload = config.model.train_backend == "megatron" and config.optimizer.optimizer == "adam"
+    if "optimizer_cpu_offload" in config.megatron and can_offload:
+        config = config.changed(use_distributed_optimizer=True, use_precision_aware_optimizer=True)
+    if config.placement.is_off_policy and not config.replay.debug_rollout_only:
+        config = with_importance_correction(config)
+    return config
+
+
+def with_importance_correction(config: Config) -> Config:
+    """For a run in which a token can be older than the trainer's weights."""
+    cap = config.loss.rl_importance_sampling_truncation_coef or _DEFAULT_TRUNCATION
+    return config.changed(rl_importance_sampling_truncation_coef=cap)

@@ -1,0 +1,75 @@
+"""What a run does, and which models it holds. `Config.spec` resolves it from the settings."""
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from megatron_rl.config.generation import SamplingConfig
+from megatron_rl.config.learning import BatchConfig, OptimizerSettings
+from megatron_rl.config.model import ModelSettings, PlacementConfig
+
+
+class Mode(Enum):
+    RL = auto()
+    SUPERVISED = auto()  # It trains on demonstrations alone, and generates only to evaluate.
+    REPLAY = auto()  # It trains on recorded rollouts.
+    ROLLOUT_ONLY = auto()  # It trains nothing: --debug-rollout-only, or an evaluation.
+
+
+class Reference(Enum):
+    """Where the KL reference's weights come from."""
+
+    COPY = auto()  # A second copy of the weights that the policy starts from.
+    BASE = auto()  # The policy with its new adapter switched off.
+    STARTING_ADAPTER = auto()  # The policy's base, with a copy of the adapter that was given.
+    SEPARATE = auto()  # The model that --ref-load names.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedRole(ModelSettings):
+    optimizer: OptimizerSettings
+    batch: BatchConfig
+    saves_in_background: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeneratorRole(ModelSettings):
+    sampling: SamplingConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec:
+    """The backends build their actors from this, and the memory estimate sizes them by it.
+
+    A run that does not train loads no reference and no teacher.
+    """
+
+    mode: Mode
+    trains: bool
+    generates: bool
+    policy: TrainedRole
+    generator: GeneratorRole
+    reference: Reference | None
+    has_teacher: bool
+    placement: PlacementConfig
+    offloads_frozen_models: bool
+    replays_routes: bool
+
+    @property
+    def has_frozen_weights(self) -> bool:
+        """Whether a teacher or the reference has a whole model's weights of its own."""
+        return self.has_teacher or self.reference in (Reference.COPY, Reference.SEPARATE)
+
+    @property
+    def reference_shares_base(self) -> bool:
+        return self.reference in (Reference.BASE, Reference.STARTING_ADAPTER)
+
+    @property
+    def separate_model(self) -> ModelSettings:
+        """How a teacher or a separate reference is built, on the policy's ranks."""
+        return replace(self.policy, layout=self.policy.layout.for_other_model())
+
+    def training_ranks(self, world_size: int) -> int:
+        return world_size - (self.placement.rollout_num_gpus or 0)
+
+    def generating_ranks(self, world_size: int) -> int:
+        return self.placement.rollout_num_gpus or world_size
