@@ -26,7 +26,7 @@ OWN = FIXTURES / "algorithms.py"
 
 @pytest.mark.megatron
 @pytest.mark.parametrize(
-    "layout", ["dp2", "tp2_pp2", *map(slow, ["one", "tp2", "pp2", "tp2_dp2", "pp2_dp2"])]
+    "layout", ["dp2", *map(slow, ["one", "tp2", "pp2", "tp2_pp2", "tp2_dp2", "pp2_dp2"])]
 )
 def test_every_loss_aggregation_and_micro_batch_gives_the_plain_gradient(tiny, layout):
     ranks, flags = LAYOUTS[layout]

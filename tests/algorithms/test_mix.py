@@ -15,6 +15,7 @@ from megatron_rl.config import MixConfig
 from tests.support import batches, reference
 from tests.support.backend import LAYOUTS, gradients, open_backend
 from tests.support.checkpoints import checkpoint_names, differing_state, iteration
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 from tests.support.rows import turns, write_rows
 from tests.support.runs import read_metrics, refusal, train
@@ -119,7 +120,7 @@ def mixed_gradient(folder, flags, rollouts, experts):
         ("dp2", [], 7, 1),  # The second rank has only rollouts.
         ("dp2", [], 0, 5),
         ("one", [], 7, 0),
-        ("tp2_pp2", [], 7, 5),
+        slow("tp2_pp2", [], 7, 5),
     ],
 )
 def test_the_gradient_equals_a_plain_reference(tiny, layout, flags, rollouts, experts):

@@ -46,7 +46,7 @@ def observe(folder, flags):
     ("student", "teacher", "ranks", "flags"),
     [
         (("llama", {}), ("qwen3", WIDER), 1, ["--offload-frozen-models"]),
-        (("llama", {}), ("glm4_moe", {}), 2, [TP, 2]),
+        slow(("llama", {}), ("glm4_moe", {}), 2, [TP, 2]),
         slow(("llama", {}), ("qwen3", WIDER), 2, []),
         slow(("llama", {}), ("llama", WIDER), 2, [PP, 2, "--offload-frozen-models"]),
         slow(("llama", {}), ("qwen3_next", {}), 4, [TP, 2, PP, 2]),

@@ -47,7 +47,7 @@ SETUPS = {
     "pp2": (2, [PP, 2, DISTRIBUTED]),
     "hf": (1, ["--train-backend=hf"]),
 }
-QUICK = {("plain", 1e-6, "fp32"), ("tp2", 1e-3, "bf16"), ("hf", 1e-6, "bf16")}
+QUICK = {("plain", 1e-3, "fp32"), ("hf", 1e-6, "bf16")}
 
 
 @pytest.mark.parametrize(

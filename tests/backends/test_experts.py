@@ -62,7 +62,7 @@ def with_shifted_routes(folder, flags):
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [
-        (4, [TP, 2, EP, 2, PP, 2, *FULL_RECOMPUTE, "--recompute-num-layers=1"]),
+        slow(4, [TP, 2, EP, 2, PP, 2, *FULL_RECOMPUTE, "--recompute-num-layers=1"]),
         (2, [CP, 2, EP, 2]),
         slow(4, [PP, 2, EP, 2, "--overlap-grad-reduce"]),
     ],

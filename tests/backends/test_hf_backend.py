@@ -95,7 +95,9 @@ def gpt2(tmp_path):
     return tmp_path / "gpt2"
 
 
-@pytest.mark.parametrize(("ranks", "precision"), [(1, ["--fp32"]), (2, ["--bf16", "--async-save"])])
+@pytest.mark.parametrize(
+    ("ranks", "precision"), [(1, ["--fp32"]), slow(2, ["--bf16", "--async-save"])]
+)
 def test_gpt2_trains_resumes_to_the_bit_and_exports(
     run_flags, gpt2, experts, tmp_path, ranks, precision
 ):

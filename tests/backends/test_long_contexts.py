@@ -65,7 +65,7 @@ def test_a_ratio_over_a_whole_sample_spans_the_context_ranks(tiny):
     [
         (2, [PP, 2, VIRTUAL]),
         slow(2, [CP, 2, "--use-distributed-optimizer"]),
-        (2, [PP, 2, FIRST, 3, GPP, 1]),
+        slow(2, [PP, 2, FIRST, 3, GPP, 1]),
         slow(3, [GPP, 3]),
         slow(4, [PP, 2, VIRTUAL, *OVERLAPPED]),
     ],

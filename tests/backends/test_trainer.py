@@ -12,6 +12,7 @@ from megatron_rl.samples import make_groups
 from tests.support import batches, reference
 from tests.support.backend import LAYOUTS, gradients, open_backend
 from tests.support.gradients import DISTRIBUTED, FULL_RECOMPUTE, OVERLAPPED, one_gradient
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 from tests.support.steps import Experience, train_step
 
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.megatron
 @pytest.mark.parametrize(
     ("family", "layout", "flags"),
     [
-        ("qwen3", "tp2", ["--sequence-parallel"]),
+        slow("qwen3", "tp2", ["--sequence-parallel"]),
         ("llama_biased", "tp2", ["--sequence-parallel"]),
         ("llama", "tp2_pp2", ["--sequence-parallel", *FULL_RECOMPUTE, "--recompute-num-layers=1"]),
         ("qwen2", "one", [*FULL_RECOMPUTE, "--recompute-num-layers=2"]),
@@ -99,7 +100,7 @@ def three_steps(folder, flags, count=None):
         ("llama", "one", []),
         ("qwen2", "pp2", DISTRIBUTED),
         ("qwen3", "tp2", ["--sequence-parallel"]),
-        ("llama_biased", "dp2", DISTRIBUTED),
+        slow("llama_biased", "dp2", DISTRIBUTED),
         ("mistral", "dp2", [*OVERLAPPED, "--ddp-pad-buckets-for-high-nccl-busbw"]),
         pytest.param("llama", "pp2_dp2", OVERLAPPED, marks=pytest.mark.slow),
         pytest.param("qwen3", "tp2_dp2", DISTRIBUTED, marks=pytest.mark.slow),

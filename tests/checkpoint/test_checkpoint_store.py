@@ -131,7 +131,7 @@ def limit_file_size(rank):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
 
-@pytest.mark.parametrize(("ranks", "extra"), [(1, []), (2, ["--async-save"])])
+@pytest.mark.parametrize(("ranks", "extra"), [(1, []), slow(2, ["--async-save"])])
 def test_a_disk_that_takes_no_more(flags, tmp_path, ranks, extra):
     flags += ["--save", tmp_path, "--use-distributed-optimizer", *extra]
     train(*flags, ranks=ranks)

@@ -73,8 +73,8 @@ def test_a_restart_after_every_step(flags, prompt_file, tmp_path):
 @pytest.mark.parametrize(
     ("layout", "extra"),
     [
-        ("tp2", []),
-        ("pp2", [DISTRIBUTED]),
+        slow("tp2", []),
+        slow("pp2", [DISTRIBUTED]),
         *(slow(name, []) for name in ("one", "dp2", "pp2")),
         *(slow(name, [DISTRIBUTED]) for name in ("one", "dp2", "tp2")),
         ("one", ["--optimizer=sgd"]),

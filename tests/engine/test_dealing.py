@@ -71,7 +71,7 @@ def generate_unevenly(folder, flags, limit, jitters):
 @pytest.mark.parametrize(
     ("layout", "limit"),
     [
-        *[("dp2", "slots"), ("ep2", "pages"), slow("dp2", "pages"), slow("ep2", "slots")],
+        *[("dp2", "slots"), slow("dp2", "pages"), slow("ep2", "pages"), slow("ep2", "slots")],
         *(slow(name, limit) for name in ("tp2_dp2", "pp2_ep2") for limit in ("slots", "pages")),
     ],
 )

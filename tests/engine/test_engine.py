@@ -33,7 +33,7 @@ def with_a_small_cache_and_a_large_one(folder, flags):
 
 @pytest.mark.parametrize(
     ("family", "layout", "kernels"),
-    [("llama", "one", "1"), slow("llama", "pp2", "1"), ("mixtral", "one", "0")],
+    [("llama", "one", "1"), slow("llama", "pp2", "1"), slow("mixtral", "one", "0")],
 )
 def test_a_cache_for_two_longest_responses_runs_many_short_ones(tiny, family, layout, kernels):
     ranks, flags = LAYOUTS[layout]

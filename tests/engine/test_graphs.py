@@ -15,6 +15,7 @@ from megatron_rl.engine.graphs import Graphs
 from megatron_rl.samples import make_groups
 from tests.support import batches
 from tests.support.backend import LAYOUTS, open_backend
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.megatron
@@ -44,7 +45,7 @@ def before_and_after_a_sync(folder, flags):
         ("one", "--bf16", "1"),
         ("one", "--bf16", "0"),
         pytest.param("tp2_pp2", "--fp32", "1", marks=pytest.mark.slow),
-        ("tp2", "--fp32", "0"),
+        slow("tp2", "--fp32", "0"),
     ],
 )
 # Its rollouts are too long for Triton's interpreter.

@@ -9,6 +9,7 @@ from textwrap import dedent
 import pytest
 
 from megatron_rl import InputError
+from tests.support.marks import slow
 from tests.support.paths import ROOT
 from tests.support.rewards import score, suite
 from tests.support.rows import turns
@@ -285,7 +286,7 @@ def test_async_calls_run_side_by_side_up_to_the_limit(written, settings, most):
 
 
 @pytest.mark.parametrize(
-    ("response", "cause"), [("wait", "after 1 s"), ("spin", "after 1 s"), ("exit", "status 3")]
+    ("response", "cause"), [("wait", "after 1 s"), slow("spin", "after 1 s"), ("exit", "status 3")]
 )
 def test_an_async_call_that_fails_costs_only_its_own_sample(written, response, cause):
     rewards = suite(written(ASYNC), rm_timeout=1, rm_concurrency=3)

@@ -18,6 +18,7 @@ import pytest
 from megatron_rl.backends.megatron import libraries
 from megatron_rl.runtime.report import print_once
 from tests.support.checkpoints import checkpoint_names, differing_state, iteration, timeless_metrics
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks, started
 from tests.support.rewards import score, suite
 from tests.support.rows import write_rows
@@ -49,7 +50,7 @@ def test_weights_that_are_not_finite_never_replace_a_checkpoint(run_flags, tiny,
 @pytest.mark.megatron
 @pytest.mark.parametrize(
     ("ranks", "more"),
-    [(1, []), (2, ["--train-iters=3", "--update-weights-interval=3", "--async-save", *SPLIT])],
+    [(1, []), slow(2, ["--train-iters=3", "--update-weights-interval=3", "--async-save", *SPLIT])],
 )
 def test_a_failed_evaluation_keeps_the_steps_and_is_made_up(run_flags, tmp_path, ranks, more):
     (tmp_path / "r.py").write_text(

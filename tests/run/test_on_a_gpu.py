@@ -47,9 +47,9 @@ def check_resume(flags, folder, ranks=1, **options):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("qwen3", LAYOUTS["one"]),
+        slow("qwen3", LAYOUTS["one"]),
         ("qwen3", LAYOUTS["tp2"]),
-        ("mixtral", LAYOUTS["ep2"]),
+        slow("mixtral", LAYOUTS["ep2"]),
         *(slow(family, LAYOUTS["one"]) for family in FAMILIES if family != "qwen3"),
         slow("llama", LAYOUTS["pp2"]),
         slow("qwen3", (2, [CP, 2])),

@@ -72,7 +72,7 @@ def test_what_a_run_writes(run_flags, prompt_file, tmp_path):
     assert not {"\r", "\x1b"} & set(outcome.output) and "arning" not in outcome.output
 
 
-@pytest.mark.parametrize("layout", ["dp2", "tp2_pp2", slow("tp2"), slow("pp2")])
+@pytest.mark.parametrize("layout", ["dp2", slow("tp2"), slow("pp2"), slow("tp2_pp2")])
 def test_a_run_ends_the_same_in_any_layout(run_flags, tiny, tmp_path, layout):
     ranks, flags = LAYOUTS[layout]
     settings = [*run_flags, "--train-iters=3", "--grpo-kl-beta=0.1", "--global-batch-size=5"]
@@ -128,7 +128,7 @@ def use_small_shards():
     export.SHARD_BYTES = 30_000
 
 
-@pytest.mark.parametrize(("family", "precision"), [("qwen2", "--bf16"), ("mistral", "--fp32")])
+@pytest.mark.parametrize(("family", "precision"), [slow("qwen2", "--bf16"), ("mistral", "--fp32")])
 def test_transformers_loads_the_export(run_flags, tiny, tmp_path, family, precision):
     flags = [*run_flags[:-1], precision, "--hf-checkpoint", tiny(family), "--lr=0", TP, 2, PP, 2]
     train(*flags, "--save-hf", tmp_path / "{rollout_id}", ranks=4, prepare=use_small_shards)

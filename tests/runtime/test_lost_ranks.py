@@ -13,21 +13,18 @@ import pytest
 import torch
 
 from megatron_rl.runtime.job import joined
+from tests.support.marks import slow
 from tests.support.processes import BIN, run
 from tests.support.ranks import on_ranks, started
 from tests.support.runs import command, replace_with, train
 
-TIMEOUT = 9
+TIMEOUT = 6
 PHASES = {
     "rollout": "megatron_rl.engine.engine:Engine.step",
     "reward": "megatron_rl.rewards.scorer:Scorer.score",
     "train": "megatron_rl.run.loop:train_step",
 }
 SPLIT = ["--rollout-num-gpus=1"]
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -56,7 +53,7 @@ def signal_self(number):
     ("placement", "ranks", "rank", "phase"),
     [
         ([], 2, 1, "reward"),
-        (SPLIT, 2, 1, "rollout"),
+        slow(SPLIT, 2, 1, "rollout"),
         slow([], 2, 0, "rollout"),
         slow([], 2, 1, "train"),
         slow(["--tensor-model-parallel-size=2"], 2, 1, "rollout"),
@@ -74,9 +71,9 @@ def test_a_slow_rank_is_waited_for(flags, placement, ranks, rank, phase):
     ("number", "placement", "ranks", "rank", "phase"),
     [
         (signal.SIGSTOP, [], 2, 0, "reward"),  # It also hosts the job's store.
-        (signal.SIGSTOP, SPLIT, 2, 1, "rollout"),
+        slow(signal.SIGSTOP, SPLIT, 2, 1, "rollout"),
         (signal.SIGKILL, [], 3, 1, "train"),
-        (signal.SIGKILL, SPLIT, 2, 1, "reward"),
+        slow(signal.SIGKILL, SPLIT, 2, 1, "reward"),
         slow(signal.SIGSTOP, [], 3, 2, "train"),
         slow(signal.SIGSTOP, SPLIT, 3, 1, "train"),
         slow(signal.SIGKILL, [], 2, 0, "rollout"),

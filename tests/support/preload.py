@@ -5,6 +5,7 @@ from importlib import import_module
 
 from megatron_rl.cli.quiet import silence_libraries
 
+gc.disable()  # Imports leave little to collect.
 silence_libraries()
 for module in (
     "megatron_rl.backends.megatron.backend",
@@ -14,7 +15,10 @@ for module in (
     "megatron_rl.run.training",
     "megatron_rl.cli.train",
     "megatron_rl.api",
+    "pandas",  # pyarrow imports it as soon as a run writes a recording.
+    "torch.utils.serialization",
     "transformers.models.llama.modeling_llama",
+    "transformers.models.qwen3.modeling_qwen3",
     "tests.support.backend",
     "tests.support.reference",
     "tests.support.runs",
@@ -23,3 +27,4 @@ for module in (
 ):
     import_module(module)
 gc.freeze()  # A rank's collector would otherwise walk, and so copy, all of this.
+gc.enable()
