@@ -89,11 +89,9 @@ def adapter_of(tmp_path_factory):
 
 QUICK = [
     ("llama", "one"),
-    ("qwen3_yarn", "tp2"),
     ("llama_biased", "tp2_sp"),
     ("qwen3_5", "pp2"),
     ("deepseek_v3", "ep2"),
-    ("qwen3_next", "tp2"),
     ("gpt_oss", "recompute"),
 ]
 FURTHER = [

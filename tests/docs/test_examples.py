@@ -13,7 +13,9 @@ from tests.support.stand_ins import MODELS
 
 pytestmark = pytest.mark.megatron
 
-SLOW = {"kernels.md", "performance.md"}
+# test_references.py checks the flags and links of these pages too, and is quick.
+SLOW = {"adapters.md", "algorithms.md", "audit.md", "checkpoints.md", "clusters.md"}
+SLOW |= {"determinism.md", "episodes.md", "kernels.md", "models.md", "performance.md"}
 # For each page, text that marks the blocks which cannot run here, and why. Their flags are parsed.
 EXEMPT = {
     "README.md": {"make quickstart": "installs, and trains a real model"},
