@@ -1,6 +1,5 @@
 """A run's settings, and the flags that give them."""
 
-from megatron_rl.config.adapters import AdapterConfig
 from megatron_rl.config.episodes import EpisodeConfig
 from megatron_rl.config.generation import (
     ARITHMETIC,
@@ -10,7 +9,13 @@ from megatron_rl.config.generation import (
     SamplingConfig,
 )
 from megatron_rl.config.learning import BatchConfig, LossConfig, MixConfig, OptimizerSettings
-from megatron_rl.config.model import LayoutConfig, ModelConfig, ModelSettings, PlacementConfig
+from megatron_rl.config.model import (
+    AdapterConfig,
+    LayoutConfig,
+    ModelConfig,
+    ModelSettings,
+    PlacementConfig,
+)
 from megatron_rl.config.sections import Config
 from megatron_rl.config.spec import Mode, Reference, RunSpec
 from megatron_rl.config.storage import MonitoringConfig, ReplayConfig, SavingConfig

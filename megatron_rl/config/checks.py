@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import combinations
 
 from megatron_rl.config import ARITHMETIC, Config, Mode
-from megatron_rl.config.adapters import EITHER_ADAPTER
 from megatron_rl.config.episodes import ANY_WAY_IN
 from megatron_rl.config.implied import teacher_conflicts, with_implied
+from megatron_rl.config.model import EITHER_ADAPTER
 from megatron_rl.config.notes import (
     EVALUATION_SCHEDULE,
     idle_notes,
@@ -124,7 +124,7 @@ def check_for_evaluation(config: Config, problems: Problems) -> tuple[Config, li
 
 
 def _missing(config: Config) -> Iterator[str]:
-    if config.replay.load_debug_rollout_data:
+    if config.spec.mode is Mode.REPLAY:
         loss = config.loss
         uses_limit = loss.overlong_buffer_len or loss.loss_aggregation == "seq-mean-token-sum-norm"
         if uses_limit and config.sampling.rollout_max_response_len == config.model.seq_length:
@@ -158,7 +158,7 @@ def _nothing_to_learn(config: Config) -> Iterator[str]:
         replay.load_debug_rollout_data,
         replay.ci_inject_rollout_data_path,
     )
-    if any(other_signals) or replay.debug_rollout_only or not config.optimizer.lr:
+    if any(other_signals) or not config.spec.trains or not config.optimizer.lr:
         return
     result = "so every advantage would be 0 and the rewards would teach nothing"
     if config.batch.grpo_group_size == 1:
@@ -231,9 +231,7 @@ def _conflicts(config: Config) -> Iterator[str]:
             "model, which would then never train"
         )
     is_too_large = (config.batch.global_batch_size or 0) > config.batch.samples_per_step
-    if is_too_large and not (
-        config.replay.load_debug_rollout_data or config.spec.mode is Mode.SUPERVISED
-    ):
+    if is_too_large and config.spec.mode in (Mode.RL, Mode.ROLLOUT_ONLY):
         yield (
             f"--global-batch-size {config.batch.global_batch_size} is above the "
             f"{config.batch.samples_per_step} samples of a step; lower it or leave it out"

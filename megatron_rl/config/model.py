@@ -1,4 +1,4 @@
-"""The settings of the model, and of where its parts go."""
+"""The settings of the model, of its adapter, and of where its parts go."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -15,11 +15,39 @@ from megatron_rl.config.settings import (
     positive_int,
     setting,
     switch,
+    text,
     wait,
     whole_number,
     zero_or_one,
 )
 from megatron_rl.samples import SampleMixin
+
+EITHER_ADAPTER = "--lora-rank or --lora-adapter-path"
+
+
+@dataclass(frozen=True)
+class AdapterConfig(Section):
+    """LoRA"""
+
+    lora_rank: int | None = setting(None, positive_int, "train only adapters, of this rank")
+    lora_alpha: float | None = setting(None, positive, "they are scaled by alpha / rank (32)")
+    target_modules: tuple[str, ...] = setting(
+        (),
+        text,
+        "Hugging Face's names, such as q_proj or lm_head (all-linear)",
+        metavar="NAME",
+        many=True,
+    )
+    lora_adapter_path: str | None = setting(
+        None, path, "start from this PEFT adapter, with its own settings", metavar="DIR"
+    )
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.lora_rank or self.lora_adapter_path)
+
+    def requirements(self) -> dict[str, Requirement]:
+        return dict.fromkeys(["lora_alpha", "target_modules"], (self.is_on, EITHER_ADAPTER))
 
 
 @dataclass(frozen=True)

@@ -82,11 +82,11 @@ _IMPLIES = {
 
 
 def start_notes(config: Config) -> Iterator[str]:
-    optimizer, batch = config.optimizer, config.batch
+    spec, optimizer, batch = config.spec, config.optimizer, config.batch
     idle = {name: entry.why for name, entry in IGNORED.items()}
     for section in config.sections:
         idle |= section.idle()
-    if config.replay.load_debug_rollout_data:
+    if spec.mode is Mode.REPLAY:
         unused = names_in(config.data, config.sampling, config.reward, config.evaluation)
         unused += names_in(config.placement, config.episodes)
         has_demonstrations = config.mix.expert_data or config.mix.eval_expert_data
@@ -94,7 +94,7 @@ def start_notes(config: Config) -> Iterator[str]:
         unused = [name for name in unused if name not in used]
         unused += _SIZES_OF_ROLLOUTS
         idle |= dict.fromkeys(unused, "a replay generates and scores nothing")
-    if config.replay.debug_rollout_only:
+    if not spec.trains:
         unused = [
             *names_in(optimizer, config.loss, config.mix),
             "global_batch_size",
@@ -103,9 +103,9 @@ def start_notes(config: Config) -> Iterator[str]:
             "rl_offload_optimizer_during_inference",
         ]
         idle |= dict.fromkeys(unused, "--debug-rollout-only trains nothing")
-    if config.spec.mode is Mode.SUPERVISED:
+    if spec.mode is Mode.SUPERVISED:
         idle["log_samples"] = "a supervised step has no samples"
-        idle |= {} if config.spec.generates else idle_without_prompts(config)
+        idle |= {} if spec.generates else idle_without_prompts(config)
         idle |= dict.fromkeys(_SIZES_OF_ROLLOUTS, "a supervised step is --global-batch-size rows")
     if config.mix.eval_expert_data:
         used = ["eval_expert_data", *EVALUATION_SCHEDULE]
@@ -115,10 +115,10 @@ def start_notes(config: Config) -> Iterator[str]:
     if not config.saving.has_logs:
         idle["log_samples"] = "there is no --save, --tensorboard-dir or --wandb-project"
     yield from idle_notes(config, idle)
-    if config.replay.debug_rollout_only:
+    if not spec.trains:
         return
 
-    if batch.updates_per_step > 1 and config.spec.mode is not Mode.SUPERVISED:
+    if batch.updates_per_step > 1 and spec.mode is not Mode.SUPERVISED:
         yield (
             f"a step has {batch.updates_per_step} optimizer updates; --train-iters and the "
             "learning-rate flags count steps, where Megatron-LM counts updates"
@@ -127,7 +127,7 @@ def start_notes(config: Config) -> Iterator[str]:
         yield correction_note(config)
     sampling = config.train_sampling
     are_alike = batch.grpo_group_size == 1 or sampling.temperature == 0 or sampling.top_k == 1
-    if are_alike and not (config.spec.mode is Mode.SUPERVISED or config.loss.opd_teacher_only):
+    if are_alike and not (spec.mode is Mode.SUPERVISED or config.loss.opd_teacher_only):
         yield "the samples of a group cannot differ, so every advantage will be 0"
     if not (config.saving.save or config.saving.exports):
         yield "without --save or --save-hf, only a run of ten minutes or more keeps its weights"

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
-from megatron_rl.config.adapters import AdapterConfig
 from megatron_rl.config.episodes import EpisodeConfig
 from megatron_rl.config.generation import DataConfig, EvalConfig, RewardConfig, SamplingConfig
 from megatron_rl.config.learning import BatchConfig, LossConfig, MixConfig, OptimizerSettings
-from megatron_rl.config.model import LayoutConfig, ModelConfig, PlacementConfig
+from megatron_rl.config.model import AdapterConfig, LayoutConfig, ModelConfig, PlacementConfig
 from megatron_rl.config.peer_flags import PASS_THROUGH
 from megatron_rl.config.settings import Section
 from megatron_rl.config.spec import GeneratorRole, Mode, Reference, RunSpec, TrainedRole

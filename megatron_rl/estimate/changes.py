@@ -64,7 +64,7 @@ def joined(*changes: Change) -> Change:
 
 
 def other_layouts(estimator: Estimator, world_size: int) -> Iterator[Change]:
-    """Yields those whose sizes divide the ranks, which `is_valid` has yet to check."""
+    """Yields the layouts whose sizes divide the ranks. `is_valid` makes the other checks."""
     spec, models = estimator.plan.spec, estimator.models
     if not isinstance(models, Models):
         return  # Under the hf backend, every rank holds everything.

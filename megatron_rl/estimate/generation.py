@@ -110,7 +110,7 @@ class CachePlan:
         return budget.divide(least, most)
 
     def _allowed(self, free: float) -> float:
-        """Gives what the generator's `budget` would, on a device with so many bytes free."""
+        """Returns the bytes that the generator would give its cache, with so many free."""
         role = self._role
         if (given := role.sampling.inference_dynamic_batching_buffer_size_gb) is not None:
             return given * 2**30
@@ -145,7 +145,7 @@ class GenerationPasses:
         }
 
     def graphs(self, samples: int, stage: int) -> float:
-        """They last for the whole run, with one for each size of batch as sequences finish."""
+        """Decode graphs last for the whole run, and there is one for each size of batch."""
         if not self.role.sampling.decode_graphs:
             return 0
         rows, logits = self._rows(samples), self._logits_a_row(stage)

@@ -1,6 +1,5 @@
 """How long a run's prompts and demonstrations are: from its data, or else by an assumption."""
 
-import glob
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -9,6 +8,7 @@ from pathlib import Path
 from megatron_rl.config import ARITHMETIC, Config, Mode
 from megatron_rl.data.data_sets import HUB_PREFIX
 from megatron_rl.data.demonstrations import read_demonstrations
+from megatron_rl.data.folders import matches_of
 from megatron_rl.data.prompts import PromptSet, PromptSummary
 from megatron_rl.errors import InputError
 from megatron_rl.planning.inputs import AnyRow
@@ -40,7 +40,7 @@ class Lengths:
 
     @classmethod
     def of(cls, plan: Plan) -> "Lengths":
-        """A run's plan has read its data. For an outline, this reads what is here and small."""
+        """Takes them from the plan if it has read the data, and else reads small local files."""
         config, summary = plan.config, plan.summary
         prompts = None
         if config.spec.mode is not Mode.SUPERVISED:
@@ -132,6 +132,8 @@ def _stored_bytes(sources: Sequence[str]) -> int | None:
 
 
 def _files(source: str) -> set[Path]:
-    path = Path(source).expanduser()
-    matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 - may be absolute
+    try:
+        matches = matches_of(source)
+    except InputError:
+        return set()
     return {file for match in matches for file in (match, *match.rglob("*")) if file.is_file()}

@@ -173,7 +173,7 @@ def _parameters(model: Architecture, settings: ModelSettings, stage: int) -> Par
     is_first, is_last = stage == 0, stage == pp - 1
     tables = (is_first or is_last) if model.tied else is_first + is_last
     ends = (tables * vocabulary_rows(model, settings) + is_last) * model.hidden_size
-    dense, of_experts = map(sum, zip(*layers, strict=True))
+    dense, of_experts = sum(one.dense for one in layers), sum(one.of_experts for one in layers)
     return Parameters(dense + ends, of_experts / ep)
 
 

@@ -30,7 +30,7 @@ class Search:
     is_accepted: Callable[[list[str], int], bool]
 
     def suggestions(self) -> list[Suggestion]:
-        """None of them only adds to another."""
+        """Returns the cheapest few, leaving out any that only adds flags to another."""
         found: list[Change] = []
         for layout in sorted(self._layouts(), key=_COST):
             if len(found) == _MOST_SUGGESTIONS and layout.cost >= found[-1].cost:
@@ -55,7 +55,7 @@ class Search:
             yield from other_layouts(self.estimator, self.world_size)
 
     def _fitting(self, layout: Change) -> Iterator[Change]:
-        """Yields the savings that this layout needs, and for the given one each that does alone."""
+        """Yields the savings that make this layout fit. For the user's layout, also single ones."""
         config, ranks = self._config(layout), self._ranks(layout)
         ladders = savings(self.estimator, config, ranks, self.hardware)
         utmost = joined(layout, *(ladder[-1] for ladder in ladders))

@@ -98,7 +98,7 @@ def _check_vocabulary(theirs: Codec, ours: Codec) -> None:
 
 
 def _differing_ends(theirs: Codec, ours: Codec) -> tuple[int, ...]:
-    """Models that agree keep their ends apart, as one may end an answer and another a call."""
+    """Returns nothing if the models agree, as one token may end an answer and another a call."""
     ends = [(codec.eos_ids, codec.tokenizer.eos_token_id) for codec in (theirs, ours)]
     both = theirs.eos_ids | ours.eos_ids if ends[0] != ends[1] else ()
     return tuple(sorted(token for token in both if 0 <= token < ours.source.vocab_size))

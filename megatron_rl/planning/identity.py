@@ -73,7 +73,7 @@ def _unflagged(model: Architecture) -> dict[str, Any]:
 
 
 class Commits:
-    """Starts from those of the checkpoint that the run will resume."""
+    """Ties each hub name to one commit, so that all nodes and every resume get the same files."""
 
     def __init__(self, saving: SavingConfig) -> None:
         self.identity = _recorded(saving)

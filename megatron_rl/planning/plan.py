@@ -5,13 +5,11 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from typing import Any
 
 from megatron_rl.algorithms.mix import demonstration_count
-from megatron_rl.backends.megatron.adapter_places import check_adapter
 from megatron_rl.backends.megatron.libraries import library_notes
-from megatron_rl.config import BatchConfig, Config, Mode, RunSpec
+from megatron_rl.config import Config, Mode, RunSpec
 from megatron_rl.config.checks import check_for_planning
 from megatron_rl.config.flags import read_flags
 from megatron_rl.config.implied import with_importance_correction, without_reward
@@ -27,6 +25,7 @@ from megatron_rl.models.export import is_fp32_export
 from megatron_rl.models.hub import find_folder
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource
+from megatron_rl.planning.adapters import plan_adapter
 from megatron_rl.planning.chat_format import plan_codec
 from megatron_rl.planning.episodes import EpisodePlan, plan_episodes
 from megatron_rl.planning.frozen_models import FrozenPlan, check_length, plan_frozen_models
@@ -37,7 +36,9 @@ from megatron_rl.planning.preflight import (
     check_inputs,
     check_logs,
     check_model,
+    count_steps,
     fit_to_machine,
+    problems_with_steps,
     with_stand_ins,
 )
 from megatron_rl.record import ROLLOUT_LOG_PROBS
@@ -137,14 +138,14 @@ def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
         )
         plan = replace(plan, demonstrations=shown, notes=plan.notes + shown.notes)
         if config.spec.mode is Mode.SUPERVISED:
-            steps = _count_steps(config.batch, len(shown), config.batch.rows_per_supervised_step)
+            steps = count_steps(config.batch, len(shown), config.batch.rows_per_supervised_step)
             plan = replace(plan, steps=steps)
     plan = _with_held_out(plan, node)
     _check_frozen_lengths(plan)
     for name in ("custom_advantage_function_path", "custom_loss_function_path"):
         if function := getattr(config.loss, name):
             load_function(function, flag_name(name))
-    refuse(_problems_with_steps(config, plan.steps))
+    refuse(problems_with_steps(config, plan.steps))
     check_export_folders(config, plan.steps, plan.source.folder, plan.frozen)
     return _with_recordings(plan, job.everyone)
 
@@ -198,7 +199,7 @@ def _outline(
 ) -> Plan | None:
     """Collective. Goes as far as it can, and returns None if the model cannot be read."""
     config, steps = fit_to_machine(config, machine, problems), config.batch.train_iters or 0
-    problems.add(*(_problems_with_steps(config, steps) if steps else ()))
+    problems.add(*(problems_with_steps(config, steps) if steps else ()))
     if max(config.monitoring.profile_ranks, default=0) >= world_size:
         problems.add(f"--profile-ranks must be below the world size of {world_size}")
     with problems.caught():
@@ -207,7 +208,7 @@ def _outline(
         limit, notes = check_model(config, source, world_size, problems)
         plan = Plan(config, source, plan_codec(config, source, notes), limit, steps, notes=notes)
         with problems.caught():
-            plan = replace(plan, adapter=_plan_adapter(config, source, notes))
+            plan = replace(plan, adapter=plan_adapter(config, source, notes))
         with problems.caught():
             plan = replace(
                 plan, frozen=plan_frozen_models(config.spec, config.loss, plan.codec, node.ranks)
@@ -227,23 +228,6 @@ def _check_exports(plan: Plan | None, problems: Problems) -> None:
     with problems.caught():
         if plan and plan.steps:
             check_export_folders(plan.config, plan.steps, plan.source.folder, plan.frozen)
-
-
-def _plan_adapter(config: Config, source: ModelSource, notes: list[str]) -> Adapter | None:
-    if not config.adapter.is_on:
-        return None
-    from megatron_rl.models.adapters.resolve import resolve_adapter  # PEFT is slow to import.
-
-    checkpoint = config.model.pretrained_checkpoint
-    adapter = resolve_adapter(config.adapter, source, config.model.seed, notes.append, checkpoint)
-    if checkpoint and config.saving.save_lora:
-        notes.append(
-            f"the adapter belongs on the weights in {checkpoint}; to use it in PEFT, write those "
-            "as a model with `megatron-rl export`"
-        )
-    if config.model.train_backend == "megatron":
-        check_adapter(adapter, Architecture.of(source), config.layout)
-    return adapter
 
 
 def _check_frozen_lengths(plan: Plan) -> None:
@@ -268,7 +252,7 @@ def _with_inputs(plan: Plan, job: Job) -> Plan:
     if plan.episodes:
         plan.episodes.check_room(summary, plan.limit)
     batch, prompts = plan.config.batch, summary.prompts
-    steps = _count_steps(batch, prompts.count, batch.grpo_prompts_per_step) if prompts else 0
+    steps = count_steps(batch, prompts.count, batch.grpo_prompts_per_step) if prompts else 0
     return replace(plan, inputs=inputs, summary=summary, steps=steps)
 
 
@@ -290,7 +274,7 @@ def _with_held_out(plan: Plan, node: Node) -> Plan:
 
 
 def _with_recordings(plan: Plan, ranks: Ranks) -> Plan:
-    """Checks that all are there, and reads the first."""
+    """For a replay or an injection, checks that every recording is there, and reads the first."""
     replay = plan.config.replay
     if plan.spec.replays_routes:
         architecture = Architecture.of(plan.source)
@@ -351,21 +335,3 @@ def _are_stale(recordings: Recordings) -> bool:
         stale = (one.info.policy_version == 0 and ROLLOUT_LOG_PROBS in one.columns for one in own)
         return any(recordings.ranks.gather(any(stale)))
     return False
-
-
-def _count_steps(batch: BatchConfig, rows: int, rows_a_step: int) -> int:
-    if batch.train_iters:
-        return batch.train_iters
-    return math.ceil(Fraction(str(batch.num_epoch)) * rows / rows_a_step)
-
-
-def _problems_with_steps(config: Config, steps: int) -> Iterator[str]:
-    optimizer, start = config.optimizer, config.monitoring.profile_step_start
-    decay_steps = optimizer.lr_decay_iters or steps
-    if optimizer.lr_decay_style != "constant" and optimizer.lr_warmup_iters >= decay_steps:
-        yield (
-            f"--lr-warmup-iters {optimizer.lr_warmup_iters} must be below the {decay_steps} steps "
-            "of the decay; lower it or raise --lr-decay-iters"
-        )
-    if config.monitoring.profile and start >= steps:
-        yield f"--profile-step-start {start} leaves none of the {steps} steps to trace; lower it"

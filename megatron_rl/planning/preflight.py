@@ -1,15 +1,17 @@
 """The checks that need no weights, no rows of data and none of the user's code."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from importlib.util import find_spec
 from pathlib import Path
 
 from megatron_rl.backends.megatron.layout import check_experts, placement_problems
 from megatron_rl.backends.megatron.libraries import flags_needing_engine, problem_with
 from megatron_rl.checkpoint.store import find_checkpoint
-from megatron_rl.config import Config, SavingConfig
+from megatron_rl.config import BatchConfig, Config, SavingConfig
 from megatron_rl.config.settings import flag_name
 from megatron_rl.data.sources import check_present
 from megatron_rl.metrics.sinks import login_problems
@@ -174,3 +176,21 @@ def check_logs(config: Config, problems: Problems) -> None:
         problems.add("--wandb-project needs the wandb library; pip install wandb")
     elif saving.wandb_project and os.environ.get("RANK", "0") == "0":  # Only that rank logs.
         problems.add(*login_problems())
+
+
+def count_steps(batch: BatchConfig, rows: int, rows_a_step: int) -> int:
+    if batch.train_iters:
+        return batch.train_iters
+    return math.ceil(Fraction(str(batch.num_epoch)) * rows / rows_a_step)
+
+
+def problems_with_steps(config: Config, steps: int) -> Iterator[str]:
+    optimizer, start = config.optimizer, config.monitoring.profile_step_start
+    decay_steps = optimizer.lr_decay_iters or steps
+    if optimizer.lr_decay_style != "constant" and optimizer.lr_warmup_iters >= decay_steps:
+        yield (
+            f"--lr-warmup-iters {optimizer.lr_warmup_iters} must be below the {decay_steps} steps "
+            "of the decay; lower it or raise --lr-decay-iters"
+        )
+    if config.monitoring.profile and start >= steps:
+        yield f"--profile-step-start {start} leaves none of the {steps} steps to trace; lower it"

@@ -17,7 +17,7 @@ from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.precision import Precision
-from megatron_rl.planning.adapter_checks import check_base_copies, check_end_tokens
+from megatron_rl.planning.adapters import check_base_copies, check_end_tokens
 from megatron_rl.planning.frozen_models import FrozenPlan
 from megatron_rl.planning.plan import Plan
 from megatron_rl.rewards.scorer import Scorer
@@ -139,7 +139,11 @@ def _build_actor(plan: Plan, job: Job, note: Callable[[str], None], starts_to_le
         first = Node(job.everyone, tuple(range(job.everyone.size)))  # It trains, so it has them.
         first.once(lambda: check_base_copies(adapter, base))
         if starts_to_learn:
-            first.once(lambda: check_end_tokens(plan, base, note))
+            first.once(
+                lambda: check_end_tokens(
+                    adapter, config.adapter, base, plan.codec, plan.demonstrations, note
+                )
+            )
     job.everyone.barrier()
     actor = module.build_actor(
         plan.spec, plan.codec, plan.steps, job, weights, plan.adapter, others

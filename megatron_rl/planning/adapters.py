@@ -1,4 +1,4 @@
-"""Refuses an adapter that does not fit the values of its base's embedding or output layer."""
+"""Finds a run's adapter, and refuses one that does not fit its base model."""
 
 from collections.abc import Callable
 
@@ -7,19 +7,40 @@ from torch import Tensor
 from torch.distributed.checkpoint import TensorStorageMetadata
 
 from megatron_rl.backends.frozen import ModelOrigin
+from megatron_rl.backends.megatron.adapter_places import check_adapter
 from megatron_rl.backends.megatron.parameters import EMBEDDING, OUTPUT
 from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.checkpoint.dcp_io import read_metadata, read_tensors
+from megatron_rl.config import AdapterConfig, Config
 from megatron_rl.data.demonstrations import Demonstrations
 from megatron_rl.errors import InputError
 from megatron_rl.models.adapters.adapter import Adapter, Vocabulary
-from megatron_rl.planning.plan import Plan
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.source import ModelSource
 from megatron_rl.util.text import counted
 
 # Of a typical row's norm. SmolLM2-135M's untrained <|im_end|> is 0.015 from its like, and 0.14 in
 # the instruct model. Ordinary tokens are 0.8 apart.
 _SAME_ROW = 0.05
 _ROWS_READ = 1000  # Of the demonstrations, which all end their turns in the same few ways.
+
+
+def plan_adapter(config: Config, source: ModelSource, notes: list[str]) -> Adapter | None:
+    if not config.adapter.is_on:
+        return None
+    from megatron_rl.models.adapters.resolve import resolve_adapter  # PEFT is slow to import.
+
+    checkpoint = config.model.pretrained_checkpoint
+    adapter = resolve_adapter(config.adapter, source, config.model.seed, notes.append, checkpoint)
+    if checkpoint and config.saving.save_lora:
+        notes.append(
+            f"the adapter belongs on the weights in {checkpoint}; to use it in PEFT, write those "
+            "as a model with `megatron-rl export`"
+        )
+    if config.model.train_backend == "megatron":
+        check_adapter(adapter, Architecture.of(source), config.layout)
+    return adapter
 
 
 def check_base_copies(adapter: Adapter, base: ModelOrigin) -> None:
@@ -33,17 +54,23 @@ def check_base_copies(adapter: Adapter, base: ModelOrigin) -> None:
             )
 
 
-def check_end_tokens(plan: Plan, base: ModelOrigin, note: Callable[[str], None]) -> None:
+def check_end_tokens(
+    adapter: Adapter,
+    config: AdapterConfig,
+    base: ModelOrigin,
+    codec: Codec,
+    demonstrations: Demonstrations | None,
+    note: Callable[[str], None],
+) -> None:
     """No hidden state can give a token a higher logit than another that has the same row."""
-    assert plan.adapter
-    codec, head = plan.codec, plan.adapter.vocabulary.head
-    if head in plan.adapter.projections:
+    head = adapter.vocabulary.head
+    if head in adapter.projections:
         return
-    if (rows := _read(head, plan.adapter.vocabulary, base)) is None:
+    if (rows := _read(head, adapter.vocabulary, base)) is None:
         return
     # A response may end with any end token, but a demonstration says with which. That may be one
     # that only the template knows, as <|im_end|> is for a base model.
-    needed = _trained_tokens(plan.demonstrations) & {*codec.eos_ids, *codec.added_tokens}
+    needed = _trained_tokens(demonstrations) & {*codec.eos_ids, *codec.added_tokens}
     ends = {token for token in codec.eos_ids if token < len(rows)}
     twins = {token: n for token in sorted(ends | needed) if (n := _count_twins(rows, token))}
     for token, count in twins.items():
@@ -53,8 +80,8 @@ def check_end_tokens(plan: Plan, base: ModelOrigin, note: Callable[[str], None])
             "output layer alone cannot learn to write it, or to stop with it as an end token"
         )
         if token in needed or (token in ends and ends <= twins.keys()):
-            start = "start a new adapter with" if plan.adapter.stored else "use"
-            targets = " ".join(plan.config.adapter.target_modules) or "all-linear"
+            start = "start a new adapter with" if adapter.stored else "use"
+            targets = " ".join(config.target_modules) or "all-linear"
             raise InputError(
                 f"{problem}; {start} --target-modules {targets} {head.removesuffix('.weight')}"
             )
