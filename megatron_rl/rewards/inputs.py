@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from megatron_rl.record import EpisodeResult, Record
 from megatron_rl.rewards.final_answer import ANSWER_TAGS, MARKS, THINKING, in_think_tags
 from megatron_rl.rows.messages import Message, is_trained
 from megatron_rl.rows.reader import Prompt
 from megatron_rl.samples import Sample
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Workers import this module, and need neither transformers nor NumPy.
     from megatron_rl.models.codec import Codec
+    from megatron_rl.record import EpisodeResult, Record
 
 GRADER = "grader"  # The built-in graders' own dialect.
 
@@ -46,7 +46,7 @@ class RewardInputBuilder:
     codec: "Codec"
     skips_special_tokens: bool | None = None
 
-    def build(self, record: Record, dialect: str) -> RewardInput:
+    def build(self, record: "Record", dialect: str) -> RewardInput:
         if record.episode:
             return self._of_episode(record, record.episode, dialect)
         return self._of_sample(record.sample(), dialect)
@@ -79,7 +79,7 @@ class RewardInputBuilder:
         skips = self.skips_special_tokens
         return dialect in ("trl", "verl") if skips is None else skips
 
-    def _of_episode(self, record: Record, episode: EpisodeResult, dialect: str) -> RewardInput:
+    def _of_episode(self, record: "Record", episode: "EpisodeResult", dialect: str) -> RewardInput:
         """Graders and ms-swift get the last turn alone, so a tool's result is never the answer."""
         segment = record.as_segment(episode.conversation or record).sample()
         messages = segment.messages or []
