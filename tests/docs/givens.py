@@ -1,6 +1,5 @@
 """What a page takes for granted. These run in the page's own Python process."""
 
-import runpy
 import shutil
 
 import torch
@@ -26,8 +25,7 @@ def reward_model():
     save_reward_model("my-reward-model")
 
 
-def stock_model():
-    """A GPTModel of a user's own, from the example that the page links to."""
+def megatrons_groups():
     from megatron.core import parallel_state, tensor_parallel
 
     address = f"tcp://127.0.0.1:{free_port()}"
@@ -36,9 +34,6 @@ def stock_model():
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     # The page plays episodes, which need a template with a place for tools.
     shutil.copy("examples/calculator/template.jinja", f"{MODELS[0]}/chat_template.jinja")
-    trainer = runpy.run_path("examples/stock_gpt_model.py")["Trainer"]
-    trainer.__init__.__globals__["DEVICE"] = "cpu"
-    return trainer(MODELS[0], stages=1).model
 
 
 def population(city: str) -> int:

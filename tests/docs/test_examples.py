@@ -48,7 +48,7 @@ REPLACED = {
     "episodes.md": {"29.parquet": "3.parquet"},
     "report.md": {"5120 5121": "1"},
     # This comes with a process group, so it cannot be given before the page has called `train`.
-    "python-api.md": {"actor = Actor(model)": "actor = Actor(model := givens.stock_model())"},
+    "python-api.md": {"actor = Actor(": "givens.megatrons_groups()\nactor = Actor("},
 }
 
 

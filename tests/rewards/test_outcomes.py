@@ -34,7 +34,7 @@ def settle(groups, **settings):
     """Each sample's label is the score that it is to get."""
     labelled = [(number, one) for number, group in enumerate(groups) for one in group]
     samples = [Sample(label=one, index=n, group_index=g) for n, (g, one) in enumerate(labelled)]
-    reward = Reward("f", 1, lambda groups, _: [s.label for group in groups for s in group])
+    reward = Reward("f", 1, lambda groups, _: [s.info.label for group in groups for s in group])
     return scored_by(Scorer([reward], Ranks(), lambda _: None, **settings), samples)
 
 
