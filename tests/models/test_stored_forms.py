@@ -198,7 +198,7 @@ def test_quantized_weights_load_and_export_as_the_numbers_that_they_mean(quantiz
     model = load_model(source := ModelSource(folder), torch.float32)
     assert_same(model.state_dict(), expected.state_dict())
     assert_same(
-        dict(hf.StoredForm.of(model, source, None).tensors(model, model.dtype, model.dtype)),
+        dict(hf.HFStoredForm.of(model, source, None).tensors(model, model.dtype, model.dtype)),
         read_weights(meant),
     )
 
