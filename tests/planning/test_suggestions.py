@@ -44,3 +44,9 @@ def test_it_says_so_where_nothing_helps(qwen):
     found = qwen("--train-backend=hf")
     assert not found["fits"] and not found["suggestions"]
     assert "--lora-rank" in found["notes"][-1]
+
+
+def test_the_search_passes_over_pipelines_with_more_stages_than_layers(plan, tiny):
+    flags = ["--hf-checkpoint", tiny("qwen3_moe"), "--rollout-max-response-len=16"]
+    found = plan(*flags, "--world-size=4", "--gpu-memory-gb=4.02")
+    assert not found["fits"] and found["suggestions"]
