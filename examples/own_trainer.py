@@ -27,14 +27,14 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 PROMPTS = ["name a number", "count to ten", "what is 2 + 2?", "pick a year"]
-GROUP_SIZE, STEPS = 8, 20
+GROUP_SIZE, STEPS = 8, 12
 
 
 class Trainer(MegatronRolloutMixin):
     def __init__(self, name: str) -> None:
         model = load_hf_model(name, lora_rank=8)
         self.model = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
-        self.optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-3), [self.model])
+        self.optimizer = get_megatron_optimizer(OptimizerConfig(lr=5e-3), [self.model])
         self.generator = MegatronGenerator(self.model, name)
 
     def step(self, version: int) -> list[float]:

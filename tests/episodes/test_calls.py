@@ -405,7 +405,7 @@ def test_an_episode_calls_tools_in_every_family(tmp_path, tools, template):
     script = [SUMS[template], SUMS[template].replace("add:0", "add:1"), "Three."]
     (sample,) = speaker.play(tools, [script], rollout_max_context_len=8000)
     assert observations(sample) == ["3", "3"] and "misbehave" in speaker.text(sample.prompt_tokens)
-    options = {"tools": tools.runner.describe(speaker.ranks).schemas}
+    options = {"tools": tools.runner.describe(speaker.info.ranks).schemas}
     served = speaker.codec.chat.render(sample.messages[:3], options, "new turn")
     assert script[0] in served
     assert speaker.text(sample.prompt_tokens + sample.response_tokens).startswith(served)

@@ -213,7 +213,7 @@ def test_each_form_is_detected_read_and_rendered_as_its_template_does(talker, to
     (sample,) = speaker.play(tools, [script])
     assert tools.runner.parser(speaker.codec).name == form
     assert observations(sample) == ["3"] and sample.messages[-1]["content"].strip() == "Three."
-    schemas = tools.runner.describe(speaker.ranks).schemas
+    schemas = tools.runner.describe(speaker.info.ranks).schemas
     start = rendered(speaker.codec.tokenizer, sample.messages[:-1], schemas) + script[1]
     assert speaker.text(sample.prompt_tokens + sample.response_tokens)[: len(start)] == start
 
