@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 OLDEST := .venv-oldest
 RUN := runs/quickstart-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: venv quickstart test test-all test-megatron test-oldest test-oldest-triton lint format
+.PHONY: venv bytecode quickstart test test-all test-megatron test-oldest test-oldest-triton lint format
 
 venv: $(VENV)/.installed
 
@@ -22,14 +22,18 @@ quickstart: venv
 		--config launch/recipes/quickstart.yaml --decoder-last-pipeline-num-layers 12 \
 		--save $(RUN) --save-hf $(RUN)/model
 
-test: venv
+# Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile what it imports.
+bytecode: venv
+	$(BIN)/python -m compileall -q -x tests/fixtures megatron_rl tests
+
+test: bytecode
 	$(BIN)/pytest -q -n 2 -m 'not slow'
 
-test-all: venv test-oldest
+test-all: bytecode test-oldest
 	$(BIN)/pytest -q -n 2
 
 # The tests whose results can depend on the release of megatron-core.
-test-megatron: venv
+test-megatron: bytecode
 	$(BIN)/pytest -q -n 2 -m 'megatron and not slow' -k 'not triton or ep2' \
 		tests/families tests/backends tests/config tests/models tests/launch tests/engine/test_graphs.py \
 		tests/checkpoint/test_resume.py tests/checkpoint/test_optimizer_offload.py \

@@ -91,7 +91,7 @@ def test_both_backends_train_one_adapter_that_peft_loads(run_flags, tiny, tmp_pa
         slow("llama", 1, ["--optimizer-cpu-offload"]),
         slow("qwen3_next", 2, [EP, 2, *OVERLAPPED, "--update-weights-interval=2"]),
         slow("glm4_moe", 2, [TP, 2, "--use-rollout-routing-replay"]),
-        ("mixtral", 1, MLPS_ONLY),
+        slow("mixtral", 1, MLPS_ONLY),
         slow("mixtral", 1, [*MLPS_ONLY, "--optimizer-cpu-offload"]),
         slow("mixtral", 2, [*MLPS_ONLY, *OVERLAPPED]),
     ],

@@ -37,7 +37,7 @@ def experts(tmp_path):
     [
         ("llama", 1, "--lr-decay-style=cosine --rollout-top-p=0.8 --rollout-temperature=0.7"),
         slow("qwen2", 2, "--lr-decay-style=linear --lr-warmup-iters=1 --micro-batch-size=3"),
-        ("qwen3", 1, "--lr-decay-style=inverse-square-root --optimizer=sgd --rollout-stop=a"),
+        slow("qwen3", 1, "--lr-decay-style=inverse-square-root --optimizer=sgd --rollout-stop=a"),
     ],
 )
 def test_both_sample_the_same_tokens_and_end_alike(

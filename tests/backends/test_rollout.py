@@ -38,7 +38,7 @@ def responses(samples):
         (1, ["--inference-dynamic-batching-buffer-size-gb", 5 * 4 * 4096 / 2**30]),  # Five pages.
         (1, ["--inference-dynamic-batching-max-requests", 2]),
         (2, [PP, 2, "--inference-dynamic-batching-buffer-size-gb", 7 * 2 * 4096 / 2**30]),
-        (4, [PP, 4]),
+        slow(4, [PP, 4]),
     ],
 )
 def test_a_batch_too_large_for_the_cache_queues(tiny, ranks, flags):
@@ -144,7 +144,7 @@ def sync_twice(folder, flags):
         return seen
 
 
-@pytest.mark.parametrize("layout", ["tp2", "pp2", "dp2", slow("one"), slow("tp2_pp2")])
+@pytest.mark.parametrize("layout", ["tp2", "dp2", *map(slow, ["one", "pp2", "tp2_pp2"])])
 @pytest.mark.parametrize(
     ("family", "flags"),
     [("qwen2", ["--bf16"]), ("llama_biased", ["--use-distributed-optimizer"])],

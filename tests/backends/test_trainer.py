@@ -24,7 +24,9 @@ pytestmark = pytest.mark.megatron
     [
         slow("qwen3", "tp2", ["--sequence-parallel"]),
         ("llama_biased", "tp2", ["--sequence-parallel"]),
-        ("llama", "tp2_pp2", ["--sequence-parallel", *FULL_RECOMPUTE, "--recompute-num-layers=1"]),
+        slow(
+            "llama", "tp2_pp2", ["--sequence-parallel", *FULL_RECOMPUTE, "--recompute-num-layers=1"]
+        ),
         ("qwen2", "one", [*FULL_RECOMPUTE, "--recompute-num-layers=2"]),
         (
             "llama",
@@ -98,7 +100,7 @@ def three_steps(folder, flags, count=None):
     ("family", "layout", "flags"),
     [
         ("llama", "one", []),
-        ("qwen2", "pp2", DISTRIBUTED),
+        slow("qwen2", "pp2", DISTRIBUTED),
         ("qwen3", "tp2", ["--sequence-parallel"]),
         slow("llama_biased", "dp2", DISTRIBUTED),
         ("mistral", "dp2", [*OVERLAPPED, "--ddp-pad-buckets-for-high-nccl-busbw"]),

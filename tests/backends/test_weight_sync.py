@@ -2,7 +2,7 @@
 
 from collections import Counter
 from functools import partial
-from itertools import cycle
+from itertools import product
 from unittest.mock import patch
 
 import pytest
@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from megatron_rl.config import PlacementConfig
 from tests.support.backend import GPP, GTP, PP, TP, open_backend
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 from tests.support.runs import read_weights, try_train
 from tests.support.syncs import check_both_syncs, sync_perturb_sync
@@ -28,12 +29,14 @@ MOVES = {
     "dp2_to_dp3": (3, 2, 3, ["--update-weights-interval=2"]),
 }
 FAMILIES = ["qwen2", "llama_biased", "qwen3", "llama"]
-CASES = [
-    pytest.param(move, split, family, marks=[] if family == usual else pytest.mark.slow)
-    for split in (False, True)
-    for move, usual in zip(MOVES, cycle(FAMILIES[split:]))
-    for family in FAMILIES
+QUICK = [
+    ("tp2_pp2_to_one", False, "qwen2"),
+    ("one_to_tp2", False, "llama_biased"),
+    ("pp2_to_tp2", True, "llama"),
+    ("tp2_to_pp2", False, "llama"),
+    ("dp2_to_dp3", True, "qwen3"),
 ]
+CASES = [case if case in QUICK else slow(*case) for case in product(MOVES, (False, True), FAMILIES)]
 
 
 def placed(move, split):

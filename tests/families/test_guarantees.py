@@ -51,7 +51,7 @@ def test_an_export_after_no_training_equals_the_input(run_flags, tiny, tmp_path,
     assert_same_bits(read_weights(tmp_path / "model"), read_weights(tiny(family)))
 
 
-@every_family("qwen3_5_moe")
+@every_family("qwen3_moe")
 def test_a_run_resumes_to_the_bit_and_into_another_layout(run_flags, tiny, tmp_path, family):
     whole, broken, moved = (tmp_path / name for name in ("whole", "broken", "moved"))
     flags = [*run_flags, "--hf-checkpoint", tiny(family), "--audit-trail"]

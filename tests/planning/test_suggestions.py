@@ -21,7 +21,7 @@ def test_the_least_intrusive_setting_comes_first(qwen):
     ("model", "ranks", "given", "wanted"),
     [
         ("Qwen/Qwen3-32B", 2, ["--gpu-memory-gb=40"], "--optimizer-cpu-offload"),
-        ("Qwen/Qwen3-8B", 8, [*SHARDED, BUFFER, 0.01], BUFFER),
+        slow("Qwen/Qwen3-8B", 8, [*SHARDED, BUFFER, 0.01], BUFFER),
         ("Qwen/Qwen3-8B", 8, [*SHARDED, "--micro-batch-size=32"], "--micro-batch-size"),
         ("Qwen/Qwen3-32B", 8, [TP, 2, "--rollout-num-gpus-per-engine=2", LONG], TP),
         slow("Qwen/Qwen3-8B", 8, [*SHARDED, BUFFER, 70, "--tools=t.py:f"], BUFFER),

@@ -77,9 +77,7 @@ STALE = {
 }
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(c, marks=pytest.mark.slow) if STALE[c][0] > 2 else c for c in STALE]
-)
+@pytest.mark.parametrize("case", [c if c in ("interval", "lag") else slow(c) for c in STALE])
 def test_older_weights_sample_and_the_run_resumes(flags, tiny, prompt_file, tmp_path, case):
     ranks, lag, interval, placement = STALE[case]
     flags += [*placement, "--save-interval=1"]

@@ -202,7 +202,7 @@ def play(run_flags, talker, environment, folder, **options):
     return published(train(*flags, env={"JUDGE_KEY": KEY}, **options), folder)
 
 
-@pytest.mark.parametrize("name", ["Refused", "Returning"])
+@pytest.mark.parametrize("name", ["Refused", slow("Returning")])
 def test_the_cause_of_an_episodes_failure_is_masked(run_flags, talker, quoting, tmp_path, name):
     folder = play(run_flags, talker, f"{quoting}:{name}", tmp_path / "run")
     assert files_with(folder, KEY) == []

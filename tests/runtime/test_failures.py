@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 from tests.support.backend import PP
+from tests.support.marks import slow
 from tests.support.runs import replace_with, train, try_train
 
 pytestmark = pytest.mark.megatron
@@ -25,7 +26,7 @@ def fail_in(target, rank):
         replace_with(target, fail)
 
 
-@pytest.mark.parametrize(("target", "rank"), [(REWARD, 1), (REWARD, 0), (SYNC, 1), (SAVE, 0)])
+@pytest.mark.parametrize(("target", "rank"), [(REWARD, 1), slow(REWARD, 0), (SYNC, 1), (SAVE, 0)])
 def test_every_rank_exits_showing_the_original_error(run_flags, tmp_path, target, rank):
     flags = [*run_flags, PP, 2, "--save-hf", tmp_path]
     outcome = try_train(*flags, ranks=2, prepare=partial(fail_in, target, rank))
@@ -58,7 +59,8 @@ WRITE = "megatron_rl.backends.megatron.state.checkpoint_io:write_tensors"
 
 
 @pytest.mark.parametrize(
-    ("target", "rank"), [(REWARD, 1), (TRAIN, 0), (SYNC, 0), (SYNC, 1), (WRITE, 0), (WRITE, 1)]
+    ("target", "rank"),
+    [(REWARD, 1), (TRAIN, 0), (SYNC, 0), slow(SYNC, 1), slow(WRITE, 0), (WRITE, 1)],
 )
 def test_a_failure_in_one_role_ends_the_other(run_flags, tmp_path, target, rank):
     flags = [*run_flags, "--rollout-num-gpus=1", "--rl-generation-lag=1", "--save", tmp_path]
