@@ -34,7 +34,7 @@ class Trainer(MegatronRolloutMixin):
     def __init__(self, name: str) -> None:
         model = load_hf_model(name, lora_rank=8)
         self.model = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
-        self.optimizer = get_megatron_optimizer(OptimizerConfig(lr=5e-3), [self.model])
+        self.optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-3), [self.model])
         self.generator = MegatronGenerator(self.model, name)
 
     def step(self, version: int) -> list[float]:

@@ -136,7 +136,7 @@ def leave_graphs_alive(folder, ending):
 
     claim_device()
     dist.init_process_group("nccl")
-    settings = parse_flags([*map(str, LAYOUTS["tp2"][1]), "--transformer-impl=local"]).trained_model
+    settings = parse_flags([*map(str, LAYOUTS["tp2"][1]), "--transformer-impl=local"]).spec.policy
     host = MegatronRolloutMixin()
     topology = Topology.initialise(settings.layout, 2, 0)
     host.model = load_model(settings, ModelSource(folder), topology, None)

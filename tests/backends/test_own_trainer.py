@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import megatron_rl
-from megatron_rl import InputError, SamplingParams
+from megatron_rl import InputError, Sample, SamplingParams
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.source import ModelSource
 from megatron_rl.rollout.mixin import RolloutMixin
 from tests.support import reference
 from tests.support.adapters import load_with_peft, peft_gradients, read_adapter, save_peft_adapter
@@ -126,13 +128,24 @@ def run_example(*arguments):
         runpy.run_path(ROOT / "examples/own_trainer.py", run_name="__main__")
 
 
+def chance_of_a_digit(model, folder):
+    """As transformers computes it, over the places of a fixed response."""
+    codec = Codec(ModelSource(folder))
+    tokens = codec.encode("name a number", {})
+    sample = Sample(prompt_tokens=tokens, response_tokens=tuple(range(5, 45)))
+    digits = codec.tokenizer.convert_tokens_to_ids(list("0123456789"))
+    return reference.response_distributions(model, sample).exp()[:, digits].sum(1).mean().item()
+
+
 def test_the_example_teaches_qwen3_5_through_a_runs_methods(tiny, tmp_path, run_flags):
     outcome = launch(2, run_example, tiny("qwen3_5"), tmp_path)
     assert outcome.statuses == [0, 0], outcome.output
-    rewards = list(map(float, re.findall(r"reward (\S+)", outcome.output)))
-    assert min(rewards[-2:]) > max(rewards[:2]) + 0.1
-    weights = load_with_peft(tiny("qwen3_5"), tmp_path).state_dict()
-    assert all(value.any() for name, value in weights.items() if "lora_B" in name)
+    base = tiny("qwen3_5")
+    before, after = (
+        chance_of_a_digit(model, base)
+        for model in (reference.load(base), load_with_peft(base, tmp_path))
+    )
+    assert after > 1.1 * before
 
     run = train(*run_flags, prepare=name_the_mixins_calls)
     calls = [re.findall(r"calls (\w+)", one.outputs[0])[:4] for one in (outcome, run)]
@@ -152,7 +165,7 @@ def misuse(base, folder):
     model = megatron_rl.load_hf_model(base)
     with pytest.raises(InputError, match="with experts"):
         megatron_rl.MegatronGenerator(model, base, routing_replay=True)
-    record = megatron_rl.Record.of(megatron_rl.Sample(prompt_tokens=(5,), response_tokens=(6, 7)))
+    record = megatron_rl.Record.of(Sample(prompt_tokens=(5,), response_tokens=(6, 7)))
     with pytest.raises(InputError, match="no column 'advantage'"):
         megatron_rl.forward_backward(model, [record], print, columns=["advantage"])
     (folder / "notes.txt").write_text("mine")

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import megatron_rl
 from megatron_rl import InputError, Sample, SamplingParams, load_rollouts
-from megatron_rl.config import Config, checks
+from megatron_rl.config import Config, implied
 from megatron_rl.config.checks import checked
 from megatron_rl.config.flags import parse_flags
 from megatron_rl.engine.capacity import Blocks, RankMemory
@@ -81,7 +81,7 @@ def test_a_skipped_sync_is_corrected_in_the_run_and_in_its_replay(run_flags, tin
 
 
 def without_correction():
-    checks.with_importance_correction = lambda config: config
+    implied.with_importance_correction = lambda config: config
 
 
 @pytest.mark.slow

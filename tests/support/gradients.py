@@ -40,7 +40,7 @@ def gradients_off_policy(folder, old_folder, flags):
         from megatron_rl.models.source import ModelSource
 
         trainer, source = backend.trainer, ModelSource(old_folder)
-        older = load_model(base.trained_model, source, trainer.topology, None, frozen=True)
+        older = load_model(base.spec.policy, source, trainer.topology, None, frozen=True)
         trainer.scorers[OLD], packing = partial(trainer._score, older), trainer.packing
         limits = [{"max_samples": 1}, {"max_samples": 3}, {"max_samples": 4}, {"max_tokens": 30}]
         for turn, (policy, dual) in enumerate(LOSSES):
