@@ -1,7 +1,7 @@
 """The pool of rollouts, which lasts the run and is saved with it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +26,7 @@ from megatron_rl.runtime.job import Job
 from megatron_rl.samples import Sample, SamplingParams
 
 AHEAD_FILE = "generated_ahead.parquet"
+Rounds = tuple[Round, ...]
 
 
 @dataclass
@@ -44,7 +45,7 @@ class RolloutPool(RolloutSource):
     behaviour: BehaviourPolicy
     provenance: Mapping[str, Any]
     _waiting: range = field(default=range(0), init=False)  # The prompts' numbers in the stream.
-    _finished: tuple[Round, ...] = field(default=(), init=False)
+    _finished: Rounds = field(default=(), init=False)
     _ahead: Rollouts | None = field(default=None, init=False)  # The next step, under lag.
     _failure_ahead: OnEveryRank | None = field(default=None, init=False)
 
@@ -71,17 +72,19 @@ class RolloutPool(RolloutSource):
     def collect(self, state: RunState, watch: Stopwatch, *, scored: bool = True) -> Rollouts:
         if self._failure_ahead:
             raise self._failure_ahead
-        rollouts, self._ahead = self._ahead or self._start_step(state, watch, scored)(), None
+        if (rollouts := self._ahead) is None:
+            rollouts = self._finish_step(self._start_step(state, watch, scored), state, watch)
+        self._ahead = None
         state.prompts_drawn += rollouts.prompts_drawn
         return rollouts
 
     @contextmanager
     def meanwhile(self, state: RunState, watch: Stopwatch) -> Iterator[None]:
         """Generates ahead under lag, after the last step too, so that a longer run is the same."""
-        finish = self._start_step(state, watch, True) if self.policy.lag else None
+        pending = self._start_step(state, watch, True) if self.policy.lag else None
         yield
         try:
-            self._ahead = finish() if finish else None
+            self._ahead = self._finish_step(pending, state, watch) if pending else None
         except OnEveryRank as failure:
             self._failure_ahead = failure  # It is the next step's, and this one is sound.
 
@@ -104,38 +107,35 @@ class RolloutPool(RolloutSource):
             note("without lag, the batch that was generated ahead is generated anew")
         self.behaviour.load(checkpoint, note)
 
-    def _start_step(
-        self, state: RunState, watch: Stopwatch, scored: bool
-    ) -> Callable[[], Rollouts]:
-        """Ranks that only train return at once. The call returned waits for the others."""
-
-        def generate() -> tuple[Round, ...]:
-            while count := self.policy.prompts_wanted(self._finished):
-                self.fill(count, state)
-                self.advance(state, scored=scored or self.policy.needs_rewards)
-            return self._finished
-
+    def _start_step(self, state: RunState, watch: Stopwatch, scored: bool) -> Callable[[], Rounds]:
+        """Ranks that only train return at once, and wait for the others in the call returned."""
         with watch("sync_weight"):
             self.behaviour.sync_if_due(state)
-        pending = self.behaviour.job.start_on_generators(
-            generate, lambda rounds: tuple(one.table_alone() for one in rounds)
+        return self.behaviour.job.start_on_generators(
+            lambda: self._generate_step(state, scored),
+            for_trainers=lambda rounds: tuple(one.table_alone() for one in rounds),
         )
-        version = state.generator_version or 0
 
-        def finish() -> Rollouts:
-            self._finished = pending()
-            for one in self._finished:
-                watch.add(one.seconds)
-            return self.take_finished(version)
+    def _generate_step(self, state: RunState, scored: bool) -> Rounds:
+        while count := self.policy.prompts_wanted(self._finished):
+            self.fill(count, state)
+            self.advance(state, scored=scored or self.policy.needs_rewards)
+        return self._finished
 
-        return finish
+    def _finish_step(
+        self, wait: Callable[[], Rounds], state: RunState, watch: Stopwatch
+    ) -> Rollouts:
+        self._finished = wait()
+        for one in self._finished:
+            watch.add(one.seconds)
+        return self.take_finished(state.generator_version or 0)
 
 
-def _count_groups(rounds: Sequence[Round]) -> int:
+def _count_groups(rounds: Rounds) -> int:
     return sum(len(one.samples.table.groups()) for one in rounds)
 
 
-def _metrics(rounds: Sequence[Round], version: int) -> dict[str, float]:
+def _metrics(rounds: Rounds, version: int) -> dict[str, float]:
     tokens = sum(int(one.samples.table.sampled_length.sum()) for one in rounds)
     speed = tokens / sum(one.seconds["rollout"] for one in rounds)
     own = {"model_version": version, "tokens_per_second": speed}

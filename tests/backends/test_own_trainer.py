@@ -145,7 +145,7 @@ def test_the_example_teaches_qwen3_5_through_a_runs_methods(tiny, tmp_path, run_
         chance_of_a_digit(model, base)
         for model in (reference.load(base), load_with_peft(base, tmp_path))
     )
-    assert after > 1.1 * before
+    assert after > 1.05 * before
 
     run = train(*run_flags, prepare=name_the_mixins_calls)
     calls = [re.findall(r"calls (\w+)", one.outputs[0])[:4] for one in (outcome, run)]

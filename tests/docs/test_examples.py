@@ -38,6 +38,7 @@ EXEMPT = {
 }
 # Python that makes what a page takes for granted, beyond what `furnish` gives to every page.
 GIVEN = {
+    "README.md": "givens.megatrons_groups()",
     "distillation.md": "givens.quickstarts_model()",
     "performance.md": "givens.quickstarts_model()",
     "python-api.md": "population = givens.population",
