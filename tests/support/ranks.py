@@ -70,7 +70,7 @@ def started(world_size, function, *args, device="cpu", env=None):
     }
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, str(rank)) for rank in range(world_size)]
-        main = _pretend_rank_main if pretends else _rank_main
+        main = _rank_main if on_card else _pretend_rank_main if pretends else _cpu_rank_main
         processes = [
             context.Process(target=main, args=(rank, folder, shared, function, args))
             for rank, folder in enumerate(folders)
@@ -131,11 +131,15 @@ def _rank_main(rank, folder, environment, function, args):
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output, stream.fileno())
     torch.set_num_threads(1)
-    _share_cores_well()
     (folder / "value").write_bytes(pickle.dumps(function(*args)))
 
 
-def _share_cores_well():
+def _cpu_rank_main(*args):
+    _keep_to_own_cores()
+    _rank_main(*args)
+
+
+def _keep_to_own_cores():
     """With more ranks than cores, a collective would otherwise take a time slice or two.
 
     gloo's thread spins while the rank holds its lock, so it must not preempt the rank. And a rank
@@ -153,7 +157,7 @@ def _share_cores_well():
 def _pretend_rank_main(*args):
     pretend_gpu.install()  # The server would hide an ImportError.
     try:
-        _rank_main(*args)
+        _cpu_rank_main(*args)
     finally:
         atexit._run_exitfuncs()  # A forked process would leave without them.
         pretend_gpu.check_exit()
