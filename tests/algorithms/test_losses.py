@@ -157,7 +157,7 @@ def test_refusals(run_flags, given, cause):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "placement"), [(1, []), (2, ["--rollout-num-gpus=1", "--rl-generation-lag=1"])]
+    ("ranks", "placement"), [(1, []), slow(2, ["--rollout-num-gpus=1", "--rl-generation-lag=1"])]
 )
 def test_dynamic_sampling_is_bounded_and_resumes_exactly(run_flags, tmp_path, ranks, placement):
     flags = [

@@ -101,7 +101,7 @@ def three_steps(folder, flags, count=None):
     [
         ("llama", "one", []),
         slow("qwen2", "pp2", DISTRIBUTED),
-        ("qwen3", "tp2", ["--sequence-parallel"]),
+        slow("qwen3", "tp2", ["--sequence-parallel"]),
         slow("llama_biased", "dp2", DISTRIBUTED),
         ("mistral", "dp2", [*OVERLAPPED, "--ddp-pad-buckets-for-high-nccl-busbw"]),
         pytest.param("llama", "pp2_dp2", OVERLAPPED, marks=pytest.mark.slow),

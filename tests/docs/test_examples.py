@@ -14,9 +14,10 @@ from tests.support.stand_ins import MODELS
 pytestmark = pytest.mark.megatron
 
 # test_references.py checks the flags and links of these pages too, and is quick.
-SLOW = {"adapters.md", "algorithms.md", "audit.md", "checkpoints.md", "clusters.md"}
-SLOW |= {"determinism.md", "distillation.md", "episodes.md", "kernels.md", "migrating.md"}
-SLOW |= {"models.md", "monitoring.md", "performance.md", "replay.md", "report.md"}
+SLOW = {"adapters.md", "algorithms.md", "architecture.md", "audit.md", "checkpoints.md"}
+SLOW |= {"clusters.md", "determinism.md", "distillation.md", "episodes.md", "kernels.md"}
+SLOW |= {"migrating.md", "models.md", "monitoring.md", "performance.md", "replay.md"}
+SLOW |= {"report.md", "rewards.md"}
 # For each page, text that marks the blocks which cannot run here, and why. Their flags are parsed.
 EXEMPT = {
     "README.md": {"make quickstart": "installs, and trains a real model"},

@@ -21,8 +21,7 @@ CASES = [
     *((f, layout) for f in MIXTURES for layout in ("ep2", "tp2_ep2", "pp2_ep2", "tp2_dp2_ep2")),
 ]
 FURTHER_QUICK = [("llama", "dp2"), ("qwen2", "pp2"), ("qwen3_yarn", "tp2"), ("qwen3_5", "tp2")]
-FURTHER_QUICK += [("deepseek_v3", "tp2"), ("gpt_oss", "ep2"), ("qwen3_moe", "tp2_ep2")]
-FURTHER_QUICK += [("qwen3", "tp2_pp2")]
+FURTHER_QUICK += [("gpt_oss", "ep2"), ("qwen3_moe", "tp2_ep2"), ("qwen3", "tp2_pp2")]
 FURTHER_PRETENDED = [("llama", "dp2"), ("qwen3", "tp2_pp2"), ("qwen3_5", "tp2"), ("mixtral", "pp2")]
 FURTHER_PRETENDED += [("gpt_oss", "ep2"), ("deepseek_v3", "tp2_ep2")]
 
