@@ -4,6 +4,7 @@ import os
 import pickle
 from array import array
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -57,20 +58,20 @@ class IndexedRows(Protocol[RowT]):
     def __getitem__(self, place: int, /) -> RowT: ...
 
 
+@dataclass(frozen=True)
 class Stream(Generic[RowT]):
     """Holds no cursor, so the same index always gives the same row."""
 
-    def __init__(self, rows: IndexedRows[RowT], *, shuffle: bool, seed: int) -> None:
-        self._rows = rows
-        self._shuffle = shuffle
-        self._seed = seed
+    rows: IndexedRows[RowT]
+    shuffle: bool
+    seed: int
 
     def row(self, index: int) -> RowT:
         """Returns the row that is drawn after so many others, in whichever epoch that falls."""
-        epoch, place = divmod(index, len(self._rows))
-        if self._shuffle:
-            place = int(_epoch_order(len(self._rows), self._seed, epoch)[place])
-        return self._rows[place]
+        epoch, place = divmod(index, len(self.rows))
+        if self.shuffle:
+            place = int(_epoch_order(len(self.rows), self.seed, epoch)[place])
+        return self.rows[place]
 
 
 @lru_cache(maxsize=4)

@@ -100,9 +100,8 @@ class History:
             rest = written[length:]
             if turn.ending and rest.lstrip().startswith(turn.ending):
                 return TurnMatch(turn, turn.tokens, rest.lstrip().removeprefix(turn.ending))
-            return TurnMatch(
-                turn, turn.tokens - bool(turn.ending), rest
-            )  # It ends the turn otherwise.
+            # The template ends the turn otherwise.
+            return TurnMatch(turn, turn.tokens - bool(turn.ending), rest)
         return None
 
     def last_in(self, messages: Sequence[Message]) -> SampledTurn | None:

@@ -65,7 +65,8 @@ class EpisodeHost:
 
     async def describe(self, session: int) -> Toolkit:
         if self._agent:
-            return Toolkit(name=_name_of(self._agent), gives_reward=True)
+            agent = getattr(self._agent, "__name__", type(self._agent).__name__)
+            return Toolkit(name=agent, gives_reward=True)
         from transformers.utils import get_json_schema  # Only one worker pays for this import.
 
         methods, name, gives_reward = {}, None, False
@@ -151,10 +152,6 @@ class EpisodeHost:
 
 def _loaded(value: Any) -> Any:
     return load_named(value) if isinstance(value, str) else value
-
-
-def _name_of(function: Any) -> str:
-    return getattr(function, "__name__", type(function).__name__)
 
 
 def _tools_of(environment: Any) -> dict[str, Any]:

@@ -86,10 +86,6 @@ class TurnParser:
                 "template with --chat-template, or choose a parser with --tool-call-parser"
             )
 
-    def text_of(self, tokens: Sequence[int]) -> str:
-        is_ended = tokens and tokens[-1] in self._codec.eos_ids
-        return self._codec.decode(tokens[:-1] if is_ended else tokens, special_tokens=True)
-
     def parse(self, text: str, context: Sequence[int], tools: Schemas) -> ParsedTurn:
         """Without tools, whatever looks like a call is only text."""
         as_text = {"role": "assistant", "content": text}

@@ -179,37 +179,31 @@ class EpisodeRunner:
     async def _attempt(
         self, row: Sample, transcript: Transcript, session: Session, limits: _IsolationLimits
     ) -> Record:
+        assert self._toolkit
         result, failure = EpisodeResult(), None
         try:
             with session:
-                result = await self._result(transcript, session, limits)
+                if self._code.agent:
+                    result = await play_agent(transcript, session, self._server)
+                else:
+                    loop = ToolLoop(transcript, self._toolkit, session, self._pool, limits.calls)
+                    result = await loop.play(saves_environment=self.saves_environments)
         except Disturbed:
             await transcript.close()
             raise
-        except (EpisodeFailure, InputError, LoadError, NotRestored) as error:
-            failure = _as_failure(error)
+        except EpisodeFailure as error:
+            failure = error.with_traceback(None)
+        except NotRestored:
+            failure = EpisodeFailure(_NOT_RESTORED)
+        except (InputError, LoadError) as error:
+            failure = EpisodeFailure(str(error))
         await transcript.close()
         return episode_record(row, transcript, result, failure)
-
-    async def _result(
-        self, transcript: Transcript, session: Session, limits: _IsolationLimits
-    ) -> EpisodeResult:
-        assert self._toolkit
-        if self._code.agent:
-            return await play_agent(transcript, session, self._server)
-        loop = ToolLoop(transcript, self._toolkit, session, self._pool, limits.calls)
-        return await loop.play(saves_environment=self.saves_environments)
 
     def _note_once(self, topic: str, text: str) -> None:
         if topic not in self._noted:
             self._noted.add(topic)
             self._note(text)
-
-
-def _as_failure(error: Exception) -> EpisodeFailure:
-    if isinstance(error, EpisodeFailure):
-        return error.with_traceback(None)
-    return EpisodeFailure(_NOT_RESTORED if isinstance(error, NotRestored) else str(error))
 
 
 def _environment(code: UserCode) -> dict[str, str]:

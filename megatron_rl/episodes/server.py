@@ -127,13 +127,13 @@ class AgentServer:
             raise web.HTTPNotFound
         if (http.content_length or 0) > MAX_REQUEST_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, http.content_length or 0)
-        content, transcript = await http.read(), episode.transcript
+        content = await http.read()
         try:
             request = ChatRequest.of(json.loads(content))
         except (json.JSONDecodeError, UnicodeError, RecursionError):
             raise InputError("the request is not valid JSON") from None
         if episode.one_at_a_time.locked():
-            transcript.setup.note_once(
+            episode.transcript.setup.note_once(
                 "requests at once",
                 "an agent sent a request before its last was answered; they are answered as they "
                 "arrive, so the order of its segments, and which is last, may depend on timing",

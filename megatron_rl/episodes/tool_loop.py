@@ -98,12 +98,8 @@ class ToolLoop:
             self._transcript.counts["tool_errors"] += 1
             return _error(f"The tool was not called: {misfit}.")
         limit = self._config.tool_timeout
-        job = (
-            "call",
-            name,
-            arguments,
-            self._transcript.setup.max_characters(self._config.max_tool_response_len),
-        )
+        max_characters = self._transcript.setup.max_characters(self._config.max_tool_response_len)
+        job = ("call", name, arguments, max_characters)
         if name in self._toolkit.methods:
             async with nullcontext() if self._toolkit.methods[name] else self._in_order:
                 answer = await self._ask(self._environment, limit, *job)

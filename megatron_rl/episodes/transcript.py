@@ -95,9 +95,8 @@ class Transcript:
         self.trusted = [message["content"] for message in self._given]
         self.history = History(list(setup.codec.endings.values()))
         self._one_at_a_time = asyncio.Lock()
-        self._shortened: dict[
-            tuple[int, TextDigest], str | None
-        ] = {}  # By a result's place and text.
+        # By a result's place and text.
+        self._shortened: dict[tuple[int, TextDigest], str | None] = {}
         self._prompts_seen: Counter[tuple[int, ...]] = Counter()
         self._sampled, self._is_closed, self._has_plain_noise = 0, False, False
         self._waited, self._waits_since = 0.0, time.monotonic()
@@ -180,13 +179,14 @@ class Transcript:
 
         is_cut = not self.setup.codec.is_stop(tokens, turn.stop)
         # A call that a limit has cut may still look whole, and must not run.
-        tools = options.get("tools") if may_call and not is_cut else None
-        text = setup.parser.text_of(tokens)
-        message, problem = self._read(text, context, tools or [], stop)
+        offered = options.get("tools") or []
+        tools = offered if may_call and not is_cut else []
+        text = setup.codec.decode_response(tokens, special_tokens=True)
+        message, problem = self._read(text, context, tools, stop)
         segment.add(sampled)
-        is_broken = problem or (is_cut and self._has_call(text, context, options))
+        is_broken = problem or (is_cut and self._has_call(text, context, offered))
         segment.messages.append(message | {"is_error": True} if is_broken else message)
-        self._remember(segment, prompt, text, context, tools or [])
+        self._remember(segment, prompt, text, context, tools)
         self._sampled += len(tokens)
         self.counts["turns"] += 1
         self.latest, self.is_truncated, self.limit_reached = segment, is_cut, None
@@ -202,12 +202,7 @@ class Transcript:
         return message | {"content": self._shortened[key] or text}
 
     def _remember(
-        self,
-        segment: EpisodeSegment,
-        prompt: str,
-        text: str,
-        context: list[int],
-        tools: list[Any],
+        self, segment: EpisodeSegment, prompt: str, text: str, context: list[int], tools: list[Any]
     ) -> None:
         parser = self.setup.parser
         turn = SampledTurn(
@@ -259,8 +254,8 @@ class Transcript:
             self.counts.update(["tool_calls", "tool_errors"])
         return ParsedTurn(message, problem)
 
-    def _has_call(self, text: str, context: list[int], options: Options) -> bool:
-        message, problem = self.setup.parser.parse(text, context, options.get("tools") or [])
+    def _has_call(self, text: str, context: list[int], tools: list[Any]) -> bool:
+        message, problem = self.setup.parser.parse(text, context, tools)
         return bool(problem) or "tool_calls" in message
 
     def _context_limit(self) -> LimitReached:

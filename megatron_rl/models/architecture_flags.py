@@ -14,6 +14,8 @@ _TRUE_EITHER_WAY = (
     "use_rotary_position_embeddings",
     "no_position_embedding",
 )
+_CLAIMS = {"True": "", "False": " turned off"}
+_TRUTHS = {"True": "needs it", "False": "goes without it", "None": "goes without it"}
 _LATENT_FLAGS = {
     "q_lora_rank": "query_rank",
     "kv_lora_rank": "latent_rank",
@@ -50,12 +52,8 @@ def _disagreements(model: Architecture, given: Mapping[str, Any]) -> Iterator[st
         says_nothing = given.get(name) is False and name in _TRUE_EITHER_WAY
         says_nothing |= name.startswith("mscale") and not is_stretched
         if name in given and given[name] != actual and not says_nothing:
-            claim = flag_name(name) + {"True": "", "False": " turned off"}.get(
-                str(given[name]), f" {given[name]}"
-            )
-            truth = {"True": "needs it", "False": "goes without it", "None": "goes without it"}.get(
-                str(actual), f"has {actual}"
-            )
+            claim = flag_name(name) + _CLAIMS.get(str(given[name]), f" {given[name]}")
+            truth = _TRUTHS.get(str(actual), f"has {actual}")
             yield f"{claim} disagrees with the model, which {truth}; remove the flag"
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from transformers import AutoTokenizer, TokenizersBackend
 
 from megatron_rl.errors import InputError
-from megatron_rl.models.chat import ChatTemplate, Options
+from megatron_rl.models.chat import ChatTemplate, Options, PromptEnding
 from megatron_rl.models.conversation import (
     FEW_TURNS,
     AssistantTurn,
@@ -77,9 +77,8 @@ class Codec:
                 )
             return prompt
         messages = as_messages(prompt)
-        if self.is_begun(messages):
-            return self.chat.render(messages, options, "open turn")
-        return self.chat.render(messages, options, "new turn")
+        ending: PromptEnding = "open turn" if self.is_begun(messages) else "new turn"
+        return self.chat.render(messages, options, ending)
 
     def is_begun(self, messages: list[Message]) -> bool:
         """Whether the response goes on from the prompt's last message."""
@@ -155,9 +154,12 @@ class Codec:
             known, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
         )
 
-    def decode_response(self, tokens: Sequence[int]) -> str:
-        """Leaves out the token that ended it."""
-        return self.decode(tokens[:-1] if tokens[-1] in self.eos_ids else tokens)
+    def decode_response(self, tokens: Sequence[int], *, special_tokens: bool = False) -> str:
+        return self.decode(self.without_eos(tokens), special_tokens=special_tokens)
+
+    def without_eos(self, tokens: Sequence[int]) -> Sequence[int]:
+        """Leaves out the token that ended a response."""
+        return tokens[:-1] if len(tokens) and tokens[-1] in self.eos_ids else tokens
 
     def is_stop(self, tokens: Sequence[int], stop: Sequence[str]) -> bool:
         """Whether the newest token is an EOS, or completes a stop string."""

@@ -63,7 +63,7 @@ def write_adapter(
     adapter.write(folder, tensors)
     changes = (codec.own_chat_template, codec.own_eos_token, codec.more_eos_ids)
     if any(changes) or codec.mended_tokenizer_config:
-        write_tokenizer_files(folder, codec)
+        _write(folder, _tokenizer_files(codec))
 
 
 def is_fp32_export(source: ModelSource) -> bool:
@@ -182,12 +182,8 @@ def write_model_files(
     _write(folder, files | {"config.json": stored if config == original else _as_json(config)})
 
 
-def write_tokenizer_files(folder: Path, codec: Codec) -> None:
-    """Writes all but the config, with which transformers would take an adapter for a model."""
-    _write(folder, _tokenizer_files(codec))
-
-
 def _tokenizer_files(codec: Codec) -> dict[str, bytes]:
+    """Returns all but the config, with which transformers would take an adapter for a model."""
     source, files = codec.source, dict(codec.source.small_files)
 
     def edit(name: str, edited: dict[str, Any]) -> None:

@@ -30,13 +30,8 @@ _USUAL_FILES = [
     *("generation_config.json", "model.safetensors.index.json", "adapter_config.json"),
     *("chat_template.jinja", "chat_template.json", "LICENSE", "NOTICE"),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
-    *(
-        "tokenizer.json",
-        "tokenizer.model",
-        "tekken.json",
-        "tiktoken.model",
-        "tokenizer_config.json",
-    ),
+    *("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model"),
+    "tokenizer_config.json",
     *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
 ]
 _THREADS = 8

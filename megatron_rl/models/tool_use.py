@@ -154,9 +154,8 @@ def _with_named_ids(messages: list[Message]) -> list[Message]:
             message = message | {"tool_calls": calls}
         elif message["role"] == "tool" and waiting:
             ids, own = [old for old, _ in waiting], message.get("tool_call_id")
-            message = message | {
-                "tool_call_id": waiting.pop(ids.index(own) if own in ids else 0)[1]
-            }
+            _, new = waiting.pop(ids.index(own) if own in ids else 0)
+            message = message | {"tool_call_id": new}
         named.append(message)
     return named
 

@@ -81,9 +81,8 @@ class RolloutComparison:
 
     @property
     def _matches(self) -> list[float]:
-        return [sample.match for sample in self.samples] or [
-            float(self.counts[0] == self.counts[1])
-        ]
+        a, b = self.counts
+        return [sample.match for sample in self.samples] or [float(a == b)]
 
     def mismatch_of_inputs(self, names: tuple[str, str]) -> str | None:
         """Returns the reason, if the responses cannot be compared at all."""

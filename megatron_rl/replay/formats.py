@@ -17,7 +17,10 @@ import torch
 
 from megatron_rl.errors import InputError
 from megatron_rl.replay.rows import COLUMNS, EXPERTS, with_lists
+from megatron_rl.util.text import excerpt
 
+# 2 added the keys `messages` and `segment`, and 3 `outcome`, `failure` and `columns`.
+FORMAT_VERSION = 3
 _FOOTER_KEY = b"megatron_rl"
 _JSON_COLUMNS = ("prompt", "label", "metadata", "messages")  # Their shape differs by row.
 _GROUP_TOKENS = 2**18  # In a row group, which is the least that a reader has to decode.
@@ -50,7 +53,6 @@ _SCHEMA = pa.schema(
 
 
 RecordedRow = dict[str, Any]
-CheckHeader = Callable[[Any], None]
 
 
 @dataclass(frozen=True)
@@ -62,10 +64,21 @@ class Contents:
 
 @dataclass(frozen=True)
 class Format:
-    """`read` hands the header to its second argument before it interprets any row."""
+    """`read` checks the header before it interprets any row."""
 
     write: Callable[[dict[str, Any], Iterable[RecordedRow], BinaryIO], None]
-    read: Callable[[BinaryIO, CheckHeader], Contents]
+    read: Callable[[BinaryIO], Contents]
+
+
+def _check_header(header: Any) -> None:
+    if not isinstance(header, dict) or not isinstance(header.get("metadata") or {}, dict):
+        raise InputError("it is not a recording: a dict of 'samples' and 'metadata'")
+    version = header.get("format_version", 1)  # slime and miles write none.
+    if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
+        raise InputError(
+            f"its format version is {excerpt(version, 20)}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade megatron_rl"
+        )
 
 
 def _write_parquet(header: dict[str, Any], rows: Iterable[RecordedRow], file: BinaryIO) -> None:
@@ -102,7 +115,7 @@ def _row_groups(rows: Iterable[RecordedRow]) -> Iterator[list[RecordedRow]]:
         yield group
 
 
-def _read_parquet(file: BinaryIO, check_header: CheckHeader) -> Contents:
+def _read_parquet(file: BinaryIO) -> Contents:
     parquet = pq.ParquetFile(
         file, page_checksum_verification=True, buffer_size=2**20, pre_buffer=False
     )
@@ -110,7 +123,7 @@ def _read_parquet(file: BinaryIO, check_header: CheckHeader) -> Contents:
     if _FOOTER_KEY not in footer:
         raise InputError("it is a Parquet file, but not a recording")
     header = json.loads(footer[_FOOTER_KEY])
-    check_header(header)
+    _check_header(header)
     segments = [0] * parquet.metadata.num_rows
     if "segment" in parquet.schema_arrow.names:  # Format 1 has no episodes.
         segments = parquet.read(["segment"], use_threads=False)["segment"].to_pylist()
@@ -150,7 +163,7 @@ def _write_pt(header: dict[str, Any], rows: Iterable[RecordedRow], file: BinaryI
     file.write(buffer.getbuffer())
 
 
-def _read_pt(file: BinaryIO, check_header: CheckHeader) -> Contents:
+def _read_pt(file: BinaryIO) -> Contents:
     # torch does not look at the archive's checksums, and would read a flipped token as sound.
     if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():
         raise ValueError("a checksum is wrong")
@@ -164,7 +177,7 @@ def _read_pt(file: BinaryIO, check_header: CheckHeader) -> Contents:
         raise InputError(
             f"loading it would run code ({name[1]}); a recording may hold only plain data"
         ) from None
-    check_header(content)
+    _check_header(content)
     if not isinstance(rows := content.get("samples"), list):
         raise InputError("it has no list of 'samples'")
     segments = [row.get("segment") if isinstance(row, dict) else 0 for row in rows]

@@ -10,14 +10,11 @@ from typing import Any
 
 from megatron_rl.errors import InputError
 from megatron_rl.record import Record
-from megatron_rl.replay.formats import FORMATS, Contents, Format
+from megatron_rl.replay.formats import FORMAT_VERSION, FORMATS, Contents, Format
 from megatron_rl.replay.rows import as_json_value, from_rows, to_row
 from megatron_rl.samples import Sample
 from megatron_rl.util.files import atomic_write
 from megatron_rl.util.text import excerpt
-
-# 2 added the keys `messages` and `segment`, and 3 `outcome`, `failure` and `columns`.
-FORMAT_VERSION = 3
 
 
 def save_rollouts(
@@ -66,7 +63,7 @@ def read_part(
     kept = {}
     with file:
         with _refusing_damage(path):
-            contents = read(file, _check_header)
+            contents = read(file)
         for place, rows in _rows_by_sample(path, contents, part, parts):
             try:
                 kept[place] = from_rows(rows, place, check)
@@ -105,14 +102,3 @@ def _format_of(path: Path) -> Format:
     if path.suffix not in FORMATS:
         raise InputError(f"{path}: a recording's name must end in {' or '.join(FORMATS)}")
     return FORMATS[path.suffix]
-
-
-def _check_header(header: Any) -> None:
-    if not isinstance(header, dict) or not isinstance(header.get("metadata") or {}, dict):
-        raise InputError("it is not a recording: a dict of 'samples' and 'metadata'")
-    version = header.get("format_version", 1)  # slime and miles write none.
-    if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
-        raise InputError(
-            f"its format version is {excerpt(version, 20)}, and this release reads up to "
-            f"{FORMAT_VERSION}; upgrade megatron_rl"
-        )

@@ -40,9 +40,7 @@ def read_lines(
     for number, line in enumerate(file, 1):
         if line.removeprefix(codecs.BOM_UTF8).strip():
             try:
-                record = _parse(line)
-                _check_step(record)
-                check(record)
+                record = _checked(line, check)
             except (ValueError, RecursionError, OverflowError) as error:
                 if _is_cut_short(line, error):
                     return
@@ -60,12 +58,9 @@ def read_object(path: Path, check: Callable[[JsonObject], None]) -> JsonObject |
     with open_log(path) as file:
         content = file.read()
     try:
-        record = _parse(content)
-        _check_step(record)
-        check(record)
+        return _checked(content, check)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: {_cause(error, 'file')}") from None
-    return record
 
 
 def line_at(file: BinaryIO, offset: int) -> JsonObject:
@@ -97,10 +92,13 @@ def _parse(line: bytes) -> JsonObject:
     return json.loads(line.decode("utf-8-sig"))
 
 
-def _check_step(record: object) -> None:
+def _checked(text: bytes, check: Callable[[JsonObject], None]) -> JsonObject:
+    record = _parse(text)
     step = record.get("step") if isinstance(record, dict) else None
     if type(step) is not int or not 0 <= step <= _LAST_STEP:
         raise ValueError("expected an object whose 'step' is a whole number")
+    check(record)
+    return record
 
 
 def _is_cut_short(line: bytes, error: Exception) -> bool:

@@ -35,7 +35,7 @@ class _Step:
     """The chosen samples of one step. A prompt and label that several share is stored once."""
 
     step: int
-    logged: int
+    lines: list[_Line]  # All that were logged.
     size: int = _BYTES_AROUND_A_STEP
     samples: dict[int, dict[str, Any]] = field(default_factory=dict)  # By their offsets.
     tasks: list[dict[str, Any]] = field(default_factory=list)
@@ -50,13 +50,13 @@ class _Step:
         self.tasks += [task] if is_new else []
         return True
 
-    def view(self, run: Run, lines: list[_Line]) -> dict[str, Any]:
+    def view(self, run: Run) -> dict[str, Any]:
         """The logged samples are only some of the step's, so its figures come from its metrics."""
         figures = {name: run.value(f"rollout/reward/{name}", self.step) for name in _FIGURES}
         return {
             "step": self.step,
-            "logged": self.logged,
-            "total": _step_size(run, self.step, lines),
+            "logged": len(self.lines),
+            "total": _step_size(run, self.step, self.lines),
             "rewards": {name: number(v) for name, v in figures.items() if v is not None},
             "failedShare": number(run.value("rollout/failed_ratio", self.step) or 0),
             "unscoredShare": number(run.value("rollout/unscored_ratio", self.step) or 0),
@@ -80,7 +80,7 @@ def choose_samples(run: Run, room: int, asked_steps: Collection[int]) -> ChosenS
         steps = _everything(file, lines, room)
         if steps is None:
             steps = list(_selection(file, lines, room, run, asked_steps))
-    views = [step.view(run, lines[step.step]) for step in sorted(steps, key=lambda step: step.step)]
+    views = [step.view(run) for step in sorted(steps, key=lambda step: step.step)]
     notes = [*_notes_on_choice(run, views, lines)]
     if absent := [str(step) for step in asked_steps if step not in lines]:
         notes.append(f"{run.name} has no samples at step {', '.join(absent)}.")
@@ -90,9 +90,8 @@ def choose_samples(run: Run, room: int, asked_steps: Collection[int]) -> ChosenS
 def _lines_by_step(file: BinaryIO) -> dict[int, list[_Line]]:
     lines = defaultdict(list)
     for offset, record in read_lines(file, check_sample):
-        line = _Line(
-            offset, record.get("reward"), logged_outcome(record), record.get("step_samples")
-        )
+        outcome = logged_outcome(record)
+        line = _Line(offset, record.get("reward"), outcome, record.get("step_samples"))
         lines[record["step"]].append(line)
     return lines
 
@@ -141,14 +140,14 @@ def _selection(
         if chosen.samples:
             room -= chosen.size
             yield chosen
-        if limit < share and len(chosen.samples) < chosen.logged:
+        if limit < share and len(chosen.samples) < len(chosen.lines):
             return  # The page is full.
 
 
 def _fill_step(
     file: BinaryIO, step: int, lines: list[_Line], room: int, whole: bool, most: int | None = None
 ) -> _Step:
-    chosen = _Step(step, len(lines))
+    chosen = _Step(step, lines)
     for line in _extremes_first(lines)[:most]:
         view = sample_view(line_at(file, line.offset), whole=whole)
         if not chosen.add_if_fits(line.offset, view, room):

@@ -65,14 +65,14 @@ def sample_view(record: JsonObject, *, whole: bool) -> dict[str, Any]:
     if isinstance(prompt, str):
         prompt = [{"role": "prompt", "content": prompt}]
     reply = [{"role": "response", "content": record.get("response")}]
+    outcome = logged_outcome(record)
     return {
         "group": record.get("group"),
         "index": record.get("index"),
         "reward": _number_or_none(record.get("reward")),
         "advantage": _number_or_none(record.get("advantage")),
-        "outcome": texts.of(logged_outcome(record)),
-        "isTruncated": logged_outcome(record) == "truncated"
-        or record.get("finish_reason") == "length",
+        "outcome": texts.of(outcome),
+        "isTruncated": outcome == "truncated" or record.get("finish_reason") == "length",
         "tokens": record.get("response_tokens"),
         "failure": texts.of(record.get("failure")),
         "task": {

@@ -44,7 +44,8 @@ class Classifier:
         self._kind = _classifier_class(source)
         with torch.device("meta"):
             empty = self._kind(deepcopy(source.config))
-        self._head = {name for name, _ in empty.named_parameters() if _is_in_head(name, empty)}
+        names = (name for name, _ in empty.named_parameters())
+        self._head = {name for name in names if name.split(".")[0] != empty.base_model_prefix}
         self.limit = _length_limit(source, empty)
         # LongRoPE picks its frequencies by the longest sequence of the batch.
         rope = getattr(source.config.get_text_config(), "rope_parameters", None)
@@ -148,10 +149,6 @@ def _classifier_class(source: ModelSource) -> Any:
             "them in a function, with --custom-rm-path"
         )
     return kind
-
-
-def _is_in_head(tensor: str, model: Any) -> bool:
-    return tensor.split(".")[0] != model.base_model_prefix
 
 
 def _length_limit(source: ModelSource, model: Any) -> LengthLimit:

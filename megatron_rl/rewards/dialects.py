@@ -68,7 +68,7 @@ def _trl(reward: RewardFunction, call: RewardCall) -> Arguments:
     return (), named | {
         "prompts": prompts,
         "completions": [
-            s.response if isinstance(prompt, str) else _turns(s)
+            s.response if isinstance(prompt, str) else s.replies
             for s, prompt in zip(call.inputs, prompts, strict=True)
         ],
         "completion_ids": [item.token_ids for item in call.inputs],
@@ -89,7 +89,7 @@ def _swift(reward: RewardFunction, call: RewardCall) -> Arguments:
         "rollout_infos": [{} for _ in samples],
         "trainer_state": _trainer_state(call.progress),
     }
-    chats = [[*as_messages(item.asked), *_turns(item)] for item in call.inputs]
+    chats = [[*as_messages(item.asked), *item.replies] for item in call.inputs]
     named = defaults | _columns(reward, call) | {"messages": chats}
     named.pop(reward.response_parameter or "", None)
     return [[item.response for item in call.inputs]], named
@@ -98,10 +98,9 @@ def _swift(reward: RewardFunction, call: RewardCall) -> Arguments:
 def _verl(reward: RewardFunction, call: RewardCall) -> Arguments:
     each = [_verl_arguments(reward, item) for item in call.inputs]
     if reward.is_batched:
+        columns = {name: [arguments[name] for arguments in each] for name in reward.columns}
         plural = {f"{name}s": [arguments[name] for arguments in each] for name in VERL}
-        return (), {
-            name: [arguments[name] for arguments in each] for name in reward.columns
-        } | plural
+        return (), columns | plural
     if alias := reward.response_parameter:
         each[0][alias] = each[0].pop("solution_str")
     return (), each[0]
@@ -112,7 +111,7 @@ def _verl_arguments(reward: RewardFunction, item: RewardInput) -> dict[str, Any]
     extra = row.get("extra_info") or {}
     if isinstance(extra, dict):
         # verl counts the prompt, each of the model's turns, and each round of results between.
-        turns = 2 * sum(message["role"] == "assistant" for message in _turns(item))
+        turns = 2 * sum(message["role"] == "assistant" for message in item.replies)
         extra = {"num_turns": turns, "rollout_reward_scores": {}} | extra
     columns = {name: row.get(column_name(name)) for name in ("data_source", *reward.columns)}
     given = {"solution_str": item.response, "ground_truth": item.sample.label}
@@ -142,10 +141,6 @@ def _row(reward: RewardFunction, item: RewardInput) -> dict[str, Any]:
 
 def _trainer_state(progress: TrainingProgress) -> SimpleNamespace:
     return SimpleNamespace(global_step=progress.steps_done, max_steps=progress.steps)
-
-
-def _turns(item: RewardInput) -> list[dict[str, Any]]:
-    return item.turns or [{"role": "assistant", "content": item.response}]
 
 
 _DIALECTS: dict[str, Callable[[RewardFunction, RewardCall], Arguments]] = {

@@ -81,9 +81,8 @@ class Grader:
     read_text_label: Callable[[str], object] | None = None  # Where it is stricter than `read`.
 
     def read_label(self, label: Any) -> object:
-        answer, text = None, label_text(label)
-        if text is not None:
-            answer = (self.read_text_label or self.read)(text)
+        text = label_text(label)
+        answer = None if text is None else (self.read_text_label or self.read)(text)
         if answer is None:
             raise InputError(
                 f"--rm-type {self.name} finds no answer in the label {excerpt(repr(label), 60)}"

@@ -34,6 +34,11 @@ class RewardInput:
     sampled: list[int] | None = None  # An episode's tokens over all segments, less observations.
 
     @property
+    def replies(self) -> list[Message]:
+        """The messages that follow `asked`."""
+        return self.turns or [{"role": "assistant", "content": self.response}]
+
+    @property
     def token_ids(self) -> list[int]:
         """Length penalties count these."""
         return list(self.sample.response_tokens) if self.sampled is None else self.sampled
@@ -112,8 +117,7 @@ class RewardInputBuilder:
         )
 
     def _response(self, sample: Sample, dialect: str) -> str:
-        tokens = sample.response_tokens
-        tokens = tokens[:-1] if tokens and tokens[-1] in self.codec.eos_ids else tokens
+        tokens = self.codec.without_eos(sample.response_tokens)
         if self._special_ids.isdisjoint(tokens):
             return sample.response  # Every dialect then gets the text that is decoded already.
         if dialect == GRADER or (dialect == "trl" and self._skips(dialect)):

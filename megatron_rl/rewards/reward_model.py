@@ -68,11 +68,10 @@ class RewardModel:
     def _read(self, record: Record) -> TokenIds | Score:
         """Returns the conversation's tokens, or why it cannot be scored."""
         item = self._input_builder.build(record, GRADER)
-        turns = item.turns or [{"role": "assistant", "content": item.response}]
         # An episode's messages are what its policy saw, with any system prompt.
         asked = as_messages(item.asked) if item.turns else self._with_system(item.asked)
         try:
-            tokens = self._encode([_with_thinking_apart(turn) for turn in (*asked, *turns)])
+            tokens = self._encode([_with_thinking_apart(turn) for turn in (*asked, *item.replies)])
         except InputError as error:
             return Score(failure=f"cannot read a conversation: {error}")
         if len(tokens) <= self._limit.tokens:

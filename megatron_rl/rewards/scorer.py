@@ -84,9 +84,8 @@ class Scorer:
     def _run(self, records: Sequence[Record], progress: TrainingProgress) -> list[Sequence[Score]]:
         """Returns each function's score for each sample. None sees an episode that failed."""
         failures = list(map(episode_failure, records))
-        groups = _groups(
-            [one for one, failure in zip(records, failures, strict=True) if not failure]
-        )
+        sound = [one for one, failure in zip(records, failures, strict=True) if not failure]
+        groups = _groups(sound)
         rows = zip(*(reward.run(groups, progress) for reward in self.rewards), strict=True)
         return [[failure] * len(self.rewards) if failure else next(rows) for failure in failures]
 

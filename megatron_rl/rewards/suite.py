@@ -62,10 +62,8 @@ class RewardSuite:
         self.takes_environments = False
         # What an agent returns joins the row, so a function may ask for more than the data has.
         self._rows_grow = bool(settings.get("custom_agent_function_path"))
-        self._config, self._input_builder = (
-            config,
-            RewardInputBuilder(codec, config.rollout_skip_special_tokens),
-        )
+        self._rm_type = config.rm_type
+        self._input_builder = RewardInputBuilder(codec, config.rollout_skip_special_tokens)
         self._grader = GRADERS.get(config.rm_type or "")
         self._needs_label = config.rm_type not in (None, "remote_rm")
         weights = iter(config.rm_weights or [1.0] * config.count)
@@ -119,9 +117,9 @@ class RewardSuite:
             )
         if self._grader:
             self._grader.read_label(label)
-        elif self._config.rm_type in ("math", "deepscaler") and label_text(label) is None:
+        elif self._rm_type in ("math", "deepscaler") and label_text(label) is None:
             raise InputError(
-                f"--rm-type {self._config.rm_type} takes text or a number as its label, "
+                f"--rm-type {self._rm_type} takes text or a number as its label, "
                 f"not {excerpt(repr(label), 60)}"
             )
 

@@ -46,12 +46,12 @@ class DemonstrationReader(RowReader):
     ) -> None:
         super().__init__(input_key, template)
         self._response_key = response_key
+        filled = self.template.columns if self.template else ()
+        self._flagged = (*filter(None, (input_key, response_key)), *filled)  # Flags name these.
 
     @property
     def demonstration_columns(self) -> tuple[str, ...]:
-        given = filter(None, (self._input_key, self._response_key))
-        filled = self.template.columns if self.template else ()
-        return (*_PAIRS, *_CONVERSATION_KEYS, *_ANSWER_KEYS, *given, *filled)
+        return (*_PAIRS, *_CONVERSATION_KEYS, *_ANSWER_KEYS, *self._flagged)
 
     def read_demonstration(self, row: Any) -> Row:
         """The row's prompt is then the whole conversation, answers included."""
@@ -137,10 +137,8 @@ class DemonstrationReader(RowReader):
 
     def _unused(self, row: Mapping[str, Any], columns: Columns, *wanted: str) -> dict[str, Any]:
         """Returns those of the columns that hold something, and that no flag names."""
-        filled = self.template.columns if self.template else ()
-        flagged = (self._input_key, self._response_key, *filled)
         names = (name for name in columns.find(wanted) if row[name] not in (None, "", [], False))
-        return {n: row[n] for n in names if column_name(n) not in map(column_name, flagged)}
+        return {n: row[n] for n in names if column_name(n) not in map(column_name, self._flagged)}
 
     def _check_whole(self, ask: Any, key: str, row: Mapping[str, Any], columns: Columns) -> None:
         """Refuses a question of which another column holds a further part."""

@@ -36,6 +36,7 @@ _USUAL_ROLES = ("system", "user", "assistant", "tool")
 _MISSPELLING = 0.75  # How alike difflib finds "user" and "usre".
 _MEDIA_KEYS = ("images", "image", "image_url", "videos", "video", "audios", "audio")
 _AGENT_KEYS = ("tools_kwargs", "interaction_kwargs")
+_SINGLE_TURN_AGENTS = (None, "", "single_turn_agent")
 _CONTEXT_KEYS = (
     *SYSTEM_KEYS,
     *_MEDIA_KEYS,
@@ -247,11 +248,7 @@ def _refuse_unsupported(
             f"{asked[0]!r} would not reach the functions of --tools; an --environment gets it in "
             "reset()"
         )
-    if not abilities.tools and columns.value(row, "agent_name") not in (
-        None,
-        "",
-        "single_turn_agent",
-    ):
+    if not abilities.tools and columns.value(row, "agent_name") not in _SINGLE_TURN_AGENTS:
         asked.insert(0, "agent_name")
     if asked:
         raise InputError(

@@ -5,9 +5,7 @@ from typing import Any
 
 from megatron_rl.errors import InputError
 from megatron_rl.rows.columns import Columns, looks_nested, read_nested
-from megatron_rl.rows.messages import (
-    read_tools,
-)
+from megatron_rl.rows.messages import read_tools
 from megatron_rl.util.text import excerpt
 
 # A table's cells are text, and pandas writes a column that has gaps as floats.

@@ -1,10 +1,10 @@
 """Keeps the workers of one piece of users' code, and the sessions whose jobs run in them."""
 
 import asyncio
-import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from itertools import count
+from threading import Thread, current_thread
 from typing import Any, NamedTuple, TypeVar
 
 from megatron_rl.util.text import excerpt
@@ -41,8 +41,7 @@ class WorkerPool:
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
-            self._thread = threading.Thread(target=_run, args=[self._loop], name="workers")
-            self._thread.daemon = True
+            self._thread = Thread(target=_run, args=[self._loop], name="workers", daemon=True)
             self._thread.start()
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
@@ -70,7 +69,7 @@ class WorkerPool:
         stopped = self.submit(self._stop(also))
         stopped.add_done_callback(lambda _: loop.call_soon_threadsafe(loop.stop))
         self._loop = None
-        if threading.current_thread() is not self._thread:  # A finalizer runs on any thread.
+        if current_thread() is not self._thread:  # A finalizer runs on any thread.
             stopped.result()
 
     async def place(self, session: int, *, is_alone: bool) -> Worker:

@@ -36,28 +36,27 @@ class TimeLimit:
     can_cancel: bool = True  # Or else a late job is killed without waiting.
 
 
-class _Process:
+def _start_supervisor(channel: int, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
     """Starts `workers/main.py`, and gives it the number of the channel to this process."""
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-u", "-m", "megatron_rl.workers.main", str(channel)],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            pass_fds=[channel],
+            env=environment,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise ChildProcessError(f"no process started ({error.strerror})") from None
 
-    def __init__(self, channel: int, environment: Mapping[str, str]) -> None:
-        try:
-            self._supervisor = subprocess.Popen(
-                [sys.executable, "-u", "-m", "megatron_rl.workers.main", str(channel)],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                pass_fds=[channel],
-                env=environment,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise ChildProcessError(f"no process started ({error.strerror})") from None
 
-    def kill(self) -> int:
-        """Returns the worker's exit status, which is its own if it had ended already."""
-        if self._supervisor.returncode is None:
-            self._supervisor.communicate(b"x")
-        status = self._supervisor.returncode
-        return status - 256 if status >= _LOWEST_SIGNAL_STATUS else status
+def _kill(supervisor: subprocess.Popen[bytes]) -> int:
+    """Returns the worker's exit status, which is its own if it had ended already."""
+    if supervisor.returncode is None:
+        supervisor.communicate(b"x")
+    status = supervisor.returncode
+    return status - 256 if status >= _LOWEST_SIGNAL_STATUS else status
 
 
 class Worker:
@@ -68,10 +67,8 @@ class Worker:
         self._served: set[int] = set()  # The sessions that a fault here may be due to.
         self._pending: dict[int, asyncio.Future[JobResult | None]] = {}
         self._numbers = count()
-        self._end_result: JobResult | None = (
-            None  # Once it is gone, the result of the job at fault.
-        )
-        self._process: _Process | None = None
+        self._end_result: JobResult | None = None  # Once it is gone, that of the job at fault.
+        self._process: subprocess.Popen[bytes] | None = None
         self._writer: asyncio.StreamWriter | None = None
         self.loading = asyncio.create_task(self._load(make_host, environment))
 
@@ -88,9 +85,8 @@ class Worker:
         self._served.add(session)
         answer, sent = None, time.monotonic()
         if not self.is_gone:
-            answer = await self._run(
-                WorkerJob(next(self._numbers), session, method, arguments, sent), limit
-            )
+            job = WorkerJob(next(self._numbers), session, method, arguments, sent)
+            answer = await self._run(job, limit)
         elapsed, is_shared = time.monotonic() - sent, len(self._served) > 1
         if answer is None:
             self._lose(JobResult(is_late=True))
@@ -137,7 +133,7 @@ class Worker:
             ours, theirs = socket.socketpair()
             with theirs:
                 reader, self._writer = await asyncio.open_unix_connection(sock=ours)
-                self._process = _Process(theirs.fileno(), environment)
+                self._process = _start_supervisor(theirs.fileno(), environment)
             self._send(make_host)
             problem = await asyncio.wait_for(receive(reader), START_SECONDS)
         except TimeoutError:
@@ -161,14 +157,14 @@ class Worker:
 
     def _describe_end(self) -> str:
         assert self._process
-        return f"its process ended with status {self._process.kill()}"
+        return f"its process ended with status {_kill(self._process)}"
 
     def _lose(self, result: JobResult) -> None:
         if self.is_gone:
             return
         self._end_result, self.is_retired = result, True
         if self._process:
-            self._process.kill()
+            _kill(self._process)
         if self._writer:
             self._writer.close()
         for pending in self._pending.values():

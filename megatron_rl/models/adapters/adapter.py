@@ -71,9 +71,6 @@ class PublishedClass:
             "auto_mapping": {"base_model_class": self.name, "parent_library": self.library},
         }
 
-    def tensors(self, causal: Mapping[str, Any]) -> dict[str, Any]:
-        return _renamed_tensors(causal, self.modules)
-
     def as_causal(
         self, settings: Mapping[str, Any], tensors: Mapping[str, Any]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -237,7 +234,7 @@ class Adapter:
             own = self.projections.values()
             modules = [p.weight.removesuffix(".weight") for p in own if not p.is_parameter]
             settings = self.published.settings(settings, modules)
-            tensors = self.published.tensors(tensors)
+            tensors = _renamed_tensors(tensors, self.published.modules)
         save_file(dict(tensors), folder / WEIGHTS_FILE, metadata={"format": "pt"})
         text = json.dumps(settings, indent=2, sort_keys=True) + "\n"
         (folder / CONFIG_FILE).write_text(text, encoding="utf-8")

@@ -54,10 +54,8 @@ def layer(config: Any, number: int) -> Layer:
 
 def _softmax_scale(config: Any) -> float:
     """Here YaRN sharpens the whole score, and not only its rotated part."""
-    rope, scale = (
-        config.rope_parameters,
-        (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5,
-    )
+    rope = config.rope_parameters
+    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
     if rope["rope_type"] == "default" or not rope.get("mscale_all_dim") or rope["factor"] <= 1:
         return scale
     return scale * (1 + 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"])) ** 2

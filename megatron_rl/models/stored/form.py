@@ -124,7 +124,21 @@ class StoredForm:
         yield from self.untrained.tensors(dtype)
 
     def save(self, checkpoint: Path, dtype: torch.dtype) -> None:
-        write_record(checkpoint, self.layout, self.untrained, dtype)
+        """Records the folder's form in a checkpoint, for exports. The plain form needs none."""
+        if self.layout == StoredLayout() and not self.untrained:
+            return
+
+        def write_shards() -> list[str]:
+            names: list[str] = []
+            for shard in in_shards(self.untrained.tensors(dtype)):
+                names.append(f"untrained_{len(names)}.safetensors")
+                save_file(shard, checkpoint / names[-1])
+            return names
+
+        files = self.untrained.save(checkpoint, write_shards) if self.untrained else []
+        layout = asdict(self.layout)
+        record = {"format_version": FORMAT_VERSION, "layout": layout, "untrained": files}
+        (checkpoint / FILE).write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")
 
     def _renamed(self, name: str) -> str:
         return self.layout.stored_name(name, self._architecture)
@@ -148,25 +162,6 @@ class StoredForm:
                 raise InputError(
                     f"{model} has the tensor {name}, for which config.json has no place"
                 )
-
-
-def write_record(
-    checkpoint: Path, layout: StoredLayout, untrained: Untrained, dtype: torch.dtype
-) -> None:
-    """Records the folder's form in a checkpoint, for exports. The plain form needs no record."""
-    if layout == StoredLayout() and not untrained:
-        return
-
-    def write_shards() -> list[str]:
-        names: list[str] = []
-        for shard in in_shards(untrained.tensors(dtype)):
-            names.append(f"untrained_{len(names)}.safetensors")
-            save_file(shard, checkpoint / names[-1])
-        return names
-
-    files = untrained.save(checkpoint, write_shards) if untrained else []
-    record = {"format_version": FORMAT_VERSION, "layout": asdict(layout), "untrained": files}
-    (checkpoint / FILE).write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")
 
 
 def read_record(checkpoint: Path) -> tuple[StoredLayout, Untrained] | None:

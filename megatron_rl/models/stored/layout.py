@@ -56,9 +56,8 @@ class StoredLayout:
         return self.text_model + name.removeprefix(TEXT_MODEL) if is_text else name
 
 
-IN_TRANSFORMERS = StoredLayout(
-    fused_experts=True, experts_in_mlp=True
-)  # As a causal LM holds them.
+# As a causal LM holds them.
+IN_TRANSFORMERS = StoredLayout(fused_experts=True, experts_in_mlp=True)
 
 
 @dataclass(frozen=True)
