@@ -20,6 +20,7 @@ from benchmarks.random_models import write_without_weights
 from benchmarks.workload import spread
 from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.config import LayoutConfig
+from megatron_rl.runtime.job import Job
 from megatron_rl.runtime.ranks import Ranks
 
 RANKS = 512
@@ -93,7 +94,7 @@ def main() -> None:
         start = time.perf_counter()
         own = blocks(*place(TRAINER, 0)), blocks(*place(GENERATOR, 0))
         with patch.object(resharding, "current_device", lambda: torch.device("cuda")):
-            plan = resharding.Resharding(*own, ranks, ranks, torch.bfloat16)
+            plan = resharding.Resharding(*own, Job(ranks, devices=ranks), torch.bfloat16)
         seconds.append(time.perf_counter() - start)
     received = 2 * sum(sum(bucket.sizes) for bucket in plan._receives)
     print(f"From {TRAINER.describe(RANKS)} to {GENERATOR.describe(RANKS)}.\n")

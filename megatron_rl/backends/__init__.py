@@ -1,1 +1,1 @@
-"""What holds the model. The loop sees only the protocols in `base`."""
+"""What holds the model. The loop sees only the protocols in `protocols.py`."""

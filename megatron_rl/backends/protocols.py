@@ -17,25 +17,8 @@ from megatron_rl.runtime.ranks import Ranks
 
 BASE = "base"
 Work = Sequence[tuple[MicroBatchPlan, Loss]]
-
-
-class TokenScorer(Protocol):
-    def __call__(self, plans: Sequence[MicroBatchPlan]) -> Tensor | None:
-        """Returns a column for all the plans' trained tokens, or None on a rank without a loss."""
-
-
-class WeightSource(Protocol):
-    def hf_tensors(self, precision: Precision = DEFAULT_PRECISION) -> Iterator[tuple[str, Tensor]]:
-        """Yields the weights on rank 0 alone, under their Hugging Face names.
-
-        An adapter is merged into them.
-        """
-
-    def adapter_tensors(self, ranks: Ranks | None = None) -> dict[str, Tensor]:
-        """Returns the adapter in PEFT's form, on rank 0 alone. A save has `ranks` of its own."""
-
-    def weights_fingerprint(self) -> str:
-        """Returns a digest that is the same in every layout. It leaves an adapter out."""
+# Returns a column for all the plans' trained tokens, or None on a rank without a loss.
+TokenScorer = Callable[[Sequence[MicroBatchPlan]], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -45,24 +28,13 @@ class UpdateResult:
     lr: float
 
 
-class Trainer(WeightSource, Protocol):
+class Trainer(Protocol):
+    device: torch.device
+    dtype: torch.dtype
+    replicas: Ranks
+    packing: Packing
+    scorers: dict[str, TokenScorer]  # By the column that each fills.
     before_change: Callable[[], None]  # An update calls it before it changes any saved state.
-
-    @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-    @property
-    def replicas(self) -> Ranks: ...
-
-    @property
-    def packing(self) -> Packing: ...
-
-    @property
-    def scorers(self) -> Mapping[str, TokenScorer]:
-        """This trainer's scorers, by the column that each fills."""
 
     def gradient_norm(self, work: Work) -> float:
         """Returns the norm that `update` would report, and changes nothing."""
@@ -81,6 +53,18 @@ class Trainer(WeightSource, Protocol):
 
     def has_finite_weights(self) -> bool:
         """Returns whether all ranks' weights are finite. A finite gradient does not ensure it."""
+
+    def hf_tensors(self, precision: Precision = DEFAULT_PRECISION) -> Iterator[tuple[str, Tensor]]:
+        """Yields the weights on rank 0 alone, under their Hugging Face names.
+
+        An adapter is merged into them.
+        """
+
+    def adapter_tensors(self, ranks: Ranks | None = None) -> dict[str, Tensor]:
+        """Returns the adapter in PEFT's form, on rank 0 alone. A save has `ranks` of its own."""
+
+    def weights_fingerprint(self) -> str:
+        """Returns a digest that is the same in every layout. It leaves an adapter out."""
 
     def describe(self, ranks: Ranks) -> dict[str, Any]:
         """Returns all the state but the tensors, in JSON's types."""

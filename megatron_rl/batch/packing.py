@@ -3,35 +3,25 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from megatron_rl.algorithms.columns import SAMPLE_ID
-from megatron_rl.batch.table import Integers
+from megatron_rl.batch.table import SampleTable
 from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.ops.delta_states import DeltaInputs
 from megatron_rl.ops.gated_delta import over_segments
 from megatron_rl.ops.segment_attention import Segment, segment_attention
+from megatron_rl.ops.varlen_attention import Softmax
 from megatron_rl.runtime.device import to_device
 
 _CPU_TOKENS, _GPU_TOKENS = 2048, 4096  # In a micro-batch. On a CPU, more is no faster.
 LENGTH_MULTIPLE = 16  # Fewer distinct shapes for the matrix kernels to tune or compile for.
 
-
-class SampleLengths(Protocol):
-    """An entry for each sample."""
-
-    @property
-    def prompt_key(self) -> Integers: ...
-
-    @property
-    def prompt_length(self) -> Integers: ...
-
-    @property
-    def response_length(self) -> Integers: ...
+SampleLengths = SampleTable | TokenBatch  # Each has the prompts' keys, and both lengths.
 
 
 @dataclass(frozen=True)
@@ -126,16 +116,9 @@ class MicroBatch:
     is_cached: ClassVar[bool] = False
 
     def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None = None,
-        sinks: Tensor | None = None,
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
     ) -> Tensor:
-        return segment_attention(query, key, value, self.segments, scale, window, sinks)
+        return segment_attention(query, key, value, self.segments, *softmax)
 
     def recur(self, layer: int, inputs: DeltaInputs) -> Tensor:
         return over_segments(inputs, self.segments)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
+from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
@@ -112,10 +113,8 @@ def describe_files(folder: Path, ranks: Ranks) -> dict[str, dict[str, Any]]:
 
 
 def describe_file(path: Path) -> dict[str, Any]:
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(2**19))
     with path.open("rb", buffering=0) as file:
-        while size := file.readinto(buffer):
-            digest.update(buffer[:size])
+        digest = file_digest(file, xxhash.xxh3_128)
         return {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
 
 

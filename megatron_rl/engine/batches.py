@@ -17,6 +17,7 @@ from megatron_rl.ops import gated_delta
 from megatron_rl.ops.delta_states import NO_STATE, DeltaInputs, StateRun
 from megatron_rl.ops.invariant_linear import is_batch_invariant
 from megatron_rl.ops.pages import CACHED, COUNT, FIRST, SHARED, SIBLINGS, SLOT, SPAN_COLUMNS, Spans
+from megatron_rl.ops.varlen_attention import Softmax
 from megatron_rl.runtime.device import to_device
 
 # A decode step's inputs have a row a sequence: its span, and then these columns.
@@ -65,21 +66,14 @@ class PrefillBatch:
         return cls(chunks, ids, places, by_kind, runs, waves, decoded, cache)
 
     def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None = None,
-        sinks: Tensor | None = None,
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
     ) -> Tensor:
         pages, spans = self.cache.pages_of(layer), self.spans[self.cache.kinds[layer]]
-        kernels, variant = self.cache.attention, (scale, window, sinks)
-        out = kernels.prefill(query, key, value, pages, spans, *variant)
+        kernels = self.cache.attention
+        out = kernels.prefill(query, key, value, pages, spans, *softmax)
         for places, rows in self.decoded:
             q, k, v = (tensor.index_select(0, places) for tensor in (query, key, value))
-            again = kernels.decode(q, k, v, pages, Spans(spans.table, rows), *variant)
+            again = kernels.decode(q, k, v, pages, Spans(spans.table, rows), *softmax)
             out.index_copy_(0, places, again)
         return out
 
@@ -192,17 +186,10 @@ class DecodeBatch:
         )
 
     def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None = None,
-        sinks: Tensor | None = None,
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
     ) -> Tensor:
         pages, spans = self.cache.pages_of(layer), self.spans[self.cache.kinds[layer]]
-        return self.cache.attention.decode(query, key, value, pages, spans, scale, window, sinks)
+        return self.cache.attention.decode(query, key, value, pages, spans, *softmax)
 
     def recur(self, layer: int, inputs: DeltaInputs) -> Tensor:
         sources, targets = self.states
@@ -229,17 +216,10 @@ class MixedBatch:
         self.positions = torch.cat([decode.positions, prefill.positions])
 
     def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None = None,
-        sinks: Tensor | None = None,
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
     ) -> Tensor:
         of_chunks, of_rows = (
-            batch.attend(layer, query[own], key[own], value[own], scale, window, sinks)
+            batch.attend(layer, query[own], key[own], value[own], softmax)
             for batch, own in ((self._prefill, self._chunks), (self._decode, self._rows))
         )
         return torch.cat([of_rows, of_chunks])

@@ -22,13 +22,8 @@ PendingTokens = Callable[[], tuple[list[int], list[float]]]
 class Runner(Protocol):
     """Runs batches through a model in the order given."""
 
-    @property
-    def depth(self) -> int:
-        """The number of pipeline stages, and so of batches that keep them all busy."""
-
-    @property
-    def ahead(self) -> int:
-        """1 if a step can start before the host has seen the last step's tokens, and else 0."""
+    depth: int  # The number of pipeline stages, and so of batches that keep them all busy.
+    ahead: int  # 1 if a step can start before the host has seen the last step's tokens, and else 0.
 
     def run(self, prefill: PrefillBatch | None, sequences: list[Sequence]) -> PendingTokens:
         """Starts one forward pass, which computes the chunks and draws for the sequences."""

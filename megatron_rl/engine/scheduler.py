@@ -53,10 +53,6 @@ class Scheduler:
         return len(self._running)
 
     @property
-    def waiting(self) -> int:
-        return len(self._waiting)
-
-    @property
     def has_work(self) -> bool:
         return bool(self._running or self._waiting)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from megatron_rl.errors import InputError
 from megatron_rl.ops import blockwise_attention
+
+
+class Softmax(NamedTuple):
+    """How a layer weighs its keys. These are the last arguments of every attention op."""
+
+    scale: float
+    window: int | None = None
+    sinks: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -123,12 +131,9 @@ class _FlashPasses:
 class _BlockwisePasses:
     def __init__(self, runs: Runs, scale: float, window: int | None) -> None:
         lengths = list(zip(runs.query_lengths, runs.key_lengths, strict=True))
-        self.forward = partial(
-            blockwise_attention.forward, lengths=lengths, scale=scale, window=window
-        )
-        self.backward = partial(
-            blockwise_attention.backward, lengths=lengths, scale=scale, window=window
-        )
+        options: dict[str, Any] = {"lengths": lengths, "scale": scale, "window": window}
+        self.forward = partial(blockwise_attention.forward, **options)
+        self.backward = partial(blockwise_attention.backward, **options)
 
 
 class _AttentionWithSinks(torch.autograd.Function):

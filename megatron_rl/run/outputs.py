@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megatron_rl.backends.protocols import WeightSource
+from megatron_rl.backends.protocols import Trainer
 from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.checkpoint.store import Store
 from megatron_rl.metrics.performance import in_phase
@@ -55,7 +55,7 @@ def _remove_partial_writes(plan: Plan, store: Store | None) -> None:
 @dataclass(frozen=True)
 class Exporter:
     plan: Plan
-    weights: WeightSource | None  # A rank that only generates has none.
+    weights: Trainer | None  # A rank that only generates has none.
     world: Ranks
     note: Callable[[str], None] = print
 

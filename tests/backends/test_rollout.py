@@ -134,7 +134,7 @@ def sync_twice(folder, flags):
             for parameter in own.parameters():
                 parameter.data = torch.full_like(parameter, torch.nan)
             backend.sync_weights(version)
-            synced = dict(gather_hf_tensors(own, own.architecture, trainer.topology))
+            synced = dict(gather_hf_tensors(own, own.architecture))
             weights = dict(trainer.hf_tensors())
             samples = backend.generate(make_groups(batches.prompts(), 2), SAMPLING)
             metrics = train_step(

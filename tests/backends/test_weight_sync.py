@@ -146,8 +146,8 @@ def new_sync(backend, **placement):
     from megatron_rl.backends.megatron.weights.weight_sync import MegatronWeightSync
 
     generator, job = backend.generator, backend.job
-    sides = (backend.model, generator, generator.model.architecture)
-    return MegatronWeightSync(*sides, PlacementConfig(**placement), job.everyone, job.devices)
+    sides = (backend.model, generator.model, generator.model.architecture)
+    return MegatronWeightSync(*sides, PlacementConfig(**placement), job)
 
 
 def without_a_bias(folder):
@@ -174,7 +174,7 @@ def sync_from_fused_norms(folder, flags):
             layer.mlp.linear_fc1.layer_norm_weight = layer.pre_mlp_layernorm.weight
             layer.input_layernorm = layer.pre_mlp_layernorm = None
             layer.mlp.linear_fc2.bias = torch.nn.Parameter(torch.empty(0))
-        new_sync(backend, check_weight_update_equal=True).run(backend.model, 0)
+        new_sync(backend, check_weight_update_equal=True).run(backend.model)
         return backend.generator.model.decoder.layers[1].pre_mlp_layernorm.weight.data
 
 

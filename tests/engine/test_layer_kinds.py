@@ -13,6 +13,7 @@ from megatron_rl.engine.engine import Engine
 from megatron_rl.engine.graphs import Graphs
 from megatron_rl.engine.sequences import Turn
 from megatron_rl.ops.delta_states import DeltaInputs, DeltaShape
+from megatron_rl.ops.varlen_attention import Softmax
 from tests.engine.hashing_model import Rules
 
 VOCABULARY, HEADS, SCALE = 50, 2, 0.3
@@ -33,10 +34,11 @@ def layers_of(batch, shapes):
             results.append(batch.recur(layer, DeltaInputs(mixed, decay, strength, TAPS, shape)))
         elif isinstance(shape, Latents):
             latent = key[:, :1].contiguous()
-            results.append(batch.attend(layer, query.contiguous(), latent, latent[..., :32], SCALE))
+            parts = [query.contiguous(), latent, latent[..., :32]]
+            results.append(batch.attend(layer, *parts, Softmax(SCALE)))
         else:
             parts = [t[..., :16].contiguous() for t in (query, key, value)]
-            results.append(batch.attend(layer, *parts, SCALE, shape.window, SINKS))
+            results.append(batch.attend(layer, *parts, Softmax(SCALE, shape.window, SINKS)))
     return sum(result.flatten(1).sum(1) for result in results)
 
 
@@ -44,7 +46,8 @@ class WholeContext:
     def __init__(self, tokens):
         self.tokens = torch.tensor(tokens)
 
-    def attend(self, layer, query, key, value, scale, window=None, sinks=None):
+    def attend(self, layer, query, key, value, softmax):
+        scale, window, sinks = softmax
         query, key, value = (t.double().transpose(0, 1) for t in (query, key, value))
         age = torch.arange(len(self.tokens))[:, None] - torch.arange(len(self.tokens))
         weights = (query @ key.mT * scale).exp() * ((age >= 0) & (age < (window or 10**9)))

@@ -35,7 +35,7 @@ def shapes_on_meta(folder):
     from megatron_rl.backends.megatron.model.model_config import transformer_config
     from megatron_rl.backends.megatron.model.policy import PolicyModel
     from megatron_rl.backends.megatron.model.topology import Topology
-    from megatron_rl.backends.megatron.weights.loading import plain_shapes
+    from megatron_rl.backends.megatron.parameters import plain_shapes
 
     model, settings = Architecture.of(ModelSource(folder)), ModelSettings(ModelConfig(bf16=True))
     with joined(torch.device("cpu"), timedelta(minutes=2)):

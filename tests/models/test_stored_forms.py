@@ -11,8 +11,8 @@ import torch
 
 from megatron_rl.backends.hf import stored_form as hf
 from megatron_rl.backends.hf.model import load_model
-from megatron_rl.backends.megatron.parameters import parameter_specs
-from megatron_rl.backends.megatron.weights.loading import plain_shapes, plain_tensors
+from megatron_rl.backends.megatron.parameters import parameter_specs, plain_shapes
+from megatron_rl.backends.megatron.weights.loading import plain_tensors
 from megatron_rl.errors import InputError
 from megatron_rl.models import export
 from megatron_rl.models.architecture import Architecture

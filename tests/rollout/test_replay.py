@@ -132,9 +132,9 @@ def plant(fault):
     sync, history = MegatronWeightSync.run, []
     fc1 = "decoder.layers.1.mlp.linear_fc1.weight"
 
-    def faulty_sync(self, model, version):
-        sync(self, model, version)
-        own = local_parameters(self._target)
+    def faulty_sync(self, model):
+        sync(self, model)
+        own, version = local_parameters(self._target), len(history)
         history.append({name: parameter.data.clone() for name, parameter in own.items()})
         wrong = {
             "stale": history[max(version - 1, 0)],

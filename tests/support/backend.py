@@ -65,7 +65,7 @@ def open_engine(generator, sampling, blocks):
 
 def as_stored(plain, architecture):
     """Gives plain tensors the names and shapes that transformers saves by default."""
-    from megatron_rl.backends.megatron.weights.loading import plain_shapes
+    from megatron_rl.backends.megatron.parameters import plain_shapes
 
     return StoredForm(architecture, plain_shapes(architecture), StoredLayout()).pack(plain)
 
@@ -77,7 +77,7 @@ def gradients(backend):
         return getattr(tensor, "main_grad", torch.zeros_like(tensor))
 
     trainer = backend.trainer
-    found = gather_hf_tensors(backend.model, trainer.architecture, trainer.topology, gradient)
+    found = gather_hf_tensors(backend.model, trainer.architecture, gradient)
     found = as_stored(found, trainer.architecture)
     return {name: tensor for name, tensor in found if "e_score_correction_bias" not in name}
 

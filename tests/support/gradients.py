@@ -36,12 +36,13 @@ def gradients_off_policy(folder, old_folder, flags):
     """The old policy is another model, so that ratios fall on every side of every clip."""
     found, flags = {}, ["--lr=0", "--clip-grad=0", "--rollout-max-response-len=13", *flags]
     with open_backend(folder, "--grpo-iterations=2", *flags) as (backend, base):
+        from megatron_rl.backends.frozen import FrozenModel
         from megatron_rl.backends.megatron.backend import load_model
         from megatron_rl.models.source import ModelSource
 
         trainer, source = backend.trainer, ModelSource(old_folder)
         older = load_model(base.spec.policy, source, trainer.topology, None, frozen=True)
-        trainer.scorers[OLD], packing = partial(trainer._score, older), trainer.packing
+        trainer.scorers[OLD], packing = partial(trainer._score, FrozenModel(older)), trainer.packing
         limits = [{"max_samples": 1}, {"max_samples": 3}, {"max_samples": 4}, {"max_tokens": 30}]
         for turn, (policy, dual) in enumerate(LOSSES):
             for place, mode in enumerate(MODES):

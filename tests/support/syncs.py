@@ -11,7 +11,6 @@ from tests.support.runs import read_weights
 
 
 def sync_perturb_sync(folder, flags):
-    from megatron_rl.backends.megatron.model.topology import Topology
     from megatron_rl.backends.megatron.weights.loading import gather_hf_tensors
 
     # The bucket is smaller than most tensors, and the default padding differs with TP.
@@ -26,7 +25,7 @@ def sync_perturb_sync(folder, flags):
             backend.sync_weights(version)
             if own:
                 assert places == [parameter.data_ptr() for parameter in own.parameters()]
-                plain = gather_hf_tensors(own, own.architecture, Topology.of(own))
+                plain = gather_hf_tensors(own, own.architecture)
                 weights = dict(as_stored(plain, own.architecture))
                 prompts = make_groups(batches.prompts(), 2)
                 seen.append((weights, backend.generate(prompts, SamplingParams(max_new_tokens=6))))

@@ -90,9 +90,7 @@ def build_actor(
         elif spec.reference is Reference.COPY:
             initial = _load(settings, source, weights)
             frozen[REFERENCE] = FrozenModel.of(initial, offloaded=offloaded)
-        trainer = HFTrainer(
-            model, frozen, form, replicas, settings.optimizer, settings.batch, steps, peft
-        )
+        trainer = HFTrainer(model, frozen, form, replicas, settings, steps, peft)
     notes = form.untrained.notes()
     actor = HFActor(model=model, trainer=trainer, notes=notes, fingerprints=fingerprints)
     if spec.generates:

@@ -15,10 +15,11 @@ from megatron_rl.algorithms.columns import OLD, Loss, LossReport, detached
 from megatron_rl.backends.frozen import FrozenModel
 from megatron_rl.backends.hf.model import changing_tensors, fingerprint, score, text_parameters
 from megatron_rl.backends.hf.stored_form import HFStoredForm
-from megatron_rl.backends.protocols import UpdateResult, Work
+from megatron_rl.backends.protocols import TokenScorer, UpdateResult, Work
 from megatron_rl.batch.packing import MicroBatchPlan, Packing
 from megatron_rl.checkpoint.dcp_io import read_tensors, write_tensors
-from megatron_rl.config import BatchConfig, OptimizerSettings
+from megatron_rl.config import OptimizerSettings
+from megatron_rl.config.spec import TrainedRole
 from megatron_rl.models.stored.precision import DEFAULT_PRECISION, Precision
 from megatron_rl.ops.invariant_math import accurate_norm
 from megatron_rl.runtime.ranks import Ranks
@@ -34,26 +35,27 @@ class HFTrainer:
         frozen: Mapping[str, FrozenModel],
         form: HFStoredForm,
         replicas: Ranks,
-        optimizer: OptimizerSettings,
-        batch: BatchConfig,
+        settings: TrainedRole,
         steps: int,
-        peft: "PeftAdapter | None" = None,
+        peft: "PeftAdapter | None",
     ) -> None:
         self.model, self._form, self._peft = model, form, peft
         models = {OLD: FrozenModel(model), **frozen}
-        self.scorers = {name: partial(_score, own) for name, own in models.items()}
+        self.scorers: dict[str, TokenScorer] = {n: partial(_score, m) for n, m in models.items()}
         self.device, self.dtype, self.replicas = model.device, model.dtype, replicas
         # A layer has about 12 h² products for each token, and 2 h for each pair of them.
         hidden = model.get_input_embeddings().weight.shape[1]
         self.packing = Packing(
-            batch.micro_batch_size,
-            batch.max_tokens_per_gpu,
+            settings.batch.micro_batch_size,
+            settings.batch.max_tokens_per_gpu,
             shares_prompts=False,
             pairs_per_token=6 * hidden,
         )
-        self._settings, self._run_steps = optimizer, steps
+        self._settings, self._run_steps = settings.optimizer, steps
         self._steps_done = self._updates_done = 0
         self.before_change: Callable[[], None] = lambda: None
+        self._layout = {"backend": "hf", "dp": replicas.size, "device": self.device.type}
+        self._rng_key = f"rng_state.cpu.{replicas.rank}"
         self._kept_rng: dict[str, Tensor] = {}
 
         self._parameters = {
@@ -155,14 +157,6 @@ class HFTrainer:
             return
         for name, master in self._masters.items():
             master.copy_(self._parameters[name].detach())
-
-    @property
-    def _layout(self) -> dict[str, Any]:
-        return {"backend": "hf", "dp": self.replicas.size, "device": self.device.type}
-
-    @property
-    def _rng_key(self) -> str:
-        return f"rng_state.cpu.{self.replicas.rank}"
 
     def _sum_gradients(self, work: Work) -> list[LossReport]:
         self._gradients.zero_()

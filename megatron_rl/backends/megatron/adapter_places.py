@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_rl.backends.megatron.parameters import parameter_specs
+from megatron_rl.backends.megatron.parameters import plain_shapes
 from megatron_rl.config import LayoutConfig
 from megatron_rl.errors import InputError
 from megatron_rl.models.adapters.adapter import Adapter, Pair
@@ -24,10 +24,8 @@ class AdapterPlace(NamedTuple):
 
 class AdapterPlaces:
     def __init__(self, adapter: Adapter, architecture: Architecture) -> None:
-        specs = parameter_specs(architecture).values()
-        plain = {name: shape for spec in specs for name, shape in spec.parts.items()}
-        self._adapter, self._form = adapter, StoredForm(architecture, plain, IN_TRANSFORMERS)
-        self._architecture = architecture
+        self._adapter, self._architecture = adapter, architecture
+        self._form = StoredForm(architecture, plain_shapes(architecture), IN_TRANSFORMERS)
 
     def of(self, part: str) -> AdapterPlace | None:
         if part == HEAD:  # A tied one is no plain tensor.

@@ -28,12 +28,12 @@ from megatron_rl.backends.megatron.model.model_config import (
 )
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.topology import Model, Topology
+from megatron_rl.backends.megatron.parameters import plain_shapes
 from megatron_rl.backends.megatron.train.trainer import MegatronTrainer
 from megatron_rl.backends.megatron.weights.loading import (
     gather_hf_tensors,
     load_torch_dist_weights,
     load_weights,
-    plain_shapes,
     weights_fingerprint,
 )
 from megatron_rl.backends.protocols import BASE, Actor
@@ -61,7 +61,7 @@ class MegatronActor(Actor, MegatronRolloutMixin):
 
     def sync_weights(self, version: int) -> None:
         if self.sender:
-            self.sender.run(self.model, version)
+            self.sender.run(self.model)
         else:
             super().sync_weights(version)
 
@@ -86,7 +86,7 @@ def build_actor(
     if job.trains:
         model = load_model(settings, source, topology, weights)
         if adapter:
-            fingerprints[BASE] = weights_fingerprint(model, Architecture.of(source), topology)
+            fingerprints[BASE] = weights_fingerprint(model)
             add_adapter(model, adapter)
             initialise_adapter(model, adapter)
     if model is not None and spec.trains:
@@ -96,8 +96,7 @@ def build_actor(
                 spec.separate_model, origin.source, topology, origin.checkpoint, frozen=True
             )
             job.role.barrier()
-            architecture = Architecture.of(origin.source)
-            fingerprints[column] = weights_fingerprint(other, architecture, topology)
+            fingerprints[column] = weights_fingerprint(other)
             frozen[column] = FrozenModel.of(other, offloaded=offloaded)
         if adapter and spec.reference_shares_base:
             frozen[REFERENCE] = starting_model(model, adapter)
@@ -106,19 +105,7 @@ def build_actor(
             frozen[REFERENCE] = FrozenModel.of(initial, offloaded=offloaded)
         form = stored_form(source, weights) if job.role.rank == 0 else None
         job.role.barrier()  # Some ranks load more slowly, and only the host may wait long.
-        trainer = MegatronTrainer(
-            model,
-            frozen,
-            topology,
-            job.role,
-            settings,
-            settings.optimizer,
-            settings.batch,
-            steps,
-            with_routes=spec.replays_routes,
-            form=form,
-            adapter=adapter,
-        )
+        trainer = MegatronTrainer(model, frozen, job.role, spec, steps, form, adapter)
     notes = form.untrained.notes() if form else []
     actor = MegatronActor(model=model, trainer=trainer, notes=notes, fingerprints=fingerprints)
     if not spec.generates:
@@ -151,7 +138,7 @@ def read_hf_tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     topology = _initialise(settings, source)
     model = load_model(settings, source, topology, checkpoint, frozen=True)
-    plain = gather_hf_tensors(model, Architecture.of(source), topology)
+    plain = gather_hf_tensors(model, Architecture.of(source))
     dtype = torch.bfloat16 if settings.model.bf16 else torch.float32
     return stored_form(source, checkpoint).export(plain, precision.choose(dtype))
 
@@ -167,9 +154,9 @@ def read_merged_tensors(
     source, architecture = origin.source, Architecture.of(origin.source)
     topology = _initialise(settings, source)
     model = load_model(settings, source, topology, origin.checkpoint, frozen=True)
-    check(weights_fingerprint(model, architecture, topology))
+    check(weights_fingerprint(model))
     merged, dtype = AdapterPlaces(adapter, architecture).merged(
-        partial(gather_hf_tensors, model, architecture, topology),
+        partial(gather_hf_tensors, model, architecture),
         adapter.initial_tensors(),
         torch.bfloat16 if settings.model.bf16 else torch.float32,
         precision,
@@ -187,9 +174,9 @@ def load_model(
     architecture = Architecture.of(source)
     model = build_model(settings, architecture, topology, frozen=frozen)
     if weights:
-        load_torch_dist_weights(model, weights, topology)
+        load_torch_dist_weights(model, weights)
     else:
-        load_weights(model, architecture, source, topology)
+        load_weights(model, architecture, source)
     return model.eval().requires_grad_(False) if frozen else model
 
 

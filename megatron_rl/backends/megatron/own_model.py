@@ -135,7 +135,7 @@ def save_hf_model(model: Model, folder: str | Path) -> None:
                 tensors = adapter.in_peft_form(pairs)
                 write_folder(folder, lambda at: write_adapter(at, adapter, tensors, codec))
             return
-        plain = gather_hf_tensors(model, chunk.architecture, Topology.of(model), host=ranks)
+        plain = gather_hf_tensors(model, chunk.architecture, host=ranks)
         try:
             if ranks.rank == 0:
                 form = stored_form(origin.source, None)

@@ -56,6 +56,11 @@ def parameter_specs(model: Architecture) -> dict[str, ParameterSpec]:
     }
 
 
+def plain_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
+    specs = parameter_specs(model).values()
+    return {name: shape for spec in specs for name, shape in spec.parts.items()}
+
+
 def local_parameters(model: Any) -> dict[str, Tensor]:
     """Returns this rank's parameters, and its routers' frozen biases, but no adapter's."""
     chunks = model if isinstance(model, Sequence | torch.nn.ModuleList) else [model]

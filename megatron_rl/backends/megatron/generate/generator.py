@@ -84,7 +84,7 @@ class MegatronGenerator:
         self._budget: Budget | None = None  # While it generates.
         self._kept: dict[int, Sequence] = {}  # By key, those that may get another turn.
         self._asked: dict[Sequence, Request] = {}  # Those in the middle of a turn.
-        self._weight_sync = spec.weight_sync(model, self)
+        self._weight_sync = spec.weight_sync(model, self.model)
 
     def _build_engine(self, spec: GeneratorSpec) -> None:
         architecture, settings, topology = spec.architecture, spec.settings, self._topology
@@ -141,7 +141,8 @@ class MegatronGenerator:
         return self._version or 0
 
     def load_weights(self, model: Model | None, version: int) -> None:
-        self._weight_sync.run(model, version)
+        self._weight_sync.run(model)
+        self.set_version(version)
 
     def set_version(self, version: int) -> None:
         """Call it whenever the weights have changed. Nothing cached survives it."""

@@ -10,11 +10,7 @@ import torch.distributed as dist
 from megatron_rl.backends.megatron.layout import check_placement
 from megatron_rl.backends.megatron.model.stock_model import is_stock, length_limit, settings_of
 from megatron_rl.backends.megatron.model.topology import Model, Topology, chunks_of
-from megatron_rl.backends.megatron.weights.weight_sync import (
-    AdapterSync,
-    MegatronWeightSync,
-    SyncTarget,
-)
+from megatron_rl.backends.megatron.weights.weight_sync import AdapterSync, MegatronWeightSync
 from megatron_rl.config import ModelSettings, PlacementConfig, SamplingConfig
 from megatron_rl.errors import InputError
 from megatron_rl.models.adapters.adapter import Adapter
@@ -43,13 +39,11 @@ class GeneratorSpec:
     # Frees device memory for the time of a rollout.
     making_room: Callable[[], AbstractContextManager[None]] = nullcontext
 
-    def weight_sync(self, trained: Model | None, generator: SyncTarget | None) -> WeightSync:
+    def weight_sync(self, trained: Model | None, target: Model | None) -> WeightSync:
         """Collective over both roles. None is what a rank lacks."""
         trained = chunks_of(trained) if trained else None
-        kind, job = AdapterSync if self.adapter else MegatronWeightSync, self.job
-        return kind(
-            trained, generator, self.architecture, self.placement, job.everyone, job.devices
-        )
+        kind = AdapterSync if self.adapter else MegatronWeightSync
+        return kind(trained, target, self.architecture, self.placement, self.job)
 
 
 def spec_of_model(

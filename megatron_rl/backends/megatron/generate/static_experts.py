@@ -45,14 +45,11 @@ class StaticExperts:
             tensors = ([parameters[f"{prefix}.{n}.{name}"].data for n in own] for name in names)
             factors = {}
             for kind, name in (("gate_up", "linear_fc1"), ("down", "linear_fc2")):
-                linears = (getattr(expert, name) for expert in self._adapted_experts(layer))
+                linears = (getattr(expert, name) for expert in layer.mlp.experts.local_experts)
                 lasting = [own.adapter.lasting for own in linears if own.adapter is not None]
                 factors[f"{kind}_factors"] = lasting or None
             weights = self._kernels.ExpertWeights(*tensors, clamp=spec.clamp, **factors)
             self._weights[layer.mlp] = weights
-
-    def _adapted_experts(self, layer: Any) -> list[Any]:
-        return layer.mlp.experts.local_experts if self._model.adapters else []
 
     def _forward(self, mlp: Any, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         shares, experts = mlp.router(hidden)[0].float().topk(mlp.config.moe_router_topk)

@@ -12,6 +12,7 @@ from torch import Tensor
 from megatron_rl.backends.megatron.model.layers import FlatSeqParams, SplitByHead
 from megatron_rl.models.layer_specs import Attention
 from megatron_rl.ops.rowwise import rotate
+from megatron_rl.ops.varlen_attention import Softmax
 
 
 class GroupedAttention(SelfAttention):
@@ -77,6 +78,6 @@ class FlatAttention(SplitByHead):
         query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)
         if spec.rope_dim:
             query, key = rotate(query, *params.rotation), rotate(key, *params.rotation)
-        layer, scale = self._layer - params.first_layer, spec.head_dim**-0.5
-        out = params.batch.attend(layer, query, key, value, scale, spec.window, self.softmax_offset)
+        softmax = Softmax(spec.head_dim**-0.5, spec.window, self.softmax_offset)
+        out = params.batch.attend(self._layer - params.first_layer, query, key, value, softmax)
         return out.reshape(out.shape[0], 1, -1)

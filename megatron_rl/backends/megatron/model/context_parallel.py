@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron_rl.backends.megatron.model.layers import Scoring
 from megatron_rl.batch.packing import MicroBatch
 from megatron_rl.ops.segment_attention import visible_keys
-from megatron_rl.ops.varlen_attention import Runs, varlen_attention
+from megatron_rl.ops.varlen_attention import Runs, Softmax, varlen_attention
 from megatron_rl.runtime.ranks import Ranks
 
 
@@ -39,17 +39,10 @@ class ContextShard:
         self.scoring = Scoring(rows[self._scored], batch.targets[self._scored], batch.temperature)
 
     def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None = None,
-        sinks: Tensor | None = None,
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
     ) -> Tensor:
         both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self._group)
-        return varlen_attention(query, both[:, 0], both[:, 1], self._runs, scale, window, sinks)
+        return varlen_attention(query, both[:, 0], both[:, 1], self._runs, *softmax)
 
     def join(self, scores: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
         """Every rank then has the whole loss, sums over samples included, and its own gradient."""

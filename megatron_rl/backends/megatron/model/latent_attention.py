@@ -27,6 +27,7 @@ from megatron_rl.backends.megatron.model.layers import (
 from megatron_rl.models.layer_specs import LatentAttention
 from megatron_rl.ops.invariant_linear import project
 from megatron_rl.ops.rowwise import rotate
+from megatron_rl.ops.varlen_attention import Softmax
 
 
 class LatentSelfAttention(MegatronModule):
@@ -43,6 +44,7 @@ class LatentSelfAttention(MegatronModule):
         super().__init__(config)
         self.tp_group = group = pg_collection.tp
         self._layer, self._spec, self._heads = layer_number - 1, spec, spec.heads // group.size()
+        self._softmax = Softmax(spec.scale)
         hidden, queries = config.hidden_size, spec.heads * (spec.plain_dim + spec.rope_dim)
         if (rank := spec.query_rank) is None:
             self.linear_q_proj = column_linear(config, group, hidden, queries)
@@ -104,7 +106,9 @@ class LatentSelfAttention(MegatronModule):
         heads = [
             t if t.shape[2] == size else pad(t, (0, size - t.shape[2])) for t in (query, key, value)
         ]
-        attend = partial(params.batch.attend, self._layer - params.first_layer, scale=spec.scale)
+        attend = partial(
+            params.batch.attend, self._layer - params.first_layer, softmax=self._softmax
+        )
         return run_core(self, attend, *heads)[..., : spec.value_dim]
 
     def _attend_to_latents(
@@ -120,7 +124,7 @@ class LatentSelfAttention(MegatronModule):
             low_to_keys, low_to_values = self._by_head(up)
             absorbed += project(project(plain, low_to_keys.mT), down.t())
         query, key = torch.cat([absorbed, rope], dim=2), torch.cat([latent, rope_key], dim=2)
-        out = params.batch.attend(layer, query, key, key[..., : spec.latent_rank], spec.scale)
+        out = params.batch.attend(layer, query, key, key[..., : spec.latent_rank], self._softmax)
         values = project(out, to_values)
         if adapter is not None:
             values += project(project(out, down), low_to_values)

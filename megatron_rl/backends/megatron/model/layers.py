@@ -28,6 +28,7 @@ from megatron_rl.ops.invariant_linear import is_batch_invariant
 from megatron_rl.ops.linear import FrozenLinear, has_faster_product, linear
 from megatron_rl.ops.log_probs import VocabShard, log_probs_and_entropy
 from megatron_rl.ops.rowwise import rms_norm, swiglu
+from megatron_rl.ops.varlen_attention import Softmax
 from megatron_rl.runtime.device import current_device
 from megatron_rl.runtime.ranks import ordered_all_reduce
 
@@ -46,14 +47,7 @@ class FlatBatch(Protocol):
         """Whether the batch is the engine's, and keeps its keys for later ones."""
 
     def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None = None,
-        sinks: Tensor | None = None,
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
     ) -> Tensor: ...
 
     def recur(self, layer: int, inputs: DeltaInputs) -> Tensor: ...

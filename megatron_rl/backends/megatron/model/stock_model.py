@@ -35,7 +35,7 @@ def load_hf_weights(model: Model, hf_checkpoint: str | Path) -> None:
     architecture = Architecture.of(source)
     for chunk in chunks:
         _check_agreement(chunk, architecture)
-    load_weights(chunks, architecture, source, Topology.of(chunks))
+    load_weights(chunks, architecture, source)
 
 
 def is_stock(model: Any) -> bool:

@@ -25,6 +25,7 @@ from megatron_rl.backends.megatron.model.adapters import sum_adapter_gradients
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.config import ModelSettings, OptimizerSettings
 from megatron_rl.config.peer_flags import offloaded_fraction, overrides_for
+from megatron_rl.config.spec import TrainedRole
 from megatron_rl.runtime.device import share_out_cores
 
 
@@ -66,9 +67,8 @@ def wrap_in_ddp(
     return wrapped
 
 
-def build_optimizer(
-    wrapped: list[DistributedDataParallel], built: ModelSettings, settings: OptimizerSettings
-) -> GuardedOptimizer:
+def build_optimizer(wrapped: list[DistributedDataParallel], built: TrainedRole) -> GuardedOptimizer:
+    settings = built.optimizer
     optimizer_config = OptimizerConfig(
         optimizer=settings.optimizer,
         lr=settings.lr,

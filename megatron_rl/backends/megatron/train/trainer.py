@@ -26,9 +26,9 @@ from megatron_rl.backends.megatron.train.optimizer import (
 from megatron_rl.backends.megatron.train.schedule import ScheduleResult, packing_for, run_schedule
 from megatron_rl.backends.megatron.weights.blocks import gather_adapter
 from megatron_rl.backends.megatron.weights.loading import gather_hf_tensors, weights_fingerprint
-from megatron_rl.backends.protocols import UpdateResult, Work
+from megatron_rl.backends.protocols import TokenScorer, UpdateResult, Work
 from megatron_rl.batch.packing import MicroBatchPlan
-from megatron_rl.config import BatchConfig, ModelSettings, OptimizerSettings
+from megatron_rl.config import RunSpec
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.stored.form import StoredForm
 from megatron_rl.models.stored.precision import DEFAULT_PRECISION, Precision
@@ -40,30 +40,29 @@ class MegatronTrainer:
         self,
         model: Model,
         frozen: Mapping[str, FrozenModel],
-        topology: Topology,
         ranks: Ranks,
-        settings: ModelSettings,
-        optimizer: OptimizerSettings,
-        batch: BatchConfig,
+        spec: RunSpec,
         steps: int,
-        *,
-        with_routes: bool = False,
-        form: StoredForm | None = None,
-        adapter: Adapter | None = None,
+        form: StoredForm | None,
+        adapter: Adapter | None,
     ) -> None:
         """Collective over `ranks`, which are all that train, over gloo. The first has `form`."""
         self.model, self._ranks, self._form, self._adapter = model, ranks, form, adapter
-        self.topology = topology
+        self.topology = topology = Topology.of(model)
         self.device = topology.device
-        chunks = chunks_of(model)
+        chunks, settings = chunks_of(model), spec.policy
         self.architecture, self.dtype = chunks[0].architecture, chunks[0].config.params_dtype
         self.replicas = topology.dp
-        self.packing = packing_for(self.architecture, topology, batch, with_routes=with_routes)
+        self.packing = packing_for(
+            self.architecture, topology, settings.batch, with_routes=spec.replays_routes
+        )
         self.wrapped = wrap_in_ddp(chunks, settings)
-        self.optimizer = build_optimizer(self.wrapped, settings, optimizer)
-        self.schedule = build_schedule(self.optimizer, optimizer, steps)
-        self.scorers = {name: partial(self._score_frozen, own) for name, own in frozen.items()}
-        self.scorers[OLD] = partial(self._score, model, replays_routes=True)
+        self.optimizer = build_optimizer(self.wrapped, settings)
+        self.schedule = build_schedule(self.optimizer, settings.optimizer, steps)
+        self.scorers: dict[str, TokenScorer] = {
+            **{name: partial(self._score, own) for name, own in frozen.items()},
+            OLD: partial(self._score, FrozenModel(model), replays_routes=True),
+        }
         self.before_change: Callable[[], None] = lambda: None
         self._kept_rng: dict[str, Tensor] = {}
         self._flops = 0  # Of this replica.
@@ -117,9 +116,7 @@ class MegatronTrainer:
             ddp.restore_grad_buffers()
 
     def hf_tensors(self, precision: Precision = DEFAULT_PRECISION) -> Iterator[tuple[str, Tensor]]:
-        read = partial(
-            gather_hf_tensors, self.model, self.architecture, self.topology, host=self._ranks
-        )
+        read = partial(gather_hf_tensors, self.model, self.architecture, host=self._ranks)
         if self._adapter:
             pairs = gather_adapter(self.model, self._ranks)
             places = AdapterPlaces(self._adapter, self.architecture)
@@ -134,7 +131,7 @@ class MegatronTrainer:
         return self._adapter.in_peft_form(pairs) if pairs else {}
 
     def weights_fingerprint(self) -> str:
-        return weights_fingerprint(self.model, self.architecture, self.topology)
+        return weights_fingerprint(self.model)
 
     def describe(self, ranks: Ranks) -> dict[str, Any]:
         return {
@@ -200,22 +197,16 @@ class MegatronTrainer:
             self.wrapped, plans, finish, self.topology, self.packing, replays_routes=True
         )
 
-    def _score_frozen(self, frozen: FrozenModel, plans: Sequence[MicroBatchPlan]) -> Tensor | None:
-        with frozen.in_use():
-            return self._score(frozen.model, plans)
-
-    @torch.no_grad()
     def _score(
-        self, model: Model, plans: Sequence[MicroBatchPlan], *, replays_routes: bool = False
+        self, scoring: FrozenModel, plans: Sequence[MicroBatchPlan], *, replays_routes: bool = False
     ) -> Tensor | None:
-        architecture = chunks_of(model)[0].architecture
-        self._flops += sum(forward_flops(architecture, plan) for plan in plans)
-        done = run_schedule(
-            chunks_of(model),
-            plans,
-            lambda place, log_probs, entropy: (log_probs.new_zeros(()), log_probs),
-            self.topology,
-            self.packing,
-            replays_routes=replays_routes,
-        )
+        def finish(place: int, log_probs: Tensor, entropy: Tensor) -> tuple[Tensor, Tensor]:
+            return log_probs.new_zeros(()), log_probs
+
+        chunks = chunks_of(scoring.model)
+        self._flops += sum(forward_flops(chunks[0].architecture, plan) for plan in plans)
+        with scoring.in_use(), torch.no_grad():
+            done = run_schedule(
+                chunks, plans, finish, self.topology, self.packing, replays_routes=replays_routes
+            )
         return torch.cat(done.reports) if done.reports else None

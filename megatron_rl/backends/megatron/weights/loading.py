@@ -9,8 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.backends.megatron.model.topology import Model, Topology
-from megatron_rl.backends.megatron.parameters import OUTPUT, local_parameters, parameter_specs
+from megatron_rl.backends.megatron.model.topology import Model, Topology, chunks_of
+from megatron_rl.backends.megatron.parameters import (
+    OUTPUT,
+    local_parameters,
+    parameter_specs,
+    plain_shapes,
+)
 from megatron_rl.backends.megatron.state.checkpoint_io import read_into
 from megatron_rl.backends.megatron.state.sharded_state import model_pieces
 from megatron_rl.checkpoint.dcp_io import read_metadata
@@ -24,11 +29,6 @@ from megatron_rl.runtime.ranks import Ranks
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.")
 
 
-def plain_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    specs = parameter_specs(architecture).values()
-    return {name: shape for spec in specs for name, shape in spec.parts.items()}
-
-
 def plain_tensors(architecture: Architecture, source: ModelSource) -> dict[str, Any]:
     """Returns the plain tensors as lazy slices, whichever form the folder stores them in."""
     stored = source.stored_tensors()
@@ -39,10 +39,8 @@ def plain_tensors(architecture: Architecture, source: ModelSource) -> dict[str, 
 
 
 @torch.no_grad()
-def load_weights(
-    model: Model, architecture: Architecture, source: ModelSource, topology: Topology
-) -> None:
-    specs, tp = parameter_specs(architecture), topology.tp
+def load_weights(model: Model, architecture: Architecture, source: ModelSource) -> None:
+    specs, tp = parameter_specs(architecture), Topology.of(model).tp
     tensors = plain_tensors(architecture, source)
     for name, parameter in local_parameters(model).items():
         spec, place = specs[name], (tp.rank, tp.size, len(parameter))
@@ -60,7 +58,6 @@ def load_weights(
 def gather_hf_tensors(
     model: Model,
     architecture: Architecture,
-    topology: Topology,
     value_of: Callable[[Any], Tensor] = lambda parameter: parameter.detach(),
     host: Ranks | None = None,
 ) -> Iterator[tuple[str, Tensor]]:
@@ -69,6 +66,7 @@ def gather_hf_tensors(
     That rank may take long over each. With `host`, the same ranks over gloo, the others wait for
     their turn there, and not in a send that NCCL would time out.
     """
+    topology = Topology.of(model)
     specs, ranks = parameter_specs(architecture), topology.everyone
     values = {name: value_of(parameter) for name, parameter in local_parameters(model).items()}
     own = [
@@ -106,20 +104,21 @@ def _call_up(host: Ranks | None, holder: int) -> None:
 
 
 @torch.no_grad()
-def load_torch_dist_weights(model: Model, folder: Path, topology: Topology) -> None:
+def load_torch_dist_weights(model: Model, folder: Path) -> None:
     """Loads from a checkpoint of ours or of Megatron-LM's, in any layout."""
     for parameter in local_parameters(model).values():
         parameter.zero_()  # The vocabulary's padding is not stored.
     pieces = model_pieces(model)
-    known = set(topology.replica.concatenate([piece.key for piece in pieces]))
+    known = set(Topology.of(model).replica.concatenate([piece.key for piece in pieces]))
     for key in read_metadata(folder).state_dict_metadata:
         if key.startswith(_MODEL_KEYS) and "_extra_state" not in key and key not in known:
             raise InputError(f"{folder} has the tensor {key}, for which the model has no place")
     read_into(pieces, folder)
 
 
-def weights_fingerprint(model: Model, architecture: Architecture, topology: Topology) -> str:
+def weights_fingerprint(model: Model) -> str:
     """Collective. Returns a digest of sums of the weights' bits, which no layout changes."""
+    architecture, topology = chunks_of(model)[0].architecture, Topology.of(model)
     specs, sums = parameter_specs(architecture), []
     for name, parameter in local_parameters(model).items():
         if not (name == OUTPUT and architecture.tied):

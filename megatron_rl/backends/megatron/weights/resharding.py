@@ -18,7 +18,7 @@ from megatron_rl.backends.megatron.shards import Box
 from megatron_rl.backends.megatron.weights.blocks import Block, NamedParameters, overlap
 from megatron_rl.errors import RunError
 from megatron_rl.runtime.device import current_device
-from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.runtime.job import Job
 
 _CPU_BUCKET_MB, _GPU_BUCKET_MB = 8, 256  # A CPU's is to stay in its cache.
 # On a CPU, packing takes half as long as sending. So whole rows of this size go as they lie.
@@ -45,19 +45,18 @@ class Resharding:
     """Plans once. Each destination gets each element once: from itself, or else from one peer.
 
     Construction and `run` are collective. A rank passes no blocks for a side that it lacks.
-    `ranks` plan over gloo, and the weights go between the same ranks over `devices`.
+    The job's ranks plan over gloo, and the weights go between them over its `devices`.
     """
 
     def __init__(
         self,
         held: Sequence[Block],
         wanted: Sequence[Block],
-        ranks: Ranks,
-        devices: Ranks,
+        job: Job,
         dtype: torch.dtype,
         bucket_mb: float | None = None,
     ) -> None:
-        self._devices, self._dtype = devices, dtype
+        ranks, self._devices, self._dtype = job.everyone, job.devices, dtype
         own = {block.box: block for block in held}
         incoming = _choose_sources(wanted, ranks.gather(list(own)), ranks.rank)
         self._local = [

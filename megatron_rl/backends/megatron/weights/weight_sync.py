@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Protocol
 
 import torch
 import xxhash
@@ -17,34 +16,25 @@ from megatron_rl.backends.megatron.weights.resharding import Resharding
 from megatron_rl.config import PlacementConfig
 from megatron_rl.errors import RunError
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.runtime.ranks import Ranks
-
-
-class SyncTarget(Protocol):
-    @property
-    def model(self) -> Model: ...
-
-    def set_version(self, version: int) -> None: ...
+from megatron_rl.runtime.job import Job
 
 
 class MegatronWeightSync:
     """Collective over both roles, the trainer's ranks first. Pass None for a model a rank lacks.
 
-    `ranks` plan over gloo, and the weights go between the same ranks over `devices`.
+    `target` is the generator's model.
     """
 
     def __init__(
         self,
         trained: Model | None,
-        generator: SyncTarget | None,
+        target: Model | None,
         architecture: Architecture,
         placement: PlacementConfig,
-        ranks: Ranks,
-        devices: Ranks,
+        job: Job,
     ) -> None:
-        target = generator.model if generator else None
-        self._generator, self._target = generator, target
-        self._architecture, self._ranks = architecture, ranks
+        ranks = job.everyone
+        self._target, self._architecture, self._ranks = target, architecture, ranks
         self._verifies = placement.check_weight_update_equal
         held, wanted = (
             blocks_of(_parameters(model), architecture, Topology.of(model).tp) if model else []
@@ -64,15 +54,14 @@ class MegatronWeightSync:
             Resharding(
                 [block for block in held if specs[block.parameter].in_fp32 == in_fp32],
                 [block for block in wanted if specs[block.parameter].in_fp32 == in_fp32],
-                ranks,
-                devices,
+                job,
                 torch.float32 if in_fp32 else dtype,
                 bucket_mb,
             )
             for in_fp32 in sorted({spec.in_fp32 for spec in specs.values()})
         ]
 
-    def run(self, trained: Model | None, version: int) -> None:
+    def run(self, trained: Model | None) -> None:
         self._ranks.barrier()  # Only the host may wait long for the other role.
         trained = chunks_of(trained) if trained else None
         source, own = _parameters(trained), _parameters(self._target)
@@ -86,8 +75,6 @@ class MegatronWeightSync:
                 resharding.run(source, own)
         if self._verifies:
             self._verify(trained, own)
-        if self._generator:
-            self._generator.set_version(version)
 
     def _verify(self, trained: Model | None, own: NamedParameters) -> None:
         """Checks with the code that exports and loads weights, which resharding does not use."""
@@ -123,7 +110,7 @@ class MegatronWeightSync:
         ending_in: dict[str, list[tuple[str, tuple[int, int, int]]]] = {}
         for name, shard in shards:
             ending_in.setdefault([*specs[name].parts][-1], []).append((name, shard))
-        for part, tensor in gather_hf_tensors(trained, self._architecture, Topology.of(trained)):
+        for part, tensor in gather_hf_tensors(trained, self._architecture):
             tensors[part] = tensor
             for name, shard in ending_in.get(part, ()):
                 values = specs[name].read_shard(tensors, *shard)
@@ -156,37 +143,31 @@ class AdapterSync:
     def __init__(
         self,
         trained: Model | None,
-        generator: SyncTarget | None,
+        target: Model | None,
         architecture: Architecture,
         placement: PlacementConfig,
-        ranks: Ranks,
-        devices: Ranks,
+        job: Job,
     ) -> None:
         # The base never changes, so even a generator that lags may share it.
         current = replace(placement, update_weights_interval=1, rl_generation_lag=0)
-        MegatronWeightSync(trained, generator, architecture, current, ranks, devices).run(
-            trained, 0
-        )
-        self._generator, self._ranks = generator, ranks
+        MegatronWeightSync(trained, target, architecture, current, job).run(trained)
+        self._ranks = job.everyone
         self._verifies = placement.check_weight_update_equal
         self._source = adapter_parameters(trained) if trained else {}
-        self._target = adapter_parameters(generator.model) if generator else {}
+        self._target = adapter_parameters(target) if target else {}
         self._resharding = Resharding(
             adapter_blocks(self._source),
             adapter_blocks(self._target),
-            ranks,
-            devices,
+            job,
             next(iter((self._source | self._target).values())).dtype,
             placement.weight_sync_bucket_mb,
         )
 
-    def run(self, trained: Model | None, version: int) -> None:
+    def run(self, trained: Model | None) -> None:
         self._ranks.barrier()  # Only the host may wait long for the other role.
         self._resharding.run(self._source, self._target)
         if self._verifies:
             self._verify()
-        if self._generator:
-            self._generator.set_version(version)
 
     def _verify(self) -> None:
         ranks = self._ranks
