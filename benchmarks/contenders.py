@@ -66,7 +66,7 @@ def run_megatron_rl(work: Workload, report: Report, extra_flags: Sequence[str] =
         parts = assemble(plan, job)
         scorer = Scorer([Reward("alternating", 1.0, alternating)], job.role)
         parts.source.worker = replace(parts.source.worker, scorer=scorer)
-        Loop(parts, plan.steps, job.everyone, sinks=[Reporter()]).run()
+        Loop(parts, plan.steps, job.everyone, log=Reporter().write).run()
 
 
 def run_trl(

@@ -166,8 +166,7 @@ def play(folder: Path, replica: int, steps: int) -> tuple[list[dict[str, float]]
     from megatron_rl.rollout.pool import RolloutPool
     from megatron_rl.rollout.recorder import Recorder
     from megatron_rl.rollout.worker import RolloutWorker
-    from megatron_rl.run.assembly import update_settings
-    from megatron_rl.run.loop import Loop, Parts
+    from megatron_rl.run.loop import Loop, RunParts
 
     flags = [
         f"--hf-checkpoint={folder}",
@@ -191,19 +190,16 @@ def play(folder: Path, replica: int, steps: int) -> tuple[list[dict[str, float]]
         BehaviourPolicy(lambda _: None, None, config.placement, replace(Job(), everyone=ranks)),
         {},
     )
-    parts = Parts(
+    parts = RunParts(
+        spec=plan.spec,
         source=source,
-        demonstrations=None,
         recorder=Recorder(None, {}),
         trainer=instant_trainer(RANKS // replica),
-        evaluator=None,
-        settings=update_settings(config),
-        learns=True,
     )
     keep_freed_memory()
     before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     rows: list[dict[str, float]] = []
-    Loop(parts, steps, ranks, sinks=[SimpleNamespace(write=lambda _, row: rows.append(row))]).run()
+    Loop(parts, steps, ranks, log=lambda _, row: rows.append(row)).run()
     return rows, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
 
 

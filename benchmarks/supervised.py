@@ -87,7 +87,7 @@ def run_ours(work: Workload, report: Report, folder: Path) -> None:
     plan = make_plan(parse_flags(flags), 1)
     with joined(device, timedelta(hours=1)) as job:
         parts = assemble(plan, job)
-        Loop(parts, plan.steps, job.everyone, sinks=[Reporter()]).run()
+        Loop(parts, plan.steps, job.everyone, log=Reporter().write).run()
 
 
 def run_trl(work: Workload, report: Report, folder: Path, rows_a_pack: int) -> None:

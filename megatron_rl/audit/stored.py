@@ -125,7 +125,7 @@ class _Window(io.RawIOBase):
 
 
 @dataclass(frozen=True)
-class _Chunk:
+class _StoredChunk:
     form: Tensor  # Its shape, strides and type, with no data.
     data_start: int
     data_length: int
@@ -148,7 +148,7 @@ class StoredTensors:
             raise UnreadableError(f"{folder}/.metadata is damaged: {excerpt(error)}") from None
         self.objects = [key for key in entries if key not in self.tensors]
         self.files = {".metadata", *(place.relative_path for place in self._places.values())}
-        self._chunks: dict[tuple[str, tuple[int, ...]], _Chunk] = {}
+        self._chunks: dict[tuple[str, tuple[int, ...]], _StoredChunk] = {}
 
     def form(self, key: str) -> tuple[tuple[int, ...], torch.dtype]:
         if key not in self.tensors:
@@ -212,7 +212,7 @@ def _bounds(entry: TensorStorageMetadata) -> np.ndarray:
     return np.array(boxes, dtype=np.int64).reshape(len(boxes), 2, len(entry.size)).cumsum(axis=1)
 
 
-def _locate(window: Any, shape: tuple[int, ...]) -> _Chunk:
+def _locate(window: Any, shape: tuple[int, ...]) -> _StoredChunk:
     """A chunk is an archive from `torch.save`, whose one record is the raw data."""
     (record,) = (item for item in zipfile.ZipFile(window).infolist() if "/data/" in item.filename)
     window.seek(0)
@@ -221,4 +221,4 @@ def _locate(window: Any, shape: tuple[int, ...]) -> _Chunk:
         raise ValueError("it is compressed, or not of the stated size")
     window.seek(record.header_offset + 26)  # The lengths of the name and of the padding.
     start = record.header_offset + 30 + sum(struct.unpack("<HH", window.read(4)))
-    return _Chunk(form.view(shape), start, record.file_size)
+    return _StoredChunk(form.view(shape), start, record.file_size)

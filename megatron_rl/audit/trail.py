@@ -163,8 +163,7 @@ def _advantage_settings(settings: Mapping[str, Any]) -> tuple[LossConfig, int]:
     """Leaves out the user's own advantage function, since reading a run runs none of its code."""
     given = {name.replace("-", "_"): value for name, value in settings.items()}
     given.pop("custom_advantage_function_path", None)
-    loss = LossConfig(**{name: given[name] for name in LossConfig().names() if name in given})
-    return loss, given.get("rollout_max_response_len", SamplingConfig.rollout_max_response_len)
+    return LossConfig.of(given), SamplingConfig.of(given).rollout_max_response_len
 
 
 def _read_metrics(path: Path) -> dict[int, dict[str, float]]:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,8 @@ from megatron_rl.config.config_file import read_config_file
 from megatron_rl.config.flag_parser import PATH_WORDS, FlagParser, Reading
 from megatron_rl.config.notes import default_notes
 from megatron_rl.config.peer_flags import COMPANIONS, MAPPED, PASS_THROUGH
-from megatron_rl.config.sections import SECTIONS, Origin
-from megatron_rl.config.settings import Flag, as_typed, flag_name
+from megatron_rl.config.sections import OWN_FLAGS, SECTIONS, SettingsOrigin
+from megatron_rl.config.settings import as_typed, flag_name
 from megatron_rl.config.variables import fill_variables
 from megatron_rl.errors import InputError
 from megatron_rl.util.problems import Problems
@@ -67,7 +66,7 @@ def read_settings(settings: Mapping[str, Any], problems: Problems) -> Config:
 def to_yaml(config: Config) -> str:
     """Returns text that is valid as --config."""
     settings = to_settings(config)
-    for name, flag in _own_flags():
+    for name, flag in OWN_FLAGS.items():
         if flag.metavar in PATH_WORDS and (key := flag_name(name)[2:]) in settings:
             settings[key] = json.loads(json.dumps(settings[key]).replace("$", "$$"))
     return _dump(settings)
@@ -85,7 +84,7 @@ def _dump(settings: Any) -> str:
 def to_reward_arguments(config: Config) -> dict[str, Any]:
     """Returns every real value, unset ones too, under our name and slime's and ms-swift's."""
     given = {name.replace("-", "_"): value for name, value in _by_flag(config, {}).items()}
-    spellings = {name: flag.aliases + _PEER_NAMES.get(name, ()) for name, flag in _own_flags()}
+    spellings = {name: flag.aliases + _PEER_NAMES.get(name, ()) for name, flag in OWN_FLAGS.items()}
     return given | {
         spelling.lstrip("-").replace("-", "_"): given.get(name)
         for name, others in spellings.items()
@@ -100,28 +99,21 @@ def to_settings(config: Config) -> dict[str, Any]:
 
 def without_prompts(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Leaves out the settings that take free text or JSON, as any of them may hold a prompt."""
-    free = {flag_name(name)[2:] for name, flag in _own_flags() if flag.metavar in ("TEXT", "JSON")}
+    free = {
+        flag_name(name)[2:] for name, flag in OWN_FLAGS.items() if flag.metavar in ("TEXT", "JSON")
+    }
     return {name: value for name, value in settings.items() if name not in free}
 
 
 def _by_flag(config: Config, replacements: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings by flag name, in JSON's types."""
-    values = {
-        item.name: getattr(getattr(config, section), item.name)
-        for section, kind in SECTIONS.items()
-        for item in fields(kind)
-    }
+    values = {name: config.get(name) for name in OWN_FLAGS}
     named = {
         flag_name(name)[2:]: value
         for name, value in {**values, **config.megatron, **replacements}.items()
         if value is not None and value != ()
     }
     return json.loads(json.dumps(named))
-
-
-def _own_flags() -> Iterator[tuple[str, Flag]]:
-    items = (item for kind in SECTIONS.values() for item in fields(kind))
-    return ((item.name, item.metadata["flag"]) for item in items)
 
 
 def _over_file(given: Reading, parser: FlagParser, problems: Problems) -> Reading:
@@ -158,11 +150,11 @@ def _to_config(reading: Reading, problems: Problems) -> Config:
     remember(secrets_in(given) | secrets_of_environment())  # Before a note can quote one.
     spellings = {
         flag_name(name): word
-        for name, flag in _own_flags()
+        for name, flag in OWN_FLAGS.items()
         if (word := reading.typed.get(name, "")) in flag.aliases
     }
     notes = [*reading.notes, *_map_peers_flags(given, spellings, problems)]
-    unexpanded = fill_variables(given, dict(_own_flags()), problems)
+    unexpanded = fill_variables(given, problems)
     notes += default_notes(reading.typed.values(), given)
     for first, second in _ALTERNATIVES:
         if given.get(first) and given.get(second):
@@ -174,14 +166,12 @@ def _to_config(reading: Reading, problems: Problems) -> Config:
     for companion, row in COMPANIONS.items():
         if given.pop(companion, False) and given.get(row.target) is None:
             problems.add(f"{flag_name(companion)} needs {flag_name(row.target)}")
-    sections = {
-        section: kind(**{f.name: given.pop(f.name) for f in fields(kind) if f.name in given})
-        for section, kind in SECTIONS.items()
-    }
+    sections = {section: kind.of(given) for section, kind in SECTIONS.items()}
+    peers = {name: value for name, value in given.items() if name not in OWN_FLAGS}
     return Config(
         **sections,
-        megatron={k: v for k, v in given.items() if v is not False or k not in PASS_THROUGH},
-        origin=Origin(tuple(notes), spellings, unexpanded),
+        megatron={k: v for k, v in peers.items() if v is not False or k not in PASS_THROUGH},
+        origin=SettingsOrigin(tuple(notes), spellings, unexpanded),
     )
 
 

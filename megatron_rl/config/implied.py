@@ -37,7 +37,7 @@ def teacher_conflicts(config: Config) -> Iterator[str]:
 
 
 def with_implied(config: Config, problems: Problems) -> Config:
-    sources = config.data.prompt_data or [path for _, path in config.evaluation.eval_prompt_data]
+    sources = config.data.prompt_data or config.paths("eval_prompt_data")
     # A replay cannot see what an environment or an agent gave.
     is_known = config.replay.load_debug_rollout_data or not config.episodes.passes_rows
     if is_known and not config.reward.count:

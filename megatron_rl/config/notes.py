@@ -165,10 +165,10 @@ def default_notes(typed: Collection[str], given: Given) -> Iterator[str]:
     if given.get("expert_data") and not given.get("prompt_data"):
         return  # The peers' defaults are those of their RL runs.
     decided = {*given, *(implied for name, implied in _IMPLIES.items() if given.get(name))}
-    ours = {n: value for section in Config().sections for n, value in vars(section).items()}
+    ours = Config()
     for peer in _PEERS:
         differences = [
-            f"{as_typed(name, value)} (here {_shown(ours[name])})"
+            f"{as_typed(name, value)} (here {_shown(ours.get(name))})"
             for name, value in peer.defaults.items()
             if name not in decided
         ]

@@ -70,18 +70,14 @@ def converted(target: str, parse: Parse, convert: Callable[[Any, Given], Any]) -
     return MappedFlag(target, parse, lambda value, given: {target: convert(value, given)})
 
 
-def _batch(given: Given) -> BatchConfig:
-    return BatchConfig(**{name: given[name] for name in BatchConfig().names() if name in given})
-
-
 def in_steps(samples: int, given: Given) -> int:
     """Megatron-LM counts a sample again in each pass over a step's rollouts."""
-    batch = _batch(given)
+    batch = BatchConfig.of(given)
     return -(-samples // (batch.samples_per_step * batch.grpo_iterations))
 
 
 def update_size(updates: int, given: Given) -> int:
-    return -(-_batch(given).samples_per_step // updates)
+    return -(-BatchConfig.of(given).samples_per_step // updates)
 
 
 def engine_layout(ranks: int, given: Given) -> Given:

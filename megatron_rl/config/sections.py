@@ -10,14 +10,14 @@ from megatron_rl.config.generation import DataConfig, EvalConfig, RewardConfig, 
 from megatron_rl.config.learning import BatchConfig, LossConfig, MixConfig, OptimizerSettings
 from megatron_rl.config.model import AdapterConfig, LayoutConfig, ModelConfig, PlacementConfig
 from megatron_rl.config.peer_flags import PASS_THROUGH
-from megatron_rl.config.settings import Section
+from megatron_rl.config.settings import Flag, Section
 from megatron_rl.config.spec import GeneratorRole, Mode, Reference, RunSpec, TrainedRole
 from megatron_rl.config.storage import MonitoringConfig, ReplayConfig, SavingConfig
 from megatron_rl.samples import SamplingParams
 
 
 @dataclass(frozen=True)
-class Origin:
+class SettingsOrigin:
     """How the settings were given. It changes how they are shown and stored, and nothing else."""
 
     notes: tuple[str, ...] = ()
@@ -46,7 +46,7 @@ class Config:
     replay: ReplayConfig = field(default_factory=ReplayConfig)
     # The flags of the table in peer_flags.py that were given, by field name.
     megatron: Mapping[str, Any] = field(default_factory=dict)
-    origin: Origin = field(default_factory=Origin, compare=False)
+    origin: SettingsOrigin = field(default_factory=SettingsOrigin, compare=False)
 
     @cached_property
     def spec(self) -> RunSpec:
@@ -58,18 +58,16 @@ class Config:
             trains=trains,
             generates=evaluates if mode is Mode.SUPERVISED else mode is not Mode.REPLAY,
             policy=TrainedRole(
-                self.model,
-                self.layout,
-                self.megatron,
-                optimizer=self.optimizer,
-                batch=self.batch,
-                saves_in_background=self.saving.async_save,
+                self.model, self.layout, self.megatron, optimizer=self.optimizer, batch=self.batch
             ),
             generator=GeneratorRole(
                 self.model, generator_layout, self.megatron, sampling=self.sampling
             ),
             reference=self._reference(),
-            has_teacher=bool(self.loss.opd_teacher_load),
+            sampling=self.train_sampling,
+            loss=self.loss,
+            mix=self.mix,
+            saving=self.saving,
             placement=self.placement,
             offloads_frozen_models=bool(self.loss.offload_frozen_models),
             replays_routes=self.loss.use_rollout_routing_replay,
@@ -116,6 +114,12 @@ class Config:
         """Returns a setting, whichever section has it."""
         return getattr(getattr(self, _SECTION_OF[name]), name)
 
+    def paths(self, name: str) -> list[str]:
+        """Returns those that a setting gives: none, one, several, or one for each named set."""
+        value = self.get(name) or ()
+        entries = value if isinstance(value, tuple) else [value]
+        return [entry if isinstance(entry, str) else entry[-1] for entry in entries]
+
     def changed(self, **settings: Any) -> "Config":
         """Returns a copy with these settings, each of a section or passed through to Megatron."""
         megatron, sections = dict(self.megatron), dict[str, Any]()
@@ -147,5 +151,8 @@ class Config:
 
 SECTIONS: dict[str, Any] = {
     item.name: item.type for item in fields(Config) if item.name not in ("megatron", "origin")
+}
+OWN_FLAGS: dict[str, Flag] = {
+    item.name: item.metadata["flag"] for kind in SECTIONS.values() for item in fields(kind)
 }
 _SECTION_OF = {item.name: name for name, kind in SECTIONS.items() for item in fields(kind)}

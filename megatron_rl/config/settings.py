@@ -4,9 +4,9 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Self
 
 from megatron_rl.errors import InputError
 
@@ -35,6 +35,11 @@ Requirement = tuple[object, str]
 @dataclass(frozen=True)
 class Section:
     """A group of settings, each a flag of the same name. It checks those that concern it alone."""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """Takes its own settings from among others."""
+        return cls(**{item.name: given[item.name] for item in fields(cls) if item.name in given})
 
     def conflicts(self) -> Iterator[str]:
         """Yields a refusal for each pair of values that cannot go together."""

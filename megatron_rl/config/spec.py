@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from megatron_rl.config.generation import SamplingConfig
-from megatron_rl.config.learning import BatchConfig, OptimizerSettings
+from megatron_rl.config.learning import BatchConfig, LossConfig, MixConfig, OptimizerSettings
 from megatron_rl.config.model import ModelSettings, PlacementConfig
+from megatron_rl.config.storage import SavingConfig
+from megatron_rl.samples import SamplingParams
 
 
 class Mode(Enum):
@@ -28,7 +30,6 @@ class Reference(Enum):
 class TrainedRole(ModelSettings):
     optimizer: OptimizerSettings
     batch: BatchConfig
-    saves_in_background: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +39,7 @@ class GeneratorRole(ModelSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec:
-    """The backends build their actors from this, and the memory estimate sizes them by it.
+    """The backends build their actors from this, the loop runs it, and the estimate sizes it.
 
     A run that does not train loads no reference and no teacher.
     """
@@ -49,7 +50,10 @@ class RunSpec:
     policy: TrainedRole
     generator: GeneratorRole
     reference: Reference | None
-    has_teacher: bool
+    sampling: SamplingParams  # Of the rollouts that are trained on.
+    loss: LossConfig
+    mix: MixConfig
+    saving: SavingConfig
     placement: PlacementConfig
     offloads_frozen_models: bool
     replays_routes: bool
@@ -57,7 +61,8 @@ class RunSpec:
     @property
     def has_frozen_weights(self) -> bool:
         """Whether a teacher or the reference has a whole model's weights of its own."""
-        return self.has_teacher or self.reference in (Reference.COPY, Reference.SEPARATE)
+        has_reference = self.reference in (Reference.COPY, Reference.SEPARATE)
+        return has_reference or bool(self.loss.opd_teacher_load)
 
     @property
     def reference_shares_base(self) -> bool:

@@ -19,6 +19,7 @@ from megatron_rl.config.settings import (
     text,
     whole_number,
 )
+from megatron_rl.util.files import fill_template
 
 DEFAULT_SAVE_MINUTES = 30.0
 EXPORT_DTYPES = ("bf16", "fp32")
@@ -74,9 +75,13 @@ class SavingConfig(Section):
         given = {"--save-hf": self.save_hf, "--save-lora": self.save_lora}
         return {flag: template for flag, template in given.items() if template}
 
-    def exports_due(self, *, is_last: bool) -> dict[str, str]:
+    def exports_at(self, step: int, steps: int) -> dict[str, Path]:
         """A run exports at its end, and at every save if the path has a place for the step."""
-        return {flag: t for flag, t in self.exports.items() if is_last or "{rollout_id}" in t}
+        return {
+            flag: fill_template(template, step - 1)
+            for flag, template in self.exports.items()
+            if step >= steps or "{rollout_id}" in template
+        }
 
     @property
     def has_logs(self) -> bool:
@@ -92,9 +97,10 @@ class SavingConfig(Section):
 
     def requirements(self) -> dict[str, Requirement]:
         resume = (self.save or self.load, "--load or --save")
+        exports_steps = any("{rollout_id}" in template for template in self.exports.values())
         return {
             **dict.fromkeys(NEED_CHECKPOINTS, (self.save, "--save")),
-            "save_interval": (self.save or self.exports_due(is_last=False), "--save"),
+            "save_interval": (self.save or exports_steps, "--save"),
             "save_retain_interval": (
                 self.save and self.save_interval,
                 "--save and --save-interval",

@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Mapping
 from typing import Any
 
+from megatron_rl.config.sections import OWN_FLAGS
 from megatron_rl.config.settings import Flag, flag_name, url
 from megatron_rl.errors import InputError
 from megatron_rl.util.problems import Problems
@@ -14,19 +14,17 @@ from megatron_rl.util.secrets import MASK, VARIABLE, map_texts, remember, secret
 _ESCAPE_OR_VARIABLE = re.compile(rf"\$\$(?=[A-Z][A-Z0-9_]|\{{[A-Za-z_])|{VARIABLE.pattern}")
 
 
-def fill_variables(
-    given: dict[str, Any], flags: Mapping[str, Flag], problems: Problems
-) -> dict[str, Any]:
+def fill_variables(given: dict[str, Any], problems: Problems) -> dict[str, Any]:
     """Changes `given`, and has its secrets remembered. Returns what it changed, as written."""
     as_text, written = json.dumps(given), {}
     values: set[str] = set()
     for name, value in list(given.items()):
-        takes_variables = name in flags and flags[name].takes_credentials
+        takes_variables = name in OWN_FLAGS and OWN_FLAGS[name].takes_credentials
         try:
             if MASK in json.dumps(value):
                 hint = ", with a $VARIABLE for the secret if it is to be stored" * takes_variables
                 raise InputError(f"has a secret that was stored as {MASK}; give it again{hint}")
-            if takes_variables and (filled := _filled(value, flags[name], values)) != value:
+            if takes_variables and (filled := _filled(value, OWN_FLAGS[name], values)) != value:
                 given[name], written[name] = filled, value
         except InputError as error:
             problems.add_unread(flag_name(name), f"{flag_name(name)} {error}")

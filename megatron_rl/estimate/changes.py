@@ -55,7 +55,7 @@ class Change:
 Ladder = Sequence[Change]  # Ever stronger values of one setting.
 
 
-def joined(*changes: Change) -> Change:
+def combined(*changes: Change) -> Change:
     return Change(
         {name: value for change in changes for name, value in change.settings.items()},
         sum(change.cost for change in changes),
@@ -73,7 +73,7 @@ def other_layouts(estimator: Estimator, world_size: int) -> Iterator[Change]:
         settings = {"rollout_num_gpus": apart * factor} if apart and factor > 1 else {}
         more = Change(settings, _COST_OF_TWICE_THE_GPUS * math.log2(factor), factor)
         for sizes in product(*_larger_sizes(spec, models)):
-            change = joined(more, *sizes)
+            change = combined(more, *sizes)
             split = (
                 change.settings.get(name, getattr(spec.policy.layout, name)) for name in _DENSE
             )

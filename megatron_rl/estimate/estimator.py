@@ -6,7 +6,7 @@ from megatron_rl.algorithms.columns import REFERENCE, TEACHER
 from megatron_rl.config import Config, RunSpec
 from megatron_rl.estimate.hf_backend import HFRunMemory, PlainModel, PlainModels, reward_model_parts
 from megatron_rl.estimate.lengths import Lengths
-from megatron_rl.estimate.parts import Estimate, Hardware, Part, Parts, total
+from megatron_rl.estimate.parts import Estimate, Hardware, Part, PartSizes, total
 from megatron_rl.estimate.ranks import RunMemory
 from megatron_rl.estimate.state import Models, number_bytes, trainer_state
 from megatron_rl.estimate.workload import describe_workload, workload_of
@@ -23,7 +23,7 @@ class Estimator:
     plan: Plan
     models: Models | PlainModels
     lengths: Lengths
-    reward_model: Parts
+    reward_model: PartSizes
 
     @classmethod
     def of(cls, plan: Plan) -> "Estimator":
@@ -67,6 +67,6 @@ def _models(plan: Plan) -> Models | PlainModels:
     if plan.config.model.train_backend == "megatron":
         frozen = {part: Architecture.of(source) for part, source in others.items()}
         return Models(Architecture.of(plan.source), adapter, frozen)
-    pairs = sum(adapter.count_parameters(of_experts=k) for k in (False, True)) if adapter else 0
+    pairs = adapter.count_parameters() if adapter else 0
     plain = {part: PlainModel.of(source) for part, source in others.items()}
     return PlainModels(PlainModel.of(plan.source), pairs, plain)

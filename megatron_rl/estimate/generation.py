@@ -23,7 +23,7 @@ from megatron_rl.engine.capacity import (
 from megatron_rl.engine.graphs import MOST_TAPED_ROWS
 from megatron_rl.errors import InputError
 from megatron_rl.estimate import layers
-from megatron_rl.estimate.parts import Decoding, Hardware, Part, Parts
+from megatron_rl.estimate.parts import Decoding, Hardware, Part, PartSizes
 from megatron_rl.estimate.state import (
     layers_of,
     number_bytes,
@@ -130,7 +130,7 @@ class GenerationPasses:
     hardware: Hardware
     has_one_turn: bool
 
-    def of_rollout(self, rollout: Sequences, samples: int, stage: int) -> Parts:
+    def of_rollout(self, rollout: Sequences, samples: int, stage: int) -> PartSizes:
         rows = self._rows(samples)
         prompts = min(rollout.groups_in(samples), self._max_running) * (rollout.prompt - 1)
         is_full = not self.has_one_turn  # Observations are prefilled too.

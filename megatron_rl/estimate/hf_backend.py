@@ -17,7 +17,7 @@ from megatron_rl.estimate.parts import (
     Estimate,
     Hardware,
     Part,
-    Parts,
+    PartSizes,
     RoleMemory,
     added,
 )
@@ -79,7 +79,7 @@ class PlainModel:
         return self.layers * (norms + (5 * self.queries + 4 * self.inner) * width)
 
 
-def reward_model_parts(name: str, width: int) -> Parts:
+def reward_model_parts(name: str, width: int) -> PartSizes:
     """Returns its weights, which each generating rank holds whole, and one batch's activations."""
     from megatron_rl.rewards.classifier import BATCH_TOKENS  # It takes seconds to import.
 
@@ -120,7 +120,7 @@ class HFRunMemory:
     world_size: int
     hardware: Hardware
     work: Workload
-    reward_model: Parts
+    reward_model: PartSizes
 
     def estimate(self) -> Estimate:
         trainer = generator = tokens = decoding = None
@@ -166,13 +166,13 @@ class HFRunMemory:
             )
         yield self._moment({Part.ACTIVATIONS: self.reward_model.get(Part.ACTIVATIONS, 0)})
 
-    def _moment(self, working: Parts) -> RoleMemory:
+    def _moment(self, working: PartSizes) -> RoleMemory:
         if self.spec.offloads_frozen_models and not self.hardware.is_cpu:
             return RoleMemory(added(self._held, working), self._frozen)
         return RoleMemory(added(self._held, self._frozen, working))
 
     @property
-    def _held(self) -> Parts:
+    def _held(self) -> PartSizes:
         spec, width = self.spec, number_bytes(self.spec.policy)
         weights = self.models.trained.parameters * width
         trained = self._trained if self.work.updates else 0
@@ -188,7 +188,7 @@ class HFRunMemory:
         }
 
     @property
-    def _frozen(self) -> Parts:
+    def _frozen(self) -> PartSizes:
         frozen = dict(self.models.others) if self.work.updates else {}
         if self.work.updates and self.spec.reference is Reference.COPY:
             frozen[Part.REFERENCE] = self.models.trained

@@ -32,16 +32,16 @@ class Part(StrEnum):
     KV_CACHE = "KV cache"
 
 
-Parts = Mapping[Part, float]  # In bytes.
+PartSizes = Mapping[Part, float]  # In bytes.
 
 
-def added(*several: Parts) -> dict[Part, float]:
+def added(*several: PartSizes) -> dict[Part, float]:
     """Returns the sum of each part that takes any memory."""
     sums = {part: sum(parts.get(part, 0) for parts in several) for part in Part}
     return {part: size for part, size in sums.items() if size}
 
 
-def total(parts: Parts) -> float:
+def total(parts: PartSizes) -> float:
     return sum(parts.values())
 
 
@@ -66,8 +66,9 @@ class Hardware:
 class RoleMemory:
     """What the fullest rank holds at the fullest moment of training, or of generation."""
 
-    parts: Parts
-    host: Parts = field(default_factory=dict)  # What a rank with a GPU keeps in host memory then.
+    parts: PartSizes
+    # What a rank with a GPU keeps in host memory then.
+    host: PartSizes = field(default_factory=dict)
     stage: int = 0  # That rank's place in the role's pipeline.
 
     @property
@@ -100,7 +101,7 @@ class Estimate:
         return max(role.peak for role in (self.trainer, self.generator) if role)
 
     @property
-    def host(self) -> Parts:
+    def host(self) -> PartSizes:
         return max((role.host for role in (self.trainer, self.generator) if role), key=total)
 
     @property

@@ -13,7 +13,7 @@ from megatron_rl.estimate.parts import (
     Estimate,
     Hardware,
     Part,
-    Parts,
+    PartSizes,
     RoleMemory,
     added,
     total,
@@ -31,8 +31,8 @@ class Rank:
 
     trainer_stage: int | None
     generator_stage: int | None
-    held: Parts
-    host: Parts
+    held: PartSizes
+    host: PartSizes
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class RunMemory:
     world_size: int
     hardware: Hardware
     work: Workload
-    reward_model: Parts
+    reward_model: PartSizes
 
     def estimate(self) -> Estimate:
         trainer = generator = tokens = decoding = None
@@ -65,19 +65,17 @@ class RunMemory:
                 yield self._moment(rank, stage, loaded, self._training.of_scoring(model, stage))
 
     def _while_generating(self) -> Iterator[RoleMemory]:
-        generating = [(rank, rank.generator_stage) for rank in self._ranks]
+        generating = [(r, r.generator_stage) for r in self._ranks if r.generator_stage is not None]
         budget = self._cache.budget(self._held_by_stage(makes_room=True))
         for rollout in self.work.rollouts:
             cache, samples = self._cache.allocated(rollout, budget), self._cache.share_of(rollout)
             for rank, stage in generating:
-                if stage is not None:
-                    passes = self._generation.of_rollout(rollout, samples, stage)
-                    room = self._with_room_made(rank)
-                    yield self._moment(room, stage, passes, {Part.KV_CACHE: cache[stage]})
+                passes = self._generation.of_rollout(rollout, samples, stage)
+                room = self._with_room_made(rank)
+                yield self._moment(room, stage, passes, {Part.KV_CACHE: cache[stage]})
         if scoring := self.reward_model.get(Part.ACTIVATIONS):  # By then the cache is freed.
             for rank, stage in generating:
-                if stage is not None:
-                    yield self._moment(rank, stage, {Part.ACTIVATIONS: scoring})
+                yield self._moment(rank, stage, {Part.ACTIVATIONS: scoring})
 
     def _decoding(self) -> Decoding:
         budget = self._cache.budget(self._held_by_stage(makes_room=True))
@@ -85,7 +83,7 @@ class RunMemory:
         problem = self._cache.problem(self._cache.budget(self._held_by_stage(makes_room=False)))
         return replace(self._cache.decoding(self.work.rollouts[0], budget), problem=problem)
 
-    def _moment(self, rank: Rank, stage: int, *working: Parts) -> RoleMemory:
+    def _moment(self, rank: Rank, stage: int, *working: PartSizes) -> RoleMemory:
         if self.hardware.is_cpu:  # It has only one memory, so an offload frees nothing.
             return RoleMemory(added(rank.held, rank.host, *working), {}, stage)
         return RoleMemory(added(rank.held, *working), rank.host, stage)
@@ -121,8 +119,8 @@ class RunMemory:
 
     def _rank(self, trainer_stage: int | None, generator_stage: int | None) -> Rank:
         models, spec = self.models, self.spec
-        held: list[Parts] = []
-        host: list[Parts] = []
+        held: list[PartSizes] = []
+        host: list[PartSizes] = []
         if trainer_stage is not None:
             where = models, spec, self.world_size, trainer_stage
             held.append(state.trainer_state(*where))

@@ -11,7 +11,7 @@ from megatron_rl.backends.megatron.parameters import layer_parameters
 from megatron_rl.config import LayoutConfig, ModelSettings, Reference, RunSpec
 from megatron_rl.config.peer_flags import offloaded_fraction
 from megatron_rl.config.spec import TrainedRole
-from megatron_rl.estimate.parts import Part, Parts, added
+from megatron_rl.estimate.parts import Part, PartSizes, added
 from megatron_rl.models.adapters.adapter import Adapter, Projection
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import Layer
@@ -64,7 +64,7 @@ def optimizer_bytes(role: TrainedRole) -> int:
     return 4 * (len(role.optimizer.moments) + role.model.bf16)
 
 
-def trainer_state(models: Models, spec: RunSpec, ranks: int, stage: int) -> Parts:
+def trainer_state(models: Models, spec: RunSpec, ranks: int, stage: int) -> PartSizes:
     """Returns what a rank of this stage has on its device, but for frozen models."""
     policy = spec.policy
     held = {
@@ -93,13 +93,13 @@ def offloaded_bytes(models: Models, spec: RunSpec, ranks: int, stage: int) -> fl
 
 def checkpoint_copy_bytes(models: Models, spec: RunSpec, ranks: int, stage: int) -> float:
     """Returns the host memory of a background save. Replicas write each tensor only once."""
-    if not (spec.trains and spec.policy.saves_in_background):
+    if not (spec.trains and spec.saving.async_save):
         return 0
     weights = sum(_trained(models, spec.policy, stage)) * number_bytes(spec.policy)
     return weights + optimizer_bytes(spec.policy) * _updated(models, spec, ranks, stage)
 
 
-def frozen_models(models: Models, spec: RunSpec, stage: int) -> Parts:
+def frozen_models(models: Models, spec: RunSpec, stage: int) -> PartSizes:
     """Returns the weights of the teacher and the KL reference, where each has its own."""
     held = {}
     if spec.trains and spec.reference is Reference.COPY:
@@ -109,7 +109,7 @@ def frozen_models(models: Models, spec: RunSpec, stage: int) -> Parts:
     return held
 
 
-def generator_state(models: Models, spec: RunSpec, stage: int) -> Parts:
+def generator_state(models: Models, spec: RunSpec, stage: int) -> PartSizes:
     """Returns the generator's own weights, which leaves out those that alias the trainer's."""
     weights = weight_bytes(models.trained, spec.generator, stage)
     # It has the adapter's pairs, and their factors for this rank's rows.

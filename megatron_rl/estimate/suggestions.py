@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from megatron_rl.config import Config
-from megatron_rl.estimate.changes import Change, Ladder, is_valid, joined, other_layouts, savings
+from megatron_rl.estimate.changes import Change, Ladder, combined, is_valid, other_layouts, savings
 from megatron_rl.estimate.estimator import Estimator
 from megatron_rl.estimate.parts import Estimate, Hardware
 
@@ -58,7 +58,7 @@ class Search:
         """Yields the savings that make this layout fit. For the user's layout, also single ones."""
         config, ranks = self._config(layout), self._ranks(layout)
         ladders = savings(self.estimator, config, ranks, self.hardware)
-        utmost = joined(layout, *(ladder[-1] for ladder in ladders))
+        utmost = combined(layout, *(ladder[-1] for ladder in ladders))
         if self._is_hopeless(utmost) or not is_valid(self.estimator, config.spec, ranks):
             return
         if self._fits(utmost):
@@ -71,12 +71,12 @@ class Search:
         ladders = sorted(ladders, key=lambda ladder: -ladder[0].cost)
         chosen = [ladder[-1] for ladder in ladders]
         for place, ladder in enumerate(ladders):
-            others = joined(layout, *chosen[:place], *chosen[place + 1 :])
+            others = combined(layout, *chosen[:place], *chosen[place + 1 :])
             chosen[place] = self._mildest([Change(), *ladder], others) or chosen[place]
-        return joined(layout, *reversed(chosen))
+        return combined(layout, *reversed(chosen))
 
     def _mildest(self, ladder: Ladder, others: Change) -> Change | None:
-        return next((rung for rung in ladder if self._fits(joined(others, rung))), None)
+        return next((rung for rung in ladder if self._fits(combined(others, rung))), None)
 
     def _fits(self, change: Change) -> bool:
         return not self._is_hopeless(change) and self._estimate(change).fits

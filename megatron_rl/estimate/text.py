@@ -7,7 +7,7 @@ from megatron_rl.estimate.parts import (
     Decoding,
     Estimate,
     Part,
-    Parts,
+    PartSizes,
     RoleMemory,
     added,
     total,
@@ -52,7 +52,7 @@ def describe_peak(estimate: Estimate) -> str:
     )
 
 
-def summarise(estimate: Estimate) -> str:
+def describe_briefly(estimate: Estimate) -> str:
     """Gives what a user would choose between two settings by."""
     facts = [f"peak {gigabytes(estimate.peak)}"]
     if estimate.host:
@@ -80,7 +80,7 @@ def memory_table(roles: dict[str, RoleMemory]) -> Iterator[str]:
         yield sizes(f"{part}, on the host", [role.host.get(part, 0) for role in columns])
 
 
-def _itemised(parts: Parts) -> str:
+def _itemised(parts: PartSizes) -> str:
     items = ", ".join(f"{part} {_number(parts[part])}" for part in Part if part in parts)
     return f"{gigabytes(total(parts))} ({items})"
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from megatron_rl.batch.packing import LENGTH_MULTIPLE, Packing
 from megatron_rl.config.spec import TrainedRole
 from megatron_rl.estimate import layers
-from megatron_rl.estimate.parts import Hardware, Part, Parts
+from megatron_rl.estimate.parts import Hardware, Part, PartSizes
 from megatron_rl.estimate.state import (
     Models,
     adapter_parameters,
@@ -37,7 +37,7 @@ class TrainingPasses:
     hardware: Hardware
     batches: MicroBatches
 
-    def of_update(self, stage: int) -> Parts:
+    def of_update(self, stage: int) -> PartSizes:
         """The peak comes as the first backward pass starts, with the pipeline full."""
         model = self.models.trained
         kinds = {model.layer_specs[n] for n in layers_of(model, self.role.layout, stage)}
@@ -54,7 +54,7 @@ class TrainingPasses:
         groups = [group for chunk in chunks for group in self._recomputed_groups(chunk)]
         return waiting + max((sum(map(self._saved_in_layer, own)) for own in groups), default=0)
 
-    def of_scoring(self, model: Architecture, stage: int) -> Parts:
+    def of_scoring(self, model: Architecture, stage: int) -> PartSizes:
         """A frozen model scores one micro-batch at a time, and keeps nothing."""
         on = self._sharding(model)
         in_a_layer = max(
@@ -72,9 +72,8 @@ class TrainingPasses:
         plain = chunk[sum(map(len, groups)) :]
         split = "distribute_saved_activations" in self.role.megatron
         inputs = len(groups) * a_boundary / (layout.tensor_model_parallel_size if split else 1)
-        return (
-            inputs + sum(map(self._saved_in_layer, plain)) + a_boundary
-        )  # The last is the output.
+        # The last term is the output.
+        return inputs + sum(map(self._saved_in_layer, plain)) + a_boundary
 
     def _in_backward(self, layer: Layer) -> float:
         batches, on, is_on = self.batches, self._on, self.role.model.deterministic_mode

@@ -14,7 +14,7 @@ from megatron_rl.estimate.parts import (
     Estimate,
     Hardware,
     Part,
-    Parts,
+    PartSizes,
     RoleMemory,
     total,
 )
@@ -126,7 +126,7 @@ class Verdict:
         for place, one in enumerate(self.suggestions):
             more = ["--world-size", str(one.world_size)] * (one.world_size != self.world_size)
             flags = shlex.join([*more, *one.flags])
-            yield "or" if place else "try", f"{flags}  ({text.summarise(one.estimate)})"
+            yield "or" if place else "try", f"{flags}  ({text.describe_briefly(one.estimate)})"
 
     def _problem(self) -> str:
         estimate = self.estimate
@@ -166,5 +166,5 @@ def _fact(name: str, fact: str) -> str:
     return f"{name + ':':<10} {fact}"
 
 
-def _by_key(parts: Parts) -> dict[str, float]:
+def _by_key(parts: PartSizes) -> dict[str, float]:
     return {part.name.lower(): size / GB for part, size in parts.items()}

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
@@ -33,17 +33,13 @@ _ID_VERSION = 1
 _UPLOAD_SECONDS = 300  # What is left after that stays on disk, for `wandb sync`.
 
 
-class Sink(Protocol):
-    def write(self, step: int, metrics: Mapping[str, float]) -> None: ...
-
-
 class _GrowingFile:
     """Holds only whole records. Those that a failed write left out go with the next write."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._unwritten = path, bytearray()
 
-    def append(self, records: bytes) -> None:
+    def _add(self, records: bytes) -> None:
         if len(self._unwritten) < _MAX_UNWRITTEN_BYTES:
             self._unwritten += records
         if not self._unwritten:
@@ -59,12 +55,12 @@ class _GrowingFile:
                 raise
         self._unwritten.clear()
 
+    def close(self) -> None:
+        self._add(b"")
 
-class JsonlSink:
+
+class JsonlSink(_GrowingFile):
     """A file of objects that each start with their step. It is open only while it is written."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._file = path, _GrowingFile(path)
 
     def rewind_to(self, step: int) -> int:
         """Moves later lines, which the run will write anew, to a file beside this one.
@@ -93,13 +89,10 @@ class JsonlSink:
 
     def append(self, step: int, rows: SampleRows) -> None:
         lines = (_as_json({"step": step, **row}) + "\n" for row in rows)
-        self._file.append("".join(lines).encode())
-
-    def close(self) -> None:
-        self._file.append(b"")
+        self._add("".join(lines).encode())
 
 
-class TensorBoardSink:
+class TensorBoardSink(_GrowingFile):
     """Writes events itself, as torch's SummaryWriter would rewrite the `@` in `pass@k`."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
@@ -107,15 +100,15 @@ class TensorBoardSink:
         stamps = [path.name.split(".")[3] for path in folder.glob("events.out.tfevents.*")]
         stamp = max([int(time.time()), *(int(word) + 1 for word in stamps if word.isdecimal())])
         folder.mkdir(parents=True, exist_ok=True)
-        self._file = _GrowingFile(folder / f"events.out.tfevents.{stamp}.megatron_rl")
+        super().__init__(folder / f"events.out.tfevents.{stamp}.megatron_rl")
         # Readers drop what earlier starts wrote from this step on.
         start = _event(step=first_step, session_log=SessionLog(status=SessionLog.START))
         with suppress(OSError):  # The first step tries again.
-            self._file.append(_event(file_version="brain.Event:2") + start)
+            self._add(_event(file_version="brain.Event:2") + start)
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
-        self._file.append(_event(step=step, summary=Summary(value=values)))
+        self._add(_event(step=step, summary=Summary(value=values)))
 
     def write_samples(self, step: int, rows: SampleRows) -> None:
         """TensorBoard renders Markdown, so the text goes in an indented block, which it shows."""
@@ -126,10 +119,7 @@ class TensorBoardSink:
         content = TensorProto(dtype="DT_STRING", string_val=[block.encode()])
         kind = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
         value = Summary.Value(tag="samples", tensor=content, metadata=kind)
-        self._file.append(_event(step=step, summary=Summary(value=[value])))
-
-    def close(self) -> None:
-        self._file.append(b"")
+        self._add(_event(step=step, summary=Summary(value=[value])))
 
 
 def _event(**content: Any) -> bytes:

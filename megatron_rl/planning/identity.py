@@ -72,28 +72,18 @@ def _unflagged(model: Architecture) -> dict[str, Any]:
     }
 
 
-class Commits:
-    """Ties each hub name to one commit, so that all nodes and every resume get the same files."""
-
-    def __init__(self, saving: SavingConfig) -> None:
-        self.identity = _recorded(saving)
-
-    def of(self, name: str, find: Callable[[], str]) -> str:
-        """`find` asks the hub, and is called only for a name that is new to the run."""
-        if _KEY + name not in self.identity:
-            self.identity[_KEY + name] = find()
-        return self.identity[_KEY + name]
-
-
 def with_commits(config: Config, ranks: Ranks) -> tuple[Config, dict[str, str]]:
-    """Collective. Returns the config with `NAME@COMMIT`s, and what its checkpoints must record."""
+    """Collective. Returns the config with `NAME@COMMIT`s, and what its checkpoints must record.
+
+    Each hub name is tied to one commit, so that all nodes and every resume get the same files.
+    """
     names, identity = Node(ranks, tuple(range(ranks.size))).once(partial(_pin, config))
     return config.changed(**names), identity
 
 
 def _pin(config: Config) -> tuple[dict[str, Any], dict[str, str]]:
     """Returns the settings to replace, and the commits."""
-    commits, names = Commits(config.saving), dict[str, Any]()
+    commits, names = _recorded(config.saving), dict[str, Any]()
     models, data = ["hf_checkpoint"], ["expert_data", "eval_expert_data"]
     if config.spec.trains:
         models += ["ref_load", "opd_teacher_load"]
@@ -103,13 +93,20 @@ def _pin(config: Config) -> tuple[dict[str, Any], dict[str, str]]:
     for setting in models:
         if (name := config.get(setting)) and is_hub_name(name):
             try:
-                commit = commits.of(name, partial(find_commit, _as_adapted(name, config)))
+                commit = _commit(commits, name, partial(find_commit, _as_adapted(name, config)))
             except InputError as error:
                 cause = str(error).removeprefix("--hf-checkpoint")
                 raise InputError(flag_name(setting) + cause) from None
             names[setting] = f"{split_revision(name)[0]}@{commit}"
     names |= {setting: _pin_data(config.get(setting), commits) for setting in data}
-    return names, commits.identity
+    return names, commits
+
+
+def _commit(commits: dict[str, str], name: str, find: Callable[[], str]) -> str:
+    """`find` asks the hub, and is called only for a name that is new to the run."""
+    if _KEY + name not in commits:
+        commits[_KEY + name] = find()
+    return commits[_KEY + name]
 
 
 def _as_adapted(name: str, config: Config) -> str:
@@ -119,12 +116,12 @@ def _as_adapted(name: str, config: Config) -> str:
     return f"{name}@{revision}" if revision and base == name == config.model.hf_checkpoint else name
 
 
-def _pin_data(value: Any, commits: Commits) -> Any:
+def _pin_data(value: Any, commits: dict[str, str]) -> Any:
     """Takes a source, several, or pairs of a name and a source. The whole source is recorded."""
     if isinstance(value, tuple):
         return tuple(_pin_data(item, commits) for item in value)
     if value and value.startswith(HUB_PREFIX):
-        return commits.of(value, partial(with_commit, value))
+        return _commit(commits, value, partial(with_commit, value))
     return value
 
 

@@ -4,7 +4,6 @@ import glob
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields
 from pathlib import Path
 
 import yaml
@@ -13,6 +12,7 @@ from megatron_rl.checkpoint.manifest import MANIFEST
 from megatron_rl.checkpoint.store import TRACKER, TRAINER_META, Store
 from megatron_rl.config import Config, SavingConfig
 from megatron_rl.config.flag_parser import PATH_WORDS
+from megatron_rl.config.sections import OWN_FLAGS
 from megatron_rl.config.settings import flag_name
 from megatron_rl.errors import InputError
 from megatron_rl.metrics.files import (
@@ -40,7 +40,7 @@ def check_export_folders(
     config: Config, steps: int, model: Path, frozen: Mapping[str, FrozenPlan]
 ) -> None:
     saving = config.saving
-    exports = {flag: fill_template(t, steps - 1) for flag, t in saving.exports.items()}
+    exports = saving.exports_at(steps, steps)
     for own, export in exports.items():
         check_export_folder(export, own)
         others = {
@@ -77,16 +77,14 @@ def foreign_files(config: Config) -> Iterator[str]:
 
 
 def _inputs(config: Config) -> Iterator[tuple[str, Path]]:
-    for section in config.sections:
-        for item in fields(section):
-            if item.metadata["flag"].metavar not in PATH_WORDS or item.name in _NOT_INPUTS:
-                continue
-            value = getattr(section, item.name)
-            for entry in value if isinstance(value, tuple) else filter(None, [value]):
-                word = str(Path(entry if isinstance(entry, str) else entry[-1]).expanduser())
-                found = _matches(word) if "{rollout_id}" in word else [word]
-                for path in (*found, *glob.glob(word, recursive=True)):  # noqa: PTH207
-                    yield flag_name(item.name), Path(path).resolve()
+    for name, flag in OWN_FLAGS.items():
+        if flag.metavar not in PATH_WORDS or name in _NOT_INPUTS:
+            continue
+        for given in config.paths(name):
+            word = str(Path(given).expanduser())
+            found = _matches(word) if "{rollout_id}" in word else [word]
+            for path in (*found, *glob.glob(word, recursive=True)):  # noqa: PTH207
+                yield flag_name(name), Path(path).resolve()
 
 
 def _outputs(

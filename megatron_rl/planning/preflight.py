@@ -104,24 +104,13 @@ def _length_problems(config: Config, limit: LengthLimit) -> Iterator[str]:
 
 def check_inputs(config: Config, problems: Problems, *, generates: bool = True) -> None:
     """Looks whether the files are there. A rank that only trains needs no prompts or rewards."""
-    generates = generates and config.spec.generates
-    paths: dict[str, list[str | None]] = {
-        "expert_data": [config.mix.expert_data],
-        "eval_expert_data": [path for _, path in config.mix.eval_expert_data],
-        "custom_advantage_function_path": [config.loss.custom_advantage_function_path],
-        "custom_loss_function_path": [config.loss.custom_loss_function_path],
-    }
-    if generates:
-        paths |= {
-            "prompt_data": [*config.data.prompt_data],
-            "eval_prompt_data": [path for _, path in config.evaluation.eval_prompt_data],
-            "custom_rm_path": [*config.reward.custom_rm_path],
-            "tools": [*config.episodes.tools],
-            "environment": [config.episodes.environment],
-            "custom_agent_function_path": [config.episodes.custom_agent_function_path],
-        }
-    for name, given in paths.items():
-        for path in filter(None, given):
+    names = ["expert_data", "eval_expert_data"]
+    names += ["custom_advantage_function_path", "custom_loss_function_path"]
+    if generates and config.spec.generates:
+        names += ["prompt_data", "eval_prompt_data", "custom_rm_path"]
+        names += ["tools", "environment", "custom_agent_function_path"]
+    for name in names:
+        for path in config.paths(name):
             _check_path(flag_name(name), path, problems)
     with problems.caught():
         problems.add(*_missing_checkpoints(config.model.pretrained_checkpoint, config.saving))

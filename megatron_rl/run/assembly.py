@@ -10,7 +10,7 @@ from megatron_rl.backends.frozen import ModelOrigin
 from megatron_rl.backends.protocols import Actor
 from megatron_rl.checkpoint.resume import weights_folder
 from megatron_rl.checkpoint.store import Store
-from megatron_rl.config import Config, Mode, ModelSettings, RunSpec
+from megatron_rl.config import Mode, ModelSettings, RunSpec
 from megatron_rl.console import Console
 from megatron_rl.data.stream import Stream
 from megatron_rl.models.adapters.adapter import Adapter
@@ -18,7 +18,6 @@ from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.precision import Precision
 from megatron_rl.planning.adapters import check_base_copies, check_end_tokens
-from megatron_rl.planning.frozen_models import FrozenPlan
 from megatron_rl.planning.plan import Plan
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout.behaviour import BehaviourPolicy
@@ -30,8 +29,7 @@ from megatron_rl.rollout.recorder import Recorder
 from megatron_rl.rollout.sources import ReplayedRollouts, RolloutSource
 from megatron_rl.rollout.worker import RolloutWorker
 from megatron_rl.run.held_out_loss import HeldOutLoss
-from megatron_rl.run.loop import Parts
-from megatron_rl.run.update import UpdateSettings
+from megatron_rl.run.loop import RunParts
 from megatron_rl.runtime.job import Job
 from megatron_rl.runtime.ranks import Node
 from megatron_rl.util.keys import derive_seed
@@ -76,7 +74,7 @@ def backend_module(name: str) -> BackendModule:
 
 def assemble(
     plan: Plan, job: Job, note: Callable[[str], None] = print, *, starts_to_learn: bool = False
-) -> Parts:
+) -> RunParts:
     """Collective. Loads the model. A resumed run, or an evaluation, does not start to learn."""
     config, actor = plan.config, _build_actor(plan, job, note, starts_to_learn)
     for text in actor.notes:
@@ -84,9 +82,10 @@ def assemble(
     behaviour = BehaviourPolicy(actor.sync_weights, actor.generator_weights, config.placement, job)
     worker, recorder = _build_worker(plan, actor, job), _build_recorder(plan, job)
     evaluator = demonstrations = held_out_loss = None
-    learns = plan.spec.trains
     if plan.held_out:
-        held_out_loss = HeldOutLoss(config.evaluation, plan.held_out, actor, job.everyone, learns)
+        held_out_loss = HeldOutLoss(
+            config.evaluation, plan.held_out, actor, job.everyone, plan.spec.trains
+        )
     if plan.summary and plan.summary.eval_sets:
         sets = plan.inputs.eval_sets if plan.inputs else {}
         evaluator = Evaluator(
@@ -95,31 +94,16 @@ def assemble(
     if plan.demonstrations:
         seed = derive_seed(config.model.seed, "experts")
         demonstrations = Stream(plan.demonstrations, shuffle=config.data.rollout_shuffle, seed=seed)
-    return Parts(
+    return RunParts(
+        spec=plan.spec,
         source=_build_source(plan, worker, behaviour, note),
         demonstrations=demonstrations,
         recorder=recorder,
         trainer=actor.trainer,
         evaluator=evaluator,
-        settings=update_settings(config, plan.frozen),
-        learns=learns,
         held_out_loss=held_out_loss,
         fingerprints=actor.fingerprints,
-    )
-
-
-def update_settings(
-    config: Config, frozen: Mapping[str, FrozenPlan] | None = None
-) -> UpdateSettings:
-    return UpdateSettings(
-        batch=config.batch,
-        loss=config.loss,
-        mix=config.mix,
-        max_response_len=config.sampling.rollout_max_response_len,
-        temperature=config.train_sampling.log_prob_temperature,
-        is_audited=config.saving.audit_trail,
-        is_supervised=config.spec.mode is Mode.SUPERVISED,
-        end_ids={column: model.end_ids for column, model in (frozen or {}).items()},
+        end_ids={column: model.end_ids for column, model in plan.frozen.items()},
     )
 
 

@@ -34,7 +34,7 @@ def describe_start(plan: Plan, ranks: int, device: torch.device) -> Iterator[tup
     if model.pretrained_checkpoint:
         yield "weights", model.pretrained_checkpoint
     if adapter := plan.adapter:
-        count = sum(adapter.count_parameters(of_experts=kind) for kind in (False, True))
+        count = adapter.count_parameters()
         origin = f", from {path}" if (path := config.adapter.lora_adapter_path) else ""
         yield "adapter", f"{adapter.description}, with {count:,} parameters{origin}"
     if teacher := plan.frozen.get(TEACHER):

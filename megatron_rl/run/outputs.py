@@ -61,10 +61,10 @@ class Exporter:
 
     def __call__(self, step: int) -> None:
         """Collective over the training ranks."""
-        due = self.plan.config.saving.exports_due(is_last=step >= self.plan.steps)
-        for flag, template in due.items() if self.weights else ():
+        due = self.plan.config.saving.exports_at(step, self.plan.steps)
+        for flag, folder in due.items() if self.weights else ():
             with in_phase("export"):
-                self._export(flag, fill_template(template, step - 1))
+                self._export(flag, folder)
 
     def _export(self, flag: str, folder: Path) -> None:
         assert self.weights

@@ -55,28 +55,18 @@ class SaveError(RunError):
     """Its message says what is left to resume from."""
 
 
+@dataclass(eq=False)
 class Saver:
-    """`job` has groups of its own, since a background save talks while the run does."""
+    store: Store
+    config: SavingConfig
+    parts: Mapping[str, Stateful]
+    job: Job  # With groups of its own, since a background save talks while the run does.
+    identity: dict[str, Any]
+    settings: dict[str, Any]
+    note: Callable[[str], None] = print
 
-    def __init__(
-        self,
-        store: Store,
-        config: SavingConfig,
-        parts: Mapping[str, Stateful],
-        job: Job,
-        *,
-        identity: Mapping[str, Any],
-        settings: Mapping[str, Any],
-        note: Callable[[str], None] = print,
-    ) -> None:
-        self._store = store
-        self._config = config
-        self._parts = parts
-        self._job = job
-        self._ranks = job.everyone
-        self._identity = dict(identity)
-        self._settings = dict(settings)
-        self._note = note
+    def __post_init__(self) -> None:
+        self._ranks = self.job.everyone
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._pending: Future[None] | None = None
 
@@ -89,13 +79,13 @@ class Saver:
     ) -> None:
         """Collective. `earlier` stand in for the parts that have moved on since that state."""
         self.wait()
-        parts = {**self._parts, **(earlier or {})}
-        copy = self._config.async_save and mark != RESCUED_MARK
+        parts = {**self.parts, **(earlier or {})}
+        copy = self.config.async_save and mark != RESCUED_MARK
         pending = self._guarded(state.step, self._prepare, state, parts, mark, copy)
         manifest = Manifest(
             run_state=deepcopy(state),
-            identity=self._identity,
-            settings=self._settings,
+            identity=self.identity,
+            settings=self.settings,
             trainer=pending.get(TRAINER, PendingSave()).description,
             metrics=dict(metrics),
             files={},
@@ -120,31 +110,30 @@ class Saver:
     def _prepare(
         self, state: RunState, parts: Mapping[str, Stateful], mark: str | None, copy: bool
     ) -> dict[str, PendingSave]:
-        staging = self._store.staging(state.step)
+        staging = self.store.staging(state.step)
         if self._ranks.rank == 0:
             staging.mkdir()
-            if mark := TRAIL_MARK if self._config.audit_trail else mark:
+            if mark := TRAIL_MARK if self.config.audit_trail else mark:
                 (staging / mark).touch()
         self._ranks.barrier()
         if not staging.is_dir():
-            raise RunError(f"--save {self._store.root} must be a folder that all nodes share")
+            raise RunError(f"--save {self.store.root} must be a folder that all nodes share")
         pending = {}
         for name, part in parts.items():
-            pending[name] = part.prepare_save(state, staging, self._job, copy=copy)
-            self._job.role.barrier()  # The first rank may have had a file to write.
+            pending[name] = part.prepare_save(state, staging, self.job, copy=copy)
+            self.job.role.barrier()  # The first rank may have had a file to write.
         return pending
 
     def _commit(self, writes: list[Callable[[], None]], manifest: Manifest) -> None:
         for write in writes:
             write()
         self._ranks.barrier()  # Each role has written its part.
-        staging = self._store.staging(manifest.run_state.step)
+        staging = self.store.staging(manifest.run_state.step)
         files = describe_files(staging, self._ranks)
         if self._ranks.rank == 0:
             replace(manifest, files=files).write(staging)
-            self._store.publish(manifest.run_state, self._note)
-            config = self._config
-            self._store.prune(config.max_checkpoints_to_keep, config.save_retain_interval)
+            self.store.publish(manifest.run_state, self.note)
+            self.store.prune(self.config.max_checkpoints_to_keep, self.config.save_retain_interval)
         self._ranks.barrier()
 
     def _guarded(self, step: int, action: Callable[..., Any], *arguments: Any) -> Any:
@@ -153,9 +142,9 @@ class Saver:
             return action(*arguments)
         except Exception as error:
             cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-            if self._job.watch:  # A rank that still writes will fail too, as its folder goes.
-                cause = self._job.watch.first_cause(f"save_{step}", excerpt(cause, 300))
-            shutil.rmtree(self._store.staging(step), ignore_errors=True)
-            latest = self._store.latest()
+            if self.job.watch:  # A rank that still writes will fail too, as its folder goes.
+                cause = self.job.watch.first_cause(f"save_{step}", excerpt(cause, 300))
+            shutil.rmtree(self.store.staging(step), ignore_errors=True)
+            latest = self.store.latest()
             left = f"{latest} is still sound" if latest else "there is no earlier checkpoint"
             raise SaveError(f"cannot save step {step} ({excerpt(cause, 300)}); {left}") from error

@@ -36,7 +36,6 @@ from megatron_rl.runtime.job import joined, world_size
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.runtime.rescue import Rescue
 from megatron_rl.runtime.signals import EarlyExit
-from megatron_rl.util.files import fill_template
 from megatron_rl.util.user_code import hangs_limited
 
 
@@ -89,7 +88,7 @@ def train(
                 job.role.barrier()  # Some ranks read more slowly, and only the host may wait long.
         state = checkpoint.manifest.run_state if checkpoint else RunState()
         saver, spare = None, None
-        if parts.learns and config.can_be_saved:
+        if plan.spec.trains and config.can_be_saved:
             own_job = job.apart()
             make_saver = partial(
                 Saver,
@@ -127,14 +126,12 @@ def train(
             plan.steps,
             world,
             state=state,
-            saving=config.saving,
             saver=saver,
             spare_saver=spare,
             rescue=rescue,
-            is_off_policy=config.placement.is_off_policy,
             export=Exporter(plan, parts.trainer, world, console.note),
             should_exit=partial(early_exit.is_due, ranks=world),
-            sinks=[logs] if logs else [],
+            log=logs.write if logs else None,
             unlogged=checkpoint.manifest.metrics if checkpoint and not is_logged else None,
             log_samples=partial(_log_samples, config, logs, world),
             around_step=profiler.step,
@@ -145,7 +142,7 @@ def train(
             hangs_limited(timeout.total_seconds(), world.rank, rescue.abort),
         ):
             loop.run()
-        if parts.learns and (kept := with_default_export(plan, early_exit, world)):
+        if plan.spec.trains and (kept := with_default_export(plan, early_exit, world)):
             plan = kept
             Exporter(plan, parts.trainer, world)(state.step)
         profiler.write()
@@ -181,8 +178,7 @@ def _log_samples(
 
 
 def _result(plan: Plan, step: int, store: Store | None, logs: Logs) -> TrainResult:
-    due = plan.config.saving.exports_due(is_last=step >= plan.steps)
-    exports = {flag: fill_template(template, step - 1) for flag, template in due.items()}
+    exports = plan.config.saving.exports_at(step, plan.steps)
     written = {flag: folder for flag, folder in exports.items() if folder.exists()}
     return TrainResult(
         step=step,

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from megatron_rl.batch.packing import pack
 from megatron_rl.batch.share import SampleShare
 from megatron_rl.batch.table import SampleTable
 from megatron_rl.batch.tokens import TokenBatch
-from megatron_rl.config import BatchConfig, LossConfig, MixConfig
+from megatron_rl.config import Mode, RunSpec
 from megatron_rl.errors import DivergedError
 from megatron_rl.record import Record
 from megatron_rl.runtime.ranks import Ranks
@@ -28,17 +28,8 @@ _PROBES = 4
 _POLICY_METRICS = ("pg_loss", "kl_loss", "usual/")
 
 
-@dataclass(frozen=True, kw_only=True)
-class UpdateSettings:
-    batch: BatchConfig
-    loss: LossConfig
-    mix: MixConfig
-    max_response_len: int
-    temperature: float  # Of the log-probabilities.
-    is_audited: bool
-    is_supervised: bool
-    # The end tokens that count as one, by the column of a frozen model that ends turns otherwise.
-    end_ids: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+# The end tokens that count as one, by the column of a frozen model that ends turns otherwise.
+EndIds = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -67,12 +58,12 @@ def receive_batches(
     advantages: Advantages,
     demonstrations: SampleShare | None,
     trainer: Trainer | None,
-    settings: UpdateSettings,
+    spec: RunSpec,
     ranks: Ranks,
 ) -> StepBatches:
     """Collective over the job. A rank without a trainer only sends, and gets no update."""
     table = samples.table
-    updates = _plan_updates(table, advantages, settings) if trainer else []
+    updates = _plan_updates(table, advantages, spec) if trainer else []
     shares = [[u[n] for n in _share(table, [one.place for one in u], trainer)] for u in updates]
     segments = samples.fetch_bare([one.place for share in shares for one in share], ranks)
     batches = [_weighted_batch(share, segments) for share in shares]
@@ -95,17 +86,17 @@ def receive_batches(
 
 
 def _plan_updates(
-    table: SampleTable, advantages: Advantages, settings: UpdateSettings
+    table: SampleTable, advantages: Advantages, spec: RunSpec
 ) -> list[list[_Weighted]]:
     """Returns each update's samples that have a gradient. The others count in its denominators."""
-    loss, trained = settings.loss, table.trained_tokens.tolist()
+    loss, trained = spec.loss, table.trained_tokens.tolist()
     pairs = list(zip(advantages.places, advantages.values, strict=True))
-    count = math.ceil(len(pairs) / (settings.batch.global_batch_size or len(pairs) or 1))
+    count = math.ceil(len(pairs) / (spec.policy.batch.global_batch_size or len(pairs) or 1))
     all_count = loss.has_regularisers or loss.custom_loss_function_path
     updates = []
     for part in SampleMixin.split_evenly(pairs, count or 1):
         tokens = [trained[place] for place, _ in part]
-        weights = token_weights(loss.loss_aggregation, tokens, settings.max_response_len)
+        weights = token_weights(loss.loss_aggregation, tokens, spec.sampling.max_new_tokens)
         weighted = [_Weighted(*pair, weight) for pair, weight in zip(part, weights, strict=True)]
         updates.append([one for one in weighted if one.advantage or all_count])
     if not any(trained[one.place] for update in updates for one in update):
@@ -138,26 +129,27 @@ def _weighted_batch(
 
 
 def train_step(
-    trainer: Trainer, step: StepBatches, settings: UpdateSettings, steps_done: int
+    trainer: Trainer, step: StepBatches, spec: RunSpec, end_ids: EndIds, steps_done: int
 ) -> dict[str, float]:
     """Collective over the training ranks. Returns the `actor/` metrics."""
-    passes, mix = settings.batch.grpo_iterations, settings.mix
+    passes, mix = spec.policy.batch.grpo_iterations, spec.mix
     weight = demonstration_weight(mix, steps_done) if mix.expert_data else None
-    weight = 1.0 if settings.is_supervised else weight
-    loss = PolicyLoss(settings.loss, len(step.updates) * passes > 1, 1 - (weight or 0.0))
+    weight = 1.0 if spec.mode is Mode.SUPERVISED else weight
+    loss = PolicyLoss(spec.loss, len(step.updates) * passes > 1, 1 - (weight or 0.0))
+    temperature = spec.sampling.log_prob_temperature
     # All columns are filled first, as the old policy is the one before any update.
     updates = [
         (
-            _policy_work(trainer, update.rollouts, loss, settings),
+            _policy_work(trainer, update.rollouts, loss, temperature, end_ids),
             _demonstration_work(trainer, update, weight or 0.0, mix.expert_token_weighting),
         )
         for update in step.updates
     ]
     # Other terms would hide a policy gradient that is broken.
-    has_other_terms = settings.loss.has_regularisers or weight is not None
+    has_other_terms = spec.loss.has_regularisers or weight is not None
     results, policy_norms = [], []
     for policy, demonstrations in updates * passes:
-        if settings.is_audited and has_other_terms:
+        if spec.saving.audit_trail and has_other_terms:
             alone = [(plan, loss.without_regularisers()) for plan, _ in policy]
             policy_norms.append(trainer.gradient_norm(alone))
         # An empty micro-batch is only there so that its rank joins the collectives.
@@ -177,25 +169,23 @@ def train_step(
         )
 
     metrics = _metrics(results, weight)
-    if settings.is_supervised:
+    if spec.mode is Mode.SUPERVISED:
         metrics = {name: v for name, v in metrics.items() if not name.startswith(_POLICY_METRICS)}
     if step.computed_token_share is not None:
         metrics["computed_token_share"] = step.computed_token_share
-    if settings.is_audited:
+    if spec.saving.audit_trail:
         metrics["policy_grad_norm"] = statistics.fmean(policy_norms or [metrics["grad_norm"]])
     return {f"actor/{name}": value for name, value in metrics.items()}
 
 
 def _policy_work(
-    trainer: Trainer, batch: TokenBatch, loss: PolicyLoss, settings: UpdateSettings
+    trainer: Trainer, batch: TokenBatch, loss: PolicyLoss, temperature: float, end_ids: EndIds
 ) -> Work:
-    plans, scorers = (
-        pack(batch, trainer.packing, trainer.device, settings.temperature),
-        trainer.scorers,
-    )
+    plans = pack(batch, trainer.packing, trainer.device, temperature)
+    scorers = trainer.scorers
     for name in (name for name in loss.columns if name in scorers):
-        if end_ids := settings.end_ids.get(name):
-            column = score_ends_as_one(scorers[name], scorers[OLD], plans, end_ids)
+        if ends := end_ids.get(name):
+            column = score_ends_as_one(scorers[name], scorers[OLD], plans, ends)
         else:
             column = scorers[name](plans)
         if column is not None:

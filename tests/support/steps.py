@@ -10,7 +10,6 @@ from megatron_rl.batch.share import SampleShare
 from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.record import Record
 from megatron_rl.run import update
-from megatron_rl.run.assembly import update_settings
 from megatron_rl.run.update import receive_batches
 from megatron_rl.runtime.ranks import Ranks, on_host
 
@@ -37,13 +36,14 @@ def token_batch(samples):
 
 def train_step(trainer, experiences, config, demonstrations=(), frozen=None):
     """Collective; every rank passes the same."""
-    ranks, settings = on_host(range(dist.get_world_size())), update_settings(config, frozen)
+    ranks = on_host(range(dist.get_world_size()))
+    end_ids = {column: model.end_ids for column, model in (frozen or {}).items()}
     samples = scattered([experience.sample for experience in experiences], ranks)
     values = [experience.advantage for experience in experiences]
     advantages = Advantages(list(range(len(values))), values, {})
     shown = scattered(demonstrations, ranks) if demonstrations else None
-    batches = receive_batches(samples, advantages, shown, trainer, settings, ranks)
-    return update.train_step(trainer, batches, settings, 0)
+    batches = receive_batches(samples, advantages, shown, trainer, config.spec, ranks)
+    return update.train_step(trainer, batches, config.spec, end_ids, 0)
 
 
 def build_experiences(samples, config):

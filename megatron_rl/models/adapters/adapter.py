@@ -194,9 +194,9 @@ class Adapter:
             f"{len(shapes)} weights ({xxhash.xxh3_64_hexdigest(repr(shapes).encode())[:8]})"
         )
 
-    def count_parameters(self, *, of_experts: bool) -> int:
-        chosen = (p for p in self.projections.values() if bool(p.experts) == of_experts)
-        return sum(p.rank * (p.inputs + p.outputs) * (p.experts or 1) for p in chosen)
+    def count_parameters(self) -> int:
+        projections = self.projections.values()
+        return sum(p.rank * (p.inputs + p.outputs) * (p.experts or 1) for p in projections)
 
     def initial(self, pair: Pair) -> tuple[Tensor, Tensor]:
         """A new pair is drawn as PEFT draws it, but from the seed and its name alone."""
