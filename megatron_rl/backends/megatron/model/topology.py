@@ -35,10 +35,21 @@ _EXPERT_GROUPS = {
 }
 
 
+def parts_of(model: Model) -> list[Any]:
+    """Returns the model's virtual stages, with any wrappers."""
+    return list(model) if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
+
+
 def chunks_of(model: Model) -> list[Any]:
-    """Returns the model's virtual stages, each without its wrappers."""
-    parts = model if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
+    parts = parts_of(model)
     return [get_attr_wrapped_model(part, "decoder", return_model_obj=True) for part in parts]
+
+
+def gather_updated_weights(model: Model) -> None:
+    """Collective. An overlapped gather would wait for the next training pass."""
+    for part in parts_of(model):
+        if hasattr(part, "ddp_config") and part.ddp_config.overlap_param_gather:
+            part.start_param_sync(force_sync=True)
 
 
 @dataclass(frozen=True)

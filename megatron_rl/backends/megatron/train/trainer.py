@@ -14,7 +14,12 @@ from megatron_rl.algorithms.columns import OLD, LossOutput, LossReport, detached
 from megatron_rl.backends.frozen import FrozenModel
 from megatron_rl.backends.megatron.adapter_places import AdapterPlaces
 from megatron_rl.backends.megatron.model.adapters import trained_parameters
-from megatron_rl.backends.megatron.model.topology import Model, Topology, chunks_of
+from megatron_rl.backends.megatron.model.topology import (
+    Model,
+    Topology,
+    chunks_of,
+    gather_updated_weights,
+)
 from megatron_rl.backends.megatron.state import sharded_state as state
 from megatron_rl.backends.megatron.state.checkpoint_io import prepare_write, read_into
 from megatron_rl.backends.megatron.train.flops import forward_flops
@@ -89,10 +94,7 @@ class MegatronTrainer:
 
     def end_step(self) -> None:
         self.schedule.step(1)
-        for ddp in self.wrapped:
-            if ddp.ddp_config.overlap_param_gather:
-                # The gather would wait for the next training pass, but the generator is next.
-                ddp.start_param_sync(force_sync=True)
+        gather_updated_weights(self.wrapped)
 
     @torch.no_grad()
     def has_finite_weights(self) -> bool:
