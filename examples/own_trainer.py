@@ -28,6 +28,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 PROMPTS = ["name a number", "count to ten", "what is 2 + 2?", "pick a year"]
 GROUP_SIZE, STEPS = 8, 12
+SAMPLING = SamplingParams(max_new_tokens=12)
 
 
 class Trainer(MegatronRolloutMixin):
@@ -42,14 +43,16 @@ class Trainer(MegatronRolloutMixin):
         self.sync_weights(version)
         groups = [[{"prompt": prompt}] * GROUP_SIZE for prompt in PROMPTS]
         records, rewards = [], []
-        for group in self.generate_groups(groups, SamplingParams(max_new_tokens=12)).values():
+        for group in self.generate_groups(groups, SAMPLING).values():
             own = [share_of_digits(record.info.response) for record in group]
             for record, reward in zip(group, own, strict=True):
                 records.append(record.with_columns(advantage=reward - fmean(own)))
             rewards += own
         self.model.zero_grad_buffer()
         self.optimizer.zero_grad()
-        forward_backward(self.model, records, reinforce, columns=["advantage"])
+        forward_backward(
+            self.model, records, reinforce, temperature=SAMPLING.temperature, columns=["advantage"]
+        )
         self.optimizer.step()
         return rewards
 

@@ -52,13 +52,9 @@ class RolloutMixin(SampleMixin):
             prompt if isinstance(row, Sample) else replace(prompt, group_index=number)
             for prompt, (number, row) in zip(read, numbered, strict=True)
         ]
-        _check_fits(self.generator, prompts, sampling, runner)
-        keyed = iter(_with_own_noise(prompts))
-        ready = [list(islice(keyed, len(group))) for group in given]
-        # A trainer that leaves the seed alone must not explore with the same noise at every step.
-        sampling = replace(sampling, seed=sampling.seed or self.generator.version)
-        sizes = list(map(len, ready))
-        return drive(self.generator, PromptGroups(sizes, ready.__getitem__), sampling, runner)
+        places = iter(range(len(prompts)))
+        by_group = [list(islice(places, len(group))) for group in given]
+        return self._generate_places(prompts, by_group, sampling, runner)
 
     def generate(self, samples: Rows, sampling: SamplingParams) -> list[Sample]:
         """Returns all the samples on every rank, in the order given, with their responses."""
@@ -71,9 +67,8 @@ class RolloutMixin(SampleMixin):
     ) -> list[Sample]:
         """Like `generate`, but plays each as an episode. One that forks gives several samples."""
         prompts, played = _prompts(self.generator, samples, episodes.runner), []
-        for prompt, record in zip(
-            prompts, self._gathered(prompts, sampling, episodes), strict=True
-        ):
+        records = self._gathered(prompts, sampling, episodes.runner)
+        for prompt, record in zip(prompts, records, strict=True):
             assert record.episode
             played += record.with_info(
                 index=prompt.index,
@@ -84,16 +79,19 @@ class RolloutMixin(SampleMixin):
         return played
 
     def _gathered(
-        self, prompts: Sequence[Sample], sampling: SamplingParams, episodes: Episodes | None = None
+        self,
+        prompts: Sequence[Sample],
+        sampling: SamplingParams,
+        episodes: EpisodeRunner | None = None,
     ) -> list[Record]:
         """Keeps equal prompts together, to prefill each once, unless a replica would then idle.
 
         A user's labels and metadata need not survive a pickle, so they do not travel.
         """
-        info, keyed, groups = self.generator.info, _with_own_noise(prompts), by_prompt(prompts)
+        info, groups = self.generator.info, by_prompt(prompts)
         if len(groups) < info.data_parallel.size:
             groups = [[place] for group in groups for place in group]
-        own = self.generate_groups([[keyed[p] for p in g] for g in groups], sampling, episodes)
+        own = self._generate_places(prompts, groups, sampling, episodes)
         placed = [
             (place, record.with_info(label=None, metadata={}))
             for number, records in own.items()
@@ -101,6 +99,21 @@ class RolloutMixin(SampleMixin):
         ]
         found = dict(info.ranks.concatenate(placed))
         return [found[place] for place in range(len(prompts))]
+
+    def _generate_places(
+        self,
+        prompts: Sequence[Sample],
+        groups: Sequence[Sequence[int]],
+        sampling: SamplingParams,
+        episodes: EpisodeRunner | None,
+    ) -> dict[int, list[Record]]:
+        """`groups` are of places among a user's prompts, which no plan has checked."""
+        _check_fits(self.generator, prompts, sampling, episodes)
+        keyed = _with_own_noise(prompts)
+        drawn = PromptGroups(list(map(len, groups)), lambda n: [keyed[p] for p in groups[n]])
+        # A trainer that leaves the seed alone must not explore with the same noise at every step.
+        sampling = replace(sampling, seed=sampling.seed or self.generator.version)
+        return self.generate_groups(drawn, sampling, episodes)
 
 
 def _prompts(generator: Generator, rows: Rows, episodes: EpisodeRunner | None) -> list[Sample]:

@@ -3,6 +3,8 @@
 import re
 import runpy
 import sys
+from functools import partial
+from itertools import groupby
 from unittest.mock import patch
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 
 import megatron_rl
 from megatron_rl import InputError, Sample, SamplingParams
+from megatron_rl.errors import RunError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.rollout.mixin import RolloutMixin
@@ -40,31 +43,41 @@ def advantage_of(record):
     return record.info.index % 3 - 0.8
 
 
-def one_step_of_sgd(base, saved, layout, lora, routes):
-    """With a learning rate of 1, the step is the gradient."""
+def one_step(base, saved, layout, lora, routes, overlap):
+    """The step is the gradient."""
+    overlaps = dict.fromkeys(["use_distributed_optimizer", "overlap_param_gather"], overlap)
     start_megatron(**layout)
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
     actor, model = megatron_rl.MegatronRolloutMixin(), megatron_rl.load_hf_model(base, **lora)
-    actor.model = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
-    settings = OptimizerConfig(optimizer="sgd", lr=1, sgd_momentum=0, weight_decay=0, clip_grad=0)
+    ddp = DistributedDataParallelConfig(**overlaps, overlap_grad_reduce=overlap)
+    actor.model = DistributedDataParallel(model.config, ddp, model)
+    # Far below its epsilon, Adam's first step is SGD's, and the distributed optimizer takes it.
+    settings = OptimizerConfig(lr=1e6, adam_eps=1e6, weight_decay=0, clip_grad=0, **overlaps)
     optimizer = get_megatron_optimizer(settings, [actor.model])
     actor.generator = megatron_rl.MegatronGenerator(actor.model, base, routing_replay=routes)
     ranks = actor.generator.info.ranks
 
+    with pytest.raises(RunError, match="call sync_weights"):
+        actor.generate(GROUPS[0], SAMPLING)
     actor.sync_weights(0)
     own = actor.generate_groups(GROUPS, SAMPLING)
     records = [one for group in own.values() for one in group]
     tokens = sum(ranks.gather(sum(len(one.response) for one in records)))
-    actor.model.zero_grad_buffer()
-    loss = megatron_rl.forward_backward(
+    step = partial(
+        megatron_rl.forward_backward,
         actor.model,
         [one.with_columns(advantage=advantage_of(one)) for one in records],
         lambda log_probs, _, columns: -(columns["advantage"] * log_probs).sum() / tokens,
         columns=["advantage"],
         temperature=SAMPLING.temperature,
     )
+    step()
+    with pytest.raises(InputError, match="still has gradients"):
+        step()
+    actor.model.zero_grad_buffer()
+    loss = step(max_tokens_per_gpu=16)  # In more micro-batches than before.
     optimizer.step()
     megatron_rl.save_hf_model(actor.model, saved)
     actor.sync_weights(1)
@@ -75,6 +88,7 @@ def one_step_of_sgd(base, saved, layout, lora, routes):
     ("family", "ranks", "layout", "has_adapter"),
     [
         ("qwen3_5_moe", 2, {"expert_model_parallel_size": 2}, True),
+        ("llama", 2, {}, False),
         slow("qwen3_5", 2, {"tensor_model_parallel_size": 2}, True),
         slow("deepseek_v3", 2, {"pipeline_model_parallel_size": 2}, False),
         slow("gpt_oss", 1, {}, False),
@@ -87,7 +101,7 @@ def test_a_step_equals_transformers(tiny, tmp_path, family, ranks, layout, has_a
     routes = family in ("qwen3_5_moe", "deepseek_v3", "gpt_oss")
     if has_adapter:
         lora = {"lora_adapter_path": save_peft_adapter(base, tmp_path / "adapter")}
-    by_rank, loss, later = on_ranks(ranks, one_step_of_sgd, base, saved, layout, lora, routes)
+    by_rank, loss, later = on_ranks(ranks, one_step, base, saved, layout, lora, routes, not layout)
 
     groups = sorted(item for own in by_rank for item in own.items())
     assert [(n, len(group)) for n, group in groups] == list(enumerate(map(len, GROUPS)))
@@ -148,7 +162,10 @@ def test_the_example_teaches_qwen3_5_through_a_runs_methods(tiny, tmp_path, run_
     assert after > 1.05 * before
 
     run = train(*run_flags, prepare=name_the_mixins_calls)
-    calls = [re.findall(r"calls (\w+)", one.outputs[0])[:4] for one in (outcome, run)]
+    calls = [
+        [name for name, _ in groupby(re.findall(r"calls (\w+)", one.outputs[0]))][:4]
+        for one in (outcome, run)
+    ]
     assert calls == [["sync_weights", "generate_groups"] * 2] * 2
 
 
@@ -156,6 +173,8 @@ def misuse(base, folder):
     with pytest.raises(InputError, match="initialize_model_parallel"):
         megatron_rl.load_hf_model(base)
     start_megatron()
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+
     for wrong, cause in (
         ({"lora_rank": -1}, "lora_rank=-1"),
         ({"lora_alpha": 2}, "need lora"),
@@ -166,8 +185,19 @@ def misuse(base, folder):
     with pytest.raises(InputError, match="with experts"):
         megatron_rl.MegatronGenerator(model, base, routing_replay=True)
     record = megatron_rl.Record.of(Sample(prompt_tokens=(5,), response_tokens=(6, 7)))
-    with pytest.raises(InputError, match="no column 'advantage'"):
-        megatron_rl.forward_backward(model, [record], print, columns=["advantage"])
+    step = partial(megatron_rl.forward_backward, loss=lambda values, *_: values, temperature=1)
+    with pytest.raises(InputError, match="wrap the model"):
+        step(model, [record])
+    model = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
+    for records, options, cause in (
+        ([record], {"columns": ["advantage"]}, "no column 'advantage'"),
+        ([record], {"temperature": -1}, "temperature=-1"),
+        ([record.sample()], {}, "not Sample"),
+        ([megatron_rl.Record.of(Sample(prompt="a", response="b"))], {}, "no prompt tokens"),
+        ([record], {}, "one number"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            step(model, records, **options)
     (folder / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match="is not empty"):
         megatron_rl.save_hf_model(model, folder)

@@ -4,7 +4,10 @@ import time
 from datetime import timedelta
 
 import pytest
+import torch
 import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+from torch.nn.parallel import DistributedDataParallel
 
 import megatron_rl
 from megatron_rl import InputError, Sample, SamplingParams, load_rollouts
@@ -135,6 +138,20 @@ def hf_host(folder, **options):
 def responses(host, rows, **options):
     samples = host.generate(rows, SamplingParams(max_new_tokens=8, **options))
     return [sample.response_tokens for sample in samples]
+
+
+def generate_through_wrappers(folder):
+    torch.distributed.init_process_group("gloo")
+    host, rows = hf_host(folder), [{"prompt": "1"}] * 4
+    plain = responses(host, rows)
+    host.model.generation_config.repetition_penalty = 9.0
+    host.model = DistributedDataParallel(get_peft_model(host.model, LoraConfig()))
+    host.sync_weights(0)
+    assert responses(host, rows) == plain
+
+
+def test_a_wrapper_does_not_bring_back_the_models_generation_settings(tiny):
+    on_ranks(1, generate_through_wrappers, tiny("llama"))
 
 
 def test_a_trainer_that_gives_no_seed_explores_anew_at_each_step(tiny):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from megatron_rl.backends.hf.model import changing_tensors, score
@@ -81,7 +82,8 @@ class HFGenerator:
             fresh, model = changing_tensors(model), self.own_copy
             for name, tensor in changing_tensors(model).items():
                 tensor.copy_(fresh[name])
-        # PEFT's wrapper would hide the model's own generation settings, and its arguments.
+        # These wrappers would hide the model's own generation settings, and its arguments.
+        model = model.module if isinstance(model, DistributedDataParallel) else model
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.version = version
 

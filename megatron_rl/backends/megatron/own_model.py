@@ -1,10 +1,12 @@
 """The model that a run trains, for a trainer of the user's own."""
 
+import math
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,8 +17,14 @@ from megatron_rl.backends.megatron.backend import load_model, stored_form
 from megatron_rl.backends.megatron.layout import check_placement
 from megatron_rl.backends.megatron.model.adapters import add_adapter, initialise_adapter
 from megatron_rl.backends.megatron.model.stock_model import is_stock
-from megatron_rl.backends.megatron.model.topology import Model, Topology, chunks_of
-from megatron_rl.backends.megatron.train.optimizer import finalize_without_scaling
+from megatron_rl.backends.megatron.model.topology import (
+    Model,
+    Topology,
+    chunks_of,
+    gather_updated_weights,
+    parts_of,
+)
+from megatron_rl.backends.megatron.train.optimizer import connect_gradient_sync
 from megatron_rl.backends.megatron.train.schedule import packing_for, run_schedule
 from megatron_rl.backends.megatron.weights.blocks import gather_adapter
 from megatron_rl.backends.megatron.weights.loading import gather_hf_tensors
@@ -81,7 +89,6 @@ def load_hf_model(
     if adapter:
         add_adapter(model, adapter)
         initialise_adapter(model, adapter)
-    model.config.finalize_model_grads_func = finalize_without_scaling
     model.origin = _Origin(source, on_host(range(dist.get_world_size())))
     return model
 
@@ -91,18 +98,20 @@ def forward_backward(
     records: Iterable[Record],
     loss: TokenLoss,
     *,
+    temperature: float,
     columns: Sequence[str] = (),
-    temperature: float = 1.0,
     max_tokens_per_gpu: int | None = None,
 ) -> float:
-    """Collective. Adds the gradient of the loss, summed over all ranks' records, and returns that.
+    """Collective. Computes the gradient of the loss, summed over all ranks' records, and returns that.
 
     Each record is passed by one rank, and goes to the replica that evens out the work.
     """
     chunk, ranks = chunks_of(model)[0], _origin(model).ranks
     topology, limit = Topology.of(model), BatchConfig(max_tokens_per_gpu=max_tokens_per_gpu)
     packing = packing_for(chunk.architecture, topology, limit, with_routes=True)
-    own = list(records)
+    own, wrapped = list(records), parts_of(model)
+    ranks.agree_on(lambda: _check_step(wrapped[0], own, temperature))
+    connect_gradient_sync(wrapped)
     first = sum(ranks.gather(len(own))[: ranks.rank])
     share = SampleShare.gather(dict(enumerate(own, first)), ranks)
     places = packing.share_out(share.table, topology.dp.size)[topology.dp.rank]
@@ -115,12 +124,32 @@ def forward_backward(
         if not len(log_probs):  # The rank is here only to join the collectives.
             return log_probs.sum(), 0.0
         total = loss(log_probs, entropy, plans[place].columns(columns))
+        if not (isinstance(total, Tensor) and total.numel() == 1):
+            raise InputError("the loss must return a tensor of one number: its sum over the tokens")
         return total, float(total.detach())
 
-    wrapped = list(model) if isinstance(model, Sequence) else [model]
     done = run_schedule(wrapped, plans, finish, topology, packing, replays_routes=True)
     counts = topology.tp.rank == topology.cp.rank == 0  # The others have the same loss.
     return sum(ranks.concatenate(done.reports if counts else []))
+
+
+def _check_step(model: Any, records: Sequence[Record], temperature: float) -> None:
+    if not hasattr(model, "ddp_config"):
+        raise InputError("wrap the model in Megatron's DistributedDataParallel")
+    if not 0 <= temperature < math.inf:
+        raise InputError(f"temperature={temperature!r} must be the one that was sampled with")
+    for record in records:
+        if not isinstance(record, Record):
+            raise InputError(f"expected records, not {type(record).__name__}; see Record.of")
+        if not record.prompt_length:
+            raise InputError(f"the record of sample {record.info.index} has no prompt tokens")
+    gradients = (p.main_grad for p in model.parameters() if p.requires_grad)
+    if torch.is_grad_enabled() and torch.stack([part.any() for part in gradients]).any():
+        # They are sums over the ranks already, and would be summed again.
+        raise InputError(
+            "the model still has gradients; call its zero_grad_buffer, and pass all of an "
+            "update's records in one call"
+        )
 
 
 def save_hf_model(model: Model, folder: str | Path) -> None:
@@ -128,6 +157,7 @@ def save_hf_model(model: Model, folder: str | Path) -> None:
     chunk, origin, folder = chunks_of(model)[0], _origin(model), Path(folder)
     ranks, adapter, codec = origin.ranks, chunk.adapter, Codec(origin.source)
     ranks.agree_on(lambda: None if ranks.rank else check_export_folder(folder, "the folder"))
+    gather_updated_weights(model)
 
     def write() -> None:
         if adapter:
@@ -135,7 +165,7 @@ def save_hf_model(model: Model, folder: str | Path) -> None:
                 tensors = adapter.in_peft_form(pairs)
                 write_folder(folder, lambda at: write_adapter(at, adapter, tensors, codec))
             return
-        plain = gather_hf_tensors(model, chunk.architecture, host=ranks)
+        plain = gather_hf_tensors(chunk, chunk.architecture, host=ranks)
         try:
             if ranks.rank == 0:
                 form = stored_form(origin.source, None)

@@ -18,7 +18,7 @@ from megatron_rl.backends.megatron.generate.spec import GeneratorSpec, spec_of_m
 from megatron_rl.backends.megatron.model.adapters import add_adapter
 from megatron_rl.backends.megatron.model.model_config import decoding_config, padded_vocab_size
 from megatron_rl.backends.megatron.model.policy import PolicyModel
-from megatron_rl.backends.megatron.model.topology import Model
+from megatron_rl.backends.megatron.model.topology import Model, gather_updated_weights
 from megatron_rl.batch.packing import MicroBatch, Packing, score_tokens
 from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.config import PlacementConfig, SamplingConfig
@@ -141,6 +141,7 @@ class MegatronGenerator:
         return self._version or 0
 
     def load_weights(self, model: Model | None, version: int) -> None:
+        gather_updated_weights(model or [])
         self._weight_sync.run(model)
         self.set_version(version)
 

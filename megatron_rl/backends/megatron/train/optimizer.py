@@ -60,11 +60,17 @@ def wrap_in_ddp(
     )
     shared = chunks[0].config
     wrapped = [DistributedDataParallel(shared, replace(ddp_config), chunk) for chunk in chunks]
-    shared.finalize_model_grads_func = finalize_without_scaling
-    if ddp_config.overlap_grad_reduce:
+    connect_gradient_sync(wrapped)
+    return wrapped
+
+
+def connect_gradient_sync(wrapped: Sequence[DistributedDataParallel]) -> None:
+    """Has Megatron's schedule sum the gradients over ranks once, after the last micro-batch."""
+    shared = wrapped[0].config
+    shared.finalize_model_grads_func = _finalize_without_scaling
+    if wrapped[0].ddp_config.overlap_grad_reduce:
         pauses = [ddp.no_sync for ddp in wrapped]
         shared.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
-    return wrapped
 
 
 def build_optimizer(wrapped: list[DistributedDataParallel], built: TrainedRole) -> GuardedOptimizer:
@@ -118,7 +124,7 @@ def build_schedule(
     )
 
 
-def finalize_without_scaling(model: list[torch.nn.Module], _tokens: Any, **options: Any) -> None:
+def _finalize_without_scaling(model: list[torch.nn.Module], _tokens: Any, **options: Any) -> None:
     """Reduces the gradients without scaling them, as each loss term has its own denominator."""
     finalize_model_grads(model, None, **options)
     sum_adapter_gradients(model)
