@@ -102,7 +102,7 @@ def forward_backward(
     columns: Sequence[str] = (),
     max_tokens_per_gpu: int | None = None,
 ) -> float:
-    """Collective. Computes the gradient of the loss, summed over all ranks' records, and returns that.
+    """Collective. Returns the loss over all ranks' records, and leaves its gradient in the model.
 
     Each record is passed by one rank, and goes to the replica that evens out the work.
     """
