@@ -117,7 +117,7 @@ def test_a_prompt_template_that_no_demonstration_uses_is_refused(tiny, tmp_path)
     with pytest.raises(InputError, match=r"--prompt-template fits no row .*'qestion'"):
         planned(*flags, "--prompt-template", "add {qestion}")
     shown = planned(*flags, "--prompt-template", "add {question}").demonstrations
-    assert shown[0].prompt[0]["content"] == "add 1"
+    assert shown[0].info.prompt[0]["content"] == "add 1"
 
 
 def test_a_teachers_context_is_checked_by_tokens_and_not_by_bytes(run_flags, tiny, tmp_path):

@@ -115,7 +115,7 @@ def test_the_gradient_equals_a_plain_reference(tiny, family, layout):
 def in_small_pieces_and_without_a_generator():
     def build(*arguments, build=assembly._build_actor):
         backend = build(*arguments)
-        assert backend.generator is backend.sender is None
+        assert backend.generator is getattr(backend, "sender", None) is None
         return backend
 
     assembly._build_actor, held_out_loss._ROWS_AT_ONCE = build, 1
