@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 OLDEST := .venv-oldest
 RUN := runs/quickstart-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: venv bytecode quickstart test test-all test-megatron test-oldest test-oldest-triton lint format
+.PHONY: venv bytecode quickstart test test-long test-all test-megatron test-oldest test-oldest-triton lint format
 
 venv: $(VENV)/.installed
 
@@ -27,7 +27,10 @@ bytecode: venv
 	$(BIN)/python -m compileall -q -x tests/fixtures megatron_rl tests
 
 test: bytecode
-	$(BIN)/pytest -q -n 2 -m 'not slow'
+	$(BIN)/pytest -q -n 2 -m 'not slow and not long'
+
+test-long: bytecode
+	$(BIN)/pytest -q -n 2 -m 'long and not slow'
 
 test-all: bytecode test-oldest
 	$(BIN)/pytest -q -n 2

@@ -241,6 +241,7 @@ def test_no_pickle_runs_code(runs, tmp_path, file):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.long
 def test_the_audit_imports_no_megatron(runs):
     words = ["audit", "updates", str(runs[0]), "--against", str(runs[1])]
     code = f"import sys; from megatron_rl.cli import main; s = main({words}); print(*sys.modules)"

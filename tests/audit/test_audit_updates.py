@@ -72,6 +72,7 @@ def test_controls(flags, tmp_path, setup, lr, precision):
 
 
 @pytest.mark.megatron
+@pytest.mark.long
 def test_several_updates_a_schedule_and_a_deleted_checkpoint(flags, tmp_path):
     flags += ["--train-iters=5", "--global-batch-size=3", "--grpo-iterations=2", PP, 2, *BF16]
     flags += ["--lr-decay-style=cosine", "--lr-warmup-iters=1", "--max-checkpoints-to-keep=1"]
@@ -180,6 +181,7 @@ def test_evidence_that_disagrees(trail, damage, problem):
     assert problem in str(audit("updates", trail)[1]["steps"][2]["problems"])
 
 
+@pytest.mark.long
 def test_against_needs_equal_runs(trail, kept):
     assert audit("updates", trail, "--against", kept["run"])[0] == 0
     set_element(iteration(trail, 2), "rng_state.cpu", 77)

@@ -55,6 +55,7 @@ def flags(tiny, prompt_file):
     ]
 
 
+@pytest.mark.long
 def test_a_restart_after_every_step(flags, prompt_file, tmp_path):
     flags += ["--save-interval=1", "--eval-prompt-data", "held", prompt_file, "--eval-interval=2"]
     train(*flags, *into(tmp_path / "unbroken"))

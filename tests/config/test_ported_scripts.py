@@ -94,6 +94,7 @@ def test_slimes_script_runs_after_one_round_of_edits(script, tmp_path, family, m
     assert "add --loss-aggregation seq-mean-token-mean" in done.output
 
 
+@pytest.mark.long
 def test_megatron_lms_example_runs_after_one_round_of_edits(script, prompt_file, tmp_path):
     text = script((QWEN3 + MEGATRON_LM).replace("--hf-checkpoint {model}", ""), "qwen3")
     flags = edited_once(text, ["--langrl-env-config", "--transformer-impl"])

@@ -7,17 +7,12 @@ import pytest
 from tests.docs.parsers import parse_commands
 from tests.docs.reader import Reader
 from tests.support.manual import PAGES, examples, read_page
-from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 from tests.support.stand_ins import MODELS
 
 pytestmark = pytest.mark.megatron
 
-# test_references.py checks the flags and links of these pages too, and is quick.
-SLOW = {"adapters.md", "algorithms.md", "architecture.md", "audit.md", "checkpoints.md"}
-SLOW |= {"clusters.md", "determinism.md", "distillation.md", "episodes.md", "kernels.md"}
-SLOW |= {"migrating.md", "models.md", "monitoring.md", "performance.md", "replay.md"}
-SLOW |= {"report.md", "rewards.md"}
+QUICK = {"README.md", "python-api.md", "training.md"}  # The other pages are `long`.
 # For each page, text that marks the blocks which cannot run here, and why. Their flags are parsed.
 EXEMPT = {
     "README.md": {"make quickstart": "installs, and trains a real model"},
@@ -41,7 +36,6 @@ EXEMPT = {
 GIVEN = {
     "README.md": "givens.megatrons_groups()",
     "distillation.md": "givens.quickstarts_model()",
-    "performance.md": "givens.quickstarts_model()",
     "python-api.md": "population = givens.population",
     "report.md": "givens.two_runs()",
     "rewards.md": "givens.reward_model()",
@@ -77,7 +71,9 @@ def follow(text, folder, exempt=(), given="", replaced=()):
 WITH_EXAMPLES = [name for name in PAGES if examples(read_page(name)) and name != "tutorial.md"]
 
 
-@pytest.mark.parametrize("page", [slow(name) if name in SLOW else name for name in WITH_EXAMPLES])
+@pytest.mark.parametrize(
+    "page", [n if n in QUICK else pytest.param(n, marks=pytest.mark.long) for n in WITH_EXAMPLES]
+)
 def test_a_pages_examples_run(page, tmp_path):
     tables = EXEMPT.get(page, {}), GIVEN.get(page, ""), REPLACED.get(page, {})
     follow(read_page(page), tmp_path, *tables)

@@ -10,7 +10,7 @@ from tests.support.processes import BIN, ON_CPU
 from tests.support.runs import read_lines
 from tests.support.stand_ins import PREAMBLE, furnish
 
-pytestmark = [pytest.mark.megatron, pytest.mark.slow]
+pytestmark = [pytest.mark.megatron, pytest.mark.long]
 
 SECOND_RUN = '''
 import asyncio

@@ -85,6 +85,7 @@ def test_across_ranks(compare, layout):
 
 
 @pytest.mark.parametrize("layout", ["one", slow("dp2")])
+@pytest.mark.long
 def test_episodes_take_turns_where_a_library_multiplies(compare, layout):
     differing, output = compare("qwen3_5", "--bf16", ranks=LAYOUTS[layout][0])
     assert not differing and "turns together" in output and "bf16 with a library" in output

@@ -86,6 +86,7 @@ def test_a_run_resumes_to_the_bit_and_into_another_layout(run_flags, tiny, tmp_p
         slow("gpt_oss", []),
     ],
 )
+@pytest.mark.long
 def test_in_bf16_all_but_a_routers_bias_trains_and_resumes(run_flags, tiny, tmp_path, family, more):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     flags = [*run_flags[:-1], "--bf16", "--hf-checkpoint", tiny(family), "--lr=0.03", *more]

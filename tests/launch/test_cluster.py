@@ -105,6 +105,7 @@ def test_the_injection_check_passes_on_a_cpu(ranks):
 
 
 @pytest.mark.megatron
+@pytest.mark.long
 def test_the_example_trains_a_stock_model(tiny):
     folder = tiny("llama", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
     launcher = [BIN / "torchrun", "--rdzv-backend=loopback", "--nproc-per-node=2"]

@@ -45,12 +45,14 @@ def test_torchrun_trains_without_library_noise(run_flags):
     ]
 
 
+@pytest.mark.long
 def test_a_refusal_is_printed_once_under_torchrun(run_flags):
     done = run(*TORCHRUN, *run_flags, TP, 3)
     assert done.returncode != 0
     assert done.stderr.count("does not divide") == 1
 
 
+@pytest.mark.long
 def test_a_terminal_gets_a_progress_bar(run_flags):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
@@ -70,6 +72,7 @@ def test_a_terminal_gets_a_progress_bar(run_flags):
 
 
 @pytest.mark.megatron
+@pytest.mark.long
 def test_doctor_survives_a_broken_transformer_engine(tmp_path):
     (tmp_path / "transformer_engine.py").write_text("raise OSError('libcudnn.so is missing')")
     done = run(BIN / "megatron-rl", "doctor", env={**os.environ, "PYTHONPATH": str(tmp_path)})

@@ -60,6 +60,7 @@ def choice_with_triton(version):
 
 
 @pytest.mark.triton
+@pytest.mark.long
 def test_a_triton_that_cannot_compile_the_kernels_is_not_used():
     kind, why = on_ranks(1, choice_with_triton, "3.4.0", device="pretend")
     assert kind == "torch" and "Triton 3.4.0 cannot compile" in why

@@ -119,6 +119,7 @@ def test_bad_inputs_never_reach_the_kernel(place, value, cause):
         token_match(*inputs)
 
 
+@pytest.mark.long
 def test_clean_under_address_sanitizer(tmp_path):
     sources = [ROOT / "csrc" / "token_match.cpp", ROOT / "tests" / "ops" / "token_match_driver.cpp"]
     flags = [

@@ -49,6 +49,7 @@ def compile_and_check(architecture, models):
     "architecture",
     [90, *(pytest.param(other, marks=pytest.mark.slow) for other in (80, 100))],
 )
+@pytest.mark.long
 def test_the_kernels_fit(architecture):
     report = compile_and_check(architecture, "qwen3")
     kernels = report["kernels"]

@@ -88,6 +88,7 @@ def test_prefill(dtype, heads, prefix_chunk, chunks, scale):
     assert cache.layer.keys.isfinite().sum() == cache.layer.values.isfinite().sum() == stored
 
 
+@pytest.mark.long
 def test_prefill_finds_its_span_among_many():
     cache = Cache((1, 1, 8), torch.float32, pages=140)
     batch = [(cache.add(1 + number % 3, 0), 0) for number in range(131)]

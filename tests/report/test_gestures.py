@@ -9,6 +9,8 @@ from playwright.sync_api import expect
 from tests.report.runs import sample, write_long_run, write_report, write_run, write_status
 from tests.support.marks import slow
 
+pytestmark = pytest.mark.long
+
 REWARD, NORM = "rollout/reward/mean", "actor/grad_norm"
 NAMES = [
     f"qwen2.5-0.5b-gsm8k-grpo-lr{lr}-seed-{seed}-warmup-cosine-long"

@@ -4,6 +4,7 @@ import json
 import math
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,6 +27,7 @@ def samples_by_step(report):
     return {step["step"]: step["samples"] for step in data_of(report)["runs"][0]["sampleSteps"]}
 
 
+@pytest.mark.long
 def test_10_000_steps_stay_under_15_mb_and_keep_their_spikes(tmp_path, capsys):
     run = benchmark.write_run(tmp_path / "run", 10_000, sample_interval=25)
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

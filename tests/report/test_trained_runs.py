@@ -22,6 +22,7 @@ def logged_turns(run, step, role):
     return [turn for turn in turns if turn["role"] == role]
 
 
+@pytest.mark.long
 def test_a_run_that_diverged_says_so_first(open_tab, tiny, prompt_file, tmp_path):
     run = diverged_run(tmp_path / "run", tiny("llama"), prompt_file)
     last = read_metrics(run)[-1]["step"]

@@ -149,6 +149,7 @@ def plant(fault):
 
 
 @pytest.mark.parametrize("precision", [p if "bf16" in p else slow(p) for p in RECOMMENDED])
+@pytest.mark.long
 def test_at_the_recommended_thresholds_harmless_changes_pass_and_faults_fail(
     run_flags, tmp_path, precision
 ):

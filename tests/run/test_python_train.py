@@ -61,6 +61,7 @@ def assert_trained_alike(first, second, step=2):
 @pytest.mark.parametrize(
     ("ranks", "layout"), [(2, {"pipeline_model_parallel_size": 2}), slow(1, {})], ids=str
 )
+@pytest.mark.long
 def test_a_script_under_torchrun_trains_twice_with_the_command_lines_bits(
     tiny, prompt_file, tmp_path, ranks, layout
 ):

@@ -59,6 +59,7 @@ def run(flags, folder, kernels, ranks, device, prepare=None):
     ],
 )
 @pytest.mark.pretend(only=lambda family, layout, **_: (family, layout) in PRETENDED)
+@pytest.mark.long
 def test_a_run_samples_the_references_tokens_and_makes_its_update(
     run_flags, tiny, tmp_path, family, layout, more, device
 ):

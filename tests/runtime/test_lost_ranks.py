@@ -62,6 +62,7 @@ def signal_self(number):
         slow(["--rollout-num-gpus=2", "--rl-generation-lag=1"], 3, 2, "reward"),
     ],
 )
+@pytest.mark.long
 def test_a_slow_rank_is_waited_for(flags, placement, ranks, rank, phase):
     delay = partial(once_in, phase, rank, partial(time.sleep, TIMEOUT + 2))
     assert "step 2/2" in train(*flags, *placement, ranks=ranks, prepare=delay).output

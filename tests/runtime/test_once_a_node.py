@@ -94,6 +94,7 @@ def loss(log_probs, advantages, **_):
 @pytest.mark.parametrize(
     "backend", ["hf", pytest.param("megatron", marks=[pytest.mark.megatron, pytest.mark.slow])]
 )
+@pytest.mark.long
 def test_a_run_prints_the_users_warnings_and_no_others(run_flags, tmp_path, backend):
     Path(tmp_path, "own.py").write_text(OWN_LOSS)
     flags = [f"--train-backend={backend}", f"--custom-loss-function-path={tmp_path}/own.py:loss"]
