@@ -134,6 +134,7 @@ def instant_trainer(replicas: int) -> Any:
         scorers={},
         update=update,
         end_step=lambda: None,
+        keep_rng=lambda: None,
         take_flops=lambda: None,
         has_finite_weights=lambda: True,
     )
