@@ -113,7 +113,7 @@ class RolloutMixin(SampleMixin):
         drawn = PromptGroups(list(map(len, groups)), lambda n: [keyed[p] for p in groups[n]])
         # A trainer that leaves the seed alone must not explore with the same noise at every step.
         sampling = replace(sampling, seed=sampling.seed or self.generator.version)
-        return self.generate_groups(drawn, sampling, episodes)
+        return drive(self.generator, drawn, sampling, episodes)
 
 
 def _prompts(generator: Generator, rows: Rows, episodes: EpisodeRunner | None) -> list[Sample]:

@@ -4,7 +4,6 @@ import re
 import runpy
 import sys
 from functools import partial
-from itertools import groupby
 from unittest.mock import patch
 
 import pytest
@@ -162,10 +161,7 @@ def test_the_example_teaches_qwen3_5_through_a_runs_methods(tiny, tmp_path, run_
     assert after > 1.05 * before
 
     run = train(*run_flags, prepare=name_the_mixins_calls)
-    calls = [
-        [name for name, _ in groupby(re.findall(r"calls (\w+)", one.outputs[0]))][:4]
-        for one in (outcome, run)
-    ]
+    calls = [re.findall(r"calls (\w+)", one.outputs[0])[:4] for one in (outcome, run)]
     assert calls == [["sync_weights", "generate_groups"] * 2] * 2
 
 

@@ -39,8 +39,8 @@ class Speaker(RolloutMixin):
     def text(self, tokens):
         return self.codec.decode(tokens, special_tokens=True)
 
-    def generate_groups(self, *arguments):
-        groups = super().generate_groups(*arguments)
+    def _generate_places(self, *arguments):
+        groups = super()._generate_places(*arguments)
         self.episodes = {one.info.index: one for group in groups.values() for one in group}
         self.counts = {index: one.episode.counts for index, one in self.episodes.items()}
         return groups
