@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 from collections import Counter
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -93,7 +94,7 @@ def test_a_function_may_start_a_loop_and_processes_of_its_own():
 def play_many(folder, count, hard):
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
     speaker = Speaker(folder)
-    speaker.max_requests = count
+    speaker.info = replace(speaker.info, max_requests=count)
     rows = [Sample(prompt="Go.", label=count if hard > 1024 else 1)] * count
     samples = speaker.play(
         Episodes(agent=f"{WORK}:meets"), [["."]] * count, rows=rows, episode_timeout=150
