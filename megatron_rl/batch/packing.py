@@ -162,11 +162,8 @@ class MicroBatchPlan:
         tokens, targets, positions = np.zeros((3, self.length), np.int64)
         is_row, inputs, first = np.zeros(self.length, np.bool_), dict[str, np.ndarray](), 0
         for (length, _), (sample, start) in zip(self.segments, self.origins, strict=False):
-            record, here, stop = (
-                self.batch.records[sample],
-                slice(first, first + length),
-                start + length,
-            )
+            record, stop = self.batch.records[sample], start + length
+            here = slice(first, first + length)
             tokens[here], positions[here] = record.tokens[start:stop], np.arange(start, stop)
             # The one shift of labels: the prompt's last token predicts the response's first.
             targets[here] = record.tokens[start + 1 : stop + 1]

@@ -120,17 +120,17 @@ def forward_backward(
     plans = pack(batch, packing, topology.device, temperature or 1.0)
     ranks.agree_on(lambda: deque((plan.columns(columns) for plan in plans), maxlen=0))
 
-    def finish(place: int, log_probs: Tensor, entropy: Tensor) -> tuple[Tensor, float]:
+    def finish(place: int, log_probs: Tensor, entropy: Tensor) -> tuple[Tensor, Tensor | float]:
         if not len(log_probs):  # The rank is here only to join the collectives.
             return log_probs.sum(), 0.0
         total = loss(log_probs, entropy, plans[place].columns(columns))
         if not (isinstance(total, Tensor) and total.numel() == 1):
             raise InputError("the loss must return a tensor of one number: its sum over the tokens")
-        return total, float(total.detach())
+        return total, total.detach().clone()  # Reading it here would wait for the device.
 
     done = run_schedule(wrapped, plans, finish, topology, packing, replays_routes=True)
     counts = topology.tp.rank == topology.cp.rank == 0  # The others have the same loss.
-    return sum(ranks.concatenate(done.reports if counts else []))
+    return sum(ranks.concatenate(list(map(float, done.reports)) if counts else []))
 
 
 def _check_step(model: Any, records: Sequence[Record], temperature: float) -> None:
