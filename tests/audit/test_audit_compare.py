@@ -21,7 +21,7 @@ from megatron_rl.checkpoint.manifest import MANIFEST, Manifest
 from megatron_rl.runtime.ranks import Ranks
 from tests.support.audits import audit, forge, refused, set_element
 from tests.support.backend import PP, TP, open_backend
-from tests.support.checkpoints import fork_megatrons_queue, iteration, read_tensors
+from tests.support.checkpoints import iteration, read_tensors
 from tests.support.ranks import on_ranks
 from tests.support.runs import save_at_once, train
 
@@ -196,7 +196,6 @@ def save_as_megatron_lm_does(model, out, tp, variants):
     from megatron.core.dist_checkpointing.mapping import ShardedObject
     from megatron.core.enums import ModelType
 
-    fork_megatrons_queue()
     with open_backend(model, TP, tp, "--make-vocab-size-divisible-by=24") as (backend, _):
         metadata = {"dp_cp_group": backend.model.pg_collection.dp_cp}
         for name, (seed, steps) in variants.items():

@@ -18,7 +18,6 @@ from tests.support.checkpoints import (
     assert_same_run,
     checkpoint_names,
     differing_state,
-    fork_megatrons_queue,
     into,
     iteration,
     manifest,
@@ -335,7 +334,6 @@ def save_as_megatron_lm_does(folder, out):
 
     from megatron.core import dist_checkpointing
 
-    fork_megatrons_queue()
     with open_backend(folder, *LAYOUTS["tp2"][1]) as (backend, _):
         metadata = {"dp_cp_group": backend.model.pg_collection.dp_cp}
         state = {"model": backend.model.sharded_state_dict(metadata=metadata)}

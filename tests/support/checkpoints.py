@@ -1,7 +1,6 @@
 """Reads checkpoints with torch alone."""
 
 import json
-import multiprocessing
 import re
 
 import torch
@@ -54,13 +53,6 @@ def timeless_metrics(folder):
 
 def checkpoint_names(folder):
     return sorted(path.name for path in folder.iterdir() if "iter_" in path.name)
-
-
-def fork_megatrons_queue():
-    """Megatron's own writer would spawn its queue's process, which takes seconds to start."""
-    from megatron.core.dist_checkpointing.strategies import filesystem_async
-
-    filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
 
 
 def into(folder):
