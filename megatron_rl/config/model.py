@@ -69,7 +69,7 @@ class ModelConfig(Section):
     )
     make_vocab_size_divisible_by: int = setting(128, positive_int, "padding of each TP shard")
     seed: int = setting(1234, whole_number, "keys the order of prompts and the sampling")
-    deterministic_mode: bool = switch(True, "a run repeats and resumes to the bit, on GPUs too")
+    deterministic_mode: bool = switch(True, "make a run repeat and resume to the bit, on GPUs too")
 
 
 @dataclass(frozen=True)
