@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_rl.algorithms.mix import demonstration_count
 from megatron_rl.backends.megatron.libraries import library_notes
-from megatron_rl.config import Config, Mode, RunSpec
+from megatron_rl.config import BatchConfig, Config, Mode, RunSpec
 from megatron_rl.config.checks import check_for_planning
 from megatron_rl.config.flags import read_flags
 from megatron_rl.config.implied import with_importance_correction, without_reward
@@ -73,6 +73,14 @@ class Plan:
     @property
     def spec(self) -> RunSpec:
         return self.config.spec
+
+    def steps_under(self, batch: BatchConfig) -> int:
+        """Returns the length that those settings give a run on this data."""
+        if self.spec.mode is Mode.SUPERVISED and self.demonstrations:
+            return count_steps(batch, len(self.demonstrations), batch.rows_per_supervised_step)
+        if self.summary and self.summary.prompts:
+            return count_steps(batch, self.summary.prompts.count, batch.grpo_prompts_per_step)
+        return batch.train_iters or self.steps
 
     def longest_requests(self) -> Iterator[tuple[int, int]]:
         """Yields the longest prompt and the longest response of each set, in tokens."""
@@ -138,8 +146,7 @@ def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
         )
         plan = replace(plan, demonstrations=shown, notes=plan.notes + shown.notes)
         if config.spec.mode is Mode.SUPERVISED:
-            steps = count_steps(config.batch, len(shown), config.batch.rows_per_supervised_step)
-            plan = replace(plan, steps=steps)
+            plan = replace(plan, steps=plan.steps_under(config.batch))
     plan = _with_held_out(plan, node)
     _check_frozen_lengths(plan)
     for name in ("custom_advantage_function_path", "custom_loss_function_path"):
@@ -251,9 +258,8 @@ def _with_inputs(plan: Plan, job: Job) -> Plan:
     )
     if plan.episodes:
         plan.episodes.check_room(summary, plan.limit)
-    batch, prompts = plan.config.batch, summary.prompts
-    steps = count_steps(batch, prompts.count, batch.grpo_prompts_per_step) if prompts else 0
-    return replace(plan, inputs=inputs, summary=summary, steps=steps)
+    plan = replace(plan, inputs=inputs, summary=summary)
+    return replace(plan, steps=plan.steps_under(plan.config.batch) if summary.prompts else 0)
 
 
 def _tightest(plan: Plan) -> float:

@@ -13,7 +13,7 @@ from megatron_rl.checkpoint.manifest import INITIAL_WEIGHTS, RunState
 from megatron_rl.checkpoint.resume import Checkpoint, checkpoint_to_resume
 from megatron_rl.checkpoint.stateful import Stateful
 from megatron_rl.checkpoint.store import TRAIL_MARK, Store
-from megatron_rl.config import Config, OptimizerSettings
+from megatron_rl.config import BatchConfig, Config, OptimizerSettings
 from megatron_rl.config.flags import to_settings
 from megatron_rl.console import Console
 from megatron_rl.errors import InputError
@@ -66,6 +66,7 @@ def train(
         if checkpoint:
             _check_resume(checkpoint, config, plan.steps)
             checkpoint.check_identity(identity, to_settings(config), notes.append)
+            _check_decay(checkpoint, plan)
         console = cleanup.enter_context(closing(Console(plan.steps, enabled=world.rank == 0)))
         console.show_facts(
             [*describe_start(plan, world.size, device), *(("note", note) for note in notes)]
@@ -189,6 +190,26 @@ def _result(plan: Plan, step: int, store: Store | None, logs: Logs) -> TrainResu
         save_hf=written.get("--save-hf"),
         save_lora=written.get("--save-lora"),
     )
+
+
+def _check_decay(checkpoint: Checkpoint, plan: Plan) -> None:
+    """A decay spans the run by default, so the rate would jump if the run's length changed."""
+    then, now = checkpoint.manifest.settings, plan.config.optimizer
+    decays = {then["lr-decay-style"], now.lr_decay_style} <= {"linear", "cosine"}
+    if not (decays and checkpoint.with_optimizer) or now.lr_decay_iters:
+        return
+    batch = BatchConfig(
+        train_iters=then.get("train-iters"),
+        num_epoch=then.get("num-epoch"),
+        grpo_prompts_per_step=then["grpo-prompts-per-step"],
+        global_batch_size=then.get("global-batch-size"),
+    )
+    if (span := then.get("lr-decay-iters") or plan.steps_under(batch)) != plan.steps:
+        raise InputError(
+            f"the learning rate in {checkpoint.folder} decays over {span} steps, and this run has "
+            f"{plan.steps}. Pass --lr-decay-iters {span} to keep that schedule, which ends at "
+            f"--min-lr, or --lr-decay-iters {plan.steps} to jump to this run's"
+        )
 
 
 def _check_resume(checkpoint: Checkpoint, config: Config, steps: int) -> None:

@@ -220,6 +220,27 @@ def test_a_changed_dataset_or_model_is_refused_and_a_moved_one_is_not(flags, tin
     assert timeless_metrics(tmp_path / "run") == before
 
 
+@pytest.mark.parametrize("length", ["--num-epoch=2", "--train-iters=6"])
+@pytest.mark.long
+def test_another_length_moves_the_decay_only_on_request(flags, tmp_path, length):
+    flags.remove("--num-epoch=2")
+    train(*flags, length, "--save", tmp_path / "unbroken")
+    run = [*flags, "--save", tmp_path / "run"]
+    train(*run, length, "--exit-interval=3")
+    for change, steps in [
+        (["--train-iters=9"], 9),
+        (["--num-epoch=2", "--grpo-prompts-per-step=3"], 4),
+    ]:
+        assert f"decays over 6 steps, and this run has {steps}." in refusal(*run, *change)
+    run += ["--num-epoch=3"]
+    train(*run, "--lr-decay-iters=6", "--exit-interval=3")
+    assert differing_state(*(iteration(tmp_path / one, 6) for one in ("unbroken", "run"))) == []
+    assert "decays over 6 steps" in refusal(*run)
+    train(*run, "--lr-decay-iters=9")
+    rates = [row["actor/lr"] for row in read_metrics(tmp_path / "run")]
+    assert len(rates) == 9 and rates[6] > rates[5]
+
+
 def test_an_earlier_step_keeps_the_later_ones_apart(flags, tmp_path):
     flags += ["--save", tmp_path, "--save-interval=2"]
     train(*flags)
