@@ -12,7 +12,7 @@ from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.config.parser import Parser, explained
 from megatron_rl.config.settings import positive, positive_int
 from megatron_rl.errors import InputError
-from megatron_rl.estimate.cards import CARDS, DEFAULT_CARD, Ceilings
+from megatron_rl.runtime.cards import CARDS, DEFAULT_CARD, Ceilings
 from megatron_rl.util.secrets import masked_texts
 from megatron_rl.util.text import printable
 

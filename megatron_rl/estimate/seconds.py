@@ -12,13 +12,13 @@ import torch
 from megatron_rl.backends.megatron.flops import pairs_per_token
 from megatron_rl.config import ModelSettings, RunSpec
 from megatron_rl.estimate import state
-from megatron_rl.estimate.cards import Ceilings
 from megatron_rl.estimate.parts import Part
 from megatron_rl.estimate.state import Models
 from megatron_rl.estimate.ticks import Load, Numbers, Rollouts
 from megatron_rl.estimate.training import trainer_packing
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import Experts
+from megatron_rl.runtime.cards import Ceilings
 
 
 @dataclass(frozen=True)

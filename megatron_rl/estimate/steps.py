@@ -7,7 +7,6 @@ import numpy as np
 
 from megatron_rl.config import Config, Mode
 from megatron_rl.engine.capacity import SIZE_FLAG, Blocks
-from megatron_rl.estimate.cards import Ceilings
 from megatron_rl.estimate.estimator import Estimator
 from megatron_rl.estimate.generation import CachePlan
 from megatron_rl.estimate.parts import GB, Estimate, Hardware
@@ -16,6 +15,7 @@ from megatron_rl.estimate.seconds import TokenCosts, rollout_seconds, training_s
 from megatron_rl.estimate.state import Models
 from megatron_rl.estimate.ticks import Load, Numbers, Pool, Rollouts
 from megatron_rl.estimate.workload import workload_of
+from megatron_rl.runtime.cards import Ceilings
 
 
 @dataclass(frozen=True)

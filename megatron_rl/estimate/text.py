@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from megatron_rl.estimate.cards import Ceilings
 from megatron_rl.estimate.parts import (
     GB,
     Decoding,
@@ -14,6 +13,7 @@ from megatron_rl.estimate.parts import (
     total,
 )
 from megatron_rl.estimate.steps import StepTime
+from megatron_rl.runtime.cards import Ceilings
 from megatron_rl.util.text import counted
 
 

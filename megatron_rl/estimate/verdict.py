@@ -8,7 +8,6 @@ from typing import Any
 from megatron_rl.config import Config, LayoutConfig
 from megatron_rl.errors import InputError
 from megatron_rl.estimate import text
-from megatron_rl.estimate.cards import Ceilings
 from megatron_rl.estimate.estimator import Estimator
 from megatron_rl.estimate.parts import (
     GB,
@@ -24,6 +23,7 @@ from megatron_rl.estimate.steps import StepEstimator, StepTime
 from megatron_rl.estimate.suggestions import Search, Suggestion
 from megatron_rl.planning.plan import make_outline
 from megatron_rl.planning.preflight import Machine
+from megatron_rl.runtime.cards import Ceilings
 from megatron_rl.util.text import counted
 
 # The JSON has these even where they take nothing.

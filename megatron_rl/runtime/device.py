@@ -11,24 +11,12 @@ import numpy as np
 import torch
 
 from megatron_rl.errors import InputError
+from megatron_rl.runtime.cards import peak_of
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 CPU_CACHE_BYTES = 2 * 2**30
 STEADY_CACHE_SHARE = 0.25  # Of a GPU's whole memory.
 _GPU_WORKING_BYTES = 3 * 2**30
-# Dense bf16 TFLOP/s from NVIDIA's data sheets, by words in the card's name. The first match holds.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "GH200": 989,
-    "A100": 312,
-    "L40S": 362,
-    "B200": 2250,
-    "GB200": 2500,
-}
 
 
 def current_device() -> torch.device:
@@ -163,8 +151,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     """Returns None where the peak is not known."""
     if device.type != "cuda" or dtype != torch.bfloat16:
         return None
-    name = f" {torch.cuda.get_device_name(device).replace('-', ' ')} "
-    return next((peak * 1e12 for card, peak in _PEAK_TFLOPS.items() if f" {card} " in name), None)
+    return peak_of(torch.cuda.get_device_name(device))
 
 
 def take_peak_memory(device: torch.device) -> int:

@@ -4,10 +4,7 @@ import json
 import re
 
 import pytest
-import torch
 
-from megatron_rl.estimate.cards import CARDS
-from megatron_rl.runtime.device import peak_flops
 from tests.support.backend import TP
 from tests.support.paths import ROOT
 from tests.support.rows import write_rows
@@ -31,12 +28,6 @@ def write_run(folder, groups, mean=None):
     for name, rows in (("samples", lines), ("metrics", means)):
         (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     return folder
-
-
-@pytest.mark.parametrize("name", CARDS)
-def test_a_cards_peak_is_that_of_perf_mfu(monkeypatch, name):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: f"NVIDIA {name}")
-    assert CARDS[name].ceilings.flops == peak_flops(torch.device("cuda"), torch.bfloat16)
 
 
 def test_equal_lengths_take_what_the_ceilings_give_by_hand(qwen, tmp_path):
