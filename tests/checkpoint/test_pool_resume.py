@@ -79,6 +79,7 @@ def restarts(folder):
         slow("single", TERM, 2, [*BF16, "--async-save"]),
         slow("single", KILL, 2, [*LAG, "--async-save"]),
         slow("single", TERM, 1, ["--train-backend=hf"]),
+        slow("single", KILL, 2, [*LAG, "--lora-rank=3", "--lr=1e-2", "--grpo-kl-beta=0.1"]),
         slow("tools", KILL, 2, [*BF16, "--async-save"]),
         slow("tools", TERM, 2, LAG),
         slow("environment", KILL, 2, PP2),
@@ -122,6 +123,19 @@ def test_the_pool_resumes_in_another_layout(partial_run, tmp_path, way, family, 
         train(*flags, *own, *into(moved), "--train-iters", steps, ranks=ranks, env=DELAYS)
     assert_spans_versions(trained(moved))
     assert tokens_and_versions(trained(moved)) == tokens_and_versions(trained(whole))
+
+
+@pytest.mark.slow
+def test_the_pool_resumes_with_a_teacher_and_demonstrations(partial_run, tiny, tmp_path):
+    rows = [{"prompt": f"{n}+1=", "response": str(n + 1)} for n in range(7)]
+    flags = [*partial_run("single"), "--opd-teacher-load", tiny("qwen3")]
+    flags += ["--expert-data", write_rows(tmp_path / "shown.jsonl", rows)]
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    train(*flags, *into(whole), ranks=2)
+    for _ in range(2):
+        train(*flags, *into(broken), "--exit-interval=3", ranks=2)
+    assert is_mid_turn(iteration(broken, 3)) and trained(whole) == trained(broken)
+    assert differing_state(iteration(whole, STEPS), iteration(broken, STEPS)) == []
 
 
 def forget_results():

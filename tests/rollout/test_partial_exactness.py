@@ -16,6 +16,7 @@ from megatron_rl.engine.turns import OpenTurn
 from megatron_rl.rollout import slicer
 from megatron_rl.run import loop
 from tests.support import reference
+from tests.support.adapters import load_with_peft
 from tests.support.backend import gradients
 from tests.support.checkpoints import into
 from tests.support.marks import slow
@@ -30,6 +31,7 @@ from tests.support.pools import (
     assert_spans_versions,
     trained,
 )
+from tests.support.rows import write_rows
 from tests.support.runs import train
 
 pytestmark = pytest.mark.megatron
@@ -88,14 +90,14 @@ def experiences_of(samples):
     return experiences
 
 
-def assert_gradients_match(folder, steps, models):
+def assert_gradients_match(folder, steps, models, gradients_of=reference.gradients):
     uncorrected = []
     for step, (samples, model) in enumerate(zip(steps, models, strict=True)):
         found, experiences = torch.load(folder / f"gradient_{step}.pt"), experiences_of(samples)
         if any(experience.advantage for experience in experiences):
-            expected = reference.gradients(model, experiences, cap=CAP)
+            expected = gradients_of(model, experiences, cap=CAP)
             assert reference.relative_error(found, expected) < 1e-4, step
-            plain = reference.gradients(model, experiences)
+            plain = gradients_of(model, experiences)
             uncorrected.append(reference.relative_error(found, plain))
     assert len(uncorrected) >= 3 and max(uncorrected) > 1e-2
 
@@ -125,6 +127,48 @@ def test_log_probs_and_gradients(partial_run, tmp_path, way, family, more, rule)
     assert largest_gap(steps, models) < 1e-4
     assert largest_gap(steps, [models[0], *models]) > 1e-2  # The versions do differ.
     assert_gradients_match(tmp_path, steps, models)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", [[], [HF]], ids=str)
+def test_a_teacher_and_a_reference_score_stale_tokens(partial_run, tiny, tmp_path, backend):
+    more = ["--opd-teacher-load", tiny("qwen3"), "--opd-kl-coef=0.3", "--grpo-kl-beta=0.2"]
+    steps, models = run(partial_run, tmp_path, "single", more=[*more, *backend])
+    assert_spans_versions(steps)
+    terms = {"teacher": reference.load(tiny("qwen3")), "coef": 0.3}
+    terms |= {"initial": models[0], "beta": 0.2}
+    assert_gradients_match(tmp_path, steps, models, partial(reference.gradients, **terms))
+
+
+@pytest.mark.slow
+def test_demonstrations_get_no_importance_weight(partial_run, tmp_path):
+    rows = write_rows(tmp_path / "shown.jsonl", [{"prompt": "1+1=", "response": "2 it is"}])
+    more = ["--expert-data", rows, "--expert-loss-weight=0.3", "--no-apply-chat-template"]
+    steps, models = run(partial_run, tmp_path, "single", more=more)
+    assert_spans_versions(steps)
+    tokenizer = AutoTokenizer.from_pretrained(partial_run.model("single"))
+    response = [*tokenizer.encode("2 it is", add_special_tokens=False), tokenizer.eos_token_id]
+    shown = SimpleNamespace(prompt_tokens=tokenizer.encode("1+1="), response_tokens=response)
+
+    def mixed(model, experiences, **terms):
+        model.zero_grad()
+        policy = reference.loss(model, experiences, **terms)
+        (0.7 * policy - 0.3 * reference.log_probs(model, shown).mean()).backward()
+        return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+
+    assert_gradients_match(tmp_path, steps, models, mixed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "more"), [(1, []), (2, SPLIT), (1, [HF])], ids=str)
+def test_each_token_comes_from_the_adapter_of_its_version(partial_run, tmp_path, ranks, more):
+    flags = [*partial_run("single"), *more, "--lora-rank=3", "--lr=1e-2", "--save-interval=1"]
+    train(*flags, *into(tmp_path), "--save-lora", tmp_path / "lora_{rollout_id}", ranks=ranks)
+    base, steps = partial_run.model("single"), trained(tmp_path)
+    models = [load_with_peft(base, tmp_path / f"lora_{step}") for step in range(STEPS - 1)]
+    models.insert(0, reference.load(base))
+    assert_spans_versions(steps)
+    assert largest_gap(steps, models) < 1e-4 < 1e-2 < largest_gap(steps, [models[0], *models])
 
 
 @torch.no_grad()
