@@ -52,6 +52,9 @@ class EpisodeFeed:
         self._finished: deque[int] = deque()
         self._started = 0
         self._patience = _AGENT_PATIENCE_SECONDS if has_agents else None
+        # Giving up on a slow tool would change its episode's versions. Agents that do wait for
+        # each other still have the rest of their time.
+        self._most_patience = setup.config.episode_timeout / 2 if counts_ticks else 0.0
 
     def will_own(self, place: int) -> bool:
         return self._replica.rank == 0
@@ -135,13 +138,7 @@ class EpisodeFeed:
         elif wait:
             queue.wait_for_any(_BRIEF_SECONDS)
             is_silent = self._counts_ticks and queue.are_some_silent(self._patience)
-        if is_silent:
-            self._setup.note_once(
-                "lockstep",
-                f"some agents were silent for {_AGENT_PATIENCE_SECONDS:g} s while others waited "
-                f"for their turn, so {self._what_varies} on timing",
-            )
-            self._patience = _LATER_PATIENCE_SECONDS
+        is_silent = is_silent and self._gives_up()
         found = queue.collect(without_silent=is_silent)
         if not self._counts_ticks:
             return found._replace(absent=0)
@@ -152,6 +149,23 @@ class EpisodeFeed:
                 f"on open files is low, so {self._what_varies} on timing",
             )
         return found
+
+    def _gives_up(self) -> bool:
+        """Some agents have used up the patience. Returns whether the others go on without them."""
+        assert self._patience
+        silent = f"some agents were silent for {self._patience:g} s while others waited for a turn"
+        if self._patience < self._most_patience:
+            self._setup.note_once(
+                "silent",
+                f"{silent}; so that the run repeats, it waits for up to {self._most_patience:g} s. "
+                "If agents share a lock, or their tools are slow, --partial-rollout-clock wall "
+                "does not wait",
+            )
+            self._patience = self._most_patience
+            return False
+        self._setup.note_once("lockstep", f"{silent}, so {self._what_varies} on timing")
+        self._patience, self._most_patience = _LATER_PATIENCE_SECONDS, 0.0
+        return True
 
     @property
     def _what_varies(self) -> str:

@@ -10,6 +10,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from megatron_rl.data.stream import Stream
+from megatron_rl.episodes import feed
 from megatron_rl.errors import SharedInputError
 from megatron_rl.rollout.slicer import Slicer
 from tests.support.backend import GPP, LAYOUTS
@@ -143,6 +144,30 @@ def test_a_replica_may_have_no_group(partial_run, tmp_path, way, more):
     flags += ["--grpo-prompts-per-step=1", "--over-sampling-batch-size=1"]
     train(*flags, *into(tmp_path), ranks=2)
     assert_follows_the_rule(trained(tmp_path), groups=1, pool=1)
+
+
+def grow_impatient():
+    feed._AGENT_PATIENCE_SECONDS = 1.0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], BF16], ids=str)
+def test_a_slow_agent_changes_no_version(partial_run, on_one_rank, tmp_path, more):
+    flags = partial_run(["--custom-agent-function-path", f"{PARKED}:slow_once"])
+    output = train(*flags, *more, *into(tmp_path), prepare=grow_impatient).output
+    assert_same_samples(tmp_path, on_one_rank("agent", "llama", *more))
+    assert "it waits for up to 900 s" in output and "now depend on timing" not in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], BF16], ids=str)
+def test_agents_that_wait_for_each_other_all_finish(partial_run, tmp_path, more):
+    flags = partial_run(["--custom-agent-function-path", f"{PARKED}:one_at_a_time"])
+    flags += ["--episode-timeout=60", "--train-iters=2", "--partial-rollout-slice-len=16"]
+    output = train(*flags, *more, *into(tmp_path), prepare=grow_impatient).output
+    assert "silent for 30 s" in output and "versions now depend on timing" in output
+    assert total(tmp_path, "rollout/failed_ratio") == 0
+    assert_trains_each_prompt_once(tmp_path, steps=2)
 
 
 def slow_down_rank_0(leaks):
