@@ -183,8 +183,8 @@ def _supervised_conflicts(config: Config) -> Iterator[str]:
 
 def _pool_conflicts(config: Config) -> Iterator[str]:
     batch, behind = config.batch, config.placement.most_steps_behind
-    steps = -(-batch.groups_at_once // batch.grpo_prompts_per_step)
-    if (needed := behind + steps - 1) > batch.max_weight_staleness:
+    steps, needed = batch.steps_in_pool, config.least_staleness
+    if needed > batch.max_weight_staleness:
         start = f", and the generator is up to {behind} behind" if behind else ""
         yield (
             f"a pool of {batch.groups_at_once} groups takes {steps} steps to train on{start}, so "

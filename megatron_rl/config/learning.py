@@ -122,6 +122,10 @@ class BatchConfig(Section):
         default = self.grpo_prompts_per_step * (2 if self.partial_rollout else 1)
         return self.over_sampling_batch_size or default
 
+    @property
+    def steps_in_pool(self) -> int:
+        return -(-self.groups_at_once // self.grpo_prompts_per_step)
+
     def pooled_samples(self, replicas: int) -> int:
         """Returns a replica's share of a pool of partial rollouts, which all stay in its cache."""
         return -(-self.groups_at_once // replicas) * self.grpo_group_size * self.partial_rollout

@@ -79,6 +79,11 @@ class Config:
         return self.placement.is_off_policy or self.batch.partial_rollout
 
     @property
+    def least_staleness(self) -> int:
+        """The lowest bound under which all of a pool's groups can be trained on."""
+        return self.placement.most_steps_behind + self.batch.steps_in_pool - 1
+
+    @property
     def can_be_saved(self) -> bool:
         """Without the offload, this optimizer's state is in Transformer Engine's own encoding."""
         is_encoded = "use_precision_aware_optimizer" in self.megatron

@@ -32,7 +32,7 @@ class Longest:
     tokens: int
     basis: str
     rows: int = _ASSUMED_EVAL_PROMPTS
-    mean: int | None = None  # Of evenly spaced rows, where they were read for the estimate.
+    mean: int | None = None  # Of some rows, where they were read for the estimate.
 
 
 @dataclass(frozen=True)
@@ -118,10 +118,11 @@ def _demonstrations(plan: Plan, path: str) -> Longest:
 
 
 def _longest_of(records: Iterable[Record], among: str, path: str) -> Longest:
-    lengths = (len(one.tokens) for record in records for one in record.bare_segments())
-    if not (tokens := max(lengths, default=0)):
+    rows = [[len(one.tokens) for one in record.bare_segments()] for record in records]
+    if not rows:
         raise InputError(f"{path} has no rows")
-    return Longest(tokens, f"the longest in {among}")
+    tokens, mean = max(map(max, rows)), round(fmean(map(sum, rows)))
+    return Longest(tokens, f"the longest in {among}", mean=mean)
 
 
 def _stored_bytes(sources: Sequence[str]) -> int | None:

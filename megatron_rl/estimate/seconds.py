@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from megatron_rl.algorithms.mix import demonstration_count
 from megatron_rl.backends.megatron.flops import pairs_per_token
 from megatron_rl.config import ModelSettings, RunSpec
 from megatron_rl.estimate import state
@@ -86,22 +87,35 @@ def rollout_seconds(
 
 
 def training_seconds(
-    costs: TokenCosts, models: Models, spec: RunSpec, ranks: int, on: Ceilings, played: Rollouts
+    costs: TokenCosts,
+    models: Models,
+    spec: RunSpec,
+    ranks: int,
+    on: Ceilings,
+    played: Rollouts,
+    demonstration: int,
 ) -> float:
-    """Every sample is taken to have a gradient, and a group's prompt to be computed once."""
+    """Every sample is taken to have a gradient, and a group's prompt to be computed once.
+
+    `demonstration` is the mean length of one, or 0.
+    """
     role, lengths, prompt = spec.policy, played.trained, played.prompt - 1
     (tp, pp, cp, _), batch = role.layout.sizes.values(), role.batch
     replicas = role.layout.replicas(spec.training_ranks(ranks))
     sampled = float(lengths.mean()) * batch.samples_per_step
     tokens = sampled + prompt * batch.grpo_prompts_per_step
     pairs = prompt * sampled + float(np.square(lengths).mean()) / 2 * batch.samples_per_step
-    in_layers = tokens * costs.layer_flops + pairs * costs.pair_flops
-    forward = (in_layers + sampled * costs.output_flops) / tp / on.flops
-    sending = tokens * costs.sent_bytes(role) / on.link_bandwidth
+    in_layers = (tokens * costs.layer_flops + pairs * costs.pair_flops) / tp / on.flops
+    output = sampled * costs.output_flops / tp / on.flops
+    a_send = costs.sent_bytes(role) / on.link_bandwidth
+    scoring = (in_layers + output + tokens * a_send) * _scoring_passes(spec)
+    shown = demonstration * demonstration_count(batch.samples_per_step, spec.mix.expert_data_ratio)
+    in_layers += shown * (costs.layer_flops + costs.pair_flops * demonstration / 2) / tp / on.flops
+    tokens += shown
     # Backward is twice the forward pass, or once where the weights are frozen. It sends as much.
-    seconds = forward * (2 if models.adapter else 3) + 2 * sending
-    seconds += (in_layers / tp / on.flops + sending) * _recomputed(models.trained, role)
-    seconds = seconds * batch.grpo_iterations + (forward + sending) * _scoring_passes(spec)
+    seconds = (in_layers + output) * (2 if models.adapter else 3) + 2 * tokens * a_send
+    seconds += (in_layers + tokens * a_send) * _recomputed(models.trained, role)
+    seconds = seconds * batch.grpo_iterations + scoring
     an_update = tokens * batch.grpo_iterations / batch.updates_per_step / replicas
     samples = an_update / tokens * batch.samples_per_step
     micro_batches = _micro_batches(spec, an_update, samples)

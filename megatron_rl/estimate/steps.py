@@ -45,7 +45,9 @@ class StepEstimator:
         if not isinstance(self.estimator.models, Models):
             return "under --train-backend hf"
         spec = self.estimator.plan.spec
-        return "" if spec.generates and spec.mode is not Mode.SUPERVISED else "without rollouts"
+        if spec.mode is Mode.SUPERVISED:
+            return "for a supervised run, which --expert-data is without --prompt-data"
+        return "" if spec.generates else "without rollouts"
 
     def estimate(self, config: Config, ranks: int) -> Estimate:
         """Returns the estimate of memory, with a pool that would thrash as its problem."""
@@ -75,7 +77,10 @@ class StepEstimator:
         )
         training = 0.0
         if spec.trains:
-            training = training_seconds(self._costs, self._models, spec, ranks, on, played)
+            shown = self.estimator.lengths.demonstrations
+            training = training_seconds(
+                self._costs, self._models, spec, ranks, on, played, (shown and shown.mean) or 0
+            )
         overlaps = spec.placement.rollout_num_gpus and spec.placement.rl_generation_lag
         seconds = max(rollout, training) if overlaps else rollout + training
         return replace(counts, rollout_seconds=rollout, training_seconds=training, seconds=seconds)

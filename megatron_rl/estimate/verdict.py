@@ -162,8 +162,11 @@ class Verdict:
         if not (time := self._time(config)):
             return
         yield "step", text.describe_step(time)
+        other_way = _other_way(config)
         other = "without the pool" if config.batch.partial_rollout else "with --partial-rollout"
-        time = self._time(_other_way(config))
+        if (staleness := other_way.batch.max_weight_staleness) > config.batch.max_weight_staleness:
+            other += f" --max-weight-staleness {staleness}"
+        time = self._time(other_way)
         yield "", f"{other}, {text.describe_step(time) if time else 'it does not fit'}"
         yield "bound", text.describe_ceilings(self.steps.ceilings)
 
@@ -219,16 +222,14 @@ class Verdict:
 
 
 def _other_way(config: Config) -> Config:
-    """Returns the run without its pool, or with one of the default size."""
+    """Returns the run without its pool, or with the one that --partial-rollout would give it."""
     batch = config.batch
     if batch.partial_rollout:
-        return config.changed(partial_rollout=False, over_sampling_batch_size=None)
-    # The default bound on staleness may leave a run that lags no room for a pool.
-    behind = config.placement.rl_generation_lag + config.placement.update_weights_interval - 1
-    staleness = max(batch.max_weight_staleness, behind + 1)
-    return config.changed(
-        partial_rollout=True, over_sampling_batch_size=None, max_weight_staleness=staleness
-    )
+        a_round = batch.over_sampling_batch_size if batch.dynamic_sampling_max_rounds else None
+        return config.changed(partial_rollout=False, over_sampling_batch_size=a_round)
+    pooled = config.changed(partial_rollout=True)
+    staleness = max(batch.max_weight_staleness, pooled.least_staleness)
+    return pooled.changed(max_weight_staleness=staleness)
 
 
 def _suggestion_as_json(suggestion: Suggestion) -> dict[str, Any]:

@@ -69,6 +69,31 @@ def test_a_run_has_the_same_two_times_with_its_pool_on_or_off(qwen):
     assert step["mean_response_length"] == pytest.approx(8192 / 4, rel=0.1)
 
 
+def test_the_pool_that_is_compared_is_the_one_that_its_flag_would_give(qwen):
+    flags = [*NODE, "--dynamic-sampling-max-rounds=3", POOL, 96]
+    step, other = qwen(*flags)["step"], qwen(*flags, "--partial-rollout")["step"]
+    assert all(step[way] == other[way] for way in ("partial_rollout", "synchronous"))
+
+
+def test_the_comparison_names_the_bound_that_its_pool_needs(call, tiny):
+    flags = ["--hf-checkpoint", tiny("llama"), "--world-size=1", "--device=cpu"]
+    flags += ["--rollout-max-response-len=16", "--update-weights-interval=8"]
+    assert "with --partial-rollout --max-weight-staleness 8," in call(*flags)[1]
+    assert call(*flags, "--partial-rollout", "--max-weight-staleness=8")[0] == 0
+
+
+def test_demonstrations_take_time_to_train_on(qwen, tmp_path):
+    def seconds(words):
+        rows = [{"prompt": "1", "response": "2 " * words}]
+        flags = ["--prompt-data", write_rows(tmp_path / "p.jsonl", [{"prompt": "1", "label": "2"}])]
+        flags += ["--expert-data", write_rows(tmp_path / "e.jsonl", rows), "--rm-type=exact"]
+        return qwen(*NODE, *flags)["step"]["synchronous"]["training_seconds"]
+
+    # The tokenizer has a token for each character, and a step has 512 demonstrations.
+    more = 512 * 200 * 6 * (PARAMETERS - 4096 * 151936) / 8 / 989e12
+    assert more < seconds(101) - seconds(1) < 2 * more
+
+
 def test_ranks_that_only_generate_hide_the_shorter_half_of_a_step_under_a_lag(qwen):
     split = [*NODE, "--rollout-num-gpus=4", "--max-tokens-per-gpu=4096", "--gpu=H200"]
     for lag, whole in ((0, sum), (2, max)):
