@@ -45,10 +45,10 @@ def differing_state(a, b, *, same_layout=True):
 
 
 def timeless_metrics(folder):
-    return [
-        {key: value for key, value in row.items() if not re.search("time/|perf/|second", key)}
-        for row in read_metrics(folder)
-    ]
+    """Which episodes share a forward pass depends on how long their tools take."""
+    rows, timed = read_metrics(folder), "time/|perf/|second"
+    timed += "|decode_steps" * any("rollout/turns/mean" in row for row in rows)
+    return [{key: value for key, value in row.items() if not re.search(timed, key)} for row in rows]
 
 
 def checkpoint_names(folder):
