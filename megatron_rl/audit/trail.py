@@ -129,9 +129,11 @@ class Trail:
         )
 
     def _staleness_bound(self, step: int, settings: Mapping[str, Any]) -> int | None:
-        """A resume may lower the bound, and still train on what was sampled under the last."""
+        """A resume may lower the lag, and still train on what was sampled under the last."""
         if "load-debug-rollout-data" in settings:
             return None
+        if settings.get("partial-rollout"):
+            return _most_stale(settings)
         earlier = [(step - p.step, _most_stale(p.manifest["settings"])) for p in self._points]
         return max([_most_stale(settings), *(most for ago, most in earlier if 0 < ago <= most + 1)])
 

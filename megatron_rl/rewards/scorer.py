@@ -68,7 +68,7 @@ class Scorer:
         self, records: Sequence[Record], rows: Sequence[Sequence[Score]]
     ) -> tuple[list[Record], dict[str, float]]:
         """Collective. Like `score`, for samples whose functions have been run."""
-        totals = self._totals(records, rows)
+        totals = self.totals(records, rows)
         tallies = self.ranks.gather(self._tally([one.info for one in records], rows, totals))
         rewards = [reward for tally in tallies for reward in tally.rewards]
         self._report(sorted(one for tally in tallies for one in tally.failures), len(rewards))
@@ -81,7 +81,7 @@ class Scorer:
         self, group: Sequence[Record], rows: Sequence[Sequence[Score]]
     ) -> list[Record]:
         """Like `settle` for one group, but for the reward of a group in which all have failed."""
-        return self._failure_rule([]).settle(group, self._totals(group, rows))
+        return self._failure_rule([]).settle(group, self.totals(group, rows))
 
     def run(self, records: Sequence[Record], steps_done: int) -> list[Sequence[Score]]:
         """Returns each function's score for each sample. None sees an episode that failed."""
@@ -92,7 +92,7 @@ class Scorer:
         rows = zip(*(reward.run(groups, progress) for reward in self.rewards), strict=True)
         return [[failure] * len(self.rewards) if failure else next(rows) for failure in failures]
 
-    def _totals(self, records: Sequence[Record], rows: Sequence[Sequence[Score]]) -> list[Score]:
+    def totals(self, records: Sequence[Record], rows: Sequence[Sequence[Score]]) -> list[Score]:
         return [
             total_score(
                 record, [(r.name, r.weight, s) for r, s in zip(self.rewards, row, strict=True)]
@@ -136,9 +136,8 @@ class Scorer:
         return _Tally(rewards, failures, dict(values), dict(missing))
 
     def _report(self, failures: Sequence[_Failure], scored: int) -> None:
-        """A policy may well overrun a limit in a whole step, but errors alone mean broken code."""
-        faults = [one.cause for one in failures if one.fault != "limit"]
-        if not scored and faults and 2 * len(faults) >= len(failures):
+        if not scored and is_outage([one.fault for one in failures]):
+            faults = [one.cause for one in failures if one.fault != "limit"]
             raise SharedRunError(f"no sample got a reward: {commonest(faults)}")
         for is_unscorable, fate in ((False, "got the failure reward"), (True, "are unscorable")):
             causes = (one.cause for one in failures if (one.fault == "unscorable") == is_unscorable)
@@ -147,6 +146,14 @@ class Scorer:
                     self.noted.add(kind)
                     share = f"{len(alike)} of {scored + len(failures)} samples"
                     self.note(f"{share} {fate}, for a cause that is noted only once: {alike[0]}")
+
+
+def is_outage(faults: Sequence[Fault]) -> bool:
+    """Takes the faults of a step without any reward, which ends the run if they mean broken code.
+
+    A policy may well overrun a limit in a whole step.
+    """
+    return 2 * sum(fault != "limit" for fault in faults) >= len(faults) > 0
 
 
 def _groups(records: Sequence[Record]) -> list[list[Record]]:

@@ -66,6 +66,10 @@ class BehaviourPolicy:
             self.weights.load(folder)
             self.weights.set_version(version)
 
+    def is_saved_for(self, state: RunState, checkpoint: Checkpoint) -> bool:
+        """Whether the checkpoint has the weights that sample in that state."""
+        return (checkpoint.folder / GENERATOR_FOLDER).is_dir() and not self._is_sync_due(state)
+
     def _is_sync_due(self, state: RunState) -> bool:
         interval, version = self.config.update_weights_interval, state.generator_version
         return version is None or version < state.policy_version // interval * interval

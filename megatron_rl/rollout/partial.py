@@ -15,12 +15,14 @@ from megatron_rl.episodes.feed import EpisodeFeed
 from megatron_rl.errors import SharedInputError
 from megatron_rl.metrics.performance import Stopwatch
 from megatron_rl.rewards.background import BackgroundScorer, ScoredGroup
+from megatron_rl.rewards.scorer import is_outage
 from megatron_rl.rollout.feed import Feed, SingleTurnFeed
 from megatron_rl.rollout.policies import Partial
 from megatron_rl.rollout.slicer import Slicer
 from megatron_rl.rollout.worker import RolloutWorker, Round
 from megatron_rl.runtime.ranks import Relay
-from megatron_rl.samples import Sample, SamplingParams, make_groups
+from megatron_rl.samples import Fault, Sample, SamplingParams, make_groups
+from megatron_rl.util.text import counted
 
 _UNFINISHED, _FINISHED, _CONSTANT = range(3)  # What a group's owner says of it.
 _PASSES_BETWEEN_VOTES = 8  # On the wall clock.
@@ -39,6 +41,8 @@ class Carried:
     returned: tuple[int, ...] = ()  # Prompts that start again, before any new one is drawn.
     logs: Mapping[int, Sequence[SampleLog]] = field(default_factory=dict)
     finished: Mapping[int, ScoredGroup] = field(default_factory=dict)
+    # The faults of the groups that came from a checkpoint without any reward.
+    unscored: Mapping[int, Sequence[Fault]] = field(default_factory=dict)
 
     @property
     def own_tokens(self) -> int:
@@ -80,6 +84,16 @@ class PartialWorker:
     def group(self, number: int) -> list[Sample]:
         return make_groups([self.row(number)], self.group_size, number)
 
+    def unscored(self, finished: Mapping[int, ScoredGroup]) -> dict[int, list[Fault]]:
+        """Collective. Returns the faults of each rank's groups in which no sample has a reward."""
+        totals = {number: self.worker.scorer.totals(*group) for number, group in finished.items()}
+        own = [
+            (number, [one.fault for one in group])
+            for number, group in totals.items()
+            if all(one.reward is None for one in group)
+        ]
+        return dict(self.worker.actor.generator.info.ranks.concatenate(own))
+
     def close(self) -> None:
         if self._episodes and self.worker.episodes:
             self._episodes = None
@@ -113,7 +127,8 @@ class _Step:
         self._relay = Relay(self._info.replica)
         self._born = dict(carried.born)  # The pool, with its oldest group first.
         self._replicas, self._returned = dict(carried.replicas), list(carried.returned)
-        self._own_finished = set(carried.finished)
+        self._own_finished, self._unscored = set(carried.finished), dict(carried.unscored)
+        self._finished_before = dict(carried.finished)
         self._varies: dict[int, bool] = {}
         self._discarded: list[int] = []
         self._drawn = 0
@@ -220,7 +235,11 @@ class _Step:
             return []
         numbers = list(self._born)
         if (places := policy.choose(self._ages, states != _UNFINISHED)) is not None:
-            return [numbers[place] for place in places]
+            taken = [numbers[place] for place in places]
+            if not self._repeats_an_outage([*taken, *self._discarded]):
+                return taken
+            states = self._start_unscored_again(states)
+            numbers = list(self._born)
         slicer.next_slice()
         if len(numbers) < policy.size:
             new = self._fill()
@@ -228,6 +247,30 @@ class _Step:
             own = self._deal(dict.fromkeys([*busy, *new], 1))
             self._start([number for number in own if number in new], {})
         return None
+
+    def _repeats_an_outage(self, leaving: Sequence[int]) -> bool:
+        """A step of these groups would end every resume, although the cause may be gone.
+
+        An unbroken run ends here too, so one that goes on differs from none.
+        """
+        if not all(number in self._unscored for number in leaving):
+            return False
+        return is_outage([fault for number in leaving for fault in self._unscored[number]])
+
+    def _start_unscored_again(self, states: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Returns the states of the groups that are left."""
+        again, self._unscored = sorted(self._unscored), {}
+        self._owner.worker.scorer.note(
+            f"{counted(len(again), 'group')} in the saved pool got no reward, and will start again"
+        )
+        states = np.delete(states, [self._places[n] for n in again if n in self._places])
+        for number in again:
+            for known in (self._born, self._finished_before, self._varies):
+                known.pop(number, None)
+        self._own_finished -= set(again)
+        self._returned, self._discarded = [*again, *self._returned], []
+        self._list_groups()
+        return states
 
     def _advance(self) -> bool:
         is_busy = self._slicer.advance()
@@ -240,7 +283,7 @@ class _Step:
             self._scorer.add(groups)
 
     def _scored(self) -> dict[int, ScoredGroup]:
-        return {**self._carried.finished, **self._scorer.wait()}
+        return {**self._finished_before, **self._scorer.wait()}
 
     def _discard_constant(self) -> NDArray[np.int32] | None:
         """Returns the states of the groups that are left. Only a scored one counts as finished."""
@@ -298,7 +341,9 @@ class _Step:
         for number in taken:
             del self._born[number]
         stay = {n: r for n, r in self._replicas.items() if worker.episodes and n in self._born}
-        carried = Carried(self._born, stay, tuple(self._returned), self._feed.logs(), finished)
+        unscored = {n: faults for n, faults in self._unscored.items() if n in self._born}
+        returned = tuple(self._returned)
+        carried = Carried(self._born, stay, returned, self._feed.logs(), finished, unscored)
         sampled = self._slicer.sampled * (self._info.replica.rank == 0)
         totals = np.sum(self._info.ranks.gather((carried.own_tokens, sampled)), axis=0).tolist()
         whole = worker.round_of(dict(zip(places, records, strict=True)), means, watch, self._drawn)

@@ -71,11 +71,20 @@ class PartialPool(RolloutPool):
         elif partial := self._partial:
             if then["replicas"] != self._stored_settings()["replicas"]:
                 carried = replace(carried, replicas={})
-            self._carried = read_parts(folder, carried, partial.group, self.behaviour.job.role)
+            carried = replace(carried, returned=(*self._carried.returned, *carried.returned))
+            carried = read_parts(folder, carried, partial.group, self.behaviour.job.role)
+            self._carried = replace(carried, unscored=partial.unscored(carried.finished))
 
     def _steps_to_keep(self, saved: int) -> int:
         """All, whatever the lag is now, since the pool has gone on from them."""
         return saved
+
+    def _why_too_old(self, saved: Sequence[Rollouts], state: RunState) -> str:
+        for version, step in enumerate(saved, state.policy_version):
+            known = step.samples.table.version_range()
+            if known and version - known[0] > self.policy.staleness:
+                return "it is older than --max-weight-staleness allows"
+        return ""
 
     def _put_back(self, steps: Sequence[Rollouts], state: RunState) -> None:
         """Their prompts are not the stream's next, so they are listed."""

@@ -1,9 +1,10 @@
 """The pool of rollouts, which lasts the run and is saved with it."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 from pathlib import Path
 from statistics import fmean
@@ -45,10 +46,12 @@ class RolloutPool(RolloutSource):
     behaviour: BehaviourPolicy
     provenance: Mapping[str, Any]
     identity: Mapping[str, Any] = field(default_factory=dict)  # What its samples rest on.
+    steps: float = math.inf  # Of the run.
     _waiting: range = field(default=range(0), init=False)  # The prompts' numbers in the stream.
     _finished: Rounds = field(default=(), init=False)
     _ahead: tuple[Rollouts, ...] = field(default=(), init=False)  # The next steps, under lag.
     _failure_ahead: OnEveryRank | None = field(default=None, init=False)
+    _is_short: bool = field(default=False, init=False)  # Of steps that failed before a resume.
 
     @property
     def _lag(self) -> int:
@@ -79,10 +82,16 @@ class RolloutPool(RolloutSource):
         return Rollouts(samples, metadata, metrics, _count_drawn(rounds))
 
     def collect(self, state: RunState, watch: Stopwatch, *, scored: bool = True) -> Rollouts:
+        # Training on would leave a resume without the weights that the later steps sample from.
+        if self._failure_ahead and state.step + len(self._ahead) < self.steps:
+            raise self._failure_ahead
+        if self._is_short:
+            self._is_short = False
+            with self.meanwhile(_a_step_before(state), watch):
+                pass
+            return self.collect(state, watch, scored=scored)
         if self._ahead:
             rollouts, self._ahead = self._ahead[0], self._ahead[1:]
-        elif self._failure_ahead:
-            raise self._failure_ahead
         else:
             rollouts = self._finish_step(self._start_step(state, 0, watch, scored), state, watch)
         state.prompts_drawn += rollouts.prompts_drawn
@@ -118,10 +127,13 @@ class RolloutPool(RolloutSource):
             samples, rest = read_shared(path, self.behaviour.job.everyone)
             changed = self._change_since(rest.pop("identity", {}))
             saved.append(Rollouts(samples, **rest))
-        if changed:
+        is_short = len(saved) < self._lag and self._can_make_up(checkpoint)
+        if changed := changed or self._why_too_old(saved, state):
             note(f"what was generated ahead is generated anew, since {changed}")
             self._put_back(saved, state)
             state.generator_version = None
+        elif is_short:
+            self._ahead, self._is_short = tuple(saved), True
         elif self._lag and state.step and not saved:
             note("the checkpoint has no batch generated ahead, so the next step has no lag")
             state.generator_version = None
@@ -130,6 +142,15 @@ class RolloutPool(RolloutSource):
             if len(self._ahead) < len(saved):
                 note(f"what was generated ahead beyond a lag of {self._lag} is generated anew")
         self.behaviour.load(checkpoint, note)
+
+    def _can_make_up(self, checkpoint: Checkpoint) -> bool:
+        """Whether it has the weights with which its last step failed to generate ahead."""
+        state, settings = checkpoint.manifest.run_state, checkpoint.manifest.settings
+        is_alike = state.policy_version > 0 and settings.get("rl-generation-lag") == self._lag
+        return is_alike and self.behaviour.is_saved_for(_a_step_before(state), checkpoint)
+
+    def _why_too_old(self, saved: Sequence[Rollouts], state: RunState) -> str:
+        return ""
 
     def _change_since(self, then: Mapping[str, Any]) -> str:
         changed = (name for name, now in self.identity.items() if then.get(name, now) != now)
@@ -165,6 +186,10 @@ class RolloutPool(RolloutSource):
         for one in self._finished:
             watch.add(one.seconds)
         return self.take_finished(state.generator_version or 0)
+
+
+def _a_step_before(state: RunState) -> RunState:
+    return replace(state, step=state.step - 1, policy_version=state.policy_version - 1)
 
 
 def _count_drawn(rounds: Rounds) -> int:

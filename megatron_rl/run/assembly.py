@@ -195,6 +195,7 @@ def _build_source(
         behaviour,
         plan.provenance(config.train_sampling, behaviour.job.everyone.size),
         behaviour.job.on_generators(lambda: sample_identity(config)),
+        plan.steps,
     )
     pool = (
         PartialPool(policy, *parts) if isinstance(policy, Partial) else RolloutPool(policy, *parts)

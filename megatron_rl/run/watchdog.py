@@ -88,13 +88,14 @@ class Watchdog:
         config = self._config
         fresh = [row[_FRESH_DRIFT] for row in self._recent if _FRESH_DRIFT in row]
         drift = fmean(fresh) if fresh else mean.get("actor/rollout_logprob_diff", 0)
-        is_stale = config.has_stale_tokens and not fresh
+        can_be_stale = config.has_stale_tokens or mean.get("rollout/staleness/max", 0) > 0
+        is_stale = can_be_stale and not fresh
         # The trainer replays a carried token's old routes, where the generator chose anew.
         is_rerouted = config.batch.partial_rollout and config.loss.use_rollout_routing_replay
         is_exact = not (config.model.bf16 or is_stale or is_rerouted or self._replays)
         if not drift > (_DRIFT_IN_FP32 if is_exact else _DRIFT):
             return None
-        token = "a fresh token" if fresh and config.has_stale_tokens else "a token"
+        token = "a fresh token" if fresh and can_be_stale else "a token"
         sign = f"generator and trainer drifted apart, by {drift:.3g} in {token}'s log-prob"
         return f"{sign}. {self._why_apart(is_stale)}"
 
@@ -135,6 +136,8 @@ class Watchdog:
 
     def _why_apart(self, is_stale: bool) -> str:
         config = self._config
+        if self._replays and is_stale:
+            return "The recorded tokens are stale, so their own run probably drifted as far."
         if self._replays:
             return "The recordings probably come from other weights than this run's."
         if is_stale:

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -15,16 +16,19 @@ from safetensors.numpy import load_file, save_file
 
 import megatron_rl
 from megatron_rl.episodes.log import EpisodeLog
+from megatron_rl.errors import SharedRunError
+from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.run.loop import Loop
 from tests.support.audits import audit, forge
 from tests.support.backend import LAYOUTS
-from tests.support.checkpoints import differing_state, into, iteration, manifest
+from tests.support.checkpoints import checkpoint_names, differing_state, into, iteration, manifest
 from tests.support.marks import slow
 from tests.support.paths import FIXTURES
 from tests.support.pools import (
     BOUND,
     CODE,
     DELAYS,
+    GROUPS,
     PARKED,
     SPLIT,
     STEPS,
@@ -233,6 +237,105 @@ def test_less_lag_loses_no_prompt(partial_run, tmp_path, change):
     train(*flags, *change, "--train-iters=7")
     assert_trains_each_prompt_once(tmp_path, 7)
     assert max(row["rollout/staleness/max"] for row in read_metrics(tmp_path)) <= BOUND
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_pool", [True, False])
+def test_steps_generated_ahead_do_not_outlive_a_lower_bound(partial_run, tmp_path, has_pool):
+    first = (partial_run if has_pool else partial_run.synchronous)("single")
+    train(*first, *LAG, *into(tmp_path), "--exit-interval=3", ranks=2)
+    lower = ["--max-weight-staleness=1", "--over-sampling-batch-size=4", "--train-iters=9"]
+    assert "is older than" in train(*partial_run("single"), *lower, *into(tmp_path)).output
+    assert max(row["rollout/staleness/max"] for row in read_metrics(tmp_path)[3:]) == 1
+    assert_trains_each_prompt_once(tmp_path, 9)
+
+
+def fail_to_score(step):
+    settle, calls = Scorer.settle, count(1)
+
+    def settling(*arguments):
+        if next(calls) == step:
+            raise SharedRunError("the grader is down")
+        return settle(*arguments)
+
+    Scorer.settle = settling
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("way", "has_pool", "more", "failing", "saved"),
+    [
+        ("single", True, LAG, 5, 3),
+        ("single", True, LAG, 2, 1),  # The first step generates two ahead.
+        ("environment", True, LAG, 4, 2),
+        ("single", False, [*SPLIT, "--rl-generation-lag=1"], 4, 3),
+        ("single", False, [*LAG, "--update-weights-interval=2"], 5, 3),
+    ],
+    ids=str,
+)
+def test_a_failure_under_lag_resumes_to_the_bit(
+    partial_run, tmp_path, way, has_pool, more, failing, saved
+):
+    flags = [*(partial_run if has_pool else partial_run.synchronous)(way), *more]
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    train(*flags, *into(whole), ranks=2)
+    for call in (failing, 1):  # At the first resume, the grader is still down.
+        outcome = try_train(*flags, *into(broken), ranks=2, prepare=partial(fail_to_score, call))
+        assert outcome.statuses == [1, 1] and "the grader is down" in outcome.output
+        assert checkpoint_names(broken) == [iteration(broken, saved).name]
+    assert "no lag" not in train(*flags, *into(broken), ranks=2).output
+    assert trained(whole) == trained(broken)
+    assert audit("compare", whole, broken)[1]["differences"] == []
+
+
+@pytest.mark.slow
+def test_a_failure_beyond_the_last_step_lets_the_run_finish(partial_run, tmp_path):
+    flags = [*partial_run("single"), *LAG, *into(tmp_path)]
+    train(*flags, ranks=2, prepare=partial(fail_to_score, STEPS + 1))
+    train(*flags, "--train-iters=7", ranks=2)
+    assert_trains_each_prompt_once(tmp_path, 7)
+
+
+@pytest.mark.parametrize(
+    ("fails", "ranks", "more"),
+    [
+        ("grader", 1, []),
+        slow("grader", 2, []),
+        slow("grader", 2, [*SPLIT, "--rl-generation-lag=1"]),
+        slow("environment", 2, []),
+    ],
+    ids=str,
+)
+def test_a_run_goes_on_once_an_outage_is_over(partial_run, tmp_path, fails, ranks, more):
+    """Only the first step's rows are sound at first, and one slice finishes the whole pool."""
+    rows = [{"prompt": f"Go {n}.", "label": str(n >= GROUPS)} for n in range(40)]
+    way = ["--environment", f"{PARKED}:Fragile"] if fails == "environment" else "single"
+    flags = [*partial_run(way), *more, "--no-rollout-shuffle", *into(tmp_path)]
+    flags += ["--custom-rm-path", f"{PARKED}:fragile"] * (fails == "grader")
+    flags += ["--partial-rollout-slice-len=256", "--max-weight-staleness=3"]
+    flags[flags.index("--prompt-data") + 1] = write_rows(tmp_path / "rows.jsonl", rows)
+    for _ in range(2):
+        outcome = try_train(*flags, ranks=ranks, env={"OUTAGE": "1"})
+        assert outcome.statuses == [1] * ranks and "no sample got a reward" in outcome.output
+    assert "will start again" in train(*flags, ranks=ranks, env={"OUTAGE": ""}).output
+    rows = read_metrics(tmp_path)
+    assert not any(row["rollout/failed_ratio"] for row in rows[1:])
+    assert max(row["rollout/staleness/max"] for row in rows) <= 3
+    assert_trains_each_prompt_once(tmp_path)
+
+
+@pytest.mark.slow
+def test_groups_that_failed_beside_sound_ones_resume_to_the_bit(partial_run, tmp_path):
+    rows = [{"prompt": f"Go {n}.", "label": str(n % 4 in (1, 2))} for n in range(40)]
+    flags = [*partial_run("single"), "--custom-rm-path", f"{PARKED}:fragile"]
+    flags += ["--no-rollout-shuffle", "--partial-rollout-slice-len=256"]
+    flags[flags.index("--prompt-data") + 1] = write_rows(tmp_path / "rows.jsonl", rows)
+    whole, broken, options = tmp_path / "whole", tmp_path / "broken", {"env": {"OUTAGE": "1"}}
+    train(*flags, *into(whole), **options)
+    for _ in range(2):
+        train(*flags, *into(broken), "--exit-interval=3", **options)
+    assert all(row["rollout/failed_ratio"] == 0.5 for row in read_metrics(broken))
+    assert trained(whole) == trained(broken)
 
 
 def test_a_pool_is_not_dropped_silently(partial_run, after_two_steps):

@@ -96,6 +96,12 @@ def test_fresh_tokens_decide_the_drift_warning():
     assert not drift_warning([{EVERY: 0.05}] * 3, rl_generation_lag=2)
 
 
+@pytest.mark.parametrize(("staleness", "cause"), [(0, "other weights"), (2, "are stale")])
+def test_a_replays_drift_is_put_down_to_its_cause(staleness, cause):
+    rows = [{EVERY: 0.5, "rollout/staleness/max": staleness}] * 3
+    assert cause in drift_warning(rows, load_debug_rollout_data="{rollout_id}.pt")
+
+
 @pytest.fixture(scope="module")
 def kept():
     return {}
@@ -175,6 +181,13 @@ def test_the_audit_finds_wrong_versions(baseline, change, problem):
 def test_the_audit_allows_for_a_resume_that_lowered_the_bound(baseline):
     forge(iteration(baseline, 4), lambda saved: saved["settings"].pop("update-weights-interval"))
     assert audit("updates", baseline)[0] == 0
+
+
+@pytest.mark.parametrize("kind", ["partial"])
+def test_the_audit_holds_a_pool_to_its_own_bound(baseline):
+    forge(iteration(baseline, 4), lambda s: s["settings"].update({"max-weight-staleness": 0}))
+    status, report = audit("updates", baseline)
+    assert status == 1 and "settings allow 0" in json.dumps(report["steps"][3]["problems"])
 
 
 @pytest.mark.parametrize("kind", KINDS[:-1])
