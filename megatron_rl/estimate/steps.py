@@ -46,7 +46,7 @@ class StepEstimator:
             return "under --train-backend hf"
         spec = self.estimator.plan.spec
         if spec.mode is Mode.SUPERVISED:
-            return "for a supervised run, which --expert-data is without --prompt-data"
+            return "for a supervised run; MIX also needs --prompt-data"
         return "" if spec.generates else "without rollouts"
 
     def estimate(self, config: Config, ranks: int) -> Estimate:
