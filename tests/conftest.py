@@ -8,7 +8,6 @@ from hypothesis import settings
 
 from megatron_rl.cli.quiet import silence_libraries
 from tests.support.examples import SEEDED
-from tests.support.pools import Runs
 from tests.support.pretend_gpu import has_card
 from tests.support.ranks import PRETEND_ENV
 from tests.support.rows import load_prompts, marked_demonstration, write_rows
@@ -143,4 +142,6 @@ def marked(tiny, tmp_path):
 
 @pytest.fixture(scope="session")
 def partial_run(tiny, talker, prompt_file):
+    from tests.support.pools import Runs  # After its imports' asserts are registered.
+
     return Runs(tiny, talker, prompt_file)

@@ -82,14 +82,13 @@ class RolloutPool(RolloutSource):
         return Rollouts(samples, metadata, metrics, _count_drawn(rounds))
 
     def collect(self, state: RunState, watch: Stopwatch, *, scored: bool = True) -> Rollouts:
-        # Training on would leave a resume without the weights that the later steps sample from.
-        if self._failure_ahead and state.step + len(self._ahead) < self.steps:
-            raise self._failure_ahead
         if self._is_short:
             self._is_short = False
             with self.meanwhile(_a_step_before(state), watch):
                 pass
-            return self.collect(state, watch, scored=scored)
+        # Training on would leave a resume without the weights that the later steps sample from.
+        if self._failure_ahead and state.step + len(self._ahead) < self.steps:
+            raise self._failure_ahead
         if self._ahead:
             rollouts, self._ahead = self._ahead[0], self._ahead[1:]
         else:
