@@ -3,9 +3,10 @@ VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
+VLLM := .venv-vllm
 RUN := runs/quickstart-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: venv bytecode quickstart test test-long test-all test-megatron test-oldest test-oldest-triton lint format
+.PHONY: venv bytecode quickstart test test-long test-all test-megatron test-oldest test-oldest-triton test-vllm lint format
 
 venv: $(VENV)/.installed
 
@@ -27,13 +28,14 @@ bytecode: venv
 	$(BIN)/python -m compileall -q -x tests/fixtures megatron_rl tests
 
 test: bytecode
-	$(BIN)/pytest -q -n 2 -m 'not slow and not long'
+	$(BIN)/pytest -q -n 2 -m 'not slow and not long and not vllm'
 
 test-long: bytecode
-	$(BIN)/pytest -q -n 2 -m 'long and not slow'
+	$(BIN)/pytest -q -n 2 -m 'long and not slow and not vllm'
 
-test-all: bytecode test-oldest
-	$(BIN)/pytest -q -n 2
+test-all: bytecode test-oldest $(VLLM)/.installed
+	$(BIN)/pytest -q -n 2 -m 'not vllm'
+	$(VLLM_TESTS) -m vllm
 
 # The tests whose results can depend on the release of megatron-core.
 test-megatron: bytecode
@@ -61,6 +63,18 @@ test-oldest: $(OLDEST)/.installed
 test-oldest-triton: venv
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oldest-triton 'triton==3.6.*'
 	PYTHONPATH=$(VENV)/oldest-triton $(BIN)/pytest -q tests/ops/test_triton_compile.py -k 90
+
+$(VLLM)/.installed: pyproject.toml setup.py constraints.txt $(wildcard csrc/*) \
+		$(wildcard $(addprefix tests/vllm/rig/,*.sh *.mk *.py common/*))
+	rm -f $@
+	PYTHON=$(PYTHON) tests/vllm/rig/build.sh $(VLLM)
+	touch $@
+
+# Its packages come without bytecode, since the tests import few of their files.
+VLLM_TESTS := PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/pytest -q -n 2 --require-vllm tests/vllm
+
+test-vllm: $(VLLM)/.installed
+	$(VLLM_TESTS) -m 'vllm and not slow'
 
 lint: venv
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 import gc
 import os
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -23,11 +24,14 @@ settings.load_profile("seeded")
 silence_libraries()
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
+# Ranks hide the GPUs and interpret Triton, so the vLLM rig would give them all its slow runner.
+os.environ.setdefault("MEGATRON_RL_RIG_RUNNER", "cpu")
 torch.set_num_threads(1)  # Idle threads spin, and would starve the ranks under test.
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail `gpu` tests without a GPU")
+    parser.addoption("--require-vllm", action="store_true", help="fail `vllm` tests without vLLM")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` picks the tests.
@@ -64,6 +68,9 @@ def pytest_runtest_setup(item):
         pytest.fail("needs a GPU")
     if item.get_closest_marker("card") and not has_card():
         pytest.skip("needs a real GPU")
+    if item.get_closest_marker("vllm") and not find_spec("vllm"):
+        stop = pytest.fail if item.config.getoption("--require-vllm") else pytest.skip
+        stop("needs vLLM, which `make test-vllm` builds")
 
 
 @pytest.fixture(
