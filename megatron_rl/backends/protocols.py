@@ -1,6 +1,7 @@
 """What a run needs from a backend. Every method is collective over the ranks that have the part."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from megatron_rl.algorithms.columns import Loss, LossReport
 from megatron_rl.batch.packing import MicroBatchPlan, Packing
+from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.models.stored.precision import DEFAULT_PRECISION, Precision
 from megatron_rl.rollout.generator import GeneratorWeights
 from megatron_rl.rollout.mixin import RolloutMixin
@@ -19,6 +21,7 @@ BASE = "base"
 Work = Sequence[tuple[MicroBatchPlan, Loss]]
 # Returns a column for all the plans' trained tokens, or None on a rank without a loss.
 TokenScorer = Callable[[Sequence[MicroBatchPlan]], Tensor | None]
+TensorShapes = Mapping[str, tuple[torch.Size, torch.dtype]]
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,20 @@ class Trainer(Protocol):
         """Restores the state from a checkpoint of any layout."""
 
 
+class PolicyStream(Protocol):
+    """The trained model, for a generator of another library's. Both roles make each call."""
+
+    @property
+    def shapes(self) -> TensorShapes:
+        """Those of all the tensors, under the names that the model's own folder has."""
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields each whole, with any adapter merged, on every rank that generates."""
+
+    def score(self, batch: TokenBatch, temperature: float) -> Tensor | None:
+        """Returns the trained tokens' log-probabilities, on at least one rank."""
+
+
 @dataclass(kw_only=True)
 class Actor(RolloutMixin):
     """A rank's model, trainer and generator. Those of a role that it does not play are None."""
@@ -87,6 +104,9 @@ class Actor(RolloutMixin):
     trainer: Trainer | None
     generator: Any = None
     generator_weights: GeneratorWeights | None = None
+    stream: PolicyStream | None = None  # In place of a generator, which vLLM is then to be.
+    # Frees device memory for the time of a rollout.
+    making_room: Callable[[], AbstractContextManager[None]] = nullcontext
     notes: Sequence[str] = ()  # What loading the weights has shown.
     # Of the frozen models, by the column that each fills. An adapter's base is under BASE.
     fingerprints: Mapping[str, str] = field(default_factory=dict)

@@ -1,7 +1,7 @@
 """torch's distributed checkpoints (DCP), read without running code from their pickles."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -81,6 +81,15 @@ def write_tensors(tensors: dict[str, Any], folder: Path, ranks: Ranks, planner: 
             process_group=ranks.group,
             no_dist=ranks.group is None,
         )
+
+
+def prepare_write(
+    tensors: dict[str, torch.Tensor], folder: Path, ranks: Ranks, copy: bool
+) -> Callable[[], None]:
+    """Returns the call that writes them. With `copy`, they may change before it runs."""
+    if copy:
+        tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+    return lambda: write_tensors(tensors, folder, ranks)
 
 
 def read_tensors(tensors: dict[str, torch.Tensor], folder: Path) -> None:

@@ -46,16 +46,18 @@ _EVALUATION_LAYOUT = (
 _MEGATRON_ONLY = (
     "transformer_impl",
     "make_vocab_size_divisible_by",
+    "use_rollout_routing_replay",
+    "weight_sync_bucket_mb",
+    "rl_offload_optimizer_during_inference",
+)
+_MEGATRON_OR_VLLM = (
     "inference_dynamic_batching_buffer_size_gb",
     "decode_graphs",
     "rollout_num_gpus",
     "rl_inference_tensor_model_parallel_size",
     "rl_inference_pipeline_model_parallel_size",
     "rl_inference_expert_model_parallel_size",
-    "use_rollout_routing_replay",
     "check_weight_update_equal",
-    "weight_sync_bucket_mb",
-    "rl_offload_optimizer_during_inference",
 )
 
 
@@ -213,6 +215,7 @@ def _conflicts(config: Config) -> Iterator[str]:
 
     if config.model.train_backend == "hf":
         layout_flags = [name for name in names_in(layout) if name != "distributed_timeout_minutes"]
+        layout_flags += () if config.backend.is_vllm else _MEGATRON_OR_VLLM
         for name in (*layout_flags, *_MEGATRON_ONLY, *PASS_THROUGH, *ARCHITECTURE):
             if config.is_set(name):
                 yield f"{flag_name(name)} is for Megatron, and cannot go with --train-backend hf"

@@ -54,12 +54,14 @@ def with_implied(config: Config, problems: Problems) -> Config:
     can_offload = config.model.train_backend == "megatron" and config.optimizer.optimizer == "adam"
     if "optimizer_cpu_offload" in config.megatron and can_offload:
         config = config.changed(use_distributed_optimizer=True, use_precision_aware_optimizer=True)
-    if config.has_stale_tokens and config.spec.trains:
+    if config.backend.is_vllm and not config.placement.rl_inference_pipeline_model_parallel_size:
+        config = config.changed(rl_inference_pipeline_model_parallel_size=1)
+    if config.needs_correction and config.spec.trains:
         config = with_importance_correction(config)
     return config
 
 
 def with_importance_correction(config: Config) -> Config:
-    """For a run in which a token can be older than the trainer's weights."""
+    """For a run in which a token can come from another distribution than the trainer's."""
     cap = config.loss.rl_importance_sampling_truncation_coef or _DEFAULT_TRUNCATION
     return config.changed(rl_importance_sampling_truncation_coef=cap)

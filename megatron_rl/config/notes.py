@@ -93,7 +93,12 @@ def start_notes(config: Config) -> Iterator[str]:
         has_demonstrations = config.mix.expert_data or config.mix.eval_expert_data
         used = [*_USED_IN_REPLAY, *(_USED_BY_DEMONSTRATIONS if has_demonstrations else ())]
         unused = [name for name in unused if name not in used]
-        unused += [*_SIZES_OF_ROLLOUTS, *_LIMITS_OF_THE_POOL]
+        unused += [
+            "vllm_engine_kwargs",
+            "vllm_max_logprob_diff",
+            *_SIZES_OF_ROLLOUTS,
+            *_LIMITS_OF_THE_POOL,
+        ]
         idle |= dict.fromkeys(unused, "a replay generates and scores nothing")
     if not spec.trains:
         unused = [
@@ -124,8 +129,8 @@ def start_notes(config: Config) -> Iterator[str]:
             f"a step has {batch.updates_per_step} optimizer updates; --train-iters and the "
             "learning-rate flags count steps, where Megatron-LM counts updates"
         )
-    if config.has_stale_tokens and config.loss.rl_importance_sampling_truncation_coef:
-        yield correction_note(config)
+    if config.needs_correction and config.loss.rl_importance_sampling_truncation_coef:
+        yield correction_note(config, are_stale=config.has_stale_tokens)
     sampling = config.train_sampling
     are_alike = batch.grpo_group_size == 1 or sampling.temperature == 0 or sampling.top_k == 1
     if are_alike and not (spec.mode is Mode.SUPERVISED or config.loss.opd_teacher_only):
@@ -134,11 +139,11 @@ def start_notes(config: Config) -> Iterator[str]:
         yield "without --save or --save-hf, only a run of ten minutes or more keeps its weights"
 
 
-def correction_note(config: Config) -> str:
-    return (
-        "samples may come from older weights than the trainer's; importance weights correct for "
-        f"that, up to {config.loss.rl_importance_sampling_truncation_coef:g}"
-    )
+def correction_note(config: Config, *, are_stale: bool) -> str:
+    stale = "samples may come from older weights than the trainer's"
+    cause = stale if are_stale else "vLLM rounds otherwise than the trainer"
+    cap = config.loss.rl_importance_sampling_truncation_coef
+    return f"{cause}; importance weights correct for that, up to {cap:g}"
 
 
 def idle_without_prompts(config: Config) -> dict[str, str]:

@@ -13,6 +13,7 @@ from megatron_rl.config.peer_flags import PASS_THROUGH
 from megatron_rl.config.settings import Flag, Section
 from megatron_rl.config.spec import GeneratorRole, Mode, Reference, RunSpec, TrainedRole
 from megatron_rl.config.storage import MonitoringConfig, ReplayConfig, SavingConfig
+from megatron_rl.config.vllm import RolloutBackendConfig
 from megatron_rl.samples import SamplingParams
 
 
@@ -35,6 +36,7 @@ class Config:
     batch: BatchConfig = field(default_factory=BatchConfig)
     data: DataConfig = field(default_factory=DataConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    backend: RolloutBackendConfig = field(default_factory=RolloutBackendConfig)
     episodes: EpisodeConfig = field(default_factory=EpisodeConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     loss: LossConfig = field(default_factory=LossConfig)
@@ -61,7 +63,11 @@ class Config:
                 self.model, self.layout, self.megatron, optimizer=self.optimizer, batch=self.batch
             ),
             generator=GeneratorRole(
-                self.model, generator_layout, self.megatron, sampling=self.sampling
+                self.model,
+                generator_layout,
+                self.megatron,
+                sampling=self.sampling,
+                backend=self.backend,
             ),
             reference=self._reference(),
             sampling=self.train_sampling,
@@ -77,6 +83,12 @@ class Config:
     def has_stale_tokens(self) -> bool:
         """Whether a token can be older than the trainer's weights."""
         return self.placement.is_off_policy or self.batch.partial_rollout
+
+    @property
+    def needs_correction(self) -> bool:
+        """Whether a trained token can come from other weights, or from other arithmetic."""
+        is_from_vllm = self.backend.is_vllm and self.spec.mode is not Mode.SUPERVISED
+        return self.has_stale_tokens or is_from_vllm
 
     @property
     def least_staleness(self) -> int:

@@ -7,6 +7,7 @@ from megatron_rl.config.generation import SamplingConfig
 from megatron_rl.config.learning import BatchConfig, LossConfig, MixConfig, OptimizerSettings
 from megatron_rl.config.model import ModelSettings, PlacementConfig
 from megatron_rl.config.storage import SavingConfig
+from megatron_rl.config.vllm import RolloutBackendConfig
 from megatron_rl.samples import SamplingParams
 
 
@@ -35,6 +36,7 @@ class TrainedRole(ModelSettings):
 @dataclass(frozen=True, kw_only=True)
 class GeneratorRole(ModelSettings):
     sampling: SamplingConfig
+    backend: RolloutBackendConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,10 @@ class RunSpec:
     placement: PlacementConfig
     offloads_frozen_models: bool
     replays_routes: bool
+
+    @property
+    def runs_vllm(self) -> bool:
+        return self.generates and self.generator.backend.is_vllm
 
     @property
     def has_frozen_weights(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from megatron_rl.algorithms.mix import demonstration_count
 from megatron_rl.backends.megatron.libraries import library_notes
+from megatron_rl.backends.vllm.requirements import repeatability_note
 from megatron_rl.config import BatchConfig, Config, Mode, RunSpec
 from megatron_rl.config.checks import check_for_planning
 from megatron_rl.config.flags import read_flags
@@ -45,6 +46,7 @@ from megatron_rl.replay.provenance import differing_settings, provenance
 from megatron_rl.replay.recording import oldest_version
 from megatron_rl.rollout.injection import require_log_probs
 from megatron_rl.rollout.recordings import Recordings
+from megatron_rl.runtime.device import current_device
 from megatron_rl.runtime.job import ALONE, Job
 from megatron_rl.runtime.ranks import THIS_PROCESS, Node, Ranks
 from megatron_rl.samples import MAX_REWARD, Sample, SamplingParams
@@ -90,9 +92,15 @@ class Plan:
         for held_out in self.summary.eval_sets.values() if self.summary else ():
             yield held_out.longest, self.config.eval_sampling.max_new_tokens
 
+    def longest_sequence(self) -> int:
+        """Returns the most tokens that the generator will see in one."""
+        if self.episodes:
+            return self.episodes.runner.context_limit(self.limit)
+        return max(map(sum, self.longest_requests()), default=0)
+
     def provenance(self, sampling: SamplingParams, world_size: int) -> dict[str, Any]:
-        layout, bf16 = self.spec.generator.layout, self.config.model.bf16
-        return provenance(sampling, self.codec, layout, world_size, bf16=bf16)
+        layout, bf16, vllm = self.spec.generator.layout, self.config.model.bf16, self.spec.runs_vllm
+        return provenance(sampling, self.codec, layout, world_size, bf16=bf16, from_vllm=vllm)
 
     def describe(self) -> Iterator[tuple[str, str]]:
         batch, summary = self.config.batch, self.summary
@@ -195,6 +203,8 @@ def _plan_model(config: Config, world_size: int, job: Job, node: Node, problems:
         os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     if config.model.train_backend == "megatron":
         plan.notes.extend(library_notes())
+    if config.spec.runs_vllm and config.model.deterministic_mode:
+        plan.notes.append(repeatability_note(on_gpus=current_device().type == "cuda"))
     if episodes := plan_episodes(config.episodes, config.data.system_prompt, job):
         if schemas := episodes.toolkit.schemas:  # Prompts and demonstrations then both show them.
             plan = replace(plan, codec=plan_codec(config, plan.source, [], tools=schemas))
@@ -330,9 +340,11 @@ def _with_recordings(plan: Plan, ranks: Ranks) -> Plan:
                     "be of another distribution; use the recording's"
                 )
         is_corrected = plan.config.loss.rl_importance_sampling_truncation_coef
-        if not is_corrected and _are_stale(recordings, plan.steps):
+        from_vllm = metadata.get("rollout_backend") == "vllm"
+        if not is_corrected and (from_vllm or _are_stale(recordings, plan.steps)):
             config = with_importance_correction(plan.config)
-            plan = replace(plan, config=config, notes=[*plan.notes, correction_note(config)])
+            note = correction_note(config, are_stale=not from_vllm)
+            plan = replace(plan, config=config, notes=[*plan.notes, note])
     return replace(plan, recordings=recordings)
 
 

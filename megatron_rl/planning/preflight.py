@@ -10,6 +10,7 @@ from pathlib import Path
 
 from megatron_rl.backends.megatron.layout import check_experts, placement_problems
 from megatron_rl.backends.megatron.libraries import flags_needing_engine, problem_with
+from megatron_rl.backends.vllm import requirements as vllm
 from megatron_rl.checkpoint.store import find_checkpoint
 from megatron_rl.config import BatchConfig, Config, SavingConfig
 from megatron_rl.config.settings import flag_name
@@ -74,6 +75,8 @@ def check_model(
         with problems.caught():
             replays = config.spec.replays_routes
             notes += check_experts(model, config.layout, replays_routes=replays)
+    if config.spec.runs_vllm:
+        problems.add(*vllm.layout_problems(config, world_size))
     if source.quantization:
         notes.append(source.quantization.note)
     problems.add(*_length_problems(config, limit))
@@ -109,6 +112,7 @@ def check_inputs(config: Config, problems: Problems, *, generates: bool = True) 
     if generates and config.spec.generates:
         names += ["prompt_data", "eval_prompt_data", "custom_rm_path"]
         names += ["tools", "environment", "custom_agent_function_path"]
+        problems.add(*(vllm.installation_problems() if config.spec.runs_vllm else ()))
     for name in names:
         for path in config.paths(name):
             _check_path(flag_name(name), path, problems)

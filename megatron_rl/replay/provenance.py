@@ -17,7 +17,13 @@ if TYPE_CHECKING:
 
 
 def provenance(
-    sampling: SamplingParams, codec: "Codec", layout: LayoutConfig, world_size: int, *, bf16: bool
+    sampling: SamplingParams,
+    codec: "Codec",
+    layout: LayoutConfig,
+    world_size: int,
+    *,
+    bf16: bool,
+    from_vllm: bool = False,
 ) -> dict[str, Any]:
     """`layout` is the generator's."""
     settings = asdict(sampling) | {"stop": masked_setting(sampling.stop)}
@@ -33,6 +39,7 @@ def provenance(
             "precision": "bf16" if bf16 else "fp32",
         },
         "versions": _versions(),
+        **({"rollout_backend": "vllm"} if from_vllm else {}),
     }
 
 

@@ -12,8 +12,6 @@ from megatron_rl.config import PlacementConfig
 from megatron_rl.rollout.generator import GeneratorWeights
 from megatron_rl.runtime.job import Job
 
-GENERATOR_FOLDER = "generator"
-
 
 @dataclass(frozen=True)
 class BehaviourPolicy:
@@ -23,6 +21,7 @@ class BehaviourPolicy:
     weights: GeneratorWeights | None
     config: PlacementConfig
     job: Job
+    folder_name: str = "generator"  # Where a checkpoint has the weights.
 
     def sync_if_due(self, state: RunState) -> None:
         if self._is_sync_due(state):
@@ -47,13 +46,13 @@ class BehaviourPolicy:
     def prepare_save(self, state: RunState, folder: Path, job: Job, *, copy: bool) -> PendingSave:
         if not (self.weights and self._still_needed(state)):
             return PendingSave()
-        (folder / GENERATOR_FOLDER).mkdir(exist_ok=True)
+        (folder / self.folder_name).mkdir(exist_ok=True)
         return PendingSave(
-            self.weights.prepare_save(folder / GENERATOR_FOLDER, job.role, copy=copy)
+            self.weights.prepare_save(folder / self.folder_name, job.role, copy=copy)
         )
 
     def load(self, checkpoint: Checkpoint, note: Callable[[str], None]) -> None:
-        state, folder = checkpoint.manifest.run_state, checkpoint.folder / GENERATOR_FOLDER
+        state, folder = checkpoint.manifest.run_state, checkpoint.folder / self.folder_name
         version = state.generator_version
         if version is None or not self._still_needed(state):
             if not self._is_sync_due(state):  # It was saved after the sync of a step that failed.
@@ -68,7 +67,7 @@ class BehaviourPolicy:
 
     def is_saved_for(self, state: RunState, checkpoint: Checkpoint) -> bool:
         """Whether the checkpoint has the weights that sample in that state."""
-        return (checkpoint.folder / GENERATOR_FOLDER).is_dir() and not self._is_sync_due(state)
+        return (checkpoint.folder / self.folder_name).is_dir() and not self._is_sync_due(state)
 
     def _is_sync_due(self, state: RunState) -> bool:
         interval, version = self.config.update_weights_interval, state.generator_version

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatron_rl.backends.frozen import ModelOrigin
 from megatron_rl.backends.protocols import Actor
+from megatron_rl.backends.vllm.backend import with_vllm
 from megatron_rl.checkpoint.resume import weights_folder
 from megatron_rl.checkpoint.store import Store
 from megatron_rl.config import Mode, ModelSettings, RunSpec
@@ -81,7 +82,10 @@ def assemble(
     config, actor = plan.config, _build_actor(plan, job, note, starts_to_learn)
     for text in actor.notes:
         note(text)
-    behaviour = BehaviourPolicy(actor.sync_weights, actor.generator_weights, config.placement, job)
+    folder = "vllm_generator" if plan.spec.runs_vllm else "generator"  # Their forms differ.
+    behaviour = BehaviourPolicy(
+        actor.sync_weights, actor.generator_weights, config.placement, job, folder
+    )
     worker, recorder = _build_worker(plan, actor, job), _build_recorder(plan, job)
     evaluator = demonstrations = held_out_loss = None
     if plan.held_out:
@@ -134,6 +138,9 @@ def _build_actor(plan: Plan, job: Job, note: Callable[[str], None], starts_to_le
     actor = module.build_actor(
         plan.spec, plan.codec, plan.steps, job, weights, plan.adapter, others
     )
+    if plan.spec.runs_vllm:
+        longest = plan.longest_sequence()
+        actor = with_vllm(actor, plan.spec, plan.codec, plan.adapter, plan.limit, longest, job)
     if actor.generator and plan.episodes:
         plan.episodes.runner.check_fits(actor.generator.check_fits, plan.limit)
     elif actor.generator:

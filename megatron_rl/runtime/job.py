@@ -38,6 +38,7 @@ class Job:
     rollout_ranks: int = 0
     _connect: Callable[[], tuple[Ranks, Ranks]] = lambda: (Ranks(), Ranks())
     watch: FailureWatch | None = None  # A process that is alone has none.
+    before_leaving: list[Callable[[], None]] = field(default_factory=list)  # While groups exist.
 
     @property
     def trains(self) -> bool:
@@ -134,10 +135,11 @@ def _connected(
         dist.init_process_group(
             backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout
         )
+        job = Job()
         try:
-            yield Job()
+            yield job
         finally:
-            dist.destroy_process_group()
+            _leave(job, backend)
         return
 
     _allow_open_files()
@@ -155,16 +157,20 @@ def _connected(
     except Exception as error:
         if not (raises and isinstance(error, InputError | RunError) and watch.all_fail()):
             watch.fail(error)
-        _leave(job, watch, backend)
+        _leave(job, backend, watch)
         raise
-    _leave(job, watch, backend)
+    _leave(job, backend, watch)
 
 
-def _leave(job: Job, watch: FailureWatch, backend: str) -> None:
-    watch.stop()
+def _leave(job: Job, backend: str, watch: FailureWatch | None = None) -> None:
+    if watch:
+        watch.stop()
+    while job.before_leaving:
+        job.before_leaving.pop()()
     if job.rollout_ranks and backend == "nccl" and job.devices.group:
         job.devices.group.shutdown()
-    dist.destroy_process_group()
+    if dist.is_initialized():  # vLLM ends it with its own.
+        dist.destroy_process_group()
 
 
 def _rendezvous(timeout: timedelta) -> tuple[dist.Store, int, int]:

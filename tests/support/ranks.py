@@ -19,6 +19,7 @@ import time
 from collections import deque
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from multiprocessing import forkserver
 from pathlib import Path
 from unittest.mock import patch
@@ -30,10 +31,7 @@ from tests.support import pretend_gpu
 _FORK = multiprocessing.get_context("forkserver")
 _FORK.set_forkserver_preload(["tests.support.preload"])
 # The pretend GPU must be there before Megatron is imported, so its ranks have their own server.
-_PRETEND_SERVER = forkserver.ForkServer()
-_PRETEND_SERVER.set_forkserver_preload(
-    ["tests.support.pretend_gpu.preload", "tests.support.preload"]
-)
+_PRETEND_PRELOAD = "tests.support.pretend_gpu.preload"
 PRETEND_ENV = {}  # For ranks on the pretend GPU, above a launch's own `env`.
 _HELD_PORTS = deque(maxlen=32)
 
@@ -50,9 +48,19 @@ class Outcome:
         return "".join(self.outputs)
 
 
+@cache
+def _server(preload):
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload([preload, "tests.support.preload"])
+    return server
+
+
 @contextmanager
-def started(world_size, function, *args, device="cpu", env=None):
-    """Yields the processes, and a function that waits for their outcome."""
+def started(world_size, function, *args, device="cpu", env=None, preload=None):
+    """Yields the processes, and a function that waits for their outcome.
+
+    `preload` names a module that their server imports first.
+    """
     on_card = device not in ("cpu", "pretend") and pretend_gpu.has_card()
     pretends = device != "cpu" and not on_card
     shares_card = on_card and world_size > torch.cuda.device_count()
@@ -78,8 +86,8 @@ def started(world_size, function, *args, device="cpu", env=None):
         without_card = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
         with ExitStack() as stack:
             stack.enter_context(patch.dict(os.environ, {} if on_card else without_card))
-            if pretends:
-                connect = _PRETEND_SERVER.connect_to_new_process
+            if first := _PRETEND_PRELOAD if pretends else preload:
+                connect = _server(first).connect_to_new_process
                 stack.enter_context(patch.object(forkserver, "connect_to_new_process", connect))
             for folder, process in zip(folders, processes, strict=True):
                 folder.mkdir()

@@ -114,7 +114,7 @@ def rendered(tokenizer, messages, tools):
     return re.sub(r"(?<=Current date: )[\d-]+", "2024-07-26", text)
 
 
-def save_talker(folder, name, family=None):
+def save_talker(folder, name, family=None, changes=()):
     form = FORMS[name]
     openers = [form.opener] if form.opener else []
     save_byte_tokenizer(
@@ -123,7 +123,7 @@ def save_talker(folder, name, family=None):
     ids = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids
     words, calls, openers = ids(["a", "b"]), ids(list(form.calls)), ids(openers)
     shape = {"vocab_size": 320, "max_position_embeddings": 4096, "eos_token_id": 256}
-    settings = SHAPE | FAMILIES.get(family, {"model_type": "llama"}) | shape
+    settings = SHAPE | FAMILIES.get(family, {"model_type": "llama"}) | shape | dict(changes)
     settings = deepcopy(settings | {"tie_word_embeddings": False})
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))

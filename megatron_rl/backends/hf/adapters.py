@@ -39,13 +39,29 @@ class PeftAdapter:
         return FrozenModel(deepcopy(model, {id(t): t for t in base}).requires_grad_(False))
 
     def merged(self, form: HFStoredForm, precision: Precision) -> Iterator[tuple[str, Tensor]]:
-        """Merges into a copy in fp32, since unmerging would not give the base's bits back."""
+        model, merges = self._merged_in_fp32()
+        trained = self._peft.dtype
+        dtype = precision.choose(trained, ((base, weight.data) for base, weight in merges))
+        for _, weight in merges:
+            weight.data = weight.data.to(dtype)
+        return form.tensors(model, trained, dtype)
+
+    def rounded_merge(self) -> Any:
+        """Returns a model on the host with the adapter merged, in the base's precision."""
+        model, merges = self._merged_in_fp32()
+        for base, weight in merges:
+            weight.data = weight.data.to(base.dtype)
+        return model
+
+    def _merged_in_fp32(self) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
+        """Returns a copy, since unmerging would not give the base's bits back, and its adapted
+        weights, each before and after."""
         copy = deepcopy(self._peft).cpu()
         if self.adapter.unties:
             head = copy.get_output_embeddings()
             head = getattr(head, "base_layer", head)
             head.weight = torch.nn.Parameter(head.weight.detach().clone())
-        trained, bases = copy.dtype, {}
+        bases = {}
         for name, weight in copy.get_base_model().named_parameters():
             if (plain := name.replace(".base_layer", "")) in self.adapter.projections:
                 bases[plain] = weight.data
@@ -53,8 +69,4 @@ class PeftAdapter:
                 weight.data = weight.data.to(torch.float32, copy=True)
         with warnings.catch_warnings(action="ignore"):  # They are of the tie, which is undone.
             model = copy.merge_and_unload()
-        weights = {name: model.get_parameter(name) for name in bases}
-        dtype = precision.choose(trained, ((bases[n], weights[n].data) for n in bases))
-        for weight in weights.values():
-            weight.data = weight.data.to(dtype)
-        return form.tensors(model, trained, dtype)
+        return model, [(base, model.get_parameter(name)) for name, base in bases.items()]

@@ -14,9 +14,10 @@ from megatron_rl.backends.frozen import FrozenModel, ModelOrigin
 from megatron_rl.backends.hf.generator import HFGenerator
 from megatron_rl.backends.hf.model import changing_tensors, fingerprint, load_model
 from megatron_rl.backends.hf.stored_form import HFStoredForm
-from megatron_rl.backends.hf.trainer import HFTrainer, prepare_write
+from megatron_rl.backends.hf.stream import HFPolicyStream
+from megatron_rl.backends.hf.trainer import HFTrainer
 from megatron_rl.backends.protocols import BASE, Actor
-from megatron_rl.checkpoint.dcp_io import read_tensors
+from megatron_rl.checkpoint.dcp_io import prepare_write, read_tensors
 from megatron_rl.config import ModelSettings, Reference, RunSpec
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.codec import Codec
@@ -38,7 +39,7 @@ class HFRolloutMixin(RolloutMixin):
 
 
 class HFActor(Actor, HFRolloutMixin):
-    """A rank both trains and generates."""
+    """With transformers' own generator, a rank both trains and generates."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,12 @@ def build_actor(
     """
     torch.manual_seed(spec.policy.model.seed % 2**32)
     settings, source, replicas = spec.policy, codec.source, Ranks(dist.group.WORLD)
+    if not job.trains:
+        return HFActor(
+            model=None, trainer=None, stream=HFPolicyStream(None, HFStoredForm(), None, job)
+        )
     model, trainer = _load(settings, source, weights), None
-    exports = spec.trains and replicas.rank == 0
+    exports = spec.runs_vllm or (spec.trains and replicas.rank == 0)
     form = HFStoredForm.of(model, source, weights) if exports else HFStoredForm()
     fingerprints = {BASE: fingerprint(model)} if adapter else {}
     peft = _add_adapter(model, adapter) if adapter else None
@@ -93,7 +98,9 @@ def build_actor(
         trainer = HFTrainer(model, frozen, form, replicas, settings, steps, peft)
     notes = form.untrained.notes()
     actor = HFActor(model=model, trainer=trainer, notes=notes, fingerprints=fingerprints)
-    if spec.generates:
+    if spec.runs_vllm:
+        actor.stream = HFPolicyStream(model, form, peft, job)
+    elif spec.generates:
         most = spec.generator.sampling.inference_dynamic_batching_max_requests
         actor.generator = HFGenerator(codec, group=job.role.group, max_requests=most)
         if spec.placement.is_off_policy:

@@ -54,12 +54,16 @@ class HFStoredForm:
         self, model: Any, trained: torch.dtype, dtype: torch.dtype
     ) -> Iterator[tuple[str, Tensor]]:
         """Yields the tensors to export. Those in the `trained` precision become `dtype`."""
+        for name, tensor in self.trained_tensors(model):
+            copy = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            yield name, in_precision(name, copy, dtype) if copy.dtype == trained else copy
+        yield from self.untrained.tensors(dtype)
+
+    def trained_tensors(self, model: Any) -> Iterator[tuple[str, Tensor]]:
+        """Yields the model's own tensors, or views of them, under the folder's names."""
         stored, by_inner_name = set(self.names), {_inner(n, model): n for n in self.names}
         for name, tensor in _as_saved(model, self.names).items():
-            copy = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-            copy = in_precision(name, copy, dtype) if copy.dtype == trained else copy
-            yield name if name in stored else by_inner_name.get(_inner(name, model), name), copy
-        yield from self.untrained.tensors(dtype)
+            yield name if name in stored else by_inner_name.get(_inner(name, model), name), tensor
 
 
 def _as_saved(model: Any, stored: Collection[str]) -> dict[str, Tensor]:

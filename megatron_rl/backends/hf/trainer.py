@@ -17,7 +17,7 @@ from megatron_rl.backends.hf.model import changing_tensors, fingerprint, score, 
 from megatron_rl.backends.hf.stored_form import HFStoredForm
 from megatron_rl.backends.protocols import TokenScorer, UpdateResult, Work
 from megatron_rl.batch.packing import MicroBatchPlan, Packing
-from megatron_rl.checkpoint.dcp_io import read_tensors, write_tensors
+from megatron_rl.checkpoint.dcp_io import prepare_write, read_tensors
 from megatron_rl.config import OptimizerSettings
 from megatron_rl.config.spec import TrainedRole
 from megatron_rl.models.stored.precision import DEFAULT_PRECISION, Precision
@@ -214,14 +214,6 @@ class HFTrainer:
 def _score(scoring: FrozenModel, plans: Sequence[MicroBatchPlan]) -> Tensor:
     with scoring.in_use():
         return torch.cat([score(scoring.model, plan.build())[0] for plan in plans])
-
-
-def prepare_write(
-    tensors: dict[str, Tensor], folder: Path, ranks: Ranks, copy: bool
-) -> Callable[[], None]:
-    if copy:
-        tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-    return lambda: write_tensors(tensors, folder, ranks)
 
 
 def learning_rate(settings: OptimizerSettings, steps_done: int, run_steps: int) -> float:

@@ -44,21 +44,24 @@ class AdapterPlaces:
         precision: Precision,
     ) -> tuple[NamedTensors, torch.dtype]:
         """Returns the weights with the pairs added in fp32, and the precision to round them to."""
+        adapted = self.with_pairs(read_plain, pairs)
+        dtype = precision.choose(trained, ((old, new) for n, old, new in adapted if self.of(n)))
+        return ((part, new) for part, _, new in self.with_pairs(read_plain, pairs)), dtype
 
-        def both() -> Iterator[tuple[str, Tensor, Tensor]]:
-            for part, base in read_plain():
-                yield part, base, self._added(part, base, pairs)
-                if self._adapter.unties and part == self._adapter.vocabulary.embedding:
-                    yield HEAD, base, self._added(HEAD, base.clone(), pairs)
-
-        dtype = precision.choose(trained, ((old, new) for n, old, new in both() if self.of(n)))
-        return ((part, new) for part, _, new in both()), dtype
+    def with_pairs(
+        self, read_plain: Callable[[], NamedTensors], pairs: Mapping[str, Tensor]
+    ) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Yields each weight's name, the weight, and the same with its pair added in fp32."""
+        for part, base in read_plain():
+            yield part, base, self._added(part, base, pairs)
+            if self._adapter.unties and part == self._adapter.vocabulary.embedding:
+                yield HEAD, base, self._added(HEAD, base.clone(), pairs)
 
     def _added(self, part: str, base: Tensor, pairs: Mapping[str, Tensor]) -> Tensor:
         if (place := self.of(part)) is None:
             return base
         own = place.pair.projection
-        a, b = (pairs[name].float() for name in place.pair.names)
+        a, b = (pairs[name].to(base.device, torch.float32) for name in place.pair.names)
         factors = (a.t(), b.t()) if own.is_embedding else (b[place.rows], a)
         return base.float().addmm(*factors, alpha=own.scale)
 

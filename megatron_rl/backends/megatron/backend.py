@@ -1,7 +1,6 @@
 """The backend's mixin, and a run's actor, which has a trainer, a generator or both."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -36,6 +35,7 @@ from megatron_rl.backends.megatron.weights.loading import (
     load_weights,
     weights_fingerprint,
 )
+from megatron_rl.backends.megatron.weights.stream import MegatronPolicyStream
 from megatron_rl.backends.protocols import BASE, Actor
 from megatron_rl.config import ModelSettings, Reference, RunSpec
 from megatron_rl.models.adapters.adapter import Adapter
@@ -80,6 +80,9 @@ def build_actor(
     `others` are the teacher and a separate reference, by the column that each fills.
     """
     settings, source = spec.policy, codec.source
+    if spec.runs_vllm and not job.trains:
+        stream = MegatronPolicyStream(None, source, weights, adapter, spec, job)
+        return MegatronActor(model=None, trainer=None, stream=stream)
     topology = _initialise(settings if job.trains else spec.generator, source)
     model = trainer = form = None
     fingerprints = {}
@@ -111,8 +114,13 @@ def build_actor(
     if not spec.generates:
         return actor
 
+    if trainer and spec.placement.rl_offload_optimizer_during_inference:
+        actor.making_room = trainer.offloaded
+    if spec.runs_vllm:
+        actor.stream = MegatronPolicyStream(model, source, weights, adapter, spec, job)
+        return actor
+
     job.everyone.barrier()
-    offloads = spec.placement.rl_offload_optimizer_during_inference
     replicas = spec.generator.layout.replicas(spec.generating_ranks(job.everyone.size))
     generator = GeneratorSpec(
         codec=codec,
@@ -125,7 +133,7 @@ def build_actor(
         adapter=adapter,
         keeps_routes=spec.replays_routes,
         pooled_samples=spec.policy.batch.pooled_samples(replicas),
-        making_room=trainer.offloaded if trainer and offloads else nullcontext,
+        making_room=actor.making_room,
     )
     if job.generates:
         actor.generator = MegatronGenerator(model, generator)

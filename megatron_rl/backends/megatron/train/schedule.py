@@ -89,6 +89,24 @@ def run_schedule(
     return result
 
 
+@torch.no_grad()
+def score_plans(
+    chunks: Sequence[torch.nn.Module],
+    plans: Sequence[MicroBatchPlan],
+    topology: Topology,
+    packing: Packing,
+    *,
+    replays_routes: bool,
+) -> Tensor | None:
+    """Collective. Returns the trained tokens' log-probabilities, on the last stage."""
+
+    def finish(place: int, log_probs: Tensor, entropy: Tensor) -> tuple[Tensor, Tensor]:
+        return log_probs.new_zeros(()), log_probs
+
+    done = run_schedule(chunks, plans, finish, topology, packing, replays_routes=replays_routes)
+    return torch.cat(done.reports) if done.reports else None
+
+
 def _padded(
     plans: Sequence[MicroBatchPlan], topology: Topology, packing: Packing, *, is_interleaved: bool
 ) -> list[MicroBatchPlan]:

@@ -28,7 +28,12 @@ from megatron_rl.backends.megatron.train.optimizer import (
     build_schedule,
     wrap_in_ddp,
 )
-from megatron_rl.backends.megatron.train.schedule import ScheduleResult, packing_for, run_schedule
+from megatron_rl.backends.megatron.train.schedule import (
+    ScheduleResult,
+    packing_for,
+    run_schedule,
+    score_plans,
+)
 from megatron_rl.backends.megatron.weights.blocks import gather_adapter
 from megatron_rl.backends.megatron.weights.loading import gather_hf_tensors, weights_fingerprint
 from megatron_rl.backends.protocols import TokenScorer, UpdateResult, Work
@@ -202,13 +207,9 @@ class MegatronTrainer:
     def _score(
         self, scoring: FrozenModel, plans: Sequence[MicroBatchPlan], *, replays_routes: bool = False
     ) -> Tensor | None:
-        def finish(place: int, log_probs: Tensor, entropy: Tensor) -> tuple[Tensor, Tensor]:
-            return log_probs.new_zeros(()), log_probs
-
         chunks = chunks_of(scoring.model)
         self._flops += sum(forward_flops(chunks[0].architecture, plan) for plan in plans)
-        with scoring.in_use(), torch.no_grad():
-            done = run_schedule(
-                chunks, plans, finish, self.topology, self.packing, replays_routes=replays_routes
+        with scoring.in_use():
+            return score_plans(
+                chunks, plans, self.topology, self.packing, replays_routes=replays_routes
             )
-        return torch.cat(done.reports) if done.reports else None

@@ -82,8 +82,7 @@ class Resharding:
                 else:
                     sends[peer].append(own[box].narrowed(part))
         busiest = max(ranks.concatenate([_total(sends), _total(receives)]))
-        default = _CPU_BUCKET_MB if current_device().type == "cpu" else _GPU_BUCKET_MB
-        rounds = math.ceil(busiest * dtype.itemsize / ((bucket_mb or default) * 2**20))
+        rounds = math.ceil(busiest * dtype.itemsize / bucket_bytes(bucket_mb))
         self._sends = _in_rounds(sends, rounds, ranks.size)
         self._receives = _in_rounds(receives, rounds, ranks.size)
 
@@ -116,6 +115,11 @@ class Resharding:
     def _buffer(self, buckets: Sequence[_Bucket]) -> Tensor:
         size = max((sum(bucket.sizes) for bucket in buckets), default=0)
         return torch.empty(size, dtype=self._dtype, device=current_device())
+
+
+def bucket_bytes(bucket_mb: float | None) -> float:
+    default = _CPU_BUCKET_MB if current_device().type == "cpu" else _GPU_BUCKET_MB
+    return (bucket_mb or default) * 2**20
 
 
 def _choose_sources(

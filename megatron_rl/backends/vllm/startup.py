@@ -1,0 +1,158 @@
+"""Starts vLLM inside this rank, and leaves the process as it found it."""
+
+import os
+import random
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron_rl.config import RunSpec
+from megatron_rl.errors import InputError
+from megatron_rl.models.codec import Codec
+from megatron_rl.models.export import write_model_files
+from megatron_rl.runtime.device import current_device, steady_cache_bytes
+from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.util.text import excerpt
+
+_SHARE_OF_OWN_GPU = 0.85  # The rest is for the buckets of a sync, and a reward model.
+_LAUNCH_VARIABLES = ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LD_PRELOAD")
+_SAMPLER = "megatron_rl.backends.vllm.sampler:KeyedLogitsProcessor"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSpec:
+    run: RunSpec
+    codec: Codec
+    ranks: Ranks  # All that generate.
+    longest: int  # The most tokens in a sequence.
+    is_untied: bool = False  # An adapter has parted the output layer from the embedding.
+
+    @property
+    def tp(self) -> int:
+        return self.run.generator.layout.tensor_model_parallel_size
+
+    @property
+    def sharing_experts(self) -> int:
+        """How many replicas make each pass together. vLLM calls that its DP."""
+        return max(self.run.generator.layout.expert_model_parallel_size // self.tp, 1)
+
+    @property
+    def sleeps(self) -> bool:
+        return self.run.trains and not self.run.placement.rollout_num_gpus
+
+
+def start(spec: EngineSpec) -> Any:
+    """Collective. Returns vLLM's `LLM`, with random weights."""
+    set_variables()
+    from vllm import LLM
+
+    dtype = torch.bfloat16 if spec.run.generator.model.bf16 else torch.float32
+    given = spec.run.generator.backend.vllm_engine_kwargs or {}
+    with tempfile.TemporaryDirectory() as folder, _as_launched(spec), _keeping_random_states():
+        # The config of an export, which is never quantized.
+        write_model_files(Path(folder), spec.codec, dtype, is_untied=spec.is_untied)
+        try:
+            return LLM(hf_config_path=folder, dtype=dtype, **_arguments(spec), **given)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            cause = excerpt(" ".join(str(error).partition("[type=")[0].split()), 600)
+            with_given = " with these --vllm-engine-kwargs" if given else ""
+            raise InputError(f"vLLM cannot start{with_given}: {cause}") from error
+
+
+def end_groups() -> None:
+    """A start that has failed leaves vLLM's, and a later run in this process would find them."""
+    if state := sys.modules.get("vllm.distributed.parallel_state"):
+        state.cleanup_dist_env_and_memory()
+
+
+def takes_processors() -> bool:
+    """Its runner for CPUs without Triton has the same interface for them, but no argument."""
+    from vllm.platforms import current_platform
+
+    return not (current_platform.is_cpu() and current_platform.uses_standalone_cpu_model_runner())
+
+
+def _arguments(spec: EngineSpec) -> dict[str, Any]:
+    sampling, on_gpu = spec.run.generator.sampling, current_device().type == "cuda"
+    return {
+        "model": str(spec.codec.source.folder),
+        "load_format": "dummy",
+        "weight_transfer_config": {"backend": "inproc"},
+        "language_model_only": True,
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": spec.tp,
+        "data_parallel_size": spec.sharing_experts,
+        "enable_expert_parallel": spec.run.generator.layout.expert_model_parallel_size > 1,
+        "enable_return_routed_experts": spec.run.replays_routes,
+        "enable_sleep_mode": spec.sleeps and on_gpu,
+        "enforce_eager": not (sampling.decode_graphs and on_gpu),
+        "max_model_len": spec.longest,
+        "max_num_seqs": sampling.inference_dynamic_batching_max_requests,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # And not the model's, with its penalties and its top-k.
+        "logprobs_mode": "processed_logits",
+        "logits_processors": [_SAMPLER] if takes_processors() else None,
+        "seed": 0,
+        **_memory(spec),
+    }
+
+
+def _memory(spec: EngineSpec) -> dict[str, float]:
+    """Beside a trainer the cache has a fixed size, as the optimizer has yet to take its share."""
+    device = current_device()
+    gb = spec.run.generator.sampling.inference_dynamic_batching_buffer_size_gb
+    if device.type == "cuda" and not (gb or spec.sleeps):
+        return {"gpu_memory_utilization": _SHARE_OF_OWN_GPU}
+    size = min(spec.ranks.gather(int(gb * 2**30) if gb else steady_cache_bytes(device)))
+    if device.type == "cpu":
+        return {"kv_cache_memory_bytes": size}
+    # vLLM refuses to start unless this share is free, even when it is given a size.
+    share = size / torch.cuda.mem_get_info(device)[1]
+    return {"kv_cache_memory_bytes": size, "gpu_memory_utilization": share}
+
+
+def set_variables() -> None:
+    """vLLM reads these as it is imported."""
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # It warns of settings that are ours.
+    if "VLLM_HOST_IP" not in os.environ:  # It would find one by connecting to a public address.
+        is_one_node = os.environ.get("WORLD_SIZE", "1") in ("1", os.environ.get("LOCAL_WORLD_SIZE"))
+        own = "127.0.0.1" if is_one_node else socket.gethostbyname(socket.gethostname())
+        os.environ["VLLM_HOST_IP"] = own
+    if current_device().type == "cpu":
+        # There it repacks its matrices, and cannot update them in place.
+        os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_RELOAD_MODE="layerwise")
+
+
+@contextmanager
+def _as_launched(spec: EngineSpec) -> Iterator[None]:
+    """vLLM takes its place from torchrun's variables, and overwrites some that we read later."""
+    before = {name: os.environ.get(name) for name in _LAUNCH_VARIABLES}
+    together = spec.tp * spec.sharing_experts if spec.sharing_experts > 1 else spec.ranks.size
+    os.environ.update(
+        RANK=str(spec.ranks.rank % together), LOCAL_RANK=str(current_device().index or 0)
+    )
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+@contextmanager
+def _keeping_random_states() -> Iterator[None]:
+    """vLLM seeds them all, and users' code would no longer follow --seed."""
+    device, of_python, of_numpy = current_device(), random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)

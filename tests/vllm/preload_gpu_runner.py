@@ -1,0 +1,9 @@
+"""For ranks whose vLLM has the model runner of GPUs, with its kernels in Triton's interpreter."""
+
+from importlib import import_module
+
+from megatron_rl.backends.vllm.startup import set_variables
+
+set_variables()
+for module in ("vllm.entrypoints.llm", "vllm.v1.engine.core", "vllm.v1.worker.cpu_worker"):
+    import_module(module)

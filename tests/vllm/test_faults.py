@@ -1,0 +1,114 @@
+"""Faults that are planted in the real vLLM, and on the way to it, end the run."""
+
+from dataclasses import replace
+from functools import partial
+
+import psutil
+import pytest
+
+from megatron_rl.backends.megatron.train.trainer import MegatronTrainer
+from megatron_rl.backends.megatron.weights.stream import MegatronPolicyStream
+from megatron_rl.backends.vllm.engine import Engine
+from tests.support.marks import slow
+from tests.vllm.runs import RUN, WIDE_EXPERTS, try_with_vllm, with_vllm
+
+pytestmark = pytest.mark.vllm
+SPLIT = ["--rollout-num-gpus=1"]
+EXPERT = "model.layers.1.mlp.experts.2.up_proj.weight"
+
+
+@pytest.fixture
+def flags(tiny, prompt_file):
+    moe = tiny("qwen3_moe", **WIDE_EXPERTS)
+    return ["--hf-checkpoint", moe, "--prompt-data", prompt_file, *RUN]
+
+
+def stale_cache():
+    """Going to sleep would clear it too."""
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    Scheduler.reset_prefix_cache = lambda *_, **__: True
+
+
+def _without(tensors, dropped):
+    return ((name, tensor) for name, tensor in tensors if name != dropped)
+
+
+def dropped_by_the_trainer():
+    """From the second sync on, where vLLM would keep the expert's older weights."""
+    tensors, syncs = MegatronPolicyStream.tensors, iter([None])
+    MegatronPolicyStream.tensors = lambda self: _without(tensors(self), next(syncs, EXPERT))
+
+
+def dropped_by_vllm(name):
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM as Model
+
+    load = Model.load_weights
+    Model.load_weights = lambda self, tensors: load(self, _without(tensors, name))
+
+
+def wrong_temperature():
+    from megatron_rl.backends.vllm import sampler
+
+    sample = sampler.sample
+    sampler.sample = lambda *given: sample(*given[:-1], replace(given[-1], temperature=1.0))
+
+
+def later_syncs_do_nothing():
+    load, syncs = Engine.load, iter([True])
+
+    def load_once(self, tensors):
+        load(self, tensors) if next(syncs, False) else (list(tensors), self.clear_cache())
+
+    Engine.load = load_once
+
+
+APART = "differ from the trainer's"
+
+
+@pytest.mark.parametrize(
+    ("fault", "own", "message"),
+    [
+        (stale_cache, [], "still used what it had cached"),
+        (dropped_by_the_trainer, [], f"lacks the tensor {EXPERT}"),
+        (partial(dropped_by_vllm, "model.norm.weight"), [], "its parameter model.norm.weight"),
+        (partial(dropped_by_vllm, EXPERT), [], APART),
+        (wrong_temperature, [], APART),
+        (wrong_temperature, SPLIT, "on rank 1 " + APART),
+        (later_syncs_do_nothing, ["--check-weight-update-equal"], APART),
+        slow(dropped_by_the_trainer, SPLIT, f"lacks the tensor {EXPERT}"),
+        slow(wrong_temperature, ["--debug-rollout-only"], APART),
+    ],
+)
+def test_a_fault_is_caught(fault, own, message, flags):
+    ranks = 1 + (own == SPLIT)
+    outcome = try_with_vllm(*flags, *own, ranks=ranks, prepare=fault)
+    assert outcome.statuses == [1] * ranks and message in outcome.output, outcome.output
+    assert "step 2/" not in outcome.output
+
+
+def _watch_the_updates():
+    start, update, engines = Engine.__init__, MegatronTrainer.update, []
+
+    def noting(self, spec):
+        start(self, spec)
+        engines.append(self)
+
+    def checking(self, work):
+        from vllm.usage.usage_lib import is_usage_stats_enabled
+
+        asleep = engines[0]._core.model_executor.sleeping_tags
+        sockets = psutil.Process().net_connections("inet")
+        addresses = {own.ip for one in sockets for own in (one.laddr, one.raddr) if own}
+        print("asleep:", {"weights", "kv_cache"} <= asleep, "reports:", is_usage_stats_enabled())
+        print("addresses:", *addresses, ".")
+        return update(self, work)
+
+    Engine.__init__, MegatronTrainer.update = noting, checking
+
+
+def test_it_sleeps_through_training_and_keeps_to_itself(flags, prompt_file, tmp_path):
+    own = ["--update-weights-interval=2", "--eval-prompt-data", "held", prompt_file]
+    said = with_vllm(tmp_path, *flags, *own, "--eval-interval=1", prepare=_watch_the_updates).output
+    assert said.count("asleep: True reports: False") == 4, said
+    assert said.count("addresses: 127.0.0.1 .") == 4, said
