@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_rl.algorithms.mix import demonstration_count
 from megatron_rl.backends.megatron.libraries import library_notes
-from megatron_rl.backends.vllm.requirements import repeatability_note
+from megatron_rl.backends.vllm import requirements as vllm
 from megatron_rl.config import BatchConfig, Config, Mode, RunSpec
 from megatron_rl.config.checks import check_for_planning
 from megatron_rl.config.flags import read_flags
@@ -196,6 +196,8 @@ def check_alone(config: Config, world_size: int, problems: Problems) -> None:
 def _plan_model(config: Config, world_size: int, job: Job, node: Node, problems: Problems) -> Plan:
     plan = _outline(config, world_size, Machine.here(), problems, node)
     check_inputs(config, problems, generates=job.generates)
+    on_gpus = current_device().type == "cuda"
+    problems.add(*(vllm.problems_on_cpus(config) if config.spec.runs_vllm and not on_gpus else ()))
     _check_exports(plan, problems)
     problems.refuse(config.origin.spellings)
     assert plan
@@ -204,7 +206,7 @@ def _plan_model(config: Config, world_size: int, job: Job, node: Node, problems:
     if config.model.train_backend == "megatron":
         plan.notes.extend(library_notes())
     if config.spec.runs_vllm and config.model.deterministic_mode:
-        plan.notes.append(repeatability_note(on_gpus=current_device().type == "cuda"))
+        plan.notes.append(vllm.repeatability_note(on_gpus=on_gpus))
     if episodes := plan_episodes(config.episodes, config.data.system_prompt, job):
         if schemas := episodes.toolkit.schemas:  # Prompts and demonstrations then both show them.
             plan = replace(plan, codec=plan_codec(config, plan.source, [], tools=schemas))

@@ -3,7 +3,10 @@
 from functools import cache
 
 import numpy as np
+import torch
 
+from megatron_rl.backends.vllm import requirements
+from megatron_rl.runtime.ranks import Ranks
 from tests.support import pools, reference
 from tests.support.checkpoints import into
 from tests.support.runs import read_weights, train, try_train
@@ -27,6 +30,32 @@ def with_vllm(folder, *flags, preload=FAST, **options):
     return train(
         *flags, *VLLM, *into(folder), "--save-hf", folder / "hf", preload=preload, **options
     )
+
+
+def allow_ep():
+    """On CPUs, vLLM lacks two collectives, and its kernel ignores which experts a rank has.
+
+    All else of its EP is real.
+    """
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+
+    apply = CPUUnquantizedExperts.apply
+
+    def to_own_experts(self, *, topk_ids, topk_weights, expert_map, **others):
+        own = expert_map[topk_ids]
+        ids, weights = own.clamp(min=0).to(topk_ids.dtype), topk_weights * (own >= 0)
+        apply(self, topk_ids=ids, topk_weights=weights, expert_map=None, **others)
+
+    def gather(self, tensors, dim, sizes):
+        return list(map(torch.cat, zip(*Ranks(self.cpu_group).gather(tensors), strict=True)))
+
+    def reduce_scatter(self, tensor, dim, sizes):
+        return sum(Ranks(self.cpu_group).gather(tensor)).split(sizes)[self.rank_in_group]
+
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = gather, reduce_scatter
+    CPUUnquantizedExperts.apply = to_own_experts
+    requirements.problems_on_cpus = lambda config: ()
 
 
 def native_runs(tmp_path_factory):

@@ -18,6 +18,7 @@ from tests.vllm.runs import (
     RUN,
     STEPS,
     WIDE_EXPERTS,
+    allow_ep,
     assert_same_samples,
     has_trained,
     native_runs,
@@ -75,7 +76,8 @@ LAYOUTS = {
 )
 def test_it_samples_our_engines_tokens(kind, layout, flags, model, native, tmp_path):
     ranks, own = LAYOUTS[layout]
-    with_vllm(tmp_path, *flags(kind), *own, ranks=ranks)
+    prepare = allow_ep if "ep2" in layout else None
+    with_vllm(tmp_path, *flags(kind), *own, ranks=ranks, prepare=prepare)
     assert_same_samples(native(*flags(kind)), tmp_path)
     assert has_trained(tmp_path, model(kind))
 
@@ -120,7 +122,7 @@ def test_episodes_on_replicas_that_share_experts(pool, talker, prompt_file, nati
     moe = talker("example", "qwen3_moe", tuple(WIDE_EXPERTS.items()))
     flags = ["--hf-checkpoint", moe, "--prompt-data", prompt_file, *pools.RUN, *pool]
     flags += [*pools.EPISODES["tools"], "--max-turns=8"]
-    with_vllm(tmp_path, *flags, EP, ranks=2, env=pools.DELAYS)
+    with_vllm(tmp_path, *flags, EP, ranks=2, env=pools.DELAYS, prepare=allow_ep)
     assert_same_samples(native(*flags), tmp_path, pools.STEPS)
 
 

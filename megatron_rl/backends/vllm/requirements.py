@@ -35,6 +35,13 @@ def layout_problems(config: Config, world_size: int) -> Iterator[str]:
             )
 
 
+def problems_on_cpus(config: Config) -> Iterator[str]:
+    if config.spec.generator.layout.expert_model_parallel_size > 1:
+        yield (
+            "vLLM's kernels for CPUs crash under EP; pass --rl-inference-expert-model-parallel-size 1"
+        )
+
+
 def repeatability_note(*, on_gpus: bool) -> str:
     if on_gpus:
         return (
