@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from importlib.metadata import version
 
 from megatron_rl import __version__
 from megatron_rl.cli.quiet import silence_libraries
@@ -31,6 +32,7 @@ def main(argv: Sequence[str]) -> int:
         "chunked delta rule": _chunked_rule,
         "Transformer Engine": lambda: _optional("transformer_engine"),
         "Apex": lambda: _optional("apex"),
+        "vLLM": _vllm,
     }
     status = 0
     for name, check in checks.items():
@@ -106,3 +108,9 @@ def _optional(package: str) -> str:
 
     problem = problem_with(package)
     return f"not used: {problem}" if problem else "used"
+
+
+def _vllm() -> str:
+    from megatron_rl.backends.vllm.requirements import installation_problems
+
+    return next(installation_problems(), "") or f"{version('vllm')}, for --rollout-backend vllm"

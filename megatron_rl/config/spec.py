@@ -65,6 +65,11 @@ class RunSpec:
         return self.generates and self.generator.backend.is_vllm
 
     @property
+    def is_colocated(self) -> bool:
+        """Whether the ranks that generate also train."""
+        return self.trains and not self.placement.rollout_num_gpus
+
+    @property
     def has_frozen_weights(self) -> bool:
         """Whether a teacher or the reference has a whole model's weights of its own."""
         has_reference = self.reference in (Reference.COPY, Reference.SEPARATE)

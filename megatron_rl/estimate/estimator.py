@@ -54,6 +54,8 @@ class Estimator:
         if isinstance(self.models, PlainModels):
             return ["under --train-backend hf, the working memory is only a rough figure"]
         caveats = []
+        if self.plan.spec.runs_vllm:
+            caveats.append("vLLM's working memory and passes are taken to be those of our engine")
         if self.models.trained.experts and self.plan.config.layout.expert_model_parallel_size > 1:
             caveats.append("the estimate takes the routers to spread tokens evenly over the ranks")
         if not (hardware.is_cpu or self.plan.config.model.bf16):

@@ -48,9 +48,16 @@ class CachePlan:
     """Follows what the generator does with a rollout, as if every prompt were the longest."""
 
     def __init__(
-        self, model: Architecture, spec: RunSpec, ranks: int, hardware: Hardware, work: Workload
+        self,
+        model: Architecture,
+        spec: RunSpec,
+        ranks: int,
+        hardware: Hardware,
+        work: Workload,
+        fixed_bytes: float | None = None,
     ) -> None:
         self._role, self._hardware, self._work = spec.generator, hardware, work
+        self._fixed_bytes = fixed_bytes
         layout = self._role.layout
         self.replicas = layout.replicas(spec.generating_ranks(ranks))
         self._max_running = self._role.sampling.inference_dynamic_batching_max_requests
@@ -114,6 +121,8 @@ class CachePlan:
     def _allowed(self, free: float) -> float:
         """Returns the bytes that the generator would give its cache, with so many free."""
         role = self._role
+        if self._fixed_bytes is not None:
+            return self._fixed_bytes
         if (given := role.sampling.inference_dynamic_batching_buffer_size_gb) is not None:
             return given * 2**30
         if self._hardware.is_cpu:
@@ -155,7 +164,8 @@ class GenerationPasses:
         own = [self.model.layer_specs[number] for number in numbers]
         if not self.hardware.is_cpu:  # CUDA's graphs share one pool, which the largest sizes.
             return rows * (max(layers.inference_bytes(one, self._on) for one in set(own)) + logits)
-        if self.model.experts:  # On a CPU, experts read their counts back, which a tape cannot.
+        # On a CPU, experts read their counts back, which a tape cannot.
+        if self.model.experts or self.role.backend.is_vllm:
             return 0
         sizes = {bucket(size) for size in range(1, min(rows, MOST_TAPED_ROWS) + 1)}
         return sum(sizes) * (sum(layers.all_bytes(layer, self._on) for layer in own) + logits)
@@ -172,7 +182,7 @@ class GenerationPasses:
 
     def _packed_weights(self, stage: int) -> float:
         """A CPU decodes with a repacked copy of each matrix, unless it has bf16 instructions."""
-        if not self.hardware.is_cpu:
+        if not self.hardware.is_cpu or self.role.backend.is_vllm:
             return 0
         if self.role.model.bf16 and (has_native_bf16() or not can_prepack_bf16()):
             return 0

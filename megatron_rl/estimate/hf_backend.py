@@ -1,5 +1,6 @@
 """A rough estimate for what transformers runs: `--train-backend hf`, and a reward model."""
 
+import math
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import transformers
 
 from megatron_rl.batch.packing import Packing
 from megatron_rl.config import Reference, RunSpec
+from megatron_rl.engine.capacity import PREFILL_TOKENS
 from megatron_rl.errors import InputError
 from megatron_rl.estimate.parts import (
     Decoding,
@@ -22,6 +24,7 @@ from megatron_rl.estimate.parts import (
     added,
 )
 from megatron_rl.estimate.state import number_bytes, optimizer_bytes
+from megatron_rl.estimate.vllm import VllmMemory
 from megatron_rl.estimate.workload import MicroBatches, Sequences, Workload, waiting_bytes
 from megatron_rl.models.hub import cached_folder
 from megatron_rl.models.source import ModelSource
@@ -113,7 +116,7 @@ class PlainModels:
 
 @dataclass(frozen=True)
 class HFRunMemory:
-    """Every rank is a whole replica, so all hold the same."""
+    """Every rank that trains is a whole replica, so all hold the same."""
 
     models: PlainModels
     spec: RunSpec
@@ -129,13 +132,12 @@ class HFRunMemory:
             packing = Packing(
                 batch.micro_batch_size, batch.max_tokens_per_gpu, shares_prompts=False
             )
-            batches = MicroBatches.of(
-                self.work.updates, packing, self.world_size, self.hardware.device
-            )
+            trainers = self.spec.training_ranks(self.world_size)
+            batches = MicroBatches.of(self.work.updates, packing, trainers, self.hardware.device)
             trainer, tokens = max(self._while_training(batches), key=_PEAK), batches.tokens
         if rollouts := self.work.rollouts:
             generator = max(self._while_generating(), key=_PEAK)
-            decoding = Decoding(self._rows(rollouts[0]), rollouts[0].share_of(self.world_size))
+            decoding = Decoding(self._rows(rollouts[0]), rollouts[0].share_of(self._replicas))
         return Estimate(self.hardware, trainer, generator, tokens, decoding)
 
     def _while_training(self, batches: MicroBatches) -> Iterator[RoleMemory]:
@@ -157,19 +159,27 @@ class HFRunMemory:
         model, width = self.models.trained, number_bytes(self.spec.policy)
         for rollout in self.work.rollouts:
             rows = self._rows(rollout)
-            yield self._moment(
-                {
-                    Part.ACTIVATIONS: rows * rollout.prompt * model.inference_bytes(width),
-                    Part.LOGITS: rows * model.vocabulary * (width + 8),
-                    Part.KV_CACHE: rows * rollout.length * model.layers * 2 * model.keys * width,
-                }
-            )
-        yield self._moment({Part.ACTIVATIONS: self.reward_model.get(Part.ACTIVATIONS, 0)})
+            tokens = min(rows * rollout.prompt, PREFILL_TOKENS if self._vllm else math.inf)
+            passes = {
+                Part.ACTIVATIONS: tokens * model.inference_bytes(width),
+                Part.LOGITS: rows * model.vocabulary * (width + 8),
+                Part.KV_CACHE: 0 if self._vllm else rows * self._cached(rollout),
+            }
+            yield self._moment(passes, generates=True)
+        scoring = {Part.ACTIVATIONS: self.reward_model.get(Part.ACTIVATIONS, 0)}
+        yield self._moment(scoring, generates=not self.spec.is_colocated)
 
-    def _moment(self, working: PartSizes) -> RoleMemory:
-        held = [self._held, working]
-        host: list[PartSizes] = [{Part.WAITING_SAMPLES: waiting_bytes(self.work, self.world_size)}]
-        (host if self.spec.offloads_frozen_models else held).append(self._frozen)
+    def _moment(self, working: PartSizes, *, generates: bool = False) -> RoleMemory:
+        held, is_split = [working], bool(self.spec.placement.rollout_num_gpus)
+        host: list[PartSizes] = [{Part.WAITING_SAMPLES: waiting_bytes(self.work, self._replicas)}]
+        if not (is_split and generates):
+            held.append(self._held)
+            (host if self.spec.offloads_frozen_models else held).append(self._frozen)
+        if generates or not is_split:
+            held.append({Part.REWARD_MODEL: self.reward_model.get(Part.REWARD_MODEL, 0)})
+            if vllm := self._vllm:
+                held.append(vllm.awake if generates else {})
+                host += [vllm.kept, {} if generates else vllm.asleep]
         if self.hardware.is_cpu:
             return RoleMemory(added(*held, *host))
         return RoleMemory(added(*held), added(*host))
@@ -179,7 +189,7 @@ class HFRunMemory:
         spec, width = self.spec, number_bytes(self.spec.policy)
         weights = self.models.trained.parameters * width
         trained = self._trained if self.work.updates else 0
-        is_copied = spec.placement.is_off_policy and bool(self.work.rollouts)
+        is_copied = spec.placement.is_off_policy and bool(self.work.rollouts) and not self._vllm
         return {
             Part.WEIGHTS: weights,
             Part.ADAPTER: self.models.adapter_parameters * width,
@@ -187,7 +197,6 @@ class HFRunMemory:
             Part.GRADIENTS: 4 * trained,
             Part.OPTIMIZER: trained * optimizer_bytes(spec.policy),
             Part.GENERATOR_COPY: weights * is_copied,
-            Part.REWARD_MODEL: self.reward_model.get(Part.REWARD_MODEL, 0),
         }
 
     @property
@@ -205,4 +214,23 @@ class HFRunMemory:
 
     def _rows(self, rollout: Sequences) -> int:
         most = self.spec.generator.sampling.inference_dynamic_batching_max_requests
-        return min(rollout.share_of(self.world_size), most)
+        if self._vllm:
+            most = min(most, int(self._vllm.cache / self._cached(rollout)))
+        return min(rollout.share_of(self._replicas), most)
+
+    def _cached(self, rollout: Sequences) -> float:
+        """Returns the bytes of one sequence's keys and values on a rank."""
+        model, tp = self.models.trained, self.spec.generator.layout.tensor_model_parallel_size
+        return rollout.length * model.layers * 2 * model.keys * number_bytes(self.spec.policy) / tp
+
+    @property
+    def _replicas(self) -> int:
+        return self.spec.generator.layout.replicas(self.spec.generating_ranks(self.world_size))
+
+    @property
+    def _vllm(self) -> VllmMemory | None:
+        if not self.spec.runs_vllm:
+            return None
+        whole = self.models.trained.parameters * number_bytes(self.spec.policy)
+        tp = self.spec.generator.layout.tensor_model_parallel_size
+        return VllmMemory(self.spec, self.world_size, self.hardware, whole / tp, whole)

@@ -20,6 +20,7 @@ from megatron_rl.estimate.parts import (
 )
 from megatron_rl.estimate.state import Models
 from megatron_rl.estimate.training import TrainingPasses, trainer_packing
+from megatron_rl.estimate.vllm import VllmMemory
 from megatron_rl.estimate.workload import MicroBatches, Workload, waiting_bytes
 
 _PEAK = attrgetter("peak")
@@ -58,6 +59,8 @@ class RunMemory:
         for rank in self._ranks:
             if (stage := rank.trainer_stage) is None:
                 continue
+            if self._vllm and rank.generator_stage is not None:
+                rank = replace(rank, host=added(rank.host, self._vllm.asleep))
             yield self._moment(rank, stage, self._training.of_update(stage))
             for part, size in state.frozen_models(self.models, self.spec, stage).items():
                 model = self.models.others.get(part, self.models.trained)
@@ -71,11 +74,12 @@ class RunMemory:
             cache, samples = self._cache.allocated(rollout, budget), self._cache.share_of(rollout)
             for rank, stage in generating:
                 passes = self._generation.of_rollout(rollout, samples, stage)
-                room = self._with_room_made(rank)
-                yield self._moment(room, stage, passes, {Part.KV_CACHE: cache[stage]})
+                awake = self._vllm.awake if self._vllm else {Part.KV_CACHE: cache[stage]}
+                yield self._moment(self._with_room_made(rank), stage, passes, awake)
         if scoring := self.reward_model.get(Part.ACTIVATIONS):  # By then the cache is freed.
+            stays = self._vllm.awake if self._vllm and not self.spec.is_colocated else {}
             for rank, stage in generating:
-                yield self._moment(rank, stage, {Part.ACTIVATIONS: scoring})
+                yield self._moment(rank, stage, {Part.ACTIVATIONS: scoring}, stays)
 
     def _decoding(self) -> Decoding:
         budget = self._cache.budget(self._held_by_stage(makes_room=True))
@@ -129,7 +133,10 @@ class RunMemory:
             frozen = state.frozen_models(models, spec, trainer_stage)
             (host if spec.offloads_frozen_models else held).append(frozen)
         if generator_stage is not None:
-            held.append(state.generator_state(models, spec, generator_stage))
+            if self._vllm:
+                host.append(self._vllm.kept)
+            else:
+                held.append(state.generator_state(models, spec, generator_stage))
             held.append({Part.GRAPHS: self._graphs(generator_stage)})
             held.append({Part.REWARD_MODEL: self.reward_model.get(Part.REWARD_MODEL, 0)})
             host.append({Part.WAITING_SAMPLES: self._waiting_bytes})
@@ -165,4 +172,12 @@ class RunMemory:
 
     @cached_property
     def _cache(self) -> CachePlan:
-        return CachePlan(self.models.trained, self.spec, self.world_size, self.hardware, self.work)
+        run = self.spec, self.world_size, self.hardware, self.work
+        return CachePlan(self.models.trained, *run, self._vllm.cache if self._vllm else None)
+
+    @cached_property
+    def _vllm(self) -> VllmMemory | None:
+        if not self.spec.runs_vllm:
+            return None
+        sizes = state.vllm_weights(self.models.trained, self.spec.generator)
+        return VllmMemory(self.spec, self.world_size, self.hardware, *sizes)

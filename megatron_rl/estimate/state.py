@@ -121,6 +121,13 @@ def generator_state(models: Models, spec: RunSpec, stage: int) -> PartSizes:
     return added(held)
 
 
+def vllm_weights(model: Architecture, role: ModelSettings) -> tuple[float, float]:
+    """Returns the bytes on a rank, and in the whole model. Without EP, its TP splits experts."""
+    tp, _, _, ep = role.layout.sizes.values()
+    dense, of_experts = (number_bytes(role) * count for count in _parameters(model, role, 0))
+    return dense + of_experts * ep / max(tp, ep), dense * tp + of_experts * ep
+
+
 def _aliases(models: Models, spec: RunSpec) -> bool:
     ours, theirs, layers = spec.generator.layout, spec.policy.layout, models.trained.layers
     is_alike = ours.stages(layers) == theirs.stages(layers) and all(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from megatron_rl.algorithms.columns import REFERENCE, TEACHER
+from megatron_rl.backends.vllm.requirements import RELEASE
 from megatron_rl.checkpoint.resume import Checkpoint
 from megatron_rl.config import Config, Reference, RunSpec
 from megatron_rl.config.flags import to_settings
@@ -45,6 +46,8 @@ def describe_start(plan: Plan, ranks: int, device: torch.device) -> Iterator[tup
     elif plan.spec.reference is Reference.STARTING_ADAPTER:
         yield "KL to", f"the model with {config.adapter.lora_adapter_path}"
     yield "layout", f"{_describe_layout(plan.spec, ranks)} on {describe(device)}"
+    if plan.spec.runs_vllm:
+        yield "rollout", f"vLLM {RELEASE}, inside the ranks that generate"
     yield from _describe_memory(plan, ranks, device)
     is_megatron_on_gpu = model.train_backend == "megatron" and device.type == "cuda"
     if is_megatron_on_gpu and Architecture.of(plan.source).part(GatedDelta) is not None:

@@ -1,8 +1,9 @@
-"""For ranks whose vLLM has its runner for CPUs, which it takes if it finds no Triton to use."""
+"""For ranks that run vLLM, which takes long to import."""
 
-import os
 from importlib import import_module
 
-for name in ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES"):
-    os.environ.pop(name, None)
-import_module("tests.vllm.preload_gpu_runner")
+from megatron_rl.backends.vllm.startup import set_variables
+
+set_variables()
+for module in ("vllm.entrypoints.llm", "vllm.v1.engine.core", "vllm.v1.worker.cpu_worker"):
+    import_module(module)

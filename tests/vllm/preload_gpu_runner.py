@@ -1,9 +1,9 @@
 """For ranks whose vLLM has the model runner of GPUs, with its kernels in Triton's interpreter."""
 
+import os
 from importlib import import_module
 
-from megatron_rl.backends.vllm.startup import set_variables
+from tests.vllm.rig import GPU_RUNNER
 
-set_variables()
-for module in ("vllm.entrypoints.llm", "vllm.v1.engine.core", "vllm.v1.worker.cpu_worker"):
-    import_module(module)
+os.environ.update(GPU_RUNNER)
+import_module("tests.vllm.preload")

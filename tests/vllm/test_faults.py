@@ -1,5 +1,6 @@
 """Faults that are planted in the real vLLM, and on the way to it, end the run."""
 
+import os
 from dataclasses import replace
 from functools import partial
 
@@ -10,6 +11,7 @@ from megatron_rl.backends.megatron.train.trainer import MegatronTrainer
 from megatron_rl.backends.megatron.weights.stream import MegatronPolicyStream
 from megatron_rl.backends.vllm.engine import Engine
 from tests.support.marks import slow
+from tests.vllm.rig import STOCK_EXPERTS
 from tests.vllm.runs import RUN, WIDE_EXPERTS, try_with_vllm, with_vllm
 
 pytestmark = pytest.mark.vllm
@@ -63,6 +65,10 @@ def later_syncs_do_nothing():
     Engine.load = load_once
 
 
+def experts_as_in_stock_vllm():
+    os.environ.update(STOCK_EXPERTS)
+
+
 APART = "differ from the trainer's"
 
 
@@ -73,6 +79,7 @@ APART = "differ from the trainer's"
         (dropped_by_the_trainer, [], f"lacks the tensor {EXPERT}"),
         (partial(dropped_by_vllm, "model.norm.weight"), [], "its parameter model.norm.weight"),
         (partial(dropped_by_vllm, EXPERT), [], APART),
+        (experts_as_in_stock_vllm, [], APART),
         (wrong_temperature, [], APART),
         (wrong_temperature, SPLIT, "on rank 1 " + APART),
         (later_syncs_do_nothing, ["--check-weight-update-equal"], APART),

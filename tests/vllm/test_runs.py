@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -206,13 +207,19 @@ def test_injections_gate_scores_with_it(flags, native, tmp_path):
     recorded = native(*flags("dense")) / "{rollout_id}.pt"
     gate = ["--ci-inject-rollout-data-path", recorded, "--ci-inject-rollout-data-max-logprob-diff"]
     with_vllm(tmp_path, *flags("dense"), *gate, 1e-4)
-    diffs = [
-        value
-        for row in read_metrics(tmp_path)
-        for name, value in row.items()
-        if "inject" in name and "diff" in name
-    ]
+    diffs = [row["ci/logprob_diff"] for row in read_metrics(tmp_path)]
     assert len(diffs) == STEPS and 0 < max(diffs) < 1e-4
+
+
+def _train_and_look(settings):
+    megatron_rl.train(**settings)
+    return "vllm" in sys.modules
+
+
+def test_a_run_on_our_engine_does_not_import_it(model, prompt_file):
+    settings = {"hf_checkpoint": model("dense"), "prompt_data": prompt_file, "rm_type": "exact"}
+    settings |= {"train_iters": 1, "grpo_prompts_per_step": 2, "rollout_max_response_len": 4}
+    assert on_ranks(1, _train_and_look, settings) == [False]
 
 
 def _train_twice(settings):

@@ -141,11 +141,11 @@ class Engine:
         self.sleep()
 
     def sleep(self) -> None:
-        if self._spec.sleeps:
+        if self._spec.run.is_colocated:
             self._llm.sleep(level=1)
 
     def close(self) -> None:
-        """Frees its memory, and its graphs, for which NCCL would wait. It ends the default group."""
+        """Frees its memory and its graphs, for which NCCL would wait, and ends all groups."""
         self._client.shutdown()
         del self._llm, self._client, self._core, self._runner
 

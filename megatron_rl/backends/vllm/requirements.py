@@ -6,6 +6,7 @@ from importlib.metadata import PackageNotFoundError, version
 from megatron_rl.config import Config
 
 RELEASE = "0.36"  # Its interfaces for weights and for logits change from release to release.
+SHARE_OF_OWN_GPU = 0.85  # The rest is for the buckets of a sync, and a reward model.
 
 
 def installation_problems() -> Iterator[str]:
@@ -37,9 +38,7 @@ def layout_problems(config: Config, world_size: int) -> Iterator[str]:
 
 def problems_on_cpus(config: Config) -> Iterator[str]:
     if config.spec.generator.layout.expert_model_parallel_size > 1:
-        yield (
-            "vLLM's kernels for CPUs crash under EP; pass --rl-inference-expert-model-parallel-size 1"
-        )
+        yield "vLLM crashes under EP on CPUs; pass --rl-inference-expert-model-parallel-size 1"
 
 
 def repeatability_note(*, on_gpus: bool) -> str:

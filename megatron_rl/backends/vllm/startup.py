@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from megatron_rl.backends.vllm.requirements import SHARE_OF_OWN_GPU
 from megatron_rl.config import RunSpec
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
@@ -22,7 +23,6 @@ from megatron_rl.runtime.device import current_device, steady_cache_bytes
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.util.text import excerpt
 
-_SHARE_OF_OWN_GPU = 0.85  # The rest is for the buckets of a sync, and a reward model.
 _LAUNCH_VARIABLES = ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LD_PRELOAD")
 _SAMPLER = "megatron_rl.backends.vllm.sampler:KeyedLogitsProcessor"
 
@@ -43,10 +43,6 @@ class EngineSpec:
     def sharing_experts(self) -> int:
         """How many replicas make each pass together. vLLM calls that its DP."""
         return max(self.run.generator.layout.expert_model_parallel_size // self.tp, 1)
-
-    @property
-    def sleeps(self) -> bool:
-        return self.run.trains and not self.run.placement.rollout_num_gpus
 
 
 def start(spec: EngineSpec) -> Any:
@@ -92,7 +88,7 @@ def _arguments(spec: EngineSpec) -> dict[str, Any]:
         "data_parallel_size": spec.sharing_experts,
         "enable_expert_parallel": spec.run.generator.layout.expert_model_parallel_size > 1,
         "enable_return_routed_experts": spec.run.replays_routes,
-        "enable_sleep_mode": spec.sleeps and on_gpu,
+        "enable_sleep_mode": spec.run.is_colocated and on_gpu,
         "enforce_eager": not (sampling.decode_graphs and on_gpu),
         "max_model_len": spec.longest,
         "max_num_seqs": sampling.inference_dynamic_batching_max_requests,
@@ -109,8 +105,8 @@ def _memory(spec: EngineSpec) -> dict[str, float]:
     """Beside a trainer the cache has a fixed size, as the optimizer has yet to take its share."""
     device = current_device()
     gb = spec.run.generator.sampling.inference_dynamic_batching_buffer_size_gb
-    if device.type == "cuda" and not (gb or spec.sleeps):
-        return {"gpu_memory_utilization": _SHARE_OF_OWN_GPU}
+    if device.type == "cuda" and not (gb or spec.run.is_colocated):
+        return {"gpu_memory_utilization": SHARE_OF_OWN_GPU}
     size = min(spec.ranks.gather(int(gb * 2**30) if gb else steady_cache_bytes(device)))
     if device.type == "cpu":
         return {"kv_cache_memory_bytes": size}
