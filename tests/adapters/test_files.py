@@ -13,7 +13,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.models.adapters.adapter import Adapter, Projection
 from megatron_rl.models.adapters.resolve import resolve_adapter
 from megatron_rl.models.source import ModelSource
-from tests.support.adapters import read_adapter, save_peft_adapter
+from tests.support.adapters import load_with_peft, read_adapter, save_peft_adapter
 from tests.support.tiny import MIXTURES
 
 
@@ -109,6 +109,7 @@ def test_dropout_gets_a_note_and_a_pickle_is_never_read(load, tiny, tmp_path):
         ("qwen3_5", ("conv1d",), "conv1d"),
         ("llama", ("mlp",), "PEFT cannot fit"),
         ("llama", ("all-linear", "q_proj"), "only embed_tokens and lm_head beside all-linear"),
+        ("llama", ("all-linear", "gate"), "only embed_tokens and lm_head beside all-linear"),
         ("gpt_oss", ("up_proj",), "both or neither"),
     ],
 )
@@ -124,6 +125,39 @@ def test_the_experts_are_adapted_in_every_family(tiny, family):
         stacked = [own for own in adapter.projections.values() if own.experts]
         found = {(own.weight.rpartition(".")[2], own.rank, own.scale) for own in stacked}
         assert found == {("gate_up_proj", 6, 2), ("down_proj", 3, 2)}
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_the_default_targets_leave_the_routers_frozen(tiny, family):
+    weights = resolve(tiny(family), lora_rank=3).projections
+    assert not {"gate", "router"} & {part for weight in weights for part in weight.split(".")}
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe", "mixtral"])
+def test_routers_are_adapted_only_on_request_and_with_a_note(tiny, tmp_path, family):
+    base, notes = tiny(family), []
+    plain = resolve(base, note=notes.append, lora_rank=3).projections
+    assert not notes
+    more = resolve(base, note=notes.append, lora_rank=3, target_modules=("all-linear", "gate"))
+    assert "changes the routers" in notes.pop()
+    added = more.projections.keys() - plain.keys()
+    assert added and all(weight.endswith(".mlp.gate.weight") for weight in added)
+    theirs = resolve(base, lora_adapter_path=str(save_peft_adapter(base, tmp_path)))
+    assert more.projections.keys() == theirs.projections.keys()
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "minimax", "minimax_m2", "phimoe"])
+def test_renamed_mlps_pairs_have_the_files_names_and_mean_the_same_in_peft(tiny, tmp_path, kind):
+    base, ours = tiny("mixtral", model_type=kind, num_experts_per_tok=2), tmp_path / "ours"
+    # PEFT cannot run its own pair on Phi's router.
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["down_proj"]}
+    theirs = save_peft_adapter(base, tmp_path, **targets if kind == "phimoe" else {})
+    adapter = resolve(base, lora_adapter_path=str(theirs))
+    adapter.write(ours, adapter.stored)
+    assert {name.split(".")[5] for name in read_adapter(ours)} == {"self_attn", "block_sparse_moe"}
+    assert resolve(base, lora_adapter_path=str(ours)).fingerprint == adapter.fingerprint
+    tokens = torch.arange(3, 30)[None]
+    assert torch.equal(*(load_with_peft(base, at)(tokens).logits for at in (ours, tmp_path)))
 
 
 def test_an_adapter_from_before_the_experts_were_stacked_means_the_same(tiny, tmp_path):

@@ -164,6 +164,7 @@ class Adapter:
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     published: PublishedClass | None = None
     base_copies: Mapping[str, Tensor] = field(default_factory=dict)  # Saved with it, by weight.
+    stored_mlp: str = "mlp"  # What the published files, and so vLLM, call a layer's `mlp`.
 
     @property
     def unties(self) -> bool:
@@ -235,6 +236,8 @@ class Adapter:
             modules = [p.weight.removesuffix(".weight") for p in own if not p.is_parameter]
             settings = self.published.settings(settings, modules)
             tensors = _renamed_tensors(tensors, self.published.modules)
-        save_file(dict(tensors), folder / WEIGHTS_FILE, metadata={"format": "pt"})
+        # PEFT reads either name, but vLLM skips transformers' own without a word.
+        tensors = {k.replace(".mlp.", f".{self.stored_mlp}."): v for k, v in tensors.items()}
+        save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
         text = json.dumps(settings, indent=2, sort_keys=True) + "\n"
         (folder / CONFIG_FILE).write_text(text, encoding="utf-8")

@@ -34,6 +34,8 @@ _TARGETS = torch.nn.Linear | torch.nn.Embedding
 # transformers stacks the experts' projections into these parameters, which are no modules.
 _STACKED = {"gate_up_proj": {"gate_proj", "up_proj"}, "down_proj": {"down_proj"}}
 _OLDER_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_ROUTER, _ROUTER_WEIGHT = "gate", "gate.weight"
+_STORED_MLPS = dict.fromkeys(("mixtral", "minimax", "minimax_m2", "phimoe"), "block_sparse_moe")
 
 
 def resolve_adapter(
@@ -50,6 +52,11 @@ def resolve_adapter(
     else:
         assert config.lora_rank
         adapter = _new(config.lora_rank, config.lora_alpha, config.target_modules, source, seed)
+    if any(weight.endswith(f".{_ROUTER_WEIGHT}") for weight in adapter.projections):
+        note(
+            "the adapter changes the routers, and vLLM skips those pairs in most families without "
+            "a word; serve the merged model of --save-hf"
+        )
     revision = {"revision": source.commit} if source.commit and not checkpoint else {}
     return replace(adapter, settings={**adapter.settings, BASE_NAME: base, **revision})
 
@@ -93,9 +100,16 @@ def _new(
     rank: int, alpha: float | None, given: Sequence[str], source: ModelSource, seed: int
 ) -> Adapter:
     targets = [name for word in given for name in word.split(",") if name] or [_ALL]
-    alpha, model = alpha or _DEFAULT_ALPHA, _without_weights(source)
-    if _ALL in targets and len(targets) > 1:
+    alpha = alpha or _DEFAULT_ALPHA
+    if _ALL in targets:
         return _all_and_more(rank, alpha, [name for name in targets if name != _ALL], source, seed)
+    return _as_in_peft(rank, alpha, targets, source, seed)
+
+
+def _as_in_peft(
+    rank: int, alpha: float, targets: list[str], source: ModelSource, seed: int
+) -> Adapter:
+    model = _without_weights(source)
     stacked = _stacked_targets(targets, model)
     # As in PEFT, the gate's and the up projection's pairs become one of twice the rank.
     fused = [rf".*\.{name}" for name in stacked if len(_STACKED[name]) == 2]
@@ -126,14 +140,23 @@ def _new(
 def _all_and_more(
     rank: int, alpha: float, more: list[str], source: ModelSource, seed: int
 ) -> Adapter:
-    """PEFT's all-linear leaves out the embedding and the output layer, and takes no other name."""
-    layers = _new(rank, alpha, [_ALL], source, seed)
+    """PEFT's all-linear leaves out the embedding and the output layer, and takes no other name.
+
+    In some families it has the routers. Ours has those only on request, as vLLM would skip them.
+    """
+    layers = _as_in_peft(rank, alpha, [_ALL], source, seed)
+    parameters = layers.settings["target_parameters"] or []
     embedding, head, _ = layers.vocabulary
     ends = [weight.removesuffix(".weight").rpartition(".")[2] for weight in (embedding, head)]
-    if not set(more) <= set(ends):
-        raise InputError(f"--target-modules takes only {' and '.join(ends)} beside {_ALL}")
-    targets = [*layers.settings["target_modules"], *more]
-    return _resolved({**layers.settings, "target_modules": targets}, source, seed)
+    allowed = [*ends, _ROUTER] if _ROUTER_WEIGHT in parameters else ends
+    if not set(more) <= set(allowed):
+        raise InputError(f"--target-modules takes only {' and '.join(allowed)} beside {_ALL}")
+    changes: dict[str, list[str]] = {}
+    if named := [name for name in more if name in ends]:
+        changes["target_modules"] = [*layers.settings["target_modules"], *named]
+    if _ROUTER_WEIGHT in parameters and _ROUTER not in more:
+        changes["target_parameters"] = [name for name in parameters if name != _ROUTER_WEIGHT]
+    return _resolved({**layers.settings, **changes}, source, seed) if changes else layers
 
 
 def _stacked_targets(targets: Sequence[str], model: Any) -> list[str]:
@@ -186,6 +209,7 @@ def _resolved(
         vocabulary,
         published,
         copies,
+        _STORED_MLPS.get(source.config.model_type, "mlp"),
     )
 
 
