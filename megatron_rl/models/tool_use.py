@@ -48,7 +48,11 @@ class ToolUse:
         if any("tool_calls" in message for message in messages):
             messages = messages if self._writes_names else _with_named_ids(messages)
             messages = [self._with_calls(m) if "tool_calls" in m else m for m in messages]
-        if not (tools := options.get("tools")) or self._prompts["tools"]:
+        if not options.get("tools"):
+            return messages, options
+        tools = list(map(_as_served, options["tools"]))
+        options = {**options, "tools": tools}
+        if self._prompts["tools"]:
             return messages, options
         if self._prompts["xml_tools"]:  # SmolLM3's, as first published.
             return messages, {"xml_tools": tools, **options}
@@ -116,6 +120,15 @@ class ToolUse:
         with suppress(InputError):
             return self._apply(messages, options)
         return ""
+
+
+def _as_served(tool: Any) -> Any:
+    """Many templates print a schema whole, and vLLM gives them OpenAI's fields, in this order."""
+    if not (isinstance(tool, Mapping) and isinstance(given := tool.get("function"), Mapping)):
+        return tool
+    function = {key: given.get(key) for key in ("name", "description", "parameters")}
+    strict = {} if given.get("strict") is None else {"strict": given["strict"]}
+    return {"type": "function", "function": function | strict}
 
 
 def _json(value: Any) -> str:

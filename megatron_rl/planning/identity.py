@@ -59,7 +59,7 @@ def run_identity(plan: Plan) -> dict[str, Any]:
         "the precision": "bf16" if config.model.bf16 else "fp32",
         PROMPTS: prompts.fingerprint if prompts else "none",
         DEMONSTRATIONS: plan.demonstrations.fingerprint if plan.demonstrations else "none",
-        RENDERING: 3,
+        RENDERING: 4,
         "--rollout-shuffle": config.data.rollout_shuffle,
         "--seed": config.model.seed,
         **({ADAPTER: plan.adapter.description} if plan.adapter else {}),

@@ -497,7 +497,7 @@ def test_a_demonstration_has_its_own_enable_thinking(marked):
 
 @pytest.mark.parametrize("name", ["llama3_1", "qwen3"])
 def test_an_empty_list_of_tools_offers_none(tmp_path, name):
-    tools = [{"type": "function", "function": {"name": "f"}}]
+    tools = [{"type": "function", "function": {"name": "f", "description": ".", "parameters": {}}}]
     codec = real_codec(tmp_path, name, apply_chat_template_kwargs={"tools": tools})
     with_tools, without = (
         codec.tokenizer.apply_chat_template(

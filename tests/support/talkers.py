@@ -107,7 +107,10 @@ def template_of(name):
 
 
 def rendered(tokenizer, messages, tools):
-    """By transformers alone, on the fixed date that a run gives its template."""
+    """By transformers alone, on a run's fixed date, and without the `return` that servers drop."""
+    tools = deepcopy(tools)
+    for tool in tools:
+        tool["function"].pop("return", None)
     text = tokenizer.apply_chat_template(
         messages, tools=tools, add_generation_prompt=True, tokenize=False
     )
