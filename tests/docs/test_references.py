@@ -14,7 +14,8 @@ NOT_OURS = {
     "torchrun": "--standalone --nproc-per-node --max-restarts --rdzv-id --rdzv-conf "
     "--shutdown-timeout --rdzv-backend",
     "vLLM": "--enable-lora --max-lora-rank --enable-lora-embedding-modules --lora-modules "
-    "--enable-mixed-moe-lora-format",
+    "--enable-mixed-moe-lora-format --enable-auto-tool-choice --tokenizer-mode "
+    "--chat-template-content-format",
     "sbatch": "--nodes",
     "pytest": "--require-gpu",
     "the pretend GPU": "--exec",
