@@ -33,9 +33,9 @@ def test_on_gpus_of_its_own_it_takes_most_and_under_lag_the_hosts_keep_a_copy(ba
 
 
 def test_without_ep_its_tp_splits_the_experts(plan, published):
-    model = ["--hf-checkpoint", published("Qwen/Qwen3-30B-A3B"), "--world-size=8", VLLM]
+    model = ["--hf-checkpoint", published("Qwen/Qwen3.5-35B-A3B"), "--world-size=8", VLLM]
     model += ["--rollout-num-gpus=4", "--rl-inference-tensor-model-parallel-size=4"]
     for ep in (1, 4):
         found = plan(*model, f"--rl-inference-expert-model-parallel-size={ep}")
         weights = found["roles"]["generator"]["memory_gb"]["weights"]
-        assert weights == pytest.approx(56.87 / 4, rel=0.01)
+        assert weights == pytest.approx(34.66e9 * 2 / 2**30 / 4, rel=0.01)  # Its text model's.

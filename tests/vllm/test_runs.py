@@ -9,7 +9,7 @@ import pytest
 import megatron_rl
 from tests.support import pools
 from tests.support.audits import audit
-from tests.support.checkpoints import assert_same_run, differing_state, into, iteration
+from tests.support.checkpoints import assert_same_run, differing_state, iteration
 from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 from tests.support.runs import read_metrics, train
@@ -197,7 +197,7 @@ def test_its_recordings_replay_and_its_updates_are_audited(flags, tmp_path):
     said = with_vllm(run, *flags("dense"), "--audit-trail").output
     assert "importance weights correct" in said and "repeats to the bit only" in said
     assert all(0 < row["actor/fresh_logprob_diff"] < 1e-4 for row in read_metrics(run))
-    assert audit(run)[0] == 0
+    assert audit("updates", run)[0] == 0
     recorded = ["--load-debug-rollout-data", run / "{rollout_id}.pt"]
     train(*flags("dense"), *recorded, "--save", replay)
     assert differing_state(iteration(run, STEPS), iteration(replay, STEPS)) == []
@@ -219,11 +219,11 @@ def _train_and_look(settings):
 def test_a_run_on_our_engine_does_not_import_it(model, prompt_file):
     settings = {"hf_checkpoint": model("dense"), "prompt_data": prompt_file, "rm_type": "exact"}
     settings |= {"train_iters": 1, "grpo_prompts_per_step": 2, "rollout_max_response_len": 4}
-    assert on_ranks(1, _train_and_look, settings) == [False]
+    assert on_ranks(1, _train_and_look, settings) is False
 
 
 def _train_twice(settings):
-    with pytest.raises(megatron_rl.InputError, match="vLLM cannot start with these.*nonsense"):
+    with pytest.raises(megatron_rl.InputError, match=r"vLLM cannot start with these.*nonsense"):
         megatron_rl.train(**settings, vllm_engine_kwargs={"nonsense": 1})
     return [megatron_rl.train(**settings).metrics[-1]["actor/entropy"] for _ in range(2)]
 

@@ -18,7 +18,7 @@ TP, PP, EP = (f"--rl-inference-{k}-model-parallel-size" for k in ("tensor", "pip
 def plan(run_flags, tiny, monkeypatch):
     monkeypatch.setattr(requirements, "version", lambda _: f"{requirements.RELEASE}.1")
     flags = [*run_flags, "--hf-checkpoint", tiny("mixtral")]
-    return lambda *own, ranks=1: make_plan(checked(parse_flags([*map(str, flags), *own])), ranks)
+    return lambda *own, ranks=1: make_plan(checked(parse_flags([*map(str, flags), *own]))[0], ranks)
 
 
 @pytest.mark.parametrize(
