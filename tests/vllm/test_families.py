@@ -2,23 +2,68 @@
 
 import pytest
 
-from tests.support.tiny import FAMILIES, MIXTURES
-from tests.vllm.runs import RUN, assert_same_samples, native_runs, with_vllm
+from tests.support.runs import read_metrics
+from tests.support.tiny import FAMILIES, MIXTURES, YARN, save_with_vision_tower
+from tests.vllm.runs import RUN, assert_same_samples, native_runs, try_with_vllm, with_vllm
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+HYBRIDS = [family for family, settings in FAMILIES.items() if "linear_key_head_dim" in settings]
 
 
-def fit_for_its_kernels(family):
-    sizes = {"hidden_size": 64}
+def as_vllm_needs(family):
+    sizes = {"hidden_size": 64, "head_dim": 16}
     if family in MIXTURES:
         has_own = "moe_intermediate_size" in FAMILIES[family]
         sizes["moe_intermediate_size" if has_own else "intermediate_size"] = 32
+    if "kv_lora_rank" in FAMILIES[family]:
+        sizes |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}
+        sizes |= {"qk_nope_head_dim": 64, "v_head_dim": 64}
+        sizes |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # As published.
+    if family in HYBRIDS:
+        sizes |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    if family == "gpt_oss":  # As published.
+        sizes["swiglu_limit"] = 7.0
+        sizes["rope_parameters"] = YARN | {"truncate": False, "beta_fast": 32.0, "beta_slow": 1.0}
+    if family == "qwen3_yarn":
+        sizes["attention_bias"] = False
     return sizes
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_family(family, tiny, prompt_file, tmp_path_factory, tmp_path):
-    model = tiny(family, **fit_for_its_kernels(family))
-    flags = ["--hf-checkpoint", model, "--prompt-data", prompt_file, *RUN, "--train-iters=2"]
-    with_vllm(tmp_path, *flags)
-    assert_same_samples(native_runs(tmp_path_factory)(*flags), tmp_path, 2)
+@pytest.fixture
+def flags(prompt_file):
+    own = ["--prompt-data", prompt_file, *RUN, "--train-iters=2"]
+    return lambda model: ["--hf-checkpoint", model, *own]
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in HYBRIDS])
+def test_a_family(family, tiny, flags, tmp_path_factory, tmp_path):
+    own = flags(tiny(family, **as_vllm_needs(family)))
+    with_vllm(tmp_path, *own)
+    assert_same_samples(native_runs(tmp_path_factory)(*own), tmp_path, 2)
+
+
+@pytest.mark.parametrize("family", [*HYBRIDS, "with a vision tower"])
+def test_a_hybrid_family_in_bf16(family, tiny, flags, tmp_path):
+    """vLLM has their layers for a CPU in no other precision."""
+    if family in HYBRIDS:
+        model = tiny(family, **as_vllm_needs(family))
+    else:
+        sizes = as_vllm_needs("qwen3_5")
+        model = save_with_vision_tower(tmp_path / "model", "qwen3_5", **sizes)
+    own = [flag for flag in flags(model) if flag != "--fp32"]
+    with_vllm(tmp_path / "run", *own, "--bf16", "--lr=1e-2", "--check-weight-update-equal")
+    diffs = [row["actor/fresh_logprob_diff"] for row in read_metrics(tmp_path / "run")]
+    assert len(diffs) == 2 and max(diffs) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("qwen3", {"attention_bias": True}, "so it runs another model"),  # It drops o_proj's.
+        ("gpt_oss", {"swiglu_limit": 0.8}, "so it runs another model"),  # It always clamps at 7.
+        ("moonlight", {"topk_method": None}, "has no place for layers.1.mlp.gate.e_score"),
+    ],
+)
+def test_a_model_that_vllm_builds_otherwise_is_refused(family, changes, cause, tiny, flags):
+    outcome = try_with_vllm(*flags(tiny(family, **as_vllm_needs(family) | changes)))
+    assert outcome.statuses != [0] and cause in outcome.output

@@ -200,7 +200,8 @@ def test_its_recordings_replay_and_its_updates_are_audited(flags, tmp_path):
     assert audit("updates", run)[0] == 0
     recorded = ["--load-debug-rollout-data", run / "{rollout_id}.pt"]
     train(*flags("dense"), *recorded, "--save", replay)
-    assert differing_state(iteration(run, STEPS), iteration(replay, STEPS)) == []
+    differing = differing_state(iteration(run, STEPS), iteration(replay, STEPS))
+    assert differing == ["generator_version", "prompts_drawn"]  # A replay has neither.
 
 
 def test_injections_gate_scores_with_it(flags, native, tmp_path):

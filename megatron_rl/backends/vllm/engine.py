@@ -170,7 +170,12 @@ class Engine:
         loaded: set[str] = set()
 
         def noting(tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
-            loaded.update(load_weights(tensors))
+            try:
+                loaded.update(load_weights(tensors))
+            except KeyError as error:
+                raise RunError(
+                    f"vLLM's model has no place for {error.args[0]}; use --rollout-backend native"
+                ) from error
             return loaded
 
         model.load_weights = noting
