@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_rl.backends.vllm.requests import Completion
 from megatron_rl.backends.vllm.startup import EngineSpec, start, takes_processors
+from megatron_rl.backends.vllm.weights import checking_parameters
 from megatron_rl.errors import RunError
 from megatron_rl.metrics.performance import EngineCounts
 from megatron_rl.runtime.determinism import deterministic_algorithms
@@ -117,7 +118,9 @@ class Engine:
         executor = self._core.model_executor
         if "weights" in executor.sleeping_tags:
             self._llm.wake_up(["weights"])
-        with deterministic_algorithms(False), self._checking_parameters():
+        is_quantized = bool(self._core.vllm_config.model_config.quantization)
+        model = self._runner.get_model()
+        with deterministic_algorithms(False), checking_parameters(model, is_quantized=is_quantized):
             self._llm.start_weight_update()
             self._llm.update_weights({"update_info": {"weights": tensors}})
             self._llm.finish_weight_update()
@@ -159,29 +162,3 @@ class Engine:
         sampler = self._runner.sampler
         own = KeyedLogitsProcessor(self._core.vllm_config, sampler.req_states)
         sampler.logits_processors.append(own)
-
-    @contextmanager
-    def _checking_parameters(self) -> Iterator[None]:
-        """vLLM's update succeeds whatever it lacks, though the model knows what it has loaded."""
-        model = self._runner.get_model()
-        load_weights, missing = model.load_weights, dict(model.named_parameters()).keys()
-        if self._core.vllm_config.model_config.quantization:  # It makes the scales itself.
-            missing = {name for name in missing if name.endswith(("weight", "bias"))}
-        loaded: set[str] = set()
-
-        def noting(tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
-            try:
-                loaded.update(load_weights(tensors))
-            except KeyError as error:
-                raise RunError(
-                    f"vLLM's model has no place for {error.args[0]}; use --rollout-backend native"
-                ) from error
-            return loaded
-
-        model.load_weights = noting
-        try:
-            yield
-        finally:
-            model.load_weights = load_weights
-        if missing := missing - loaded:
-            raise RunError(f"the sync gave vLLM nothing for its parameter {min(missing)}")

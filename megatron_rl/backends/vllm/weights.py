@@ -2,7 +2,9 @@
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,6 +27,45 @@ def checked(tensors: NamedTensors, shapes: TensorShapes) -> Iterator[tuple[str, 
         yield name, tensor
     if missing:
         raise RunError(f"the sync to vLLM lacks the tensor {min(missing)}")
+
+
+@contextmanager
+def checking_parameters(model: Any, *, is_quantized: bool) -> Iterator[None]:
+    """vLLM's update succeeds whatever it lacks or drops, though its model knows what it loaded."""
+    load_weights, sent, loaded = model.load_weights, set[str](), set[str]()
+    # It derives latent attention's W_UK_T and W_UV itself, and the scales of quantized weights.
+    needed = {name for name, _ in model.named_parameters() if ".mla_attn.W_" not in name}
+    if is_quantized:
+        needed = {name for name in needed if name.endswith(("weight", "bias"))}
+
+    def noted(tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in tensors:
+            sent.add(name)
+            yield name, tensor
+
+    def noting(tensors: NamedTensors) -> set[str]:
+        try:
+            loaded.update(load_weights(noted(tensors)))
+        except KeyError as error:
+            raise _without_a_place(error.args[0]) from error
+        return loaded
+
+    model.load_weights = noting
+    try:
+        yield
+    finally:
+        model.load_weights = load_weights
+    if missing := needed - loaded:
+        raise RunError(f"the sync gave vLLM nothing for its parameter {min(missing)}")
+    in_layers = {name.partition("layers.")[2] for name in loaded}  # Its prefixes are its own.
+    for name in sorted(sent):
+        layer, _, kind = name.partition("layers.")[2].rpartition(".")
+        if kind == "bias" and f"{layer}.weight" in in_layers and f"{layer}.bias" not in in_layers:
+            raise _without_a_place(name)
+
+
+def _without_a_place(name: str) -> RunError:
+    return RunError(f"vLLM's model has no place for {name}; use --rollout-backend native")
 
 
 class KeptWeights:

@@ -66,7 +66,8 @@ compile() {
 install_packages() {
   install --requirement "$1" numba==0.65.0 --editable "$project[test]"
   install --no-deps trl  # For its chat templates.
-  install --no-deps --force-reinstall "vllm==$version"  # The patches need stock files.
+  # The patches need stock files. vLLM's Qwen3.5 imports torchvision.
+  install --no-deps --force-reinstall "vllm==$version" "torchvision==0.28.*"
 }
 
 python_path() { "$python" -c "import sysconfig; print(sysconfig.get_path('$1'))"; }

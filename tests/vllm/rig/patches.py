@@ -74,6 +74,10 @@ def patch_package(root):
         "mi = (lambda f: f())(",
     )
 
+    # torchvision's wheel is for CUDA too. Its operators do not load, and its Python is enough.
+    registrations = "    _autograd_registrations,\n    _meta_registrations,\n"
+    replace(root.parent / "torchvision/__init__.py", registrations, "")
+
 
 def patch_portable(root):
     # vLLM picks its library, and kernels that only the wider libraries have, by the processor.
