@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "abi.h"
 #include "isa.h"
@@ -79,6 +80,20 @@ INLINE T* as(void* pointer, T*) {
   return static_cast<T*>(pointer);
 }
 
+INLINE int64_t count_of(int64_t items, int64_t size) { return (items + size - 1) / size; }
+
+// Calls run(type, row) for each row, on all the threads unless the rows have few numbers.
+template <typename Run>
+void for_rows(int64_t rows, int64_t width, int64_t is_bfloat16, int64_t threads, Run run) {
+  const int64_t parts = rows * width >= 2048 * threads ? threads : 1;
+#pragma omp parallel for num_threads(threads) if (parts > 1)
+  for (int64_t part = 0; part < parts; ++part) {
+    dispatch(is_bfloat16, [&](auto type) {
+      for (int64_t row = rows * part / parts; row < rows * (part + 1) / parts; ++row) run(type, row);
+    });
+  }
+}
+
 constexpr int64_t kRowsInChunk = 64;
 
 // Calls run(type, first row, end row) for fixed chunks, so no sum depends on the thread count.
@@ -89,3 +104,20 @@ void for_row_chunks(int64_t rows, int64_t is_bfloat16, int64_t threads, Run run)
     dispatch(is_bfloat16, [&](auto type) { run(type, first, std::min(rows, first + kRowsInChunk)); });
   }
 }
+
+template <typename... Arguments, size_t... kPlaces>
+void call_with_words(void (*kernel)(Arguments...), const int64_t* words,
+                     std::index_sequence<kPlaces...>) {
+  kernel(bits_as<Arguments>(words[kPlaces])...);
+}
+
+// Returns how many words the kernel took.
+template <typename... Arguments>
+int64_t call_with_words(void (*kernel)(Arguments...), const int64_t* words) {
+  call_with_words(kernel, words, std::index_sequence_for<Arguments...>{});
+  return sizeof...(Arguments);
+}
+
+// Gives a kernel the second entry that `replay` calls, which takes the arguments as an array.
+#define REPLAYABLE(kernel) \
+  EXPORT int64_t kernel##_with_words(const int64_t* words) { return call_with_words(kernel, words); }

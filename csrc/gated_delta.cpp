@@ -141,3 +141,4 @@ EXPORT void gated_delta(void* mixed, const float* decay, const float* strength, 
     }
   }
 }
+REPLAYABLE(gated_delta)

@@ -39,20 +39,21 @@ INLINE void draw_row(const T* logits, const Row row, float* out) {
   for (int64_t start = 0; start < row.width; start += kBlock) {
     const int count = std::min(kBlock, row.width - start);
     const uint32_t first_id = row.first_id + start;
-    const T* block = logits + start;
+    float block[kBlock];  // With bf16 in the loop below, GCC would use half of each register.
+    for (int i = 0; i < count; ++i) block[i] = widen(logits[start + i]);
     int32_t may_win[kBlock], contenders = 0;
     float block_total = 0;
 #pragma omp simd reduction(+ : block_total, contenders)
     for (int i = 0; i < count; ++i) {
-      const float weight = exp_nonpositive((widen(block[i]) - top) * row.inverse_temperature);
+      const float weight = exp_nonpositive((block[i] - top) * row.inverse_temperature);
       block_total += weight;
       may_win[i] = weight >= bar * uniform(first_id + i, row.key_low, row.key_high);
       contenders += may_win[i];
     }
     total += block_total;
     for (int i = 0; contenders && i < count; ++i) {
-      if (!may_win[i] || widen(block[i]) < row.cutoff) continue;
-      float score = widen(block[i]) * row.inverse_temperature;
+      if (!may_win[i] || block[i] < row.cutoff) continue;
+      float score = block[i] * row.inverse_temperature;
       if (row.noisy) score -= std::log(-std::log1p(-uniform(first_id + i, row.key_low, row.key_high)));
       if (score <= best_score) continue;
       best_score = score;
@@ -80,3 +81,4 @@ EXPORT void gumbel_draw(void* logits, const uint32_t* keys, const float* cutoffs
     dispatch(is_bfloat16, [&](auto t) { draw_row(as(logits, t) + r * stride, row, out + 4 * r); });
   }
 }
+REPLAYABLE(gumbel_draw)

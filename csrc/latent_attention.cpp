@@ -166,3 +166,4 @@ EXPORT void latent_attention(void* query, void* key, void* out, void* const* cac
     }
   });
 }
+REPLAYABLE(latent_attention)

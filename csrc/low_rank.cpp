@@ -57,3 +57,4 @@ EXPORT void add_low_rank(void* x, void* down, void* up, void* out, int64_t rows,
     });
   }
 }
+REPLAYABLE(add_low_rank)

@@ -37,3 +37,4 @@ EXPORT void nucleus_floor(const float* logits, float* out, int64_t rows, int64_t
     out[r] = vectorised([=](auto) { return floor_of_row(logits + r * width, width, scale, top_p); });
   }
 }
+REPLAYABLE(nucleus_floor)

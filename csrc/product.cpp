@@ -72,8 +72,6 @@ struct StreamedPanel {
   }
 };
 
-int64_t count_of(int64_t items, int64_t size) { return (items + size - 1) / size; }
-
 }  // namespace
 
 EXPORT int64_t panel_width() {
@@ -94,7 +92,8 @@ EXPORT void pack_weight(const float* weight, float* packed, int64_t outputs, int
 }
 
 // out[rows, outputs] = x[rows, depth] weight^T, for the few rows of a decode step.
-EXPORT void packed_linear(const float* x, const float* packed, float* out, int64_t rows,
+// packed: where the packed weight's address is.
+EXPORT void packed_linear(const float* x, const float* const* packed, float* out, int64_t rows,
                           int64_t depth, int64_t outputs, int64_t /* is_bfloat16 */,
                           int64_t threads) {
   const int64_t width = panel_width();
@@ -102,7 +101,7 @@ EXPORT void packed_linear(const float* x, const float* packed, float* out, int64
   for (int64_t j = 0; j < outputs; j += width) {
     vectorised([=](auto isa) {
       using Isa = decltype(isa);
-      const float* panel = packed + j * depth;
+      const float* panel = *packed + j * depth;
       const int64_t bytes_a_step = count_of(4 * width, count_of(rows, kTileRows<Isa>));
       const char* ahead = reinterpret_cast<const char*>(panel + width * depth);
       for_row_tiles<Isa>(rows, [&](auto tile_rows, int64_t first) {
@@ -114,6 +113,7 @@ EXPORT void packed_linear(const float* x, const float* packed, float* out, int64
     });
   }
 }
+REPLAYABLE(packed_linear)
 
 // c[rows, columns] = a[rows, depth] b[depth, columns]. No size is 0, c is contiguous, and the
 // others have any strides.
@@ -172,3 +172,4 @@ EXPORT void product(const float* a, const float* b, float* c, int64_t rows, int6
     }
   }
 }
+REPLAYABLE(product)

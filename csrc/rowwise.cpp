@@ -76,12 +76,12 @@ INLINE void rotate_token(const T* x, const float* cos, const float* sin, T* out,
 // x, out: [rows, width]. It multiplies by offset + weight.
 EXPORT void rms_norm(void* x, void* weight, void* out, int64_t rows, int64_t width, double epsilon,
                      double offset, int64_t is_bfloat16, int64_t threads) {
-  for_row_chunks(rows, is_bfloat16, threads, [&](auto t, int64_t first, int64_t end) {
-    for (int64_t at = first * width; at < end * width; at += width) {
-      norm_row(as(x, t) + at, as(weight, t), as(out, t) + at, width, epsilon, offset);
-    }
+  for_rows(rows, width, is_bfloat16, threads, [&](auto t, int64_t row) {
+    const int64_t at = row * width;
+    norm_row(as(x, t) + at, as(weight, t), as(out, t) + at, width, epsilon, offset);
   });
 }
+REPLAYABLE(rms_norm)
 
 // d_weights: zeros, [chunks of 64 rows, width], which the caller sums.
 EXPORT void rms_norm_backward(void* x, void* weight, void* d_out, void* d_x, float* d_weights,
@@ -98,12 +98,11 @@ EXPORT void rms_norm_backward(void* x, void* weight, void* d_out, void* d_x, flo
 // x: [rows, 2 * width], the gate and then the value. out: [rows, width].
 EXPORT void swiglu(void* x, void* out, int64_t rows, int64_t width, int64_t is_bfloat16,
                    int64_t threads) {
-  for_row_chunks(rows, is_bfloat16, threads, [&](auto t, int64_t first, int64_t end) {
-    for (int64_t at = first * width; at < end * width; at += width) {
-      swiglu_row(as(x, t) + 2 * at, as(out, t) + at, width);
-    }
+  for_rows(rows, 2 * width, is_bfloat16, threads, [&](auto t, int64_t row) {
+    swiglu_row(as(x, t) + 2 * row * width, as(out, t) + row * width, width);
   });
 }
+REPLAYABLE(swiglu)
 
 EXPORT void swiglu_backward(void* x, void* d_out, void* d_x, int64_t rows, int64_t width,
                             int64_t is_bfloat16, int64_t threads) {
@@ -118,10 +117,9 @@ EXPORT void swiglu_backward(void* x, void* d_out, void* d_x, int64_t rows, int64
 EXPORT void rotate(void* x, const float* cos, const float* sin, void* out, int64_t tokens,
                    int64_t heads, int64_t half, int64_t token_stride, int64_t head_stride,
                    int64_t is_bfloat16, int64_t threads) {
-  for_row_chunks(tokens, is_bfloat16, threads, [&](auto t, int64_t first, int64_t end) {
-    for (int64_t i = first; i < end; ++i) {
-      rotate_token(as(x, t) + i * token_stride, cos + i * half, sin + i * half,
-                   as(out, t) + i * heads * 2 * half, heads, head_stride, half);
-    }
+  for_rows(tokens, heads * 2 * half, is_bfloat16, threads, [&](auto t, int64_t i) {
+    rotate_token(as(x, t) + i * token_stride, cos + i * half, sin + i * half,
+                 as(out, t) + i * heads * 2 * half, heads, head_stride, half);
   });
 }
+REPLAYABLE(rotate)

@@ -82,9 +82,15 @@ constexpr int kTileRows = std::min(6, kSums<Isa>);
 template <typename Isa, int kRows = kTileRows<Isa>>
 constexpr int kTileGroups = kSums<Isa> / kRows >= 4 ? 4 : kSums<Isa> / kRows >= 2 ? 2 : 1;
 
+// A tile calls its fetcher at each step of the depth, with the groups that it reads there.
+struct NoFetcher {
+  INLINE void operator()(int64_t) const {}
+};
+
 // c[kRows, kGroups * kLanes] += a b. Without `adds`, c is overwritten.
-template <typename Isa, int kRows, int kGroups, typename Right>
-INLINE void multiply_tile(Rows<float> c, Left a, const Right& b, int64_t depth, bool adds = true) {
+template <typename Isa, int kRows, int kGroups, typename Right, typename Fetcher = NoFetcher>
+INLINE void multiply_tile(Rows<float> c, Left a, const Right& b, int64_t depth, bool adds = true,
+                          Fetcher&& fetcher = {}) {
   using V = Vector<Isa::width>;
   constexpr int kVectors = kGroups * kLanes / Isa::width;
   typename V::Floats sums[kRows][kVectors] = {}, right[kVectors];
@@ -97,6 +103,7 @@ INLINE void multiply_tile(Rows<float> c, Left a, const Right& b, int64_t depth, 
   }
 #pragma GCC unroll 4
   for (int64_t k = 0; k < depth; ++k) {
+    fetcher(kGroups);
     const float* left = a.data + k * a.depth_stride;
     // Whichever operand is smaller stays in registers while the other passes by.
     if constexpr (kRows < kVectors) {
@@ -145,10 +152,10 @@ void for_row_tiles(int64_t rows, Run run) {
 }
 
 // c[rows, columns] += a[rows, depth] b[depth, columns], with columns a multiple of kLanes.
-// `columns_from(j)` gives b from its column j on.
-template <typename Isa, typename Columns>
+// `columns_from(j)` gives b from its column j on. Without `adds`, c is overwritten.
+template <typename Isa, typename Columns, typename Fetcher = NoFetcher>
 void multiply_columns(Rows<float> c, Left a, Columns columns_from, int64_t rows,
-                             int64_t columns, int64_t depth) {
+                      int64_t columns, int64_t depth, bool adds = true, Fetcher&& fetcher = {}) {
   constexpr int64_t kStrip = 4 * kLanes;  // So much of b stays in the cache while all rows use it.
   for (int64_t strip = 0; strip < columns; strip += kStrip) {
     const int64_t end = std::min(columns, strip + kStrip);
@@ -158,7 +165,7 @@ void multiply_columns(Rows<float> c, Left a, Columns columns_from, int64_t rows,
       for (int64_t j = strip; j < end; j += kMost * kLanes) {
         with_constant<kMost>((end - j) / kLanes, [&](auto groups) {
           multiply_tile<Isa, kRows, decltype(groups)::value>(c.from(first, j), left,
-                                                             columns_from(j), depth);
+                                                             columns_from(j), depth, adds, fetcher);
         });
       }
     });

@@ -17,7 +17,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_rl.ops.native import recorded_calls
+from megatron_rl.ops.cpu.tape import add_in_place, copy_to_contiguous
+from megatron_rl.ops.native import recorded_calls, with_kernels_joined
 
 StepFunction = Callable[..., tuple[Tensor, ...]]
 # Above this, Python is a small part of a step. A tape also holds all of its step's activations,
@@ -131,6 +132,7 @@ class Tape(TorchDispatchMode):
                 yield
         finally:
             recorded_calls.reset(token)
+        self._calls = list(with_kernels_joined(self._calls))
 
     def replay(self) -> None:
         for call in self._calls:
@@ -143,7 +145,7 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(op, *args, **(kwargs or {}))
         result, schema = call(), op._schema
-        self._buffers.append(result)
+        self._buffers.append((args, result))
         outputs = result if isinstance(result, tuple | list) else [result]
         if schema.name.startswith("c10d::"):
             self._calls.append(partial(_communicate, call))
@@ -155,12 +157,17 @@ class Tape(TorchDispatchMode):
             raise RuntimeError(f"{schema.name} reads a tensor back, so it cannot be replayed")
         elif schema.name == "aten::dropout_" and not args[2]:
             pass  # Not training.
+        elif op is torch.ops.aten.add_.Tensor and not kwargs:
+            self._calls.append(add_in_place(*args) or call)
         elif schema.is_mutable:
             self._calls.append(call)
         elif schema.name in _ALLOCATIONS or _is_view(outputs[0], args):
             pass
         elif schema.name in _COPIES:
-            self._calls.append(partial(result.view(args[0].shape).copy_, args[0]))
+            target = result.view(args[0].shape)
+            self._calls.append(
+                copy_to_contiguous(target, args[0]) or partial(target.copy_, args[0])
+            )
         else:
             self._calls.append(partial(_refill, call, outputs))
         return result

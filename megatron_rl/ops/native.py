@@ -2,22 +2,26 @@
 
 import ctypes
 import os
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from ctypes import c_char_p, c_double, c_int64, c_void_p
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
-from typing import Any
+from itertools import groupby
+from typing import Any, Self
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-ABI_VERSION = 7
+ABI_VERSION = 8
 
 # Pointers, integers and doubles. `launch` adds the last two: is_bfloat16 and the threads.
 _CPU_SIGNATURES = {
     "add_low_rank": "ppppiiii ii",
+    "add_rows": "ppii ii",
+    "copy_rows": "ppiiiii ii",
     "differentiate_logits": "pppiid ii",
     "gated_delta": "pppppppppiiiiii ii",
     "gumbel_draw": "ppppiiiidi ii",
@@ -25,8 +29,9 @@ _CPU_SIGNATURES = {
     "nucleus_floor": "ppiidd ii",
     "pack_weight": "ppii ii",
     "packed_linear": "pppiii ii",
-    "paged_attention": "ppppppppiiiiiid ii",
+    "paged_attention": "ppppppppiiiiiidi ii",
     "product": "pppiiiiiii ii",
+    "replay": "pi",
     "rms_norm": "pppiidd ii",
     "rms_norm_backward": "pppppiidd ii",
     "rotate": "ppppiiiii ii",
@@ -89,16 +94,43 @@ def _load(module: str, compiler: str, signatures: dict[str, str], result: type |
     return Kernels(library)
 
 
+@dataclass(frozen=True)
+class KernelCall:
+    name: str
+    arguments: tuple[Any, ...]  # Tensors are there by address alone.
+
+    @classmethod
+    def of(cls, name: str, first: torch.Tensor, *others: torch.Tensor | float | None) -> Self:
+        values = [one.data_ptr() if isinstance(one, torch.Tensor) else one for one in others]
+        is_bfloat16 = first.dtype == torch.bfloat16
+        return cls(name, (first.data_ptr(), *values, is_bfloat16, torch.get_num_threads()))
+
+    def __call__(self) -> None:
+        getattr(cpu_kernels().library, self.name)(*self.arguments)
+
+
 def launch(name: str, first: torch.Tensor, *others: torch.Tensor | float | None) -> None:
     """Runs a kernel for the dtype of `first`. The caller answers for shapes and strides."""
-    call = partial(
-        getattr(cpu_kernels().library, name),
-        first.data_ptr(),
-        *[value.data_ptr() if isinstance(value, torch.Tensor) else value for value in others],
-        first.dtype == torch.bfloat16,
-        torch.get_num_threads(),
-    )
-    run_as_one_call(call)
+    run_as_one_call(KernelCall.of(name, first, *others))
+
+
+def with_kernels_joined(calls: Iterable[Callable[[], Any]]) -> Iterator[Callable[[], Any]]:
+    """Yields the same calls, but one for each run of the kernels that C++ can call itself."""
+    library: Any = cpu_kernels().library
+    for are_kernels, run in groupby(map(_with_words, calls), lambda one: isinstance(one, bytes)):
+        parts: list[Any] = list(run)
+        yield from [partial(library.replay, b"".join(parts), len(parts))] if are_kernels else parts
+
+
+def _with_words(call: Callable[[], Any]) -> bytes | Callable[[], Any]:
+    """Returns the call as `replay` of csrc/tape.cpp reads it, or else unchanged."""
+    if not isinstance(call, KernelCall):
+        return call
+    if not (entry := getattr(cpu_kernels().library, f"{call.name}_with_words", None)):
+        return call
+    kinds = _CPU_SIGNATURES[call.name].translate(str.maketrans("pi", "Qq", " "))
+    values = (0 if value is None else value for value in call.arguments)
+    return struct.pack(f"Q{kinds}", ctypes.cast(entry, c_void_p).value, *values)
 
 
 def run_as_one_call(call: Callable[[], Any]) -> None:

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from megatron_rl import SamplingParams
 from megatron_rl.engine.batches import bucket, decode_inputs
 from megatron_rl.engine.capacity import Blocks
-from megatron_rl.engine.graphs import Graphs
+from megatron_rl.engine.graphs import Graphs, Tape
+from megatron_rl.ops.native import cpu_kernels
 from megatron_rl.samples import make_groups
 from tests.support import batches
 from tests.support.backend import LAYOUTS, open_backend
@@ -156,6 +157,44 @@ def test_the_step_that_a_gpu_runs_is_static(tiny, reads_back, expected):
 def test_a_tape_refuses_a_step_that_reads_back():
     with pytest.raises(RuntimeError, match="reads a tensor back"):
         Graphs().run(lambda x: (x * x.sum().item(),), None, torch.ones(2))
+
+
+@given(
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float64]),
+    st.lists(st.integers(1, 12), min_size=4, max_size=4),
+    st.permutations(range(4)) | st.just(range(4)),
+    st.lists(st.sampled_from([slice(None), slice(-2, None), slice(0, None, 2)]), max_size=4),
+)
+def test_a_tape_copies_and_adds_as_torch_does(dtype, shape, order, parts):
+    def step(x, y):
+        first, second = (tensor[tuple(parts)].permute(*order) for tensor in (x + 1, y))
+        sums = first.contiguous().add_(second.contiguous()).add_(second)
+        return sums, (sums + 1).add_(y.flatten()[:1]).add_(1).add_(sums, alpha=2)
+
+    graphs, (first, *later) = Graphs(), torch.randn(3, 2, *shape).to(dtype)
+    with torch.inference_mode():
+        graphs.run(step, None, *first)
+        for inputs in later:
+            assert all(map(torch.equal, graphs.run(step, None, *inputs), step(*inputs)))
+    assert graphs.captures == 1
+
+
+def calls_of_a_replay(folder):
+    with open_backend(folder, "--fp32") as (backend, _):
+        backend.sync_weights(0)
+        backend.generator.info.codec.eos_ids = frozenset()
+        with patch.object(Tape, "replay", autospec=True, side_effect=Tape.replay) as replay:
+            backend.generate(make_groups(batches.prompts(), 3), replace(SAMPLING, max_new_tokens=3))
+        calls, in_cpp = replay.call_args.args[0]._calls, cpu_kernels().library.replay
+        runs = [call for call in calls if getattr(call, "func", None) is in_cpp]
+        return max(call.args[1] for call in runs), len(backend.generator.model.decoder.layers)
+
+
+def test_a_tape_replays_all_the_layers_in_one_call(tiny):
+    if not cpu_kernels().library.has_wide_vectors():
+        pytest.skip("this processor leaves the products to torch")
+    longest_run, layers = on_ranks(1, calls_of_a_replay, tiny("llama"))
+    assert layers > 1 and longest_run > 12 * layers
 
 
 @given(st.integers(1, 5000))

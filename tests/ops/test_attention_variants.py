@@ -1,5 +1,7 @@
 """Windows, sinks and latents, in the kernels and the references, against plain float64."""
 
+from itertools import count, islice
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch.profiler import profile
 from megatron_rl.errors import InputError
 from megatron_rl.ops import blockwise_attention, paged_attention, varlen_attention
 from megatron_rl.ops.cpu import attention as cpu_paged_attention
-from megatron_rl.ops.pages import LayerPages
+from megatron_rl.ops.pages import SIBLINGS, LayerPages
 from megatron_rl.ops.segment_attention import (
     Segment,
     segment_attention,
@@ -252,6 +254,48 @@ def test_a_batch_decodes_as_its_rows_do_alone(attention, window, latent):
     alone = torch.cat([decode(slice(row, row + 1)) for row in range(3)])
     exact = {"atol": 0, "rtol": 0} if attention is cpu_paged_attention else {}
     torch.testing.assert_close(decode(slice(3)), alone, **exact)
+
+
+GROUPS = st.lists(
+    st.tuples(st.integers(0, 100), st.lists(st.integers(0, 70), min_size=1, max_size=20)),
+    min_size=1,
+    max_size=3,
+)
+
+
+@pytest.mark.usefixtures("each_instruction_set")
+@settings(max_examples=20)
+@given(DTYPES, GROUPS, HEADS, st.sampled_from([None, None, 21]), st.booleans())
+def test_siblings_decode_to_the_trainers_bits(dtype, groups, heads, window, has_sinks):
+    """A group has a prefix's length, and each sibling's cached tokens."""
+    segments, table, prefills, decodes, siblings, numbers = [], [], [], [], [], count(1)
+    for shared, members in groups:
+        root, prefix = len(segments) if shared else None, list(islice(numbers, -(-shared // 16)))
+        segments += [Segment(shared)] * bool(shared)
+        prefills += [(len(table), 0, 0, shared)] * bool(shared)
+        for place, cached in enumerate(members):
+            segments.append(Segment(cached + 1, root))
+            prefills += [(len(table), shared, 0, cached)] * bool(cached)
+            decodes.append(((len(table), shared, cached, 1), sum(s.length for s in segments) - 1))
+            table.append([*prefix, *islice(numbers, cached // 16 + 1), *[10**8] * 12][:12])
+            siblings.append(place)
+    inputs = inputs_of(dtype, sum(segment.length for segment in segments), heads, has_sinks)
+    qkv, options, (rows, last) = (
+        inputs[:3],
+        (SCALE, window, *inputs[3:]),
+        zip(*decodes, strict=True),
+    )
+    keys, values = cpu_paged_attention.allocate(next(numbers), *heads[1:], dtype, CPU)
+    keys.fill_(torch.nan), values.fill_(torch.nan)
+    pages = LayerPages(keys, values, torch.tensor([keys.data_ptr(), values.data_ptr()]))
+    is_last = torch.isin(torch.arange(len(qkv[0])), torch.tensor(last))
+    if prefills:
+        new = (tensor[~is_last] for tensor in qkv)
+        cpu_paged_attention.prefill(*new, pages, spans_of(table, *prefills), *options)
+    spans = spans_of(table, *rows)
+    spans.rows[:, SIBLINGS] = torch.tensor(siblings)
+    out = cpu_paged_attention.decode(*(tensor[is_last] for tensor in qkv), pages, spans, *options)
+    assert torch.equal(out, segment_attention(*qkv, segments, *options)[is_last])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Each kernel against plain torch in float64."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.profiler import profile
 
+from megatron_rl.engine.graphs import Graphs
 from megatron_rl.ops import log_probs, paged_attention, rowwise
 from megatron_rl.ops.cpu import attention as cpu_paged_attention
 from megatron_rl.ops.cpu import linear as cpu_linear
@@ -200,6 +202,62 @@ def test_frozen_linear(dtype, rows, width, outputs):
     torch.testing.assert_close(
         multiply(x.transpose(0, 1)).double(), expected, rtol=torch.finfo(dtype).eps, atol=1e-3
     )
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 400), st.integers(1, 2500), st.integers(1, 200), st.integers(1, 5))
+def test_a_packed_weight_gives_the_same_bits_in_any_batch(rows, depth, outputs, threads):
+    x, weight = randn(torch.float32, (rows, depth), (outputs, depth))
+    if (multiply := frozen_linear(weight)) is None:
+        return  # The portable code leaves these products to torch.
+    expected = cpu_linear.product(x, weight.t())
+    with mock.patch.object(torch, "get_num_threads", return_value=threads):
+        multiply.prepare(weight)
+        assert torch.equal(multiply(x), expected)
+        assert torch.equal(multiply(x[rows // 3 :]), expected[rows // 3 :])
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 400), st.integers(1, 1300), st.integers(1, 25), st.integers(1, 5))
+def test_our_bf16_product_gives_the_same_bits_in_any_batch(rows, pairs, tiles, threads):
+    if not cpu_kernels().library.has_thin_linear():
+        pytest.skip("this processor leaves these products to oneDNN")
+    x, weight = randn(torch.bfloat16, (rows, 2 * pairs), (8 * tiles, 2 * pairs))
+    multiply = frozen_linear(weight)
+    multiply.prepare(weight)
+    with mock.patch.object(torch, "get_num_threads", return_value=1):
+        alone = torch.cat([multiply(row) for row in x.split(1)])
+    with mock.patch.object(torch, "get_num_threads", return_value=threads):
+        assert torch.equal(multiply(x), alone)
+    expected = x.double() @ weight.double().t()
+    torch.testing.assert_close(alone.double(), expected, rtol=2**-7, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(306, 576, 960), (200, 1536, 576), (130, 4864, 896)])
+def test_our_bf16_product_gives_the_trainers_bits(shape):
+    if not cpu_kernels().library.has_thin_linear():
+        pytest.skip("this processor leaves these products to oneDNN")
+    x, weight = randn(torch.bfloat16, shape[:2], shape[:0:-1])
+    multiply = frozen_linear(weight)
+    multiply.prepare(weight)
+    assert torch.equal(multiply(x), x @ weight.t())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_recorded_product_follows_new_weights(dtype):
+    x, weight = randn(dtype, (5, 48), (72, 48))
+    if (multiply := frozen_linear(weight)) is None:
+        pytest.skip("this processor leaves these products to torch")
+    graphs, taken = Graphs(), []
+    for _ in range(3):
+        multiply.prepare(weight)
+        with torch.inference_mode():
+            (out,) = graphs.run(lambda rows: (multiply(rows),), None, x)
+        assert torch.equal(out, multiply(x))
+        taken.append(multiply._packed)  # The next copy must then lie elsewhere.
+        multiply.release()
+        weight += 1
+    assert graphs.captures == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

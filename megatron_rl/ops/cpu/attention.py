@@ -5,6 +5,7 @@ with latents, which training expands.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -45,6 +46,8 @@ def prefill(
     scale: float,
     window: int | None = None,
     sinks: Tensor | None = None,
+    *,
+    decodes: bool = False,
 ) -> Tensor:
     check_paged_variant(query, value, window, sinks)
     query, key = query.contiguous(), key.contiguous()
@@ -55,12 +58,12 @@ def prefill(
         launch("latent_attention", query, key, out, *tables, heads, dim, value_dim, scale)
         return out
     sinks = None if sinks is None else sinks.to(query.dtype).contiguous()
-    sizes = (kv_heads, heads // kv_heads, dim, window or 0)
-    launch("paged_attention", query, key, value.contiguous(), out, sinks, *tables, *sizes, scale)
+    sizes = (kv_heads, heads // kv_heads, dim, window or 0, scale, decodes)
+    launch("paged_attention", query, key, value.contiguous(), out, sinks, *tables, *sizes)
     return out
 
 
-decode = prefill
+decode = partial(prefill, decodes=True)
 
 
 def segment_attention(

@@ -1,6 +1,7 @@
 """Products on a CPU. torch's repack the weight at every call, which is a third of a decode step."""
 
 from abc import ABC, abstractmethod
+from ctypes import addressof, c_void_p
 from functools import cache, partial
 from typing import Any
 
@@ -87,17 +88,30 @@ class _PackedLinear(ABC):
 
 
 class _PackedFloats(_PackedLinear):
+    """The kernel finds the packed weight through an address, so a tape can keep its own call."""
+
+    def __init__(self) -> None:
+        self._address = (c_void_p * 1)()
+
     def _pack(self, weight: Tensor) -> Tensor:
         panel = _ask("panel_width")
         packed = weight.new_empty((-(-len(weight) // panel), weight.shape[1], panel))
         launch("pack_weight", weight, packed, *weight.shape)
+        self._address[0] = packed.data_ptr()
         return packed
 
+    def release(self) -> None:
+        super().release()
+        self._address[0] = None
+
     def _multiply(self, x: Tensor, out: Tensor) -> None:
+        _, depth, _ = self._packed.shape  # After `release` this raises, where C++ would crash.
         if len(x) > _DECODE_ROWS:
             product(x, self._weight.t(), out)
         else:
-            launch("packed_linear", x, self._packed, out, *x.shape, out.shape[1])
+            launch("packed_linear", x, addressof(self._address), out, len(x), depth, out.shape[1])
+
+    _run = _multiply
 
 
 class _PackedBFloats(_PackedLinear):
@@ -115,10 +129,7 @@ class _ThinBFloats(_PackedLinear):
         return weight
 
     def _multiply(self, x: Tensor, out: Tensor) -> None:
-        if len(x) > _DECODE_ROWS:
-            torch.mm(x, self._weight.t(), out=out)
-        else:
-            launch("thin_linear", x, self._weight, out, *x.shape, out.shape[1])
+        launch("thin_linear", x, self._weight, out, *x.shape, out.shape[1])
 
     _run = _multiply  # The weight never moves, so a tape can keep the kernel's own call.
 
