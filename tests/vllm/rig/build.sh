@@ -47,6 +47,7 @@ fetch_sources() {
   tar -xf "$work/vllm-$version.tar.gz" -C "$work" --strip-components 1 \
     "vllm-$version"/{cmake,csrc,requirements}
   "$python" "$rig/patches.py" sources "$work"
+  [ $library != _C ] || "$python" "$rig/patches.py" wide_sources "$work"
   (cd "$work/csrc/cpu" && "$python" generate_cpu_attn_dispatch.py >/dev/null)
   micromamba create --quiet --yes --prefix "$work/onednn" --override-channels \
     --channel conda-forge --no-deps "${libraries[@]}"

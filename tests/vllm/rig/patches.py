@@ -27,6 +27,13 @@ def patch_sources(root):
     replace(generator, "= [48, 80, 112]", "= [16]")
 
 
+def patch_wide_sources(root):
+    # GCC 12 crashes on a local constant in the size of a lambda's array.
+    path = root / "csrc/cpu/sgl-kernels/flash_mla.cpp"
+    for array in ("s_i", "s_delta2", "s_prime", "m_prime"):
+        replace(path, f" {array}[kBLOCK_H_MAX", f" {array}[16")
+
+
 def patch_package(root):
     # The wheel is the one for CUDA, and would look for a GPU.
     replace(root / "envs.py", '"VLLM_TARGET_DEVICE", "cuda"', '"VLLM_TARGET_DEVICE", "cpu"')
@@ -93,5 +100,4 @@ def patch_portable(root):
 
 
 if __name__ == "__main__":
-    patches = {"sources": patch_sources, "package": patch_package, "portable": patch_portable}
-    patches[sys.argv[1]](Path(sys.argv[2]))
+    globals()[f"patch_{sys.argv[1]}"](Path(sys.argv[2]))
