@@ -2,22 +2,24 @@
 # Tests and measures one GPU, with random weights, and prints tables for docs/performance.md.
 # It downloads nothing, and needs the package's dependencies, pytest, pytest-xdist and hypothesis.
 #
-#   launch/gpu_report.sh [--rehearse] [guarantees] [kernels] [decoding] [training] [rollouts] [runs]
+#   launch/gpu_report.sh [--rehearse] [PART...]
 #
-# Without a part it runs all six in that order, the most telling first. Their limits add up to half
-# an hour, and a failure does not keep the later ones from running. --rehearse takes a tiny model,
-# has no limits, and only lists the last part's tests.
+# Without a part it runs guarantees, kernels, decoding, training, rollouts, runs and vllm, the most
+# telling first. The limits of the first six add up to half an hour, and the last takes up to ten
+# minutes more where vLLM is installed. A failure does not keep the later ones from running.
+# --rehearse takes a tiny model, has no limits, and only lists the tests of `runs`.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit 1
 
-declare -A minutes=([guarantees]=5 [kernels]=4 [decoding]=3 [training]=7 [rollouts]=3 [runs]=8)
-rehearsal=() listing=()
+declare -A minutes=([guarantees]=5 [kernels]=4 [decoding]=3 [training]=7 [rollouts]=3 [runs]=8 [vllm]=10)
+rehearsal=() listing=() beside=(--shape Qwen3-1.7B --prompts 32 --tokens 256)
 if [ "${1:-}" = --rehearse ]; then
   rehearsal=(--rehearse) listing=(--collect-only -qq)
+  beside=(--shape tiny --prompts 1 --tokens 2 --steps 1)
   shift
 fi
 parts=("$@")
-[ $# -gt 0 ] || parts=(guarantees kernels decoding training rollouts runs)
+[ $# -gt 0 ] || parts=(guarantees kernels decoding training rollouts runs vllm)
 for part in "${parts[@]}"; do
   if [ -z "${minutes[$part]:-}" ]; then
     echo "error: there is no part '$part'; use ${!minutes[*]}" >&2
@@ -47,6 +49,12 @@ for part in "${parts[@]}"; do
       ;;
     kernels) command=("${pytest[@]}" -m 'triton and not gpu' -k 'not compile and not selector' tests/ops) ;;
     runs) command=("${pytest[@]}" -m gpu "${listing[@]}" tests/{ops,engine,backends,checkpoint,run,families,adapters,rollout,runtime,episodes}) ;;
+    vllm)
+      command=(python -m benchmarks.beside_vllm --random-weights "${beside[@]}")
+      if ! python -c 'import sys, importlib.util as u; sys.exit(not u.find_spec("vllm"))'; then
+        command=(echo "Skipped, since vLLM is not installed.")
+      fi
+      ;;
     *) command=(python -m benchmarks.gpu "$part" "${rehearsal[@]}") ;;
   esac
   printf '\n## %s\n\n' "$part"

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,15 @@ def test_a_step_reads_its_weights_and_distinct_kv_about_once(finds_siblings, bou
     assert bounds[0] < on_ranks(1, traffic_against_the_least, finds_siblings, env=env) < bounds[1]
 
 
+def rehearse(part):
+    report = [ROOT / "launch" / "gpu_report.sh", "--rehearse", part]
+    command = [sys.executable, "-m", "tests.support.pretend_gpu", "--exec", *report]
+    env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 @pytest.mark.slow
 @pytest.mark.triton
 @pytest.mark.parametrize(
@@ -52,12 +62,14 @@ def test_a_step_reads_its_weights_and_distinct_kv_about_once(finds_siblings, bou
     ],
 )
 def test_the_gpus_report_runs_on_the_pretend_one(part, row):
-    report = [ROOT / "launch" / "gpu_report.sh", "--rehearse", part]
-    command = [sys.executable, "-m", "tests.support.pretend_gpu", "--exec", *report]
-    env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    assert done.returncode == 0 and row in done.stdout, done.stderr
-    assert "What deterministic mode costs" in done.stdout
+    printed = rehearse(part)
+    assert row in printed and "What deterministic mode costs" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(find_spec("vllm")), reason="vLLM is installed")
+def test_the_gpus_report_says_that_it_skips_vllm():
+    assert "Skipped, since vLLM is not installed" in rehearse("vllm")
 
 
 @pytest.mark.parametrize(("part", "status", "cause"), [("runs", 1, "no GPU"), ("x", 2, "no part")])
