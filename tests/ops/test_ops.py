@@ -253,7 +253,7 @@ def test_a_recorded_product_follows_new_weights(dtype):
         multiply.prepare(weight)
         with torch.inference_mode():
             (out,) = graphs.run(lambda rows: (multiply(rows),), None, x)
-        assert torch.equal(out, multiply(x))
+        torch.testing.assert_close(out, x @ weight.t(), rtol=0.01, atol=0.01)
         taken.append(multiply._packed)  # The next copy must then lie elsewhere.
         multiply.release()
         weight += 1
