@@ -92,7 +92,7 @@ class Plan:
         for held_out in self.summary.eval_sets.values() if self.summary else ():
             yield held_out.longest, self.config.eval_sampling.max_new_tokens
 
-    def longest_sequence(self) -> int:
+    def longest_sequence(self) -> float:
         """Returns the most tokens that the generator will see in one."""
         if self.episodes:
             return self.episodes.runner.context_limit(self.limit)

@@ -31,6 +31,7 @@ EXEMPT = {
     },
     "performance.md": {"python -m benchmarks.": "takes minutes, most with a real model"},
     "replay.md": {"python -m benchmarks.": "takes minutes, with a real model"},
+    "vllm.md": {"pip install '.[vllm]'": "needs vLLM and eight GPUs"},
 }
 # Python that makes what a page takes for granted, beyond what `furnish` gives to every page.
 GIVEN = {

@@ -16,6 +16,7 @@ NOT_OURS = {
     "vLLM": "--enable-lora --max-lora-rank --enable-lora-embedding-modules --lora-modules "
     "--enable-mixed-moe-lora-format --enable-auto-tool-choice --tokenizer-mode "
     "--chat-template-content-format",
+    "the vLLM rig": "--native",
     "sbatch": "--nodes",
     "pytest": "--require-gpu",
     "the pretend GPU": "--exec",

@@ -12,7 +12,7 @@ LATENT = [family for family, settings in FAMILIES.items() if "kv_lora_rank" in s
 
 
 def as_vllm_needs(family):
-    """Sizes that its kernels take, and settings that it takes for granted, as they are published."""
+    """Sizes that its kernels take, and published settings that it takes for granted."""
     changes = {"hidden_size": 64, "head_dim": 16}
     if family in MIXTURES:
         has_own = "moe_intermediate_size" in FAMILIES[family]

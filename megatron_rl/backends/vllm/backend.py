@@ -1,5 +1,6 @@
 """A run's actor, whose trainer is of either backend and whose generator is vLLM."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, fields
 
@@ -9,6 +10,7 @@ from megatron_rl.backends.vllm.generator import VllmGenerator
 from megatron_rl.backends.vllm.requests import Completion
 from megatron_rl.backends.vllm.startup import EngineSpec, end_groups
 from megatron_rl.config import RunSpec
+from megatron_rl.errors import InputError
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
@@ -52,15 +54,17 @@ def with_vllm(
     codec: Codec,
     adapter: Adapter | None,
     limit: LengthLimit,
-    longest: int,
+    longest: float,
     job: Job,
 ) -> Actor:
     """Collective over both roles. `actor` has the trainer and its stream, but no generator yet."""
+    if longest == math.inf:
+        raise InputError("vLLM needs a limit on an episode's length; set --rollout-max-context-len")
     spec = EngineSpec(
         run=run,
         codec=codec,
         ranks=job.role,
-        longest=min(max(longest, probe.LENGTH), limit.tokens),
+        longest=int(min(max(longest, probe.LENGTH), limit.tokens)),
         is_untied=bool(adapter and adapter.unties),
     )
     assert actor.stream

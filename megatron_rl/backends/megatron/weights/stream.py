@@ -55,7 +55,9 @@ class MegatronPolicyStream:
         self._dtype = torch.bfloat16 if spec.policy.model.bf16 else torch.float32
         is_first = job.everyone.rank == 0  # The others may not have the weights' files.
         layout = StoredForm.of(source, architecture, plain, checkpoint).layout if is_first else None
-        self._form = StoredForm(architecture, plain, job.everyone.broadcast(layout, 0))
+        layout = job.everyone.broadcast(layout, 0)
+        assert layout is not None
+        self._form = StoredForm(architecture, plain, layout)
         stored = self._form.shapes()
         if adapter and adapter.unties:
             stored[HEAD] = plain[adapter.vocabulary.embedding]
