@@ -9,6 +9,10 @@ from tests.vllm.runs import RUN, assert_same_samples, native_runs, try_with_vllm
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 HYBRIDS = [family for family, settings in FAMILIES.items() if "linear_key_head_dim" in settings]
 LATENT = [family for family, settings in FAMILIES.items() if "kv_lora_rank" in settings]
+WITHOUT_ITS_ROPE = [
+    "--vllm-engine-kwargs",
+    '{"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}',
+]
 
 
 def as_vllm_needs(family):
@@ -40,7 +44,7 @@ def flags(prompt_file):
 @pytest.mark.parametrize("family", [f for f in FAMILIES if f not in (*HYBRIDS, "gpt_oss")])
 def test_a_family(family, tiny, flags, tmp_path_factory, tmp_path):
     own = flags(tiny(family, **as_vllm_needs(family)))
-    with_vllm(tmp_path, *own)
+    with_vllm(tmp_path, *own, *WITHOUT_ITS_ROPE * (family == "moonlight"))
     assert_same_samples(native_runs(tmp_path_factory)(*own), tmp_path, 2)
 
 
