@@ -38,6 +38,7 @@ _OURS = {
     "enable_eplb",
     "we sample the tokens ourselves": "logits_processors logprobs_mode max_logprobs "
     "generation_config override_generation_config masked_token_ids watermark_config",
+    "give it inside speculative_config": "spec_model",
     "vLLM sees tokens alone": "tokenizer skip_tokenizer_init",
     "no cache may outlive its weights": "kv_transfer_config kv_offloading_",
     "code that comes with a model is never run": "trust_remote_code code_revision",

@@ -154,12 +154,22 @@ def test_routing_replay_in_the_runner_of_gpus(tiny, prompt_file, native, tmp_pat
 
 
 @pytest.mark.slow
-def test_speculative_decoding_changes_no_token(flags, native, tmp_path):
-    own = [*flags("dense"), "--train-iters=2", "--rl-default-top-k=2", "--rollout-stop=q"]
-    drafts = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
-    kwargs = json.dumps({"speculative_config": drafts | {"prompt_lookup_max": 2}})
+@pytest.mark.parametrize("method", ["ngram_gpu", "draft_model"])
+def test_speculative_decoding_changes_no_token(method, flags, model, native, tmp_path):
+    own = [*flags("dense"), "--train-iters=1", "--grpo-group-size=2", "--rollout-stop=q"]
+    own += ["--rl-default-top-k=2" if method == "ngram_gpu" else "--rl-default-top-p=0.01"]
+    drafts = {"method": method, "num_speculative_tokens": 2}
+    lookup = {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    drafts |= lookup if method == "ngram_gpu" else {"model": str(model("dense"))}
+    kwargs = json.dumps({"speculative_config": drafts})
     with_vllm(tmp_path, *own, "--vllm-engine-kwargs", kwargs, preload=OF_GPUS)
-    assert_same_samples(native(*own), tmp_path, 2)
+    assert_same_samples(native(*own), tmp_path, 1)
+    if method == "draft_model":  # It is the model itself, unless its weights were left random.
+        assert passes(tmp_path) < 0.6 * passes(native(*own))
+
+
+def passes(run):
+    return sum(row["rollout/decode_steps"] for row in read_metrics(run))
 
 
 def test_a_models_own_generation_config_changes_nothing(flags, model, native, tmp_path):

@@ -51,7 +51,10 @@ def start(spec: EngineSpec) -> Any:
     from vllm import LLM
 
     dtype = torch.bfloat16 if spec.run.generator.model.bf16 else torch.float32
-    given = spec.run.generator.backend.vllm_engine_kwargs or {}
+    given = dict(spec.run.generator.backend.vllm_engine_kwargs or {})
+    if isinstance(drafts := given.get("speculative_config"), dict):
+        # A draft model would start with random weights too, and no sync fills those.
+        given["speculative_config"] = {"draft_load_config": {"load_format": "auto"}, **drafts}
     with tempfile.TemporaryDirectory() as folder, _as_launched(spec), _keeping_random_states():
         # The config of an export, which is never quantized.
         write_model_files(Path(folder), spec.codec, dtype, is_untied=spec.is_untied)

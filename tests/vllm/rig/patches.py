@@ -81,6 +81,13 @@ def patch_package(root):
         "mi = (lambda f: f())(",
     )
 
+    # Triton's interpreter makes an integer of a broadcast boolean, and refuses it as a mask.
+    replace(
+        root / "v1/worker/gpu/spec_decode/ngram/speculator.py",
+        "mask=slot_valid,",
+        "mask=slot_valid.to(tl.int32) != 0,",
+    )
+
     # torchvision's wheel is for CUDA too. Its operators do not load, and its Python is enough.
     registrations = "    _autograd_registrations,\n    _meta_registrations,\n"
     replace(root.parent / "torchvision/__init__.py", registrations, "")
