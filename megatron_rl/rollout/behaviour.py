@@ -59,7 +59,9 @@ class BehaviourPolicy:
                 state.generator_version = None
             return
         if not folder.is_dir():
-            note(f"the checkpoint has no weights of version {version}; the generator is synced now")
+            note(
+                f"the checkpoint has no weights of version {version} for this generator, so it is synced now"
+            )
             state.generator_version = None
         elif self.weights:
             self.weights.load(folder)

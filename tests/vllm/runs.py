@@ -23,7 +23,7 @@ WIDE_EXPERTS = {"hidden_size": 64, "moe_intermediate_size": 64}  # As vLLM's CPU
 
 
 def try_with_vllm(*flags, preload=FAST, **options):
-    return try_train(*flags, *VLLM, preload=preload, **options)
+    return try_train(*VLLM, *flags, preload=preload, **options)
 
 
 def with_vllm(folder, *flags, preload=FAST, **options):

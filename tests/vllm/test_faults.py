@@ -6,6 +6,7 @@ from functools import partial
 
 import psutil
 import pytest
+import torch
 
 from megatron_rl.backends.megatron.train.trainer import MegatronTrainer
 from megatron_rl.backends.megatron.weights.stream import MegatronPolicyStream
@@ -119,3 +120,39 @@ def test_it_sleeps_through_training_and_keeps_to_itself(flags, prompt_file, tmp_
     said = with_vllm(tmp_path, *flags, *own, "--eval-interval=1", prepare=_watch_the_updates).output
     assert said.count("asleep: True reports: False") == 4, said
     assert said.count("addresses: 127.0.0.1 .") == 4, said
+
+
+def _refuse_its_claims():
+    """The rig's build has no shared memory, which vLLM takes wherever it finds this operator."""
+    import vllm._custom_ops  # noqa: F401
+
+    def refuse(*_):
+        raise AssertionError("vLLM has claimed what a machine's jobs share")
+
+    torch.ops._C.init_shm_manager = torch.ops._C.init_cpu_memory_env = refuse
+    update, set_threads = MegatronTrainer.update, torch.set_num_threads
+
+    def checking(self, work):
+        assert torch.set_num_threads is set_threads
+        return update(self, work)
+
+    MegatronTrainer.update = checking
+
+
+def test_it_claims_neither_the_machine_nor_torchs_threads(flags, tmp_path):
+    own = ["--train-iters=1", "--tensor-model-parallel-size=2"]
+    assert (
+        "step 1/1" in with_vllm(tmp_path, *flags, *own, ranks=2, prepare=_refuse_its_claims).output
+    )
+
+
+def test_a_cache_that_is_too_small_names_our_flag(flags):
+    cache = "--inference-dynamic-batching-buffer-size-gb"
+    outcome = try_with_vllm(*flags, cache, 0.00001)
+    assert outcome.statuses == [2] and f"144 tokens; raise {cache}" in outcome.output
+
+
+def test_a_model_that_it_cannot_run_is_named_without_a_traceback(flags, tiny):
+    outcome = try_with_vllm(*flags, "--hf-checkpoint", tiny("llama", head_dim=8))
+    said = outcome.output.partition("error: ")[2]
+    assert said.startswith("vLLM fails to run this model") and "Traceback" not in said

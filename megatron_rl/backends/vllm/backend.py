@@ -10,11 +10,12 @@ from megatron_rl.backends.vllm.generator import VllmGenerator
 from megatron_rl.backends.vllm.requests import Completion
 from megatron_rl.backends.vllm.startup import EngineSpec, end_groups
 from megatron_rl.config import RunSpec
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, RunError
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.runtime.job import Job
+from megatron_rl.util.text import excerpt
 
 
 @dataclass(kw_only=True)
@@ -43,8 +44,16 @@ class VllmActor(Actor):
         if not self.generator:
             return []
         completions = probe.probe_requests(self.spec.codec, self.spec.longest)
-        with self.generator.awake():
-            self.generator.complete(completions)
+        try:
+            with self.generator.awake():
+                self.generator.complete(completions)
+        except Exception as error:
+            if self.is_checked:
+                raise
+            raise RunError(  # vLLM starts with many a model that it cannot run.
+                f"vLLM fails to run this model, with {excerpt(repr(error), 300)}; use "
+                "--rollout-backend native"
+            ) from error
         return completions
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron_rl.backends.vllm.requests import Completion
@@ -13,6 +14,7 @@ from megatron_rl.backends.vllm.weights import checking_parameters
 from megatron_rl.errors import RunError
 from megatron_rl.metrics.performance import EngineCounts
 from megatron_rl.runtime.determinism import deterministic_algorithms
+from megatron_rl.runtime.device import current_device
 from megatron_rl.util.text import excerpt
 
 
@@ -27,7 +29,8 @@ class Engine:
         self._numbers = count()
         self._running: dict[str, tuple[Completion, Any]] = {}  # With vLLM's own request, by its id.
         self._ids: dict[Completion, str] = {}
-        with deterministic_algorithms(False):  # torch would refuse some of vLLM's ops.
+        self._stream = torch.cuda.Stream() if current_device().type == "cuda" else None
+        with self._its_turn():
             self._llm = start(spec)
         self._client = self._llm.llm_engine.engine_core
         self._core = self._client.engine_core
@@ -116,11 +119,11 @@ class Engine:
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Takes a whole model under its stored names, and needs each tensor only until the next."""
         executor = self._core.model_executor
-        if "weights" in executor.sleeping_tags:
-            self._llm.wake_up(["weights"])
         is_quantized = bool(self._core.vllm_config.model_config.quantization)
         model = self._runner.get_model()
-        with deterministic_algorithms(False), checking_parameters(model, is_quantized=is_quantized):
+        with self._its_turn(), checking_parameters(model, is_quantized=is_quantized):
+            if "weights" in executor.sleeping_tags:
+                self._llm.wake_up(["weights"])
             self._llm.start_weight_update()
             self._llm.update_weights({"update_info": {"weights": tensors}})
             self._llm.finish_weight_update()
@@ -133,24 +136,45 @@ class Engine:
     @contextmanager
     def awake(self) -> Iterator[None]:
         """Afterwards, beside a trainer, the weights wait on the host and the cache is freed."""
-        if self._llm.llm_engine.is_sleeping():
-            self._llm.wake_up()
-        try:
-            with deterministic_algorithms(False):
+        with self._its_turn():
+            if self._llm.llm_engine.is_sleeping():
+                self._llm.wake_up()
+            try:
                 yield
-        finally:
-            for completion in list(self._ids):
-                self.abort(completion)
+            finally:
+                for completion in list(self._ids):
+                    self.abort(completion)
         self.sleep()
 
     def sleep(self) -> None:
         if self._spec.run.is_colocated:
-            self._llm.sleep(level=1)
+            with self._its_turn():
+                self._llm.sleep(level=1)
 
     def close(self) -> None:
         """Frees its memory and its graphs, for which NCCL would wait, and ends all groups."""
         self._client.shutdown()
         del self._llm, self._client, self._core, self._runner
+
+    @contextmanager
+    def _its_turn(self) -> Iterator[None]:
+        """Lifts torch's refusal of some of its ops, and on a GPU gives it back its own stream.
+
+        It moves the thread to that stream as it starts, where our other threads would not wait.
+        """
+        with deterministic_algorithms(False):
+            if self._stream is None:
+                yield
+                return
+            ours = torch.cuda.current_stream()
+            self._stream.wait_stream(ours)
+            torch.cuda.set_stream(self._stream)
+            try:
+                yield
+            finally:
+                self._stream = torch.cuda.current_stream()
+                ours.wait_stream(self._stream)
+                torch.cuda.set_stream(ours)
 
     def _finish(self, completion: Completion) -> None:
         completion.is_finished = True

@@ -6,10 +6,11 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -55,15 +56,26 @@ def start(spec: EngineSpec) -> Any:
     if isinstance(drafts := given.get("speculative_config"), dict):
         # A draft model would start with random weights too, and no sync fills those.
         given["speculative_config"] = {"draft_load_config": {"load_format": "auto"}, **drafts}
-    with tempfile.TemporaryDirectory() as folder, _as_launched(spec), _keeping_random_states():
+    with tempfile.TemporaryDirectory() as folder, _as_launched(spec), _keeping_settings():
         # The config of an export, which is never quantized.
         write_model_files(Path(folder), spec.codec, dtype, is_untied=spec.is_untied)
         try:
-            return LLM(hf_config_path=folder, dtype=dtype, **_arguments(spec), **given)
-        except (TypeError, ValueError, NotImplementedError) as error:
-            cause = excerpt(" ".join(str(error).partition("[type=")[0].split()), 600)
-            with_given = " with these --vllm-engine-kwargs" if given else ""
-            raise InputError(f"vLLM cannot start{with_given}: {cause}") from error
+            with _without_claiming_the_host():
+                return LLM(hf_config_path=folder, dtype=dtype, **_arguments(spec), **given)
+        except (TypeError, ValueError, KeyError, NotImplementedError) as error:
+            raise InputError(_why_not(error, spec, has_arguments=bool(given))) from error
+
+
+def _why_not(error: Exception, spec: EngineSpec, *, has_arguments: bool) -> str:
+    cause = " ".join(str(error).partition("[type=")[0].split())
+    if "increasing `gpu_memory_utilization`" in cause:  # We set that argument.
+        return (
+            f"vLLM's KV cache cannot hold one sequence of {spec.longest:,} tokens; raise "
+            "--inference-dynamic-batching-buffer-size-gb, or lower --rollout-max-response-len or "
+            "an episode's --rollout-max-context-len"
+        )
+    with_given = " with these --vllm-engine-kwargs" * has_arguments
+    return f"vLLM cannot start{with_given}: {excerpt(cause, 600)}"
 
 
 def end_groups() -> None:
@@ -148,10 +160,32 @@ def _as_launched(spec: EngineSpec) -> Iterator[None]:
 
 
 @contextmanager
-def _keeping_random_states() -> Iterator[None]:
-    """vLLM seeds them all, and users' code would no longer follow --seed."""
+def _without_claiming_the_host() -> Iterator[None]:
+    """On a CPU, vLLM acts as if it had the process and the machine to itself.
+
+    It would disable `torch.set_num_threads`, bind the trainer's memory to one NUMA node, and give
+    its shared memory the same name in every job, so that none could start after one was killed.
+    """
+    with ExitStack() as stack:
+        if current_device().type == "cpu":
+            from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+            for owner, name, stand_in in (
+                (torch, "set_num_threads", torch.set_num_threads),
+                (torch.ops._C, "init_cpu_memory_env", lambda nodes: None),
+                (CpuCommunicator, "_all_group_ranks_share_shm_group_name", lambda self: False),
+            ):
+                stack.enter_context(patch.object(owner, name, stand_in, create=True))
+        yield
+
+
+@contextmanager
+def _keeping_settings() -> Iterator[None]:
+    """vLLM seeds every generator, so users' code would not follow --seed, and takes one thread."""
+    threads = torch.get_num_threads()
     device, of_python, of_numpy = current_device(), random.getstate(), np.random.get_state()
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         yield
+    torch.set_num_threads(threads)
     random.setstate(of_python)
     np.random.set_state(of_numpy)
