@@ -59,9 +59,7 @@ class BehaviourPolicy:
                 state.generator_version = None
             return
         if not folder.is_dir():
-            note(
-                f"the checkpoint has no weights of version {version} for this generator, so it is synced now"
-            )
+            note(f"the checkpoint has no weights of version {version} for this generator; it syncs")
             state.generator_version = None
         elif self.weights:
             self.weights.load(folder)

@@ -141,9 +141,8 @@ def _refuse_its_claims():
 
 def test_it_claims_neither_the_machine_nor_torchs_threads(flags, tmp_path):
     own = ["--train-iters=1", "--tensor-model-parallel-size=2"]
-    assert (
-        "step 1/1" in with_vllm(tmp_path, *flags, *own, ranks=2, prepare=_refuse_its_claims).output
-    )
+    outcome = with_vllm(tmp_path, *flags, *own, ranks=2, prepare=_refuse_its_claims)
+    assert "step 1/1" in outcome.output
 
 
 def test_a_cache_that_is_too_small_names_our_flag(flags):
