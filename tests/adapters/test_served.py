@@ -72,7 +72,8 @@ def trained_scores(base, run):
     [
         ("llama", 2, [PP, 2]),
         ("qwen3_moe", 1, [HF]),
-        *(slow(family, 1, []) for family in FAMILIES if family != "llama"),
+        *(slow(family, 1, []) for family in FAMILIES if family not in ("llama", "glm4_moe")),
+        slow("glm4_moe", 1, ["--target-modules", "all-linear", "gate"]),
         slow("llama", 1, [HF, "--target-modules", "embed_tokens", "q_proj"]),
     ],
     ids=str,

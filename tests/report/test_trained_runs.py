@@ -53,6 +53,7 @@ def test_an_agents_own_turns_and_failed_calls_are_marked(open_tab, talker, promp
 
     count, metrics = tab.page.inner_text("#sample-count"), read_metrics(run)[-1]
     mean, best = metrics["rollout/reward/mean"], metrics["rollout/reward/max"]
+    mean += 1e-9  # JavaScript rounds a tie up, and Python to even.
     assert "8 of 16 samples" in count and f"mean {mean:.4g}, best {best:g}" in count
     assert tab.texts(".headline") == ["Finished at step 2 of 2"] and not tab.errors
 
