@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,13 +12,22 @@ _ADDRESS = "127.0.0.1"
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
+def is_one_node() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") in ("1", os.environ.get("LOCAL_WORLD_SIZE"))
+
+
 @contextmanager
 def loopback_if_one_node() -> Iterator[None]:
     """Groups that are formed inside listen on loopback, and not at the host name's address."""
-    ranks = os.environ.get("WORLD_SIZE", "1")
-    before = {name: os.environ.get(name) for name in _INTERFACE_VARIABLES}
-    if ranks in ("1", os.environ.get("LOCAL_WORLD_SIZE")):
-        _choose_loopback()
+    with variables_restored(_INTERFACE_VARIABLES):
+        if is_one_node():
+            _choose_loopback()
+        yield
+
+
+@contextmanager
+def variables_restored(names: Iterable[str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in names}
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""The calls into a running vLLM. No other module knows its insides."""
+"""The calls into a running vLLM."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

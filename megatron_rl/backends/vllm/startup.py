@@ -21,6 +21,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.export import write_model_files
 from megatron_rl.runtime.device import current_device, steady_cache_bytes
+from megatron_rl.runtime.loopback import is_one_node, variables_restored
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.util.text import excerpt
 
@@ -135,8 +136,7 @@ def set_variables() -> None:
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # It warns of settings that are ours.
     if "VLLM_HOST_IP" not in os.environ:  # It would find one by connecting to a public address.
-        is_one_node = os.environ.get("WORLD_SIZE", "1") in ("1", os.environ.get("LOCAL_WORLD_SIZE"))
-        own = "127.0.0.1" if is_one_node else socket.gethostbyname(socket.gethostname())
+        own = "127.0.0.1" if is_one_node() else socket.gethostbyname(socket.gethostname())
         os.environ["VLLM_HOST_IP"] = own
     if current_device().type == "cpu":
         # There it repacks its matrices, and cannot update them in place.
@@ -146,17 +146,12 @@ def set_variables() -> None:
 @contextmanager
 def _as_launched(spec: EngineSpec) -> Iterator[None]:
     """vLLM takes its place from torchrun's variables, and overwrites some that we read later."""
-    before = {name: os.environ.get(name) for name in _LAUNCH_VARIABLES}
     together = spec.tp * spec.sharing_experts if spec.sharing_experts > 1 else spec.ranks.size
-    os.environ.update(
-        RANK=str(spec.ranks.rank % together), LOCAL_RANK=str(current_device().index or 0)
-    )
-    try:
+    with variables_restored(_LAUNCH_VARIABLES):
+        os.environ.update(
+            RANK=str(spec.ranks.rank % together), LOCAL_RANK=str(current_device().index or 0)
+        )
         yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
 
 
 @contextmanager
