@@ -11,6 +11,15 @@ class NeverReadError(InputError):
     """A file that is sound, perhaps, but that this release must not interpret."""
 
 
+def refuse_newer(subject: object, version: int, newest: int) -> None:
+    """Refuses what a later release has stored."""
+    if version > newest:
+        raise NeverReadError(
+            f"{subject} has format version {version}, and this release reads up to {newest}; "
+            "upgrade megatron-rl"
+        )
+
+
 class RunError(RuntimeError):
     """A check failed or the run cannot go on, for a cause that the message explains."""
 

@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from megatron_rl.config.tasks import UNNAMED
-from megatron_rl.errors import InputError, NeverReadError
+from megatron_rl.errors import InputError, refuse_newer
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.util.files import atomic_write
 from megatron_rl.util.text import excerpt
@@ -128,11 +128,7 @@ def ahead_file(lead: int) -> str:
 def read_content(folder: Path) -> dict[str, Any]:
     """Returns the manifest as it is stored, without verifying anything."""
     content = json.loads((folder / MANIFEST).read_bytes())
-    if (version := content["format_version"]) > FORMAT_VERSION:
-        raise NeverReadError(
-            f"{folder} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}; upgrade megatron_rl"
-        )
+    refuse_newer(folder, content["format_version"], FORMAT_VERSION)
     return content
 
 

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, refuse_newer
 from megatron_rl.replay.rows import COLUMNS, EXPERTS, with_lists
 from megatron_rl.util.text import excerpt
 
@@ -80,11 +80,9 @@ def _check_header(header: Any) -> None:
     if not isinstance(header, dict) or not isinstance(header.get("metadata") or {}, dict):
         raise InputError("it is not a recording: a dict of 'samples' and 'metadata'")
     version = header.get("format_version", 1)  # slime and miles write none.
-    if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
-        raise InputError(
-            f"its format version is {excerpt(version, 20)}, and this release reads up to "
-            f"{FORMAT_VERSION}; upgrade megatron_rl"
-        )
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"its format version is {excerpt(version, 20)}, which no release wrote")
+    refuse_newer("it", version, FORMAT_VERSION)
 
 
 def _write_parquet(header: dict[str, Any], rows: Iterable[RecordedRow], file: BinaryIO) -> None:

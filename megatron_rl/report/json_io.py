@@ -10,7 +10,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, BinaryIO
 
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, refuse_newer
 from megatron_rl.metrics.files import LINE_VERSION
 from megatron_rl.util.text import excerpt
 
@@ -71,12 +71,8 @@ def line_at(file: BinaryIO, offset: int) -> JsonObject:
 
 def check_fields(record: JsonObject, fields: Fields, newest: int = LINE_VERSION) -> None:
     """Checks a record of a format with versions. A field that may be null may also be left out."""
-    version = record.get("version")
-    if type(version) is int and version > newest:
-        raise ValueError(
-            f"it has version {version}, and this release reads up to version {newest}; "
-            "upgrade megatron-rl"
-        )
+    if type(version := record.get("version")) is int:
+        refuse_newer("it", version, newest)
     for name, types in {"version": (int,), **fields}.items():
         check_type(name, record.get(name), types)
 

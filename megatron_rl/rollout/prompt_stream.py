@@ -17,7 +17,7 @@ from megatron_rl.config import DataConfig
 from megatron_rl.config.tasks import metric_prefix
 from megatron_rl.data.shares import Shares
 from megatron_rl.data.stream import Stream
-from megatron_rl.errors import NeverReadError
+from megatron_rl.errors import refuse_newer
 from megatron_rl.samples import Sample
 
 FORMAT_VERSION = 1
@@ -81,11 +81,7 @@ class PromptStream:
                 means = {key.removeprefix(_KEY): file.get_tensor(key) for key in list(file.keys())}
         except (OSError, SafetensorError, LookupError, TypeError, ValueError):
             raise DamageError(f"{path} is damaged") from None
-        if version > FORMAT_VERSION:
-            raise NeverReadError(
-                f"{path} has format version {version}, and this release reads up to "
-                f"{FORMAT_VERSION}; upgrade megatron_rl"
-            )
+        refuse_newer(path, version, FORMAT_VERSION)
         if means.keys() - self.curricula.keys():
             note("a curriculum is now off, so what it knew of the prompts is not kept")
         return replace(self, means=means)

@@ -149,7 +149,7 @@ def test_a_newer_version_is_refused(path, monkeypatch):
     with monkeypatch.context() as later:
         later.setattr(recording, "FORMAT_VERSION", 4)
         save_rollouts(path, SAMPLES)
-    with pytest.raises(InputError, match=r"format version is 4.*upgrade"):
+    with pytest.raises(InputError, match=r"format version 4.*upgrade"):
         load_rollouts(path)
 
 
