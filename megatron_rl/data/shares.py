@@ -49,6 +49,9 @@ class Shares:
         before = self.count_before
         return +Counter({n: before(n, first + slots) - before(n, first) for n in self.names})
 
+    def of_step(self, step: int, groups: int) -> Counter[str]:
+        return self.counts(step * groups, groups)
+
     def _reach(self, length: int) -> None:
         """Balinski and Young's quota method: of those not yet at their share, the most overdue."""
         slots, weights = self._slots, self._in_period

@@ -42,7 +42,7 @@ class Synchronous:
     needs_rewards = False
 
     def prompts_wanted(self, finished: Sequence[Round], step: int) -> Counter[str]:
-        return Counter() if finished else self.shares.counts(step * self.groups, self.groups)
+        return Counter() if finished else self.shares.of_step(step, self.groups)
 
     def select(self, samples: SampleShare, rounds: int, step: int) -> Selection:
         return samples, {}
@@ -60,7 +60,8 @@ class DynamicSampling:
 
     def prompts_wanted(self, finished: Sequence[Round], step: int) -> Counter[str]:
         """The tasks that are still short share a round, as they share the step."""
-        quotas, tables = self._quotas(step), [one.samples.table for one in finished]
+        quotas = self.shares.of_step(step, self.groups)
+        tables = [one.samples.table for one in finished]
         varying = Counter(task for table in tables for task, varies in _variety(table) if varies)
         short = {task: quota for task, quota in quotas.items() if varying[task] < quota}
         if not short or len(finished) >= self.max_rounds:
@@ -69,8 +70,8 @@ class DynamicSampling:
 
     def select(self, samples: SampleShare, rounds: int, step: int) -> Selection:
         """Takes the first groups that vary. Others make up a task's shortfall."""
-        groups, variety, room = samples.table.groups(), _variety(samples.table), self._quotas(step)
-        chosen = []
+        groups, variety = samples.table.groups(), _variety(samples.table)
+        room, chosen = self.shares.of_step(step, self.groups), []
         for number in sorted(range(len(groups)), key=lambda number: not variety[number][1]):
             room[task := variety[number][0]] -= 1
             chosen += [number] if room[task] >= 0 else []
@@ -78,9 +79,6 @@ class DynamicSampling:
         metrics["experience_pipeline/sampling_rounds"] = rounds
         metrics["experience_pipeline/discarded_groups"] = len(groups) - self.groups
         return samples.select([p for number in sorted(chosen) for p in groups[number]]), metrics
-
-    def _quotas(self, step: int) -> Counter[str]:
-        return self.shares.counts(step * self.groups, self.groups)
 
 
 def _variety(table: SampleTable) -> list[tuple[str, bool]]:
@@ -112,13 +110,13 @@ class Partial:
     def most_discards(self, step: int) -> Counter[str]:
         """Of each task's groups with equal rewards."""
         drawn = {task: n * (self.rounds or 0) for task, n in self.prompts_wanted((), step).items()}
-        return Counter(drawn) - self.shares.counts(step * self.groups, self.groups)
+        return Counter(drawn) - self.shares.of_step(step, self.groups)
 
     def choose(
         self, ages: Integers, tasks: Tasks, is_finished: NDArray[np.bool_], step: int
     ) -> list[int] | None:
         """Returns the places of the step's groups, if it may end now."""
-        quotas = self.shares.counts(step * self.groups, self.groups).items()
+        quotas = self.shares.of_step(step, self.groups).items()
         found = [np.flatnonzero(is_finished & (tasks == task))[:quota] for task, quota in quotas]
         if len(places := np.sort(np.concatenate(found))) < self.groups:
             return None
