@@ -37,6 +37,7 @@ class EpisodeResult:
     conversation: "Record | None" = None
     answer: str | None = None  # An agent's, which graders read in place of the last turn.
     answers_with_label: bool = False  # It has only handed back its row's.
+    answer_class: str | None = None  # Of an answer that is an object, which no grader can read.
     fault: Fault = "error"  # The kind of its `failure`, if it has one.
 
 

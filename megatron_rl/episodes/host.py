@@ -2,15 +2,20 @@
 
 import inspect
 import json
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
+from numbers import Number
+from types import ModuleType
 from typing import Any
 
 from megatron_rl.rewards.environments import saved_state
 from megatron_rl.rewards.scores import Score, read_one
+from megatron_rl.rows.columns import column_name
 from megatron_rl.rows.messages import tool_names
+from megatron_rl.rows.reader import LABEL_KEYS
 from megatron_rl.util.text import ends_of, excerpt
 from megatron_rl.util.user_code import load_named
 from megatron_rl.workers.calls import on_main_thread, on_thread
@@ -117,17 +122,19 @@ class EpisodeHost:
 
     async def play(
         self, session: int, arguments: Mapping[str, Any]
-    ) -> tuple[Score, dict[str, Any], bool]:
-        """Also returns whether the agent's `answer` is the very label that it was given."""
+    ) -> tuple[Score, dict[str, Any], bool, str | None]:
+        """Also returns whether `answer` is the label that was given, and its class if no value."""
+        if dspy := sys.modules.get("dspy"):
+            _turn_cache_off(dspy)
+        arguments, labels = _with_traceable_labels(arguments)
         result = await self._invoke(self._agent, None, _accepted(self._agent, arguments))
         if not isinstance(result, Mapping | None):
             raise TypeError(f"an agent returns a dict or None, not {excerpt(repr(result), 60)}")
         result = dict(result or {})
         # The rank never imports the user's classes, so only plain values go back.
         plain = json.loads(json.dumps(result, default=_plain))
-        given = (arguments["label"], *arguments["metadata"].values())
-        is_label = _is_taken_from(given, result.get("answer"), arguments["label"])
-        return _read_reward(result.get("reward")), plain, is_label
+        is_label = any(result.get("answer") is label for label in labels)
+        return _read_reward(result.get("reward")), plain, is_label, _class_of(result.get("answer"))
 
     def leave(self, session: int) -> None:
         self._environments.pop(session, None)
@@ -171,10 +178,39 @@ def _accepted(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[
     return {name: value for name, value in offered.items() if takes_any or name in parameters}
 
 
-def _is_taken_from(given: Sequence[Any], answer: Any, label: Any) -> bool:
-    """Python has one object for each character and small number, so only longer texts can tell."""
-    is_label = isinstance(answer, str) and len(answer) > 1 and answer == label
-    return is_label and any(answer is one for one in given)
+@cache
+def _turn_cache_off(dspy: ModuleType) -> None:
+    """It ignores the URL, so it would give a whole group one sample's turn, or an old one."""
+    dspy.configure_cache(enable_disk_cache=False, enable_memory_cache=False)
+
+
+def _with_traceable_labels(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """Gives the label an identity that no answer of the model's can have, in its column too."""
+    label, metadata = arguments["label"], dict(arguments["metadata"])
+    labels = [own := _copy_of(label)]
+    for name, value in metadata.items():
+        if value is label or (column_name(name) in LABEL_KEYS and str(value) == str(label)):
+            metadata[name] = _copy_of(value)
+            labels.append(metadata[name])
+    traceable = [one for one in labels if one not in (None, "") and not isinstance(one, bool)]
+    return {**arguments, "label": own, "metadata": metadata}, traceable
+
+
+class _SmallInt(int):
+    pass
+
+
+def _copy_of(value: Any) -> Any:
+    """Python has one object for each character and small number, unless it is made like this."""
+    if type(value) is int and -5 <= value <= 256:
+        return _SmallInt(value)
+    return "".join([value, ""]) if type(value) is str else value
+
+
+def _class_of(answer: Any) -> str | None:
+    """The text of an SDK's message or of a typed output has more in it than the answer."""
+    is_value = isinstance(answer, str | Number | list | tuple | dict | None)
+    return None if is_value or hasattr(answer, "tolist") else type(answer).__name__
 
 
 def _read_reward(value: Any) -> Score:

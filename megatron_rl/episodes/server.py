@@ -201,6 +201,12 @@ async def _reply(request: TurnRequest, transcript: Transcript) -> Reply:
             f"the agent asks for {excerpt(name, 40)} {excerpt(value, 60)}, which is "
             "not applied: every reply is sampled with the run's own settings",
         )
+    if request.has_schema:
+        setup.note_once(
+            "request schema",
+            "the agent asks for JSON of a schema, which is added to its first message; the model "
+            "is not held to it",
+        )
     options = transcript.row_options | request.options
     return await transcript.reply(request.messages, options, request.settings)
 
@@ -251,7 +257,7 @@ async def play_agent(
         raise EpisodeFailure(cause, "limit")
     if answer.error:
         raise EpisodeFailure.of("the agent", answer)
-    score, returned, answers_with_label = answer.value
+    score, returned, answers_with_label, answer_class = answer.value
     if score.failure:
         raise EpisodeFailure(f"as its reward, the agent {score.failure}")
     if not transcript.segments:
@@ -261,6 +267,7 @@ async def play_agent(
         metadata=_additions(transcript, returned),
         answer=_as_text(returned["answer"]) if "answer" in returned else None,
         answers_with_label=answers_with_label,
+        answer_class=answer_class,
     )
 
 

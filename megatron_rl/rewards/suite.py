@@ -161,12 +161,21 @@ class RewardSuite:
     def _run_code(
         self, score: Callable[..., list[Score]], groups: RecordGroups, _: TrainingProgress
     ) -> list[Score]:
-        return score([[self._input_builder.build(r, GRADER) for r in g] for g in groups])
+        inputs = [[self._input_builder.build(record, GRADER) for record in g] for g in groups]
+        return _failing_objects(groups, score(inputs))
 
     def _grade(self, groups: RecordGroups, _: TrainingProgress) -> list[Score]:
         assert self._grader
         inputs = (self._input_builder.build(record, GRADER) for group in groups for record in group)
-        return [Score(self._grader(one.response, one.sample.label)) for one in inputs]
+        scores = [Score(self._grader(one.response, one.sample.label)) for one in inputs]
+        return _failing_objects(groups, scores)
+
+
+def _failing_objects(groups: RecordGroups, scores: Sequence[Score]) -> list[Score]:
+    kinds = (one.episode and one.episode.answer_class for group in groups for one in group)
+    cause = "cannot grade the agent's 'answer' of class {}; return its text or its number"
+    pairs = zip(kinds, scores, strict=True)
+    return [Score(failure=cause.format(kind)) if kind else score for kind, score in pairs]
 
 
 def _own_rewards(groups: RecordGroups, _: TrainingProgress) -> list[Score]:

@@ -18,7 +18,7 @@ from safetensors.numpy import load_file, save
 
 from megatron_rl.checkpoint.manifest import DamageError
 from megatron_rl.engine.turns import SampleLog
-from megatron_rl.errors import NeverReadError
+from megatron_rl.errors import refuse_newer
 from megatron_rl.record import EpisodeResult, Record
 from megatron_rl.rewards.background import ScoredGroup
 from megatron_rl.rewards.scores import Score
@@ -55,11 +55,7 @@ def read_index(folder: Path) -> tuple[Carried, dict[str, Any]]:
     """Returns the pool without any group's samples, and the settings that made them."""
     with _refusing_damage(folder / INDEX):
         index = json.loads((folder / INDEX).read_bytes())
-        if (version := index["format_version"]) > FORMAT_VERSION:
-            raise NeverReadError(
-                f"{folder} has format version {version}, and this release reads up to "
-                f"{FORMAT_VERSION}; upgrade megatron_rl"
-            )
+        refuse_newer(folder, index["format_version"], FORMAT_VERSION)
         carried = Carried(dict(index["born"]), dict(index["replicas"]), tuple(index["returned"]))
         return carried, index["settings"]
 
@@ -132,6 +128,7 @@ class _PartWriter:
                 plain["episode"] |= {
                     "answer": episode.answer,
                     "answers_with_label": episode.answers_with_label,
+                    "answer_class": episode.answer_class,
                 }
         return plain
 

@@ -241,15 +241,66 @@ def test_graders_read_an_agents_answer_in_place_of_the_last_turn(play, speaker, 
     assert sample.metadata["answer"] == "42" and not speaker.notes
 
 
-def test_an_agent_that_hands_back_its_label_is_not_graded_as_right(play, speaker):
-    async def act(base_url, label, **_):
+@pytest.mark.parametrize("given", ["42", "B", 3, 1000, 0.5])
+@pytest.mark.parametrize("source", ["label", "column"])
+def test_an_agent_that_hands_back_its_label_is_not_graded_as_right(play, speaker, given, source):
+    async def act(base_url, label, metadata, **_):
         ask(base_url, "responses")
-        return {"answer": label}
+        return {"answer": label if source == "label" else metadata["answer"]}
 
-    play(act, ["Said 7."], label="42")
+    play(act, ["Said 7."], label=given, columns={"answer": given})
     assert seen(speaker, "verl") == "Said 7."
     with pytest.raises(InputError, match="own label as 'answer'"):
         seen(speaker, GRADER)
+
+
+@pytest.mark.parametrize(("label", "read"), [("B", str), (3, int)])
+def test_a_right_answer_of_one_character_is_graded(play, speaker, label, read):
+    async def act(base_url, **_):
+        return {"answer": read(ask(base_url, "responses")["output"][0]["content"][0]["text"])}
+
+    play(act, [str(label)], label=label, columns={"answer": label})
+    assert seen(speaker, GRADER) == str(label)
+
+
+ANSWER = {"type": "json_schema", "schema": {"properties": {"total": {"type": "integer"}}}}
+
+
+@pytest.mark.parametrize(
+    ("api", "asked"),
+    [
+        ("chat/completions", {"response_format": {"type": "json_schema", "json_schema": ANSWER}}),
+        ("responses", {"text": {"format": ANSWER}}),
+        ("messages", {"output_config": {"format": ANSWER}}),
+    ],
+)
+def test_the_model_sees_the_schema_that_it_is_asked_for(play, speaker, api, asked):
+    async def act(base_url, **_):
+        history = [*GO, {"role": "assistant", "content": "One."}, *GO]
+        for messages in (GO, history):
+            ask(base_url, api, **asked, **{"input" if api == "responses" else "messages": messages})
+
+    (sample,) = play(act, ["One.", "Two."])
+    assert speaker.text(sample.prompt_tokens).count(json.dumps(ANSWER["schema"])) == 1
+    assert ["is not held to it" in note for note in speaker.notes] == [True]
+
+
+@pytest.mark.parametrize(
+    ("asked", "cause"),
+    [
+        ({"continue_final_message": True}, "prefilled"),
+        ({"add_generation_prompt": False}, "prefilled"),
+        ({"messages": [*GO, {"role": "assistant", "content": "It", "prefix": True}]}, "prefilled"),
+        ({"functions": FUNCTIONS}, "as 'tools'"),
+    ],
+)
+def test_what_would_give_the_model_another_text_is_refused(play, asked, cause):
+    async def act(base_url, **_):
+        ask(base_url, "responses")
+        return {"said": post(f"{base_url}/chat/completions", {"messages": GO} | asked)}
+
+    status, answer = play(act, ["."])[0].metadata["said"]
+    assert status == 400 and cause in answer["error"]["message"]
 
 
 def test_openais_agents_sdk_traces_no_episode(play):

@@ -139,6 +139,23 @@ def test_a_streamed_episode_is_the_same(play, act):
     assert trained == "".join(f"{turn}<|im_end|>" for turn in script)
 
 
+def test_dspy_asks_the_model_each_time(speaker, tmp_path, monkeypatch):
+    pytest.importorskip("dspy")
+    monkeypatch.setenv("DSPY_CACHEDIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+    (tmp_path / "agent.py").write_text(
+        "import dspy\n"
+        "def act(base_url, prompt):\n"
+        "    model = dspy.LM('openai/policy', api_base=base_url, api_key='unused')\n"
+        "    return {'answer': model(prompt)[0]}\n"
+    )
+    episodes = Episodes(agent=f"{tmp_path}/agent.py:act")
+    rows = [Sample(prompt="Go.")]
+    samples = [speaker.play(episodes, [[turn]], rows=rows)[0] for turn in ("One.", "Two.")]
+    episodes.close()
+    assert [sample.metadata["answer"] for sample in samples] == ["One.", "Two."]
+
+
 def test_the_guard_sees_any_other_address(speaker):
     async def act(base_url, prompt):
         import socket

@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron_rl.episodes.apis.base import (
     FULL_CONTEXT,
+    PREFILL,
     Json,
     StoredHistories,
     TurnRequest,
@@ -37,11 +38,12 @@ class AnthropicMessages:
         if not (given := objects(body.get("messages"), "messages")):
             raise InputError("'messages' must be a list of at least one message")
         if given[-1].get("role") == "assistant":
-            raise InputError("a reply cannot be prefilled; end 'messages' with the user's")
+            raise InputError(PREFILL)
         if system := body.get("system"):
             given.insert(0, {"role": "system", "content": system})
         (choice,) = objects([body.get("tool_choice", {"type": "auto"})], "tool_choice")
         tools = objects(body.get("tools", []), "tools")
+        (output,) = objects([body.get("output_config", {})], "output_config")
         request = TurnRequest.of(
             body,
             ("messages", "system", "max_tokens", "stop_sequences", "thread"),
@@ -50,6 +52,7 @@ class AnthropicMessages:
             tool_choice=_CHOICES.get(str(choice.get("type")), choice),
             max_tokens=body.get("max_tokens"),
             stop=body.get("stop_sequences", []),
+            output_format=output.get("format", body.get("output_format")),
         )
         one_call = {"disable_parallel_tool_use": True}
         is_asked = one_call.items() <= choice.items()

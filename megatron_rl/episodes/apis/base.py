@@ -17,6 +17,7 @@ Json = dict[str, Any]
 
 MODEL = "policy"
 FULL_CONTEXT = "context_length_exceeded"
+PREFILL = "a reply cannot be prefilled; end the messages with the user's"
 
 # Each of these is honoured, or says nothing about what is sampled.
 _UNDERSTOOD = {
@@ -41,6 +42,7 @@ class TurnRequest:
     messages: list[Message]
     options: dict[str, Any]  # For the chat template.
     settings: TurnSettings
+    has_schema: bool
     others: Mapping[str, Any]  # What else the body asks for.
 
     @classmethod
@@ -54,6 +56,7 @@ class TurnRequest:
         tool_choice: Any,
         max_tokens: Any,
         stop: Any = (),
+        output_format: Any = None,
     ) -> "TurnRequest":
         """The named arguments are as in OpenAI's chat completions."""
         if max_tokens is not None and not (type(max_tokens) is int and max_tokens > 0):
@@ -61,6 +64,8 @@ class TurnRequest:
         stop = [stop] if isinstance(stop, str) else stop
         if not (isinstance(stop, list | tuple) and all(isinstance(s, str) and s for s in stop)):
             raise InputError("the stop strings must be some text, or a list of texts")
+        if body.get("continue_final_message") or body.get("add_generation_prompt") is False:
+            raise InputError(PREFILL)
         options = template_options({"chat_template_kwargs": body.get("chat_template_kwargs")})
         tools, known = read_tools(tools), {*_UNDERSTOOD, *understood}
         settings = TurnSettings(
@@ -69,9 +74,12 @@ class TurnRequest:
             may_call=tool_choice != "none",
             must_call=_forced(tool_choice, tool_names(tools)),
         )
+        schema = _schema_in(output_format)
+        known |= {"response_format", "text", "output_config", "output_format"} if schema else set()
         return cls(
             body=body,
-            messages=read_messages(messages),
+            messages=_showing(schema, read_messages(messages)),
+            has_schema=bool(schema),
             options=options | {"tools": tools or None},
             settings=settings,
             others={name: value for name, value in body.items() if name not in known},
@@ -119,6 +127,23 @@ class StoredHistories:
         if not (isinstance(name, str) and name in self._histories):
             raise InputError(f"this episode has had nothing with the id {quoted(name)}")
         return self._histories[name]
+
+
+def _schema_in(output_format: Any) -> Any:
+    """Chat completions nest it one level deeper than the other APIs do."""
+    if not (isinstance(output_format, dict) and output_format.get("type") == "json_schema"):
+        return None
+    (holder,) = objects([output_format.get("json_schema", output_format)], "json_schema")
+    return holder.get("schema")
+
+
+def _showing(schema: Any, messages: list[Message]) -> list[Message]:
+    """In the first message, it stays where it is as the history grows."""
+    if not schema:
+        return messages
+    first, *rest = messages
+    asked = f"Answer in JSON, with this schema: {json.dumps(schema, ensure_ascii=False)}"
+    return [first | {"content": f"{first['content']}\n\n{asked}"}, *rest]
 
 
 def _forced(choice: Any, names: list[str]) -> tuple[str, ...]:

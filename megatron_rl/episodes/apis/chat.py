@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from megatron_rl.episodes.apis.base import (
+    PREFILL,
     Json,
     TurnRequest,
     openai_error,
@@ -26,6 +27,10 @@ class ChatCompletions:
             raise InputError("'messages' must be a list of at least one message")
         if body.get("n", 1) != 1:
             raise InputError("'n' must be 1; send the request again for another reply")
+        if "functions" in body:
+            raise InputError("'functions' is not served; send them as 'tools'")
+        if isinstance(messages[-1], dict) and messages[-1].get("prefix"):
+            raise InputError(PREFILL)
         return TurnRequest.of(
             body,
             ("messages", "max_tokens", "max_completion_tokens", "stop", "n", "logprobs"),
@@ -34,6 +39,7 @@ class ChatCompletions:
             tool_choice=body.get("tool_choice", "auto"),
             max_tokens=body.get("max_completion_tokens", body.get("max_tokens")),
             stop=body.get("stop", []),
+            output_format=body.get("response_format"),
         )
 
     def answer(self, request: TurnRequest, reply: Reply, codec: Codec) -> Json:

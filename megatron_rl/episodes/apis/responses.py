@@ -41,6 +41,7 @@ class Responses:
         if instructions := body.get("instructions"):
             items.insert(0, {"role": "system", "content": instructions})
         tools = objects(body.get("tools", []), "tools")
+        (text,) = objects([body.get("text", {})], "text")
         return TurnRequest.of(
             body,
             ("input", "instructions", "previous_response_id", "max_output_tokens", "include"),
@@ -48,6 +49,7 @@ class Responses:
             tools=[function_tool(tool, "parameters", "function") for tool in tools],
             tool_choice=body.get("tool_choice", "auto"),
             max_tokens=body.get("max_output_tokens"),
+            output_format=text.get("format"),
         )
 
     def answer(self, request: TurnRequest, reply: Reply, codec: Codec) -> Json:
