@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection
+from copy import deepcopy
 from io import BytesIO
 from pathlib import Path
 from string import Template
@@ -58,29 +59,34 @@ def read_config_file(
     for node in nodes:
         _check_keys(node, str)
         _check_escapes(node)
-    return _entries(values, root, free_text)
+    return _entries(root, free_text)
 
 
-def _entries(values: dict[Any, Any], root: yaml.Node, free_text: Collection[str]) -> list[Entry]:
+def _entries(root: yaml.Node, free_text: Collection[str]) -> list[Entry]:
+    """Goes by the nodes, since YAML would make one key of `on` and `yes`."""
     _check_keys(root, _flag)
     entries = []
-    for (key, value), (_, node) in zip(values.items(), root.value, strict=True):
-        for inner in _all_nodes(node) if _flag(key) in free_text else ():
+    for key, node in root.value:
+        flag, value = _flag(key.value), _loaded(node)
+        for inner in _all_nodes(node) if flag in free_text else ():
             _check_not_cut(inner)
-        is_tasks = _flag(key) == TASKS and isinstance(value, dict)
-        read = _tasks(value, node, free_text) if is_tasks else _as_written(value, node)
-        entries.append((_flag(key), read))
+        is_tasks = flag == TASKS and isinstance(value, dict)
+        entries.append((flag, _tasks(node, free_text) if is_tasks else _as_written(value, node)))
     return entries
 
 
-def _tasks(values: dict[Any, Any], root: yaml.Node, free_text: Collection[str]) -> dict[str, Any]:
+def _tasks(root: yaml.Node, free_text: Collection[str]) -> dict[str, Any]:
     """Each task's settings are read as the file's own are."""
     _check_keys(root, _flag)
     tasks = {}
-    for value, (name, node) in zip(values.values(), root.value, strict=True):
-        entries = _entries(value, node, free_text) if isinstance(value, dict) else None
-        tasks[name.value] = value if entries is None else {k[2:]: v for k, v in entries}
+    for name, node in root.value:
+        entries = _entries(node, free_text) if isinstance(node, yaml.MappingNode) else None
+        tasks[name.value] = None if entries is None else {k[2:]: v for k, v in entries}
     return tasks
+
+
+def _loaded(node: yaml.Node) -> Any:
+    return yaml.SafeLoader("").construct_document(deepcopy(node))  # A merge key would change it.
 
 
 def expand_variables(path: str) -> str:
@@ -122,7 +128,7 @@ def _check_keys(node: yaml.Node, meaning: Callable[[Any], str]) -> None:
     seen = set()
     for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
         if key.value == "<<" and meaning is _flag:
-            raise _refusal(key, "merge keys are not supported")
+            raise _refusal(key, "merge keys are not supported; put what is shared at the top level")
         if meaning(key.value) in seen:
             raise _refusal(key, f"{key.value} is set twice")
         seen.add(meaning(key.value))

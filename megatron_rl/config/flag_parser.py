@@ -14,7 +14,7 @@ from megatron_rl.config.parser import Parser, explained
 from megatron_rl.config.peer_flags import ARCHITECTURE, IGNORED, MAPPED, PASS_THROUGH, PEER_FLAGS
 from megatron_rl.config.peer_kinds import IgnoredFlag
 from megatron_rl.config.sections import SECTIONS, default_of
-from megatron_rl.config.settings import Flag, flag_name, fraction, json_object, positive
+from megatron_rl.config.settings import Flag, flag_name, fraction, json_object, non_negative
 from megatron_rl.config.tasks import TASK_SETTINGS
 from megatron_rl.config.unknown_flags import explain_unknown
 from megatron_rl.errors import InputError
@@ -93,7 +93,7 @@ class FlagParser:
         return reading
 
     def _read_tasks(self, given: Any, origin: str, expands: bool) -> dict[str, dict[str, Any]]:
-        """Returns each one's values by the setting's name, with its `weight`."""
+        """Returns each one's values by the setting's name, with its `weight` if it has one."""
         if not (isinstance(given, dict) and all(isinstance(t, dict) for t in given.values())):
             self._problems.add(
                 f"{origin}tasks must give each name its settings, as in "
@@ -112,11 +112,12 @@ class FlagParser:
         return tasks
 
     def _read_task(self, entries: dict[str, Any], origin: str, expands: bool) -> dict[str, Any]:
-        try:
-            weight = positive(str(given := entries.pop("--weight", 1)))
-        except ValueError as expected:
-            self._problems.add(f"{origin}weight must be {expected}, not {_quoted(given)}")
-            weight = 1
+        weight = {}
+        if "--weight" in entries:
+            try:
+                weight["weight"] = non_negative(str(given := entries.pop("--weight")))
+            except ValueError as expected:
+                self._problems.add(f"{origin}weight must be {expected}, not {_quoted(given)}")
         values = self.read_entries(list(entries.items()), origin, expands=expands).values
         # With null, a task does without what the top level sets.
         emptied = (key for key, value in entries.items() if value in (None, [], {}))
@@ -126,7 +127,7 @@ class FlagParser:
                 f"{origin}{flag_name(name)} is the same for all tasks; give it at the top level"
             )
         values = {name: default_of(name) for name in names if name in TASK_SETTINGS} | values
-        return {k: v for k, v in sorted(values.items()) if k in TASK_SETTINGS} | {"weight": weight}
+        return {k: v for k, v in sorted(values.items()) if k in TASK_SETTINGS} | weight
 
     def _read(self, typed: Iterable[list[str]], origin: str) -> Reading:
         namespace, reading = argparse.Namespace(), Reading()

@@ -67,6 +67,7 @@ def read_settings(settings: Mapping[str, Any], problems: Problems) -> Config:
 def to_yaml(config: Config) -> str:
     """Returns text that is valid as --config."""
     settings = to_settings(config)
+    settings.pop("reset-data-position", None)  # Or the file would accept any later change of data.
     for own in (settings, *settings.get("tasks", {}).values()):
         for name, flag in OWN_FLAGS.items():
             if flag.metavar in PATH_WORDS and (key := flag_name(name)[2:]) in own:
@@ -129,17 +130,25 @@ def _by_flag(config: Config, replacements: Mapping[str, Any]) -> dict[str, Any]:
 def _over_files(given: Reading, parser: FlagParser, problems: Problems) -> Reading:
     """Returns what was given, on top of each --config. A later file wins over an earlier one."""
     _spread_clip(given.values, problems)
-    encoding = given.values.get("data_encoding")
+    encoding, typed = given.values.get("data_encoding"), given.values.keys() - {"config"}
+    in_files: set[str] = set()
     for path in reversed(given.values.pop("config", ())):
-        given = _over_file(given, path, encoding, parser, problems)
+        stored = _read_file(path, encoding, given.notes, parser, problems)
+        given, in_files = _over(given, stored), in_files | stored.values.keys()
+    is_for_no_task = "eval_prompt_data" in typed - in_files and "tasks" not in typed
+    if is_for_no_task and len(given.values.get("tasks", ())) > 1:
+        problems.add(
+            "--eval-prompt-data does not say which task grades the set; put it in a further "
+            "--config, as in `tasks: {math: {eval-prompt-data: {all: math.jsonl}}}`"
+        )
     return given
 
 
-def _over_file(
-    given: Reading, path: str, encoding: str | None, parser: FlagParser, problems: Problems
+def _read_file(
+    path: str, encoding: str | None, notes: list[str], parser: FlagParser, problems: Problems
 ) -> Reading:
     try:
-        entries = read_config_file(Path(path), _FREE_TEXT, encoding, given.notes.append)
+        entries = read_config_file(Path(path), _FREE_TEXT, encoding, notes.append)
     except InputError as error:
         problems.add(f"{path}: {error}")
         problems.refuse()  # Without the file, other checks would only find its settings missing.
@@ -148,10 +157,17 @@ def _over_file(
     _spread_clip(stored.values, problems)
     if stored.values.pop("config", None):
         problems.add(f"{path}: a config file cannot name another; give --config twice")
+    return stored
+
+
+def _over(given: Reading, stored: Reading) -> Reading:
     rivals = [*_ALTERNATIVES, *((name, entry.target) for name, entry in MAPPED.items())]
     overridden = {name for pair in rivals if any(map(given.values.get, pair)) for name in pair}
     kept = {name: value for name, value in stored.values.items() if name not in overridden}
-    return Reading(kept | given.values, stored.typed | given.typed, given.notes)
+    values = kept | given.values
+    if (earlier := kept.get("tasks")) and (later := given.values.get("tasks")):
+        values["tasks"] = {n: earlier.get(n, {}) | later.get(n, {}) for n in earlier | later}
+    return Reading(values, stored.typed | given.typed, given.notes)
 
 
 def _spread_clip(values: dict[str, Any], problems: Problems) -> None:
@@ -164,7 +180,7 @@ def _spread_clip(values: dict[str, Any], problems: Problems) -> None:
 def _to_config(reading: Reading, problems: Problems) -> Config:
     given = dict(reading.values)
     remember(secrets_in(given) | secrets_of_environment())  # Before a note can quote one.
-    tasks = {name: _to_task(own, problems) for name, own in given.pop("tasks", {}).items()}
+    tasks = _to_tasks(given.pop("tasks", {}), problems)
     spellings = {
         flag_name(name): word
         for name, flag in OWN_FLAGS.items()
@@ -193,9 +209,17 @@ def _to_config(reading: Reading, problems: Problems) -> Config:
     )
 
 
-def _to_task(values: Mapping[str, Any], problems: Problems) -> TaskSettings:
-    own = {name: value for name, value in values.items() if name != "weight"}
-    return TaskSettings(values["weight"], own, fill_variables(own, problems))
+def _to_tasks(given: Mapping[str, Any], problems: Problems) -> dict[str, TaskSettings]:
+    """Leaves out those with a weight of 0."""
+    tasks = {}
+    for name, values in given.items():
+        own = dict(values)
+        if weight := own.pop("weight", 1.0):
+            unexpanded = fill_variables(own, problems, f"task {name}, in --config: ")
+            tasks[name] = TaskSettings(weight, own, unexpanded)
+    if given and not tasks:
+        problems.add("every task has a weight of 0")
+    return tasks
 
 
 def _map_peers_flags(

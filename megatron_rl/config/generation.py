@@ -247,5 +247,10 @@ class EvalConfig(Section):
         yield from bad_set_names("--eval-prompt-data", self.eval_prompt_data)
 
     def idle(self) -> dict[str, str]:
-        unused = () if self.eval_prompt_data else self.names()
-        return dict.fromkeys(unused, "there is no --eval-prompt-data")
+        if not self.eval_prompt_data:
+            return dict.fromkeys(self.names(), "there is no --eval-prompt-data")
+        return {"rl_prompts_per_eval": "--save-scores takes every row"} if self.save_scores else {}
+
+    @property
+    def most_prompts(self) -> int | None:
+        return None if self.save_scores else self.rl_prompts_per_eval

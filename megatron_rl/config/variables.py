@@ -14,7 +14,7 @@ from megatron_rl.util.secrets import MASK, VARIABLE, map_texts, remember, secret
 _ESCAPE_OR_VARIABLE = re.compile(rf"\$\$(?=[A-Z][A-Z0-9_]|\{{[A-Za-z_])|{VARIABLE.pattern}")
 
 
-def fill_variables(given: dict[str, Any], problems: Problems) -> dict[str, Any]:
+def fill_variables(given: dict[str, Any], problems: Problems, origin: str = "") -> dict[str, Any]:
     """Changes `given`, and has its secrets remembered. Returns what it changed, as written."""
     as_text, written = json.dumps(given), {}
     values: set[str] = set()
@@ -31,7 +31,7 @@ def fill_variables(given: dict[str, Any], problems: Problems) -> dict[str, Any]:
             ):
                 given[name], written[name] = filled, value
         except InputError as error:
-            problems.add_unread(flag_name(name), f"{flag_name(name)} {error}")
+            problems.add_unread(flag_name(name), f"{origin}{flag_name(name)} {error}")
             del given[name]
     remember(secrets_in(given) | {value for value in values if not _is_plain(value, as_text)})
     return written

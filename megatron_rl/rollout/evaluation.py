@@ -85,7 +85,7 @@ class Evaluator:
         )
         prompts = Prompts(
             lambda place: replace(rows[place], task=own.task),
-            range(len(rows))[: own.settings.rl_prompts_per_eval],
+            range(len(rows))[: own.settings.most_prompts],
             own.settings.n_samples_per_eval_prompt,
             lambda _: own.task,
         )

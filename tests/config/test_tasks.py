@@ -71,7 +71,9 @@ def test_a_flag_that_every_task_overrides_is_noted(read):
         ("{a: {prompt-data: a}, a: {prompt-data: b}}", "a is set twice"),
         ("{a: {prompt-data: a, prompt_data: b}}", "prompt_data is set twice"),
         ("{a: &a {prompt-data: a}, b: {<<: *a}}", "merge keys"),
-        ("{a: {prompt-data: a, weight: 0}}", "task a: weight must be a number above 0"),
+        ("{a: {prompt-data: a, weight: -1}}", "task a: weight must be a number"),
+        ("{a: {prompt-data: a, weight: 0}}", "every task has a weight of 0"),
+        ("{a: {prompt-data: a, rm-kwargs: {key: '***masked***'}}}", "task a, in --config: "),
         ("{a: {prompt-data: a, lr: 1}}", "task a: --lr is the same for all tasks"),
         ("{a: {prompt-data: a, rollout-temperature: 1}}", "is the same for all tasks"),
         ("{a: {prompt-data: a, tasks: {b: {}}}}", "is the same for all tasks"),
@@ -96,3 +98,28 @@ def test_python_gives_a_task_rows_and_functions():
     own = config.by_task["a"]
     assert not problems and (config.tasks["a"].weight, own.reward.rm_type) == (0.5, None)
     assert (own.data.prompt_data[0].value, own.reward.custom_rm_path[0].value) == (rows, len)
+
+
+def test_a_later_file_changes_a_task_and_leaves_the_rest(read, tmp_path):
+    (tmp_path / "later.yaml").write_text(
+        "tasks: {math: {rm-type: exact}, password: {weight: 0}, new: {prompt-data: n.jsonl}}"
+    )
+    config, _ = read(TOP + TWO, "--config", str(tmp_path / "later.yaml"))
+    assert {name: task.weight for name, task in config.tasks.items()} == {"math": 3, "new": 1}
+    math = config.by_task["math"]
+    assert (math.reward.rm_type, math.data.prompt_data) == ("exact", ("math.jsonl",))
+
+
+def test_names_that_yaml_takes_for_equal_are_different_tasks(read):
+    names = ["on", "yes", "1", "1.0"]
+    config, _ = read(TOP + "tasks:\n" + "".join(f"  {n}: {{prompt-data: d{n}}}\n" for n in names))
+    assert {n: own.data.prompt_data for n, own in config.by_task.items()} == {
+        name: (f"d{name}",) for name in names
+    }
+
+
+def test_a_set_on_the_command_line_goes_to_no_task_by_chance(read):
+    with pytest.raises(InputError, match="which task grades the set"):
+        read(TOP + TWO, "--eval-prompt-data", "all", "math.jsonl")
+    config, _ = read(TOP + TWO + "eval-prompt-data: {a: a}", "--eval-prompt-data", "b", "b")
+    assert config.by_task["password"].evaluation.eval_prompt_data == (("b", "b"),)

@@ -1,10 +1,12 @@
 """Runs of several tasks keep their shares, and all of a run's guarantees."""
 
+import shutil
 from collections import Counter
 from fractions import Fraction
 
+import numpy as np
 import pytest
-import yaml
+from safetensors.numpy import load_file
 
 from megatron_rl import load_rollouts
 from megatron_rl.cli import main
@@ -12,72 +14,22 @@ from tests.support.audits import audit
 from tests.support.backend import LAYOUTS
 from tests.support.checkpoints import differing_state, into, iteration, manifest
 from tests.support.paths import FIXTURES
+from tests.support.pools import pool_index, stored_pool
 from tests.support.ranks import launch
 from tests.support.rows import write_rows
-from tests.support.runs import command, read_lines, read_metrics, refusal, train
+from tests.support.runs import command, read_lines, read_metrics, refusal, save_at_once, train
+from tests.support.tasks import GROUPS, LENGTH, PARTIAL, STEPS, WEIGHTS, three_tasks
 
 pytestmark = pytest.mark.megatron
 
-CODE = FIXTURES / "episodes.py"
-WEIGHTS = {"words": 3, "tools": 2, "agent": 1}
-STEPS, GROUPS = 4, 4
-PARTIAL = ["--partial-rollout", "--partial-rollout-slice-len=2", "--over-sampling-batch-size=7"]
 DYNAMIC = ["--dynamic-sampling-max-rounds=2"]
 SPLIT = ["--rollout-num-gpus=1", "--rl-generation-lag=1"]
 slow, long = pytest.mark.slow, pytest.mark.long
-LENGTH = """
-def is_odd(completions, **_):
-    return [len(text) % 2 for text in completions]
-"""
 
 
 @pytest.fixture
 def configure(talker, tmp_path):
-    def rows(name, count):
-        return str(
-            write_rows(
-                tmp_path / f"{name}.jsonl",
-                [{"prompt": f"{name} {n}", "label": "x"} for n in range(count)],
-            )
-        )
-
-    (tmp_path / "rewards.py").write_text(LENGTH)
-
-    def flags(**changes):
-        tasks = {
-            "words": {
-                "prompt-data": rows("words", 3),
-                "custom-rm-path": f"{tmp_path}/rewards.py:is_odd",
-                "rollout-max-response-len": 3,
-                "system-prompt": "Be brief.",
-                "eval-prompt-data": {"said": rows("said", 2)},
-            },
-            "tools": {
-                "prompt-data": rows("tools", 2),
-                "rm-type": "exact",
-                "tools": f"{CODE}:TOOLS",
-                "eval-prompt-data": {"called": rows("called", 1)},
-                "n-samples-per-eval-prompt": 2,
-                "skip-eval-before-train": True,
-            },
-            "agent": {
-                "prompt-data": rows("agent", 5),
-                "custom-agent-function-path": f"{CODE}:forking",
-                "rollout-max-response-len": 8,
-                "curriculum-max-reward": None,
-            },
-        }
-        tasks = {n: own | {"weight": WEIGHTS[n]} | changes.get(n, {}) for n, own in tasks.items()}
-        (tmp_path / "tasks.yaml").write_text(yaml.safe_dump({"tasks": tasks}))
-        return [
-            *("--config", tmp_path / "tasks.yaml", "--hf-checkpoint", talker("example")),
-            *("--train-iters", STEPS, "--grpo-prompts-per-step", GROUPS, "--grpo-group-size=3"),
-            *("--max-turns=3", "--rollout-max-response-len=12", "--overlong-buffer-len=2"),
-            *("--curriculum-min-reward=0", "--curriculum-max-reward=0.6"),
-            *("--lr=1e-3", "--adam-eps=1e-4", "--fp32"),
-        ]
-
-    return flags
+    return three_tasks(talker, tmp_path)
 
 
 def samples(folder, steps=STEPS):
@@ -189,6 +141,7 @@ def test_a_file_is_scored_and_the_run_goes_on_with_a_filtered_one(configure, tmp
     train(*configure(), *mode, *into(run), "--exit-interval=2")
     words = {"eval-prompt-data": {"all": f"{tmp_path}/words.jsonl"}, "n-samples-per-eval-prompt": 4}
     evaluation = ["eval", *configure(words=words), "--load", run, "--save-scores", scores]
+    evaluation.append("--rl-prompts-per-eval=1")  # As a run's config.yaml may have it.
     outcome = launch(1, command, evaluation)
     rows = read_lines(tmp_path / "scores_all.jsonl")
     assert [row["prompt"] for row in rows] == ["words 0", "words 1", "words 2"]
@@ -208,6 +161,9 @@ def test_a_file_is_scored_and_the_run_goes_on_with_a_filtered_one(configure, tmp
     assert not {s.group_index for s in third} & {s.group_index for s in fourth}
     assert len(manifest(iteration(run, STEPS))["run_state"]["learning_rates"]) == STEPS
 
+    write_rows(tmp_path / "kept.jsonl", rows[1:])
+    assert "in the task words" in refusal("--config", run / "config.yaml", "--train-iters=5")
+
 
 @long
 def test_a_task_whose_reward_breaks_is_named_and_the_others_train_on(configure, tmp_path):
@@ -222,3 +178,55 @@ def test_a_task_whose_reward_breaks_is_named_and_the_others_train_on(configure, 
 
 def test_a_tasks_bad_row_is_refused_with_its_name(configure):
     assert "task tools: " in refusal(*configure(tools={"rm-type": "gsm8k"}))
+
+
+@long
+def test_a_stored_run_of_tasks_resumes_whole_and_replays(tmp_path, monkeypatch):
+    for name in ("checkpoint_v3", "checkpoint_v3_tasks"):  # One has the other's model and data.
+        stored = shutil.copytree(FIXTURES / name, tmp_path / name)
+    monkeypatch.chdir(stored)
+    flags = ["--config=config.yaml", "--save-debug-rollout-data", tmp_path / "{rollout_id}.pt"]
+    train(*flags, "--load=.", "--save=../again", prepare=save_at_once)
+    saved, again = iteration(stored, 2), iteration(tmp_path / "again", 2)
+    assert differing_state(saved, again) == [] and stored_pool(again) == stored_pool(saved)
+    np.testing.assert_equal(
+        *(load_file(folder / "curriculum.safetensors") for folder in (saved, again))
+    )
+
+    train(*flags, "--load=.", "--save=../on", "--train-iters=4")
+    later = [sample for step in (2, 3) for sample in load_rollouts(tmp_path / f"{step}.pt")[0]]
+    assert dict(pool_index(saved)["born"]).keys() <= {sample.group_index for sample in later}
+    assert Counter(sample.task for sample in later) == {"plain": 4, "tools": 8}
+
+    train(*flags, "--load-debug-rollout-data={rollout_id}.parquet", "--save=../replay")
+    for key in ("actor/grad_norm", "task/plain/prompts", "task/tools/response_length/mean"):
+        found, expected = (
+            [row[key] for row in read_metrics(f)] for f in (tmp_path / "replay", stored)
+        )
+        assert found == pytest.approx(expected, rel=1e-4)
+
+
+TYPED_AGENT = """
+import dataclasses, json, urllib.request
+
+Output = dataclasses.make_dataclass("Output", ["text"])
+
+
+def act(base_url, prompt):
+    urllib.request.urlopen(f"{base_url}/responses", json.dumps({"input": prompt}).encode())
+    return {"answer": Output("x") if prompt[-1] in "024" else "x"}
+"""
+
+
+@long
+def test_an_answer_that_is_an_object_fails_by_name(configure, tmp_path):
+    (tmp_path / "typed.py").write_text(TYPED_AGENT)
+    agent = {"custom-agent-function-path": f"{tmp_path}/typed.py:act", "rm-type": "exact"}
+    flags = configure(agent=agent | {"weight": 15})
+    output = train(*flags, "--train-iters=2", *into(tmp_path / "run")).output
+    assert "cannot grade the agent's 'answer' of class Output" in output
+    own = [s for step in samples(tmp_path / "run", 2) for s in step if s.task == "agent"]
+    assert {(s.prompt[-1] in "024", bool(s.failure), s.reward) for s in own} == {
+        (True, True, 0),
+        (False, False, 1),
+    }

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import megatron_rl
-from tests.support import pools
+from tests.support import pools, tasks
 from tests.support.audits import audit
 from tests.support.checkpoints import assert_same_run, differing_state, iteration
 from tests.support.marks import slow
@@ -116,6 +116,14 @@ def test_partial_rollouts(way, layout, partial_run, native, tmp_path):
     with_vllm(tmp_path, *flags, *own, ranks=ranks)
     assert_same_samples(native(*flags), tmp_path, pools.STEPS)
     pools.assert_spans_versions(pools.trained(tmp_path))
+
+
+@pytest.mark.parametrize(("pool", "layout"), [(tasks.PARTIAL, "one"), slow([], "dp2")], ids=str)
+def test_tasks(pool, layout, talker, native, tmp_path):
+    (ranks, own), flags = LAYOUTS[layout], [*tasks.three_tasks(talker, tmp_path)(), *pool]
+    with_vllm(tmp_path / "run", *flags, *own, ranks=ranks)
+    assert_same_samples(native(*flags), tmp_path / "run", tasks.STEPS)
+    assert {s.task for s in pools.trained(tmp_path / "run", 2)[1]} == tasks.WEIGHTS.keys()
 
 
 @pytest.mark.parametrize("pool", [pools.PARTIAL, slow([])], ids=["partial", "synchronous"])
