@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from megatron_rl import load_rollouts
@@ -111,6 +112,35 @@ def tidy(values, kind):
 """
     faults = [code.replace(*pair) for pair in [("[:]", ""), ("kind, v", "abs, v"), ("@data", "#")]]
     assert rewards(tests, code, *faults, row={"test_setup_code": setup}) == [1, 0, 0, 0]
+
+
+PRINTED = """
+import contextlib, io
+with contextlib.redirect_stdout(io.StringIO()) as out:
+    f(2)
+assert out.getvalue() == "2\\n"
+"""
+
+
+@pytest.mark.parametrize(
+    ("tests", "right", "wrong"),
+    [
+        ("a = [2, 1]\nassert f(a) is a", "a", "list(a)"),
+        ("a = [2, 1]\nassert f(a) is not a", "list(a)", "a"),
+        ("a = [[1]]\nf(a)[0][0] = 2\nassert a == [[1]]", "[list(a[0])]", "list(a)"),
+        ("b = f(2)\nb[0][0] = 1\nassert b[1] == [0]", "[[0], [0]]", "[[0]] * a"),
+        ("b = []\nassert f((b, b))", "a[0] is a[1]", "a[0] is not a[1]"),
+        ("b = []\nf(a={1: b})\nassert b == [[]]", "a[1].append([])", "a.update({1: [[]]})"),
+        ("a = np.zeros((2, 1))\nassert f(a) is a and a[1, 0] == 1", "a.__iadd__(1)", "a + 1"),
+        (PRINTED, "print(a)", "a"),
+    ],
+)
+def test_identity_and_output_are_as_in_one_process(tests, right, wrong):
+    codes = [f"def f(a):\n    return {result}" for result in (right, wrong)]
+    exec(f"{codes[0]}\n{tests}", {"np": np})
+    with pytest.raises(AssertionError):
+        exec(f"{codes[1]}\n{tests}", {"np": np})
+    assert rewards(tests, *codes) == [1, 0]
 
 
 TRICKS = [

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from megatron_rl import InputError
 from megatron_rl.rewards.code.answers import is_same_output, is_same_result, last_code_block
 from megatron_rl.rewards.code.cases import Pairs, read_tests
-from megatron_rl.rewards.code.harness.values import decode, encode
+from megatron_rl.rewards.code.harness.values import Exchange
 
 
 @pytest.mark.parametrize(
@@ -176,4 +176,7 @@ VALUES = st.recursive(
 
 @given(VALUES)
 def test_plain_data_arrives_as_it_was(value):
-    assert repr(decode(json.loads(json.dumps(encode(value, None))), None)) == repr(value)
+    sent = json.dumps(Exchange(None, None).encode((value, value)))
+    first, second = Exchange(None, None).decode(json.loads(sent))
+    assert repr(first) == repr(second) == repr(value)
+    assert first is second or not isinstance(value, list | dict | set)

@@ -3,6 +3,7 @@
 import builtins
 import json
 import random
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection
 from functools import partialmethod
@@ -10,7 +11,7 @@ from importlib import import_module
 from math import inf
 from typing import IO, Any
 
-from .values import TYPES, decode, encode
+from .values import TYPES, Exchange
 
 # Tests may count on the solution's imports, which must not be its to replace.
 HELPERS: dict[str, Any] = {"inf": inf}
@@ -40,15 +41,20 @@ class Solution:
 
     def ask(self, action: str, /, *arguments: Any, **named: Any) -> Any:
         self.is_used = True
-        sent = [encode(one, self._number_of) for one in arguments]
-        request = json.dumps([action, sent, encode(named, self._number_of)])
+        exchange, is_captured = (
+            Exchange(self._number_of, self._stand_in),
+            sys.stdout is not sys.__stdout__,
+        )
+        request = json.dumps([action, exchange.encode((arguments, named)), is_captured])
         try:
             print(request, file=self._requests, flush=True)
-            error, result, changed = json.loads(self._replies.readline())
-            for argument, new in zip(arguments, changed, strict=True):
+            error, result, changed, printed = json.loads(self._replies.readline())
+            for mutable, new in zip(exchange.mutables.copy(), changed, strict=True):
                 if new is not None:
-                    _overwrite(argument, decode(new, self._stand_in))
-            result = decode(result, self._stand_in)
+                    _overwrite(mutable, exchange.decode_content(new))
+            result = exchange.decode(result)
+            if is_captured and printed:
+                sys.stdout.write(printed)
         except Exception:
             raise self.stop("lost") from None
         if error is None:

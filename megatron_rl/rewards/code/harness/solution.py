@@ -7,12 +7,14 @@ import os
 import random
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from importlib import import_module
+from io import StringIO
 from types import ModuleType
 from typing import IO, Any
 
-from .values import TYPES, decode, encode
+from .values import TYPES, Exchange
 
 # LeetCode's solutions may use these, and what is in them, without an import.
 _PRELUDE = ("string", "re", "math", "heapq", "bisect", "itertools", "functools", "collections")
@@ -53,17 +55,26 @@ def serve(setup: str, code: str, requests: IO[str], replies: IO[str]) -> None:
         "call": lambda function, /, *arguments, **named: function(*arguments, **named),
     }
     for line in requests:
-        action, sent, named = json.loads(line)
-        arguments = [decode(one, objects.__getitem__) for one in sent]
-        error, result = None, None
-        try:
-            result = actions[action](*arguments, **decode(named, objects.__getitem__))
-        except Exception as raised:
-            kinds = (kind.__name__ for kind in type(raised).__mro__ if kind in TYPES.values())
-            error, result = next(kinds), str(raised)
-        after = [encode(one, number_of) for one in arguments]
-        changed = [new if new != old else None for new, old in zip(after, sent, strict=True)]
-        print(json.dumps([error, encode(result, number_of), changed]), file=replies, flush=True)
+        action, sent, is_captured = json.loads(line)
+        exchange = Exchange(number_of, objects.__getitem__)
+        reply = _answer(actions[action], sent, exchange, is_captured)
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+def _answer(act: Callable[..., Any], sent: Any, exchange: Exchange, is_captured: bool) -> list[Any]:
+    """Returns the error's class, the result, each argument that has changed, and the output."""
+    arguments, named = exchange.decode(sent)
+    before = [(one, json.dumps(exchange.encode_content(one))) for one in exchange.mutables]
+    error, printed = None, StringIO()
+    try:
+        with redirect_stdout(printed if is_captured else sys.stdout):
+            result = act(*arguments, **named)
+    except Exception as raised:
+        kinds = (kind.__name__ for kind in type(raised).__mro__ if kind in TYPES.values())
+        error, result = next(kinds), str(raised)
+    after = ((exchange.encode_content(one), old) for one, old in before)
+    changed = [new if json.dumps(new) != old else None for new, old in after]
+    return [error, exchange.encode(result), changed, printed.getvalue()]
 
 
 def _load(name: str, *sources: str) -> dict[str, Any]:
