@@ -49,6 +49,9 @@ def _blocks(text: str) -> Iterator[tuple[str, str]]:
             code.append(line.removeprefix(opening["indent"]).removesuffix(fence * is_last))
             if is_last:
                 break
+        else:  # Nothing else closes it, so a fence that is indented too far does.
+            ends = [place for place, line in enumerate(code) if line.strip() == fence]
+            code = code[: ends[-1]] if ends else code
         if any(map(str.strip, code)):
             yield opening["language"], "\n".join(code)
 

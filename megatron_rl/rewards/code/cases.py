@@ -59,7 +59,10 @@ def read_tests(label: Any, row: Mapping[str, Any]) -> Pairs | Asserts:
             raise InputError("the tests have both 'assert_case' and 'outputs'; keep one")
         tests = tests["assert_case"]
     if isinstance(tests, list) and tests and all(map(_is_pair, tests)):
-        tests = {key: [one[key] for one in tests] for key in ("input", "output")}
+        inputs, outputs = ([one[key] for one in tests] for key in ("input", "output"))
+        return _pairs(inputs, outputs, _function_of(tests[0], row))
+    if isinstance(tests, Mapping) and tests.get("functional"):
+        tests = tests["functional"]
     for keys in (("inputs", "outputs"), ("input", "output")):
         if isinstance(tests, Mapping) and set(keys) <= tests.keys():
             return _pairs(tests[keys[0]], tests[keys[1]], tests.get("fn_name"))
@@ -71,9 +74,18 @@ def read_tests(label: Any, row: Mapping[str, Any]) -> Pairs | Asserts:
 
 
 def _is_pair(test: Any) -> bool:
-    """LiveCodeBench's tests of a function have its name in another column."""
-    has_both = isinstance(test, Mapping) and {"input", "output"} <= test.keys()
-    return has_both and test.get("testtype", "stdin") == "stdin"
+    return isinstance(test, Mapping) and {"input", "output"} <= test.keys()
+
+
+def _function_of(test: Mapping[str, Any], row: Mapping[str, Any]) -> Any:
+    """LiveCodeBench has its name in the row's `metadata`, and rLLM moves that into each test."""
+    kind = test.get("testtype") or test.get("type") or "stdin"
+    if test.get("fn_name") or kind in ("stdin", "stdin_stdout"):
+        return test.get("fn_name")
+    for metadata in map(_parsed, (test.get("metadata"), Columns.of(row).value(row, "metadata"))):
+        if isinstance(metadata, Mapping) and metadata.get("func_name"):
+            return metadata["func_name"]
+    raise InputError(f"tests of the type {excerpt(repr(kind), 40)} need their function's 'fn_name'")
 
 
 def _parsed(value: Any) -> Any:

@@ -48,6 +48,25 @@ def test_functions_with_pairs():
     assert rewards(CALLS | {"outputs": [[2], [42]]}, RIGHT, WRONG) == [1, 0]
 
 
+NAMED = {"func_name": "double"}
+
+
+@pytest.mark.parametrize(
+    ("tests", "row"),
+    [
+        ([{"type": "function_call", "fn_name": "double", "input": [21], "output": [42]}], {}),
+        ([{"testtype": "functional", "input": "21", "output": "42", "metadata": NAMED}], {}),
+        (
+            [{"testtype": "functional", "input": "21", "output": "42"}],
+            {"metadata": json.dumps(NAMED)},
+        ),
+        ({"functional": "def check(f):\n    assert f(21) == 42\n\ncheck(double)"}, {}),
+    ],
+)
+def test_a_functions_tests_are_never_taken_for_a_programs(tests, row):
+    assert rewards(json.dumps(tests), RIGHT, WRONG, "print(42)", row=row) == [1, 0, 0]
+
+
 @pytest.mark.parametrize("as_messages", [False, True])
 def test_a_prompts_helpers_stay_the_tests_own(as_messages):
     prompt = 'import math\ndef hide(n):\n    return -n\n\ndef show(n):\n    """Undoes hide."""\n'

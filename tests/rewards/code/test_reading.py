@@ -32,6 +32,7 @@ from megatron_rl.rewards.code.harness.values import Exchange
         ('```python\n"""\n    ```\n"""\n```', '"""\n    ```\n"""'),
         ("````python\n```\n````", "```"),
         ("```python\na", "a"),
+        ("```python\nif a:\n    b\n    ```\n    Done.", "if a:\n    b"),
         ("```python\na\n```\n```", "a"),
         ("<think>```python\na\n```</think>```python\nb\n```", "b"),
         ("<think>```python\na\n```</think>No.", None),
@@ -144,7 +145,7 @@ def test_the_names_that_are_left_to_the_solution(tests, names):
         ("assert f(", "no Python"),
         ("assert f()\ndef test_more(fixture):\n    assert f(1)", "test_more needs pytest"),
         ("class Cases(unittest.TestCase):\n    def test(self):\n        assert f()", "unittest"),
-        ([{"input": "1", "output": "2", "testtype": "functional"}], "takes asserts"),
+        ([{"input": "1", "output": "2", "testtype": "functional"}], "'fn_name'"),
         ("def check(candidate):\n    assert candidate()", "'entry_point'"),
     ],
 )
