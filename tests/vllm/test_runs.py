@@ -123,7 +123,8 @@ def test_tasks(pool, layout, talker, native, tmp_path):
     (ranks, own), flags = LAYOUTS[layout], [*tasks.three_tasks(talker, tmp_path)(), *pool]
     with_vllm(tmp_path / "run", *flags, *own, ranks=ranks)
     assert_same_samples(native(*flags), tmp_path / "run", tasks.STEPS)
-    assert {s.task for s in pools.trained(tmp_path / "run", 2)[1]} == tasks.WEIGHTS.keys()
+    steps = pools.trained(tmp_path / "run", tasks.STEPS)
+    assert {sample.task for step in steps for sample in step} == tasks.WEIGHTS.keys()
 
 
 @pytest.mark.parametrize("pool", [pools.PARTIAL, slow([])], ids=["partial", "synchronous"])
