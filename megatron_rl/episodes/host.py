@@ -188,6 +188,8 @@ def _with_traceable_labels(arguments: Mapping[str, Any]) -> tuple[dict[str, Any]
     """Gives the label an identity that no answer of the model's can have, in its column too."""
     label, metadata = arguments["label"], dict(arguments["metadata"])
     labels = [own := _copy_of(label)]
+    if isinstance(label, str) and len(label) > 1:  # It may also lie inside a column, as in verl.
+        labels.append(label)
     for name, value in metadata.items():
         if value is label or (column_name(name) in LABEL_KEYS and str(value) == str(label)):
             metadata[name] = _copy_of(value)

@@ -254,6 +254,16 @@ def test_an_agent_that_hands_back_its_label_is_not_graded_as_right(play, speaker
         seen(speaker, GRADER)
 
 
+def test_a_label_from_inside_a_column_is_not_graded_as_right(play, speaker):
+    async def act(base_url, metadata, **_):
+        ask(base_url, "responses")
+        return {"answer": metadata["reward_model"]["ground_truth"]}
+
+    play(act, ["Said 7."], label="42", columns={"reward_model": {"ground_truth": "42"}})
+    with pytest.raises(InputError, match="own label as 'answer'"):
+        seen(speaker, GRADER)
+
+
 @pytest.mark.parametrize(("label", "read"), [("B", str), (3, int)])
 def test_a_right_answer_of_one_character_is_graded(play, speaker, label, read):
     async def act(base_url, **_):
