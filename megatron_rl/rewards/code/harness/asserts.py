@@ -41,10 +41,8 @@ class Solution:
 
     def ask(self, action: str, /, *arguments: Any, **named: Any) -> Any:
         self.is_used = True
-        exchange, is_captured = (
-            Exchange(self._number_of, self._stand_in),
-            sys.stdout is not sys.__stdout__,
-        )
+        exchange = Exchange(self._number_of, self._stand_in)
+        is_captured = sys.stdout is not sys.__stdout__
         request = json.dumps([action, exchange.encode((arguments, named)), is_captured])
         try:
             print(request, file=self._requests, flush=True)
