@@ -60,7 +60,7 @@ def read_tests(label: Any, row: Mapping[str, Any]) -> Pairs | Asserts:
         tests = tests["assert_case"]
     if isinstance(tests, list) and tests and all(map(_is_pair, tests)):
         inputs, outputs = ([one[key] for one in tests] for key in ("input", "output"))
-        return _pairs(inputs, outputs, _function_of(tests[0], row))
+        return _pairs(inputs, outputs, _function_of(tests, row))
     if isinstance(tests, Mapping) and tests.get("functional"):
         tests = tests["functional"]
     for keys in (("inputs", "outputs"), ("input", "output")):
@@ -77,15 +77,22 @@ def _is_pair(test: Any) -> bool:
     return isinstance(test, Mapping) and {"input", "output"} <= test.keys()
 
 
-def _function_of(test: Mapping[str, Any], row: Mapping[str, Any]) -> Any:
+def _function_of(tests: list[Mapping[str, Any]], row: Mapping[str, Any]) -> Any:
     """LiveCodeBench has its name in the row's `metadata`, and rLLM moves that into each test."""
-    kind = test.get("testtype") or test.get("type") or "stdin"
+    test, kind = tests[0], _kind_of(tests[0])
+    if any((_kind_of(one), one.get("fn_name")) != (kind, test.get("fn_name")) for one in tests):
+        raise InputError("a row's tests must all be of one program, or all of one function")
     if test.get("fn_name") or kind in ("stdin", "stdin_stdout"):
         return test.get("fn_name")
     for metadata in map(_parsed, (test.get("metadata"), Columns.of(row).value(row, "metadata"))):
         if isinstance(metadata, Mapping) and metadata.get("func_name"):
             return metadata["func_name"]
     raise InputError(f"tests of the type {excerpt(repr(kind), 40)} need their function's 'fn_name'")
+
+
+def _kind_of(test: Mapping[str, Any]) -> Any:
+    is_call = test.get("type") == "function_call"  # Other sets use `type` for anything.
+    return test.get("testtype") or ("functional" if is_call else "stdin")
 
 
 def _parsed(value: Any) -> Any:

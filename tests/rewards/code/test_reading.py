@@ -146,12 +146,18 @@ def test_the_names_that_are_left_to_the_solution(tests, names):
         ("assert f()\ndef test_more(fixture):\n    assert f(1)", "test_more needs pytest"),
         ("class Cases(unittest.TestCase):\n    def test(self):\n        assert f()", "unittest"),
         ([{"input": "1", "output": "2", "testtype": "functional"}], "'fn_name'"),
+        ([{"input": "1", "output": "2", "testtype": t} for t in ("stdin", "functional")], "all be"),
         ("def check(candidate):\n    assert candidate()", "'entry_point'"),
     ],
 )
 def test_tests_that_cannot_grade_are_refused(tests, cause):
     with pytest.raises(InputError, match=cause):
         read_tests(tests, {})
+
+
+def test_a_type_that_names_no_call_leaves_the_tests_a_programs():
+    tests = [{"input": "1", "output": "2", "type": kind} for kind in ("public", "hidden")]
+    assert read_tests(tests, {}) == Pairs(["1", "1"], ["2", "2"])
 
 
 def test_reading_tests_runs_none(tmp_path):
