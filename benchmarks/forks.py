@@ -21,7 +21,8 @@ from megatron_rl.batch.share import SampleShare
 from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.engine import scheduler
 from megatron_rl.record import Record
-from megatron_rl.run.update import receive_batches, train_step
+from megatron_rl.run.step_batches import receive_batches
+from megatron_rl.run.update import train_step
 from megatron_rl.runtime.device import claim_device, current_device, describe, keep_freed_memory
 from megatron_rl.samples import make_groups
 

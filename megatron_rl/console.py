@@ -88,6 +88,8 @@ class Console:
             "length {:.0f}": "rollout/response_length/mean",
             "KL to teacher {:.3f}": "actor/teacher_kl",
             "grad norm {:.3g}": "actor/grad_norm",
+            "value loss {:.3g}": "critic/value_loss",
+            "explained {:.2f}": "critic/explained_variance",
             "match {:.3f}": "ci/token_match/mean",
             "log-prob diff {:.2g}": "ci/logprob_diff",
             "{:.1f} s": "time/step",

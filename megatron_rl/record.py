@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,36 @@ ROLLOUT_LOG_PROBS = "rollout_log_probs"
 ROUTES = "routes"
 WEIGHT_VERSIONS = "weight_versions"  # Of the weights that sampled each token; -1 if it was given.
 
+TURNS = "turns"  # The number of the turn that sampled each token, where an episode has forked.
+# What the sampler could have drawn at each place, for sampling replay and score centering.
+TOP_TOKENS = "top_tokens"  # The likeliest of those, and then -1.
+TOP_LOG_PROBS = "top_log_probs"  # Theirs, before top-p and top-k.
+KEPT_LOG_MASS = "kept_log_mass"  # The log of the probability that top-p and top-k kept.
+KEPT_FLOOR = "kept_floor"  # A token that is not listed was kept if its logit reaches this.
+FAR = 1e30  # Beyond any logit, and finite, since a stored infinity counts as damage.
+
+# The entry of a token that has none, where that is not 0.
+_ABSENT = {WEIGHT_VERSIONS: -1, TOP_TOKENS: -1, TOP_LOG_PROBS: -FAR, KEPT_FLOOR: -FAR}
 _SHARED_BY_SEGMENTS = (
     *("label", "metadata", "index", "group_index", "policy_version"),
     *("finish_reason", "reward", "outcome", "failure", "task"),
 )
 _NO_INFO = Sample()
+
+
+def joined_column(name: str, parts: Sequence[NDArray[Any] | int]) -> NDArray[Any]:
+    """A number stands for so many tokens without an entry. Narrower entries are filled up.
+
+    One run's turns are all alike, but a resumed run may list other tokens than the last did.
+    """
+    arrays = [part for part in parts if isinstance(part, np.ndarray)]
+    lengths = [part if isinstance(part, int) else len(part) for part in parts]
+    shape = (sum(lengths), *max(array.shape[1:] for array in arrays))
+    column = np.full(shape, _ABSENT.get(name, 0), np.result_type(*arrays))
+    for part, start in zip(parts, accumulate(lengths, initial=0), strict=False):
+        if isinstance(part, np.ndarray) and len(part):
+            column[start:][tuple(map(slice, part.shape))] = part
+    return column
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,13 +99,17 @@ class Record:
 
     @classmethod
     def of_turn(
-        cls, given: Sequence[int], sampled: Sequence[int], log_probs: Sequence[float]
+        cls,
+        given: Sequence[int],
+        sampled: Sequence[int],
+        log_probs: Sequence[float],
+        **more: NDArray[Any],
     ) -> "Record":
         """Returns what a generator makes of a request."""
         # numpy takes bytes twice as fast as it takes Python's numbers.
         tokens = bytearray(struct.pack(f"{len(given) + len(sampled)}i", *given, *sampled))
         values = bytearray(struct.pack(f"{len(log_probs)}d", *log_probs))
-        columns = {ROLLOUT_LOG_PROBS: np.frombuffer(values, np.float64)}
+        columns = {ROLLOUT_LOG_PROBS: np.frombuffer(values, np.float64), **more}
         return cls(np.frombuffer(tokens, np.int32), len(given), columns)
 
     @classmethod
@@ -135,9 +164,8 @@ class Record:
         """Appends a turn. Its prompt is given tokens, at which a column of responses is filled."""
         columns = {}
         for name, values in turn.columns.items():
-            shape = (len(turn.tokens) - len(values), *values.shape[1:])
-            given = np.full(shape, -1 if name == WEIGHT_VERSIONS else 0, values.dtype)
-            columns[name] = np.concatenate([self.columns[name], given, values])
+            earlier = self.columns.get(name, len(self.response))
+            columns[name] = joined_column(name, [earlier, len(turn.tokens) - len(values), values])
         return replace(self, tokens=np.concatenate([self.tokens, turn.tokens]), columns=columns)
 
     def cut_to(self, length: int) -> "Record":

@@ -20,6 +20,8 @@ FinishReason = Literal["stop", "length", "failed"]
 Outcome = Literal["scored", "truncated", "failed", "unscorable"]
 # Why an attempt has no score of its own: an error, a limit, or a fault that is not the model's.
 Fault = Literal["error", "limit", "unscorable"]
+# Each reward function's weight, and its score if it gave one.
+RewardTerms = tuple[tuple[float, float | None], ...]
 FAILURE_KEY = "episode_failure"  # Where a failed episode's metadata has the cause.
 MAX_REWARD = 1e100  # Far enough below a float's limit that sums and squares stay finite.
 
@@ -52,7 +54,7 @@ class Sample:
     `policy_version` is the oldest. Only an episode has `messages`. If its history forked, it is
     several samples that share an `index` and differ in `segment`.
     `failure` is the cause, where the attempt got no score of its own. `task` is empty in a run
-    without named tasks.
+    without named tasks. `reward_terms` are there where several functions gave the reward.
     """
 
     prompt: Prompt = ""
@@ -75,6 +77,7 @@ class Sample:
     failure: str | None = None
     weight_versions: tuple[int, ...] | None = None
     task: str = ""
+    reward_terms: RewardTerms | None = None
 
     def __post_init__(self) -> None:
         inputs = len(self.prompt_tokens) + len(self.response_tokens) - 1
@@ -139,6 +142,15 @@ class SamplingParams:
         for name, holds in valid.items():
             if not holds:
                 raise InputError(f"{name}={getattr(self, name)!r} is not a valid sampling setting")
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1
+
+    @property
+    def truncates(self) -> bool:
+        """Whether top-k or top-p narrows a choice that is still random."""
+        return (self.top_k > 0 or 0 < self.top_p < 1) and not self.is_greedy
 
     @property
     def log_prob_temperature(self) -> float:

@@ -13,6 +13,16 @@ OLD = "old_log_prob"  # The trainer's, before the step's first update.
 REFERENCE = "reference_log_prob"
 IS_FRESH = "is_fresh"  # Whether the weights that the step starts from sampled the token.
 TEACHER = "teacher_log_prob"
+OLD_KEPT = "old_kept_log_prob"
+OLD_VALUE = "old_value"
+VALUE_TARGET = "value_target"
+
+# The outputs of a forward pass, which have a gradient.
+LOG_PROB = "log_prob"
+ENTROPY = "entropy"
+KEPT_LOG_PROB = "kept_log_prob"  # Normalised over the tokens that the sampler kept.
+LISTED_LOG_PROBS = "listed_log_probs"  # Of the tokens that the sampler listed, and 0 for a -1.
+VALUE = "value"  # A critic's only one.
 
 
 class Mean(NamedTuple):
@@ -33,11 +43,9 @@ class LossOutput(NamedTuple):
 class Loss(Protocol):
     @property
     def columns(self) -> tuple[str, ...]:
-        """The names of the columns that this loss reads."""
+        """The names of the columns that this loss reads, beside the model's outputs."""
 
-    def __call__(
-        self, log_probs: Tensor, entropy: Tensor, columns: Mapping[str, Tensor]
-    ) -> LossOutput:
+    def __call__(self, columns: Mapping[str, Tensor]) -> LossOutput:
         """Every tensor has an entry for each trained token of a micro-batch."""
 
 

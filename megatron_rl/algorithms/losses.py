@@ -8,8 +8,13 @@ from torch import Tensor
 
 from megatron_rl.algorithms.columns import (
     ADVANTAGE,
+    ENTROPY,
     IS_FRESH,
+    KEPT_LOG_PROB,
+    LISTED_LOG_PROBS,
+    LOG_PROB,
     OLD,
+    OLD_KEPT,
     REFERENCE,
     SAMPLE_ID,
     TEACHER,
@@ -20,11 +25,13 @@ from megatron_rl.algorithms.columns import (
 from megatron_rl.algorithms.surrogates import (
     MAX_LOG_RATIO,
     TrainedTokens,
+    expected_score,
     importance_weights,
+    off_policy_mask,
     token_losses,
 )
 from megatron_rl.config import LossConfig
-from megatron_rl.record import ROLLOUT_LOG_PROBS
+from megatron_rl.record import FAR, KEPT_LOG_MASS, ROLLOUT_LOG_PROBS, TOP_LOG_PROBS, TOP_TOKENS
 
 
 def k3_divergence(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:
@@ -38,14 +45,19 @@ class PolicyLoss:
     weights_move: bool = False  # Whether the step has several updates, and so an older policy.
     share: float = 1.0  # Of the whole loss, under MIX.
     marks_fresh: bool = False  # Whether tokens can be stale, so that the others are measured alone.
+    replays_sampling: bool = False  # Whether the tokens come with what the sampler kept.
+    centres: bool = False  # Whether they come with the generator's likeliest others.
 
     @property
     def columns(self) -> tuple[str, ...]:
-        beta, pull = self.config.grpo_kl_beta, self.config.teacher_coef
         optional = {
             OLD: self.weights_move,
-            REFERENCE: beta,
-            TEACHER: pull,
+            OLD_KEPT: self.weights_move and self.replays_sampling,
+            KEPT_LOG_MASS: self.replays_sampling,
+            TOP_TOKENS: self.replays_sampling or self.centres,
+            TOP_LOG_PROBS: self.centres,
+            REFERENCE: self.config.grpo_kl_beta,
+            TEACHER: self.config.teacher_coef,
             IS_FRESH: self.marks_fresh,
         }
         return (
@@ -58,46 +70,88 @@ class PolicyLoss:
 
     def without_regularisers(self) -> "PolicyLoss":
         """Returns the part of the loss that the rewards alone give."""
-        config = replace(
-            self.config, grpo_kl_beta=0.0, grpo_entropy_term_weight=0.0, opd_teacher_load=None
-        )
-        return replace(self, config=config)
+        config = replace(self.config, grpo_kl_beta=0.0, grpo_entropy_term_weight=0.0)
+        return replace(self, config=replace(config, dppo_kl_tau=0.0, opd_teacher_load=None))
 
-    def __call__(
-        self, log_probs: Tensor, entropy: Tensor, columns: Mapping[str, Tensor]
-    ) -> LossOutput:
-        config, weights, sample_ids = self.config, columns[WEIGHT], columns[SAMPLE_ID]
-        old = columns[OLD] if self.weights_move else log_probs.detach()
-        advantages, sums = columns[ADVANTAGE], {}
+    def __call__(self, columns: Mapping[str, Tensor]) -> LossOutput:
+        """Another model never saw the sampler's choice, so each KL is over the whole vocabulary."""
+        config, weights, entropy = self.config, columns[WEIGHT], columns[ENTROPY]
+        log_probs, old = self._now_and_before(columns, LOG_PROB, OLD)
+        advantages, behaviour, sums = columns[ADVANTAGE], columns[ROLLOUT_LOG_PROBS], {}
         if config.teacher_coef:
             sums["teacher_kl"] = old - columns[TEACHER]
             advantages = advantages - config.teacher_coef * sums["teacher_kl"]
-        tokens = TrainedTokens(log_probs, old, advantages, sample_ids)
-        surrogate, is_clipped = token_losses(tokens, config)
-        has_behaviour = ~columns[ROLLOUT_LOG_PROBS].isnan()
-        drift = torch.where(has_behaviour, old - columns[ROLLOUT_LOG_PROBS], 0)
-        sums |= {"pg_clipfrac": is_clipped, "ppo_kl": old - log_probs, "entropy": entropy}
-        corrections = torch.ones_like(drift)
-        if config.rl_importance_sampling_truncation_coef is not None:
-            corrections = sums["importance_weight"] = importance_weights(drift, sample_ids, config)
+        if self.replays_sampling:
+            log_probs, old = self._now_and_before(columns, KEPT_LOG_PROB, OLD_KEPT)
+            behaviour = behaviour - columns[KEPT_LOG_MASS]
+            sums["kept_mass"] = columns[KEPT_LOG_MASS].exp()
+            sums["forced_token_share"] = (columns[TOP_TOKENS] >= 0).sum(dim=1) == 1
+        has_behaviour = ~behaviour.isnan()
+        behaviour = torch.where(has_behaviour, behaviour, old)
+        tokens = TrainedTokens(log_probs, old, advantages, columns[SAMPLE_ID])
+        surrogate = self._centred if config.use_score_centering else self._surrogate
+        losses, found = surrogate(tokens, behaviour, columns)
+        sums |= found | {"ppo_kl": old - log_probs, "entropy": entropy}
 
-        loss = pg_loss = (surrogate * corrections * weights).sum()
+        loss = pg_loss = (losses * weights).sum()
         kl_loss = torch.zeros_like(loss)
         if config.grpo_kl_beta:
-            kl_loss = (k3_divergence(log_probs, columns[REFERENCE]) * weights).sum()
+            kl_loss = (k3_divergence(columns[LOG_PROB], columns[REFERENCE]) * weights).sum()
             loss = loss + config.grpo_kl_beta * kl_loss
         if config.grpo_entropy_term_weight:
             loss = loss - config.grpo_entropy_term_weight * (entropy * weights).sum()
 
         means = {name: Mean(values.sum(), len(values)) for name, values in sums.items()}
-        means["rollout_logprob_diff"] = Mean(drift.abs().sum(), has_behaviour.sum())
+        drift = (old - behaviour).abs()
+        means["rollout_logprob_diff"] = Mean(drift.sum(), has_behaviour.sum())
         if self.marks_fresh:
             is_fresh = has_behaviour & columns[IS_FRESH]
-            means["fresh_logprob_diff"] = Mean(
-                torch.where(is_fresh, drift, 0).abs().sum(), is_fresh.sum()
-            )
+            means["fresh_logprob_diff"] = Mean((drift * is_fresh).sum(), is_fresh.sum())
         terms = {"usual/loss": loss, "pg_loss": pg_loss, "kl_loss": kl_loss}
         return LossOutput(self.share * loss, terms, means)
+
+    def _now_and_before(
+        self, columns: Mapping[str, Tensor], output: str, old: str
+    ) -> tuple[Tensor, Tensor]:
+        return columns[output], columns[old] if self.weights_move else columns[output].detach()
+
+    def _surrogate(
+        self, tokens: TrainedTokens, behaviour: Tensor, columns: Mapping[str, Tensor]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns each token's loss, and metrics for each token."""
+        config, old = self.config, tokens.old_log_probs
+        given = replace(tokens, old_log_probs=behaviour) if config.loss_name == "dppo" else tokens
+        losses, is_clipped = token_losses(given, config)
+        found = {"pg_clipfrac": is_clipped}
+        if config.use_opsm:
+            # For a fresh token, the old policy is the generator's without its rounding.
+            sampled = replace(tokens, old_log_probs=torch.where(columns[IS_FRESH], old, behaviour))
+            found["opsm_clipfrac"] = off_policy_mask(sampled, config.opsm_delta)
+            losses = losses * ~found["opsm_clipfrac"]
+        if config.rl_importance_sampling_truncation_coef is not None:
+            found["importance_weight"] = importance_weights(
+                old - behaviour, tokens.sample_ids, config
+            )
+            losses = losses * found["importance_weight"]
+        return losses, found
+
+    def _centred(
+        self, tokens: TrainedTokens, behaviour: Tensor, columns: Mapping[str, Tensor]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """REINFORCE with score centering. Its weights are of the present policy, not the old."""
+        weights = importance_weights(
+            tokens.log_probs.detach() - behaviour, tokens.sample_ids, self.config
+        )
+        scores, found = weights * tokens.log_probs, {"importance_weight": weights}
+        if self.centres:
+            trainer, generator = columns[LISTED_LOG_PROBS], columns[TOP_LOG_PROBS]
+            is_listed = (columns[TOP_TOKENS] >= 0) & (generator > -FAR)
+            if self.replays_sampling:
+                trainer = trainer + (tokens.log_probs - columns[LOG_PROB])[:, None]
+                generator = generator - columns[KEPT_LOG_MASS][:, None]
+            scores = scores - expected_score(trainer, generator, is_listed, self.config)
+            found["listed_mass"] = (generator.exp() * is_listed).sum(dim=1)
+        return -tokens.advantages * scores, found
 
 
 def token_weights(mode: str, token_counts: Sequence[int], max_response_len: int) -> list[float]:

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from torch import Tensor
 
-from megatron_rl.algorithms.columns import LossOutput, Mean
+from megatron_rl.algorithms.columns import ENTROPY, LOG_PROB, LossOutput, Mean
 from megatron_rl.config import MixConfig
 
 
@@ -39,9 +39,8 @@ class DemonstrationLoss:
     def columns(self) -> tuple[str, ...]:
         return ()
 
-    def __call__(
-        self, log_probs: Tensor, entropy: Tensor, columns: Mapping[str, Tensor]
-    ) -> LossOutput:
+    def __call__(self, columns: Mapping[str, Tensor]) -> LossOutput:
+        log_probs, entropy = columns[LOG_PROB], columns[ENTROPY]
         losses = -log_probs
         if self.weigh_by_uncertainty:
             probabilities = log_probs.detach().exp()

@@ -12,6 +12,7 @@ from megatron_rl.util.user_code import call_with_limit, load_function
 
 LOSS_FLAG = "--custom-loss-function-path"
 MAX_LOG_RATIO = 20.0  # Keeps exp() and its gradient finite.
+_LEAST_TAIL = 1e-6
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ def token_losses(tokens: TrainedTokens, config: LossConfig) -> tuple[Tensor, Ten
     """Returns the losses, and whether a clip decided each."""
     if path := config.custom_loss_function_path:
         return _users_losses(path, tokens), torch.zeros_like(tokens.sample_ids, dtype=torch.bool)
-    return {"ppo": ppo, "gspo": gspo, "cispo": cispo}[config.loss_name](tokens, config)
+    losses = {"ppo": ppo, "gspo": gspo, "cispo": cispo, "dppo": dppo, "sapo": sapo}
+    return losses[config.loss_name](tokens, config)
 
 
 def ppo(tokens: TrainedTokens, config: LossConfig) -> tuple[Tensor, Tensor]:
@@ -53,11 +55,56 @@ def cispo(tokens: TrainedTokens, config: LossConfig) -> tuple[Tensor, Tensor]:
     return -weights * tokens.advantages * tokens.log_probs, weights != ratio
 
 
+def dppo(tokens: TrainedTokens, config: LossConfig) -> tuple[Tensor, Tensor]:
+    """The old policy is the generator's, and the trust region bounds probabilities, not ratios."""
+    rise = tokens.log_probs.exp() - tokens.old_log_probs.exp()
+    is_masked = torch.where(
+        tokens.advantages > 0, rise > config.dppo_mask_high, rise < -config.dppo_mask_low
+    )
+    gains = torch.where(is_masked, 0, tokens.advantages * _ratio(tokens.log_ratio))
+    return config.dppo_kl_tau * tokens.log_ratio.square() - gains, is_masked
+
+
+def sapo(tokens: TrainedTokens, config: LossConfig) -> tuple[Tensor, Tensor]:
+    """A smooth gate takes the clip's place. Its slope is 1 at a ratio of 1."""
+    is_positive = tokens.advantages > 0
+    slopes = torch.where(is_positive, config.sapo_temperature_pos, config.sapo_temperature_neg)
+    gates = (slopes * (_ratio(tokens.log_ratio) - 1)).sigmoid() * 4 / slopes
+    return -gates * tokens.advantages, torch.zeros_like(is_positive)
+
+
+def off_policy_mask(tokens: TrainedTokens, delta: float) -> Tensor:
+    """Returns which tokens OPSM drops: those pushed down in a sample that has fallen already."""
+    fall = over_samples(-tokens.log_ratio.detach(), tokens.sample_ids, "mean")
+    return (tokens.advantages < 0) & (fall > delta)
+
+
+def expected_score(
+    trainer: Tensor, generator: Tensor, is_listed: Tensor, config: LossConfig
+) -> Tensor:
+    """Returns a term whose gradient is the weighted score's mean under the generator.
+
+    Both have log-probabilities of the listed tokens. Over all others, the generator is taken to
+    be proportional to the trainer, whose own scores have a mean of 0.
+    """
+    with torch.no_grad():
+        p, q = (torch.where(is_listed, own.exp(), 0) for own in (trainer, generator))
+        p_tail, q_tail = ((1 - own.sum(1, keepdim=True)).clamp(min=_LEAST_TAIL) for own in (p, q))
+        in_tail = q_tail / p_tail * bounded_weights(p_tail / q_tail, config)
+        shares = q * bounded_weights(_ratio(trainer - generator), config) - in_tail * p
+    return (shares * trainer).sum(dim=1)
+
+
 def importance_weights(log_ratio: Tensor, sample_ids: Tensor, config: LossConfig) -> Tensor:
     """`log_ratio` is the log of the old policy's probability over the generator's."""
     if config.importance_sampling_level == "sequence":
         log_ratio = over_samples(log_ratio, sample_ids, "sum")
-    ratio = log_ratio.exp()
+    return bounded_weights(log_ratio.exp(), config)
+
+
+def bounded_weights(ratio: Tensor, config: LossConfig) -> Tensor:
+    if config.rl_importance_sampling_truncation_coef is None:
+        return torch.ones_like(ratio)
     bounded = ratio.clamp(config.tis_clip_low, config.rl_importance_sampling_truncation_coef)
     return (
         bounded if config.importance_sampling_mode == "truncate" else bounded * (bounded == ratio)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_rl.algorithms.advantages import rewards_vary
 from megatron_rl.audit.adamw import Moments, Movement, ParamGroup
 from megatron_rl.audit.state import Digests
 from megatron_rl.audit.stored import StoredTensors, slabs
 from megatron_rl.audit.verdicts import (
+    CRITIC_ONLY,
     DEMONSTRATIONS_ONLY,
     TEACHER_ONLY,
     USEFUL,
@@ -22,7 +23,7 @@ from megatron_rl.audit.verdicts import (
 )
 from megatron_rl.batch.advantages import estimate_advantages
 from megatron_rl.batch.share import SampleShare
-from megatron_rl.checkpoint.manifest import MANIFEST, read_content
+from megatron_rl.checkpoint.manifest import CRITIC_FILES, MANIFEST, read_content
 from megatron_rl.checkpoint.store import TRAIL_MARK, Store
 from megatron_rl.config import BatchConfig, LossConfig, PlacementConfig, SamplingConfig
 from megatron_rl.config.tasks import UNNAMED
@@ -44,8 +45,24 @@ class _Point:
     manifest: dict[str, Any]
 
     @property
-    def optimizer(self) -> dict[str, Any]:
-        return self.manifest["trainer"]["optimizer"]
+    def critic_only(self) -> range:
+        """The steps of its critic's warm-up, whether they lie before it or after."""
+        if not self.manifest.get("critic"):
+            return range(0)
+        first = self.step - self.manifest["run_state"].get("critic_steps", 0) + 1
+        return range(first, first + self.manifest["settings"].get("num-critic-only-steps", 0))
+
+
+class _Trainer(NamedTuple):
+    """Where a checkpoint has a trainer's description, its tensors and its learning rates."""
+
+    key: str
+    folder: str
+    rates: str
+
+
+_POLICY = _Trainer("trainer", "", "learning_rates")
+_CRITIC = _Trainer("critic", CRITIC_FILES, "critic_learning_rates")
 
 
 class Trail:
@@ -76,6 +93,8 @@ class Trail:
         settings = self._points[-1].manifest["settings"]
         if _is_supervised(settings):
             return DEMONSTRATIONS_ONLY
+        if self._points[-1].step in self._points[-1].critic_only:
+            return CRITIC_ONLY
         return TEACHER_ONLY if settings.get("opd-teacher-only") else USEFUL
 
     def steps(self) -> list[dict[str, Any]]:
@@ -89,17 +108,22 @@ class Trail:
             if "actor/policy_grad_norm" in row and not (step in found or is_loaded):
                 lost = Span((step - 1, step), first.manifest["settings"], Movement())
                 lost.problems.append("a checkpoint of its audit trail is missing")
-                found[step] = judge(lost, [row], row, Signal())
+                found[step] = judge(lost, {step: row}, step, Signal())
         return [{"step": step} | found[step] for step in sorted(found)]
 
     def _judge_span(self, before: _Point, after: _Point) -> Iterator[tuple[int, dict[str, Any]]]:
         self._digests.add(path for p in (before, after) for path in p.folder.rglob("*"))
-        span, steps = _measure(before, after), range(before.step + 1, after.step + 1)
+        span, steps = _measure(before, after, _POLICY), range(before.step + 1, after.step + 1)
+        span.critic_only = after.critic_only
+        if before.manifest.get("critic") and after.manifest.get("critic"):
+            span.critic = _measure(before, after, _CRITIC)
+        elif span.settings.get("advantage-estimator") == "ppo" and not after.manifest.get("critic"):
+            span.problems.append("the checkpoint lacks the run's critic")
         # A run that was killed just after its save has the last line only there.
-        logged = [self._logged.get(step, {}) for step in steps]
-        logged[-1] = logged[-1] or after.manifest["metrics"]
-        for step, row in zip(steps, logged, strict=True):
-            yield step, judge(span, logged, row, self._signal(step, span.settings))
+        logged = {step: self._logged.get(step, {}) for step in steps}
+        logged[after.step] = logged[after.step] or after.manifest["metrics"]
+        for step in steps:
+            yield step, judge(span, logged, step, self._signal(step, span.settings))
 
     def _signal(self, step: int, settings: Mapping[str, Any]) -> Signal:
         if _is_supervised(settings):
@@ -114,9 +138,12 @@ class Trail:
             return Signal(problem=f"its advantages cannot be recomputed: {excerpt(error, 300)}")
         rewards, trained = samples.table.rewards(), samples.table.trained_tokens.tolist()
         # By the raw rewards: a length penalty also varies where the grader is stuck.
-        mixed = [g for g in samples.table.groups() if rewards_vary(rewards[place] for place in g)]
+        # A critic compares samples across prompts, and may give any token an advantage.
+        has_critic = settings.get("advantage-estimator") == "ppo"
+        groups = [advantages.places] if has_critic else samples.table.groups()
+        mixed = [group for group in groups if rewards_vary(rewards[place] for place in group)]
         pairs = zip(advantages.places, advantages.values, strict=True)
-        moving = {place for place, advantage in pairs if advantage and trained[place]}
+        moving = {p: value for p, value in pairs if (value or has_critic) and trained[p]}
         mean = fmean([reward for reward in rewards if reward is not None] or [0])
         version, known = step - 1, samples.table.version_range()
         staleness = staleness_metrics(samples.table.select(advantages.places), version)
@@ -124,6 +151,7 @@ class Trail:
             mixed_groups=len(mixed),
             tokens_with_advantage=sum(trained[p] for group in mixed for p in group if p in moving),
             has_any_advantage=bool(moving),
+            critics_reward=fmean(moving.values()) if has_critic and moving else None,
             metrics=advantages.metrics | {"rollout/reward/mean": mean} | staleness,
             staleness=known and (version - known[1], version - known[0]),
             staleness_bound=bound,
@@ -206,15 +234,17 @@ def _read_metrics(path: Path) -> dict[int, dict[str, float]]:
     return rows
 
 
-def _measure(before: _Point, after: _Point) -> Span:
+def _measure(before: _Point, after: _Point, trainer: _Trainer) -> Span:
     span = Span((before.step, after.step), after.manifest["settings"], Movement())
     try:
         earlier, later = (point.manifest["run_state"] for point in (before, after))
-        span.rates = later["learning_rates"][len(earlier["learning_rates"]) :]
-        span.updates = after.optimizer["step"] - before.optimizer["step"]
+        span.rates = later[trainer.rates][len(earlier[trainer.rates]) :]
+        then, now = (point.manifest[trainer.key]["optimizer"] for point in (before, after))
+        span.updates = now["step"] - then["step"]
         if (earlier["step"], later["step"]) != span.ends:
             span.problems.append("a checkpoint's iteration is not its folder's")
-        _add_tensors(span, before, after)
+        stores = [StoredTensors(point.folder / trainer.folder) for point in (before, after)]
+        _add_tensors(span, stores, now["groups"], then["step"])
     except NeverReadError:
         raise
     except (InputError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
@@ -222,11 +252,12 @@ def _measure(before: _Point, after: _Point) -> Span:
     return span
 
 
-def _add_tensors(span: Span, before: _Point, after: _Point) -> None:
-    stores = [StoredTensors(point.folder) for point in (before, after)]
+def _add_tensors(
+    span: Span, stores: list[StoredTensors], described: list[dict[str, Any]], done: int
+) -> None:
     groups = {
         key: ParamGroup(tuple(group["betas"]), group["eps"], group["weight_decay"])
-        for group in after.optimizer["groups"]
+        for group in described
         for key in group["keys"]
     }
     prefix = "optimizer.state.exp_avg."
@@ -240,5 +271,5 @@ def _add_tensors(span: Span, before: _Point, after: _Point) -> None:
             old, new = (Moments(*(s.read(name, slab).float() for name in names)) for s in stores)
             weights = [s.read(key, slab) for s in stores] if has_master else [old[0], new[0]]
             rates = span.rates if span.updates else []
-            span.movement.add(old, new, groups[key], before.optimizer["step"], rates)
+            span.movement.add(old, new, groups[key], done, rates)
             span.movement.add_weights(weights[0], weights[1], new.master)

@@ -1,7 +1,7 @@
 """Joins the state, the recording and the log into a verdict on one step."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +10,12 @@ from megatron_rl.util.text import counted
 
 USEFUL, INCONSISTENT = "useful", "inconsistent evidence"
 DEMONSTRATIONS_ONLY, TEACHER_ONLY = "expert data only", "teacher only"
+CRITIC_ONLY = "critic only"
 _NOT_IN_OLDER_LOGS = ("experience_pipeline/zero_variance_ratio",)
 _FAILED, _UNSCORED = "experience_pipeline/reward_failures", "experience_pipeline/unscored"
 _NEEDED = ("actor/grad_norm", "actor/policy_grad_norm", "actor/updates", "actor/lr")
+_NEEDED_OF_CRITIC = ("critic/grad_norm", "critic/updates", "critic/lr")
+_MUTE_AT_1 = ("expert/weight", "forced_token_share")
 _NORM_TOLERANCE = 1e-3
 LogLine = Mapping[str, Any]
 
@@ -27,6 +30,8 @@ class Span:
     updates: int = 0  # By the optimizer's own count.
     rates: Sequence[float] = ()
     problems: list[str] = field(default_factory=list)
+    critic: "Span | None" = None  # Where both checkpoints have one.
+    critic_only: Collection[int] = ()  # The steps in which the policy is to stand still.
 
     @property
     def is_fresh(self) -> bool:
@@ -46,20 +51,28 @@ class Signal:
     has_any_advantage: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)
     problem: str | None = None
+    critics_reward: float | None = None  # The mean that a critic's targets end with.
     staleness: tuple[int, int] | None = None  # The least and the most of any trained token.
     staleness_bound: int | None = None  # A replay has none.
 
 
-def judge(span: Span, span_log: Sequence[LogLine], log: LogLine, signal: Signal) -> dict[str, Any]:
-    """`span_log` has the metrics of all the span's steps, and `log` those of this one."""
+def judge(span: Span, span_log: Mapping[int, LogLine], step: int, signal: Signal) -> dict[str, Any]:
+    """`span_log` has the metrics of all the span's steps."""
+    standing = dict.fromkeys(_NEEDED, 0.0)
+    rows = {n: {**standing, **row} if n in span.critic_only else row for n, row in span_log.items()}
+    log, lines, is_critic_only = rows[step], list(rows.values()), step in span.critic_only
     problems = [*span.problems, *filter(None, [signal.problem])]
-    for name in _NEEDED:
-        if not all(_is_number(row.get(name)) for row in span_log):
+    for name in (*_NEEDED, *(_NEEDED_OF_CRITIC if span.critic else ())):
+        if not all(_is_number(row.get(name)) for row in lines):
             problems.append(f"{name} is not logged as a finite number")
     if not problems:
-        problems += [*_state_problems(span, span_log), *_signal_problems(span, log, signal)]
-        problems += _version_problems(signal)
-    verdict = INCONSISTENT if problems else _reason(span, log, signal)
+        problems += _state_problems(span, lines, "actor")
+        problems += _signal_problems(span, log, signal, is_muted=is_critic_only)
+        problems += [*_version_problems(signal), *_critic_problems(span, lines, log, signal)]
+        if is_critic_only and log["actor/updates"]:
+            problems.append("the policy was updated in a step that is the critic's alone")
+    verdict = CRITIC_ONLY if is_critic_only else None
+    verdict = INCONSISTENT if problems else verdict or _reason(span, log, signal)
     return {"verdict": verdict, "problems": problems, "evidence": _evidence(span, log, signal)}
 
 
@@ -83,7 +96,7 @@ def _has_experts(log: LogLine) -> bool:
     return bool(log.get("actor/expert/weight") and log.get("actor/expert/loss"))
 
 
-def _state_problems(span: Span, log: Sequence[LogLine]) -> Iterator[str]:
+def _state_problems(span: Span, log: Sequence[LogLine], trainer: str) -> Iterator[str]:
     moved = span.movement
     if moved.not_finite:
         yield f"{moved.not_finite:,} elements of the state are not finite"
@@ -93,12 +106,12 @@ def _state_problems(span: Span, log: Sequence[LogLine]) -> Iterator[str]:
         if moved.masters_changed or moved.moments_changed:
             yield "the state changed, but the optimizer counts no update"
         return
-    rates = [row["actor/lr"] for row in log for _ in range(int(row["actor/updates"]))]
+    rates = [row[f"{trainer}/lr"] for row in log for _ in range(int(row[f"{trainer}/updates"]))]
     if span.updates != len(rates) or rates != list(span.rates):
         yield f"the optimizer's {span.updates} updates, or their learning rates, are not the logged"
         return
 
-    norm = max(span.clipped(row["actor/grad_norm"]) for row in log)
+    norm = max(span.clipped(row[f"{trainer}/grad_norm"]) for row in log)
     resolution = math.sqrt(moved.resolution_squares)
     if span.is_fresh and not norm:
         yield "the moments took in a gradient, but its logged norm is 0"
@@ -119,7 +132,23 @@ def _state_problems(span: Span, log: Sequence[LogLine]) -> Iterator[str]:
         yield f"{moved.unexplained_second_moments:,} second moments do not fit the first"
 
 
-def _signal_problems(span: Span, log: LogLine, signal: Signal) -> Iterator[str]:
+def _critic_problems(
+    span: Span, lines: Sequence[LogLine], log: LogLine, signal: Signal
+) -> Iterator[str]:
+    if critic := span.critic:
+        found = critic.problems or _state_problems(critic, lines, "critic")
+        yield from (f"in the critic, {problem}" for problem in found)
+        if not critic.updates:
+            yield "the critic took no update"
+    if (reward := signal.critics_reward) is not None:
+        logged = log.get("critic/reward/mean")
+        if not (
+            _is_number(logged) and math.isclose(log["critic/reward/mean"], reward, abs_tol=1e-9)
+        ):
+            yield f"the recorded rewards' mean is {reward:.6g}, which the critic did not get"
+
+
+def _signal_problems(span: Span, log: LogLine, signal: Signal, *, is_muted: bool) -> Iterator[str]:
     settings, policy_norm = span.settings, log["actor/policy_grad_norm"]
     if _UNSCORED not in log:  # Older releases left every failed sample out.
         log = {**log, _UNSCORED: log.get(_FAILED, math.nan), _FAILED: 0}
@@ -136,13 +165,13 @@ def _signal_problems(span: Span, log: LogLine, signal: Signal) -> Iterator[str]:
     is_custom = any(name.startswith(("custom-loss", "custom-advantage")) for name in settings)
     if policy_norm and not (signal.has_any_advantage or is_custom):
         yield "the policy term has a gradient, but the recording gives it no advantage"
-    is_muted = (
-        log.get("actor/expert/weight") == 1 or settings.get("importance-sampling-mode") == "mask"
-    )
+    is_muted |= any(log.get(f"actor/{name}") == 1 for name in _MUTE_AT_1)
+    is_muted |= settings.get("importance-sampling-mode") == "mask" or bool(settings.get("use-opsm"))
+    is_muted |= settings.get("policy-loss") == "dppo" and bool(log.get("actor/pg_clipfrac"))
     if signal.tokens_with_advantage and not (policy_norm or is_muted or is_custom):
         yield "the recording has advantages, but the policy term has no gradient"
     others = ("grpo-kl-beta", "grpo-entropy-term-weight", "opd-teacher-load")
-    has_others = any(settings.get(name) for name in others)
+    has_others = any(settings.get(name) for name in others) or settings.get("policy-loss") == "dppo"
     if log["actor/grad_norm"] and not (policy_norm or has_others or _has_experts(log)):
         yield "there is a gradient, but no term of the loss could have given it"
 
@@ -178,4 +207,17 @@ def _evidence(span: Span, log: LogLine, signal: Signal) -> dict[str, Any]:
         "tokens_with_advantage": signal.tokens_with_advantage,
         "max_staleness": signal.staleness and signal.staleness[1],
         "staleness_bound": signal.staleness_bound,
+        **(_critic_evidence(span.critic) if span.critic else {}),
+    }
+
+
+def _critic_evidence(span: Span) -> dict[str, Any]:
+    recovered = math.sqrt(span.movement.gradient_squares)
+    return {
+        "critic_updates": span.updates,
+        "critic_recovered_grad_norm": recovered
+        if span.updates == 1 and _is_number(recovered)
+        else None,
+        "critic_masters_changed_share": span.movement.masters_changed
+        / max(span.movement.elements, 1),
     }

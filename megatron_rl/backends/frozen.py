@@ -1,4 +1,4 @@
-"""Models that score tokens and never train: the KL reference and the teacher."""
+"""Where a run's other models come from, and those that never train: the reference and teacher."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_rl.algorithms.columns import LOG_PROB
 from megatron_rl.backends.protocols import TokenScorer
 from megatron_rl.batch.packing import MicroBatchPlan
+from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.source import ModelSource
 
 
@@ -20,6 +22,18 @@ class ModelOrigin:
 
     source: ModelSource
     checkpoint: Path | None = None
+
+
+@dataclass(frozen=True)
+class CriticOrigin:
+    """Without a `model`, it is the policy's initial one, whose weights an adapter then shares."""
+
+    model: ModelOrigin | None
+    adapter: Adapter | None
+
+    @property
+    def shares_base(self) -> bool:
+        return self.model is None and self.adapter is not None
 
 
 @dataclass(frozen=True)
@@ -45,7 +59,7 @@ def score_ends_as_one(
     At an end token, the two log-probabilities then differ as the models' chances of ending do.
     """
     asked = [replace(plan, end_ids=end_ids) for plan in plans]
-    theirs, ours = frozen(asked), policy(asked)
+    theirs, ours = (scorer(asked, [LOG_PROB]).get(LOG_PROB) for scorer in (frozen, policy))
     if theirs is None or ours is None:
         return None
     tokens = torch.from_numpy(plans[0].batch.trained_ids()).to(theirs.device)

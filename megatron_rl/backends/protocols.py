@@ -17,10 +17,10 @@ from megatron_rl.rollout.generator import GeneratorWeights
 from megatron_rl.rollout.mixin import RolloutMixin
 from megatron_rl.runtime.ranks import Ranks
 
-BASE = "base"
+BASE, CRITIC = "base", "critic"
 Work = Sequence[tuple[MicroBatchPlan, Loss]]
-# Returns a column for all the plans' trained tokens, or None on a rank without a loss.
-TokenScorer = Callable[[Sequence[MicroBatchPlan]], Tensor | None]
+# Returns the named outputs for all the plans' trained tokens, or none on a rank without a loss.
+TokenScorer = Callable[[Sequence[MicroBatchPlan], Sequence[str]], dict[str, Tensor]]
 TensorShapes = Mapping[str, tuple[torch.Size, torch.dtype]]
 
 
@@ -102,11 +102,13 @@ class Actor(RolloutMixin):
 
     model: Any  # The one that is trained.
     trainer: Trainer | None
+    critic: Trainer | None = None
     generator: Any = None
     generator_weights: GeneratorWeights | None = None
     stream: PolicyStream | None = None  # In place of a generator, which vLLM is then to be.
     # Frees device memory for the time of a rollout.
     making_room: Callable[[], AbstractContextManager[None]] = nullcontext
     notes: Sequence[str] = ()  # What loading the weights has shown.
-    # Of the frozen models, by the column that each fills. An adapter's base is under BASE.
+    # Of the frozen models, by the column that each fills. An adapter's base is under BASE, and
+    # the critic's first weights are under CRITIC.
     fingerprints: Mapping[str, str] = field(default_factory=dict)

@@ -1,12 +1,13 @@
 """Decides which of a step's samples are trained on, and with what advantage."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from megatron_rl.algorithms.advantages import (
     ESTIMATORS,
     RewardGroups,
+    decoupled,
     overlong_penalty,
     rewards_vary,
     users_advantages,
@@ -17,6 +18,7 @@ from megatron_rl.config import LossConfig
 from megatron_rl.config.tasks import metric_prefix
 from megatron_rl.errors import SharedRunError
 from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.samples import RewardTerms
 from megatron_rl.util.text import excerpt
 
 
@@ -37,7 +39,9 @@ def estimate_advantages(
     The table is enough, except for a user's own function. With one, this is collective.
     """
     table = samples.table
-    rewards = _shaped_rewards(table, loss, response_limits)
+    raw = {place: reward for place, reward in enumerate(table.rewards()) if reward is not None}
+    penalties = _length_penalties(table, raw, loss, response_limits)
+    rewards = {place: reward + penalties.get(place, 0) for place, reward in raw.items()}
     groups = table.groups(rewards)
     varying = [group for group in groups if rewards_vary(rewards[place] for place in group)]
     constant_groups, scored_groups = len(groups) - len(varying), len(groups)
@@ -49,6 +53,8 @@ def estimate_advantages(
         values = [[0.0] * len(group) for group in groups]
     elif path := loss.custom_advantage_function_path:
         values = _ask_user(path, samples, groups, rewards, ranks)
+    elif loss.advantage_estimator == "gdpo":
+        values = decoupled([_reward_terms(table, group, penalties) for group in groups])
     else:
         estimate = ESTIMATORS[loss.advantage_estimator]
         values = estimate([[rewards[place] for place in group] for group in groups])
@@ -80,12 +86,27 @@ def _task_metrics(
     return metrics
 
 
-def _shaped_rewards(
-    table: SampleTable, loss: LossConfig, limits: Mapping[str, int]
+def _reward_terms(
+    table: SampleTable, group: list[int], penalties: Mapping[int, float]
+) -> list[RewardTerms]:
+    """The length penalty is one more function. A failed sample is the worst in all the others."""
+    given = [terms for terms in table.reward_terms[group] if terms]
+    if len(set(map(len, given))) > 1:
+        raise SharedRunError("the samples of a group differ in their number of reward_terms")
+    worst = tuple(
+        (own[0][0], (min if own[0][0] > 0 else max)(score or 0.0 for _, score in (*own, (0, 0))))
+        for own in zip(*given, strict=True)
+    )
+    alone = [((1.0, float(table.reward[place])),) for place in group]
+    terms = [table.reward_terms[place] or worst for place in group] if given else alone
+    return [(*own, (1.0, penalties.get(p))) for p, own in zip(group, terms, strict=True)]
+
+
+def _length_penalties(
+    table: SampleTable, rewards: Collection[int], loss: LossConfig, limits: Mapping[str, int]
 ) -> dict[int, float]:
-    rewards = {place: reward for place, reward in enumerate(table.rewards()) if reward is not None}
     if not (buffer := loss.overlong_buffer_len):
-        return rewards
+        return {}
     lengths, factor = table.sampled_length.tolist(), loss.overlong_penalty_factor
     for task in sorted(set(table.task) - limits.keys()):
         raise SharedRunError(
@@ -99,7 +120,7 @@ def _shaped_rewards(
         # With only its own penalty, an attempt that crashes early would be its group's best.
         worst = min(penalties[place] for place in group)
         penalties |= {place: worst for place in group if table.has_failed[place]}
-    return {place: reward + penalties[place] for place, reward in rewards.items()}
+    return penalties
 
 
 def _ask_user(

@@ -137,6 +137,8 @@ class MicroBatch:
     temperature: float  # Of the log-probabilities.
     # Columns by input token, each with the entry of the token that it predicts, or else -1.
     inputs: Mapping[str, Tensor] = field(default_factory=dict)
+    # Columns by trained token, which say what else the output layer is to score.
+    target_columns: Mapping[str, Tensor] = field(default_factory=dict)
     is_cached: ClassVar[bool] = False
 
     def attend(
@@ -161,6 +163,7 @@ class MicroBatchPlan:
     input_columns: tuple[str, ...]
     # Where one of these ids is trained, the micro-batch asks for the score of each in turn.
     end_ids: tuple[int, ...] = ()
+    target_columns: tuple[str, ...] = ()
 
     @property
     def length(self) -> int:
@@ -204,6 +207,7 @@ class MicroBatchPlan:
             targets=to_device(targets, self.device),
             temperature=self.temperature,
             inputs={name: to_device(column, self.device) for name, column in inputs.items()},
+            target_columns=self.columns(self.target_columns),
         )
 
     def columns(self, names: Iterable[str]) -> dict[str, Tensor]:

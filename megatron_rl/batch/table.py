@@ -30,6 +30,7 @@ class SampleTable:
     sampled_length: Integers
     trained_tokens: Integers
     reward: NDArray[np.float64]  # NaN where the sample has none.
+    reward_terms: NDArray[np.object_]
     is_truncated: NDArray[np.bool_]
     has_failed: NDArray[np.bool_]  # It got the failure reward, and counts against the model.
     is_unscorable: NDArray[np.bool_]
@@ -57,6 +58,7 @@ class SampleTable:
             sampled_length=np.array([one.sampled_length for one in records], np.int64),
             trained_tokens=np.array(trained, np.int64),
             reward=np.array([info.reward for info in infos], np.float64),
+            reward_terms=np.fromiter((info.reward_terms for info in infos), np.object_, len(infos)),
             is_truncated=np.array([info.finish_reason == "length" for info in infos], np.bool_),
             has_failed=np.array([has_failed(info) for info in infos], np.bool_),
             is_unscorable=np.array([is_unscorable(info) for info in infos], np.bool_),

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from megatron_rl.batch.table import prompt_key
 from megatron_rl.errors import InputError
-from megatron_rl.record import ROLLOUT_LOG_PROBS, Record
+from megatron_rl.record import ROLLOUT_LOG_PROBS, Record, joined_column
 
 
 class TokenBatch:
@@ -23,6 +24,7 @@ class TokenBatch:
         self.column_starts = np.cumsum([0, *trained])
         self.token_columns: dict[str, Tensor] = {}  # With a value for each trained token.
         self.sample_columns: dict[str, np.ndarray] = {}  # With one for each record.
+        self.scored: set[str] = set()  # Columns that a model has filled, on the ranks with a loss.
 
     def __len__(self) -> int:
         return len(self.records)
@@ -30,6 +32,17 @@ class TokenBatch:
     def trained_ids(self) -> np.ndarray:
         parts = [one.response[one.trained_mask()] for one in self.records]
         return np.concatenate([np.empty(0, np.int32), *parts])
+
+    def has_recorded(self, name: str) -> bool:
+        return any(name in one.columns for one in self.records)
+
+    def fill_recorded(self, name: str) -> None:
+        """Makes a token column of one that some records may lack."""
+        parts = [
+            _at_trained_tokens(one, name) if name in one.columns else int(one.trained_mask().sum())
+            for one in self.records
+        ]
+        self.token_columns[name] = torch.from_numpy(joined_column(name, parts))
 
     def recorded(self, name: str, members: range) -> np.ndarray:
         """Returns a column of these records at their trained tokens, with fractions in fp32."""

@@ -20,10 +20,11 @@ MANIFEST = "megatron_rl_manifest.json"
 MODEL_FILES = "hf"  # The config and tokenizer, so that an export needs nothing else.
 ADAPTER_FILES = "adapter"  # A LoRA run's adapter, as PEFT stores it.
 POOL_FILES = "pool"  # The groups of partial rollouts that no step has taken yet.
+CRITIC_FILES = "critic"  # A checkpoint of its own, with the config and tokenizer of its model.
 CURRICULUM_FILE = "curriculum.safetensors"
-# A checkpoint has the lowest that can hold it. 2 added an adapter in place of the model, and 3 the
-# pool, a lag above 1, named tasks and a curriculum.
-FORMAT_VERSION = 3
+# A checkpoint has the lowest that can hold it. 2 added an adapter in place of the model; 3 the
+# pool, a lag above 1, named tasks and a curriculum; and 4 a critic.
+FORMAT_VERSION = 4
 INITIAL_WEIGHTS = "the initial weights"  # A key of the identity, as is the next.
 ADAPTER = "the adapter"
 PROMPTS = "the tokens or labels of --prompt-data"
@@ -47,6 +48,8 @@ class RunState:
     experts_drawn: int = 0
     learning_rates: list[float] = field(default_factory=list)  # One for each update.
     task_prompts: Mapping[str, int] = field(default_factory=dict)  # Of those drawn, by name.
+    critic_steps: int = 0  # Since the critic was new.
+    critic_learning_rates: list[float] = field(default_factory=list)
 
     @property
     def cursors(self) -> Counter[str]:
@@ -71,6 +74,7 @@ class Manifest:
     trainer: dict[str, Any]  # The optimizer, the schedule and the layout.
     metrics: dict[str, float]  # The step's, in case the run dies before it logs them.
     files: dict[str, dict[str, Any]]
+    critic: dict[str, Any] = field(default_factory=dict)  # Its optimizer and schedule.
 
     @property
     def backend(self) -> str:
@@ -87,7 +91,10 @@ class Manifest:
     def write(self, folder: Path) -> None:
         has_later_files = self.has_pool or self.files.keys() & {ahead_file(1), CURRICULUM_FILE}
         version = 3 if has_later_files or TASKS in self.identity else 1 + self.has_adapter
-        content = {"format_version": version, **asdict(self)}
+        content = {"format_version": 4 if self.critic else version, **asdict(self)}
+        if not self.critic:
+            del content["critic"], content["run_state"]["critic_steps"]
+            del content["run_state"]["critic_learning_rates"]
         if not self.run_state.task_prompts:
             del content["run_state"]["task_prompts"]
         with atomic_write(folder / MANIFEST) as file:

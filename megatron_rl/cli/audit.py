@@ -28,6 +28,7 @@ _COLUMNS = {
     "fresh moments": ("fresh_moment_share", ".1%"),
     "weights changed": ("weights_changed_share", ".2%"),
 }
+_CRITIC_COLUMNS = {"critic's norm": ("critic_recovered_grad_norm", ".4g")}
 Report = dict[str, Any]
 
 
@@ -88,7 +89,7 @@ def _compare(args: argparse.Namespace, digests: "Digests") -> Report:
 
 def _updates(args: argparse.Namespace, digests: "Digests") -> Report:
     from megatron_rl.audit.trail import Trail
-    from megatron_rl.audit.verdicts import INCONSISTENT
+    from megatron_rl.audit.verdicts import CRITIC_ONLY, INCONSISTENT
 
     if (args.atol or args.rtol) and not args.against:
         raise InputError("--atol and --rtol are for the comparison with --against")
@@ -98,10 +99,8 @@ def _updates(args: argparse.Namespace, digests: "Digests") -> Report:
         steps = trail.steps()
         wanted = trail.wanted_verdict
         useful = [step["step"] for step in steps if step["verdict"] == wanted]
-        has_moved = any(
-            step["verdict"] == wanted and step["evidence"]["masters_changed_share"]
-            for step in steps
-        )
+        share = "critic_" * (wanted == CRITIC_ONLY) + "masters_changed_share"
+        has_moved = any(step["verdict"] == wanted and step["evidence"].get(share) for step in steps)
         passed = has_moved and all(step["verdict"] != INCONSISTENT for step in steps)
         reports.append({"run": str(root), "passed": passed, "useful_steps": useful, "steps": steps})
     report = reports[0]
@@ -130,13 +129,15 @@ def _describe_comparison(report: Report) -> Iterator[str]:
 def _describe_updates(report: Report) -> Iterator[str]:
     for run in filter(None, (report, report.get("against"))):
         yield f"{run['run']}, with weights in {run['steps'][0]['evidence']['precision']}"
-        yield "  ".join(["  step", *_COLUMNS, "verdict"])
+        has_critic = any("critic_updates" in step["evidence"] for step in run["steps"])
+        columns = _COLUMNS | (_CRITIC_COLUMNS if has_critic else {})
+        yield "  ".join(["  step", *columns, "verdict"])
         for step in run["steps"]:
             cells = [
-                ("-" if (value := step["evidence"][key]) is None else format(value, form)).rjust(
-                    len(title)
-                )
-                for title, (key, form) in _COLUMNS.items()
+                (
+                    "-" if (value := step["evidence"].get(key)) is None else format(value, form)
+                ).rjust(len(title))
+                for title, (key, form) in columns.items()
             ]
             yield "  ".join([f"{step['step']:>6}", *cells, step["verdict"]])
             yield from (f"{'':8}{problem}" for problem in step["problems"])

@@ -1,5 +1,6 @@
 """A run's settings, and the flags that give them."""
 
+from megatron_rl.config.critic import CriticConfig
 from megatron_rl.config.episodes import EpisodeConfig
 from megatron_rl.config.generation import (
     ARITHMETIC,
@@ -25,6 +26,7 @@ __all__ = [
     "AdapterConfig",
     "BatchConfig",
     "Config",
+    "CriticConfig",
     "DataConfig",
     "EpisodeConfig",
     "EvalConfig",

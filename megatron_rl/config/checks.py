@@ -108,6 +108,7 @@ def check_for_evaluation(config: Config, problems: Problems) -> tuple[Config, li
     kept = {"load", "ckpt_step", "save", "save_debug_rollout_data", *_EVALUATION_LAYOUT}
     kept.add("eval_expert_data")
     training = [config.layout, config.optimizer, config.batch, config.loss, config.mix]
+    training += [config.critic]
     training += [config.placement, config.saving, config.monitoring, config.replay]
     unused = [name for name in names_in(*training) if name not in kept]
     unused += ["prompt_data", "rollout_shuffle", *CURRICULUM, *EVALUATION_SCHEDULE]
@@ -208,10 +209,14 @@ def _nothing_to_learn(config: Config) -> Iterator[str]:
     )
     if any(other_signals) or not config.spec.trains or not config.optimizer.lr:
         return
+    if loss.has_critic:
+        if sampling.is_greedy:
+            yield "PPO learns from what it tries, and greedy sampling tries nothing"
+        return
     result = "so every advantage would be 0 and the rewards would teach nothing"
     if config.batch.grpo_group_size == 1:
         yield f"--grpo-group-size 1 gives a sample no other to compare with, {result}; raise it"
-    elif (sampling.temperature == 0 or sampling.top_k == 1) and not config.episodes.is_on:
+    elif sampling.is_greedy and not config.episodes.is_on:
         flag = "--rl-default-top-k 1" if sampling.temperature else "--rl-default-temperature 0"
         yield (
             f"{flag} makes a group's samples equal, {result}; leave it out, or evaluate greedily "
@@ -220,7 +225,8 @@ def _nothing_to_learn(config: Config) -> Iterator[str]:
 
 
 def _supervised_conflicts(config: Config) -> Iterator[str]:
-    names = (*names_in(config.loss), *_NEED_ROLLOUTS) if config.spec.mode is Mode.SUPERVISED else ()
+    names = (*names_in(config.loss, config.critic), *_NEED_ROLLOUTS)
+    names = names if config.spec.mode is Mode.SUPERVISED else ()
     if given := [flag_name(name) for name in names if config.is_set(name)]:
         yield (
             "--expert-data without --prompt-data is supervised fine-tuning, which trains on no "
@@ -241,6 +247,26 @@ def _pool_conflicts(config: Config) -> Iterator[str]:
         )
     if batch.partial_rollout_clock == "wall" and config.episodes.lockstep_episodes:
         yield "--lockstep-episodes waits for slow tools, and --partial-rollout-clock wall must not"
+
+
+def _loss_conflicts(config: Config) -> Iterator[str]:
+    loss, sampling = config.loss, config.train_sampling
+    if loss.has_critic and config.batch.grpo_group_size == 1:
+        for name in ("grpo_filter_groups_with_same_reward", "dynamic_sampling_max_rounds"):
+            if config.is_set(name):
+                yield f"{flag_name(name)} would drop every group of one; raise --grpo-group-size"
+    if loss.advantage_estimator == "gdpo" and config.reward.failure_reward is not None:
+        yield (
+            "--failure-reward is one number, and gdpo compares each reward function's; leave it "
+            "out, and a failed sample is its group's worst in each"
+        )
+    if loss.use_score_centering and sampling.is_greedy:
+        yield "--use-score-centering needs a distribution, and greedy sampling has none"
+    if loss.use_score_centering and sampling.truncates and loss.rollout_sampling_replay is False:
+        yield (
+            "--use-score-centering takes its mean over what top-p and top-k kept, and cannot go "
+            "with --no-rollout-sampling-replay"
+        )
 
 
 def _conflicts(config: Config) -> Iterator[str]:
@@ -279,6 +305,7 @@ def _conflicts(config: Config) -> Iterator[str]:
                 "Engine's fused norms hide an adapter's input"
             )
     yield from teacher_conflicts(config)
+    yield from _loss_conflicts(config)
     yield from _pool_conflicts(config) if config.batch.partial_rollout else ()
 
     offloads = config.placement.rl_offload_optimizer_during_inference
@@ -348,6 +375,14 @@ def _requirements(config: Config) -> dict[str, Requirement]:
     )
     adam = (config.optimizer.optimizer == "adam", "--optimizer adam")
     return {
+        **dict.fromkeys(
+            config.critic.names(), (config.loss.has_critic, "--advantage-estimator ppo")
+        ),
+        "ref_load": (
+            config.loss.grpo_kl_beta or config.critic.kl_coef,
+            "--grpo-kl-beta above 0, or remove it; unlike in slime it never gives the first "
+            "weights, which come from --hf-checkpoint or --pretrained-checkpoint",
+        ),
         "save_lora": (config.adapter.is_on, EITHER_ADAPTER),
         "reset_data_position": (
             (saving.save or saving.load) and not config.batch.num_epoch,

@@ -35,6 +35,8 @@ def without_reward(config: Config) -> Config:
 
 
 def teacher_conflicts(config: Config) -> Iterator[str]:
+    if config.loss.opd_teacher_only and config.loss.has_critic:
+        yield "a critic learns from rewards, and this run learns from its teacher only"
     for name in _SHAPE_REWARDS if config.loss.opd_teacher_only else ():
         if config.is_set(name):
             yield f"{flag_name(name)} acts on rewards, and this run learns from its teacher only"
@@ -75,5 +77,6 @@ def _implied_in_task(config: Config) -> dict[str, Any]:
 
 def with_importance_correction(config: Config) -> Config:
     """For a run in which a token can come from another distribution than the trainer's."""
-    cap = config.loss.rl_importance_sampling_truncation_coef or _DEFAULT_TRUNCATION
-    return config.changed(rl_importance_sampling_truncation_coef=cap)
+    if config.loss.is_corrected:
+        return config
+    return config.changed(rl_importance_sampling_truncation_coef=_DEFAULT_TRUNCATION)

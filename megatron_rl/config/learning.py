@@ -24,6 +24,10 @@ from megatron_rl.config.settings import (
 )
 
 _SUPERVISED_ROWS = 32
+_NOT_WITH_CENTERING = (
+    *("policy_loss", "custom_loss_function_path", "eps_clip_c", "use_opsm"),
+    *("importance_sampling_level", "opd_teacher_load"),
+)
 
 
 @dataclass(frozen=True)
@@ -162,10 +166,10 @@ class LossConfig(Section):
 
     advantage_estimator: str = choice(
         "grpo",
-        ["grpo", "dr_grpo", "rloo", "reinforce_plus_plus_baseline", "gspo", "cispo"],
-        "gspo and cispo are grpo with that loss",
+        ["grpo", "dr_grpo", "rloo", "reinforce_plus_plus_baseline", "gspo", "cispo", "gdpo", "ppo"],
+        "gspo and cispo are grpo with that loss; ppo trains a critic",
     )
-    policy_loss: str | None = choice(None, ["ppo", "gspo", "cispo"], "default: ppo")
+    policy_loss: str | None = choice(None, ["ppo", "gspo", "cispo", "dppo", "sapo"], "default: ppo")
     custom_advantage_function_path: str | None = setting(
         None, path, "your own estimator, as FILE.py:NAME or package.module.name", metavar="PATH"
     )
@@ -183,6 +187,18 @@ class LossConfig(Section):
     )
     eps_clip_c: float | None = setting(
         None, above_one, "dual clip: the largest ratio that counts where the advantage is negative"
+    )
+    dppo_mask_low: float = setting(0.2, fraction, "how far a token's probability may fall")
+    dppo_mask_high: float = setting(0.2, fraction, "how far it may rise")
+    dppo_kl_tau: float = setting(1e-3, non_negative, "the weight of the squared log-ratio")
+    sapo_temperature_pos: float = setting(1.0, positive, "of the gate, for a positive advantage")
+    sapo_temperature_neg: float = setting(1.05, positive, "of the gate, for any other")
+    use_opsm: bool = switch(False, "mask negative advantages in a sample that has gone off-policy")
+    opsm_delta: float = setting(1e-4, non_negative, "the mean log-ratio from which it has")
+    use_score_centering: bool = switch(False, "REINFORCE, less its mean under the generator")
+    score_centering_top_k: int = setting(128, positive_int, "the tokens that this mean lists")
+    rollout_sampling_replay: bool | None = switch(
+        None, "normalise log-probs over what top-p and top-k kept; default: on"
     )
     grpo_kl_beta: float = setting(
         0.0, non_negative, "the weight of KL to the initial model", aliases=("--kl-loss-coef",)
@@ -228,13 +244,23 @@ class LossConfig(Section):
         return self.policy_loss or implied or "ppo"
 
     @property
+    def has_critic(self) -> bool:
+        return self.advantage_estimator == "ppo"
+
+    @property
+    def is_corrected(self) -> bool:
+        """Whether the loss allows for a generator that differs from the trainer."""
+        return bool(self.rl_importance_sampling_truncation_coef) or self.loss_name == "dppo"
+
+    @property
     def teacher_coef(self) -> float:
         return (self.opd_kl_coef or 1.0) if self.opd_teacher_load else 0.0
 
     @property
     def has_regularisers(self) -> bool:
         """Whether any term has a gradient without a reward."""
-        return bool(self.grpo_kl_beta or self.grpo_entropy_term_weight or self.teacher_coef)
+        pull = self.loss_name == "dppo" and self.dppo_kl_tau
+        return bool(self.grpo_kl_beta or self.grpo_entropy_term_weight or self.teacher_coef or pull)
 
     def conflicts(self) -> Iterator[str]:
         implied = replace(self, policy_loss=None).loss_name
@@ -246,25 +272,39 @@ class LossConfig(Section):
             yield "give --advantage-estimator or --custom-advantage-function-path, not both"
         if self.tis_clip_low > (self.rl_importance_sampling_truncation_coef or 1):
             yield "--tis-clip-low is above --rl-importance-sampling-truncation-coef"
+        if self.loss_name == "dppo" and self.rl_importance_sampling_truncation_coef:
+            yield (
+                "--policy-loss dppo divides by the generator's probability itself; leave out "
+                "--rl-importance-sampling-truncation-coef"
+            )
+        for name in _NOT_WITH_CENTERING if self.use_score_centering else ():
+            if self.is_set(name):
+                yield f"--use-score-centering cannot go with {flag_name(name)}"
+        if self.use_score_centering and implied != "ppo":
+            yield f"--use-score-centering is a loss of its own; use grpo in place of {implied}"
 
     def requirements(self) -> dict[str, Requirement]:
         weighting = ["importance_sampling_level", "importance_sampling_mode", "tis_clip_low"]
         cap = self.rl_importance_sampling_truncation_coef
         return {
             **dict.fromkeys(weighting, (cap, "--rl-importance-sampling-truncation-coef")),
-            "ref_load": (
-                self.grpo_kl_beta,
-                "--grpo-kl-beta above 0, or remove it; unlike in slime it never gives the first "
-                "weights, which come from --hf-checkpoint or --pretrained-checkpoint",
-            ),
             "opd_kl_coef": (self.opd_teacher_load, "--opd-teacher-load"),
             "opd_teacher_only": (self.opd_teacher_load, "--opd-teacher-load"),
-            "eps_clip_c": (self.loss_name != "cispo", "--policy-loss ppo or gspo"),
+            "eps_clip_c": (self.loss_name in ("ppo", "gspo"), "--policy-loss ppo or gspo"),
+            **{
+                name: (self.loss_name == name[:4], f"--policy-loss {name[:4]}")
+                for name in self.names()
+                if name.startswith(("dppo_", "sapo_"))
+            },
+            "opsm_delta": (self.use_opsm, "--use-opsm"),
+            "score_centering_top_k": (self.use_score_centering, "--use-score-centering"),
             "overlong_penalty_factor": (self.overlong_buffer_len, "--overlong-buffer-len"),
         }
 
     def idle(self) -> dict[str, str]:
         clips = ["grpo_clamp_eps_lower", "grpo_clamp_eps_upper", "eps_clip_c"]
+        if self.use_score_centering or self.loss_name in ("dppo", "sapo"):
+            return dict.fromkeys(clips, "this loss clips no ratio")
         return dict.fromkeys(
             clips if self.custom_loss_function_path else (), "the loss is your own"
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -141,6 +141,17 @@ class LayoutConfig(Section):
         """Returns the same groups, without what depends on the trained model's layers."""
         tp, pp, cp, ep = self.sizes.values()
         return LayoutConfig(tp, pp, cp, ep, sequence_parallel=self.sequence_parallel)
+
+    def for_other_critic(self) -> "LayoutConfig":
+        """Like `for_other_model`, but a model that trains also saves memory as this one does."""
+        is_uniform = self.recompute_method == "uniform"  # Its size must divide a stage's layers.
+        return replace(
+            self,
+            decoder_first_pipeline_num_layers=None,
+            decoder_last_pipeline_num_layers=None,
+            num_layers_per_virtual_pipeline_stage=None,
+            recompute_num_layers=1 if is_uniform else self.recompute_num_layers,
+        )
 
     def conflicts(self) -> Iterator[str]:
         is_full = self.recompute_granularity == "full"

@@ -1,5 +1,6 @@
 """What start-up says of settings that are accepted, such as those that change nothing."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ _USED_BY_DEMONSTRATIONS = (
     "tools",
     "environment",
 )
+_RECORDED_FOR_THE_LOSS = ("rollout_sampling_replay", "use_score_centering", "score_centering_top_k")
 EVALUATION_SCHEDULE = ("eval_interval", "skip_eval_before_train")
 _SIZES_OF_ROLLOUTS = (
     "grpo_prompts_per_step",
@@ -117,13 +119,18 @@ def _notes_of_task(config: Config) -> Iterator[str]:
         idle |= dict.fromkeys(unused, "a replay generates and scores nothing")
     if not spec.trains:
         unused = [
-            *names_in(optimizer, config.loss, config.mix),
+            *names_in(optimizer, config.loss, config.critic, config.mix),
             "global_batch_size",
             "grpo_iterations",
             "update_weights_interval",
             "rl_offload_optimizer_during_inference",
         ]
+        unused = [name for name in unused if name not in _RECORDED_FOR_THE_LOSS]
         idle |= dict.fromkeys(unused, "--debug-rollout-only trains nothing")
+    if spec.mode is Mode.RL and not config.train_sampling.truncates:
+        idle["rollout_sampling_replay"] = "neither top-p nor top-k leaves a choice of tokens"
+    if spec.mode is Mode.RL and not (config.has_stale_tokens or batch.updates_per_step > 1):
+        idle["use_opsm"] = "with one update a step and no lag, no sample is off-policy"
     if spec.mode is Mode.SUPERVISED:
         idle["log_samples"] = "a supervised step has no samples"
         idle |= {} if spec.generates else idle_without_prompts(config)
@@ -146,9 +153,11 @@ def _notes_of_task(config: Config) -> Iterator[str]:
         )
     if config.needs_correction and config.loss.rl_importance_sampling_truncation_coef:
         yield correction_note(config, are_stale=config.has_stale_tokens)
-    sampling = config.train_sampling
-    are_alike = batch.grpo_group_size == 1 or sampling.temperature == 0 or sampling.top_k == 1
-    if are_alike and not (spec.mode is Mode.SUPERVISED or config.loss.opd_teacher_only):
+    are_alike = batch.grpo_group_size == 1 or config.train_sampling.is_greedy
+    if spec.critic and config.critic.num_critic_only_steps >= (batch.train_iters or math.inf):
+        yield "--num-critic-only-steps covers the whole run, so the policy will not change"
+    needs_groups = not (spec.mode is Mode.SUPERVISED or config.loss.opd_teacher_only or spec.critic)
+    if are_alike and needs_groups:
         yield "the samples of a group cannot differ, so every advantage will be 0"
     if not (config.saving.save or config.saving.exports):
         yield "without --save or --save-hf, only a run of ten minutes or more keeps its weights"

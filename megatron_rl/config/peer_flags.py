@@ -61,7 +61,6 @@ ONLY_IN_SLIME: dict[str, PeerFlag] = {
     "balance_data": IgnoredFlag(_BALANCED),
     "balance_by_flops": IgnoredFlag(_BALANCED),
     "kl_loss_type": IgnoredFlag("the KL estimator is always k3", text, ("low_var_kl", "k3")),
-    "kl_coef": IgnoredFlag("KL is a term of the loss, set by --kl-loss-coef", real, (0.0,)),
     "opd_type": IgnoredFlag("the teacher runs on the training ranks", text, ("megatron",)),
     "offload_rollout": IgnoredFlag("the KV cache is freed for training"),
     "use_tensorboard": IgnoredFlag("a run with --save always logs to TensorBoard"),

@@ -5,17 +5,20 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
+from megatron_rl.config.critic import CriticConfig
 from megatron_rl.config.episodes import EpisodeConfig
 from megatron_rl.config.generation import DataConfig, EvalConfig, RewardConfig, SamplingConfig
 from megatron_rl.config.learning import BatchConfig, LossConfig, MixConfig, OptimizerSettings
 from megatron_rl.config.model import AdapterConfig, LayoutConfig, ModelConfig, PlacementConfig
 from megatron_rl.config.peer_flags import PASS_THROUGH
 from megatron_rl.config.settings import Flag, Section
-from megatron_rl.config.spec import GeneratorRole, Mode, Reference, RunSpec, TrainedRole
+from megatron_rl.config.spec import GeneratorRole, Mode, Reference, RunSpec, TopTokens, TrainedRole
 from megatron_rl.config.storage import MonitoringConfig, ReplayConfig, SavingConfig
 from megatron_rl.config.tasks import TASK_SETTINGS, UNNAMED, TaskSettings, of_task
 from megatron_rl.config.vllm import RolloutBackendConfig
 from megatron_rl.samples import SamplingParams
+
+_LISTED_FOR_REPLAY = 64  # Where the sampler keeps more, a floor on the logits stands for the rest.
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Config:
     episodes: EpisodeConfig = field(default_factory=EpisodeConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     loss: LossConfig = field(default_factory=LossConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
     mix: MixConfig = field(default_factory=MixConfig)
     placement: PlacementConfig = field(default_factory=PlacementConfig)
     evaluation: EvalConfig = field(default_factory=EvalConfig)
@@ -72,15 +76,18 @@ class Config:
                 sampling=self.sampling,
                 backend=self.backend,
             ),
+            critic=self._critic_role() if trains and self.loss.has_critic else None,
             reference=self._reference(),
             sampling=replace(self.train_sampling, max_new_tokens=max(limits.values())),
             response_limits=limits,
             loss=self.loss,
+            ppo=self.critic,
             mix=self.mix,
             saving=self.saving,
             placement=self.placement,
             offloads_frozen_models=bool(self.loss.offload_frozen_models),
             replays_routes=self.loss.use_rollout_routing_replay,
+            top_tokens=self.top_tokens,
         )
 
     @property
@@ -123,6 +130,17 @@ class Config:
         """Whether a trained token can come from other weights, or from other arithmetic."""
         is_from_vllm = self.backend.is_vllm and self.spec.mode is not Mode.SUPERVISED
         return self.has_stale_tokens or is_from_vllm
+
+    @property
+    def top_tokens(self) -> TopTokens | None:
+        """What the sampler has to list for the loss, if anything."""
+        loss, sampling = self.loss, self.train_sampling
+        centres = loss.use_score_centering
+        replays = sampling.truncates and loss.rollout_sampling_replay is not False
+        if not (centres or replays) or self._mode() is Mode.SUPERVISED:
+            return None
+        count = loss.score_centering_top_k if centres else _LISTED_FOR_REPLAY
+        return TopTokens(min(count, sampling.top_k) if sampling.top_k > 0 else count, centres)
 
     @property
     def least_staleness(self) -> int:
@@ -197,10 +215,15 @@ class Config:
             return Mode.SUPERVISED
         return Mode.ROLLOUT_ONLY if self.replay.debug_rollout_only else Mode.RL
 
+    def _critic_role(self) -> TrainedRole:
+        layout = self.layout.for_other_critic() if self.critic.critic_load else self.layout
+        optimizer = self.critic.optimizer(self.optimizer)
+        return TrainedRole(self.model, layout, self.megatron, optimizer=optimizer, batch=self.batch)
+
     def _reference(self) -> Reference | None:
         if self.loss.ref_load:
             return Reference.SEPARATE
-        if not self.loss.grpo_kl_beta:
+        if not (self.loss.grpo_kl_beta or self.critic.kl_coef):
             return None
         if self.adapter.lora_adapter_path:
             return Reference.STARTING_ADAPTER

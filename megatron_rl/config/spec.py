@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import NamedTuple
 
+from megatron_rl.config.critic import CriticConfig
 from megatron_rl.config.generation import SamplingConfig
 from megatron_rl.config.learning import BatchConfig, LossConfig, MixConfig, OptimizerSettings
 from megatron_rl.config.model import ModelSettings, PlacementConfig
@@ -28,6 +30,13 @@ class Reference(Enum):
     SEPARATE = auto()  # The model that --ref-load names.
 
 
+class TopTokens(NamedTuple):
+    """Asks the sampler to list, at each place, the likeliest tokens that it could have drawn."""
+
+    most: int
+    with_log_probs: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainedRole(ModelSettings):
     optimizer: OptimizerSettings
@@ -44,7 +53,7 @@ class GeneratorRole(ModelSettings):
 class RunSpec:
     """The backends build their actors from this, the loop runs it, and the estimate sizes it.
 
-    A run that does not train loads no reference and no teacher.
+    A run that does not train loads no reference, no teacher and no critic.
     """
 
     mode: Mode
@@ -52,15 +61,18 @@ class RunSpec:
     generates: bool
     policy: TrainedRole
     generator: GeneratorRole
+    critic: TrainedRole | None
     reference: Reference | None
     sampling: SamplingParams  # Of the rollouts that are trained on, with the longest of the limits.
     response_limits: Mapping[str, int]  # By task.
     loss: LossConfig
+    ppo: CriticConfig
     mix: MixConfig
     saving: SavingConfig
     placement: PlacementConfig
     offloads_frozen_models: bool
     replays_routes: bool
+    top_tokens: TopTokens | None
 
     @property
     def runs_vllm(self) -> bool:
@@ -85,6 +97,16 @@ class RunSpec:
     def separate_model(self) -> ModelSettings:
         """How a teacher or a separate reference is built, on the policy's ranks."""
         return replace(self.policy, layout=self.policy.layout.for_other_model())
+
+    @property
+    def of_critic(self) -> "RunSpec":
+        """The run as the critic's trainer sees it. The recorded routes are the policy's."""
+        assert self.critic
+        return replace(self, policy=self.critic, reference=None, replays_routes=False)
+
+    def policy_steps(self, steps: int) -> int:
+        """Returns how many of a run's steps the policy's schedule spans."""
+        return max(steps - self.ppo.num_critic_only_steps, 1)
 
     def training_ranks(self, world_size: int) -> int:
         return world_size - (self.placement.rollout_num_gpus or 0)

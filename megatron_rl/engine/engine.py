@@ -7,6 +7,8 @@ from itertools import count
 from operator import attrgetter
 from typing import Protocol
 
+import numpy as np
+
 from megatron_rl.engine.batches import PrefillBatch
 from megatron_rl.engine.blocks import BlockManager
 from megatron_rl.engine.cache import KVCache
@@ -17,8 +19,9 @@ from megatron_rl.engine.sequences import Prefix, Sequence, Turn
 
 _FORKS = 3  # An agent may go back to an earlier segment, as after a subagent.
 
-# Waits for a batch, and returns each row's token and each row's log-probability, padding too.
-PendingTokens = Callable[[], tuple[list[int], list[float]]]
+# Waits for a batch, and returns each row's token and log-probability, padding too, and then what
+# the sampler has listed for each row, if anything.
+PendingTokens = Callable[[], tuple[list[int], list[float], list[np.ndarray]]]
 
 
 class Runner(Protocol):
@@ -111,7 +114,7 @@ class Engine:
         self._make_room(sequence.prefix, longest)
         sequence.response += given
         sequence.log_probs += [math.nan] * len(given)
-        sequence.turn, sequence.turn_start = turn, len(sequence.response)
+        sequence.turn, sequence.turn_start, sequence.listed = turn, len(sequence.response), []
         sequence.longest, sequence.finish_reason = longest, None
         self.scheduler.add(sequence)
 
@@ -150,18 +153,20 @@ class Engine:
 
     def _collect(self) -> list[Sequence]:
         sequences, pending = self._in_flight.popleft()
-        tokens, log_probs = pending()
+        tokens, log_probs, listed = pending()
         if not math.isfinite(sum(log_probs)):
             for sequence, log_prob in zip(sequences, log_probs, strict=False):
                 check_finite(log_prob, sequence.sample_id)
         finished, eos_ids = [], self._rules.eos_ids
-        for sequence, token, log_prob in zip(sequences, tokens, log_probs, strict=False):
+        for row, (sequence, token) in enumerate(zip(sequences, tokens, strict=False)):
             sequence.in_flight -= 1
             if sequence.slot is None:
                 continue  # It stopped running meanwhile. If it goes on, it draws the same again.
             response, turn = sequence.response, sequence.turn
             response.append(token)
-            sequence.log_probs.append(log_prob)
+            sequence.log_probs.append(log_probs[row])
+            if listed:
+                sequence.listed.append(listed[row])
             if token in eos_ids or (turn.stop and self._ends_in_stop_string(sequence)):
                 sequence.finish_reason = "stop"
             elif len(response) == sequence.longest:

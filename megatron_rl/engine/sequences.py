@@ -82,6 +82,7 @@ class Sequence:
     turn_start: int = 0
     response: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)  # NaN for a token that was given.
+    listed: list[np.ndarray] = field(default_factory=list)  # By the sampler, in this turn.
     finish_reason: FinishReason | None = None
 
     # The rest is the scheduler's.

@@ -26,7 +26,7 @@ from megatron_rl.episodes.transcript import EpisodeFailure, EpisodeSetup, Overru
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit
-from megatron_rl.record import LOSS_MASK, ROLLOUT_LOG_PROBS, EpisodeResult, Record
+from megatron_rl.record import LOSS_MASK, ROLLOUT_LOG_PROBS, TURNS, EpisodeResult, Record
 from megatron_rl.rewards.outcomes import outcome_of
 from megatron_rl.runtime.device import environment_with_own_gpu
 from megatron_rl.runtime.ranks import Ranks
@@ -266,7 +266,10 @@ def episode_record(
     def record_of(segment: EpisodeSegment, number: int) -> Record:
         text = transcript.setup.codec.decode_response(segment.record.response.tolist())
         own = replace(info, response=text, messages=segment.messages, segment=number)
-        return replace(segment.record, info=own)
+        columns = dict(segment.record.columns)
+        if len(transcript.segments) == 1:  # Its tokens are in the order of their turns.
+            columns.pop(TURNS, None)
+        return replace(segment.record, columns=columns, info=own)
 
     segments = [record_of(segment, number) for number, segment in enumerate(transcript.segments)]
     has_failed = failure is not None and not isinstance(failure, Overrun)

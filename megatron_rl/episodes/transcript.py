@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from megatron_rl.config import EpisodeConfig
 from megatron_rl.engine.sequences import Request, Turn
 from megatron_rl.episodes.history import EpisodeSegment, History, SampledTurn, TextDigest, TurnMatch
@@ -22,7 +24,7 @@ from megatron_rl.episodes.request_queue import RequestQueue
 from megatron_rl.models.chat import Options
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import MOST_CHARACTERS_A_TOKEN, TooLongError
-from megatron_rl.record import ROLLOUT_LOG_PROBS, Record
+from megatron_rl.record import ROLLOUT_LOG_PROBS, TURNS, Record
 from megatron_rl.rows.messages import Message, tool_names
 from megatron_rl.rows.template_options import template_options
 from megatron_rl.samples import Fault, Sample, SamplingParams, as_messages
@@ -193,7 +195,7 @@ class Transcript:
         ends = [(text.find(one, begun), one) for one in asked.stop if one in text[begun:]]
         end, stop = min(ends, default=(None, None))
         message, problem = self._read(text[:end], context, tools)
-        segment.add(sampled)
+        segment.add(sampled.with_columns(**{TURNS: np.int32(self.counts["turns"])}))
         is_broken = problem or (is_cut and self._has_call(text, context, offered))
         segment.messages.append(message | {"is_error": True} if is_broken else message)
         self._remember(segment, prompt, text, context, tools)

@@ -67,11 +67,17 @@ class Estimator:
 
 
 def _models(plan: Plan) -> Models | PlainModels:
-    adapter = plan.adapter
+    adapter, critic = plan.adapter, plan.critic
     others = {_PARTS[column]: own.origin.source for column, own in plan.frozen.items()}
     if plan.config.model.train_backend == "megatron":
         frozen = {part: Architecture.of(source) for part, source in others.items()}
-        return Models(Architecture.of(plan.source), adapter, frozen)
+        own = critic and Architecture.of(critic.codec.source, as_critic=True)
+        second = Models(own, critic.origin.adapter) if critic and own else None
+        return Models(Architecture.of(plan.source), adapter, frozen, second)
     pairs = adapter.count_parameters() if adapter else 0
     plain = {part: PlainModel.of(source) for part, source in others.items()}
-    return PlainModels(PlainModel.of(plan.source), pairs, plain)
+    values = None
+    if critic:
+        own_pairs = critic.origin.adapter.count_parameters() if critic.origin.adapter else 0
+        values = PlainModels(PlainModel.of(critic.codec.source, "AutoModel"), own_pairs, {})
+    return PlainModels(PlainModel.of(plan.source), pairs, plain, values)

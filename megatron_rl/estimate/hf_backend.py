@@ -112,6 +112,7 @@ class PlainModels:
     trained: PlainModel
     adapter_parameters: int
     others: Mapping[Part, PlainModel]
+    critic: "PlainModels | None" = None
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,9 @@ class HFRunMemory:
         )
         for part, size in self._frozen.items() if self.spec.offloads_frozen_models else ():
             yield self._moment({part: size, Part.LOGITS: logits + 4 * softmax})
+        if critic := self.models.critic:
+            passes = {Part.ACTIVATIONS: batches.tokens * critic.trained.training_bytes(width)}
+            yield self._moment(added(passes, self._critic if self.spec.ppo.offload_critic else {}))
 
     def _while_generating(self) -> Iterator[RoleMemory]:
         model, width = self.models.trained, number_bytes(self.spec.policy)
@@ -175,6 +179,7 @@ class HFRunMemory:
         if not (is_split and generates):
             held.append(self._held)
             (host if self.spec.offloads_frozen_models else held).append(self._frozen)
+            (host if self.spec.ppo.offload_critic else held).append(self._critic)
         if generates or not is_split:
             held.append({Part.REWARD_MODEL: self.reward_model.get(Part.REWARD_MODEL, 0)})
             if vllm := self._vllm:
@@ -197,6 +202,17 @@ class HFRunMemory:
             Part.GRADIENTS: 4 * trained,
             Part.OPTIMIZER: trained * optimizer_bytes(spec.policy),
             Part.GENERATOR_COPY: weights * is_copied,
+        }
+
+    @property
+    def _critic(self) -> PartSizes:
+        if (critic := self.models.critic) is None:
+            return {}
+        pairs, role = critic.adapter_parameters, self.spec.policy
+        base = 0 if pairs and not self.spec.ppo.critic_load else critic.trained.parameters
+        return {
+            Part.CRITIC: (base + pairs) * number_bytes(role),
+            Part.CRITIC_OPTIMIZER: (pairs or base) * (4 + optimizer_bytes(role)),
         }
 
     @property

@@ -22,6 +22,8 @@ class Part(StrEnum):
     ADAPTER = "adapter"
     GRADIENTS = "gradients"
     OPTIMIZER = "optimizer"
+    CRITIC = "critic"
+    CRITIC_OPTIMIZER = "critic's gradients and optimizer"
     REFERENCE = "KL reference"
     TEACHER = "teacher"
     GENERATOR_COPY = "generator's copy"

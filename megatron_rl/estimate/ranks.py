@@ -66,6 +66,11 @@ class RunMemory:
                 model = self.models.others.get(part, self.models.trained)
                 loaded = {part: size} if self.spec.offloads_frozen_models else {}
                 yield self._moment(rank, stage, loaded, self._training.of_scoring(model, stage))
+            if critic := self.models.critic:
+                passes = replace(self._training, models=critic, role=self.spec.of_critic.policy)
+                own, _ = state.critic_state(self.models, self.spec, self.world_size, stage)
+                loaded = dict(own) if self.spec.ppo.offload_critic else {}
+                yield self._moment(rank, stage, loaded, passes.of_update(stage))
 
     def _while_generating(self) -> Iterator[RoleMemory]:
         generating = [(r, r.generator_stage) for r in self._ranks if r.generator_stage is not None]
@@ -96,8 +101,8 @@ class RunMemory:
         """The gradients are dropped, and the optimizer's state moves to the host."""
         if self.hardware.is_cpu or not self.spec.placement.rl_offload_optimizer_during_inference:
             return rank
-        held = {**rank.held, Part.GRADIENTS: 0, Part.OPTIMIZER: 0}
-        moved = {Part.OPTIMIZER: rank.held.get(Part.OPTIMIZER, 0)}
+        held = {**rank.held, Part.GRADIENTS: 0, Part.OPTIMIZER: 0, Part.CRITIC_OPTIMIZER: 0}
+        moved = {part: rank.held.get(part, 0) for part in (Part.OPTIMIZER, Part.CRITIC_OPTIMIZER)}
         return replace(rank, held=held, host=added(rank.host, moved))
 
     def _held_by_stage(self, *, makes_room: bool) -> list[float]:
@@ -132,6 +137,14 @@ class RunMemory:
             host.append({Part.CHECKPOINT_COPY: state.checkpoint_copy_bytes(*where)})
             frozen = state.frozen_models(models, spec, trainer_stage)
             (host if spec.offloads_frozen_models else held).append(frozen)
+            if models.critic:
+                own, gradients = state.critic_state(*where)
+                (host if spec.ppo.offload_critic else held).append(own)
+                where = models.critic, spec.of_critic, self.world_size, trainer_stage
+                # Gradients are not kept from one update to the next.
+                more = state.offloaded_bytes(*where) - gradients * spec.ppo.offload_critic
+                host.append({Part.CRITIC_OPTIMIZER: more})
+                host.append({Part.CHECKPOINT_COPY: state.checkpoint_copy_bytes(*where)})
         if generator_stage is not None:
             if self._vllm:
                 host.append(self._vllm.kept)

@@ -116,6 +116,12 @@ def training_seconds(
     seconds = (in_layers + output) * (2 if models.adapter else 3) + 2 * tokens * a_send
     seconds += (in_layers + tokens * a_send) * _recomputed(models.trained, role)
     seconds = seconds * batch.grpo_iterations + scoring
+    if models.critic:  # It scores the samples once, and then trains on them.
+        own = TokenCosts(models.critic.trained)
+        a_pass = ((tokens - shown) * own.layer_flops + pairs * own.pair_flops) / tp / on.flops
+        a_pass += (tokens - shown) * own.sent_bytes(role) / on.link_bandwidth
+        passes = (2 if models.adapter else 3) + _recomputed(own.model, spec.of_critic.policy)
+        seconds += a_pass * (1 + passes * batch.grpo_iterations)
     an_update = tokens * batch.grpo_iterations / batch.updates_per_step / replicas
     samples = an_update / tokens * batch.samples_per_step
     micro_batches = _micro_batches(spec, an_update, samples)
@@ -136,7 +142,8 @@ def _recomputed(model: Architecture, role: ModelSettings) -> float:
 
 def _scoring_passes(spec: RunSpec) -> int:
     """The reference's, and with several updates the old policy's. A teacher's size is unknown."""
-    return (spec.reference is not None) + (spec.policy.batch.updates_per_step > 1)
+    scores_old = spec.policy.batch.updates_per_step > 1 or spec.ppo.kl_coef > 0
+    return (spec.reference is not None) + scores_old
 
 
 def _micro_batches(spec: RunSpec, tokens: float, samples: float) -> float:
@@ -155,4 +162,7 @@ def _moved_bytes(models: Models, spec: RunSpec, ranks: int) -> float:
         moved += 2 * state.trainer_state(models, spec, ranks, 0).get(Part.OPTIMIZER, 0)
     if spec.offloads_frozen_models:
         moved += sum(state.frozen_models(models, spec, 0).values())
+    if spec.ppo.offload_critic:  # There and back, for each update.
+        own, gradients = state.critic_state(models, spec, ranks, 0)
+        moved += 2 * (sum(own.values()) - gradients) * spec.policy.batch.updates_per_step
     return moved

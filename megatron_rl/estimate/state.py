@@ -24,6 +24,7 @@ class Models:
     trained: Architecture
     adapter: Adapter | None = None
     others: Mapping[Part, Architecture] = field(default_factory=dict)  # A teacher, or --ref-load.
+    critic: "Models | None" = None
 
     @cached_property
     def adapted(self) -> list[list[Projection]]:
@@ -82,6 +83,17 @@ def trainer_state(models: Models, spec: RunSpec, ranks: int, stage: int) -> Part
         held[Part.GRADIENTS] = 2 * trained + 4 * kept
     held[Part.OPTIMIZER] = kept * optimizer_bytes(policy)
     return added(held)
+
+
+def critic_state(models: Models, spec: RunSpec, ranks: int, stage: int) -> tuple[PartSizes, float]:
+    """Returns what a critic has on the device as it trains, and how much of that is gradients."""
+    if models.critic is None:
+        return {}, 0
+    own = trainer_state(models.critic, spec.of_critic, ranks, stage)
+    shares_base = models.critic.adapter and not spec.ppo.critic_load
+    weights = own.get(Part.ADAPTER, 0) + (0 if shares_base else own[Part.WEIGHTS])
+    training = own[Part.GRADIENTS] + own.get(Part.OPTIMIZER, 0)
+    return {Part.CRITIC: weights, Part.CRITIC_OPTIMIZER: training}, own[Part.GRADIENTS]
 
 
 def offloaded_bytes(models: Models, spec: RunSpec, ranks: int, stage: int) -> float:
@@ -179,7 +191,8 @@ def _parameters(model: Architecture, settings: ModelSettings, stage: int) -> Par
     ]
     is_first, is_last = stage == 0, stage == pp - 1
     tables = (is_first or is_last) if model.tied else is_first + is_last
-    ends = (tables * vocabulary_rows(model, settings) + is_last) * model.hidden_size
+    tables, vectors = (is_first, 2 * is_last) if model.has_value_head else (tables, is_last)
+    ends = (tables * vocabulary_rows(model, settings) + vectors) * model.hidden_size
     dense, of_experts = sum(one.dense for one in layers), sum(one.of_experts for one in layers)
     return Parameters(dense + ends, of_experts / ep)
 

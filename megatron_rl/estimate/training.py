@@ -44,7 +44,7 @@ class TrainingPasses:
         in_a_layer = max(map(self._in_backward, kinds))
         # The embedding's gradient comes last, when the layers' are gone.
         gradients = max(in_a_layer, self._vocabulary_gradient * (stage == 0))
-        logits = self._logits() if self._is_last(stage) else 0
+        logits = self._logits() if self._is_last(stage) and not model.has_value_head else 0
         return {Part.ACTIVATIONS: self.most_saved(stage) + gradients, Part.LOGITS: logits}
 
     def most_saved(self, stage: int) -> float:

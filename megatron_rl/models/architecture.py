@@ -62,11 +62,13 @@ class Architecture:
     tied: bool
     rope: Rope
     untrained: tuple[str, ...]  # How the names start of stored tensors that are only passed on.
+    has_value_head: bool = False  # In place of the output layer.
 
     @classmethod
-    def of(cls, source: ModelSource) -> "Architecture":
+    def of(cls, source: ModelSource, *, as_critic: bool = False) -> "Architecture":
         try:
-            return cls._read(_family_of(source.config), source.config)
+            own = cls._read(_family_of(source.config, any_head=as_critic), source.config)
+            return replace(own, tied=False, has_value_head=True) if as_critic else own
         except UnsupportedError as problem:
             raise InputError(
                 f"{source.name} cannot be trained on Megatron: {problem}. Try --train-backend hf"
@@ -154,13 +156,14 @@ class Architecture:
         raise InputError("its rollout_routed_experts are not this model's")
 
 
-def _family_of(config: Any) -> Family:
+def _family_of(config: Any, *, any_head: bool) -> Family:
     known = known_families()
     if (family := known.get(config.model_type)) is None:
         raise UnsupportedError(
             f"its model_type is {config.model_type!r}, not one of {', '.join(known)}"
         )
-    if config.architectures and not set(config.architectures) & set(family.architectures):
+    is_other = config.architectures and not set(config.architectures) & set(family.architectures)
+    if is_other and not any_head:
         raise UnsupportedError(
             f"its architectures are {config.architectures}, not {' or '.join(family.architectures)}"
         )

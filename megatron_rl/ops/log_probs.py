@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.ops.linear import multiply
+from megatron_rl.ops.listed_tokens import ListedTokens
 from megatron_rl.ops.selector import kernels_for
 from megatron_rl.runtime.ranks import stack_over
 
@@ -33,13 +34,16 @@ def log_probs_and_entropy(
     temperature: float,
     low: Tensor | None = None,
     up: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+    listed: ListedTokens | None = None,
+) -> tuple[Tensor, ...]:
     """Both fp32 [rows]. The gradient of `hidden` is this shard's part; the caller sums them.
 
-    An adapter adds `low` [rows, rank] times the transpose of `up` [ids, rank] to the logits.
+    An adapter adds `low` [rows, rank] times the transpose of `up` [ids, rank] to the logits. With
+    `listed`, the log-probabilities of its slots and of its rest follow.
     """
     room = KEPT_BYTES if torch.is_grad_enabled() else 0
-    return _BlockwiseLogProbs.apply(hidden, weight, targets, shard, 1 / temperature, room, low, up)
+    given = hidden, weight, targets, shard, 1 / temperature, room, low, up, listed
+    return _BlockwiseLogProbs.apply(*given)
 
 
 class _BlockwiseLogProbs(torch.autograd.Function):
@@ -56,25 +60,42 @@ class _BlockwiseLogProbs(torch.autograd.Function):
         room: int,
         low: Tensor | None,
         up: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
+        listed: ListedTokens | None,
+    ) -> tuple[Tensor, ...]:
         parts = [hidden.new_tensor([-torch.inf, 0, 0], dtype=torch.float32).expand(len(hidden), 3)]
-        ctx.kept = {}
+        rest, ctx.kept = parts[0][:, 0], {}
+        slots = torch.zeros_like(listed.slots, dtype=torch.float32) if listed else None
         for block in _blocks(hidden, shard):
-            columns = targets - (shard.first_id + block.start)
-            logits = _logits(hidden, weight, low, up, block)
-            parts.append(summarise_logits(logits, columns, scale))
+            first, logits = shard.first_id + block.start, _logits(hidden, weight, low, up, block)
+            parts.append(summarise_logits(logits, targets - first, scale))
+            if listed and slots is not None:
+                slots += listed.slot_logits(logits, first)
+                rest = rest.logaddexp(listed.rest_log_mass(logits, first, scale))
             if len(hidden) * block.stop * hidden.itemsize <= room:
                 ctx.kept[block.start] = logits
         local = _merge(torch.stack(parts))
         log_mass, mean, target = _merge(stack_over(shard.group, local)).unbind(dim=1)
+        outputs = [target - log_mass, log_mass - mean]
+        if slots is not None:
+            shards = stack_over(shard.group, torch.column_stack([rest, slots]))
+            rest, slots = shards[:, :, 0].logsumexp(dim=0), shards[:, :, 1:].sum(dim=0)
+            outputs += [slots * scale - log_mass[:, None], rest - log_mass]
 
-        ctx.save_for_backward(hidden, weight, targets, log_mass, mean, low, up)
-        ctx.shard, ctx.scale = shard, scale
-        return target - log_mass, log_mass - mean
+        ctx.save_for_backward(hidden, weight, targets, log_mass, mean, low, up, rest)
+        ctx.shard, ctx.scale, ctx.listed = shard, scale, listed
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, d_log_prob: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, targets, log_mass, mean, low, up = ctx.saved_tensors
+    def backward(
+        ctx: Any, d_log_prob: Tensor, d_entropy: Tensor, *d_listed: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets, log_mass, mean, low, up, rest = ctx.saved_tensors
+        if listed := ctx.listed:
+            # The kernel takes every term's share of the softmax as if it were the target's.
+            d_slots, d_rest = d_listed
+            more = d_slots.sum(dim=1) + d_rest
+            d_log_prob, d_slots = d_log_prob + more, d_slots * ctx.scale
+            d_slots[:, 0] -= more * ctx.scale
         terms = torch.stack([log_mass, mean, d_log_prob, d_entropy], dim=1)
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         if (d_weight := torch.empty_like(weight) if ctx.needs_input_grad[1] else None) is not None:
@@ -83,18 +104,20 @@ class _BlockwiseLogProbs(torch.autograd.Function):
         if low is not None:
             d_low, d_up = torch.zeros_like(low, dtype=torch.float32), torch.zeros_like(up)
         for block in _blocks(hidden, ctx.shard):
-            columns = targets - (ctx.shard.first_id + block.start)
-            logits = ctx.kept.pop(block.start, None)
+            first, logits = ctx.shard.first_id + block.start, ctx.kept.pop(block.start, None)
             if logits is None:
                 logits = _logits(hidden, weight, low, up, block)
-            d_logits = differentiate_logits(logits, columns, terms, ctx.scale)
+            of_rest = listed and listed.rest_gradient(logits, first, ctx.scale, rest, d_rest)
+            d_logits = differentiate_logits(logits, targets - first, terms, ctx.scale)
+            if listed:
+                listed.add_gradients(d_logits, first, d_slots, of_rest)
             d_hidden += multiply(d_logits, weight[block])
             if d_weight is not None:
                 multiply(d_logits.t(), hidden, out=d_weight[block])
             if d_low is not None and d_up is not None:
                 d_low += d_logits @ up[block]
                 d_up[block] = d_logits.t() @ low
-        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None, d_low, d_up
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None, d_low, d_up, None
 
 
 def _logits(

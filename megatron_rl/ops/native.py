@@ -15,7 +15,7 @@ from typing import Any, Self
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-ABI_VERSION = 8
+ABI_VERSION = 9
 
 # Pointers, integers and doubles. `launch` adds the last two: is_bfloat16 and the threads.
 _CPU_SIGNATURES = {
@@ -41,6 +41,7 @@ _CPU_SIGNATURES = {
     "swiglu_backward": "pppii ii",
     "thin_linear": "pppiii ii",
     "token_match": "pppppppiii",
+    "top_tokens": "pppiiiid ii",
     "use_instruction_set": "i",
 }
 _CUDA_SIGNATURES = {"token_match": "pppppppiiip"}

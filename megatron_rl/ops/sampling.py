@@ -1,8 +1,10 @@
-"""The two ops of sampling: the cutoff of top-k and top-p, and keyed Gumbel-max."""
+"""The ops of sampling: the cutoff of top-k and top-p, what that keeps, and keyed Gumbel-max."""
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from megatron_rl.ops.log_probs import summarise_logits
 from megatron_rl.ops.selector import kernels_for
 
 # The columns of a draw. Logits are scaled by the temperature; an id is exact in fp32 below 2**24.
@@ -32,6 +34,35 @@ def sampling_floor_reference(
 def largest(logits: Tensor, top_k: int) -> Tensor:
     """Returns each row's `top_k` largest in falling order, or all logits if top-k is off."""
     return logits.topk(min(top_k, logits.shape[1]), dim=1).values if top_k > 0 else logits
+
+
+def top_tokens(logits: Tensor, cutoffs: Tensor, count: int, temperature: float) -> Tensor:
+    """Returns fp32 [rows, 2 + 2 count], about the tokens whose logits reach their row's cutoff.
+
+    A row has the log of their mass, the largest logit below the cutoff, the columns of the `count`
+    likeliest, and their logits, which are -inf where there are fewer.
+    """
+    if logits.shape[1] == 0:
+        return logits.new_full((len(logits), 2 + 2 * count), -torch.inf, dtype=torch.float32)
+    kernels = kernels_for("top_tokens", logits)
+    if kernels is None or logits.stride(1) != 1:
+        return top_tokens_reference(logits, cutoffs, count, temperature)
+    return kernels.top_tokens(logits, cutoffs.float().contiguous(), count, temperature)
+
+
+def top_tokens_reference(logits: Tensor, cutoffs: Tensor, count: int, temperature: float) -> Tensor:
+    is_kept = logits >= cutoffs[:, None]
+    dropped = logits.masked_fill(is_kept, -torch.inf).amax(dim=1)
+    # Our kernel sums a row alike in any batch, and takes finite logits only.
+    kept, no_targets = logits.where(is_kept, -1e30), torch.full_like(cutoffs, -1, dtype=torch.int64)
+    log_mass = summarise_logits(kept, no_targets, 1 / temperature)[:, 0]
+    values, columns = kept.topk(min(count, logits.shape[1]), dim=1)
+    values, more = (
+        values.where(is_kept.gather(1, columns), -torch.inf),
+        (0, count - values.shape[1]),
+    )
+    parts = [log_mass, dropped, pad(columns, more), pad(values, more, value=-torch.inf)]
+    return torch.column_stack([part.float() for part in parts])
 
 
 def gumbel_draw(

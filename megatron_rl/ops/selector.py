@@ -30,6 +30,7 @@ OPS: dict[str, tuple[Implementation, ...]] = {
     "gated_delta": _BOTH,  # These go token by token. Training takes a chunked rule.
     "gumbel_draw": _BOTH,
     "sampling_floor": _BOTH,
+    "top_tokens": (Implementation.CPP,),
     "logit_blocks": _BOTH,
     "rowwise": _BOTH,
     "invariant_linear": _BOTH,
@@ -46,6 +47,7 @@ _SHARED_CPU_FILES = {
     "gated_delta": "attention",
     "gumbel_draw": "logits",
     "sampling_floor": "logits",
+    "top_tokens": "logits",
     "logit_blocks": "logits",
     "invariant_linear": "linear",
 }

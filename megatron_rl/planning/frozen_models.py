@@ -46,20 +46,21 @@ def plan_frozen_models(
     return plans
 
 
-def check_length(plans: Mapping[str, FrozenPlan], tokens: float, mend: str) -> None:
-    for column, plan in plans.items():
-        if tokens > plan.limit.tokens:
+def check_length(limits: Mapping[str, LengthLimit], tokens: float, mend: str) -> None:
+    """`limits` are those of the models that score samples, each by its flag and name."""
+    for model, limit in limits.items():
+        if tokens > limit.tokens:
             raise InputError(
-                f"{FLAGS[column]} {plan.name} has a {plan.limit.name} of {plan.limit.tokens}, "
-                f"and would have to score {tokens:,.0f} tokens; {mend}"
+                f"{model} has a {limit.name} of {limit.tokens}, and would have to score "
+                f"{tokens:,.0f} tokens; {mend}"
             )
 
 
 def _plan(name: str, policy: ModelSettings, codec: Codec, ranks: Ranks) -> FrozenPlan:
-    origin = _find(name, policy.model.train_backend, codec.source, ranks)
+    origin = find_model(name, policy.model.train_backend, codec.source, ranks)
     source = origin.source
     theirs = codec if source is codec.source else Codec(source, apply_chat_template=False)
-    _check_vocabulary(theirs, codec)
+    check_vocabulary(theirs, codec)
     plan = FrozenPlan(name, origin, source.length_limit, _differing_ends(theirs, codec))
     if policy.model.train_backend == "hf":
         return plan
@@ -68,7 +69,7 @@ def _plan(name: str, policy: ModelSettings, codec: Codec, ranks: Ranks) -> Froze
     return replace(plan, limit=architecture.length_limit)
 
 
-def _find(name: str, backend: str, trained: ModelSource, ranks: Ranks) -> ModelOrigin:
+def find_model(name: str, backend: str, trained: ModelSource, ranks: Ranks) -> ModelOrigin:
     if not (Path(name).is_dir() and find_checkpoint(Path(name))):
         return ModelOrigin(ModelSource(name, Node.among(ranks).once(lambda: find_folder(name))))
     folder = weights_folder(Path(name), None, ranks)
@@ -82,10 +83,14 @@ def _find(name: str, backend: str, trained: ModelSource, ranks: Ranks) -> ModelO
     return ModelOrigin(ModelSource(folder / MODEL_FILES) if is_ours else trained, folder)
 
 
-def _check_vocabulary(theirs: Codec, ours: Codec) -> None:
+def check_vocabulary(theirs: Codec, ours: Codec, *, may_add: bool = False) -> None:
+    """With `may_add`, theirs may have further tokens."""
+    differing = set()
     if theirs.fingerprint != ours.fingerprint:
-        pairs = (codec.tokenizer.get_vocab().items() for codec in (theirs, ours))
-        token, number = min(set.symmetric_difference(*map(set, pairs)), key=lambda p: p[::-1])
+        given, needed = (set(codec.tokenizer.get_vocab().items()) for codec in (theirs, ours))
+        differing = needed - given if may_add else needed ^ given
+    if differing:
+        token, number = min(differing, key=lambda pair: pair[::-1])
         raise InputError(
             f"its tokenizer differs from that of {ours.source.name}: only one of them has "
             f"{token!r} as token {number}. It scores the sampled ids, so they must mean the same"

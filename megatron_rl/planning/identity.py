@@ -142,7 +142,7 @@ def with_commits(config: Config, ranks: Ranks) -> tuple[Config, dict[str, str]]:
 def _pin(config: Config) -> tuple[dict[str, Any], dict[str, dict[str, Any]], dict[str, str]]:
     """Returns the run's settings to replace, each task's, and the commits."""
     commits, spec = _recorded(config.saving), config.spec
-    models = ["hf_checkpoint", *(["ref_load", "opd_teacher_load"] if spec.trains else [])]
+    models = ["hf_checkpoint", *["ref_load", "opd_teacher_load", "critic_load"] * spec.trains]
     names = _pinned(config, models, ["expert_data", "eval_expert_data"], commits)
     in_tasks = (
         (["reward_model"], ["prompt_data", "eval_prompt_data"]) if spec.generates else ([], [])

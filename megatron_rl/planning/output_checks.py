@@ -24,7 +24,6 @@ from megatron_rl.metrics.files import (
     WARNINGS_FILE,
 )
 from megatron_rl.models.export import check_export_folder
-from megatron_rl.planning.frozen_models import FLAGS, FrozenPlan
 from megatron_rl.util.files import fill_template
 
 _LINE_FILES = [
@@ -38,7 +37,7 @@ _HEAD_BYTES = 2**20
 
 
 def check_export_folders(
-    config: Config, steps: int, model: Path, frozen: Mapping[str, FrozenPlan]
+    config: Config, steps: int, model: Path, models: Mapping[str, str | None]
 ) -> None:
     saving = config.saving
     exports = saving.exports_at(steps, steps)
@@ -55,7 +54,7 @@ def check_export_folders(
                 of_task(task, "--reward-model"): own.reward.reward_model
                 for task, own in config.by_task.items()
             },
-            **{FLAGS[column]: frozen[column].name for column in frozen},
+            **models,
             **{flag: str(folder) for flag, folder in exports.items() if flag != own},
         }
         for flag, other in others.items():

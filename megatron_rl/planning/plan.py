@@ -11,7 +11,8 @@ from typing import Any
 from megatron_rl.algorithms.mix import demonstration_count
 from megatron_rl.backends.megatron.libraries import library_notes
 from megatron_rl.backends.vllm import requirements as vllm
-from megatron_rl.config import BatchConfig, Config, Mode, RunSpec
+from megatron_rl.batch.share import SampleShare
+from megatron_rl.config import BatchConfig, Config, LossConfig, Mode, RunSpec
 from megatron_rl.config.checks import check_for_planning
 from megatron_rl.config.flags import read_flags
 from megatron_rl.config.implied import with_importance_correction, without_reward
@@ -30,7 +31,9 @@ from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource
 from megatron_rl.planning.adapters import plan_adapter
 from megatron_rl.planning.chat_format import plan_codec
-from megatron_rl.planning.frozen_models import FrozenPlan, check_length, plan_frozen_models
+from megatron_rl.planning.critic import FLAG as CRITIC_FLAG
+from megatron_rl.planning.critic import CriticPlan, plan_critic
+from megatron_rl.planning.frozen_models import FLAGS, FrozenPlan, check_length, plan_frozen_models
 from megatron_rl.planning.inputs import response_room
 from megatron_rl.planning.output_checks import check_export_folders
 from megatron_rl.planning.preflight import (
@@ -44,6 +47,7 @@ from megatron_rl.planning.preflight import (
     with_stand_ins,
 )
 from megatron_rl.planning.tasks import TaskPlan, naming_task
+from megatron_rl.record import KEPT_FLOOR, TOP_LOG_PROBS
 from megatron_rl.replay.provenance import differing_settings, provenance
 from megatron_rl.replay.recording import oldest_version
 from megatron_rl.rollout.injection import require_log_probs
@@ -71,11 +75,22 @@ class Plan:
     held_out: dict[str, Demonstrations] = field(default_factory=dict)
     adapter: Adapter | None = None
     frozen: dict[str, FrozenPlan] = field(default_factory=dict)  # By the column that each fills.
+    critic: CriticPlan | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
     def spec(self) -> RunSpec:
         return self.config.spec
+
+    @property
+    def other_models(self) -> dict[str, FrozenPlan | CriticPlan]:
+        """Returns those that a flag names, by that flag."""
+        critic = {CRITIC_FLAG: self.critic} if self.critic and self.critic.name else {}
+        return {**{FLAGS[column]: own for column, own in self.frozen.items()}, **critic}
+
+    @property
+    def other_limits(self) -> dict[str, LengthLimit]:
+        return {f"{flag} {own.name}": own.limit for flag, own in self.other_models.items()}
 
     @property
     def shares(self) -> Shares:
@@ -113,6 +128,8 @@ class Plan:
                 )
         for name, path in self.config.mix.eval_expert_data:
             yield f"loss {name}", f"{counted(len(self.held_out[name]), 'held-out row')} from {path}"
+        if self.critic:
+            yield "critic", self.critic.describe()
         if self.recordings:
             yield "replay", f"{self.recordings.flag} {self.recordings.template}"
         for name, task in self.tasks.items():
@@ -156,7 +173,7 @@ def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
         if function := getattr(config.loss, name):
             load_function(function, flag_name(name))
     refuse(problems_with_steps(config, plan.steps))
-    check_export_folders(config, plan.steps, plan.source.folder, plan.frozen)
+    check_export_folders(config, plan.steps, plan.source.folder, _named(plan))
     return _with_recordings(plan, job.everyone)
 
 
@@ -229,6 +246,8 @@ def _outline(
             plan = replace(
                 plan, frozen=plan_frozen_models(config.spec, config.loss, plan.codec, node.ranks)
             )
+        with problems.caught():
+            plan = replace(plan, critic=plan_critic(config, plan.codec, plan.adapter, node.ranks))
         for own in (source, *(frozen.origin.source for frozen in plan.frozen.values())):
             if config.model.bf16 and is_fp32_export(own):
                 notes.append(
@@ -239,11 +258,15 @@ def _outline(
     return None
 
 
+def _named(plan: Plan) -> dict[str, str | None]:
+    return {flag: own.name for flag, own in plan.other_models.items()}
+
+
 def _check_exports(plan: Plan | None, problems: Problems) -> None:
     """A run that counts its length in epochs is checked later, once its rows are read."""
     with problems.caught():
         if plan and plan.steps:
-            check_export_folders(plan.config, plan.steps, plan.source.folder, plan.frozen)
+            check_export_folders(plan.config, plan.steps, plan.source.folder, _named(plan))
 
 
 def _check_frozen_lengths(plan: Plan) -> None:
@@ -251,11 +274,11 @@ def _check_frozen_lengths(plan: Plan) -> None:
         with naming_task(name):
             if task.episodes:
                 check_length(
-                    plan.frozen, task.longest_sequence(), "lower --rollout-max-context-len"
+                    plan.other_limits, task.longest_sequence(), "lower --rollout-max-context-len"
                 )
             elif task.prompts:
                 mend = "lower --rollout-max-response-len or --rollout-max-prompt-len"
-                check_length(plan.frozen, sum(next(task.longest_requests())), mend)
+                check_length(plan.other_limits, sum(next(task.longest_requests())), mend)
 
 
 def _with_inputs(plan: Plan, job: Job) -> Plan:
@@ -265,7 +288,7 @@ def _with_inputs(plan: Plan, job: Job) -> Plan:
             lengths[name], found = response_room(own, tasks[name].codec, plan.limit, job)
         notes += (of_task(name, note) for note in found)
     config = plan.config.changed_by_task(lengths)
-    scored = min((frozen.limit.tokens for frozen in plan.frozen.values()), default=math.inf)
+    scored = min((limit.tokens for limit in plan.other_limits.values()), default=math.inf)
     for name, own in config.by_task.items():
         with naming_task(name):
             if own.data.prompt_data or own.evaluation.eval_prompt_data:
@@ -299,13 +322,15 @@ def _with_recordings(plan: Plan, ranks: Ranks) -> Plan:
             "use the model that it was recorded with",
         )
         length = len(sample.prompt_tokens) + len(sample.response_tokens)
-        check_length(plan.frozen, length, "use one that takes this recording's samples")
+        check_length(plan.other_limits, length, "use one that takes this recording's samples")
         if abs(sample.reward or 0) > MAX_REWARD:
             raise InputError(f"its reward of {sample.reward:g} is beyond ±{MAX_REWARD:g}")
         if replay.ci_inject_rollout_data_max_logprob_diff is not None:
             require_log_probs(sample, "--ci-inject-rollout-data-max-logprob-diff")
         if plan.config.loss.rl_importance_sampling_truncation_coef:
             require_log_probs(sample, "--rl-importance-sampling-truncation-coef")
+        elif plan.config.loss.loss_name == "dppo":
+            require_log_probs(sample, "--policy-loss dppo")
         if plan.spec.replays_routes and sample.response_tokens:
             architecture.check_routes(sample)
 
@@ -323,7 +348,8 @@ def _with_recordings(plan: Plan, ranks: Ranks) -> Plan:
         )
     recordings = Recordings(template, flag, check_sample, ranks)
     recordings.check_present(range(first, plan.steps))
-    _, metadata = recordings.load(first)
+    samples, metadata = recordings.load(first)
+    _check_listed(plan.config.loss, samples, recordings)
     if plan.spec.mode is Mode.REPLAY:
         ours = plan.provenance(ranks.size)
         for name, difference in differing_settings(ours, metadata).items():
@@ -332,13 +358,29 @@ def _with_recordings(plan: Plan, ranks: Ranks) -> Plan:
                     f"{flag}: this run has {difference} in the recording, so its log-probs would "
                     "be of another distribution; use the recording's"
                 )
-        is_corrected = plan.config.loss.rl_importance_sampling_truncation_coef
+        is_corrected = plan.config.loss.is_corrected
         from_vllm = metadata.get("rollout_backend") == "vllm"
         if not is_corrected and (from_vllm or _are_stale(recordings, plan.steps)):
             config = with_importance_correction(plan.config)
             note = correction_note(config, are_stale=not from_vllm)
             plan = replace(plan, config=config, notes=[*plan.notes, note])
     return replace(plan, recordings=recordings)
+
+
+def _check_listed(loss: LossConfig, samples: SampleShare, recordings: Recordings) -> None:
+    """Collective. Only the sampler knew what these losses need."""
+    names = {name for record in samples.own.values() for name in record.columns}
+    found = set(recordings.ranks.concatenate(sorted(names)))
+    if loss.use_score_centering and TOP_LOG_PROBS not in found:
+        raise InputError(
+            f"{recordings.flag}: --use-score-centering needs the column {TOP_LOG_PROBS}; record "
+            "with that flag"
+        )
+    if loss.rollout_sampling_replay and KEPT_FLOOR not in found:
+        raise InputError(
+            f"{recordings.flag}: --rollout-sampling-replay needs the column {KEPT_FLOOR}; record "
+            "under top-p or top-k, or leave the flag out"
+        )
 
 
 def _are_stale(recordings: Recordings, steps: int) -> bool:

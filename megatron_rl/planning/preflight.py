@@ -143,10 +143,12 @@ def _missing_checkpoints(weights: str | None, saving: SavingConfig) -> Iterator[
 
 def with_stand_ins(config: Config) -> tuple[Config, list[str]]:
     """Lets a plan go on without a file that only the cluster has, where the model's own will do."""
-    reference, template, notes = config.loss.ref_load, config.data.chat_template, []
-    if reference and reference.startswith((".", "/")) and not Path(reference).exists():
-        config = config.changed(ref_load=config.model.hf_checkpoint)
-        notes.append(f"--ref-load {reference} is not on this machine, so it is sized as the model")
+    template, notes = config.data.chat_template, []
+    for name in ("ref_load", "critic_load"):
+        if (path := config.get(name)) and path.startswith((".", "/")) and not Path(path).exists():
+            config = config.changed(**{name: config.model.hf_checkpoint})
+            flag = flag_name(name)
+            notes.append(f"{flag} {path} is not on this machine, so it is sized as the model")
     if template and not Path(template).exists():
         config = config.changed(chat_template=None)
         notes.append(f"--chat-template {template} is not on this machine, so the model's is used")

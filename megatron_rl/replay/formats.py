@@ -21,7 +21,7 @@ from megatron_rl.replay.rows import COLUMNS, EXPERTS, with_lists
 from megatron_rl.util.text import excerpt
 
 # 2 added the keys `messages` and `segment`, and 3 `outcome`, `failure`, `weight_versions`,
-# `task` and `columns`.
+# `task`, `reward_terms` and `columns`.
 FORMAT_VERSION = 3
 _FOOTER_KEY = b"megatron_rl"
 _JSON_COLUMNS = ("prompt", "label", "metadata", "messages")  # Their shape differs by row.
@@ -51,6 +51,7 @@ _SCHEMA = pa.schema(
         "outcome": pa.string(),
         "failure": pa.large_string(),
         "task": pa.string(),
+        "reward_terms": pa.list_(pa.list_(pa.float64())),
         COLUMNS: pa.list_(pa.struct({"name": pa.string(), "dtype": pa.string(), **_ARRAY})),
     }
 )

@@ -11,7 +11,7 @@ import torch
 
 from megatron_rl.errors import InputError
 from megatron_rl.record import LOSS_MASK, ROLLOUT_LOG_PROBS, ROUTES, WEIGHT_VERSIONS, Record
-from megatron_rl.samples import FinishReason, Outcome, Routes, Sample
+from megatron_rl.samples import MAX_REWARD, FinishReason, Outcome, RewardTerms, Routes, Sample
 from megatron_rl.util.text import excerpt, printable
 
 EXPERTS = "rollout_routed_experts"  # slime's key for the routes.
@@ -46,6 +46,7 @@ def to_row(record: Record) -> dict[str, Any]:
         "outcome": sample.outcome,
         "failure": sample.failure and printable(str(sample.failure)),
         "task": str(sample.task) or None,
+        "reward_terms": as_json_value(sample.reward_terms, "reward_terms"),
         COLUMNS: {name: values for name, values in columns.items() if name not in _KEYED},
     }
 
@@ -112,6 +113,7 @@ def from_row(row: Any, place: int) -> Sample:
         outcome=row.get("outcome"),
         failure=row.get("failure"),
         task=row.get("task") or "",
+        reward_terms=_reward_terms(row.get("reward_terms")),
     )
 
 
@@ -146,6 +148,22 @@ def _is_column(name: Any, values: Any) -> bool:
 
 def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("role"), str)
+
+
+def _reward_terms(value: Any) -> RewardTerms | None:
+    def is_term(term: Any) -> bool:
+        numbers = term[:1] if term[1:] == [None] else term
+        return len(term) == 2 and all(
+            isinstance(n, float | int) and abs(n) <= MAX_REWARD for n in numbers
+        )
+
+    if value is None:
+        return None
+    if not (isinstance(value, list) and all(isinstance(t, list) and is_term(t) for t in value)):
+        raise InputError(
+            "'reward_terms' must be a list of pairs, each a weight and a score or None"
+        )
+    return tuple(map(tuple, value))
 
 
 def _routes(value: Any) -> Routes:

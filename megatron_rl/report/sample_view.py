@@ -13,6 +13,7 @@ from megatron_rl.util.secrets import masked
 LONGEST_TEXT = 8_000
 _LONGEST_CONVERSATION = 24_000
 _SHORTEST_CUT_TEXT = 200
+_MOST_VALUES = 2_000
 # An agent runs its own tools, so only a result's words can say that the call failed. These are the
 # forms of our own loop, of JSON APIs, of the OpenAI Agents SDK and of Python.
 _ERROR_TEXT = re.compile(
@@ -34,6 +35,8 @@ _FIELDS: Fields = {
     "outcome": (str, NoneType),
     "step_samples": (int, NoneType),
     "task": (str, NoneType),
+    "tokens": (list, NoneType),
+    "values": (list, NoneType),
 }
 
 
@@ -45,6 +48,11 @@ def check_sample(record: JsonObject) -> None:
         raise ValueError("'prompt' must be text or a list of messages")
     if not all(map(_is_messages, record.get("conversations") or ())):
         raise ValueError("'conversations' must be a list of lists of messages")
+    tokens, values = (record.get(name) or [] for name in ("tokens", "values"))
+    if len(tokens) != len(values) or not all(isinstance(token, str) for token in tokens):
+        raise ValueError("'tokens' must have a text for each of the 'values'")
+    if not all(type(value) in NUMBER and abs(value) < 1e300 for value in values):
+        raise ValueError("'values' must be a list of finite numbers")
 
 
 def logged_outcome(record: JsonObject) -> str:
@@ -82,6 +90,11 @@ def sample_view(record: JsonObject, *, whole: bool) -> dict[str, Any]:
             **({"name": texts.of(record["task"])} if record.get("task") else {}),
         },
         "segments": list(map(texts.of_messages, _after_prompt(conversations or [reply], prompt))),
+        **(
+            {"values": texts.of_values(record["tokens"], record["values"])}
+            if record.get("values")
+            else {}
+        ),
         "isCut": texts.has_cut,
     }
 
@@ -117,6 +130,17 @@ class _Texts:
             }
             for message in messages
         ]
+
+    def of_values(self, tokens: list[str], values: list[float]) -> list[tuple[str, float | None]]:
+        """Pairs each token with its value. A gap has none."""
+        if masked(whole := "".join(tokens)) != whole:  # In pieces, a secret would not be found.
+            tokens = ["*"] * len(tokens)
+        pairs: list[tuple[str, float | None]] = list(zip(tokens, values, strict=True))
+        if self.limit is None or len(pairs) <= _MOST_VALUES:
+            return pairs
+        self.has_cut, half = True, _MOST_VALUES // 2
+        gap = f" [… the report leaves out {len(pairs) - 2 * half:,} tokens here …] "
+        return [*pairs[:half], (gap, None), *pairs[-half:]]
 
     def _of_call(self, call: Any) -> str | None:
         match call:

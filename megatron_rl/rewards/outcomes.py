@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from megatron_rl.record import Record
-from megatron_rl.rewards.scores import Score
+from megatron_rl.rewards.scores import Score, SummedScore
 from megatron_rl.samples import Fault, Outcome, Sample
 from megatron_rl.util.secrets import masked
 
@@ -29,7 +29,8 @@ def total_score(record: Record, scores: Sequence[tuple[str, float, Score]]) -> S
     if failures:
         return min(failures, key=lambda score: _PRECEDENCE.index(score.fault))
     if terms := [weight * score.reward for _, weight, score in scores if score.reward is not None]:
-        return Score(sum(terms))
+        parts = tuple((float(weight), score.reward) for _, weight, score in scores)
+        return SummedScore(sum(terms), terms=parts) if len(parts) > 1 else Score(sum(terms))
     if record.episode and record.info.finish_reason == "length":
         # Left out, it would never be trained against.
         return Score(failure="the episode reached a limit, and got no reward", fault="limit")
@@ -70,7 +71,9 @@ class FailureReward:
 
     def _settled(self, record: Record, total: Score, failure_reward: float) -> Record:
         if total.failure is None:
-            return record.with_info(reward=total.reward, outcome=outcome_of(record.info, None))
+            outcome = outcome_of(record.info, None)
+            terms = total.terms if isinstance(total, SummedScore) else None
+            return record.with_info(reward=total.reward, reward_terms=terms, outcome=outcome)
         is_left_out = total.fault == "unscorable" and not self.covers_unscorable
         return record.with_info(
             reward=None if is_left_out else failure_reward,

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_rl.samples import MAX_REWARD, Fault
+from megatron_rl.samples import MAX_REWARD, Fault, RewardTerms
 from megatron_rl.util.text import excerpt
 
 
@@ -17,6 +17,11 @@ class Score:
     failure: str | None = None
     details: Mapping[str, float] = field(default_factory=dict)
     fault: Fault = "error"
+
+
+@dataclass(frozen=True)
+class SummedScore(Score):
+    terms: RewardTerms = ()
 
 
 def read_batch(

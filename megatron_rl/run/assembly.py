@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from megatron_rl.backends.frozen import ModelOrigin
+from megatron_rl.backends.frozen import CriticOrigin, ModelOrigin
 from megatron_rl.backends.protocols import Actor
 from megatron_rl.backends.vllm.backend import with_vllm
 from megatron_rl.checkpoint.resume import weights_folder
@@ -35,6 +35,7 @@ from megatron_rl.rollout.recorder import Recorder
 from megatron_rl.rollout.sources import ReplayedRollouts, RolloutSource
 from megatron_rl.rollout.tasks import RolloutTask
 from megatron_rl.rollout.worker import RolloutWorker
+from megatron_rl.run.critic import Critic
 from megatron_rl.run.held_out_loss import HeldOutLoss
 from megatron_rl.run.loop import RunParts
 from megatron_rl.runtime.job import Job
@@ -52,6 +53,7 @@ class BackendModule(Protocol):
         weights: Path | None = None,
         adapter: Adapter | None = None,
         others: Mapping[str, ModelOrigin] | None = None,
+        critic: CriticOrigin | None = None,
     ) -> Actor: ...
 
     def read_hf_tensors(
@@ -107,6 +109,7 @@ def assemble(
         demonstrations=demonstrations,
         recorder=recorder,
         trainer=actor.trainer,
+        critic=Critic(actor.critic, job.role, plan.spec) if actor.critic else None,
         evaluator=evaluator,
         held_out_loss=held_out_loss,
         fingerprints=actor.fingerprints,
@@ -130,7 +133,8 @@ def _build_actor(plan: Plan, job: Job, note: Callable[[str], None], starts_to_le
         inputs.rewards.load()
     others = {column: frozen.origin for column, frozen in plan.frozen.items()}
     base = ModelOrigin(plan.source, weights)
-    for origin in (base, *others.values()):
+    critic = plan.critic.origin if plan.critic else None
+    for origin in filter(None, (base, *others.values(), critic.model if critic else None)):
         if job.trains and not origin.checkpoint:
             # One rank of each node downloads them, and the others then find them there.
             Node.among(job.role).once(origin.source.weight_files)
@@ -145,7 +149,7 @@ def _build_actor(plan: Plan, job: Job, note: Callable[[str], None], starts_to_le
             )
     job.everyone.barrier()
     actor = module.build_actor(
-        plan.spec, plan.codec, plan.steps, job, weights, plan.adapter, others
+        plan.spec, plan.codec, plan.steps, job, weights, plan.adapter, others, critic
     )
     if plan.spec.runs_vllm:
         longest = max(task.longest_sequence() for task in plan.tasks.values())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from megatron_rl.algorithms.columns import OLD
+from megatron_rl.algorithms.columns import LOG_PROB, OLD
 from megatron_rl.backends.protocols import Actor
 from megatron_rl.batch.packing import pack
 from megatron_rl.batch.tokens import TokenBatch
@@ -60,5 +60,6 @@ class HeldOutLoss:
 
     def _score(self, batch: TokenBatch) -> Tensor | None:
         if trainer := self.actor.trainer:
-            return trainer.scorers[OLD](pack(batch, trainer.packing, trainer.device))
+            plans = pack(batch, trainer.packing, trainer.device)
+            return trainer.scorers[OLD](plans, [LOG_PROB]).get(LOG_PROB)
         return self.actor.generator.score(batch, 1.0)

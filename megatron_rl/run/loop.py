@@ -22,11 +22,14 @@ from megatron_rl.record import Record
 from megatron_rl.rollout.evaluation import Evaluator, is_evaluation_due
 from megatron_rl.rollout.metrics import rollout_metrics, staleness_metrics
 from megatron_rl.rollout.recorder import Recorder
+from megatron_rl.rollout.shown_samples import ShownSamples
 from megatron_rl.rollout.sources import RolloutSource
+from megatron_rl.run.critic import Critic
 from megatron_rl.run.held_out_loss import HeldOutLoss
 from megatron_rl.run.performance import step_performance, training_performance
 from megatron_rl.run.saver import ROLLOUTS, Saver
-from megatron_rl.run.update import EndIds, StepBatches, receive_batches, train_step
+from megatron_rl.run.step_batches import StepBatches, receive_batches
+from megatron_rl.run.update import EndIds, train_step
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.runtime.rescue import Rescue
 from megatron_rl.samples import SampleMixin
@@ -42,6 +45,7 @@ class RunParts:
     source: RolloutSource
     recorder: Recorder
     trainer: Trainer | None
+    critic: Critic | None = None
     demonstrations: Stream[Record] | None = None
     evaluator: Evaluator | None = None
     held_out_loss: HeldOutLoss | None = None
@@ -56,6 +60,10 @@ class _StepEnd:
     state: RunState
     source: RolloutSource
     metrics: dict[str, float]
+
+
+def _rates(metrics: Mapping[str, float], trainer: str) -> list[float]:
+    return [metrics[f"{trainer}/lr"]] * int(metrics[f"{trainer}/updates"])
 
 
 @contextmanager
@@ -84,7 +92,7 @@ class Loop:
     log: Callable[[int, dict[str, float]], None] | None = None
     # The metrics of the state's step, if its run died before logging them.
     unlogged: dict[str, float] | None = None
-    log_samples: Callable[[int, SampleShare, Advantages], None] = lambda *_: None
+    show_samples: Callable[[int, SampleShare, Advantages], ShownSamples] = lambda *_: ShownSamples()
     around_step: Callable[[int], AbstractContextManager[object]] = nullcontext
 
     def __post_init__(self) -> None:
@@ -93,6 +101,8 @@ class Loop:
         self._end = self._step_end({})
         if self.parts.trainer:
             self.parts.trainer.before_change = self.rescue.hold
+        if self.parts.critic:
+            self.parts.critic.trainer.before_change = self.rescue.hold
 
     @property
     def finished_step(self) -> int:
@@ -121,7 +131,11 @@ class Loop:
     def _step_end(self, metrics: dict[str, float]) -> _StepEnd:
         if self.parts.trainer:
             self.parts.trainer.keep_rng()
-        state = replace(self.state, learning_rates=list(self.state.learning_rates))
+        state = replace(
+            self.state,
+            learning_rates=list(self.state.learning_rates),
+            critic_learning_rates=list(self.state.critic_learning_rates),
+        )
         return _StepEnd(state, copy(self.parts.source), metrics)
 
     def _catch_up(self) -> None:
@@ -160,12 +174,14 @@ class Loop:
         samples = rollouts.samples
         advantages = estimate_advantages(samples, spec.loss, spec.response_limits, ranks)
         metrics: dict[str, float] = {}
+        readable = ShownSamples()
         if not is_supervised:
             metrics = rollout_metrics(samples.table) | rollouts.metrics | advantages.metrics
             trained = samples.table.select(advantages.places)
             metrics |= staleness_metrics(trained, state.policy_version)
-            # Before the update, so that the samples of a step that diverges can be read.
-            self.log_samples(state.step + 1, samples, advantages)
+            readable = self.show_samples(state.step + 1, samples, advantages)
+        if not spec.critic:  # Before the update, so that those of a step that diverges can be read.
+            readable.log()
         shown = None
         if spec.trains:
             self._require_correction(metrics.get("rollout/staleness/max", 0))
@@ -173,30 +189,53 @@ class Loop:
                 shown = self._draw_demonstrations(len(samples.table))
                 batches = receive_batches(samples, advantages, shown, parts.trainer, spec, ranks)
             with parts.source.meanwhile(state, watch):
-                metrics |= self._train(batches, watch)
+                metrics |= self._train(batches, readable, watch)
+            state.critic_steps += bool(spec.critic)
             state.policy_version += 1
         state.step += 1
         table = shown.table if shown and is_supervised else samples.table
         return metrics | step_performance(table, watch.metrics()["time/step"], ranks)
 
     def _require_correction(self, staleness: float) -> None:
-        if staleness > 0 and not self._spec.loss.rl_importance_sampling_truncation_coef:
+        if staleness > 0 and not self._spec.loss.is_corrected:
             raise SharedRunError(
                 f"step {self.state.step + 1} has tokens from older weights than the trainer's, and "
                 "no importance correction; pass --rl-importance-sampling-truncation-coef 2"
             )
 
-    def _train(self, batches: StepBatches, watch: Stopwatch) -> dict[str, float]:
-        if (trainer := self.parts.trainer) is None:
+    @property
+    def _trains_policy(self) -> bool:
+        return self.state.critic_steps >= self._spec.ppo.num_critic_only_steps
+
+    def _train(
+        self, batches: StepBatches, readable: ShownSamples, watch: Stopwatch
+    ) -> dict[str, float]:
+        parts, state, metrics = self.parts, self.state, dict[str, float]()
+        if (trainer := parts.trainer) is None:
             return {}
         with watch("train"):
-            metrics = train_step(trainer, batches, self._spec, self.parts.end_ids, self.state.step)
-        self.state.learning_rates += [metrics["actor/lr"]] * int(metrics["actor/updates"])
+            if critic := parts.critic:
+                metrics, values = critic.add_advantages(
+                    batches, trainer, parts.end_ids, readable.places
+                )
+                readable.log(values)
+            # The policy's comes first, as users' code may fail there while a rescue can still save.
+            if self._trains_policy:
+                metrics |= train_step(trainer, batches, self._spec, parts.end_ids, state.step)
+                state.learning_rates += _rates(metrics, "actor")
+            else:
+                names = ["updates", *["policy_grad_norm"] * self._spec.saving.audit_trail]
+                metrics |= {f"actor/{name}": 0 for name in names}
+            if critic:
+                metrics |= critic.train(batches, state.step)
+                state.critic_learning_rates += _rates(metrics, "critic")
         flops, seconds = trainer.take_flops(), watch.seconds["train"]
+        if critic and flops is not None:
+            flops += critic.trainer.take_flops() or 0
         return metrics | training_performance(flops, seconds, trainer.device, trainer.dtype)
 
     def _draw_demonstrations(self, rollouts: int) -> SampleShare | None:
-        if (stream := self.parts.demonstrations) is None:
+        if (stream := self.parts.demonstrations) is None or not self._trains_policy:
             return None
         first, ranks, spec = self.state.experts_drawn, self.ranks, self._spec
         if spec.mode is Mode.SUPERVISED:

@@ -11,6 +11,7 @@ from typing import Any
 from megatron_rl.backends.protocols import Trainer
 from megatron_rl.checkpoint.manifest import (
     ADAPTER_FILES,
+    CRITIC_FILES,
     MODEL_FILES,
     Manifest,
     RunState,
@@ -27,7 +28,7 @@ from megatron_rl.models.export import write_adapter, write_model_files
 from megatron_rl.runtime.job import Job
 from megatron_rl.util.text import excerpt
 
-TRAINER = "trainer"  # The part whose description is in the manifest.
+TRAINER, CRITIC = "trainer", "critic"  # The parts whose descriptions are in the manifest.
 ROLLOUTS = "rollouts"
 
 
@@ -48,6 +49,28 @@ class TrainerState:
 
     def load(self, checkpoint: Checkpoint, note: Callable[[str], None]) -> None:
         folder, description = checkpoint.folder, checkpoint.manifest.trainer
+        self.trainer.load(folder, description, with_optimizer=checkpoint.with_optimizer)
+
+
+@dataclass(frozen=True)
+class CriticState:
+    trainer: Trainer
+    codec: Codec
+
+    def prepare_save(self, state: RunState, folder: Path, job: Job, *, copy: bool) -> PendingSave:
+        own, description = folder / CRITIC_FILES, self.trainer.describe(job.role)
+        del description["layout"]  # It is the policy's.
+        if job.role.rank == 0:
+            own.mkdir()
+            write_model_files(own / MODEL_FILES, self.codec, self.trainer.dtype)
+        job.role.barrier()
+        return PendingSave(self.trainer.prepare_save(own, job.role, copy=copy), description)
+
+    def load(self, checkpoint: Checkpoint, note: Callable[[str], None]) -> None:
+        if not (description := checkpoint.manifest.critic):
+            note(f"{checkpoint.folder} has no critic, so a new one starts here")
+            return
+        folder = checkpoint.folder / CRITIC_FILES
         self.trainer.load(folder, description, with_optimizer=checkpoint.with_optimizer)
 
 
@@ -89,6 +112,7 @@ class Saver:
             trainer=pending.get(TRAINER, PendingSave()).description,
             metrics=dict(metrics),
             files={},
+            critic=pending.get(CRITIC, PendingSave()).description,
         )
         writes = [part.write for part in pending.values()]
         if copy:

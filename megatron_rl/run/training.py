@@ -6,7 +6,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-from megatron_rl.backends.protocols import BASE
+from megatron_rl.backends import protocols
 from megatron_rl.batch.advantages import Advantages
 from megatron_rl.batch.share import SampleShare
 from megatron_rl.checkpoint.manifest import INITIAL_WEIGHTS, RunState
@@ -21,7 +21,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.planning.frozen_models import FLAGS
 from megatron_rl.planning.identity import run_identity, with_commits
 from megatron_rl.planning.plan import Plan, make_plan
-from megatron_rl.rollout.shown_samples import shown_samples
+from megatron_rl.rollout.shown_samples import ShownSamples
 from megatron_rl.run.assembly import assemble
 from megatron_rl.run.facts import describe_end, describe_resume, describe_start
 from megatron_rl.run.logs import Logs
@@ -29,7 +29,7 @@ from megatron_rl.run.loop import Loop
 from megatron_rl.run.outputs import Exporter, spare_saver, take_over_outputs, with_default_export
 from megatron_rl.run.performance import Profiler
 from megatron_rl.run.result import TrainResult
-from megatron_rl.run.saver import ROLLOUTS, TRAINER, Saver, TrainerState
+from megatron_rl.run.saver import CRITIC, ROLLOUTS, TRAINER, CriticState, Saver, TrainerState
 from megatron_rl.run.status import Status
 from megatron_rl.runtime.determinism import arithmetic, naming_the_flag
 from megatron_rl.runtime.device import claim_device
@@ -80,10 +80,13 @@ def train(
         cleanup.callback(parts.source.close)
         stateful: dict[str, Stateful] = {ROLLOUTS: parts.source}
         if parts.trainer:
-            base = parts.fingerprints.get(BASE)  # An adapter's base has been read through already.
+            base = parts.fingerprints.get(protocols.BASE)  # An adapter's has been read already.
             identity[INITIAL_WEIGHTS] = base or parts.trainer.weights_fingerprint()
             identity |= {f"the weights of {FLAGS[n]}": parts.fingerprints[n] for n in plan.frozen}
             stateful[TRAINER] = TrainerState(parts.trainer, plan.codec, plan.adapter)
+        if parts.critic and plan.critic:
+            identity["the critic's initial weights"] = parts.fingerprints[protocols.CRITIC]
+            stateful[CRITIC] = CriticState(parts.critic.trainer, plan.critic.codec)
         if checkpoint:
             # The notes are out already.
             checkpoint.check_identity(identity, to_settings(config), lambda _: None)
@@ -92,6 +95,9 @@ def train(
                 part.load(checkpoint, console.note)
                 job.role.barrier()  # Some ranks read more slowly, and only the host may wait long.
         state = checkpoint.manifest.run_state if checkpoint else RunState()
+        if checkpoint and checkpoint.manifest.critic and not plan.critic:
+            console.note("this run has no critic, so its checkpoints will leave that one's out")
+            state.critic_steps, state.critic_learning_rates = 0, []
         saver, spare = None, None
         if plan.spec.trains and config.can_be_saved:
             own_job = job.apart()
@@ -138,7 +144,7 @@ def train(
             should_exit=partial(early_exit.is_due, ranks=world),
             log=logs.write if logs else None,
             unlogged=checkpoint.manifest.metrics if checkpoint and not is_logged else None,
-            log_samples=partial(_log_samples, config, logs, world),
+            show_samples=partial(_show_samples, plan, logs, world),
             around_step=profiler.step,
         )
         status.start(lambda: loop.finished_step, plan.steps, resumed, saves=bool(saver))
@@ -166,21 +172,21 @@ def train(
     return result
 
 
-def _log_samples(
-    config: Config,
+def _show_samples(
+    plan: Plan,
     logs: Logs | None,
     world: Ranks,
     step: int,
     samples: SampleShare,
     advantages: Advantages,
-) -> None:
+) -> ShownSamples:
     if logs:
         for task, table in (samples.table.named_tasks() or {UNNAMED: samples.table}).items():
             logs.note_failure(task, table.commonest_failure())
-    if groups := config.monitoring.log_samples * config.saving.has_logs:
-        rows = shown_samples(samples, advantages, groups, world)
-        if logs:
-            logs.write_samples(step, rows)
+    if not (groups := plan.config.monitoring.log_samples * plan.config.saving.has_logs):
+        return ShownSamples()
+    write = partial(logs.write_samples, step) if logs else None
+    return ShownSamples.of(samples, advantages, groups, world, plan.codec, write)
 
 
 def _result(plan: Plan, step: int, store: Store | None, logs: Logs) -> TrainResult:
@@ -209,11 +215,14 @@ def _check_decay(checkpoint: Checkpoint, plan: Plan) -> None:
         grpo_prompts_per_step=then["grpo-prompts-per-step"],
         global_batch_size=then.get("global-batch-size"),
     )
-    if (span := then.get("lr-decay-iters") or plan.steps_under(batch)) != plan.steps:
+    earlier = max(plan.steps_under(batch) - then.get("num-critic-only-steps", 0), 1)
+    if (span := then.get("lr-decay-iters") or earlier) != (
+        steps := plan.spec.policy_steps(plan.steps)
+    ):
         raise InputError(
             f"the learning rate in {checkpoint.folder} decays over {span} steps, and this run has "
-            f"{plan.steps}. Pass --lr-decay-iters {span} to keep that schedule, which ends at "
-            f"--min-lr, or --lr-decay-iters {plan.steps} to jump to this run's"
+            f"{steps}. Pass --lr-decay-iters {span} to keep that schedule, which ends at "
+            f"--min-lr, or --lr-decay-iters {steps} to jump to this run's"
         )
 
 

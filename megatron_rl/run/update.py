@@ -1,135 +1,43 @@
-"""Splits a step into optimizer updates, brings each replica its tokens, and runs the updates."""
+"""Scores a step's tokens, and runs the policy's updates on them."""
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from megatron_rl.algorithms.columns import ADVANTAGE, IS_FRESH, OLD, WEIGHT, LossReport
-from megatron_rl.algorithms.losses import PolicyLoss, token_weights
+from megatron_rl.algorithms.columns import (
+    IS_FRESH,
+    KEPT_LOG_PROB,
+    LOG_PROB,
+    OLD,
+    OLD_KEPT,
+    LossReport,
+)
+from megatron_rl.algorithms.losses import PolicyLoss
 from megatron_rl.algorithms.mix import DemonstrationLoss, demonstration_weight
 from megatron_rl.backends.frozen import score_ends_as_one
 from megatron_rl.backends.protocols import Trainer, UpdateResult, Work
-from megatron_rl.batch.advantages import Advantages
-from megatron_rl.batch.packing import pack
-from megatron_rl.batch.share import SampleShare
-from megatron_rl.batch.table import SampleTable
+from megatron_rl.batch.packing import MicroBatchPlan, pack
 from megatron_rl.batch.tokens import TokenBatch
-from megatron_rl.config import Mode, RunSpec
+from megatron_rl.config import LossConfig, Mode, RunSpec
 from megatron_rl.errors import DivergedError
-from megatron_rl.record import WEIGHT_VERSIONS, Record
-from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.samples import SampleMixin
+from megatron_rl.record import (
+    KEPT_FLOOR,
+    KEPT_LOG_MASS,
+    TOP_LOG_PROBS,
+    TOP_TOKENS,
+    WEIGHT_VERSIONS,
+)
+from megatron_rl.run.step_batches import StepBatches, UpdateBatch
 
-_PROBES = 4
 _POLICY_METRICS = ("pg_loss", "kl_loss", "usual/")
 
 
 # The end tokens that count as one, by the column of a frozen model that ends turns otherwise.
 EndIds = Mapping[str, tuple[int, ...]]
-
-
-@dataclass(frozen=True)
-class UpdateBatch:
-    """This replica's share of one update."""
-
-    rollouts: TokenBatch
-    demonstrations: TokenBatch
-    demonstrated_tokens: int  # Over all replicas.
-
-
-@dataclass(frozen=True)
-class StepBatches:
-    updates: list[UpdateBatch]
-    computed_token_share: float | None  # Samples without a gradient are not computed.
-
-
-class _Weighted(NamedTuple):
-    place: int
-    advantage: float
-    weight: float  # Of each of its trained tokens.
-
-
-def receive_batches(
-    samples: SampleShare,
-    advantages: Advantages,
-    demonstrations: SampleShare | None,
-    trainer: Trainer | None,
-    spec: RunSpec,
-    ranks: Ranks,
-) -> StepBatches:
-    """Collective over the job. A rank without a trainer only sends, and gets no update."""
-    table = samples.table
-    updates = _plan_updates(table, advantages, spec) if trainer else []
-    shares = [[u[n] for n in _share(table, [one.place for one in u], trainer)] for u in updates]
-    segments = samples.fetch_bare([one.place for share in shares for one in share], ranks)
-    batches = [_weighted_batch(share, segments) for share in shares]
-
-    shown, tokens = [TokenBatch([])] * len(updates), [0] * len(updates)
-    if demonstrations:
-        theirs = demonstrations.table
-        parts = SampleMixin.split_evenly(range(len(theirs)), len(updates)) if updates else []
-        own = [[part[n] for n in _share(theirs, part, trainer)] for part in parts]
-        segments = demonstrations.fetch_bare([place for part in own for place in part], ranks)
-        shown = [TokenBatch([one for place in part for one in segments[place]]) for part in own]
-        tokens = [int(theirs.trained_tokens[part].sum()) for part in parts]
-
-    total = table.trained_tokens[advantages.places].sum()
-    computed = table.trained_tokens[[one.place for u in updates for one in u if one.weight]].sum()
-    return StepBatches(
-        [UpdateBatch(*parts) for parts in zip(batches, shown, tokens, strict=True)],
-        float(computed / total) if total else None,
-    )
-
-
-def _plan_updates(
-    table: SampleTable, advantages: Advantages, spec: RunSpec
-) -> list[list[_Weighted]]:
-    """Returns each update's samples that have a gradient. The others count in its denominators."""
-    loss, trained = spec.loss, table.trained_tokens.tolist()
-    pairs = list(zip(advantages.places, advantages.values, strict=True))
-    count = math.ceil(len(pairs) / (spec.policy.batch.global_batch_size or len(pairs) or 1))
-    all_count = loss.has_regularisers or loss.custom_loss_function_path
-    updates = []
-    for part in SampleMixin.split_evenly(pairs, count or 1):
-        tokens = [trained[place] for place, _ in part]
-        weights = token_weights(loss.loss_aggregation, tokens, spec.sampling.max_new_tokens)
-        weighted = [_Weighted(*pair, weight) for pair, weight in zip(part, weights, strict=True)]
-        updates.append([one for one in weighted if one.advantage or all_count])
-    if not any(trained[one.place] for update in updates for one in update):
-        # With nothing to learn, a few samples still show whether generator and trainer agree.
-        probes = [place for place, tokens in enumerate(trained) if tokens]
-        updates[0] += [_Weighted(p, 0, 0) for p in probes[:: len(probes) // _PROBES or 1][:_PROBES]]
-    return updates
-
-
-def _share(table: SampleTable, places: Sequence[int], trainer: Trainer | None) -> range:
-    """Returns which of these places are this replica's."""
-    if trainer is None:
-        return range(0)
-    replicas = trainer.replicas
-    return trainer.packing.share_out(table.select(places), replicas.size)[replicas.rank]
-
-
-def _weighted_batch(
-    share: Sequence[_Weighted], segments: Mapping[int, Sequence[Record]]
-) -> TokenBatch:
-    """Each segment of an episode is a sample of the batch, with the episode's own two numbers."""
-    owners = [one for one in share for _ in segments[one.place]]
-    # In the order of their tokens, each follows the segment that it has most in common with.
-    trees = (sorted(segments[one.place], key=lambda own: own.tokens.tobytes()) for one in share)
-    forks = [n for n in range(1, len(owners)) if owners[n].place == owners[n - 1].place]
-    batch = TokenBatch([segment for tree in trees for segment in tree], forks)
-    for name, values in (
-        (ADVANTAGE, [one.advantage for one in owners]),
-        (WEIGHT, [one.weight for one in owners]),
-    ):
-        batch.sample_columns[name] = torch.tensor(values, dtype=torch.float32).numpy()
-    return batch
 
 
 def train_step(
@@ -139,41 +47,27 @@ def train_step(
     passes, mix = spec.policy.batch.grpo_iterations, spec.mix
     weight = demonstration_weight(mix, steps_done) if mix.expert_data else None
     weight = 1.0 if spec.mode is Mode.SUPERVISED else weight
-    is_corrected = bool(spec.loss.rl_importance_sampling_truncation_coef)
-    loss = PolicyLoss(spec.loss, len(step.updates) * passes > 1, 1 - (weight or 0.0), is_corrected)
-    for update in step.updates if is_corrected else ():
-        update.rollouts.token_columns[IS_FRESH] = _of_version(update.rollouts, steps_done)
-    temperature = spec.sampling.log_prob_temperature
+    marks_fresh = spec.loss.is_corrected or spec.loss.use_opsm
+    loss = PolicyLoss(spec.loss, len(step.updates) * passes > 1, 1 - (weight or 0.0), marks_fresh)
+    for own in step.updates if marks_fresh else ():
+        own.rollouts.token_columns[IS_FRESH] = _of_version(own.rollouts, steps_done)
     # All columns are filled first, as the old policy is the one before any update.
     updates = [
         (
-            _policy_work(trainer, update.rollouts, loss, temperature, end_ids),
-            _demonstration_work(trainer, update, weight or 0.0, mix.expert_token_weighting),
+            _policy_work(trainer, own.rollouts, loss, spec, end_ids),
+            _demonstration_work(trainer, own, weight or 0.0, mix.expert_token_weighting),
         )
-        for update in step.updates
+        for own in step.updates
     ]
     # Other terms would hide a policy gradient that is broken.
     has_other_terms = spec.loss.has_regularisers or weight is not None
     results, policy_norms = [], []
     for policy, demonstrations in updates * passes:
         if spec.saving.audit_trail and has_other_terms:
-            alone = [(plan, loss.without_regularisers()) for plan, _ in policy]
+            alone = [(plan, own.without_regularisers()) for plan, own in policy]
             policy_norms.append(trainer.gradient_norm(alone))
-        # An empty micro-batch is only there so that its rank joins the collectives.
-        work = [*policy, *demonstrations]
-        results.append(
-            trainer.update([item for item in work if item[0].trained_tokens] or work[:1])
-        )
-        if not math.isfinite(results[-1].grad_norm):
-            raise DivergedError(
-                f"the gradient's norm is {results[-1].grad_norm}: training diverged; lower --lr"
-            )
-    trainer.end_step()
-    if not trainer.has_finite_weights():
-        raise DivergedError(
-            f"step {steps_done + 1} left weights that are not finite, so it is not saved; check "
-            "--lr and --adam-eps"
-        )
+        results.append(update(trainer, [*policy, *demonstrations], "--lr"))
+    end_step(trainer, steps_done, "--lr")
 
     metrics = _metrics(results, weight)
     if spec.mode is Mode.SUPERVISED:
@@ -183,6 +77,61 @@ def train_step(
     if spec.saving.audit_trail:
         metrics["policy_grad_norm"] = statistics.fmean(policy_norms or [metrics["grad_norm"]])
     return {f"actor/{name}": value for name, value in metrics.items()}
+
+
+def update(trainer: Trainer, work: Work, rate_flag: str) -> UpdateResult:
+    # An empty micro-batch is only there so that its rank joins the collectives.
+    result = trainer.update([item for item in work if item[0].trained_tokens] or work[:1])
+    if not math.isfinite(result.grad_norm):
+        raise DivergedError(
+            f"the gradient's norm is {result.grad_norm}: training diverged; lower {rate_flag}"
+        )
+    return result
+
+
+def end_step(trainer: Trainer, steps_done: int, rate_flag: str) -> None:
+    trainer.end_step()
+    if not trainer.has_finite_weights():
+        raise DivergedError(
+            f"step {steps_done + 1} left weights that are not finite, so it is not saved; check "
+            f"{rate_flag} and --adam-eps"
+        )
+
+
+def add_log_probs(
+    trainer: Trainer, batch: TokenBatch, names: Iterable[str], spec: RunSpec, end_ids: EndIds
+) -> list[MicroBatchPlan]:
+    """Fills those of the columns that a model scores. Returns the policy's micro-batches."""
+    plans = pack(batch, trainer.packing, trainer.device, spec.sampling.log_prob_temperature)
+    asked = _with_sampled_columns(batch, plans, spec.loss)
+    scorers = trainer.scorers
+    for name in [name for name in names if name in scorers and name not in batch.scored]:
+        if ends := end_ids.get(name):
+            column = score_ends_as_one(scorers[name], scorers[OLD], plans, ends)
+            found = {} if column is None else {name: column}
+        elif name == OLD and KEPT_FLOOR in batch.token_columns:
+            scores = scorers[OLD](asked, [LOG_PROB, KEPT_LOG_PROB])
+            found = dict(zip((OLD, OLD_KEPT), scores.values(), strict=False))
+        else:
+            found = dict(zip([name], scorers[name](plans, [LOG_PROB]).values(), strict=False))
+        batch.token_columns |= found
+        batch.scored.add(name)
+    return asked
+
+
+def _with_sampled_columns(
+    batch: TokenBatch, plans: list[MicroBatchPlan], loss: LossConfig
+) -> list[MicroBatchPlan]:
+    """Whatever the sampler has listed is replayed, so a recording trains as its own run did."""
+    replays = loss.rollout_sampling_replay is not False and batch.has_recorded(KEPT_FLOOR)
+    names = [KEPT_FLOOR, KEPT_LOG_MASS] * replays
+    names += [TOP_LOG_PROBS] * (loss.use_score_centering and batch.has_recorded(TOP_LOG_PROBS))
+    if not names:
+        return plans
+    for name in {TOP_TOKENS, *names} - batch.token_columns.keys():
+        batch.fill_recorded(name)
+    asked = (TOP_TOKENS, *[KEPT_FLOOR] * replays)
+    return [replace(plan, target_columns=asked) for plan in plans]
 
 
 def _of_version(batch: TokenBatch, version: int) -> torch.Tensor:
@@ -195,17 +144,11 @@ def _of_version(batch: TokenBatch, version: int) -> torch.Tensor:
 
 
 def _policy_work(
-    trainer: Trainer, batch: TokenBatch, loss: PolicyLoss, temperature: float, end_ids: EndIds
-) -> Work:
-    plans = pack(batch, trainer.packing, trainer.device, temperature)
-    scorers = trainer.scorers
-    for name in (name for name in loss.columns if name in scorers):
-        if ends := end_ids.get(name):
-            column = score_ends_as_one(scorers[name], scorers[OLD], plans, ends)
-        else:
-            column = scorers[name](plans)
-        if column is not None:
-            batch.token_columns[name] = column
+    trainer: Trainer, batch: TokenBatch, loss: PolicyLoss, spec: RunSpec, end_ids: EndIds
+) -> list[tuple[MicroBatchPlan, PolicyLoss]]:
+    plans = add_log_probs(trainer, batch, loss.columns, spec, end_ids)
+    columns = batch.token_columns
+    loss = replace(loss, replays_sampling=KEPT_FLOOR in columns, centres=TOP_LOG_PROBS in columns)
     return [(plan, loss) for plan in plans]
 
 

@@ -100,7 +100,15 @@ class _Signs:
             cause = self.commonest_failure
             yield "failures", f"{sign}." + (f" The commonest cause: {cause}" if cause else "")
         constant = mean.get(_CONSTANT, 0) if "rollout/reward/mean" in mean else 0
-        if constant >= _CONSTANT_SHARE and not config.loss.opd_teacher_only:
+        if (
+            config.loss.has_critic
+        ):  # It compares across prompts, so only equal rewards teach nothing.
+            if mean.get("rollout/reward/min", 0) == mean.get("rollout/reward/max"):
+                yield (
+                    "constant_rewards",
+                    f"the rewards teach nothing. {self._why_equal_rewards(mean)}",
+                )
+        elif constant >= _CONSTANT_SHARE and not config.loss.opd_teacher_only:
             sign = f"{constant:.0%} of the groups gave all their samples the same reward"
             yield "constant_rewards", f"{sign}, so they teach nothing. {self._why_constant(mean)}"
         # A limit that was tight from the start is no fault, if cut responses still do best.
@@ -141,11 +149,14 @@ class _Signs:
         return bool(replay.load_debug_rollout_data or replay.ci_inject_rollout_data_path)
 
     def _why_constant(self, mean: Metrics) -> str:
-        sampling, reward = self._config.train_sampling, mean["rollout/reward/mean"]
         if self._config.batch.grpo_group_size == 1:
             return "A group has one sample; raise --grpo-group-size."
-        if sampling.temperature == 0 or sampling.top_k == 1:
+        if self._config.train_sampling.is_greedy:
             return "Greedy samples are all alike; raise --rl-default-temperature or the top-k."
+        return self._why_equal_rewards(mean)
+
+    def _why_equal_rewards(self, mean: Metrics) -> str:
+        reward = mean["rollout/reward/mean"]
         if _failed_share(mean) >= _FAILED_SHARE:
             return "Most samples failed or could not be scored."
         if mean["rollout/reward/min"] < mean["rollout/reward/max"]:

@@ -9,7 +9,15 @@ from hypothesis import strategies as st
 
 from megatron_rl import Sample
 from megatron_rl.algorithms.advantages import ESTIMATORS, standardised
-from megatron_rl.algorithms.columns import ADVANTAGE, OLD, REFERENCE, SAMPLE_ID, WEIGHT
+from megatron_rl.algorithms.columns import (
+    ADVANTAGE,
+    ENTROPY,
+    LOG_PROB,
+    OLD,
+    REFERENCE,
+    SAMPLE_ID,
+    WEIGHT,
+)
 from megatron_rl.algorithms.losses import PolicyLoss
 from megatron_rl.config import Config, LossConfig, SamplingConfig
 from megatron_rl.record import ROLLOUT_LOG_PROBS
@@ -90,7 +98,8 @@ def test_a_huge_log_ratio_gives_no_nan(log_ratio, name, level):
     advantages = torch.tensor([1.0, -1.0, 0.0])
     columns = {ADVANTAGE: advantages, SAMPLE_ID: torch.arange(3), WEIGHT: torch.ones(3)}
     columns |= {ROLLOUT_LOG_PROBS: other - 200, OLD: other, REFERENCE: other}
-    loss, terms, means = PolicyLoss(config, weights_move=True)(log_probs, torch.zeros(3), columns)
+    columns |= {LOG_PROB: log_probs, ENTROPY: torch.zeros(3)}
+    loss, terms, means = PolicyLoss(config, weights_move=True)(columns)
     loss.backward()
     values = [loss, *terms.values(), *(mean.total for mean in means.values())]
     assert log_probs.grad.isfinite().all() and all(value.isfinite() for value in values)

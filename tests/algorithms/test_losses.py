@@ -8,7 +8,15 @@ import pytest
 import torch
 
 from megatron_rl import load_rollouts
-from megatron_rl.algorithms.columns import ADVANTAGE, OLD, REFERENCE, SAMPLE_ID, WEIGHT
+from megatron_rl.algorithms.columns import (
+    ADVANTAGE,
+    ENTROPY,
+    LOG_PROB,
+    OLD,
+    REFERENCE,
+    SAMPLE_ID,
+    WEIGHT,
+)
 from megatron_rl.algorithms.losses import PolicyLoss, token_weights
 from megatron_rl.config import LossConfig
 from megatron_rl.record import ROLLOUT_LOG_PROBS
@@ -112,7 +120,8 @@ def test_trl_gives_the_same_value_and_gradient(theirs, ours):
     weights = torch.tensor(token_weights(config.loss_aggregation, mask.sum(1).tolist(), 6))
     columns = {ADVANTAGE: advantages[owners], SAMPLE_ID: owners, WEIGHT: weights[owners]}
     columns |= {ROLLOUT_LOG_PROBS: sampled[mask], OLD: old[mask], REFERENCE: initial[mask]}
-    loss = PolicyLoss(config, weights_move=True)(new[mask], old[mask], columns).loss
+    columns |= {LOG_PROB: new[mask], ENTROPY: old[mask]}
+    loss = PolicyLoss(config, weights_move=True)(columns).loss
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(torch.autograd.grad(loss, new), torch.autograd.grad(expected, new))
 

@@ -62,7 +62,7 @@ class HashingRunner:
         if prefill:
             self._forward(prefill, prefill.runs)
             self.chunk_tokens.append(len(prefill.tokens))
-        return self._decode(sequences) if sequences else self._pending(([], []))
+        return self._decode(sequences) if sequences else self._pending(([], [], []))
 
     def _decode(self, sequences):
         inputs = torch.from_numpy(decode_inputs(sequences, bucket(len(sequences))))
@@ -78,7 +78,7 @@ class HashingRunner:
         for row, siblings in enumerate(inputs[: len(sequences), 5].tolist()):
             assert siblings == sum(s.prefix is sequences[row].prefix for s in sequences[:row])
         self.sizes.append(len(sequences))
-        return self._pending((drawn.tolist(), [-1.0] * len(drawn)))
+        return self._pending((drawn.tolist(), [-1.0] * len(drawn), []))
 
     def _forward(self, batch, runs):
         """Returns the sum of the layers' hashes for each span."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron_rl import HFGenerator, InputError, Sample, load_rollouts, save_rollouts
-from megatron_rl.algorithms.columns import Mean
+from megatron_rl.algorithms.columns import LOG_PROB, Mean
 from megatron_rl.algorithms.losses import PolicyLoss
 from megatron_rl.record import ROLLOUT_LOG_PROBS
 from megatron_rl.replay.recording import read_part
@@ -33,8 +33,9 @@ def add_a_column(produces):
 
         return own(generator, with_column)
 
-    def loss(self, log_probs, entropy, columns, own=PolicyLoss.__call__):
-        output, (tokens, doubled) = own(self, log_probs, entropy, columns), columns["pair"].T
+    def loss(self, columns, own=PolicyLoss.__call__):
+        output, (tokens, doubled) = own(self, columns), columns["pair"].T
+        log_probs = columns[LOG_PROB]
         output.means["gap"] = Mean((doubled - 2 * log_probs).abs().sum(), len(log_probs))
         output.means["token"] = Mean(tokens.sum(), len(log_probs))
         return output

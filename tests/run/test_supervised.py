@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from megatron_rl import InputError, Sample
+from megatron_rl.algorithms.columns import LOG_PROB
 from megatron_rl.algorithms.mix import DemonstrationLoss
 from megatron_rl.config.checks import check_for_evaluation, checked
 from megatron_rl.config.flags import parse_flags
@@ -77,8 +78,8 @@ def gradients_by_micro_batch(folder, flags):
     """The last has a planted fault: each micro-batch takes the mean of its own tokens."""
 
     class OwnMean(DemonstrationLoss):
-        def __call__(self, log_probs, *rest):
-            return DemonstrationLoss(1, 1 / max(len(log_probs), 1), False)(log_probs, *rest)
+        def __call__(self, columns):
+            return DemonstrationLoss(1, 1 / max(len(columns[LOG_PROB]), 1), False)(columns)
 
     found = []
     settings = [*FROZEN, "--expert-data=given", "--rollout-temperature=0.6", *flags]

@@ -37,9 +37,10 @@ LAYOUTS |= {  # For models with experts.
 @contextmanager
 def open_backend(folder, *flags, steps=3):
     """Both TP ranks hold real vocabulary rows, unless the flags ask for more padding."""
-    from megatron_rl.backends.megatron.backend import build_actor
     from megatron_rl.models.adapters.resolve import resolve_adapter
+    from megatron_rl.planning.critic import plan_critic
     from megatron_rl.planning.frozen_models import plan_frozen_models
+    from megatron_rl.run.assembly import backend_module
 
     impl = f"--transformer-impl={os.environ['TEST_TRANSFORMER_IMPL']}"
     config = parse_flags(["--make-vocab-size-divisible-by=20", impl, *map(str, flags)])
@@ -51,7 +52,9 @@ def open_backend(folder, *flags, steps=3):
             adapter = resolve_adapter(config.adapter, codec.source, config.model.seed, print)
         frozen = plan_frozen_models(config.spec, config.loss, codec, job.everyone)
         others = {column: plan.origin for column, plan in frozen.items()}
-        actor = build_actor(config.spec, codec, steps, job, None, adapter, others)
+        critic = plan_critic(config, codec, adapter, job.everyone)
+        given = config.spec, codec, steps, job, None, adapter, others, critic and critic.origin
+        actor = backend_module(config.model.train_backend).build_actor(*given)
         actor.job = job
         yield actor, config
 
@@ -70,14 +73,14 @@ def as_stored(plain, architecture):
     return StoredForm(architecture, plain_shapes(architecture), StoredLayout()).pack(plain)
 
 
-def gradients(backend):
+def gradients(backend, trainer=None):
     from megatron_rl.backends.megatron.weights.loading import gather_hf_tensors
 
     def gradient(tensor):  # A router's frozen bias has none.
         return getattr(tensor, "main_grad", torch.zeros_like(tensor))
 
-    trainer = backend.trainer
-    found = gather_hf_tensors(backend.model, trainer.architecture, gradient)
+    trainer = trainer or backend.trainer
+    found = gather_hf_tensors(trainer.model, trainer.architecture, gradient)
     found = as_stored(found, trainer.architecture)
     return {name: tensor for name, tensor in found if "e_score_correction_bias" not in name}
 

@@ -33,12 +33,14 @@ def differing_state(a, b, *, same_layout=True):
     """The names of all that differs between two checkpoints, to the bit."""
     states = []
     for folder in (a, b):
-        state = {
+        tensors, stored = read_tensors(folder), manifest(folder)
+        if "critic" in stored:
+            tensors |= {f"critic/{k}": v for k, v in read_tensors(folder / "critic").items()}
+        state = {"critic": stored.get("critic")} | {
             key: tensor.contiguous().view(torch.uint8).numpy().tobytes()
-            for key, tensor in read_tensors(folder).items()
+            for key, tensor in tensors.items()
             if same_layout or not key.startswith("rng_state")
         }
-        stored = manifest(folder)
         state |= stored["run_state"] | {k: stored["trainer"][k] for k in ("optimizer", "schedule")}
         states.append(state)
     return [key for key in states[0] | states[1] if states[0].get(key) != states[1].get(key)]

@@ -10,7 +10,7 @@ from megatron_rl.batch.share import SampleShare
 from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.record import Record
 from megatron_rl.run import update
-from megatron_rl.run.update import receive_batches
+from megatron_rl.run.step_batches import receive_batches
 from megatron_rl.runtime.ranks import Ranks, on_host
 
 

@@ -10,15 +10,22 @@ import torch
 import torch.distributed as dist
 
 from megatron_rl.algorithms.columns import REFERENCE
-from megatron_rl.backends.frozen import FrozenModel, ModelOrigin
+from megatron_rl.backends.frozen import CriticOrigin, FrozenModel, ModelOrigin
 from megatron_rl.backends.hf.generator import HFGenerator
-from megatron_rl.backends.hf.model import changing_tensors, fingerprint, load_model
+from megatron_rl.backends.hf.model import (
+    add_value_head,
+    changing_tensors,
+    fingerprint,
+    load_critic,
+    load_model,
+)
 from megatron_rl.backends.hf.stored_form import HFStoredForm
 from megatron_rl.backends.hf.stream import HFPolicyStream
-from megatron_rl.backends.hf.trainer import HFTrainer
-from megatron_rl.backends.protocols import BASE, Actor
+from megatron_rl.backends.hf.trainer import HFTrainer, HostResidentTrainer
+from megatron_rl.backends.protocols import BASE, CRITIC, Actor
 from megatron_rl.checkpoint.dcp_io import prepare_write, read_tensors
 from megatron_rl.config import ModelSettings, Reference, RunSpec
+from megatron_rl.models import value_head
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
@@ -67,6 +74,7 @@ def build_actor(
     weights: Path | None = None,
     adapter: Adapter | None = None,
     others: Mapping[str, ModelOrigin] | None = None,
+    critic: CriticOrigin | None = None,
 ) -> Actor:
     """`weights` is a checkpoint to start from, in place of the model's safetensors.
 
@@ -82,6 +90,12 @@ def build_actor(
     exports = spec.runs_vllm or (spec.trains and replicas.rank == 0)
     form = HFStoredForm.of(model, source, weights) if exports else HFStoredForm()
     fingerprints = {BASE: fingerprint(model)} if adapter else {}
+    critic_trainer = None
+    if critic:  # Before the policy gets its adapter, as the two may share the base.
+        with torch.random.fork_rng([]):  # The run draws what it would without a critic.
+            critic_trainer, fingerprints[CRITIC] = _build_critic(
+                spec.of_critic, critic, ModelOrigin(source, weights), model, steps, replicas
+            )
     peft = _add_adapter(model, adapter) if adapter else None
     if spec.trains:
         frozen, offloaded = {}, spec.offloads_frozen_models
@@ -95,18 +109,41 @@ def build_actor(
         elif spec.reference is Reference.COPY:
             initial = _load(settings, source, weights)
             frozen[REFERENCE] = FrozenModel.of(initial, offloaded=offloaded)
-        trainer = HFTrainer(model, frozen, form, replicas, settings, steps, peft)
+        trainer = HFTrainer(model, frozen, form, replicas, settings, spec.policy_steps(steps), peft)
     notes = form.untrained.notes()
-    actor = HFActor(model=model, trainer=trainer, notes=notes, fingerprints=fingerprints)
+    actor = HFActor(
+        model=model, trainer=trainer, critic=critic_trainer, notes=notes, fingerprints=fingerprints
+    )
     if spec.runs_vllm:
         actor.stream = HFPolicyStream(model, form, peft, job)
     elif spec.generates:
         most = spec.generator.sampling.inference_dynamic_batching_max_requests
         actor.generator = HFGenerator(codec, group=job.role.group, max_requests=most)
+        actor.generator.top_tokens = spec.top_tokens
         if spec.placement.is_off_policy:
             actor.generator.own_copy = deepcopy(model)
             actor.generator_weights = _HFGeneratorWeights(actor.generator)
     return actor
+
+
+def _build_critic(
+    spec: RunSpec, critic: CriticOrigin, initial: ModelOrigin, policy: Any, steps: int, ranks: Ranks
+) -> tuple[HFTrainer, str]:
+    """Also returns the fingerprint of its first weights."""
+    if critic.shares_base:
+        base = (*policy.parameters(), *policy.buffers())
+        model = add_value_head(deepcopy(policy, {id(tensor): tensor for tensor in base}))
+    else:
+        origin = critic.model or initial
+        model = load_critic(origin.source, policy.dtype, origin.checkpoint)
+    peft = _add_adapter(model, critic.adapter) if critic.adapter else None
+    model.set_output_embeddings(torch.nn.Identity())
+    model.get_submodule(value_head.MODULE).requires_grad_()
+    digest = fingerprint(model)
+    given: tuple[Any, ...] = model, {}, None, ranks, spec.policy, steps, peft
+    if spec.ppo.offload_critic:
+        return HostResidentTrainer(*given, shares_base=critic.shares_base), digest
+    return HFTrainer(*given), digest
 
 
 def read_hf_tensors(

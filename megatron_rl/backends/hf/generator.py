@@ -14,10 +14,12 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from megatron_rl.algorithms.columns import LOG_PROB
 from megatron_rl.backends.hf.model import changing_tensors, score
 from megatron_rl.batch.packing import Packing, score_tokens
 from megatron_rl.batch.tokens import TokenBatch
-from megatron_rl.engine.sampler import check_finite, keys_at, noise_stream, sample
+from megatron_rl.config.spec import TopTokens
+from megatron_rl.engine.sampler import check_finite, keys_at, listed_columns, noise_stream, sample
 from megatron_rl.engine.sequences import Request, Turn
 from megatron_rl.errors import RunError
 from megatron_rl.metrics.performance import EngineCounts
@@ -72,6 +74,7 @@ class HFGenerator:
         )
         self.model: Any = None
         self.own_copy: Any = None  # An off-policy run samples from older weights.
+        self.top_tokens: TopTokens | None = None
         self.counts, self.version = EngineCounts(), 0
         self._sampling = SamplingParams(max_new_tokens=1)
         self._waiting: list[_HFSequence] = []
@@ -143,7 +146,9 @@ class HFGenerator:
     @torch.no_grad()
     def score(self, batch: TokenBatch, temperature: float) -> Tensor:
         model, packing = self.model, Packing(shares_prompts=False)
-        return score_tokens(batch, packing, model.device, temperature, lambda b: score(model, b)[0])
+        return score_tokens(
+            batch, packing, model.device, temperature, lambda b: score(model, b)[LOG_PROB]
+        )
 
     def _batches(self, sequences: list[_HFSequence]) -> Iterator[list[_HFSequence]]:
         """A row that has finished still steps along, so a batch must fit the model as a whole."""
@@ -168,7 +173,7 @@ class HFGenerator:
         inputs = [pad + sequence.tokens for pad, sequence in zip(padding, batch, strict=True)]
         self.counts.peak_running = max(self.counts.peak_running, len(batch))
         self.counts.prefill_tokens += width * len(batch)
-        steering = _KeyedLogitsProcessor(batch, self._sampling, self.info.codec)
+        steering = _KeyedLogitsProcessor(batch, self._sampling, self.top_tokens, self.info.codec)
         steps = max(sequence.turn.max_new_tokens for sequence in batch)
         model.generate(
             input_ids=torch.tensor(inputs, device=model.device),
@@ -180,13 +185,12 @@ class HFGenerator:
             stopping_criteria=StoppingCriteriaList([steering.finished]),
         )
         self.counts.decode_steps += max(map(len, steering.tokens))
-        for sequence, tokens, log_probs in zip(
-            batch, steering.tokens, steering.log_probs, strict=True
-        ):
+        for row, sequence in enumerate(batch):
+            request, tokens = sequence.request, steering.tokens[row]
             sequence.tokens += tokens
-            deliver(
-                sequence.request.key, Record.of_turn(sequence.request.tokens, tokens, log_probs)
-            )
+            listed = listed_columns(steering.listed[row], self._sampling, self.top_tokens)
+            record = Record.of_turn(request.tokens, tokens, steering.log_probs[row], **listed)
+            deliver(request.key, record)
 
 
 def _takes_padding(model: Any) -> bool:
@@ -200,8 +204,10 @@ def _takes_padding(model: Any) -> bool:
 class _KeyedLogitsProcessor:
     """Samples each token itself, and leaves greedy decoding no other choice."""
 
-    def __init__(self, batch: list[_HFSequence], params: SamplingParams, codec: Codec) -> None:
-        self._batch, self._params, self._codec = batch, params, codec
+    def __init__(
+        self, batch: list[_HFSequence], params: SamplingParams, top: TopTokens | None, codec: Codec
+    ) -> None:
+        self._batch, self._params, self._top, self._codec = batch, params, top, codec
         streams = [noise_stream(s.request.seed, s.request.sample_id) for s in batch]
         self._streams = np.array(streams, np.uint64)
         self._first_places = np.array([len(s.tokens) - s.prompt_length for s in batch])
@@ -209,18 +215,21 @@ class _KeyedLogitsProcessor:
         self._earlier = [s.tokens[len(s.tokens) - s.turn.sampled_before :] for s in batch]
         self.tokens: list[list[int]] = [[] for _ in batch]
         self.log_probs: list[list[float]] = [[] for _ in batch]
+        self.listed: list[list[np.ndarray]] = [[] for _ in batch]
 
     def choose(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         places = self._first_places + [len(tokens) for tokens in self.tokens]
         keys = torch.from_numpy(keys_at(self._streams, places))
         shard = VocabShard(0, self._codec.source.vocab_size)
-        drawn = sample(scores, keys.to(scores.device), shard, self._params)
-        for row, (token, log_prob) in enumerate(drawn.tolist()):
+        drawn = sample(scores, keys.to(scores.device), shard, self._params, self._top)
+        table = drawn.cpu().numpy()
+        for row, (token, log_prob) in enumerate(table[:, :2].tolist()):
             if not self._stopped[row]:
                 tokens, turn = self.tokens[row], self._batch[row].turn
                 check_finite(log_prob, self._batch[row].request.sample_id)
                 tokens.append(int(token))
                 self.log_probs[row].append(log_prob)
+                self.listed[row].append(table[row, 2:])
                 is_full = len(tokens) == turn.max_new_tokens
                 whole = self._earlier[row] + tokens if turn.stop else tokens
                 self._stopped[row] = is_full or self._codec.is_stop(whole, turn.stop)

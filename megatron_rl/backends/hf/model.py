@@ -12,11 +12,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
+from megatron_rl.algorithms.columns import ENTROPY, KEPT_LOG_PROB, LISTED_LOG_PROBS, LOG_PROB, VALUE
 from megatron_rl.batch.packing import MicroBatch
-from megatron_rl.checkpoint.dcp_io import read_tensors
+from megatron_rl.checkpoint.dcp_io import read_metadata, read_tensors
 from megatron_rl.errors import InputError
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.slices import Slice, read_whole
+from megatron_rl.models.value_head import MODULE, STORED, initial_head
+from megatron_rl.record import KEPT_FLOOR, TOP_TOKENS
 from megatron_rl.runtime.device import current_device
 from megatron_rl.util.text import excerpt
 
@@ -25,11 +28,57 @@ _ADAPTER = ".lora_"  # In the names of the parameters that PEFT adds.
 
 def load_model(source: ModelSource, dtype: torch.dtype, checkpoint: Path | None = None) -> Any:
     """Always in evaluation mode: dropout would set the trainer against the generator."""
-    options = {"dtype": dtype, "trust_remote_code": False}
     if checkpoint:
-        model = AutoModelForCausalLM.from_config(source.config, **options)
+        model = _with_random_weights(source, dtype)
         read_tensors(lasting_tensors(model), checkpoint)
         return model.to(current_device()).eval()
+    model, missing = _pretrained(source, dtype)
+    _check_complete(missing, source)
+    _check_causal(model, source.name)
+    return model
+
+
+def load_critic(source: ModelSource, dtype: torch.dtype, checkpoint: Path | None) -> Any:
+    """Returns a model with a value head, whose output layer is unused and may be random."""
+    if checkpoint:
+        model = add_value_head(_with_random_weights(source, dtype))
+        stored, unused = read_metadata(checkpoint).state_dict_metadata, _output_names(model)
+        wanted = {n: t for n, t in lasting_tensors(model).items() if n not in unused}
+        read_tensors(
+            {n: t for n, t in wanted.items() if n in stored or MODULE not in n}, checkpoint
+        )
+        return model.to(current_device()).eval()
+    model, missing = _pretrained(source, dtype)
+    _check_complete(missing - _output_names(model), source)
+    _check_causal(model, source.name)
+    head = add_value_head(model).get_submodule(MODULE)
+    initial = initial_head(source, head.in_features)
+    head.load_state_dict({name.removeprefix(STORED): own for name, own in initial.items()})
+    return model
+
+
+def add_value_head(model: Any) -> Any:
+    width = model.get_output_embeddings().weight.shape[1]
+    head = torch.nn.utils.skip_init(torch.nn.Linear, width, 1, device=model.device)
+    for parameter in head.parameters():
+        torch.nn.init.zeros_(parameter)
+    model.add_module(MODULE, head)
+    return model
+
+
+def _output_names(model: Any) -> set[str]:
+    """Returns the names of the tensors that only the output layer has."""
+    layer, embedding = model.get_output_embeddings(), model.get_input_embeddings().weight
+    own = set(layer.parameters()) - {embedding}
+    return {name for name, parameter in model.named_parameters() if parameter in own}
+
+
+def _with_random_weights(source: ModelSource, dtype: torch.dtype) -> Any:
+    return AutoModelForCausalLM.from_config(source.config, dtype=dtype, trust_remote_code=False)
+
+
+def _pretrained(source: ModelSource, dtype: torch.dtype) -> tuple[Any, set[str]]:
+    """Also returns the names of the tensors that the folder lacks."""
     stored = source.stored_tensors()
     try:
         if source.quantization:
@@ -40,16 +89,18 @@ def load_model(source: ModelSource, dtype: torch.dtype, checkpoint: Path | None 
                 config=deepcopy(source.config),
                 use_safetensors=True,
                 output_loading_info=True,
-                **options,
+                dtype=dtype,
+                trust_remote_code=False,
             )
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot load {source.name}: {excerpt(error, 300)}") from None
-    # transformers would fill these with random numbers.
-    for name in sorted(report["missing_keys"]):
+    return model.to(current_device()).eval(), set(report["missing_keys"])
+
+
+def _check_complete(missing: set[str], source: ModelSource) -> None:
+    """transformers has filled what is missing with random numbers."""
+    for name in sorted(missing):
         raise InputError(f"{source.name} lacks the tensor {name}")
-    model.to(current_device()).eval()
-    _check_causal(model, source.name)
-    return model
 
 
 def _dequantized(config: Any, stored: Mapping[str, Slice], dtype: torch.dtype) -> Any:
@@ -69,16 +120,19 @@ def lasting_tensors(model: Any) -> dict[str, Tensor]:
 
 
 def changing_tensors(model: Any) -> dict[str, Tensor]:
-    """Returns the tensors that training changes. With an adapter, those are the adapter's alone."""
+    """Returns what training changes. With an adapter: its own, and a value head."""
     lasting = lasting_tensors(model)
-    return {name: tensor for name, tensor in lasting.items() if _ADAPTER in name} or lasting
+    if not any(_ADAPTER in name for name in lasting):
+        return lasting
+    return {n: tensor for n, tensor in lasting.items() if _ADAPTER in n or n.startswith(MODULE)}
 
 
 def text_parameters(model: Any) -> set[Tensor]:
     """Returns the parameters that text passes through, without those for images or sound."""
     if model.config.get_text_config() is model.config:
         return set(model.parameters())
-    return {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    head = getattr(model, MODULE, None) or model.get_output_embeddings()
+    return {*model.get_decoder().parameters(), *head.parameters()}
 
 
 def fingerprint(model: Any) -> str:
@@ -100,8 +154,8 @@ def _check_causal(model: Any, name: str) -> None:
         raise InputError(f"{name} is not a causal LM: its first token sees the later ones")
 
 
-def score(model: Any, batch: MicroBatch) -> tuple[Tensor, Tensor]:
-    """Returns log-probabilities and entropy. Each segment is a padded row, behind its prefix."""
+def score(model: Any, batch: MicroBatch) -> dict[str, Tensor]:
+    """Returns the trained tokens' outputs. Each segment is a padded row, behind its prefix."""
     lengths = [segment.length for segment in batch.segments]
     starts = [0, *accumulate(lengths)]
     inputs = batch.tokens.split(lengths)
@@ -114,12 +168,25 @@ def score(model: Any, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         for place in used.tolist() or [0]
     ]
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-    logits = model(
-        pad_sequence(rows, batch_first=True), attention_mask=mask, use_cache=False
-    ).logits
-    chosen = logits[
-        row_of, batch.positions[batch.rows], : model.config.get_text_config().vocab_size
-    ]
-    log_probs = (chosen.float() / batch.temperature).log_softmax(dim=1)
+    given = {"input_ids": pad_sequence(rows, batch_first=True), "attention_mask": mask}
+    places = row_of, batch.positions[batch.rows]
+    if head := getattr(model, MODULE, None):
+        hidden = model.base_model(**given, use_cache=False)[0]
+        return {VALUE: head(hidden[places].float())[:, 0]}
+    logits = model(**given, use_cache=False).logits[places]
+    return _log_probs(logits[:, : model.config.get_text_config().vocab_size].float(), batch)
+
+
+def _log_probs(logits: Tensor, batch: MicroBatch) -> dict[str, Tensor]:
+    log_probs, targets = (logits / batch.temperature).log_softmax(dim=1), batch.targets[:, None]
     entropy = -(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(dim=1)
-    return log_probs.gather(1, batch.targets[:, None])[:, 0], entropy
+    outputs = {LOG_PROB: log_probs.gather(1, targets)[:, 0], ENTROPY: entropy}
+    if (listed := batch.target_columns.get(TOP_TOKENS)) is None:
+        return outputs
+    ids = torch.where(listed >= 0, listed, targets)
+    outputs[LISTED_LOG_PROBS] = log_probs.gather(1, ids) * (listed >= 0)
+    if (floors := batch.target_columns.get(KEPT_FLOOR)) is not None:
+        is_kept = (logits >= floors[:, None]).scatter_(1, torch.cat([targets, ids], dim=1), True)
+        kept_mass = log_probs.masked_fill(~is_kept, -torch.inf).logsumexp(dim=1)
+        outputs[KEPT_LOG_PROB] = outputs[LOG_PROB] - kept_mass
+    return outputs

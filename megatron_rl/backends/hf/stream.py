@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from megatron_rl.algorithms.columns import LOG_PROB
 from megatron_rl.backends.hf.model import score
 from megatron_rl.backends.hf.stored_form import HFStoredForm
 from megatron_rl.batch.packing import Packing, score_tokens
@@ -51,7 +52,9 @@ class HFPolicyStream:
         if (model := self._model) is None:
             return None
         packing = Packing(shares_prompts=False)
-        return score_tokens(batch, packing, model.device, temperature, lambda b: score(model, b)[0])
+        return score_tokens(
+            batch, packing, model.device, temperature, lambda b: score(model, b)[LOG_PROB]
+        )
 
     def _own_tensors(self) -> Iterator[tuple[str, Tensor]]:
         merged = self._peft.merged_tensors() if self._peft else None

@@ -15,11 +15,13 @@ from megatron_rl.algorithms.columns import OLD, Loss, LossReport, detached
 from megatron_rl.backends.frozen import FrozenModel
 from megatron_rl.backends.hf.model import changing_tensors, fingerprint, score, text_parameters
 from megatron_rl.backends.hf.stored_form import HFStoredForm
+from megatron_rl.backends.host_resident import HostResident
 from megatron_rl.backends.protocols import TokenScorer, UpdateResult, Work
 from megatron_rl.batch.packing import MicroBatchPlan, Packing
 from megatron_rl.checkpoint.dcp_io import prepare_write, read_tensors
 from megatron_rl.config import OptimizerSettings
 from megatron_rl.config.spec import TrainedRole
+from megatron_rl.models import value_head
 from megatron_rl.models.stored.precision import DEFAULT_PRECISION, Precision
 from megatron_rl.ops.invariant_math import accurate_norm
 from megatron_rl.runtime.ranks import Ranks
@@ -33,7 +35,7 @@ class HFTrainer:
         self,
         model: Any,
         frozen: Mapping[str, FrozenModel],
-        form: HFStoredForm,
+        form: HFStoredForm | None,
         replicas: Ranks,
         settings: TrainedRole,
         steps: int,
@@ -57,6 +59,7 @@ class HFTrainer:
         self._layout = {"backend": "hf", "dp": replicas.size, "device": self.device.type}
         self._rng_key = f"rng_state.cpu.{replicas.rank}"
         self._kept_rng: dict[str, Tensor] = {}
+        self._keeps_rng = not hasattr(model, value_head.MODULE)  # The policy's trainer has it.
 
         self._parameters = {
             n: p for n, p in model.named_parameters() if p.requires_grad or not peft
@@ -100,7 +103,7 @@ class HFTrainer:
         return bool(get_total_norm(self._parameters.values()).isfinite())
 
     def hf_tensors(self, precision: Precision = DEFAULT_PRECISION) -> Iterator[tuple[str, Tensor]]:
-        if self.replicas.rank:
+        if self.replicas.rank or not self._form:
             return iter(())
         if self._peft:
             return self._peft.merged(self._form, precision)
@@ -141,14 +144,15 @@ class HFTrainer:
     def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
         """Every rank has all of the state, and torch shares out the writing."""
         rng = self._kept_rng or {self._rng_key: torch.get_rng_state()}
-        tensors = self._state(with_optimizer=True) | rng
-        if ranks.rank == 0 and not self._peft:
+        tensors = self._saved_tensors() | (rng if self._keeps_rng else {})
+        if ranks.rank == 0 and self._form and not self._peft:
             self._form.save(folder, self.dtype)
         return prepare_write(tensors, folder, ranks, copy)
 
     def load(self, folder: Path, description: Mapping[str, Any], *, with_optimizer: bool) -> None:
         rng = torch.get_rng_state()
-        own = {self._rng_key: rng} if description["layout"] == self._layout else {}
+        is_own = self._keeps_rng and description["layout"] == self._layout
+        own = {self._rng_key: rng} if is_own else {}
         read_tensors(self._state(with_optimizer=with_optimizer) | own, folder)
         torch.set_rng_state(rng)
         if with_optimizer:
@@ -166,7 +170,7 @@ class HFTrainer:
         return reports
 
     def _accumulate(self, plan: MicroBatchPlan, loss: Loss) -> LossReport:
-        output = loss(*score(self.model, plan.build()), plan.columns(loss.columns))
+        output = loss(score(self.model, plan.build()) | plan.columns(loss.columns))
         output.loss.backward()
         for name, parameter in self._parameters.items():
             if parameter.grad is not None:
@@ -200,6 +204,9 @@ class HFTrainer:
             if self._settings.optimizer == "adam":
                 state["step"] = torch.tensor(float(count), device=self.device)
 
+    def _saved_tensors(self) -> dict[str, Tensor]:
+        return self._state(with_optimizer=True)
+
     def _state(self, *, with_optimizer: bool) -> dict[str, Tensor]:
         tensors = changing_tensors(self.model)
         for name, master in self._masters.items() if with_optimizer else ():
@@ -210,10 +217,41 @@ class HFTrainer:
         return tensors
 
 
+class HostResidentTrainer(HFTrainer):
+    """It waits in host memory, with its optimizer."""
+
+    def __init__(self, *arguments: Any, shares_base: bool) -> None:
+        super().__init__(*arguments)
+        state = super()._saved_tensors()
+        weights = self._parameters.values() if shares_base else self.model.parameters()
+        self._host = HostResident(weights, state.values(), [self._gradients])
+        self._tensors = {name: self._host.on_host(tensor) for name, tensor in state.items()}
+        self.scorers = {OLD: partial(_score, FrozenModel(self.model, self._host.scoring))}
+
+    def update(self, work: Work) -> UpdateResult:
+        with self._host.training():
+            return super().update(work)
+
+    def has_finite_weights(self) -> bool:
+        with self._host.scoring():
+            return super().has_finite_weights()
+
+    def load(self, folder: Path, description: Mapping[str, Any], *, with_optimizer: bool) -> None:
+        with self._host.training():
+            super().load(folder, description, with_optimizer=with_optimizer)
+
+    def _saved_tensors(self) -> dict[str, Tensor]:
+        return self._tensors
+
+
 @torch.no_grad()
-def _score(scoring: FrozenModel, plans: Sequence[MicroBatchPlan]) -> Tensor:
+def _score(
+    scoring: FrozenModel, plans: Sequence[MicroBatchPlan], outputs: Sequence[str]
+) -> dict[str, Tensor]:
     with scoring.in_use():
-        return torch.cat([score(scoring.model, plan.build())[0] for plan in plans])
+        scores = (score(scoring.model, plan.build()) for plan in plans)
+        parts = [[own[name] for name in outputs] for own in scores]
+    return dict(zip(outputs, map(torch.cat, zip(*parts, strict=True)), strict=True))
 
 
 def learning_rate(settings: OptimizerSettings, steps_done: int, run_steps: int) -> float:

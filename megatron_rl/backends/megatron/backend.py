@@ -1,6 +1,7 @@
 """The backend's mixin, and a run's actor, which has a trainer, a generator or both."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.algorithms.columns import REFERENCE
-from megatron_rl.backends.frozen import FrozenModel, ModelOrigin
+from megatron_rl.backends.frozen import CriticOrigin, FrozenModel, ModelOrigin
 from megatron_rl.backends.megatron.adapter_places import AdapterPlaces
 from megatron_rl.backends.megatron.generate.generator import MegatronGenerator
 from megatron_rl.backends.megatron.generate.generator_weights import MegatronGeneratorWeights
@@ -27,7 +28,9 @@ from megatron_rl.backends.megatron.model.model_config import (
 )
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.topology import Model, Topology
-from megatron_rl.backends.megatron.parameters import plain_shapes
+from megatron_rl.backends.megatron.model.value_model import ValueModel
+from megatron_rl.backends.megatron.parameters import local_parameters, plain_shapes
+from megatron_rl.backends.megatron.train.host_resident import HostResidentTrainer
 from megatron_rl.backends.megatron.train.trainer import MegatronTrainer
 from megatron_rl.backends.megatron.weights.loading import (
     gather_hf_tensors,
@@ -36,7 +39,7 @@ from megatron_rl.backends.megatron.weights.loading import (
     weights_fingerprint,
 )
 from megatron_rl.backends.megatron.weights.stream import MegatronPolicyStream
-from megatron_rl.backends.protocols import BASE, Actor
+from megatron_rl.backends.protocols import BASE, CRITIC, Actor
 from megatron_rl.config import ModelSettings, Reference, RunSpec
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.architecture import Architecture
@@ -74,6 +77,7 @@ def build_actor(
     weights: Path | None = None,
     adapter: Adapter | None = None,
     others: Mapping[str, ModelOrigin] | None = None,
+    critic: CriticOrigin | None = None,
 ) -> Actor:
     """`weights` is a torch_dist checkpoint to start from, in place of the model's safetensors.
 
@@ -84,7 +88,7 @@ def build_actor(
         stream = MegatronPolicyStream(None, source, weights, adapter, spec, job)
         return MegatronActor(model=None, trainer=None, stream=stream)
     topology = _initialise(settings if job.trains else spec.generator, source)
-    model = trainer = form = None
+    model = trainer = critic_trainer = form = None
     fingerprints = {}
     if job.trains:
         model = load_model(settings, source, topology, weights)
@@ -108,14 +112,22 @@ def build_actor(
             frozen[REFERENCE] = FrozenModel.of(initial, offloaded=offloaded)
         form = stored_form(source, weights) if job.role.rank == 0 else None
         job.role.barrier()  # Some ranks load more slowly, and only the host may wait long.
-        trainer = MegatronTrainer(model, frozen, job.role, spec, steps, form, adapter)
+        own_steps = spec.policy_steps(steps)
+        trainer = MegatronTrainer(model, frozen, job.role, spec, own_steps, form, adapter)
+        if critic:
+            initial_model = ModelOrigin(source, weights)
+            critic_trainer, fingerprints[CRITIC] = _build_critic(
+                spec.of_critic, critic, initial_model, model, steps, job
+            )
     notes = form.untrained.notes() if form else []
-    actor = MegatronActor(model=model, trainer=trainer, notes=notes, fingerprints=fingerprints)
+    actor = MegatronActor(
+        model=model, trainer=trainer, critic=critic_trainer, notes=notes, fingerprints=fingerprints
+    )
     if not spec.generates:
         return actor
 
     if trainer and spec.placement.rl_offload_optimizer_during_inference:
-        actor.making_room = trainer.offloaded
+        actor.making_room = partial(_offloaded, [trainer, *filter(None, [critic_trainer])])
     if spec.runs_vllm:
         actor.stream = MegatronPolicyStream(model, source, weights, adapter, spec, job)
         return actor
@@ -132,6 +144,7 @@ def build_actor(
         job=job,
         adapter=adapter,
         keeps_routes=spec.replays_routes,
+        top_tokens=spec.top_tokens,
         pooled_samples=spec.policy.batch.pooled_samples(replicas),
         making_room=actor.making_room,
     )
@@ -141,6 +154,38 @@ def build_actor(
     else:
         actor.sender = generator.weight_sync(model, None)
     return actor
+
+
+def _build_critic(
+    spec: RunSpec, critic: CriticOrigin, initial: ModelOrigin, policy: Model, steps: int, job: Job
+) -> tuple[MegatronTrainer, str]:
+    """Also returns the fingerprint of its first weights."""
+    origin, topology = critic.model or initial, Topology.of(policy)
+    architecture = Architecture.of(origin.source, as_critic=True)
+    model = build_model(spec.policy, architecture, topology, frozen=False)
+    shared = local_parameters(policy) if critic.shares_base else {}
+    if shared:
+        for name, parameter in local_parameters(model).items():
+            parameter.data = shared[name].data if name in shared else torch.zeros_like(parameter)
+    else:
+        _fill(model, architecture, origin.source, origin.checkpoint)
+    job.role.barrier()  # Some ranks load more slowly, and only the host may wait long.
+    fingerprint = weights_fingerprint(model)
+    if critic.adapter:
+        add_adapter(model, critic.adapter)
+        initialise_adapter(model, critic.adapter)
+    if spec.ppo.offload_critic:
+        kind = partial(HostResidentTrainer, shares_base=critic.shares_base)
+        return kind(model, {}, job.role, spec, steps, None, critic.adapter), fingerprint
+    return MegatronTrainer(model, {}, job.role, spec, steps, None, critic.adapter), fingerprint
+
+
+@contextmanager
+def _offloaded(trainers: Sequence[MegatronTrainer]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for trainer in trainers:
+            stack.enter_context(trainer.offloaded())
+        yield
 
 
 def read_hf_tensors(
@@ -183,11 +228,17 @@ def load_model(
 ) -> torch.nn.Module:
     architecture = Architecture.of(source)
     model = build_model(settings, architecture, topology, frozen=frozen)
+    _fill(model, architecture, source, weights)
+    return model.eval().requires_grad_(False) if frozen else model
+
+
+def _fill(
+    model: Model, architecture: Architecture, source: ModelSource, weights: Path | None
+) -> None:
     if weights:
         load_torch_dist_weights(model, weights)
     else:
         load_weights(model, architecture, source)
-    return model.eval().requires_grad_(False) if frozen else model
 
 
 def build_model(
@@ -199,11 +250,12 @@ def build_model(
     vocabulary = padded_vocab_size(architecture, settings.model, topology)
     shared = model_config, architecture, topology, vocabulary
     runs = settings.layout.stages(architecture.layers)[topology.pp.rank]
+    kind = ValueModel if architecture.has_value_head else PolicyModel
     model: torch.nn.Module
     if len(runs) == 1:
-        model = PolicyModel(*shared, runs[0])
+        model = kind(*shared, runs[0])
     else:
-        model = torch.nn.ModuleList(PolicyModel(*shared, run, n) for n, run in enumerate(runs))
+        model = torch.nn.ModuleList(kind(*shared, run, n) for n, run in enumerate(runs))
     if model_config.transformer_impl == "local":
         group_experts(model)
     return model

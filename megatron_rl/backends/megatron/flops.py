@@ -13,7 +13,8 @@ def forward_flops(model: Architecture, plan: MicroBatchPlan) -> int:
 
     A shared beginning counts once, as it is computed once. Recomputation does not count.
     """
-    products = plan.trained_tokens * model.hidden_size * model.vocab_size
+    outputs = 1 if model.has_value_head else model.vocab_size
+    products = plan.trained_tokens * model.hidden_size * outputs
     pairs = {window: _pairs(plan.segments, window) for window in set(model.windows)}
     for layer, window in zip(model.layer_specs, model.windows, strict=True):
         products += plan.length * _products_per_token(layer, model.hidden_size)

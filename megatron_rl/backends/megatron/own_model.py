@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.algorithms.columns import ENTROPY, LOG_PROB
 from megatron_rl.backends.megatron.adapter_places import check_adapter
 from megatron_rl.backends.megatron.backend import load_model, stored_form
 from megatron_rl.backends.megatron.layout import check_placement
@@ -120,7 +121,8 @@ def forward_backward(
     plans = pack(batch, packing, topology.device, temperature or 1.0)
     ranks.agree_on(lambda: deque((plan.columns(columns) for plan in plans), maxlen=0))
 
-    def finish(place: int, log_probs: Tensor, entropy: Tensor) -> tuple[Tensor, Tensor | float]:
+    def finish(place: int, scores: dict[str, Tensor]) -> tuple[Tensor, Tensor | float]:
+        log_probs, entropy = scores[LOG_PROB], scores[ENTROPY]
         if not len(log_probs):  # The rank is here only to join the collectives.
             return log_probs.sum(), 0.0
         total = loss(log_probs, entropy, plans[place].columns(columns))

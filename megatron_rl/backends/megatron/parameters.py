@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.backends.megatron.shards import ParameterSpec
+from megatron_rl.models import value_head
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import (
     MLP,
@@ -50,9 +51,14 @@ def parameter_specs(model: Architecture) -> dict[str, ParameterSpec]:
         own = layer_parameters(layer, model.hidden_size, f"model.layers.{number}.")
         specs |= {f"decoder.layers.{number}.{name}": spec for name, spec in own.items()}
     norm = ParameterSpec({"model.norm.weight": (model.hidden_size,)})
+    specs["decoder.final_layernorm.weight"] = norm
+    if not model.has_value_head:
+        return specs | {OUTPUT: embedding if model.tied else head}
     return specs | {
-        "decoder.final_layernorm.weight": norm,
-        OUTPUT: embedding if model.tied else head,
+        f"{value_head.MODULE}.{name}": ParameterSpec(
+            {value_head.STORED + name: shape}, in_fp32=True
+        )
+        for name, shape in {"weight": (1, model.hidden_size), "bias": (1,)}.items()
     }
 
 

@@ -96,6 +96,11 @@ class Engine:
             if not tokens:
                 raise RunError(f"vLLM gave up a request: {excerpt(output.error, 300)}")
             grown.append((completion, len(completion.sampled)))
+            if listed := completion.draw.listed:
+                place = (
+                    len(completion.tokens) + len(completion.sampled) - completion.draw.prompt_length
+                )
+                listed.accept(range(place, place + len(tokens)))
             completion.sampled += tokens
             completion.log_probs += values[starts[place] : starts[place] + len(tokens)]
             if output.routed_experts is not None:

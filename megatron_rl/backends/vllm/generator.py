@@ -10,11 +10,11 @@ from torch import Tensor
 
 from megatron_rl.backends.protocols import PolicyStream
 from megatron_rl.backends.vllm.engine import Engine
-from megatron_rl.backends.vllm.requests import Completion, Draw
+from megatron_rl.backends.vllm.requests import Completion, Draw, ListedRows
 from megatron_rl.backends.vllm.startup import EngineSpec
 from megatron_rl.backends.vllm.weights import KeptWeights, checked
 from megatron_rl.batch.tokens import TokenBatch
-from megatron_rl.engine.sampler import check_finite, noise_stream
+from megatron_rl.engine.sampler import check_finite, draw_width, listed_columns, noise_stream
 from megatron_rl.engine.sequences import Request
 from megatron_rl.metrics.performance import EngineCounts
 from megatron_rl.models.architecture import Architecture
@@ -64,7 +64,7 @@ class VllmGenerator:
         self._longest = LengthLimit("the length that vLLM was started for", spec.longest)
         self._dense_layers = _dense_layers(spec) if spec.run.replays_routes else None
         self.kept = KeptWeights(stream.shapes, ranks) if spec.run.placement.is_off_policy else None
-        self._sampling = SamplingParams(max_new_tokens=1)
+        self._sampling, self._top_tokens = SamplingParams(max_new_tokens=1), spec.run.top_tokens
         self._asked: dict[Completion, _Turn] = {}
         self._continued: dict[int, Completion] = {}  # By key, those that may get another turn.
         with making_room():
@@ -120,9 +120,11 @@ class VllmGenerator:
                 before, prompt_length = [], len(given)
             tokens = [*before, *given]
             self.check_fits(len(tokens), turn.max_new_tokens)
+            top = self._top_tokens if draw_width(self._sampling, self._top_tokens) > 2 else None
+            listed = ListedRows(top) if top else None
             completion = Completion(
                 tokens,
-                Draw(self._sampling, noise_stream(seed, sample_id), prompt_length),
+                Draw(self._sampling, noise_stream(seed, sample_id), prompt_length, listed=listed),
                 turn.max_new_tokens,
                 self.info.codec.eos_ids,
                 first_route=max(len(before) - 1, 0),
@@ -208,7 +210,9 @@ class VllmGenerator:
     def _deliver(self, completion: Completion, deliver: Deliver) -> None:
         request = self._asked.pop(completion).request
         check_finite(sum(completion.log_probs), request.sample_id)
-        record = Record.of_turn(request.tokens, completion.sampled, completion.log_probs)
+        rows = own.rows[: len(completion.sampled)] if (own := completion.draw.listed) else []
+        listed = listed_columns(rows, self._sampling, self._top_tokens)
+        record = Record.of_turn(request.tokens, completion.sampled, completion.log_probs, **listed)
         if self._dense_layers is not None:
             inputs = len(completion.tokens) + len(completion.sampled) - 1 - completion.first_route
             routes = np.sort(np.concatenate(completion.routes)[:inputs]).astype(np.int16)

@@ -1,12 +1,37 @@
 """What goes into vLLM, and what comes out of it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
+from megatron_rl.config.spec import TopTokens
 from megatron_rl.samples import SamplingParams
+
+
+@dataclass(eq=False)
+class ListedRows:
+    """Takes what the sampler lists past vLLM, which would return only a token's log-probability.
+
+    A place may be drawn several times, in a prompt or after a wrong guess. The last one counts.
+    """
+
+    top: TopTokens
+    # By place in the response: the call that waits for a pass's draws, and the row in those.
+    pending: dict[int, tuple[Callable[[], list[Tensor]], int]] = field(default_factory=dict)
+    rows: list[np.ndarray] = field(default_factory=list)
+
+    def accept(self, places: range) -> None:
+        for place in places:
+            wait, row = self.pending[place]
+            self.rows.append(wait()[0][row, 2:].numpy().copy())
+        self.pending = {place: own for place, own in self.pending.items() if place >= places.stop}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ListedRows":
+        """vLLM may copy a request's settings, and both ends must have the same object."""
+        return self
 
 
 class Draw(NamedTuple):
@@ -16,6 +41,7 @@ class Draw(NamedTuple):
     noise_stream: int
     prompt_length: int  # A token's place in the response counts from here, whatever its turn.
     given: Sequence[int] = ()  # A response that is to be scored, and not sampled.
+    listed: ListedRows | None = None
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 from megatron_rl.backends.vllm.requests import Draw
 from megatron_rl.engine.sampler import keys_at, sample
 from megatron_rl.ops.log_probs import VocabShard
-from megatron_rl.runtime.device import to_device
+from megatron_rl.runtime.device import start_copy_to_host, to_device
 
 DRAW = "megatron_rl"  # The key of a request's `Draw`, in its `extra_args`.
 
@@ -48,9 +48,15 @@ class KeyedLogitsProcessor(LogitsProcessor):
         self, logits: Tensor, draws: list[Draw], places: np.ndarray
     ) -> tuple[Tensor, Tensor]:
         keys = keys_at(np.array([draw.noise_stream for draw in draws], np.uint64), places)
-        drawn = sample(logits, to_device(keys, logits.device), self._vocabulary, draws[0].sampling)
+        sampling, top = draws[0].sampling, draws[0].listed.top if draws[0].listed else None
+        drawn = sample(logits, to_device(keys, logits.device), self._vocabulary, sampling, top)
+        if top:
+            wait = start_copy_to_host(drawn)
+            for row, (draw, place) in enumerate(zip(draws, places.tolist(), strict=True)):
+                assert draw.listed
+                draw.listed.pending[place] = wait, row
         # Logits that are not finite give no token, and are reported by the log-probability.
-        return drawn[:, :1].long().clamp(0, self._vocabulary.size - 1), drawn[:, 1:]
+        return drawn[:, :1].long().clamp(0, self._vocabulary.size - 1), drawn[:, 1:2]
 
     def _given(
         self, logits: Tensor, draws: list[Draw], places: np.ndarray

@@ -61,6 +61,20 @@ def resolve_adapter(
     return replace(adapter, settings={**adapter.settings, BASE_NAME: base, **revision})
 
 
+def alike_adapter(adapter: Adapter, source: ModelSource) -> Adapter:
+    """Returns a new adapter for another model, with the same rank and kinds of module."""
+    settings, targets = adapter.settings, set()
+    for own in adapter.projections.values():
+        name = own.weight.removesuffix(".weight").rpartition(".")[2]
+        targets |= _STACKED[name] if own.experts else {name}
+    model = _without_weights(source)
+    known = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+    known = known.union(*(_STACKED[name] for name in _stacked_targets([_ALL], model)))
+    if not (alike := sorted(targets & known)):
+        raise InputError(f"it has none of the adapter's modules: {', '.join(sorted(targets))}")
+    return _new(settings["r"], settings["lora_alpha"], alike, source, adapter.seed)
+
+
 def _stored(
     path: str,
     config: AdapterConfig,

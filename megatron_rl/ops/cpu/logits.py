@@ -28,6 +28,13 @@ def sampling_floor(logits: Tensor, temperature: float, top_k: int, top_p: float)
     return floors
 
 
+def top_tokens(logits: Tensor, cutoffs: Tensor, count: int, temperature: float) -> Tensor:
+    out = logits.new_empty((len(logits), 2 + 2 * count), dtype=torch.float32)
+    shape = (*logits.shape, logits.stride(0), count)
+    launch("top_tokens", logits, cutoffs, out, *shape, 1 / temperature)
+    return out
+
+
 def gumbel_draw(
     logits: Tensor, keys: Tensor, cutoffs: Tensor, first_id: int, temperature: float
 ) -> Tensor:

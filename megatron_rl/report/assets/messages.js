@@ -14,7 +14,24 @@ function sampleBlock(sample) {
   ]);
   const isUnsampled = !sample.segments.flat().some(({ mark }) => mark === "sampled");
   const failure = sample.failure && element("pre.failure", visibleText(sample.failure));
-  return element("div.sample", sampleFacts(sample), failure, segments, isUnsampled && hint("Nothing was sampled."));
+  const nothing = isUnsampled && hint("Nothing was sampled.");
+  return element("div.sample", sampleFacts(sample), failure, segments, nothing, sample.values && valueBlock(sample.values));
+}
+
+/** Each sampled token with the critic's value under it. They are drawn when the block is opened. */
+function valueBlock(pairs) {
+  const values = pairs.map(([, value]) => value).filter((value) => value !== null);
+  const lowest = values.reduce((a, b) => Math.min(a, b));
+  const highest = values.reduce((a, b) => Math.max(a, b));
+  const range = `from ${formatNumber(lowest)} to ${formatNumber(highest)}`;
+  const block = element("details.values", element("summary", `The critic's value before each token, ${range}`));
+  const cell = ([text, value]) => {
+    const shown = element("span.token", element("span", visibleText(text.replaceAll("\n", "↵"))), value !== null && element("small", formatNumber(value)));
+    shown.style.setProperty("--share", value === null ? 0 : (value - lowest) / (highest - lowest || 1));
+    return shown;
+  };
+  block.addEventListener("toggle", () => block.append(element("div", pairs.map(cell))), { once: true });
+  return block;
 }
 
 function sampleFacts({ outcome, isTruncated, reward, failure, advantage, tokens, index, segments }) {

@@ -25,6 +25,7 @@ from megatron_rl.config import PlacementConfig, SamplingConfig
 from megatron_rl.engine.cache import KVCache
 from megatron_rl.engine.capacity import Blocks, Budget, LongestRequests, RankMemory, pages_for
 from megatron_rl.engine.engine import Engine
+from megatron_rl.engine.sampler import listed_columns
 from megatron_rl.engine.sequences import Request, Sequence
 from megatron_rl.errors import InputError, RunError
 from megatron_rl.metrics.performance import EngineCounts
@@ -118,6 +119,7 @@ class MegatronGenerator:
             graphed=spec.sampling.decode_graphs,
             is_invariant=is_invariant,
             keeps_routes=spec.keeps_routes,
+            top_tokens=spec.top_tokens,
         )
         self.engine = Engine(self.runner, self.cache, spec.codec, max_requests)
         self._stages = on_host(topology.pp.members)
@@ -274,7 +276,10 @@ class MegatronGenerator:
     def _last_turn(self, sequence: Sequence, given: Several[int]) -> Record:
         """With routes, it is collective over the pipeline."""
         start = sequence.turn_start
-        record = Record.of_turn(given, sequence.response[start:], sequence.log_probs[start:])
+        listed = listed_columns(sequence.listed, self.runner.params, self.runner.top_tokens)
+        record = Record.of_turn(
+            given, sequence.response[start:], sequence.log_probs[start:], **listed
+        )
         if log := self.runner.routes:
             routes = log.latest(sequence, len(record.tokens), self._stages)
             return replace(record, columns={**record.columns, ROUTES: routes})

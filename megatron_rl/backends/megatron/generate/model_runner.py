@@ -22,6 +22,7 @@ from megatron_rl.backends.megatron.model.adapters import take_over_gate
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.routing import Routing
 from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.config.spec import TopTokens
 from megatron_rl.engine.batches import (
     DecodeBatch,
     MixedBatch,
@@ -34,7 +35,7 @@ from megatron_rl.engine.blocks import Reuse
 from megatron_rl.engine.cache import KVCache
 from megatron_rl.engine.engine import PendingTokens
 from megatron_rl.engine.graphs import Graphs
-from megatron_rl.engine.sampler import sample
+from megatron_rl.engine.sampler import draw_width, sample
 from megatron_rl.engine.scheduler import Chunk
 from megatron_rl.engine.sequences import Prefix, Sequence
 from megatron_rl.ops.invariant_linear import batch_invariant, invariant_linear, product_problem
@@ -60,13 +61,14 @@ class ModelRunner(PipelineRunner):
         graphed: bool,
         is_invariant: bool,
         keeps_routes: bool,
+        top_tokens: TopTokens | None = None,
     ) -> None:
         super().__init__(model, topology)
         self._experts = StaticExperts.where_possible(model, topology)
         # Megatron's own experts read their token counts back, which a graph cannot.
         self.graphed = graphed and (self._experts is not None or not model.architecture.experts)
         self.graphs = Graphs()
-        self.params = SamplingParams(max_new_tokens=1)
+        self.params, self.top_tokens = SamplingParams(max_new_tokens=1), top_tokens
         self.routes = RouteLog() if keeps_routes else None
         # A CPU has nothing to overlap, but when it stands in for a GPU it takes the GPU's path.
         is_like_gpu = best_implementation(topology.device)[0] is Implementation.TRITON
@@ -114,7 +116,7 @@ class ModelRunner(PipelineRunner):
             rows, (output, *routes) = len(sequences), self._with_prefill(prefill, sequences)
         transfers = self._hand_on(output)
         is_last = self._topology.is_last_stage
-        drawn = output if is_last else output.new_empty((rows, 2), dtype=torch.float32)
+        drawn = output if is_last else self._empty_draws(output, rows)
         if rows and is_last:
             stages = range(self._stage)
             transfers += [dist.isend(drawn, group=self._group, group_dst=n) for n in stages]
@@ -149,11 +151,15 @@ class ModelRunner(PipelineRunner):
     def _results(self, output: Tensor, decode: DecodeBatch | None) -> tuple[Tensor, ...]:
         if self._topology.is_last_stage and decode:
             logits = self._model.logits(output[: len(decode.tokens)])
-            output = sample(logits, decode.keys, self._model.output_layer.shard, self.params)
+            shard = self._model.output_layer.shard
+            output = sample(logits, decode.keys, shard, self.params, self.top_tokens)
             decode.remember(output[:, 0])
         elif self._topology.is_last_stage:
-            output = output.new_empty((0, 2), dtype=torch.float32)
+            output = self._empty_draws(output, 0)
         return output, *([self._routing.table()] if self._routing else [])
+
+    def _empty_draws(self, like: Tensor, rows: int) -> Tensor:
+        return like.new_empty((rows, draw_width(self.params, self.top_tokens)), dtype=torch.float32)
 
     def _run_step(
         self, inputs: np.ndarray, received: Tensor, agreed: PassVote
@@ -189,7 +195,7 @@ class ModelRunner(PipelineRunner):
         # Other stages have yet to receive the draws, and waiting would hold up their next batch.
         copy = start_copy_to_host(*results) if self._topology.is_last_stage else None
 
-        def wait() -> tuple[list[int], list[float]]:
+        def wait() -> tuple[list[int], list[float], list[np.ndarray]]:
             wait_for(transfers)
             drawn, *routes = copy() if copy else [result.cpu() for result in results]
             if self.routes:
@@ -198,7 +204,9 @@ class ModelRunner(PipelineRunner):
                     self.routes.reuse(prefill.reuses)
                     self.routes.add(prefill.chunks, table[len(inputs) :])
                 self.routes.add(inputs, table)
-            return drawn[:, 0].long().tolist(), drawn[:, 1].tolist()
+            # Copies, or a long response would keep every row of every batch, in pinned memory.
+            listed = [row.copy() for row in drawn[:, 2:].numpy()] if drawn.shape[1] > 2 else []
+            return drawn[:, 0].long().tolist(), drawn[:, 1].tolist(), listed
 
         return wait
 

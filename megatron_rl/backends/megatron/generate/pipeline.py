@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.algorithms.columns import LOG_PROB
 from megatron_rl.backends.megatron.generate.static_experts import StaticExperts
 from megatron_rl.backends.megatron.model.layers import FlatBatch, Scoring
 from megatron_rl.backends.megatron.model.policy import PolicyModel
@@ -46,8 +47,7 @@ class PipelineRunner:
         wait_for(self._hand_on(hidden))
         if not self._topology.is_last_stage:
             return torch.empty(0)
-        scoring = Scoring(batch.rows, batch.targets, batch.temperature)
-        return self._model.scores(hidden, scoring)[0].cpu()
+        return self._model.scores(hidden, Scoring.of(batch))[LOG_PROB].cpu()
 
     def serve_experts(self) -> None:
         """Ends this replica's work. Its experts still get the tokens of those that have more."""

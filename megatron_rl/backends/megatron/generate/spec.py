@@ -12,6 +12,7 @@ from megatron_rl.backends.megatron.model.stock_model import is_stock, length_lim
 from megatron_rl.backends.megatron.model.topology import Model, Topology, chunks_of
 from megatron_rl.backends.megatron.weights.weight_sync import AdapterSync, MegatronWeightSync
 from megatron_rl.config import ModelSettings, PlacementConfig, SamplingConfig
+from megatron_rl.config.spec import TopTokens
 from megatron_rl.errors import InputError
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.architecture import Architecture
@@ -36,6 +37,7 @@ class GeneratorSpec:
     length_limit: LengthLimit | None = None  # If it is below the architecture's.
     adapter: Adapter | None = None
     keeps_routes: bool = False
+    top_tokens: TopTokens | None = None
     pooled_samples: int = 0  # The cache holds so many, even if fewer decode at once.
     # Frees device memory for the time of a rollout.
     making_room: Callable[[], AbstractContextManager[None]] = nullcontext

@@ -1,4 +1,4 @@
-"""Puts an adapter into a model's layers, and freezes all the rest."""
+"""Puts an adapter into a model's layers, and freezes all the rest but a critic's head."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,6 +17,7 @@ from megatron_rl.backends.megatron.model.low_rank import LowRank
 from megatron_rl.backends.megatron.model.topology import Model, chunks_of
 from megatron_rl.backends.megatron.parameters import local_parameters, parameter_specs
 from megatron_rl.backends.megatron.shards import Box
+from megatron_rl.models import value_head
 from megatron_rl.models.adapters.adapter import Adapter, Pair, Projection
 from megatron_rl.ops.invariant_linear import project
 from megatron_rl.ops.invariant_math import sigmoid
@@ -31,7 +32,9 @@ def add_adapter(model: Model, adapter: Adapter) -> None:
         chunk.requires_grad_(False)
         owners = {p: module for module in chunk.modules() for p in module.parameters(recurse=False)}
         for name, weight in local_parameters(chunk).items():
-            if (spec := specs[name]).is_vocabulary:
+            if name.startswith(value_head.MODULE):
+                _mark(weight.requires_grad_(), is_expert=False, is_split=False)
+            if (spec := specs[name]).is_vocabulary or weight.requires_grad:
                 continue
             boxes = list(spec.boxes(tp.rank(), tp.size(), len(weight)))
             # Every rank has all the pairs, even one of which its own rows need nothing.
@@ -58,8 +61,12 @@ def initialise_adapter(model: Model, adapter: Adapter) -> None:
 
 
 def adapter_parameters(model: Model) -> dict[str, Tensor]:
-    """Returns this rank's adapter matrices by name. A model without an adapter has none."""
-    return {name: p for module in _modules(model) for name, p in module.named_pairs().items()}
+    """Returns this rank's adapter matrices, and any value head. Without an adapter, nothing."""
+    pairs: dict[str, Tensor] = {
+        name: p for module in _modules(model) for name, p in module.named_pairs().items()
+    }
+    head = getattr(chunks_of(model)[-1], value_head.MODULE, None)
+    return pairs | dict(head.named_parameters(value_head.MODULE)) if pairs and head else pairs
 
 
 def trained_parameters(model: Model) -> dict[str, Tensor]:

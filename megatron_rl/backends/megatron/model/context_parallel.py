@@ -36,7 +36,9 @@ class ContextShard:
 
         rows = torch.as_tensor(gathered_at, device=device)[batch.rows] - ranks.rank * len(own)
         self._scored = ((rows >= 0) & (rows < len(own))).nonzero()[:, 0]
-        self.scoring = Scoring(rows[self._scored], batch.targets[self._scored], batch.temperature)
+        columns = {name: column[self._scored] for name, column in batch.target_columns.items()}
+        targets = batch.targets[self._scored]
+        self.scoring = Scoring(rows[self._scored], targets, batch.temperature, columns)
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
@@ -44,8 +46,13 @@ class ContextShard:
         both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self._group)
         return varlen_attention(query, both[:, 0], both[:, 1], self._runs, *softmax)
 
-    def join(self, scores: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
+    def join(self, scores: dict[str, Tensor]) -> dict[str, Tensor]:
         """Every rank then has the whole loss, sums over samples included, and its own gradient."""
-        own = torch.stack(scores)
-        whole = own.new_zeros((2, self._trained)).index_copy(1, self._scored, own)
-        return reduce_from_tensor_model_parallel_region(whole, group=self._group).unbind()
+        own = torch.column_stack(list(scores.values()))
+        whole = own.new_zeros((self._trained, own.shape[1])).index_copy(0, self._scored, own)
+        whole = reduce_from_tensor_model_parallel_region(whole, group=self._group)
+        parts = whole.split([one.shape[1:].numel() for one in scores.values()], dim=1)
+        return {
+            name: part if one.dim() > 1 else part[:, 0]
+            for (name, one), part in zip(scores.items(), parts, strict=True)
+        }

@@ -1,6 +1,6 @@
 """The small modules that go into Megatron's layers in place of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -21,14 +21,18 @@ from megatron.core.transformer.utils import (
 )
 from torch import Tensor
 
+from megatron_rl.algorithms.columns import ENTROPY, KEPT_LOG_PROB, LISTED_LOG_PROBS, LOG_PROB
 from megatron_rl.backends.megatron.model.low_rank import LowRank, add_product
 from megatron_rl.backends.megatron.model.routing import Routing
+from megatron_rl.batch.packing import MicroBatch
 from megatron_rl.ops.delta_states import DeltaInputs
 from megatron_rl.ops.invariant_linear import is_batch_invariant
 from megatron_rl.ops.linear import FrozenLinear, has_faster_product, linear
+from megatron_rl.ops.listed_tokens import ListedTokens
 from megatron_rl.ops.log_probs import VocabShard, log_probs_and_entropy
 from megatron_rl.ops.rowwise import rms_norm, swiglu
 from megatron_rl.ops.varlen_attention import Softmax
+from megatron_rl.record import KEPT_FLOOR, TOP_TOKENS
 from megatron_rl.runtime.device import current_device
 from megatron_rl.runtime.ranks import ordered_all_reduce
 
@@ -233,6 +237,11 @@ class Scoring:
     rows: Tensor
     targets: Tensor
     temperature: float
+    columns: Mapping[str, Tensor]  # The tokens that the sampler listed, and its floors, if any.
+
+    @classmethod
+    def of(cls, batch: MicroBatch) -> "Scoring":
+        return cls(batch.rows, batch.targets, batch.temperature, batch.target_columns)
 
 
 class OutputLayer(ColumnLinear):
@@ -256,6 +265,16 @@ class OutputLayer(ColumnLinear):
         if (adapter := self.adapter) is not None:
             down, up = adapter()
             low = chosen @ down.t()
-        return log_probs_and_entropy(
-            chosen, weight, scoring.targets, self.shard, scoring.temperature, low, up
-        )
+        given = chosen, weight, scoring.targets, self.shard, scoring.temperature, low, up
+        if (ids := scoring.columns.get(TOP_TOKENS)) is None:
+            return dict(zip((LOG_PROB, ENTROPY), log_probs_and_entropy(*given), strict=True))
+        listed = ListedTokens(scoring.targets, ids, scoring.columns.get(KEPT_FLOOR))
+        log_probs, entropy, slots, rest = log_probs_and_entropy(*given, listed)
+        outputs = {
+            LOG_PROB: log_probs,
+            ENTROPY: entropy,
+            LISTED_LOG_PROBS: slots[:, 1:] * (ids >= 0),
+        }
+        if listed.floors is not None:
+            outputs[KEPT_LOG_PROB] = listed.kept_log_probs(slots, rest)
+        return outputs

@@ -36,6 +36,8 @@ _OWN_MIXERS = {LatentAttention: LatentSelfAttention, GatedDelta: GatedDeltaLayer
 class PolicyModel(GPTModel):
     """One stage of the model. Its weights are uninitialised until they are loaded or synced."""
 
+    output_layer: layers.OutputLayer
+
     def __init__(
         self,
         config: TransformerConfig,
@@ -65,7 +67,7 @@ class PolicyModel(GPTModel):
         if architecture.experts:
             self._prepare_routers(architecture.experts, topology.device)
         if self.post_process:
-            self.output_layer = self._own_output_layer(topology)
+            self._add_head(topology)
         self._mark_sharded_parameters()
         self._frozen: dict[Any, FrozenLinear | None] = {}
         self.adapter: Adapter | None = None
@@ -92,8 +94,8 @@ class PolicyModel(GPTModel):
             return hidden
         return self.scores(hidden, scoring)
 
-    def scores(self, hidden: Tensor, scoring: layers.Scoring) -> tuple[Tensor, Tensor]:
-        """Returns the log-probabilities and the entropy."""
+    def scores(self, hidden: Tensor, scoring: layers.Scoring) -> dict[str, Tensor]:
+        """Returns the outputs for the scored tokens, by the names of their columns."""
         return self.output_layer(hidden, self._output_weight, scoring)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -156,7 +158,7 @@ class PolicyModel(GPTModel):
         weight = self.output_layer.weight
         return self.shared_embedding_or_output_weight() if weight is None else weight
 
-    def _own_output_layer(self, topology: Topology) -> layers.OutputLayer:
+    def _add_head(self, topology: Topology) -> None:
         layer = layers.OutputLayer(
             self.config.hidden_size,
             self.vocab_size,
@@ -171,7 +173,7 @@ class PolicyModel(GPTModel):
         first_id = width * topology.tp.rank
         size = min(max(self.architecture.vocab_size - first_id, 0), width)
         layer.shard = VocabShard(first_id, size, topology.groups.tp)
-        return layer
+        self.output_layer = layer
 
     def _mark_sharded_parameters(self) -> None:
         """Megatron marks them as it initialises them, and its gradient norm relies on the mark."""

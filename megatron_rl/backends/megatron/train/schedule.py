@@ -18,8 +18,8 @@ from megatron_rl.config import BatchConfig
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.record import ROUTES
 
-# From a micro-batch's place, log-probabilities and entropy to its loss, and to what is reported.
-Finish = Callable[[int, Tensor, Tensor], tuple[Tensor, Any]]
+# From a micro-batch's place and the model's outputs to its loss, and to what is reported.
+Finish = Callable[[int, dict[str, Tensor]], tuple[Tensor, Any]]
 
 
 @dataclass
@@ -65,12 +65,12 @@ def run_schedule(
             # Experts come with sequence parallelism, so a TP rank routes its own tokens.
             routing = Routing(routes.chunk(topology.tp.size)[topology.tp.rank])
             result.routings.append(routing)
-        scoring = shard.scoring if shard else Scoring(batch.rows, batch.targets, batch.temperature)
+        scoring = shard.scoring if shard else Scoring.of(batch)
 
-        def loss_of(scores: tuple[Tensor, Tensor]) -> tuple[Tensor, int, Any]:
+        def loss_of(scores: dict[str, Tensor]) -> tuple[Tensor, int, Any]:
             if place >= len(plans):
-                return scores[0].sum(), 0, None
-            loss, report = finish(place, *(shard.join(scores) if shard else scores))
+                return next(iter(scores.values())).sum(), 0, None
+            loss, report = finish(place, shard.join(scores) if shard else scores)
             return loss, 0, report
 
         return model(shard or batch, scoring, routing), loss_of
@@ -95,16 +95,17 @@ def score_plans(
     plans: Sequence[MicroBatchPlan],
     topology: Topology,
     packing: Packing,
+    outputs: Sequence[str],
     *,
     replays_routes: bool,
-) -> Tensor | None:
-    """Collective. Returns the trained tokens' log-probabilities, on the last stage."""
+) -> dict[str, Tensor]:
+    """Collective. Returns those outputs for the trained tokens, on the last stage."""
 
-    def finish(place: int, log_probs: Tensor, entropy: Tensor) -> tuple[Tensor, Tensor]:
-        return log_probs.new_zeros(()), log_probs
+    def finish(place: int, scores: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
+        return scores[outputs[0]].new_zeros(()), [scores[name] for name in outputs]
 
     done = run_schedule(chunks, plans, finish, topology, packing, replays_routes=replays_routes)
-    return torch.cat(done.reports) if done.reports else None
+    return dict(zip(outputs, map(torch.cat, zip(*done.reports, strict=True)), strict=False))
 
 
 def _padded(

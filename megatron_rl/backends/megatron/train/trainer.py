@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
@@ -76,6 +77,7 @@ class MegatronTrainer:
         self.before_change: Callable[[], None] = lambda: None
         self._kept_rng: dict[str, Tensor] = {}
         self._flops = 0  # Of this replica.
+        self._keeps_rng = not self.architecture.has_value_head  # The policy's trainer has it.
         state.set_optimizer_step(self.optimizer, 0)
 
     def gradient_norm(self, work: Work) -> float:
@@ -151,8 +153,9 @@ class MegatronTrainer:
         self._kept_rng = state.rng_states()
 
     def prepare_save(self, folder: Path, ranks: Ranks, *, copy: bool) -> Callable[[], None]:
-        pieces = state.model_pieces(self.model) + state.optimizer_pieces(self.model, self.optimizer)
-        pieces += state.rng_pieces(self._kept_rng or state.rng_states(), ranks.rank, ranks.size)
+        pieces = self._saved_pieces()
+        if self._keeps_rng:
+            pieces += state.rng_pieces(self._kept_rng or state.rng_states(), ranks.rank, ranks.size)
         # Megatron-LM wants this version, and would otherwise reorder QKV as it loads.
         write_pieces = prepare_write(pieces, {"checkpoint_version": 3.0}, folder, ranks, copy)
 
@@ -168,7 +171,8 @@ class MegatronTrainer:
         pieces, rng = state.model_pieces(self.model), []
         if with_optimizer:
             pieces += state.optimizer_pieces(self.model, self.optimizer)
-        if description["layout"] == self._layout:  # A rank's RNG means nothing in another layout.
+        # A rank's RNG means nothing in another layout.
+        if self._keeps_rng and description["layout"] == self._layout:
             rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
             rng = state.rng_pieces(state.rng_states(), rank, size)
         read_into(pieces + rng, folder)
@@ -180,6 +184,9 @@ class MegatronTrainer:
         else:
             self.optimizer.reload_model_params()
         state.refresh_fp32_copies(self.model, self.optimizer)
+
+    def _saved_pieces(self) -> list[ShardedTensor]:
+        return state.model_pieces(self.model) + state.optimizer_pieces(self.model, self.optimizer)
 
     @property
     def _layout(self) -> dict[str, Any]:
@@ -195,9 +202,9 @@ class MegatronTrainer:
         passes = 2 if self._adapter else 3  # Frozen weights need no gradient.
         self._flops += passes * sum(forward_flops(self.architecture, plan) for plan in plans)
 
-        def finish(place: int, log_probs: Tensor, entropy: Tensor) -> tuple[Tensor, LossOutput]:
+        def finish(place: int, scores: dict[str, Tensor]) -> tuple[Tensor, LossOutput]:
             plan, loss = work[place]
-            output = loss(log_probs, entropy, plan.columns(loss.columns))
+            output = loss(scores | plan.columns(loss.columns))
             return output.loss, detached(output)
 
         return run_schedule(
@@ -205,11 +212,16 @@ class MegatronTrainer:
         )
 
     def _score(
-        self, scoring: FrozenModel, plans: Sequence[MicroBatchPlan], *, replays_routes: bool = False
-    ) -> Tensor | None:
+        self,
+        scoring: FrozenModel,
+        plans: Sequence[MicroBatchPlan],
+        outputs: Sequence[str],
+        *,
+        replays_routes: bool = False,
+    ) -> dict[str, Tensor]:
         chunks = chunks_of(scoring.model)
         self._flops += sum(forward_flops(chunks[0].architecture, plan) for plan in plans)
         with scoring.in_use():
             return score_plans(
-                chunks, plans, self.topology, self.packing, replays_routes=replays_routes
+                chunks, plans, self.topology, self.packing, outputs, replays_routes=replays_routes
             )

@@ -20,6 +20,7 @@ from megatron_rl.backends.megatron.state.checkpoint_io import read_into
 from megatron_rl.backends.megatron.state.sharded_state import model_pieces
 from megatron_rl.checkpoint.dcp_io import read_metadata
 from megatron_rl.errors import InputError
+from megatron_rl.models import value_head
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.form import HEAD, StoredForm
@@ -31,11 +32,13 @@ _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.")
 
 def plain_tensors(architecture: Architecture, source: ModelSource) -> dict[str, Any]:
     """Returns the plain tensors as lazy slices, whichever form the folder stores them in."""
-    stored = source.stored_tensors()
-    form = StoredForm(
-        architecture, plain_shapes(architecture), StoredLayout.of(stored, architecture)
-    )
-    return form.unpack(stored, source.name)
+    stored, shapes, head = source.stored_tensors(), plain_shapes(architecture), {}
+    if architecture.has_value_head:
+        head = dict(value_head.initial_head(source, architecture.hidden_size))
+        stored = {name: own for name, own in stored.items() if name not in head}
+        shapes = {name: own for name, own in shapes.items() if name not in head}
+    form = StoredForm(architecture, shapes, StoredLayout.of(stored, architecture))
+    return form.unpack(stored, source.name) | head
 
 
 @torch.no_grad()
@@ -108,9 +111,12 @@ def load_torch_dist_weights(model: Model, folder: Path) -> None:
     """Loads from a checkpoint of ours or of Megatron-LM's, in any layout."""
     for parameter in local_parameters(model).values():
         parameter.zero_()  # The vocabulary's padding is not stored.
-    pieces = model_pieces(model)
+    stored = read_metadata(folder).state_dict_metadata
+    # A critic that starts from a policy's checkpoint gets a new head, and has no output layer.
+    pieces = [p for p in model_pieces(model) if p.key in stored or value_head.MODULE not in p.key]
     known = set(Topology.of(model).replica.concatenate([piece.key for piece in pieces]))
-    for key in read_metadata(folder).state_dict_metadata:
+    known |= {OUTPUT} if chunks_of(model)[0].architecture.has_value_head else set()
+    for key in stored:
         if key.startswith(_MODEL_KEYS) and "_extra_state" not in key and key not in known:
             raise InputError(f"{folder} has the tensor {key}, for which the model has no place")
     read_into(pieces, folder)

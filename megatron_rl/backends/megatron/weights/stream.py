@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megatron_rl.algorithms.columns import LOG_PROB
 from megatron_rl.backends.megatron.adapter_places import AdapterPlaces
 from megatron_rl.backends.megatron.model.topology import (
     Model,
@@ -91,7 +92,8 @@ class MegatronPolicyStream:
         topology, settings = Topology.of(self._model), self._spec.policy.batch
         packing = packing_for(self._architecture, topology, settings, with_routes=False)
         plans = pack(batch, packing, topology.device, temperature)
-        return score_plans(chunks_of(self._model), plans, topology, packing, replays_routes=False)
+        given = chunks_of(self._model), plans, topology, packing, [LOG_PROB]
+        return score_plans(*given, replays_routes=False).get(LOG_PROB)
 
     def _plain_tensors(self) -> Iterator[tuple[str, Tensor]]:
         source = local_parameters(self._model) if self._model else {}
