@@ -6,7 +6,7 @@ OLDEST := .venv-oldest
 VLLM := .venv-vllm
 RUN := runs/quickstart-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: venv bytecode quickstart test test-long test-all test-megatron test-oldest test-oldest-triton test-hubs test-vllm lint format
+.PHONY: venv bytecode quickstart test test-long test-all test-megatron test-oldest test-oldest-triton test-hubs test-peers test-vllm lint format
 
 venv: $(VENV)/.installed
 
@@ -33,7 +33,7 @@ test: bytecode
 test-long: bytecode
 	$(BIN)/pytest -q -n 2 -m 'long and not slow and not vllm'
 
-test-all: bytecode test-oldest test-hubs $(VLLM)/.installed
+test-all: bytecode test-oldest test-hubs test-peers $(VLLM)/.installed
 	$(BIN)/pytest -q -n 2 -m 'not vllm'
 	$(VLLM_TESTS) -m vllm
 
@@ -68,6 +68,11 @@ test-oldest-triton: venv
 test-hubs: venv
 	$(BIN)/pip install --quiet --upgrade --target $(VENV)/hubs openenv reasoning-gym 'verifiers<0.4'
 	PYTHONPATH=$(abspath $(VENV)/hubs) $(BIN)/pytest -q tests/episodes/test_hubs.py
+
+# Only the text of verl's functions is run, so it needs none of its dependencies.
+test-peers: venv
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/peers verl
+	PYTHONPATH=$(abspath $(VENV)/peers):$$PYTHONPATH $(BIN)/pytest -q -rs tests/algorithms/test_peers.py
 
 $(VLLM)/.installed: pyproject.toml setup.py constraints.txt $(wildcard csrc/*) \
 		$(wildcard $(addprefix tests/vllm/rig/,*.sh *.mk *.py common/*))

@@ -10,13 +10,24 @@ import numpy as np
 import torch
 
 from megatron_rl.errors import InputError
-from megatron_rl.record import LOSS_MASK, ROLLOUT_LOG_PROBS, ROUTES, WEIGHT_VERSIONS, Record
+from megatron_rl.record import (
+    KEPT_FLOOR,
+    KEPT_LOG_MASS,
+    LOSS_MASK,
+    ROLLOUT_LOG_PROBS,
+    ROUTES,
+    TOP_LOG_PROBS,
+    TOP_TOKENS,
+    WEIGHT_VERSIONS,
+    Record,
+)
 from megatron_rl.samples import MAX_REWARD, FinishReason, Outcome, RewardTerms, Routes, Sample
 from megatron_rl.util.text import excerpt, printable
 
 EXPERTS = "rollout_routed_experts"  # slime's key for the routes.
 COLUMNS = "columns"  # By name, those of a record that have no key of their own.
 _KEYED = (LOSS_MASK, ROLLOUT_LOG_PROBS, ROUTES, WEIGHT_VERSIONS)
+_LISTED = (TOP_TOKENS, TOP_LOG_PROBS, KEPT_LOG_MASS, KEPT_FLOOR)
 _NEEDED = ("tokens", "response_length", "reward", "group_index")
 _REASONS: dict[str, FinishReason] = {"completed": "stop", "truncated": "length", "failed": "failed"}
 _STATUSES = {reason: status for status, reason in _REASONS.items()}
@@ -137,7 +148,23 @@ def _with_columns(record: Record, row: Mapping[str, Any]) -> Record:
     columns = row.get(COLUMNS) or {}
     if not (isinstance(columns, dict) and all(map(_is_column, columns, columns.values()))):
         raise InputError(f"{COLUMNS!r} must be a dict of further columns, each an array of numbers")
-    return record.with_columns(**columns)
+    record = record.with_columns(**columns)
+    _check_listed(record)
+    return record
+
+
+def _check_listed(record: Record) -> None:
+    """The loss reads these columns unasked."""
+    shapes = {name: record.columns[name].shape for name in record.columns.keys() & _LISTED}
+    if not shapes:
+        return
+    listed = record.columns.get(TOP_TOKENS, np.empty(0))
+    wanted = dict(zip(_LISTED, [listed.shape] * 2 + [listed.shape[:1]] * 2, strict=True))
+    is_whole = (KEPT_FLOOR in shapes) == (KEPT_LOG_MASS in shapes)
+    if not (is_whole and shapes.items() <= wanted.items() and listed.ndim == 2):
+        raise InputError(f"its columns {', '.join(sorted(shapes))} do not fit each other")
+    if listed.dtype.kind != "i" or (listed < -1).any():
+        raise InputError(f"its column {TOP_TOKENS} must hold token ids, and -1")
 
 
 def _is_column(name: Any, values: Any) -> bool:

@@ -68,7 +68,7 @@ def trl_loss(settings, new, old, sampled, initial, advantages, mask):
         beta=0.1,
         max_completion_length=6,
         current_gradient_accumulation_steps=1,
-        args=Trainer(steps_per_generation=1),
+        args=Trainer(steps_per_generation=1, sapo_temperature_pos=1.0, sapo_temperature_neg=1.05),
         model=Trainer(training=False),
         accelerator=Trainer(num_processes=1, gather=same, reduce=lambda value, **_: value),
         _metrics=defaultdict(lambda: defaultdict(list)),
@@ -102,6 +102,7 @@ def corrected(level, mode):
             {"loss_type": "cispo", "epsilon_high": 1.28},
             {"policy_loss": "cispo", "grpo_clamp_eps_lower": 1.0},
         ),
+        ({"loss_type": "sapo"}, {"policy_loss": "sapo", "loss_aggregation": MODES[1]}),
         *(corrected(level, how) for level in ("token", "sequence") for how in ("truncate", "mask")),
     ],
 )

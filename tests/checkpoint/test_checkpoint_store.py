@@ -180,7 +180,7 @@ def test_damage_is_named_with_the_last_sound_checkpoint(run_flags, tmp_path, fil
 
 def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / MANIFEST).write_text('{"format_version": 5}')
-    with pytest.raises(InputError, match=r"format version 4.*upgrade"):
+    with pytest.raises(InputError, match=r"format version 5.*upgrade"):
         Checkpoint.open(tmp_path, Ranks())
 
 

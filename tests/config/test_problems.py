@@ -19,7 +19,7 @@ FAULTS = {
     "--frobnicate 1 2": "unknown flag --frobnicate",
     "--wieght-decay 0.1": "did you mean --weight-decay?",
     "--fp8-format hybrid": "--fp8-format is a Megatron-LM flag",
-    "--use-opsm": "--use-opsm is a slime flag",
+    "--use-fault-tolerance": "--use-fault-tolerance is a slime flag",
     "--sglang-kv-cache-dtype fp8": "is for SGLang",
     "--clip-grad high": "--clip-grad: expected a number",
     "--seed 1 2": "'2' belongs to no flag",

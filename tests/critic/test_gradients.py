@@ -1,4 +1,4 @@
-"""Both of PPO's gradients equal a plain reference's, and each of the critics' known faults shows."""
+"""Both of PPO's gradients equal a plain reference's, and each known fault of critics shows."""
 
 from dataclasses import replace
 from functools import cache

@@ -25,6 +25,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.marks import slow
 from tests.support.paths import FIXTURES
+from tests.support.pools import trained
 from tests.support.runs import (
     export,
     read_lines,
@@ -66,13 +67,13 @@ def of_critic(folder, step):
 
 def kill_in_step_2_and_4():
     """Once the critic has changed, and only in a process that has finished a step."""
-    own, trained = Critic.train, []
+    own, done = Critic.train, []
 
     def train(self, step, steps_done):
         metrics = own(self, step, steps_done)
-        if trained and steps_done in (1, 3):
+        if done and steps_done in (1, 3):
             os.kill(os.getpid(), signal.SIGKILL)
-        trained.append(steps_done)
+        done.append(steps_done)
         return metrics
 
     Critic.train = train
@@ -102,7 +103,8 @@ def test_a_killed_run_resumes_to_the_bit_in_the_warm_up_and_after(flags, tmp_pat
         )
         assert -signal.SIGKILL in killed.statuses, killed.output
     assert "resume:" in train(*flags, *into(tmp_path / "run"), ranks=ranks).output
-    assert_same_run(tmp_path / "unbroken", tmp_path / "run", last=4)
+    assert differing_state(*(iteration(tmp_path / name, 4) for name in ("unbroken", "run"))) == []
+    assert trained(tmp_path / "unbroken", 4) == trained(tmp_path / "run", 4)
 
     in_warm_up, after = (
         differing_state(*(iteration(tmp_path / "run", n) for n in pair))

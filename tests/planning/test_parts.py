@@ -69,6 +69,18 @@ def test_frozen_models_count_whole_or_else_one_at_a_time(qwen, parts, published)
     assert "reference" not in trainer["memory_gb"] and "teacher" in trainer["memory_gb"]
 
 
+def test_a_critic_counts_without_an_output_layer_and_can_wait_on_the_host(qwen, parts, published):
+    ppo, own = ["--advantage-estimator=ppo"], WEIGHTS - 151_936 * 4096 * 2 / 2**30
+    held = parts(*ppo)
+    assert (held["critic"], held["critic_optimizer"]) == near((own, 8 * own))
+    assert parts(*ppo, "--critic-load", published("Qwen/Qwen3-32B"))["critic"] > 3 * own
+    assert parts(*ppo, "--lora-rank=16")["critic"] == near(2 * 43_646_976 / 2**30)
+    assert parts(*ppo, "--train-backend=hf")["critic"] == near(own)
+    generator = qwen(*ROOMY, *ppo, "--offload-critic")["roles"]["generator"]
+    assert "critic" not in generator["memory_gb"]
+    assert generator["host_memory_gb"] == near({"critic": own, "critic_optimizer": 6 * own})
+
+
 def test_an_adapter_leaves_the_base_without_gradients_and_needs_no_reference(parts):
     held, pairs = parts("--lora-rank=16", "--grpo-kl-beta=0.1"), 43_646_976 / 2**30  # By PEFT.
     assert (held["gradients"], held["optimizer"]) == near((4 * pairs, 12 * pairs))

@@ -40,6 +40,19 @@ def test_a_run_that_diverged_says_so_first(open_tab, tiny, prompt_file, tmp_path
     assert not tab.errors
 
 
+@pytest.mark.long
+def test_a_critics_curves_and_values_are_shown(open_tab, talker, prompt_file, tmp_path):
+    run = agents_run(tmp_path / "run", talker("example"), prompt_file, "--advantage-estimator=ppo")
+    row = next(row for row in read_lines(run / "samples.jsonl") if row["step"] == 2)
+    tab = open_tab(write_report(run))
+    assert "Explained variance of the critic" in tab.page.inner_text("main")
+    tab.page.locator(".values > summary").first.click()
+    shown = tab.page.locator(".token small")
+    expect(shown).to_have_count(row["response_tokens"])
+    values = [float(text.replace("\N{MINUS SIGN}", "-")) for text in shown.all_inner_texts()]
+    assert values == pytest.approx(row["values"], rel=1e-2) and any(values) and not tab.errors
+
+
 @pytest.mark.slow
 def test_an_agents_own_turns_and_failed_calls_are_marked(open_tab, talker, prompt_file, tmp_path):
     run = agents_run(tmp_path / "run", talker("example"), prompt_file)

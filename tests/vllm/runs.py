@@ -6,6 +6,8 @@ import numpy as np
 import torch
 
 from megatron_rl.backends.vllm import requirements
+from megatron_rl.record import KEPT_FLOOR, KEPT_LOG_MASS, TOP_LOG_PROBS, TOP_TOKENS
+from megatron_rl.replay.recording import read_part
 from megatron_rl.runtime.ranks import Ranks
 from tests.support import pools, reference
 from tests.support.checkpoints import into
@@ -73,6 +75,20 @@ def assert_same_samples(ours, theirs, steps=STEPS):
     for a, b in zip(*([s for step in run for s in step] for run in (expected, found)), strict=True):
         np.testing.assert_allclose(b.rollout_log_probs, a.rollout_log_probs, rtol=0, atol=1e-4)
         assert (a.finish_reason, a.loss_mask, a.routes) == (b.finish_reason, b.loss_mask, b.routes)
+    for step in range(steps):
+        assert_same_lists(*(read_part(run / f"{step}.pt")[0].values() for run in (ours, theirs)))
+
+
+def assert_same_lists(ours, theirs):
+    """Those that sampling replay and score centering read. Near ties may come in either order."""
+    segments = ([one for record in run for one in record.segments()] for run in (ours, theirs))
+    for a, b in zip(*segments, strict=True):
+        assert a.columns.keys() == b.columns.keys()
+        for name in a.columns.keys() & {TOP_TOKENS, TOP_LOG_PROBS, KEPT_LOG_MASS, KEPT_FLOOR}:
+            arrange = np.sort if name == TOP_TOKENS else np.asarray
+            np.testing.assert_allclose(
+                arrange(b.columns[name]), arrange(a.columns[name]), atol=1e-4
+            )
 
 
 def has_trained(folder, model):

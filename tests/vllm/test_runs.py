@@ -152,6 +152,14 @@ def test_adapters(kind, layout, targets, flags, native, tmp_path):
     assert_same_samples(native(*adapted), tmp_path)
 
 
+def test_ppo_with_score_centering_on_episodes(partial_run, native, tmp_path):
+    flags = [*partial_run("tools"), "--advantage-estimator=ppo", "--use-score-centering"]
+    flags += ["--score-centering-top-k=3", "--rollout-top-p=0.99"]
+    with_vllm(tmp_path, *flags)
+    assert_same_samples(native(*flags), tmp_path, pools.STEPS)
+    assert read_metrics(tmp_path)[-1]["actor/listed_mass"] > 0
+
+
 def test_routing_replay_in_the_runner_of_gpus(tiny, prompt_file, native, tmp_path):
     moe = tiny("qwen3_moe", **WIDE_EXPERTS, num_hidden_layers=3, mlp_only_layers=[1])
     flags = ["--hf-checkpoint", moe, "--prompt-data", prompt_file, *RUN, "--train-iters=2"]
