@@ -391,9 +391,9 @@ def test_a_stored_critic_resumes_whole(tmp_path, monkeypatch):
     train("--config=config.yaml", "--load=.", "--save=../on", "--train-iters=3")
     assert read_metrics(tmp_path / "on")[0]["critic/value/mean"] != 0
 
-    train(
-        "--config=config.yaml", "--load-debug-rollout-data={rollout_id}.parquet", "--save=../replay"
-    )
+    recordings = ("--load-debug-rollout-data=", "--save-debug-rollout-data=../replay/")
+    replay = [flag + "{rollout_id}.parquet" for flag in recordings]
+    train("--config=config.yaml", *replay, "--save=../replay")
     for key in ("actor/grad_norm", "actor/kept_mass", "critic/value_loss"):
         assert read_metrics(tmp_path / "replay")[1][key] == pytest.approx(
             read_metrics(stored)[1][key], rel=1e-4
