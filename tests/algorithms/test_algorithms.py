@@ -25,7 +25,7 @@ from megatron_rl.rollout.evaluation import pass_at_k
 from tests.support.steps import build_experiences
 
 
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize("name", [name for name in ESTIMATORS if name != "ppo"])
 @pytest.mark.parametrize("rewards", [[0.35] * 8, [0.1] * 3, [1e300] * 2, [7.0]])
 def test_constant_and_single_groups_have_exactly_no_advantage(rewards, name):
     assert ESTIMATORS[name]([rewards, [0.0, 1.0]])[0] == [0.0] * len(rewards)

@@ -90,7 +90,7 @@ def test_a_value_that_cannot_be_read_is_not_also_missing(tiny):
         ("--pipeline-parallel-size", "--pipeline-model-parallel-size"),
         ("--max-token-per-gpu", "--max-tokens-per-gpu"),
         *((name, None) for name in ("--ref-model", "--use-ppo", "--beta", "--epochs", "--tp")),
-        *((name, None) for name in ("--critic-lr", "--critic-load", "--teacher-load", "--steps")),
+        *((name, None) for name in ("--value-lr", "--value-model", "--teacher-load", "--steps")),
     ],
 )
 def test_only_a_likely_typo_gets_a_suggestion(typed, meant):

@@ -78,12 +78,12 @@ class RealOps:
     def run(self, prefill, sequences):
         if not sequences:
             layers_of(prefill, self.shapes)
-            return lambda: ([], [])
+            return lambda: ([], [], [])
         inputs = decode_inputs(sequences, bucket(len(sequences)))
         width = table_width(inputs, self.cache)
         step, inputs = partial(self._step, width, prefill), torch.tensor(inputs)
         drawn, numbers = step(inputs) if prefill else self.graphs.run(step, width, inputs)
-        return lambda: (drawn.tolist(), numbers.tolist())
+        return lambda: (drawn.tolist(), numbers.tolist(), [])
 
     def _step(self, width, prefill, inputs):
         batch = DecodeBatch.of(inputs, self.cache, width)
