@@ -7,12 +7,13 @@ rollout-max-response-len: 24
 
 advantage-estimator: ppo
 normalize-advantages: true
-critic-lr: 5.0e-5
+critic-lr: 1.0e-4
 
-train-iters: 40
-grpo-prompts-per-step: 32
+train-iters: 30
+grpo-prompts-per-step: 64
 grpo-group-size: 1
-lr: 2.0e-5
+global-batch-size: 16
+lr: 1.0e-5
 
 eval-prompt-data:
   - [arithmetic, builtin:arithmetic]

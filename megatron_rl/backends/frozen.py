@@ -30,6 +30,7 @@ class CriticOrigin:
 
     model: ModelOrigin | None
     adapter: Adapter | None
+    first_step: int = 0  # It may join a run, and its schedule then spans the rest.
 
     @property
     def shares_base(self) -> bool:

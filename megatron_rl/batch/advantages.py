@@ -116,9 +116,12 @@ def _length_penalties(
     penalties = {
         p: factor * overlong_penalty(lengths[p], limits[table.task[p]], buffer) for p in rewards
     }
+    worst_of_step = min(penalties.values(), default=0.0)
     for group in table.groups(rewards):
-        # With only its own penalty, an attempt that crashes early would be its group's best.
-        worst = min(penalties[place] for place in group)
+        # With only its own penalty, an attempt that crashes early would be its group's best. A
+        # critic also compares groups, so one that has only failures must not beat the others.
+        all_failed = table.has_failed[group].all()
+        worst = worst_of_step if all_failed else min(penalties[place] for place in group)
         penalties |= {place: worst for place in group if table.has_failed[place]}
     return penalties
 

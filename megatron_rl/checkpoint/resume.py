@@ -8,6 +8,7 @@ from typing import Any
 from megatron_rl.checkpoint.manifest import (
     ADAPTER,
     ADAPTER_FILES,
+    CRITIC_FILES,
     DEMONSTRATIONS,
     MANIFEST,
     PROMPTS,
@@ -143,6 +144,8 @@ def weights_folder(path: Path, step: int | None, ranks: Ranks) -> Path:
     folder = find_checkpoint(path, step)
     if folder is None:
         raise InputError(f"{path} holds no torch_dist checkpoint")
+    if folder.name == CRITIC_FILES and (folder.parent / MANIFEST).exists():
+        raise InputError(f"{folder} is a critic, which only --critic-load {folder.parent} takes")
     if (folder / MANIFEST).exists() and Checkpoint.open(folder, ranks).manifest.has_adapter:
         raise InputError(
             f"{folder} holds only an adapter; merge it into its base with `megatron-rl export`, "

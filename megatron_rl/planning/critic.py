@@ -6,7 +6,8 @@ from pathlib import Path
 from megatron_rl.backends.frozen import CriticOrigin, ModelOrigin
 from megatron_rl.backends.megatron.adapter_places import check_adapter
 from megatron_rl.backends.megatron.layout import check_frozen_model
-from megatron_rl.checkpoint.manifest import CRITIC_FILES, MODEL_FILES
+from megatron_rl.checkpoint.manifest import CRITIC_FILES, MANIFEST, MODEL_FILES, Manifest
+from megatron_rl.checkpoint.store import find_checkpoint
 from megatron_rl.config import Config
 from megatron_rl.errors import InputError
 from megatron_rl.models.adapters.adapter import Adapter
@@ -35,6 +36,9 @@ class CriticPlan:
         adapter = "an adapter on " if self.origin.adapter else ""
         return f"{adapter}{self.name or 'the initial model'}, with {head}"
 
+    def from_step(self, step: int) -> "CriticPlan":
+        return replace(self, origin=replace(self.origin, first_step=step))
+
 
 def plan_critic(
     config: Config, codec: Codec, adapter: Adapter | None, ranks: Ranks
@@ -55,8 +59,8 @@ def plan_critic(
 def _other_model(
     name: str, config: Config, codec: Codec, adapter: Adapter | None, ranks: Ranks
 ) -> CriticPlan:
+    has_critic = _has_critic(Path(name), config.model.train_backend)
     origin = find_model(name, config.model.train_backend, codec.source, ranks)
-    has_critic = origin.checkpoint is not None and (origin.checkpoint / CRITIC_FILES).is_dir()
     if has_critic:
         folder = Path(origin.checkpoint or "") / CRITIC_FILES
         origin = ModelOrigin(ModelSource(folder / MODEL_FILES), folder)
@@ -73,6 +77,18 @@ def _other_model(
 
         adapter = _critics_adapter(alike_adapter(adapter, source), source, config)
     return CriticPlan(name, CriticOrigin(origin, adapter), theirs, limit, has_head)
+
+
+def _has_critic(path: Path, backend: str) -> bool:
+    """Refuses one that cannot be taken. An export, the usual way round, has only the policy."""
+    folder = find_checkpoint(path) if path.is_dir() else None
+    if not (folder and (folder / MANIFEST).exists() and (manifest := Manifest.read(folder)).critic):
+        return False
+    if manifest.has_adapter:
+        raise InputError("its critic is an adapter, which only a resume of that run can load")
+    if manifest.backend != backend:
+        raise InputError(f"its critic loads only with --train-backend {manifest.backend}")
+    return True
 
 
 def _critics_adapter(adapter: Adapter, source: ModelSource, config: Config) -> Adapter:

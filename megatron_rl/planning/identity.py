@@ -101,7 +101,9 @@ def _sample_identity(config: Config) -> dict[str, Any]:
     given = to_settings(config)  # With their secrets masked.
     identity = {flag_name(name): given.get(flag_name(name)[2:]) for name in names}
     identity |= {flag_name(name): list(map(_code, config.paths(name))) for name in _CODE}
-    return json.loads(json.dumps(identity | {"the sampling": asdict(config.train_sampling)}))
+    listed = {"listed for the loss": config.top_tokens} if config.top_tokens else {}
+    sampling = asdict(config.train_sampling) | listed
+    return json.loads(json.dumps(identity | {"the sampling": sampling}))
 
 
 def _code(path: str) -> str:

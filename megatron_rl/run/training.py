@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -75,6 +76,9 @@ def train(
             [*describe_start(plan, world.size, device), *(("note", note) for note in notes)]
         )
 
+        state = checkpoint.manifest.run_state if checkpoint else RunState()
+        if plan.critic:
+            plan = replace(plan, critic=plan.critic.from_step(state.step - state.critic_steps))
         starts_to_learn = plan.spec.trains and not checkpoint
         parts = assemble(plan, job, console.note, starts_to_learn=starts_to_learn)
         cleanup.callback(parts.source.close)
@@ -94,7 +98,6 @@ def train(
             for part in stateful.values():
                 part.load(checkpoint, console.note)
                 job.role.barrier()  # Some ranks read more slowly, and only the host may wait long.
-        state = checkpoint.manifest.run_state if checkpoint else RunState()
         if checkpoint and checkpoint.manifest.critic and not plan.critic:
             console.note("this run has no critic, so its checkpoints will leave that one's out")
             state.critic_steps, state.critic_learning_rates = 0, []
@@ -221,8 +224,9 @@ def _check_decay(checkpoint: Checkpoint, plan: Plan) -> None:
     ):
         raise InputError(
             f"the learning rate in {checkpoint.folder} decays over {span} steps, and this run has "
-            f"{steps}. Pass --lr-decay-iters {span} to keep that schedule, which ends at "
-            f"--min-lr, or --lr-decay-iters {steps} to jump to this run's"
+            f"{steps}{' after those of the critic alone' * (steps < plan.steps)}. Pass "
+            f"--lr-decay-iters {span} to keep that schedule, which ends at --min-lr, or "
+            f"--lr-decay-iters {steps} to jump to this run's"
         )
 
 

@@ -45,7 +45,8 @@ def train_step(
 ) -> dict[str, float]:
     """Collective over the training ranks. Returns the `actor/` metrics."""
     passes, mix = spec.policy.batch.grpo_iterations, spec.mix
-    weight = demonstration_weight(mix, steps_done) if mix.expert_data else None
+    own_steps = steps_done - spec.ppo.num_critic_only_steps
+    weight = demonstration_weight(mix, own_steps) if mix.expert_data else None
     weight = 1.0 if spec.mode is Mode.SUPERVISED else weight
     marks_fresh = spec.loss.is_corrected or spec.loss.use_opsm
     loss = PolicyLoss(spec.loss, len(step.updates) * passes > 1, 1 - (weight or 0.0), marks_fresh)

@@ -205,6 +205,7 @@ def after_two_steps(partial_run, tmp_path_factory):
     ("change", "starts_again"),
     [
         (["--rl-default-temperature=0.7"], True),
+        (["--use-score-centering"], True),
         slow(["--grpo-group-size=2"], True),
         slow(["--max-weight-staleness=1", "--over-sampling-batch-size=2"], True),
         slow(["--over-sampling-batch-size=2"], False),

@@ -26,6 +26,7 @@ from tests.support.checkpoints import (
 from tests.support.marks import slow
 from tests.support.paths import FIXTURES
 from tests.support.pools import trained
+from tests.support.rows import write_rows
 from tests.support.runs import (
     export,
     read_lines,
@@ -193,6 +194,16 @@ def test_a_critic_can_join_a_run_and_leave_it(grpo, tmp_path):
     assert "will leave that one's out" in output and "critic" not in manifest(
         iteration(tmp_path, 5)
     )
+
+
+@pytest.mark.parametrize("extra", [pytest.param([], marks=long), slow([HF])])
+def test_the_rate_of_one_that_joins_decays_over_the_rest_of_the_run(grpo, tmp_path, extra):
+    grpo += [*extra, "--lr-decay-style=linear", "--save", tmp_path]
+    train(*grpo, "--exit-interval=1")
+    train(*grpo, *PPO, "--critic-lr=3e-3", "--exit-interval=2")
+    train(*grpo, *PPO, "--critic-lr=3e-3")
+    rates = [row["critic/lr"] for row in read_metrics(tmp_path)[1:]]
+    assert rates == pytest.approx([3e-3, 2e-3, 1e-3])
 
 
 def head_misses_the_schedule():
@@ -379,6 +390,24 @@ def test_a_model_that_cannot_be_the_critic_is_refused(grpo, tiny, tmp_path):
     assert f"--critic-load {short} has a max_position" in refusal(
         *grpo, *PPO, "--critic-load", short
     )
+
+
+@long
+def test_a_stored_critic_that_cannot_be_taken_is_refused(grpo, tmp_path):
+    for name, extra, cause in (("lora", LORA, "is an adapter"), ("hf", HF, "loads only with")):
+        train(*grpo, *PPO, extra, "--train-iters=1", "--save", tmp_path / name)
+        assert f"its critic {cause}" in refusal(*grpo, *PPO, "--critic-load", tmp_path / name)
+    inner = iteration(tmp_path / "hf", 1) / "critic"
+    assert "is a critic" in refusal(*grpo, HF, "--pretrained-checkpoint", inner)
+
+
+@long
+def test_the_demonstrations_weight_waits_for_the_policy(flags, tmp_path):
+    rows = write_rows(tmp_path / "shown.jsonl", [{"prompt": "1+1?", "response": "2"}] * 4)
+    mix = ["--expert-data", rows, "--expert-loss-weight=0.9", "--expert-loss-decay-iters=2"]
+    train(*flags, *mix, "--save", tmp_path / "run")
+    weights = [row.get("actor/expert/weight") for row in read_metrics(tmp_path / "run")]
+    assert weights == [None, None, 0.9, pytest.approx(0.45)]
 
 
 @long

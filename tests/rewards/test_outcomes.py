@@ -66,19 +66,21 @@ def test_a_failure_counts_in_a_share_and_makes_up_no_measure():
     assert (means["rewards/f/right/mean"], means["rewards/f/error/mean"]) == (0.5, 3)
 
 
-@given(GROUPS, st.randoms())
-def test_the_length_penalty_never_lifts_a_failure_above_its_group(groups, random):
+@given(GROUPS, st.randoms(), st.sampled_from(["grpo", "ppo"]))
+def test_the_length_penalty_never_lifts_a_failure_above_its_rivals(groups, random, estimator):
     assume(any(one.reward is not None for group in groups for one in group))
     samples = [
         replace(sample, prompt_tokens=(1,), response_tokens=(1,) * random.randint(1, 8))
         for sample in settle(groups)[0]
     ]
-    config = Config(
-        sampling=SamplingConfig(rollout_max_response_len=8), loss=LossConfig(overlong_buffer_len=6)
-    )
+    loss = LossConfig(overlong_buffer_len=6, advantage_estimator=estimator)
+    config = Config(sampling=SamplingConfig(rollout_max_response_len=8), loss=loss)
     trained, _ = build_experiences(samples, config)
+    scored = {one.sample.group_index for one in trained if not one.sample.failure}
     for one, other in product(trained, trained):
-        if one.sample.failure and one.sample.group_index == other.sample.group_index:
+        has_only_the_critic = estimator == "ppo" and one.sample.group_index not in scored
+        is_rival = has_only_the_critic or one.sample.group_index == other.sample.group_index
+        if one.sample.failure and is_rival:
             assert one.advantage <= other.advantage
 
 

@@ -140,7 +140,7 @@ def _build_critic(
     model.set_output_embeddings(torch.nn.Identity())
     model.get_submodule(value_head.MODULE).requires_grad_()
     digest = fingerprint(model)
-    given: tuple[Any, ...] = model, {}, None, ranks, spec.policy, steps, peft
+    given: tuple[Any, ...] = model, {}, None, ranks, spec.policy, steps - critic.first_step, peft
     if spec.ppo.offload_critic:
         return HostResidentTrainer(*given, shares_base=critic.shares_base), digest
     return HFTrainer(*given), digest

@@ -49,8 +49,8 @@ def load_critic(source: ModelSource, dtype: torch.dtype, checkpoint: Path | None
         )
         return model.to(current_device()).eval()
     model, missing = _pretrained(source, dtype)
+    _check_causal(model, source.name)  # First, as an encoder also lacks the layers of a decoder.
     _check_complete(missing - _output_names(model), source)
-    _check_causal(model, source.name)
     head = add_value_head(model).get_submodule(MODULE)
     initial = initial_head(source, head.in_features)
     head.load_state_dict({name.removeprefix(STORED): own for name, own in initial.items()})

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -174,10 +175,11 @@ def _build_critic(
     if critic.adapter:
         add_adapter(model, critic.adapter)
         initialise_adapter(model, critic.adapter)
+    given: tuple[Any, ...] = model, {}, job.role, spec, steps - critic.first_step, None
     if spec.ppo.offload_critic:
-        kind = partial(HostResidentTrainer, shares_base=critic.shares_base)
-        return kind(model, {}, job.role, spec, steps, None, critic.adapter), fingerprint
-    return MegatronTrainer(model, {}, job.role, spec, steps, None, critic.adapter), fingerprint
+        shares_base = critic.shares_base
+        return HostResidentTrainer(*given, critic.adapter, shares_base=shares_base), fingerprint
+    return MegatronTrainer(*given, critic.adapter), fingerprint
 
 
 @contextmanager
