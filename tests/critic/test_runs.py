@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 from megatron_rl import load_rollouts
 from megatron_rl.run import loop
 from megatron_rl.run.critic import Critic
-from megatron_rl.run.saver import CriticState
+from megatron_rl.run.saver import CriticState, Saver
 from tests.support import reference
 from tests.support.audits import audit, forge, set_element
 from tests.support.backend import CP, LAYOUTS, PP, TP
@@ -68,7 +68,12 @@ def of_critic(folder, step):
 
 def kill_in_step_2_and_4():
     """Once the critic has changed, and only in a process that has finished a step."""
-    own, done = Critic.train, []
+    own, save, done = Critic.train, Saver.save, []
+
+    def save_whole(self, *args, **kwargs):
+        """Or else the kill would race --async-save."""
+        save(self, *args, **kwargs)
+        self.wait()
 
     def train(self, step, steps_done):
         metrics = own(self, step, steps_done)
@@ -77,7 +82,7 @@ def kill_in_step_2_and_4():
         done.append(steps_done)
         return metrics
 
-    Critic.train = train
+    Critic.train, Saver.save = train, save_whole
 
 
 @pytest.mark.parametrize(
@@ -134,6 +139,7 @@ def its_optimizer_is_not_loaded():
 
 @long
 def test_a_resume_that_loses_the_critic_or_its_optimizer_is_caught(flags, tmp_path):
+    flags += ["--fp32"]  # In bf16, two steps do not move a norm's weight.
     train(*flags, "--save", tmp_path / "run", "--save-interval=2")
     for fault in (critic_is_not_loaded, its_optimizer_is_not_loaded):
         folder = tmp_path / fault.__name__

@@ -36,7 +36,7 @@ CEILINGS = {
     "lr_warmup_iters": 1,
     "grpo_prompts_per_step": 2,
     "grpo_group_size": 4,
-    "global_batch_size": 4,
+    "global_batch_size": 2,
     "rollout_max_response_len": 8,
     "eval_max_response_len": 8,
     "overlong_buffer_len": 4,

@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -175,11 +174,11 @@ def _build_critic(
     if critic.adapter:
         add_adapter(model, critic.adapter)
         initialise_adapter(model, critic.adapter)
-    given: tuple[Any, ...] = model, {}, job.role, spec, steps - critic.first_step, None
+    steps -= critic.first_step
     if spec.ppo.offload_critic:
-        shares_base = critic.shares_base
-        return HostResidentTrainer(*given, critic.adapter, shares_base=shares_base), fingerprint
-    return MegatronTrainer(*given, critic.adapter), fingerprint
+        kind = partial(HostResidentTrainer, shares_base=critic.shares_base)
+        return kind(model, {}, job.role, spec, steps, None, critic.adapter), fingerprint
+    return MegatronTrainer(model, {}, job.role, spec, steps, None, critic.adapter), fingerprint
 
 
 @contextmanager
