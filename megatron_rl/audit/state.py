@@ -8,8 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file
+
 from megatron_rl.audit.stored import StoredTensors, leaves, load_plain
-from megatron_rl.checkpoint.manifest import MANIFEST, MODEL_FILES, RENDERING, read_content
+from megatron_rl.checkpoint.manifest import (
+    ADAPTER_FILES,
+    MANIFEST,
+    MODEL_FILES,
+    RENDERING,
+    read_content,
+)
 from megatron_rl.checkpoint.store import TRAIL_MARK
 from megatron_rl.errors import InputError, NeverReadError
 from megatron_rl.replay.recording import read_part
@@ -122,6 +130,8 @@ class CheckpointState:
             rows = [with_lists(to_row(one)) for r in records.values() for one in r.segments()]
             self.values.update(leaves(f"{name}.samples", rows))
             self.values[f"{name}.prompts_drawn"] = rest["prompts_drawn"]
+        elif path.parent.name == ADAPTER_FILES and path.suffix == ".safetensors":
+            self.values.update(leaves(name, load_file(path)))  # So that a tolerance applies.
         elif path.parent.name == MODEL_FILES and path.name.endswith("config.json"):
             content = json.loads(path.read_bytes())
             self.values.update(leaves(name, {k: content[k] for k in content.keys() - _ORIGINS}))

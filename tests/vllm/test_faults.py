@@ -54,7 +54,11 @@ def wrong_temperature():
     from megatron_rl.backends.vllm import sampler
 
     sample = sampler.sample
-    sampler.sample = lambda *given: sample(*given[:-1], replace(given[-1], temperature=1.0))
+
+    def at_1(logits, keys, shard, params, top):
+        return sample(logits, keys, shard, replace(params, temperature=1.0), top)
+
+    sampler.sample = at_1
 
 
 def later_syncs_do_nothing():

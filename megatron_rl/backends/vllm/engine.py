@@ -97,10 +97,9 @@ class Engine:
                 raise RunError(f"vLLM gave up a request: {excerpt(output.error, 300)}")
             grown.append((completion, len(completion.sampled)))
             if listed := completion.draw.listed:
-                place = (
-                    len(completion.tokens) + len(completion.sampled) - completion.draw.prompt_length
-                )
-                listed.accept(range(place, place + len(tokens)))
+                given = len(completion.tokens) - completion.draw.prompt_length
+                first = given + len(completion.sampled)
+                listed.accept(range(first, first + len(tokens)))
             completion.sampled += tokens
             completion.log_probs += values[starts[place] : starts[place] + len(tokens)]
             if output.routed_experts is not None:
