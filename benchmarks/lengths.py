@@ -47,9 +47,9 @@ class Lognormal:
         def run_with_ends(prefill: Any, sequences: list[Any]) -> Any:
             pending = run(prefill, sequences)
 
-            def collect() -> tuple[list[int], list[float]]:
-                tokens, log_probs = pending()
-                return list(map(token_of, sequences, tokens)), log_probs
+            def collect() -> tuple[list[int], list[float], list[Any]]:
+                tokens, log_probs, listed = pending()
+                return list(map(token_of, sequences, tokens)), log_probs, listed
 
             return collect
 
