@@ -100,8 +100,8 @@ def check(setting, family, layout, **options):
     for (metrics, *_), (_, of_critic) in zip(found, right, strict=True):
         norm = torch.cat([own.flatten() for own in of_critic.values()]).norm()
         assert metrics["critic/grad_norm"] == pytest.approx(float(norm), rel=1e-4)
-        # One family is enough to show that both sides of the clip are reached.
-        assert family != "llama" or 0 < metrics["critic/value_clipfrac"] < 1
+        # No token of this one model happens to be decided by the clip.
+        assert family == "llama_biased" or 0 < metrics["critic/value_clipfrac"] < 1
 
 
 @pytest.mark.parametrize(
