@@ -10,7 +10,7 @@ from megatron_rl.ops.chunked_delta import fla_problem
 from megatron_rl.ops.invariant_linear import batch_invariant
 from megatron_rl.runtime.determinism import arithmetic, deterministic_algorithms
 from tests.support.ranks import on_ranks
-from tests.support.runs import try_train
+from tests.support.runs import train, try_train
 
 LOSS = """
 import torch
@@ -62,7 +62,7 @@ def test_an_op_that_cannot_repeat_names_the_flag(run_flags, tmp_path):
     outcome = try_train(*flags, device="cuda")
     assert outcome.statuses == [1] and "Traceback" not in outcome.output
     assert "histc" in outcome.output and "pass --no-deterministic-mode" in outcome.output
-    assert try_train(*flags, "--no-deterministic-mode", device="cuda").statuses == [0]
+    train(*flags, "--no-deterministic-mode", device="cuda")
 
 
 def multiply_before_the_run():

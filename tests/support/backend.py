@@ -92,12 +92,13 @@ def logits(backend, tokens):
     from megatron_rl.backends.megatron.generate.pipeline import PipelineRunner
     from megatron_rl.batch.packing import Packing, pack
 
-    model = backend.model if backend.trainer.architecture.experts is None else None
-    model = model or backend.generator.model  # Which is not sequence-parallel.
     topology = backend.trainer.topology
+    if backend.trainer.architecture.experts:  # The generator is never sequence-parallel.
+        model, runner = backend.generator.model, backend.generator.runner
+    else:
+        model, runner = backend.model, PipelineRunner(backend.model, topology)
     sample = Sample(prompt_tokens=tokens[:1], response_tokens=(*tokens[1:], 0))
     (plan,) = pack(token_batch([sample]), Packing(), topology.device)
-    runner = PipelineRunner(model, topology)
     hidden = runner._run_eagerly(plan.build())
     for transfer in runner._hand_on(hidden):
         transfer.wait()

@@ -4,11 +4,13 @@ import gc
 from importlib import import_module
 
 from megatron_rl.cli.quiet import silence_libraries
+from tests.support.pretend_gpu import has_card
 
 gc.disable()  # Imports leave little to collect.
 silence_libraries()
+if not has_card():  # Importing Megatron starts CUDA, after which a process cannot fork.
+    import_module("megatron_rl.backends.megatron.backend")
 for module in (
-    "megatron_rl.backends.megatron.backend",
     "megatron_rl.backends.hf.backend",
     "megatron_rl.backends.hf.adapters",
     "megatron_rl.config.checks",

@@ -33,6 +33,10 @@ _FORK.set_forkserver_preload(["tests.support.preload"])
 # The pretend GPU must be there before Megatron is imported, so its ranks have their own server.
 _PRETEND_PRELOAD = "tests.support.pretend_gpu.preload"
 PRETEND_ENV = {}  # For ranks on the pretend GPU, above a launch's own `env`.
+# A process that has asked CUDA itself for its devices cannot fork, so the server asks NVML.
+_WITH_CARD = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+_WITHOUT_CARD = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+_CARD_BYTES = 4 * 2**30
 _HELD_PORTS = deque(maxlen=32)
 
 
@@ -49,9 +53,10 @@ class Outcome:
 
 
 @cache
-def _server(preload):
+def _server(preload, on_card):
+    """A server keeps the environment that it started in, so those that see a card are apart."""
     server = forkserver.ForkServer()
-    server.set_forkserver_preload([preload, "tests.support.preload"])
+    server.set_forkserver_preload([*filter(None, [preload]), "tests.support.preload"])
     return server
 
 
@@ -64,7 +69,6 @@ def started(world_size, function, *args, device="cpu", env=None, preload=None):
     on_card = device not in ("cpu", "pretend") and pretend_gpu.has_card()
     pretends = device != "cpu" and not on_card
     shares_card = on_card and world_size > torch.cuda.device_count()
-    context = multiprocessing.get_context("spawn") if on_card else _FORK
     shared = {
         "WORLD_SIZE": str(world_size),
         "LOCAL_WORLD_SIZE": str(world_size),
@@ -77,17 +81,17 @@ def started(world_size, function, *args, device="cpu", env=None, preload=None):
     }
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, str(rank)) for rank in range(world_size)]
-        main = _rank_main if on_card else _pretend_rank_main if pretends else _cpu_rank_main
+        main = _card_rank_main if on_card else _pretend_rank_main if pretends else _cpu_rank_main
         main = _sharing_rank_main if shares_card else main
         processes = [
-            context.Process(target=main, args=(rank, folder, shared, function, args))
+            _FORK.Process(target=main, args=(rank, folder, shared, function, args))
             for rank, folder in enumerate(folders)
         ]
-        without_card = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
         with ExitStack() as stack:
-            stack.enter_context(patch.dict(os.environ, {} if on_card else without_card))
-            if first := _PRETEND_PRELOAD if pretends else preload:
-                connect = _server(first).connect_to_new_process
+            stack.enter_context(patch.dict(os.environ, _WITH_CARD if on_card else _WITHOUT_CARD))
+            first = _PRETEND_PRELOAD if pretends else preload
+            if first or on_card:
+                connect = _server(first, on_card).connect_to_new_process
                 stack.enter_context(patch.object(forkserver, "connect_to_new_process", connect))
             for folder, process in zip(folders, processes, strict=True):
                 folder.mkdir()
@@ -142,11 +146,18 @@ def _rank_main(rank, folder, environment, function, args):
     (folder / "value").write_bytes(pickle.dumps(function(*args)))
 
 
+def _card_rank_main(*args):
+    """Ranks and tests share a card, so none may take all that is free for its KV cache."""
+    measure = torch.cuda.mem_get_info
+    torch.cuda.mem_get_info = lambda *device: tuple(min(n, _CARD_BYTES) for n in measure(*device))
+    _rank_main(*args)
+
+
 def _sharing_rank_main(rank, folder, environment, *call):
     """NCCL refuses two ranks on one GPU, unless it takes each for a node of its own."""
     node = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_HOSTID": f"node-{rank}"}
     sockets = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    _rank_main(rank, folder, environment | node | sockets, *call)
+    _card_rank_main(rank, folder, environment | node | sockets, *call)
 
 
 def _cpu_rank_main(*args):

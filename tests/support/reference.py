@@ -8,7 +8,11 @@ from transformers.core_model_loading import revert_weight_conversion
 
 
 def load(folder, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+    if model.config.model_type == "gpt_oss":  # transformers 5.17 always clamps at 7.
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = getattr(model.config, "swiglu_limit", 7.0)
+    return model
 
 
 def response_distributions(model, sample, temperature=1.0):
