@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from benchmarks.random_models import write_random_model
 from megatron_rl import load_rollouts, train
@@ -22,8 +23,11 @@ PROMPT_LENGTHS, GROUP, RESPONSE = (37, 300, 700), 6, 600
 
 
 def write_model(folder, shape):
-    """The weights are large enough for attention to matter."""
+    """The weights are large enough for attention to matter, and a recurrent state fades slowly."""
     write_random_model(folder, RESPONSE // 2, shape, num_hidden_layers=4, initializer_range=0.04)
+    weights = load_file(path := folder / "model.safetensors")
+    slower = {name: rate - 6 for name, rate in weights.items() if name.endswith("A_log")}
+    save_file(weights | slower, path, {"format": "pt"})
 
 
 def run(model, recording):
@@ -66,6 +70,9 @@ def by_transformers(folder, samples):
 
     found = log_probs(exact), log_probs(rounded)
     exact.model.rotary_emb.inv_freq.mul_(0.5)
+    for name, weight in exact.state_dict().items():
+        if name.endswith("A_log"):  # Few of a hybrid's dimensions are turned.
+            weight.add_(0.5)
     return *found, log_probs(exact), norm
 
 
