@@ -39,11 +39,23 @@ def test_the_cpus_product(sizes, is_transposed):
 
 @pytest.mark.triton
 @settings(max_examples=8)
-@given(DTYPES, SIZES, st.booleans(), st.sampled_from([1, 4, 128]))
+@given(DTYPES, SIZES, st.booleans(), st.sampled_from([1, 4, 132]))
 @example(torch.bfloat16, (600, 1, 70, 40), False, 999)  # More than one band of rows.
-def test_the_gpus_product_with_each_tile(dtype, sizes, is_transposed, programs):
-    with patch.object(triton, "_PROGRAMS_TO_FILL_A_GPU", programs):
+def test_the_gpus_product(dtype, sizes, is_transposed, programs):
+    with patch.object(triton, "_PROGRAMS_AT_ONCE", programs):
         check_product(triton, triton_checks.randn, dtype, sizes, is_transposed)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(("inputs", "is_transposed"), [(7, False), (128, True), (592, False)])
+def test_every_tile_gives_the_same_bits(inputs, is_transposed):
+    x, weight = triton_checks.randn(torch.bfloat16, (130, 1, inputs), (1, 80, inputs))
+    weight, results = weight.mT.contiguous().mT if is_transposed else weight, []
+    for tile in triton.tiles_of(torch.bfloat16):
+        with patch.object(triton, "_tile_for", return_value=tile):
+            results.append(triton.by_head(x, weight, torch.float32))
+    assert_near(results[0][:, 0], x[:, 0].double() @ weight[0].double().t(), torch.float32)
+    assert all(torch.equal(result, results[0]) for result in results[1:])
 
 
 def depends_on_the_place(function, dtype=torch.float32):

@@ -1,7 +1,7 @@
 """Batch-invariant products: one program sums the whole depth of its tile, in order.
 
-Tiles differ in their rows and columns alone. All have at least 64 rows, below which a recent GPU
-would multiply with another instruction.
+Every tile gives the same bits. All have at least 64 rows, below which a recent GPU would multiply
+with another instruction.
 """
 
 from typing import NamedTuple
@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_rl.ops.triton.arithmetic import add_product, ceil_div
-from megatron_rl.ops.triton.launch import INTERPRETED, launch
+from megatron_rl.ops.triton.arithmetic import add_product, ceil_div, power_of_two
+from megatron_rl.ops.triton.launch import INTERPRETED, compute_capability, launch
 
-# One for each of an H100's SMs, or nearly. The interpreter runs one at a time.
-_PROGRAMS_TO_FILL_A_GPU = 1 if INTERPRETED else 128
+# One for each of an H100's SMs. The interpreter runs one at a time.
+_PROGRAMS_AT_ONCE = 1 if INTERPRETED else 132
 _ROW_TILES_A_BAND = tl.constexpr(8)
 
 
@@ -27,15 +27,26 @@ class _ProductTile(NamedTuple):
     stages: int
 
 
-# The largest first. Each fits in the 99 KB of shared memory that every GPU has.
+# The smallest first. These fit in the 99 KB of shared memory that every GPU has.
 _TILES = {
     torch.bfloat16: [
-        _ProductTile(128, 128, 64, 8, 3),
-        _ProductTile(64, 128, 64, 4, 4),
-        _ProductTile(64, 64, 64, 4, 5),
         _ProductTile(64, 32, 64, 4, 8),
+        _ProductTile(64, 64, 64, 4, 5),
+        _ProductTile(64, 128, 64, 4, 4),
+        _ProductTile(128, 128, 64, 8, 3),
     ],
     torch.float32: [_ProductTile(64, 64, 16, 8, 3)],
+}
+# The fastest on an H100, whose instruction takes 16 of the depth at a time whatever the tile's is.
+_HOPPER_TILES = _TILES | {
+    torch.bfloat16: [
+        _ProductTile(64, 16, 256, 4, 5),
+        _ProductTile(64, 32, 64, 4, 8),
+        _ProductTile(64, 64, 128, 4, 6),
+        _ProductTile(64, 128, 128, 4, 4),
+        _ProductTile(128, 128, 64, 8, 6),
+        _ProductTile(128, 256, 64, 8, 4),
+    ]
 }
 
 
@@ -52,7 +63,7 @@ def by_head(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         OUTPUTS=outputs,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
-        DEPTH=tile.depth,
+        DEPTH=min(tile.depth, max(power_of_two(inputs), 64)),  # An adapter's rank is small.
         num_warps=tile.warps,
         num_stages=tile.stages,
         maxnreg=255,  # Left alone, the assembler spills to reach a round number of registers.
@@ -60,11 +71,15 @@ def by_head(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
+def tiles_of(dtype: torch.dtype) -> list[_ProductTile]:
+    return (_HOPPER_TILES if compute_capability() == 90 else _TILES)[dtype]
+
+
 def _tile_for(tokens: int, heads: int, outputs: int, dtype: torch.dtype) -> _ProductTile:
-    """Returns the largest that fills a GPU. Batches come in three sizes, so few kernels compile."""
-    rows = 64 if tokens <= 64 else 256 if tokens <= 512 else 2048
-    for tile in _TILES[dtype]:
-        if rows // tile.rows * ceil_div(outputs, tile.columns) * heads >= _PROGRAMS_TO_FILL_A_GPU:
+    """Returns the smallest whose programs all run at once, or else the largest."""
+    rows = max(power_of_two(tokens), 64)  # So that few kernels compile.
+    for tile in (tile for tile in tiles_of(dtype) if tile.rows <= rows):
+        if rows // tile.rows * ceil_div(outputs, tile.columns) * heads <= _PROGRAMS_AT_ONCE:
             break
     return tile
 

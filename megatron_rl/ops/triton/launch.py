@@ -20,9 +20,15 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
     run_as_one_call(partial(_without_warnings, call) if INTERPRETED else call)
 
 
+def compute_capability() -> int | None:
+    """Returns 90 for an H100, and None in the interpreter."""
+    return None if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
+
+
 def has_warp_groups() -> bool:
     """Says whether the GPU multiplies straight from shared memory, as an H100 or a B200 does."""
-    return INTERPRETED or triton.runtime.driver.active.get_current_target().arch // 10 in (9, 10)
+    capability = compute_capability()
+    return capability is None or capability // 10 in (9, 10)
 
 
 def _without_warnings(call: partial[Any]) -> None:
