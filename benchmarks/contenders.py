@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -17,6 +18,24 @@ from megatron_rl.runtime.determinism import arithmetic
 from megatron_rl.runtime.device import claim_device, current_device
 
 Report = Callable[[Timing], None]
+
+
+@contextmanager
+def flags_of(work: Workload) -> Iterator[list[str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        prompts = Path(folder, "prompts.jsonl")
+        rows = [json.dumps({"prompt": prompt, "label": "-"}) for prompt in work.conversations()]
+        prompts.write_text("\n".join(rows), encoding="utf-8")
+        yield [
+            f"--hf-checkpoint={work.model}",
+            f"--prompt-data={prompts}",
+            f"--train-iters={work.steps}",
+            f"--grpo-prompts-per-step={work.prompts_per_step}",
+            f"--grpo-group-size={work.group_size}",
+            f"--rollout-max-response-len={work.max_new_tokens}",
+            f"--lr={work.lr}",
+            *("--no-rollout-shuffle", "--rm-type=exact"),
+        ]
 
 
 def run_megatron_rl(
@@ -53,21 +72,8 @@ def run_megatron_rl(
             report(replace(timing, metrics=metrics))
 
     device = claim_device()
-    with tempfile.TemporaryDirectory() as folder:
-        prompts = Path(folder, "prompts.jsonl")
-        rows = [json.dumps({"prompt": prompt, "label": "-"}) for prompt in work.conversations()]
-        prompts.write_text("\n".join(rows), encoding="utf-8")
-        flags = [
-            f"--hf-checkpoint={work.model}",
-            f"--prompt-data={prompts}",
-            f"--train-iters={work.steps}",
-            f"--grpo-prompts-per-step={work.prompts_per_step}",
-            f"--grpo-group-size={work.group_size}",
-            f"--rollout-max-response-len={work.max_new_tokens}",
-            f"--lr={work.lr}",
-            *("--no-rollout-shuffle", "--rm-type=exact", *extra_flags),
-        ]
-        plan = make_plan(checked(parse_flags(flags))[0], world_size())
+    with flags_of(work) as flags:
+        plan = make_plan(checked(parse_flags([*flags, *extra_flags]))[0], world_size())
     settings = arithmetic(is_deterministic=plan.config.model.deterministic_mode)
     with settings, joined(device, timedelta(hours=1)) as job:
         parts = assemble(plan, job)

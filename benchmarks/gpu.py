@@ -2,10 +2,12 @@
 
 import argparse
 import gc
+import io
+import json
 import random
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -14,12 +16,12 @@ from typing import Any
 import torch
 
 from benchmarks.ceilings import best_bandwidth, best_flops
-from benchmarks.contenders import run_megatron_rl, run_plain_loop
+from benchmarks.contenders import flags_of, run_megatron_rl, run_plain_loop
 from benchmarks.long_batch import LongBatch
 from benchmarks.random_models import SHAPES, open_engine, random_generator, write_random_model
 from benchmarks.turns import Contender, take_turns
 from benchmarks.workload import Workload, native_dtype, spread, synchronised_time
-from megatron_rl import SamplingParams
+from megatron_rl import SamplingParams, cli
 from megatron_rl.cli.quiet import silence_libraries
 from megatron_rl.engine.sequences import Turn
 from megatron_rl.runtime.determinism import arithmetic
@@ -28,6 +30,7 @@ from megatron_rl.runtime.device import current_device, describe, release_cached_
 Row = tuple[str, str, str, str]
 ROLLOUT = ("Qwen3-8B", 32, 8, 1024, 512)  # Prompts, samples of each, and the lengths of both.
 MODES = ("--deterministic-mode", "--no-deterministic-mode")
+MICRO_BATCH = "--max-tokens-per-gpu=8192"
 
 
 def decoding(rehearses: bool) -> Iterator[Row]:
@@ -96,7 +99,7 @@ def training(rehearses: bool) -> Iterator[Row]:
         model = write_random_model(Path(folder), shape=shape, **changes)
         release_cached_memory(current_device())
         work = Workload(model, None, prompts_per_step=prompts, max_new_tokens=tokens)
-        flags = ([mode, "--max-tokens-per-gpu=8192"] for mode in MODES)
+        flags = ([mode, MICRO_BATCH] for mode in MODES)
         runs = [partial(run_megatron_rl, extra_flags=own) for own in flags]
 
         def measure(run: Callable[..., None], steps: int) -> Contender:
@@ -116,6 +119,9 @@ def training(rehearses: bool) -> Iterator[Row]:
         for name in ("step", "train"):
             seconds = (median(one.measured(f"{name}_seconds")) for one in (ours, free))
             yield _cost_of_determinism("a step" if name == "step" else "its training", *seconds)
+        planned, peak = _planned_bytes(work), max(ours.measured("peak_bytes"))
+        error = f"{planned / peak - 1:+.0%}"
+        yield "`plan`'s estimate of the peak memory", f"{planned / 1e9:.1f} GB", "", error
         plain = measure(partial(run_plain_loop, micro_batch=8), 2)
     for title, name, peer in [
         ("The step", "step_seconds", "Both"),
@@ -126,6 +132,12 @@ def training(rehearses: bool) -> Iterator[Row]:
         gain = f"{median(theirs) / median(own):.2f}x"
         yield title, f"{spread(own, 2)} s", f"{peer}: {spread(theirs, 2)} s", gain
     yield "Its peak memory", f"{ours.peak_gb:.1f} GB", f"{plain.peak_gb:.1f} GB", ""
+
+
+def _planned_bytes(work: Workload) -> float:
+    with flags_of(work) as flags, redirect_stdout(io.StringIO()) as printed:
+        cli.main(["plan", *flags, MICRO_BATCH, "--world-size=1", "--json"])
+    return json.loads(printed.getvalue())["peak_gb"] * 2**30
 
 
 @contextmanager

@@ -3,8 +3,10 @@
 It runs in torch, or on the Triton kernels of flash-linear-attention (fla).
 """
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import accumulate
 from typing import NamedTuple
@@ -131,7 +133,19 @@ def _problem_on_gpu(device: torch.device, dtype: torch.dtype) -> str:
     if find_spec("fla") is None:
         return f"fla is not installed; {_INSTALL}"
     load_kernel()
+    # fla would raise, but only in the first backward pass.
+    is_hopper = torch.cuda.get_device_capability(device)[0] == 9
+    if (
+        is_hopper
+        and _release(import_module("triton").__version__) < (3, 7, 1)
+        and find_spec("tilelang") is None
+    ):
+        return "on Hopper, fla's backward needs Triton 3.7.1 or later, or tilelang"
     return ""
+
+
+def _release(name: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", name)[:3]))
 
 
 @cache
@@ -144,7 +158,7 @@ def load_kernel() -> Callable[..., tuple[Tensor, Tensor]]:
         cause = excerpt(repr(error), 200)
         raise InputError(f"fla is installed but fails at import ({cause}); {advice}") from error
     # An old release takes any keyword in silence, and may not share key heads among value heads.
-    if tuple(int(part) for part in version.split(".")[:3] if part.isdigit()) < _OLDEST:
+    if _release(version) < _OLDEST:
         raise InputError(f"fla {version} is older than {'.'.join(map(str, _OLDEST))}; {advice}")
     return chunk_gated_delta_rule
 

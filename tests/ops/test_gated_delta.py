@@ -170,6 +170,29 @@ def test_a_broken_fla_is_an_error(tmp_path, monkeypatch, source, cause):
         chunked_delta.load_kernel.__wrapped__()
 
 
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("capability", "triton", "installed", "is_used"),
+    [
+        (9, "3.6.0", ["fla"], False),
+        (9, "3.7.0+git1f2e3d", ["fla"], False),
+        (9, "3.7.1+git1f2e3d", ["fla"], True),
+        (9, "3.6.0", ["fla", "tilelang"], True),
+        (8, "3.6.0", ["fla"], True),
+    ],
+)
+def test_fla_is_passed_over_where_its_backward_would_raise(
+    monkeypatch, capability, triton, installed, is_used
+):
+    monkeypatch.setattr("triton.__version__", triton)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
+    monkeypatch.setattr(chunked_delta, "best_implementation", lambda _: (None, ""))
+    monkeypatch.setattr(chunked_delta, "find_spec", lambda name: name in installed or None)
+    monkeypatch.setattr(chunked_delta, "load_kernel", lambda: None)
+    problem = chunked_delta._problem_on_gpu.__wrapped__(torch.device("cuda", 0), torch.bfloat16)
+    assert problem == "" if is_used else "Triton 3.7.1" in problem
+
+
 def error_on_a_gpu(dtype):
     inputs = inputs_for(SEGMENTS, shape=DeltaShape(2, 4, 128, 128, 4), dtype=dtype, device="cuda")
     return float(worst_error(inputs, SEGMENTS))
@@ -184,6 +207,6 @@ def test_the_rule_in_torch_on_a_gpu_with_real_head_sizes():
 @pytest.mark.gpu
 @pytest.mark.card
 def test_flas_rule_on_a_gpu_with_real_head_sizes():
-    pytest.importorskip("fla")
-    assert not chunked_delta.fla_problem(torch.device("cuda", 0), torch.bfloat16)
+    if problem := chunked_delta.fla_problem(torch.device("cuda", 0), torch.bfloat16):
+        pytest.skip(problem)
     assert error_on_a_gpu(torch.bfloat16) < 4e-2

@@ -118,6 +118,7 @@ def test_numbers_that_are_drawn_during_the_save_are_not_in_it(flags, tmp_path, m
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_a_failure_on_a_gpu_saves_the_finished_steps(flags, tmp_path):
     outcome = broken(flags, tmp_path, f"loss:1 {RAISE}", 2, device="cuda")
     assert_goes_on(flags, tmp_path, outcome, "failed", "the original error", 2, device="cuda")
