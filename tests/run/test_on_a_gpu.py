@@ -14,7 +14,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.marks import slow
 from tests.support.paths import FIXTURES
-from tests.support.replays import INJECT, MAX_DIFF, MIN_MATCH
+from tests.support.replays import INJECT, MIN_MATCH
 from tests.support.rows import turns, write_rows
 from tests.support.runs import export, read_metrics, read_weights, train
 from tests.support.stored import FP8, assert_same, in_fp8, restored
@@ -130,7 +130,7 @@ def test_a_run_is_audited_and_exported_on_a_cpu_and_injects_exactly(flags, tmp_p
     assert audit("updates", run)[0] == 0
     assert export(run, tmp_path / "model")[0] == 0
     assert_same(read_weights(tmp_path / "model"), read_weights(run / "model"))
-    flags += [INJECT, run / "audit_rollouts/{rollout_id}.parquet", MIN_MATCH, 1, MAX_DIFF, 1e-9]
+    flags += [INJECT, run / "audit_rollouts/{rollout_id}.parquet", MIN_MATCH, 1]
     train(*flags, "--inference-dynamic-batching-max-requests=1", device="cuda")
 
 
