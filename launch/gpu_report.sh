@@ -4,14 +4,14 @@
 #
 #   launch/gpu_report.sh [--rehearse] [PART...]
 #
-# Without a part it runs guarantees, kernels, decoding, training, rollouts, runs and vllm, the most
-# telling first. The limits of the first six add up to half an hour, and the last takes up to ten
-# minutes more where vLLM is installed. A failure does not keep the later ones from running.
+# Without a part it runs guarantees, kernels, decoding, training, rollouts, vllm and runs, the most
+# telling first. Each has a limit in minutes, below. A failure does not keep the later ones from
+# running.
 # --rehearse takes a tiny model, has no limits, and only lists the tests of `runs`.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit 1
 
-declare -A minutes=([guarantees]=5 [kernels]=4 [decoding]=3 [training]=7 [rollouts]=3 [runs]=8 [vllm]=10)
+declare -A minutes=([guarantees]=5 [kernels]=4 [decoding]=3 [training]=7 [rollouts]=3 [vllm]=10 [runs]=60)
 rehearsal=() listing=() beside=(--shape Qwen3-1.7B --prompts 32 --tokens 256)
 if [ "${1:-}" = --rehearse ]; then
   rehearsal=(--rehearse) listing=(--collect-only -qq)
@@ -19,7 +19,7 @@ if [ "${1:-}" = --rehearse ]; then
   shift
 fi
 parts=("$@")
-[ $# -gt 0 ] || parts=(guarantees kernels decoding training rollouts runs vllm)
+[ $# -gt 0 ] || parts=(guarantees kernels decoding training rollouts vllm runs)
 for part in "${parts[@]}"; do
   if [ -z "${minutes[$part]:-}" ]; then
     echo "error: there is no part '$part'; use ${!minutes[*]}" >&2
@@ -48,7 +48,7 @@ for part in "${parts[@]}"; do
       command+=(tests/run/test_on_a_gpu.py tests/engine/test_invariance.py)
       ;;
     kernels) command=("${pytest[@]}" -m 'triton and not gpu' -k 'not compile and not selector' tests/ops) ;;
-    runs) command=("${pytest[@]}" -m gpu "${listing[@]}" tests/{ops,engine,backends,checkpoint,run,families,adapters,rollout,runtime,episodes}) ;;
+    runs) command=("${pytest[@]}" -m gpu "${listing[@]}" tests/{ops,engine,backends,checkpoint,run,families,adapters,rollout,runtime,episodes,critic}) ;;
     vllm)
       command=(python -m benchmarks.beside_vllm --random-weights "${beside[@]}")
       if ! python -c 'import sys, importlib.util as u; sys.exit(not u.find_spec("vllm"))'; then
