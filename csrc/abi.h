@@ -5,4 +5,4 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // Raise this, and ABI_VERSION in megatron_rl/ops/native.py, whenever a signature changes.
-constexpr int64_t kAbiVersion = 9;
+constexpr int64_t kAbiVersion = 10;

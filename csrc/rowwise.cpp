@@ -40,20 +40,28 @@ INLINE void norm_row_backward(const T* x, const T* weight, const T* d_out, T* d_
   }
 }
 
-template <typename T>
+// The gate opens by the sigmoid of this. With 3 cubes, it is the gate times this one's slope.
+template <bool kGelu>
+INLINE float bent(float gate, float cubes) {
+  constexpr float kSlope = 1.5957691216f, kCube = 0.044715f;  // The first is sqrt(8 / pi).
+  return kGelu ? gate * kSlope * (1 + cubes * kCube * gate * gate) : gate;
+}
+
+template <bool kGelu, typename T>
 INLINE void swiglu_row(const T* x, T* out, int64_t width) {
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) {
-    store(out + i, widen(x[i]) * sigmoid(widen(x[i])) * widen(x[width + i]));
+    store(out + i, widen(x[i]) * sigmoid(bent<kGelu>(widen(x[i]), 1)) * widen(x[width + i]));
   }
 }
 
-template <typename T>
+template <bool kGelu, typename T>
 INLINE void swiglu_row_backward(const T* x, const T* d_out, T* d_x, int64_t width) {
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) {
-    const float gate = widen(x[i]), open = sigmoid(gate), d = widen(d_out[i]) * open;
-    store(d_x + i, d * widen(x[width + i]) * (1 + gate * (1 - open)));
+    const float gate = widen(x[i]), open = sigmoid(bent<kGelu>(gate, 1));
+    const float d = widen(d_out[i]) * open;
+    store(d_x + i, d * widen(x[width + i]) * (1 + bent<kGelu>(gate, 3) * (1 - open)));
     store(d_x + width + i, d * gate);
   }
 }
@@ -96,19 +104,22 @@ EXPORT void rms_norm_backward(void* x, void* weight, void* d_out, void* d_x, flo
 }
 
 // x: [rows, 2 * width], the gate and then the value. out: [rows, width].
-EXPORT void swiglu(void* x, void* out, int64_t rows, int64_t width, int64_t is_bfloat16,
-                   int64_t threads) {
+EXPORT void swiglu(void* x, void* out, int64_t rows, int64_t width, int64_t is_gelu,
+                   int64_t is_bfloat16, int64_t threads) {
   for_rows(rows, 2 * width, is_bfloat16, threads, [&](auto t, int64_t row) {
-    swiglu_row(as(x, t) + 2 * row * width, as(out, t) + row * width, width);
+    const auto from = as(x, t) + 2 * row * width, to = as(out, t) + row * width;
+    is_gelu ? swiglu_row<true>(from, to, width) : swiglu_row<false>(from, to, width);
   });
 }
 REPLAYABLE(swiglu)
 
 EXPORT void swiglu_backward(void* x, void* d_out, void* d_x, int64_t rows, int64_t width,
-                            int64_t is_bfloat16, int64_t threads) {
+                            int64_t is_gelu, int64_t is_bfloat16, int64_t threads) {
   for_row_chunks(rows, is_bfloat16, threads, [&](auto t, int64_t first, int64_t end) {
     for (int64_t at = first * width; at < end * width; at += width) {
-      swiglu_row_backward(as(x, t) + 2 * at, as(d_out, t) + at, as(d_x, t) + 2 * at, width);
+      const auto from = as(x, t) + 2 * at, given = as(d_out, t) + at, to = as(d_x, t) + 2 * at;
+      is_gelu ? swiglu_row_backward<true>(from, given, to, width)
+              : swiglu_row_backward<false>(from, given, to, width);
     }
   });
 }

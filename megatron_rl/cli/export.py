@@ -102,7 +102,8 @@ def _export_merged(folder: Path, hf_checkpoint: str | None, out: Path, dtype: st
     if start and (Path(start).exists() or not hf_checkpoint):  # Or else that may be its export.
         weights = weights_folder(Path(start), None, Ranks())
     stored = AdapterConfig(lora_adapter_path=str(base.adapter))
-    adapter = resolve_adapter(stored, source, 0, lambda _: None)  # The fingerprint tells the base.
+    trained = source.on_backend(manifest.backend)
+    adapter = resolve_adapter(stored, trained, 0, lambda _: None)  # The fingerprint tells the base.
     module, settings = backend_module(manifest.backend), ModelSettings(ModelConfig(bf16=base.bf16))
     with joined(torch.device("cpu"), timedelta(minutes=10)):
         tensors = module.read_merged_tensors(

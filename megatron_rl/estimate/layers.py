@@ -50,7 +50,7 @@ def layer_blocks(layer: Layer, on: Sharding) -> tuple[TokenBytes, TokenBytes]:
         case GatedDelta():
             mixer = _gated_delta(layer.mixer, on)
     mlp = _experts(layer.mlp, on) if isinstance(layer.mlp, Experts) else _mlp(layer.mlp, on)
-    return _with_norm(mixer, on), _with_norm(mlp, on)
+    return _with_norms(mixer, layer, on), _with_norms(mlp, layer, on)
 
 
 def kept_bytes(layer: Layer, on: Sharding) -> float:
@@ -97,9 +97,9 @@ def _flash_heads(layer: Layer, on: Sharding) -> tuple[int, int, int]:
     return 0, 0, 0
 
 
-def _with_norm(block: TokenBytes, on: Sharding) -> TokenBytes:
-    """The norm keeps its input, and the product after it keeps the norm's output."""
-    kept = on.hidden_bytes * (1 if "layernorm" in on.recomputed else 2)
+def _with_norms(block: TokenBytes, layer: Layer, on: Sharding) -> TokenBytes:
+    """A norm keeps its input, and the product after the first keeps that one's output."""
+    kept = on.hidden_bytes * ((1 if "layernorm" in on.recomputed else 2) + layer.post_norms)
     return block._replace(kept=block.kept + kept, passing=block.passing + on.hidden * on.width)
 
 
@@ -113,6 +113,8 @@ def _attention(spec: Attention, on: Sharding) -> TokenBytes:
     else:
         kept += 2 * key * on.cp  # Every CP rank has all the keys and values.
     gate = query * (on.width + _FP32) if spec.gated else 0
+    if spec.norm_spans_heads and on.tp > 1:  # That norm then keeps two copies in fp32.
+        kept += (query + key) * (2 * _FP32 // on.width - 1)
     passing = projected + query + key  # RoPE and the kernel copy what they are given.
     return TokenBytes(kept * on.width + heads * _FP32 + gate, passing * on.width)
 

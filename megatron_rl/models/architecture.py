@@ -30,9 +30,10 @@ class Rope:
     gain: float = 1.0  # YaRN multiplies the cosines and sines by this.
 
     @classmethod
-    def of(cls, config: Any, width: int) -> "Rope":
+    def of(cls, config: Any, width: int, layer_type: str = "full_attention") -> "Rope":
         """`width` is how many dimensions of a head the model's layers turn."""
-        parameters = dict(config.rope_parameters)
+        is_by_type = layer_type in config.rope_parameters
+        parameters = dict(config.rope_parameters.get(layer_type, config.rope_parameters))
         if (kind := parameters["rope_type"]) not in _TYPES:
             raise UnsupportedError(f"its rope_type is {kind!r}, not one of {', '.join(_TYPES)}")
         head_dim = getattr(config, "head_dim", None)
@@ -41,7 +42,9 @@ class Rope:
         if width and (int(head_dim * share) != width or width % 2):
             raise UnsupportedError(f"its partial_rotary_factor of {share} does not fit its heads")
         if kind != "default":
-            frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
+            frequencies, gain = ROPE_INIT_FUNCTIONS[kind](
+                config, layer_type=layer_type if is_by_type else None
+            )
             return cls(parameters, frequencies, float(gain))
         exponents = torch.arange(0, width, 2).float() / width
         return cls(parameters, 1.0 / parameters["rope_theta"] ** exponents)
@@ -61,6 +64,8 @@ class Architecture:
     zero_centred_norms: bool
     tied: bool
     rope: Rope
+    local_rope: Rope | None  # For the layers that ask for it.
+    embedding_scale: float
     untrained: tuple[str, ...]  # How the names start of stored tensors that are only passed on.
     has_value_head: bool = False  # In place of the output layer.
 
@@ -77,20 +82,20 @@ class Architecture:
     @classmethod
     def _read(cls, family: Family, whole: Any) -> "Architecture":
         config = whole.get_text_config()
-        if config.hidden_act not in ("silu", "swish"):
-            raise UnsupportedError(f"its hidden_act is {config.hidden_act!r}, not 'silu'")
         if dropout := config.attention_dropout:
             raise UnsupportedError(
                 f"its attention_dropout is {dropout}; set it to 0 in config.json"
             )
         layers = tuple(family.layer(config, n) for n in range(config.num_hidden_layers))
+        _check_activation(config, layers[0].mlp)
         _check_alike(layers)
         for experts in {layer.mlp for layer in layers if isinstance(layer.mlp, Experts)}:
             _check_experts(experts)
         turned = [
             layer.mixer.rope_dim for layer in layers if not isinstance(layer.mixer, GatedDelta)
         ]
-        padding_id = config.pad_token_id
+        width, padding_id = max(turned, default=0), config.pad_token_id
+        has_local_rope = any(getattr(layer.mixer, "local_rope", False) for layer in layers)
         return cls(
             layer_specs=layers,
             hidden_size=config.hidden_size,
@@ -101,7 +106,9 @@ class Architecture:
             norm_epsilon=config.rms_norm_eps,
             zero_centred_norms=family.zero_centred_norms,
             tied=config.tie_word_embeddings or whole.tie_word_embeddings,
-            rope=Rope.of(config, max(turned, default=0)),
+            rope=Rope.of(config, width),
+            local_rope=Rope.of(config, width, "sliding_attention") if has_local_rope else None,
+            embedding_scale=config.hidden_size**0.5 if family.scales_embedding else 1.0,
             untrained=family.untrained(config),
         )
 
@@ -125,6 +132,11 @@ class Architecture:
     @property
     def mlp_bias(self) -> bool:
         return any(part and part.bias for part in (self.part(MLP), self.experts))
+
+    @property
+    def has_gelu(self) -> bool:
+        mlp = self.part(MLP)
+        return bool(mlp and mlp.gelu)
 
     @property
     def windows(self) -> list[int | None]:
@@ -170,18 +182,28 @@ def _family_of(config: Any, *, any_head: bool) -> Family:
     return family
 
 
+def _check_activation(config: Any, mlp: MLP | Experts) -> None:
+    key, names = "hidden_act", ["silu", "swish"]
+    if isinstance(mlp, MLP) and mlp.gelu:
+        key, names = "hidden_activation", ["gelu_pytorch_tanh"]
+    if (name := getattr(config, key)) not in names:
+        raise UnsupportedError(f"its {key} is {name!r}, not {names[0]!r}")
+
+
 def _check_alike(layers: tuple[Layer, ...]) -> None:
-    """Only whether a layer has the window, and whether it has RoPE, may vary within a kind."""
+    """Only whether a layer has the window, and which RoPE it has, may vary within a kind."""
     parts = {part for layer in layers for part in (layer.mixer, layer.mlp)}
     attentions = [part for part in parts if isinstance(part, Attention)]
-    kinds = {replace(p, window=None, rope_dim=0) if isinstance(p, Attention) else p for p in parts}
+    kinds = parts.difference(attentions)
+    kinds |= {replace(part, window=None, rope_dim=0, local_rope=False) for part in attentions}
     windows = {part.window for part in attentions if part.window}
     turned = {getattr(part, "rope_dim", 0) for part in parts} - {0}
     if len(kinds) > len(set(map(type, kinds))) or len(windows) > 1 or len(turned) > 1:
         raise UnsupportedError("its layers of one kind differ in their sizes or settings")
     mlps = {layer.mlp for layer in layers}
     shared = {MLP(ffn_size=0) for mlp in mlps if isinstance(mlp, Experts) and mlp.shared}
-    if len({(mlp.bias, getattr(mlp, "clamp", None)) for mlp in mlps | shared}) > 1:
+    forms = {(m.bias, getattr(m, "clamp", None), getattr(m, "gelu", False)) for m in mlps | shared}
+    if len(forms) > 1:
         raise UnsupportedError("its MLPs and experts differ in their biases or their activation")
 
 

@@ -75,7 +75,7 @@ def as_flags(model: Architecture) -> dict[str, Any]:
         **{flag: delta and getattr(delta, field) for flag, field in _DELTA_FLAGS.items()},
         "vocab_size": model.vocab_size,
         "max_position_embeddings": model.max_positions,
-        "swiglu": not (model.experts and model.experts.clamp),
+        "swiglu": not (model.has_gelu or (model.experts and model.experts.clamp)),
         "normalization": "RMSNorm",
         "norm_epsilon": model.norm_epsilon,
         "apply_layernorm_1p": model.zero_centred_norms,

@@ -23,6 +23,7 @@ class Family:
     architectures: tuple[str, ...]
     layer: Callable[[Any, int], Layer]  # Describes the layer of this number, from 0.
     zero_centred_norms: bool = False  # A norm multiplies by 1 + its weight.
+    scales_embedding: bool = False  # By the root of the hidden size.
     # Returns how the names start of stored tensors that are exported, but never trained.
     untrained: Callable[[Any], tuple[str, ...]] = lambda config: ()
 
@@ -65,6 +66,13 @@ def window_of(config: Any, number: int) -> int | None:
     if config.sliding_window is None:
         raise UnsupportedError("its layer_types has 'sliding_attention', but it has no window")
     return config.sliding_window
+
+
+def check_unread(config: Any, **usual: Any) -> None:
+    """Refuses other values of keys that transformers ignores, but the model's own code obeys."""
+    for key, expected in usual.items():
+        if (value := getattr(config, key, expected)) != expected:
+            raise UnsupportedError(f"its {key} is {value!r}, not {expected!r}")
 
 
 def partial_rope(config: Any) -> float:

@@ -17,6 +17,9 @@ class Attention:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    norm_spans_heads: bool = False  # That norm takes all the heads as one vector.
+    scale: float | None = None  # Of the scores, where it is not 1 / sqrt(head_dim).
+    local_rope: bool = False  # It takes the RoPE that the config has for "sliding_attention".
     gated: bool = False  # Each query comes with a sigmoid gate for its head's output.
     sinks: bool = False  # Each head has a learned logit that takes a share of its softmax.
 
@@ -53,6 +56,7 @@ class GatedDelta:
 class MLP:
     ffn_size: int
     bias: bool = False
+    gelu: bool = False  # The gate takes GELU in its tanh form, and not SiLU.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +85,7 @@ class Experts:
     block: str = "mlp"
     router: str = "gate"
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    router_holds_bias: bool = True  # Otherwise the frozen bias is stored beside it.
     # The folder has all experts in one tensor, inputs first, with gate and up in turns.
     stored_transposed: bool = False
 
@@ -94,3 +99,4 @@ class Layer:
 
     mixer: Mixer
     mlp: MLP | Experts
+    post_norms: bool = False  # Each also has one after it, before the residual is added.

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ class ModelSource:
         self.folder = folder or find_folder(str(name))
         self.commit = None if self._is_local else self.folder.name
         self._config_json = self.read_json("config.json")
-        self.config = self._read_config()
+        self.config = self.causal_config = self._read_config()
         # Read now, so that a folder which is moved during the run costs it no checkpoint.
         self.small_files = self._read_small_files()
         # transformers would guess how to split the text, which only the model's own code says.
@@ -57,6 +57,15 @@ class ModelSource:
                 f"{self.name} has a tiktoken.model, which needs its own code, and that is never "
                 "run; convert it to a tokenizer.json as docs/models.md shows"
             )
+
+    def on_backend(self, backend: str) -> "ModelSource":
+        """Returns a copy whose `causal_config` describes the causal LM that this backend trains.
+
+        Megatron holds only the text model. transformers' causal LM may have a vision tower too.
+        """
+        own = copy(self)
+        own.causal_config = self.config.get_text_config() if backend == "megatron" else self.config
+        return own
 
     def _read_config(self) -> Any:
         """It describes the model as it trains, which is unquantized."""
@@ -69,6 +78,11 @@ class ModelSource:
                 "know; code that comes with a model is never run"
             )
         settings = without_quantization(self._config_json) | {"model_type": model_type}
+        # transformers 5.17 ignores this key, and would turn whole heads.
+        if model_type == "minimax_m2" and settings.get("rotary_dim") and settings.get("head_dim"):
+            settings.setdefault(
+                "partial_rotary_factor", settings["rotary_dim"] / settings["head_dim"]
+            )
         try:
             if settings == self._config_json:
                 return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)

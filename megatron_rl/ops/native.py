@@ -15,7 +15,7 @@ from typing import Any, Self
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-ABI_VERSION = 9
+ABI_VERSION = 10
 
 # Pointers, integers and doubles. `launch` adds the last two: is_bfloat16 and the threads.
 _CPU_SIGNATURES = {
@@ -37,8 +37,8 @@ _CPU_SIGNATURES = {
     "rotate": "ppppiiiii ii",
     "segment_attention": "pppppppppppiiiiid ii",
     "summarise_logits": "pppiid ii",
-    "swiglu": "ppii ii",
-    "swiglu_backward": "pppii ii",
+    "swiglu": "ppiii ii",
+    "swiglu_backward": "pppiii ii",
     "thin_linear": "pppiii ii",
     "token_match": "pppppppiii",
     "top_tokens": "pppiiiid ii",

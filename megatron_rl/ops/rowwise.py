@@ -23,15 +23,17 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> 
     return _RMSNormFunction.apply(kernels, x.contiguous(), weight, (epsilon, offset))
 
 
-def swiglu(x: Tensor) -> Tensor:
-    """The last axis holds the gate, then the value."""
+def swiglu(x: Tensor, gelu: bool = False) -> Tensor:
+    """The last axis holds the gate, then the value. With `gelu` it is GeGLU, in its tanh form."""
     kernels = kernels_for("rowwise", x)
     if kernels is None:
         gate, value = x.chunk(2, dim=-1)
-        return functional.silu(gate) * value
+        return (
+            functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)
+        ) * value
     if not torch.is_grad_enabled():
-        return kernels.swiglu(x.contiguous())
-    return _SwiGLUFunction.apply(kernels, x.contiguous())
+        return kernels.swiglu(x.contiguous(), gelu)
+    return _SwiGLUFunction.apply(kernels, x.contiguous(), gelu)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -69,14 +71,15 @@ class _RMSNormFunction(torch.autograd.Function):
 
 class _SwiGLUFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Any, kernels: Any, x: Tensor, gelu: bool) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.kernels = kernels
-        return kernels.swiglu(x)
+        ctx.kernels, ctx.gelu = kernels, gelu
+        return kernels.swiglu(x, gelu)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.kernels.swiglu_backward(*ctx.saved_tensors, d_out.contiguous())
+    def backward(ctx: Any, d_out: Tensor) -> tuple[None, Tensor, None]:
+        d_x = ctx.kernels.swiglu_backward(*ctx.saved_tensors, d_out.contiguous(), ctx.gelu)
+        return None, d_x, None
 
 
 class _RotateFunction(torch.autograd.Function):

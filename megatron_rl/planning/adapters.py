@@ -32,6 +32,7 @@ def plan_adapter(config: Config, source: ModelSource, notes: list[str]) -> Adapt
     from megatron_rl.models.adapters.resolve import resolve_adapter  # PEFT is slow to import.
 
     checkpoint = config.model.pretrained_checkpoint
+    source = source.on_backend(config.model.train_backend)
     adapter = resolve_adapter(config.adapter, source, config.model.seed, notes.append, checkpoint)
     if checkpoint and config.saving.save_lora:
         notes.append(

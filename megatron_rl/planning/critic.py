@@ -75,7 +75,8 @@ def _other_model(
     if adapter:
         from megatron_rl.models.adapters.resolve import alike_adapter  # PEFT is slow to import.
 
-        adapter = _critics_adapter(alike_adapter(adapter, source), source, config)
+        alike = alike_adapter(adapter, source.on_backend(config.model.train_backend))
+        adapter = _critics_adapter(alike, source, config)
     return CriticPlan(name, CriticOrigin(origin, adapter), theirs, limit, has_head)
 
 

@@ -28,7 +28,7 @@ from megatron_rl.models.adapters.files import read_base
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.architecture_flags import as_flags
 from megatron_rl.models.hub import find_commit, is_hub_name, split_revision
-from megatron_rl.models.layer_specs import LatentAttention
+from megatron_rl.models.layer_specs import Attention, LatentAttention
 from megatron_rl.planning.plan import Plan
 from megatron_rl.runtime.ranks import Node, Ranks
 
@@ -123,8 +123,13 @@ def _reference(plan: Plan) -> dict[str, str]:
 
 def _unflagged(model: Architecture) -> dict[str, Any]:
     """Returns what changes the model's results, but neither a checked flag nor a tensor's shape."""
-    latent = model.part(LatentAttention)
+    latent, attention = model.part(LatentAttention), model.part(Attention)
+    # Earlier checkpoints have neither key, and no model that needs one.
+    scale = {"attention's scale": attention.scale} if attention and attention.scale else {}
+    local = {"local rope": dict(model.local_rope.parameters)} if model.local_rope else {}
     return {
+        **scale,
+        **local,
         "windows": model.windows,
         "rotated dimensions": [getattr(layer.mixer, "rope_dim", 0) for layer in model.layer_specs],
         "rope_interleave": latent and latent.interleaved,

@@ -83,7 +83,9 @@ def trained_scores(base, run):
     ids=str,
 )
 def test_a_small_update_survives_in_bf16(small_steps, tiny, tmp_path, family, ranks, flags):
-    base, run = published_in_bf16(tiny(family), tmp_path / "base"), tmp_path / "run"
+    # transformers rounds Gemma's scale of the embedding to the precision that it loads in.
+    source = tiny(family, **{"hidden_size": 64} if family == "gemma3" else {})
+    base, run = published_in_bf16(source, tmp_path / "base"), tmp_path / "run"
     outputs = ["--save", run, "--save-hf", run / "model", "--save-lora", run / "lora"]
     flags = [*small_steps, *flags, "--hf-checkpoint", base, "--lora-rank=8", *outputs]
     outcome = train(*flags, ranks=ranks)
@@ -195,13 +197,20 @@ def test_an_adapted_embedding_and_output_layer_are_served(
 
 @pytest.mark.parametrize(
     ("family", "flags"),
-    [("qwen3_5", [HF]), slow("qwen3_5", ENDS), slow("qwen3_5_moe", [])],
+    [
+        ("qwen3_5", [HF]),
+        slow("qwen3_5", ENDS),
+        slow("qwen3_5_moe", []),
+        ("gemma3", []),
+        slow("gemma3", ENDS),
+    ],
     ids=str,
 )
 def test_an_adapter_beside_a_vision_tower_acts_on_the_published_class(
     run_flags, tmp_path, family, flags, recwarn
 ):
-    base, run = save_with_vision_tower(tmp_path / "base", family), tmp_path / "run"
+    tied = {"tie_word_embeddings": family != "qwen3_5_moe"}
+    base, run = save_with_vision_tower(tmp_path / "base", family, **tied), tmp_path / "run"
     train(*run_flags, "--hf-checkpoint", base, *flags, *large_steps(run))
     published, recording = AutoModelForImageTextToText.from_pretrained(base), run / "1.parquet"
     assert sampled_gap(published, recording) > 1e-2

@@ -95,6 +95,7 @@ def test_with_an_adapter(tiny, tmp_path, family, device):
     [
         ("qwen3", "cpu", 4, [TP, 4, "--make-vocab-size-divisible-by=16"]),
         slow("qwen3_next", "cpu", *LAYOUTS["pp2"]),
+        slow("minimax_m2", "cpu", 4, [TP, 4, "--make-vocab-size-divisible-by=16"]),
         slow("mixtral", "cpu", 4, [EP, 4]),
         on_a_gpu("qwen3_moe", 3, [EP, 3, "--fp32"]),
     ],

@@ -164,6 +164,16 @@ def test_weights_sync_into_another_layout(tiny, family, device):
         slow("glm4_moe", {}, 4, [TP, 4]),
         slow("gpt_oss", {"attention_bias": False}, 4, [TP, 4, EP, 2]),
         slow("qwen3_moe", {"decoder_sparse_step": 2, "norm_topk_prob": True}, 2, [EP, 2]),
+        slow("minimax_m2", {}, 4, [TP, 4, SELECTIVE]),
+        slow("minimax_m2", {}, 2, [CP, 2]),
+        slow("gemma3", {}, 2, [TP, 2, "--sequence-parallel", SELECTIVE]),
+        slow("gemma3", {}, 2, [CP, 2, *FULL_RECOMPUTE, "--recompute-num-layers=1"]),
+        slow(
+            "gemma3",
+            {"pad_token_id": 5, "tie_word_embeddings": True},
+            4,
+            [PP, 2, "--overlap-grad-reduce"],
+        ),
         slow("mistral", {}, 3, [CP, 3]),
     ],
 )

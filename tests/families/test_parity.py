@@ -22,6 +22,7 @@ CASES = [
 ]
 FURTHER_QUICK = [("llama", "dp2"), ("qwen2", "pp2"), ("qwen3_yarn", "tp2"), ("qwen3_5", "tp2")]
 FURTHER_QUICK += [("gpt_oss", "ep2"), ("qwen3_moe", "tp2_ep2"), ("qwen3", "tp2_pp2")]
+FURTHER_QUICK += [("minimax_m2", "tp2")]
 FURTHER_PRETENDED = [("llama", "dp2"), ("qwen3", "tp2_pp2"), ("qwen3_5", "tp2"), ("mixtral", "pp2")]
 FURTHER_PRETENDED += [("gpt_oss", "ep2"), ("deepseek_v3", "tp2_ep2")]
 
@@ -67,6 +68,20 @@ def swap_gate_and_up(model):
     mlp.gate_proj.weight, mlp.up_proj.weight = mlp.up_proj.weight, mlp.gate_proj.weight
 
 
+def turn_both_kinds_of_layer_alike(model):
+    rope = model.model.rotary_emb
+    rope.sliding_attention_inv_freq.copy_(rope.full_attention_inv_freq)
+
+
+def normalise_each_head(model):
+    def forward(x):
+        heads = x.unflatten(-1, (-1, model.config.head_dim))
+        return torch.rms_norm(heads, heads.shape[-1:]).flatten(-2) * norm.weight
+
+    norm = model.model.layers[0].self_attn.q_norm
+    norm.forward = forward
+
+
 def setting(path, value):
     """Returns a fault that sets one attribute under `model.model`."""
     owner, _, name = path.rpartition(".")
@@ -89,6 +104,14 @@ def zeroing(name):
         ("deepseek_v3", setting("layers.0.self_attn.scaling", 32**-0.5)),
         ("qwen3_5", zeroing("layers.0.linear_attn.A_log")),
         ("qwen3_next", zeroing("layers.0.mlp.shared_expert_gate.weight")),
+        ("gemma3", setting("layers.0.self_attn.scaling", 16**-0.5)),
+        ("gemma3", setting("layers.1.mlp.act_fn", torch.nn.SiLU())),
+        ("gemma3", setting("embed_tokens.embed_scale", torch.tensor(7.0))),
+        ("gemma3", zeroing("layers.1.post_feedforward_layernorm.weight")),
+        ("gemma3", turn_both_kinds_of_layer_alike),
+        ("glm4_moe_lite", setting("layers.1.mlp.gate.routed_scaling_factor", 1.0)),
+        ("minimax_m2", zeroing("layers.0.mlp.e_score_correction_bias")),
+        ("minimax_m2", normalise_each_head),
         ("gpt_oss", zeroing("layers.0.self_attn.sinks")),
         ("gpt_oss", setting("layers.0.mlp.experts.limit", 7.0)),
     ],

@@ -13,7 +13,7 @@ from megatron_rl.config import ModelConfig, ModelSettings
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.form import StoredForm
-from megatron_rl.models.stored.layout import StoredLayout
+from megatron_rl.models.stored.layout import IN_TRANSFORMERS
 from megatron_rl.runtime.job import joined
 from tests.support.paths import ROOT
 from tests.support.published import write_config
@@ -44,7 +44,7 @@ def shapes_on_meta(folder):
         with OnMeta():
             built = PolicyModel(config, model, topology, model.vocab_size, range(model.layers))
     own = {name: tuple(tensor.shape) for name, tensor in local_parameters(built).items()}
-    return own, StoredForm(model, plain_shapes(model), StoredLayout(fused_experts=True)).shapes()
+    return own, StoredForm(model, plain_shapes(model), IN_TRANSFORMERS).shapes()
 
 
 @pytest.mark.megatron
@@ -55,6 +55,9 @@ def shapes_on_meta(folder):
         ("moonshotai/Moonlight-16B-A3B-Instruct", 16.0),
         pytest.param("Qwen/Qwen3.5-35B-A3B", 34.7, marks=pytest.mark.slow),
         pytest.param("zai-org/GLM-4.5-Air", 106.9, marks=pytest.mark.slow),
+        pytest.param("zai-org/GLM-4.7-Flash", 29.9, marks=pytest.mark.slow),
+        pytest.param("MiniMaxAI/MiniMax-M2.5", 228.7, marks=pytest.mark.slow),
+        pytest.param("google/gemma-3-27b-it", 27.0, marks=pytest.mark.slow),
         pytest.param("deepseek-ai/DeepSeek-V3", 671.0, marks=pytest.mark.slow),
     ],
 )
@@ -62,13 +65,24 @@ def test_a_model_has_transformers_names_shapes_and_count(tmp_path, name, billion
     own, exported = on_ranks(1, shapes_on_meta, write_config(tmp_path, name))
     source = ModelSource(tmp_path)
     specs = parameter_specs(Architecture.of(source))
+    if Architecture.of(source).tied:
+        del specs["output_layer.weight"]
     assert own == {key: spec.shard_shape(1, source.vocab_size) for key, spec in specs.items()}
     with torch.device("meta"):
-        theirs = AutoModelForCausalLM.from_config(source.config).state_dict()
+        theirs = AutoModelForCausalLM.from_config(source.config.get_text_config()).state_dict()
+    if Architecture.of(source).tied:
+        del theirs["lm_head.weight"]
     assert exported == {key: tuple(tensor.shape) for key, tensor in theirs.items()}
     count = sum(map(math.prod, own.values()))
     assert count == sum(tensor.numel() for tensor in theirs.values())
     assert round(count / 1e9, 1) == billions
+
+
+def test_minimax_turns_only_its_rotary_dim_on_both_backends(tmp_path):
+    source = ModelSource(write_config(tmp_path, "MiniMaxAI/MiniMax-M2.5"))
+    assert len(Architecture.of(source).rope.frequencies) == 32
+    with torch.device("meta"):
+        assert len(AutoModelForCausalLM.from_config(source.config).model.rotary_emb.inv_freq) == 32
 
 
 def test_the_manuals_example_is_a_whole_family():

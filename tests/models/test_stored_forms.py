@@ -30,8 +30,9 @@ from tests.support.stored import (
     in_transformers,
     restored,
 )
+from tests.support.tiny import save_with_vision_tower
 
-PACKED = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "gpt_oss", "mixtral", "deepseek_v3"]
+PACKED = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "gpt_oss", "mixtral", "deepseek_v3", "minimax_m2"]
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "stored_form_v1"
 
 
@@ -86,6 +87,19 @@ def test_each_form_gives_the_same_plain_tensors_and_is_exported_as_it_came(tiny,
     architecture = Architecture.of(ModelSource(folder))
     implied = StoredForm(architecture, plain_shapes(architecture), IN_TRANSFORMERS).shapes()
     assert implied == {name: tensor.shape for name, tensor in held.items()}
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_gemma_beside_its_tower_is_read_under_both_of_its_namings(tmp_path, is_tied):
+    folder = save_with_vision_tower(tmp_path / "saved", "gemma3", tie_word_embeddings=is_tied)
+    model, saved = in_transformers(folder), read_weights(folder)
+    held = {n: t for n, t in model.state_dict().items() if not (is_tied and "lm_head" in n)}
+    assert "language_model.model.norm.weight" in saved.keys() - held.keys()
+    plain = {f"model.{n}": t for n, t in model.model.language_model.state_dict().items()}
+    plain |= {} if is_tied else {"lm_head.weight": model.lm_head.weight}
+    for own, tensors in (folder, saved), (restored(folder, tmp_path / "held", held), held):
+        assert_same(read_plain(own), plain)
+        assert_same(exported(own), tensors)
 
 
 def test_the_delta_inputs_are_those_that_transformers_takes_apart(tiny):

@@ -36,6 +36,7 @@ from tests.support.ops import (
     DTYPES,
     SCALE,
     check_with_gradients,
+    plain_glu,
     randn,
     segment_lists,
     spans_of,
@@ -83,11 +84,12 @@ def test_the_norms_offset_is_added_in_fp32(kernels):
         assert (rowwise.rms_norm(x, weight, 1e-6, 1.0) != expected).sum() < 5
 
 
+@pytest.mark.parametrize("gelu", [False, True])
 @given(DTYPES, st.integers(1, 150), st.integers(1, 70), st.sampled_from([1, 100]))
-def test_swiglu(dtype, rows, width, size):
+def test_swiglu(gelu, dtype, rows, width, size):
     (x,) = randn(dtype, (rows, 1, 2 * width))
     check_with_gradients(
-        rowwise.swiglu, lambda x: functional.silu(x[..., :width]) * x[..., width:], [x * size]
+        lambda x: rowwise.swiglu(x, gelu), lambda x: plain_glu(x, gelu), [x * size]
     )
 
 

@@ -15,6 +15,7 @@ from megatron_rl.ops.triton.gumbel_draw import gumbel_draw
 from megatron_rl.ops.triton.logit_blocks import differentiate_logits, summarise_logits
 from megatron_rl.ops.triton.paged_attention import decode, prefill
 from megatron_rl.ops.triton.sampling_floor import sampling_floor
+from tests.support.ops import plain_glu
 from tests.support.triton_checks import DEVICE, DTYPES, assert_near, randn
 from tests.support.triton_pages import Cache, decoding_batch, plain_attention
 
@@ -155,15 +156,14 @@ def test_rms_norm(dtype, rows, width, offset):
         assert_near(ours, plain, dtype)
 
 
+@pytest.mark.parametrize("gelu", [False, True])
 @settings(max_examples=15)
 @given(DTYPES, ROWS, WIDTHS, st.sampled_from([1, 100]))
-def test_swiglu(dtype, rows, width, size):
+def test_swiglu(gelu, dtype, rows, width, size):
     x, d_out = randn(dtype, (rows, 1, 2 * width), (rows, 1, width))
-    out, d_x = with_gradients(
-        lambda x: functional.silu(x[..., :width]) * x[..., width:], [x * size], d_out
-    )
-    assert_near(rowwise.swiglu(x * size), out, dtype)
-    assert_near(rowwise.swiglu_backward(x * size, d_out), d_x, dtype)
+    out, d_x = with_gradients(lambda x: plain_glu(x, gelu), [x * size], d_out)
+    assert_near(rowwise.swiglu(x * size, gelu), out, dtype)
+    assert_near(rowwise.swiglu_backward(x * size, d_out, gelu), d_x, dtype)
 
 
 @settings(max_examples=20)

@@ -78,7 +78,7 @@ def spoil_a_kernel():
     from megatron_rl.ops.triton import rowwise
 
     backward = rowwise.swiglu_backward
-    rowwise.swiglu_backward = lambda x, d_out: backward(x, d_out) * 1.02
+    rowwise.swiglu_backward = lambda *inputs: backward(*inputs) * 1.02
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from hypothesis import strategies as st
+from torch.nn import functional
 
 from megatron_rl.ops.native import INSTRUCTION_SETS
 from megatron_rl.ops.pages import Spans
@@ -16,6 +17,11 @@ BEST_INSTRUCTIONS = INSTRUCTION_SETS.get(torch.backends.cpu.get_cpu_capability()
 def randn(dtype, *shapes):
     generator = torch.Generator().manual_seed(len(shapes) + sum(shapes[0]))
     return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+
+
+def plain_glu(x, gelu):
+    gate, value = x.chunk(2, dim=-1)
+    return (functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * value
 
 
 def check_with_gradients(function, plain, inputs):

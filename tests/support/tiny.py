@@ -107,6 +107,18 @@ DENSE = {
     },
     "smollm3": {"model_type": "smollm3", "no_rope_layers": [1, 0], "mlp_bias": True, **WINDOW},
     "qwen3_5": {"model_type": "qwen3_5_text", "tie_word_embeddings": True, **HYBRID},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 9,
+        "tie_word_embeddings": False,  # Tied, a random one would only repeat its last token.
+        "query_pre_attn_scalar": 24,
+        "attention_bias": True,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 4.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        },
+    },
 }
 MIXTURES = {
     "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 24},
@@ -129,6 +141,18 @@ MIXTURES = {
         **SIGMOID_EXPERTS,
         **{"num_hidden_layers": 2, "n_routed_experts": 4, "n_group": 1, "topk_group": 1},
         **{"q_lora_rank": None, "rope_interleave": False, "attention_bias": False},
+    },
+    "glm4_moe_lite": {
+        **LATENT,
+        **{"model_type": "glm4_moe_lite", "q_lora_rank": 40, "v_head_dim": 32},
+        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20},
+    },
+    "minimax_m2": {
+        "model_type": "minimax_m2",
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 24,
+        "partial_rotary_factor": 0.5,
     },
     "qwen3_5_moe": {
         "model_type": "qwen3_5_moe_text",
@@ -186,14 +210,18 @@ def save_model(folder, settings):
 
 
 def save_with_vision_tower(folder, family, **changes):
-    """Qwen3.5 as it is published."""
+    """Qwen3.5 or Gemma 3 as it is published."""
     text = {**SHAPE, **FAMILIES[family], **changes}
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
-    vision |= {"out_hidden_size": text["hidden_size"], "patch_size": 2}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 2}
+    if family == "gemma3":
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+    else:
+        vision |= {"depth": 1, "num_heads": 2, "num_position_embeddings": 16}
+        vision |= {"out_hidden_size": text["hidden_size"]}
     config = AutoConfig.for_model(
         text.pop("model_type").removesuffix("_text"),
-        text_config=text,
-        vision_config=vision | {"num_position_embeddings": 16},
+        text_config=deepcopy(text),
+        vision_config=vision,
         tie_word_embeddings=text.get("tie_word_embeddings", False),
     )
     torch.manual_seed(0)

@@ -69,7 +69,8 @@ def launch_rowwise(tokens, norm_widths, ffn, dtype=torch.bfloat16, offset=0.0):
         rowwise.rms_norm(x, weight, 1e-6, offset)
         rowwise.rms_norm_backward(x, weight, x, 1e-6, offset)
     x = empty(tokens, 2 * ffn, dtype=dtype)
-    rowwise.swiglu_backward(x, rowwise.swiglu(x))
+    for gelu in (False, True):
+        rowwise.swiglu_backward(x, rowwise.swiglu(x, gelu), gelu)
 
 
 def launch_vocabulary(rows, vocabulary, dtype=torch.bfloat16):

@@ -12,8 +12,8 @@ from megatron_rl.errors import InputError
 from megatron_rl.models.adapters.adapter import Adapter, Pair
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.export import NamedTensors
-from megatron_rl.models.stored.form import HEAD, StoredForm
-from megatron_rl.models.stored.layout import IN_TRANSFORMERS
+from megatron_rl.models.stored.form import StoredForm
+from megatron_rl.models.stored.layout import HEAD, IN_TRANSFORMERS
 from megatron_rl.models.stored.precision import Precision
 
 

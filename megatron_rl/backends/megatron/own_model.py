@@ -81,7 +81,7 @@ def load_hf_model(
     if lora.is_on:
         from megatron_rl.models.adapters.resolve import resolve_adapter  # PEFT is slow to import.
 
-        adapter = resolve_adapter(lora, source, seed, warnings.warn)
+        adapter = resolve_adapter(lora, source.on_backend("megatron"), seed, warnings.warn)
         check_adapter(adapter, architecture, layout)
     elif lora_alpha or names:
         raise InputError("lora_alpha and target_modules need lora_rank or lora_adapter_path")

@@ -107,7 +107,12 @@ def layer_parameters(layer: Layer, hidden: int, prefix: str) -> Specs:
         case GatedDelta():
             mixer = _gated_delta(layer.mixer, hidden, f"{prefix}linear_attn.")
     specs |= _within("self_attention", mixer)
-    specs |= _norm("pre_mlp_layernorm", f"{prefix}post_attention_layernorm", hidden)
+    if layer.post_norms:
+        specs |= _norm("post_attention_layernorm", f"{prefix}post_attention_layernorm", hidden)
+        specs |= _norm("pre_mlp_layernorm", f"{prefix}pre_feedforward_layernorm", hidden)
+        specs |= _norm("post_mlp_layernorm", f"{prefix}post_feedforward_layernorm", hidden)
+    else:
+        specs |= _norm("pre_mlp_layernorm", f"{prefix}post_attention_layernorm", hidden)
     if isinstance(layer.mlp, Experts):
         return specs | _within("mlp", _experts(layer.mlp, hidden, f"{prefix}{layer.mlp.block}."))
     return specs | _within("mlp", _mlp(layer.mlp, hidden, f"{prefix}mlp."))
@@ -119,8 +124,9 @@ def _attention(spec: Attention, hidden: int, prefix: str) -> Specs:
     rows = dict.fromkeys(queries, query) | {"k_proj": key, "v_proj": key}
     specs = _columns("linear_qkv", prefix, rows, hidden, spec.qkv_bias, spec.kv_heads)
     if spec.qk_norm:
-        specs |= _norm("q_layernorm", f"{prefix}q_norm", spec.head_dim)
-        specs |= _norm("k_layernorm", f"{prefix}k_norm", spec.head_dim)
+        widths = (query, key) if spec.norm_spans_heads else (spec.head_dim, spec.head_dim)
+        specs |= _norm("q_layernorm", f"{prefix}q_norm", widths[0])
+        specs |= _norm("k_layernorm", f"{prefix}k_norm", widths[1])
     if spec.sinks:
         specs["core_attention.softmax_offset"] = ParameterSpec({f"{prefix}sinks": (spec.heads,)}, 0)
     return specs | _rows("linear_proj", f"{prefix}o_proj", hidden, query, spec.output_bias)
@@ -176,7 +182,8 @@ def _mlp(
 def _experts(spec: Experts, hidden: int, prefix: str) -> Specs:
     specs = _whole(_columns("router", prefix, {spec.router: spec.count}, hidden, spec.bias))
     if spec.sigmoid:
-        bias = {f"{prefix}{spec.router}.e_score_correction_bias": (spec.count,)}
+        owner = f"{prefix}{spec.router}." if spec.router_holds_bias else prefix
+        bias = {f"{owner}e_score_correction_bias": (spec.count,)}
         specs["router.expert_bias"] = ParameterSpec(bias, in_fp32=True)
     expert = MLP(ffn_size=spec.ffn_size, bias=spec.bias)
     for number in range(spec.count):

@@ -243,7 +243,9 @@ def _take_base_copies(tensors: dict[str, Tensor], vocabulary: Vocabulary) -> dic
 
 def _without_weights(source: ModelSource) -> Any:
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(deepcopy(source.config), trust_remote_code=False)
+        return AutoModelForCausalLM.from_config(
+            deepcopy(source.causal_config), trust_remote_code=False
+        )
 
 
 def _projections(model: Any) -> dict[str, Projection]:

@@ -3,17 +3,18 @@
 import math
 from typing import Any
 
-from megatron_rl.models.family import Family, UnsupportedError
+from megatron_rl.models.family import Family, UnsupportedError, check_unread
 from megatron_rl.models.layer_specs import MLP, Experts, LatentAttention, Layer, SharedExpert
 
 
 def dense_then_experts(config: Any, number: int) -> MLP | Experts:
     if number < config.first_k_dense_replace:
         return MLP(ffn_size=config.intermediate_size)
-    # transformers ignores these keys, which the models' own code obeys.
-    for key, usual in ("scoring_func", "sigmoid"), ("moe_layer_freq", 1):
-        if (value := getattr(config, key, usual)) != usual:
-            raise UnsupportedError(f"its {key} is {value!r}, not {usual!r}")
+    return sigmoid_experts(config)
+
+
+def sigmoid_experts(config: Any) -> Experts:
+    check_unread(config, scoring_func="sigmoid", moe_layer_freq=1)
     if not config.norm_topk_prob:
         raise UnsupportedError("its norm_topk_prob is false, and Megatron normalises all sigmoids")
     shared = config.moe_intermediate_size * config.n_shared_experts
@@ -35,9 +36,13 @@ def multi_token_layers(config: Any) -> tuple[str, ...]:
 
 
 def layer(config: Any, number: int) -> Layer:
+    return Layer(latent_attention(config), dense_then_experts(config, number))
+
+
+def latent_attention(config: Any) -> LatentAttention:
     if config.num_key_value_heads != config.num_attention_heads:
         raise UnsupportedError("its num_key_value_heads differs from its num_attention_heads")
-    attention = LatentAttention(
+    return LatentAttention(
         heads=config.num_attention_heads,
         query_rank=config.q_lora_rank,
         latent_rank=config.kv_lora_rank,
@@ -49,7 +54,6 @@ def layer(config: Any, number: int) -> Layer:
         bias=config.attention_bias,
         norm_epsilon=1e-6,  # The latents' norms do not follow rms_norm_eps.
     )
-    return Layer(attention, dense_then_experts(config, number))
 
 
 def _softmax_scale(config: Any) -> float:

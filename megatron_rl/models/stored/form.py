@@ -16,6 +16,7 @@ from megatron_rl.models.export import in_shards
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.layout import (
     FROZEN_BIAS,
+    HEAD,
     FusedPart,
     Fusion,
     Shapes,
@@ -25,8 +26,6 @@ from megatron_rl.models.stored.layout import (
 from megatron_rl.models.stored.precision import in_precision
 from megatron_rl.models.stored.slices import FLOAT_TYPES, Slice, open_slices
 from megatron_rl.models.stored.untrained import Untrained
-
-HEAD = "lm_head.weight"
 
 FILE = "stored_form.json"
 FORMAT_VERSION = 1
@@ -86,7 +85,8 @@ class StoredForm:
     def unpack(self, stored: Mapping[str, Slice], model: str) -> dict[str, Any]:
         """Returns the plain tensors, which read when indexed, and any copy of a tied head."""
         self._check(stored, model)
-        plain: dict[str, Any] = {HEAD: stored[HEAD]} if HEAD in stored else {}
+        head = self._renamed(HEAD)
+        plain: dict[str, Any] = {HEAD: stored[head]} if head in stored else {}
         plain |= {n: stored[self._renamed(n)] for n in self._plain if n not in self._places}
         for part, (name, block, place) in self._places.items():
             plain[part] = FusedPart(self._fusions[name], stored[name], block, place)
@@ -156,7 +156,7 @@ class StoredForm:
                 )
             if dtype not in FLOAT_TYPES:
                 raise InputError(f"{model}: {name} is stored as {dtype}; use unquantized weights")
-        for name in sorted(stored.keys() - expected.keys() - {HEAD}):
+        for name in sorted(stored.keys() - expected.keys() - {self._renamed(HEAD)}):
             is_derived = name.endswith("rotary_emb.inv_freq")
             if not (is_derived or name.startswith(self._architecture.untrained)):
                 raise InputError(

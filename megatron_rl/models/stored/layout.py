@@ -15,7 +15,9 @@ from megatron_rl.models.layer_specs import Attention, Experts, GatedDelta, Layer
 from megatron_rl.models.stored.slices import Slice, spans
 
 TEXT_MODEL = "model."
-_BESIDE_A_VISION_TOWER = "model.language_model."
+HEAD = "lm_head.weight"
+# How the text model's names may start beside a vision tower, and what the head is then called.
+_NESTED_HEADS = {"model.language_model.": HEAD, "language_model.model.": f"language_model.{HEAD}"}
 FROZEN_BIAS = ".e_score_correction_bias"
 KEPT_IN_FP32 = (FROZEN_BIAS, ".linear_attn.A_log", ".linear_attn.norm.weight")
 
@@ -35,8 +37,8 @@ class StoredLayout:
     @classmethod
     def of(cls, stored: Mapping[str, Slice], architecture: Architecture) -> "StoredLayout":
         names = [name for name in stored if not name.startswith(architecture.untrained)]
-        is_nested = any(name.startswith(_BESIDE_A_VISION_TOWER) for name in names)
-        text_model = _BESIDE_A_VISION_TOWER if is_nested else TEXT_MODEL
+        nested = (start for start in _NESTED_HEADS for name in names if name.startswith(start))
+        text_model = next(nested, TEXT_MODEL)
         types = {name: stored[name].get_dtype() for name in names if name.endswith(KEPT_IN_FP32)}
         narrow = {name: dtype for name, dtype in types.items() if dtype != "F32"}
         if not (experts := architecture.experts) or experts.stored_transposed:
@@ -50,6 +52,8 @@ class StoredLayout:
         )
 
     def stored_name(self, name: str, architecture: Architecture) -> str:
+        if name == HEAD:
+            return _NESTED_HEADS.get(self.text_model, HEAD)
         if self.experts_in_mlp and architecture.experts:
             name = name.replace(f".{architecture.experts.block}.", ".mlp.")
         is_text = name.startswith(TEXT_MODEL)

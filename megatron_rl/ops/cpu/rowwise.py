@@ -24,16 +24,16 @@ def rms_norm_backward(
     return d_x, d_weights.sum(dim=0).to(weight.dtype)
 
 
-def swiglu(x: Tensor) -> Tensor:
+def swiglu(x: Tensor, gelu: bool = False) -> Tensor:
     width = x.shape[-1] // 2
     out = x.new_empty((*x.shape[:-1], width))
-    launch("swiglu", x, out, out.numel() // width, width)
+    launch("swiglu", x, out, out.numel() // width, width, gelu)
     return out
 
 
-def swiglu_backward(x: Tensor, d_out: Tensor) -> Tensor:
+def swiglu_backward(x: Tensor, d_out: Tensor, gelu: bool = False) -> Tensor:
     d_x, width = torch.empty_like(x), d_out.shape[-1]
-    launch("swiglu_backward", x, d_out, d_x, d_out.numel() // width, width)
+    launch("swiglu_backward", x, d_out, d_x, d_out.numel() // width, width, gelu)
     return d_x
 
 

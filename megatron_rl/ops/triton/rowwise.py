@@ -1,5 +1,7 @@
 """RMSNorm, SwiGLU and RoPE, computed in fp32 and rounded once."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -10,6 +12,7 @@ from megatron_rl.ops.triton.launch import launch
 
 _ELEMENTS_A_PROGRAM = 2048
 _MOST_PARTIAL_SUMS = 512  # Enough programs to fill a GPU, and few enough sums to add up quickly.
+_GELU_SLOPE, _GELU_CUBE = tl.constexpr(math.sqrt(8 / math.pi)), tl.constexpr(0.044715)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> Tensor:
@@ -33,21 +36,21 @@ def rms_norm_backward(
     return d_x, d_weights.sum(dim=0).to(weight.dtype)
 
 
-def swiglu(x: Tensor) -> Tensor:
+def swiglu(x: Tensor, gelu: bool = False) -> Tensor:
     """The last axis holds the gate, then the value."""
     width = x.shape[-1] // 2
     out = x.new_empty((*x.shape[:-1], width))
     rows = out.numel() // width
     grid, shape = _tiles(rows, width)
-    launch(_swiglu, grid, x, out, rows, **shape)
+    launch(_swiglu, grid, x, out, rows, GELU=gelu, **shape)
     return out
 
 
-def swiglu_backward(x: Tensor, d_out: Tensor) -> Tensor:
+def swiglu_backward(x: Tensor, d_out: Tensor, gelu: bool = False) -> Tensor:
     d_x, width = torch.empty_like(x), d_out.shape[-1]
     rows = d_out.numel() // width
     grid, shape = _tiles(rows, width)
-    launch(_swiglu_backward, grid, x, d_out, d_x, rows, **shape)
+    launch(_swiglu_backward, grid, x, d_out, d_x, rows, GELU=gelu, **shape)
     return d_x
 
 
@@ -144,11 +147,20 @@ def _rms_norm_backward(
     tl.store(d_weights + program * WIDTH + columns, tl.sum(d_gains, 0), columns < WIDTH)
 
 
+@triton.jit
+def _bent(gate: tl.tensor, CUBES: tl.constexpr, GELU: tl.constexpr) -> tl.tensor:
+    """The gate opens by the sigmoid of this. With 3 CUBES, it is the gate times this one's slope."""
+    if GELU:
+        gate *= _GELU_SLOPE * (1 + CUBES * _GELU_CUBE * gate * gate)
+    return gate
+
+
 @triton.jit(do_not_specialize=["count"])
 def _swiglu(
     x: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
+    GELU: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -157,7 +169,7 @@ def _swiglu(
     gates = rows * (2 * WIDTH) + columns
     gate = tl.load(x + gates, mask).to(tl.float32)
     value = tl.load(x + gates + WIDTH, mask).to(tl.float32)
-    tl.store(out + rows * WIDTH + columns, gate * sigmoid(gate) * value, mask)
+    tl.store(out + rows * WIDTH + columns, gate * sigmoid(_bent(gate, 1, GELU)) * value, mask)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -166,6 +178,7 @@ def _swiglu_backward(
     d_out: tl.tensor,
     d_x: tl.tensor,
     count: tl.tensor,
+    GELU: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -175,8 +188,8 @@ def _swiglu_backward(
     gate = tl.load(x + gates, mask).to(tl.float32)
     value = tl.load(x + gates + WIDTH, mask).to(tl.float32)
     d_result = tl.load(d_out + rows * WIDTH + columns, mask).to(tl.float32)
-    opening = sigmoid(gate)
-    tl.store(d_x + gates, d_result * value * opening * (1 + gate * (1 - opening)), mask)
+    opening, slope = sigmoid(_bent(gate, 1, GELU)), _bent(gate, 3, GELU)
+    tl.store(d_x + gates, d_result * value * opening * (1 + slope * (1 - opening)), mask)
     tl.store(d_x + gates + WIDTH, d_result * gate * opening, mask)
 
 

@@ -4,15 +4,21 @@ from copy import copy
 from functools import partial
 from typing import Any
 
-from megatron.core.tensor_parallel import all_gather_last_dim_from_tensor_parallel_region
+from megatron.core.tensor_parallel import (
+    all_gather_last_dim_from_tensor_parallel_region,
+    copy_to_tensor_model_parallel_region,
+    reduce_from_tensor_model_parallel_region,
+)
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
-from megatron_rl.backends.megatron.model.layers import FlatSeqParams, SplitByHead
+from megatron_rl.backends.megatron.model.layers import FlatSeqParams, RMSNorm, SplitByHead
 from megatron_rl.models.layer_specs import Attention
+from megatron_rl.ops.invariant_linear import is_batch_invariant, project
 from megatron_rl.ops.rowwise import rotate
 from megatron_rl.ops.varlen_attention import Softmax
+from megatron_rl.runtime.ranks import ordered_all_reduce
 
 
 class GroupedAttention(SelfAttention):
@@ -25,6 +31,11 @@ class GroupedAttention(SelfAttention):
         submodules.core_attention = partial(FlatAttention, spec=spec)
         super().__init__(config, submodules, **options)
         self._spec = spec
+        if spec.norm_spans_heads:
+            self.q_layernorm, self.k_layernorm = (
+                NormOverHeads(config, heads * spec.head_dim, self.tp_group)
+                for heads in (spec.heads, spec.kv_heads)
+            )
 
     def get_query_key_value_tensors(self, hidden: Tensor, *args: Any, **options: Any) -> Any:
         """Where TP ranks share a KV head, each takes a part of that head's queries.
@@ -46,6 +57,34 @@ class GroupedAttention(SelfAttention):
         if spec.qk_norm:
             query, key = self.q_layernorm(query.contiguous()), self.k_layernorm(key.contiguous())
         return query, key, value, *gate
+
+
+class NormOverHeads(RMSNorm):
+    """One RMSNorm over all the heads, of which a TP rank has some.
+
+    Each rank holds the whole weight, and Megatron sums its gradient over TP, as for any QK norm.
+    """
+
+    def __init__(self, config: TransformerConfig, width: int, group: Any) -> None:
+        super().__init__(config, width, config.layernorm_epsilon)
+        self._group = group
+
+    def forward(self, heads: Tensor) -> Tensor:
+        x, group, width = heads.flatten(-2), self._group, len(self.weight)
+        if group.size() == 1:
+            return super().forward(x).view_as(heads)
+        own, wide = x.shape[-1], x.float()
+        sharers = own * group.size() // width  # The ranks that have the same KV head.
+        # As a product, which can be batch-invariant where torch's sum is not.
+        squares = project(wide * wide, wide.new_ones(1, own))
+        if is_batch_invariant():
+            squares = ordered_all_reduce(group, squares)
+        else:  # Both the sum and its gradient are added up over the ranks.
+            squares = reduce_from_tensor_model_parallel_region(squares, group=group)
+            squares = copy_to_tensor_model_parallel_region(squares, group=group)
+        gain = self.weight.split(own)[group.rank() // sharers].float() + self._offset
+        length = (squares / (width * sharers) + self.epsilon).sqrt()
+        return (wide / length * gain).to(x.dtype).view_as(heads)
 
 
 class FlatAttention(SplitByHead):
@@ -77,7 +116,8 @@ class FlatAttention(SplitByHead):
         params, spec = packed_seq_params, self._spec
         query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)
         if spec.rope_dim:
-            query, key = rotate(query, *params.rotation), rotate(key, *params.rotation)
-        softmax = Softmax(spec.head_dim**-0.5, spec.window, self.softmax_offset)
+            rotation = params.local_rotation if spec.local_rope else params.rotation
+            query, key = rotate(query, *rotation), rotate(key, *rotation)
+        softmax = Softmax(spec.scale or spec.head_dim**-0.5, spec.window, self.softmax_offset)
         out = params.batch.attend(self._layer - params.first_layer, query, key, value, softmax)
         return out.reshape(out.shape[0], 1, -1)

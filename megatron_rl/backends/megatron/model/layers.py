@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -65,6 +66,7 @@ class FlatSeqParams(PackedSeqParams):
     first_layer: int = 0
     routing: Routing | None = None
     rotation: tuple[Tensor, ...] = ()  # RoPE's cosines and sines.
+    local_rotation: tuple[Tensor, ...] = ()
 
 
 class SplitByHead(MegatronModule):
@@ -106,11 +108,11 @@ def run_core(mixer: MegatronModule, core: Callable[..., Tensor], *inputs: Tensor
     return checkpoint(core, False, *inputs) if recomputes and mixer.training else core(*inputs)
 
 
-class SwiGLU(MegatronModule):
+class GatedActivation(MegatronModule):
     """Goes where Megatron's MLP takes Transformer Engine's fused activation."""
 
     def forward(self, gate_and_value: Tensor) -> Tensor:
-        return swiglu(gate_and_value)
+        return swiglu(gate_and_value, gelu=self.config.activation_func is torch.nn.functional.gelu)
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -123,6 +125,22 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.epsilon, self._offset)
+
+
+def add_post_norms(layer: Any) -> None:
+    """Normalises what a Megatron layer's mixer and MLP give, before it joins the residual."""
+    config = layer.config
+    blocks = {"post_attention_layernorm": layer.self_attention, "post_mlp_layernorm": layer.mlp}
+    for name, block in blocks.items():
+        layer.add_module(name, RMSNorm(config, config.hidden_size, config.layernorm_epsilon))
+        block.register_forward_hook(partial(_normalised, layer.get_submodule(name)))
+
+
+def _normalised(
+    norm: RMSNorm, block: Any, inputs: Any, result: tuple[Tensor, Tensor | None]
+) -> tuple[Tensor, None]:
+    output, bias = result
+    return norm(output if bias is None else output + bias), None
 
 
 class _Adaptable:

@@ -8,6 +8,7 @@ import torch
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
+from torch.nn.functional import gelu, silu
 
 from megatron_rl.backends.megatron.model.topology import Topology
 from megatron_rl.config import ModelConfig, ModelSettings
@@ -31,7 +32,7 @@ def transformer_config(model: Architecture, settings: ModelSettings, topology: T
         layernorm_epsilon=model.norm_epsilon,
         layernorm_zero_centered_gamma=model.zero_centred_norms,
         gated_linear_unit=True,
-        activation_func=quick_gelu if clamp else torch.nn.functional.silu,
+        activation_func=quick_gelu if clamp else gelu if model.has_gelu else silu,
         activation_func_clamp_value=clamp,
         glu_linear_offset=1.0 if clamp else 0.0,
         add_bias_linear=model.mlp_bias,
@@ -65,7 +66,8 @@ def _fusions(model: Architecture, *, uses_te: bool, on_gpu: bool) -> dict[str, b
         # These two work through torch.compile, which a run does not use.
         "bias_activation_fusion": False,
         "bias_dropout_fusion": False,
-        # This takes the activation from the layer spec. gpt-oss's is left to Megatron.
+        # This takes the activation from the layer spec, where GELU has its tanh form. gpt-oss's is
+        # left to Megatron.
         "use_te_activation_func": not (experts and experts.clamp),
         # Unfused, Megatron adds up a token's experts in bf16.
         "moe_permute_fusion": uses_te and bool(experts),

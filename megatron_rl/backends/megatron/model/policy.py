@@ -61,9 +61,18 @@ class PolicyModel(GPTModel):
         )
         self.architecture = architecture
         self.rotary_pos_emb.inv_freq = architecture.rope.frequencies.to(topology.device)
+        if local := architecture.local_rope:
+            self._local_frequencies = local.frequencies.to(topology.device)
+        # transformers rounds it to the model's precision.
+        self._embedding_scale = float(
+            torch.tensor(architecture.embedding_scale, dtype=config.params_dtype, device="cpu")
+        )
         if [layer.layer_number - 1 for layer in self.decoder.layers] != list(own_layers):
             raise RuntimeError(f"Megatron numbers this stage's layers otherwise than {own_layers}")
         self._first_layer = own_layers.start
+        for number, layer in zip(own_layers, self.decoder.layers, strict=True):
+            if architecture.layer_specs[number].post_norms:
+                layers.add_post_norms(layer)
         if architecture.experts:
             self._prepare_routers(architecture.experts, topology.device)
         if self.post_process:
@@ -81,14 +90,15 @@ class PolicyModel(GPTModel):
     ) -> Any:
         """Hidden states [tokens, 1, hidden]; on the last stage, the scores if any are asked for."""
         hidden = self._embed(batch.tokens) if self.pre_process else None
-        angles = torch.outer(batch.positions.float(), self.rotary_pos_emb.inv_freq)
-        rotation, gain = (angles.cos(), angles.sin()), self.architecture.rope.gain
+        rope, local = self.architecture.rope, self.architecture.local_rope
         params = layers.FlatSeqParams(
             batch=batch,
             first_layer=self._first_layer,
             routing=routing,
-            rotation=rotation if gain == 1 else tuple(part * gain for part in rotation),
+            rotation=_rotation(batch.positions, self.rotary_pos_emb.inv_freq, rope.gain),
         )
+        if local:
+            params.local_rotation = _rotation(batch.positions, self._local_frequencies, local.gain)
         hidden = self.decoder(hidden, None, packed_seq_params=params)
         if scoring is None or not self.post_process:
             return hidden
@@ -146,6 +156,8 @@ class PolicyModel(GPTModel):
             tokens = tokens.split(len(hidden))[self.pg_collection.tp.rank()]
         if hasattr(self.embedding, "lora"):
             hidden = self.embedding.lora.added_to_embeddings(hidden, tokens, padding_id)
+        if self._embedding_scale != 1:
+            hidden = hidden * self._embedding_scale
         if self.adapters and torch.is_grad_enabled():
             # Recompute skips backward for a layer whose input has no gradient.
             return hidden.requires_grad_()
@@ -190,6 +202,12 @@ class PolicyModel(GPTModel):
                 set_tensor_model_parallel_attributes(parameter, True, axis, 1)
 
 
+def _rotation(positions: Tensor, frequencies: Tensor, gain: float) -> tuple[Tensor, Tensor]:
+    angles = torch.outer(positions.float(), frequencies)
+    cos, sin = angles.cos(), angles.sin()
+    return (cos, sin) if gain == 1 else (cos * gain, sin * gain)
+
+
 def block_spec(config: TransformerConfig, own: Sequence[Layer]) -> TransformerBlockSubmodules:
     specs = [_layer_spec(config, layer) for layer in own]
     return TransformerBlockSubmodules(layer_specs=specs, layer_norm=layers.RMSNorm)
@@ -229,7 +247,7 @@ def _local_layer_spec(config: TransformerConfig, experts: int | None) -> Any:
     attention.linear_qkv, attention.linear_proj = layers.ColumnLinear, layers.RowLinear
     for mlp in mlps:
         mlp.linear_fc1, mlp.linear_fc2 = layers.ColumnLinear, layers.RowLinear
-        mlp.activation_func = layers.SwiGLU
+        mlp.activation_func = layers.GatedActivation
     if config.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = layers.RMSNorm
     return spec

@@ -72,6 +72,8 @@ def _plain_attention(architecture: Architecture) -> Attention:
         "latent attention or gated delta layers": len(plain) < len(mixers),
         "attention gates or sinks": any(mixer.gated or mixer.sinks for mixer in plain),
         "layers without RoPE": not all(mixer.rope_dim for mixer in plain),
+        "norms after its blocks": any(layer.post_norms for layer in architecture.layer_specs),
+        "a norm over all its heads": any(mixer.norm_spans_heads for mixer in plain),
         "YaRN": architecture.rope.parameters["rope_type"] == "yarn",
         "shared experts or a sigmoid router": experts and (experts.shared or experts.sigmoid),
         "dense layers among its experts": not architecture.has_alike_layers,

@@ -23,8 +23,8 @@ from megatron_rl.errors import InputError
 from megatron_rl.models import value_head
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.source import ModelSource
-from megatron_rl.models.stored.form import HEAD, StoredForm
-from megatron_rl.models.stored.layout import StoredLayout
+from megatron_rl.models.stored.form import StoredForm
+from megatron_rl.models.stored.layout import HEAD, StoredLayout
 from megatron_rl.runtime.ranks import Ranks
 
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.")

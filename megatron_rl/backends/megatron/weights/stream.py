@@ -28,8 +28,8 @@ from megatron_rl.config import RunSpec
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.source import ModelSource
-from megatron_rl.models.stored.form import HEAD, StoredForm
-from megatron_rl.models.stored.layout import KEPT_IN_FP32
+from megatron_rl.models.stored.form import StoredForm
+from megatron_rl.models.stored.layout import HEAD, KEPT_IN_FP32
 from megatron_rl.runtime.device import current_device
 from megatron_rl.runtime.job import Job
 
@@ -61,7 +61,7 @@ class MegatronPolicyStream:
         self._form = StoredForm(architecture, plain, layout)
         stored = self._form.shapes()
         if adapter and adapter.unties:
-            stored[HEAD] = plain[adapter.vocabulary.embedding]
+            stored[layout.stored_name(HEAD, architecture)] = plain[adapter.vocabulary.embedding]
         self.shapes = {n: (torch.Size(shape), self._dtype_of(n)) for n, shape in stored.items()}
 
         held: dict[str, list[Block]] = {}
