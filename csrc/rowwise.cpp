@@ -40,7 +40,7 @@ INLINE void norm_row_backward(const T* x, const T* weight, const T* d_out, T* d_
   }
 }
 
-// The gate opens by the sigmoid of this. With 3 cubes, it is the gate times this one's slope.
+// The gate opens by the sigmoid of this. With 3 cubes, it is the gate times its slope.
 template <bool kGelu>
 INLINE float bent(float gate, float cubes) {
   constexpr float kSlope = 1.5957691216f, kCube = 0.044715f;  // The first is sqrt(8 / pi).

@@ -149,7 +149,7 @@ def _rms_norm_backward(
 
 @triton.jit
 def _bent(gate: tl.tensor, CUBES: tl.constexpr, GELU: tl.constexpr) -> tl.tensor:
-    """The gate opens by the sigmoid of this. With 3 CUBES, it is the gate times this one's slope."""
+    """The gate opens by the sigmoid of this. With 3 CUBES, it is the gate times its slope."""
     if GELU:
         gate *= _GELU_SLOPE * (1 + CUBES * _GELU_CUBE * gate * gate)
     return gate
