@@ -78,12 +78,11 @@ class ModelSource:
                 "know; code that comes with a model is never run"
             )
         settings = without_quantization(self._config_json) | {"model_type": model_type}
-        # transformers 5.17 ignores this key, and would turn whole heads.
-        if model_type == "minimax_m2" and settings.get("rotary_dim") and settings.get("head_dim"):
-            settings.setdefault(
-                "partial_rotary_factor", settings["rotary_dim"] / settings["head_dim"]
-            )
         try:
+            # transformers 5.17 ignores this key, and would turn whole heads.
+            if model_type == "minimax_m2" and (turned := self._config_json.get("rotary_dim")):
+                share = turned / self._config_json["head_dim"]
+                settings.setdefault("partial_rotary_factor", share)
             if settings == self._config_json:
                 return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
             return CONFIG_MAPPING[model_type].from_dict(deepcopy(settings))

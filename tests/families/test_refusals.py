@@ -39,6 +39,7 @@ def check(folder, family, changes, flags):
         ("gemma3", {"use_bidirectional_attention": True}, [], "use_bidirectional_attention is"),
         ("gemma3", {"hidden_activation": "gelu"}, [], "hidden_activation is 'gelu'"),
         ("gemma3", {}, ["--swiglu"], "which goes without it"),
+        ("glm4_moe_lite", {"first_k_dense_replace": 0}, [], "disagrees with its mlp_layer_types"),
         ("minimax_m2", {"qk_norm_type": "per_head"}, [], "qk_norm_type is 'per_head'"),
         ("minimax_m2", {"shared_intermediate_size": 8}, [], "shared_intermediate_size is 8"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, [], "swiglu_alpha is 1.0"),

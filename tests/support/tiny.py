@@ -145,6 +145,7 @@ MIXTURES = {
     "glm4_moe_lite": {
         **LATENT,
         **{"model_type": "glm4_moe_lite", "q_lora_rank": 40, "v_head_dim": 32},
+        **{"first_k_dense_replace": 1, "routed_scaling_factor": 1.8},
         **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20},
     },
     "minimax_m2": {
@@ -152,7 +153,8 @@ MIXTURES = {
         "num_local_experts": 4,
         "num_experts_per_tok": 2,
         "intermediate_size": 24,
-        "partial_rotary_factor": 0.5,
+        **{"rotary_dim": 8, "partial_rotary_factor": 0.5, "scoring_func": "sigmoid"},
+        "use_routing_bias": True,
     },
     "qwen3_5_moe": {
         "model_type": "qwen3_5_moe_text",

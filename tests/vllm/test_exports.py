@@ -33,6 +33,8 @@ _CHANGES = {
     "mixtral": {"intermediate_size": 32},
     "deepseek_v3": _LATENT,
     "moonlight": _LATENT,
+    "glm4_moe_lite": _LATENT,
+    "minimax_m2": {"intermediate_size": 32},
     "gpt_oss": {"swiglu_limit": 7.0, "rope_parameters": _ROPE},
 }
 # On a CPU, vLLM has linear attention in bf16 only.

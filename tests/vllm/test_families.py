@@ -44,8 +44,15 @@ def flags(prompt_file):
 @pytest.mark.parametrize("family", [f for f in FAMILIES if f not in (*HYBRIDS, "gpt_oss")])
 def test_a_family(family, tiny, flags, tmp_path_factory, tmp_path):
     own = flags(tiny(family, **as_vllm_needs(family)))
-    with_vllm(tmp_path, *own, *WITHOUT_ITS_ROPE * (family == "moonlight"))
+    with_vllm(tmp_path, *own, *WITHOUT_ITS_ROPE * (family in ("moonlight", "glm4_moe_lite")))
     assert_same_samples(native_runs(tmp_path_factory)(*own), tmp_path, 2)
+
+
+def test_gemma_beside_its_vision_tower(flags, tmp_path_factory, tmp_path):
+    sizes = as_vllm_needs("gemma3") | {"tie_word_embeddings": True}
+    own = flags(save_with_vision_tower(tmp_path / "model", "gemma3", **sizes))
+    with_vllm(tmp_path / "run", *own)
+    assert_same_samples(native_runs(tmp_path_factory)(*own), tmp_path / "run", 2)
 
 
 @pytest.mark.parametrize("family", [*HYBRIDS, "with a vision tower"])

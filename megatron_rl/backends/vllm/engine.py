@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_rl.backends.vllm.requests import Completion
 from megatron_rl.backends.vllm.startup import EngineSpec, start, takes_processors
-from megatron_rl.backends.vllm.weights import checking_parameters
+from megatron_rl.backends.vllm.weights import checking_parameters, name_loaders
 from megatron_rl.errors import RunError
 from megatron_rl.metrics.performance import EngineCounts
 from megatron_rl.runtime.determinism import deterministic_algorithms
@@ -124,7 +124,7 @@ class Engine:
         """Takes a whole model under its stored names, and needs each tensor only until the next."""
         executor = self._core.model_executor
         is_quantized = bool(self._core.vllm_config.model_config.quantization)
-        model = self._runner.get_model()
+        name_loaders(model := self._runner.get_model())
         with self._its_turn(), checking_parameters(model, is_quantized=is_quantized):
             if "weights" in executor.sleeping_tags:
                 self._llm.wake_up(["weights"])

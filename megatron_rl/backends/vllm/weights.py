@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,13 @@ def checking_parameters(model: Any, *, is_quantized: bool) -> Iterator[None]:
         layer, _, kind = name.partition("layers.")[2].rpartition(".")
         if kind == "bias" and f"{layer}.weight" in in_layers and f"{layer}.bias" not in in_layers:
             raise _without_a_place(name)
+
+
+def name_loaders(model: Any) -> None:
+    """vLLM's update asks each parameter's loader for its name, which MiniMax's norms' lack."""
+    for parameter in model.parameters():
+        if isinstance(loader := getattr(parameter, "weight_loader", None), partial):
+            vars(loader)["__name__"] = "weight_loader"
 
 
 def _without_a_place(name: str) -> RunError:
