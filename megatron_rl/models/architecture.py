@@ -72,7 +72,7 @@ class Architecture:
     @classmethod
     def of(cls, source: ModelSource, *, as_critic: bool = False) -> "Architecture":
         try:
-            own = cls._read(_family_of(source.config, any_head=as_critic), source.config)
+            own = cls._read(_family_of(source.config, any_head=as_critic), source)
             return replace(own, tied=False, has_value_head=True) if as_critic else own
         except UnsupportedError as problem:
             raise InputError(
@@ -80,8 +80,8 @@ class Architecture:
             ) from None
 
     @classmethod
-    def _read(cls, family: Family, whole: Any) -> "Architecture":
-        config = whole.get_text_config()
+    def _read(cls, family: Family, source: ModelSource) -> "Architecture":
+        config = source.config.get_text_config()
         if dropout := config.attention_dropout:
             raise UnsupportedError(
                 f"its attention_dropout is {dropout}; set it to 0 in config.json"
@@ -105,7 +105,7 @@ class Architecture:
             max_positions=config.max_position_embeddings,
             norm_epsilon=config.rms_norm_eps,
             zero_centred_norms=family.zero_centred_norms,
-            tied=config.tie_word_embeddings or whole.tie_word_embeddings,
+            tied=source.is_tied,
             rope=Rope.of(config, width),
             local_rope=Rope.of(config, width, "sliding_attention") if has_local_rope else None,
             embedding_scale=config.hidden_size**0.5 if family.scales_embedding else 1.0,

@@ -20,7 +20,7 @@ from transformers import GenerationConfig
 from megatron_rl.errors import InputError, RunError
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.codec import Codec
-from megatron_rl.models.source import WEIGHTS_FILE, WEIGHTS_INDEX, ModelSource
+from megatron_rl.models.source import WEIGHTS_FILE, WEIGHTS_INDEX, ModelSource, with_rotary_share
 from megatron_rl.models.stored.slices import without_quantization
 from megatron_rl.util.files import check_writable, superseded_path
 from megatron_rl.util.text import excerpt
@@ -177,7 +177,7 @@ def write_model_files(
 ) -> None:
     files = _tokenizer_files(codec)
     original = json.loads(stored := codec.source.small_files["config.json"])
-    config = _with_dtype(without_quantization(original), dtype)
+    config = _with_dtype(with_rotary_share(without_quantization(original)), dtype)
     config = _untied(config) if is_untied else config
     _write(folder, files | {"config.json": stored if config == original else _as_json(config)})
 

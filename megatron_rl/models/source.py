@@ -38,6 +38,14 @@ _KEPT_FILES = [
 ]
 
 
+def with_rotary_share(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5.17 ignores MiniMax-M2's `rotary_dim`, and would turn whole heads."""
+    is_stated = "partial_rotary_factor" in config
+    if config.get("model_type") != "minimax_m2" or is_stated or not config.get("rotary_dim"):
+        return config
+    return config | {"partial_rotary_factor": config["rotary_dim"] / config["head_dim"]}
+
+
 class ModelSource:
     """Fetches the weights last, so that a refusal never waits for a large download."""
 
@@ -64,8 +72,17 @@ class ModelSource:
         Megatron holds only the text model. transformers' causal LM may have a vision tower too.
         """
         own = copy(self)
-        own.causal_config = self.config.get_text_config() if backend == "megatron" else self.config
+        if backend == "megatron":
+            own.causal_config = deepcopy(self.config.get_text_config())
+            own.causal_config.tie_word_embeddings = self.is_tied
         return own
+
+    @property
+    def is_tied(self) -> bool:
+        """Gemma 3 loads only with its tower, and then its text model's own setting does nothing."""
+        whole = self.config
+        parts = [whole] if whole.model_type == "gemma3" else [whole, whole.get_text_config()]
+        return any(getattr(part, "tie_word_embeddings", False) for part in parts)
 
     def _read_config(self) -> Any:
         """It describes the model as it trains, which is unquantized."""
@@ -79,10 +96,7 @@ class ModelSource:
             )
         settings = without_quantization(self._config_json) | {"model_type": model_type}
         try:
-            # transformers 5.17 ignores this key, and would turn whole heads.
-            if model_type == "minimax_m2" and (turned := self._config_json.get("rotary_dim")):
-                share = turned / self._config_json["head_dim"]
-                settings.setdefault("partial_rotary_factor", share)
+            settings = with_rotary_share(settings)
             if settings == self._config_json:
                 return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
             return CONFIG_MAPPING[model_type].from_dict(deepcopy(settings))

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import AutoPeftModel, AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from megatron_rl import Sample, load_rollouts
@@ -239,3 +240,56 @@ def test_an_adapter_that_peft_made_on_the_published_class_is_read(run_flags, tmp
     train(*run_flags, "--hf-checkpoint", base, *flags)
     for own in model, AutoPeftModel.from_pretrained(tmp_path / "ours"):
         assert sampled_gap(own, tmp_path / "0.parquet") < 1e-4
+
+
+def adapter_on_gemma(folder, targets, *, changes_tower=False):
+    base = save_with_vision_tower(folder / "base", "gemma3")
+    settings = LoraConfig(target_modules=targets, init_lora_weights=False)
+    model = get_peft_model(AutoModelForImageTextToText.from_pretrained(base), settings)
+    for name, parameter in model.named_parameters():
+        if "vision_tower" in name and "lora_B" in name and not changes_tower:
+            parameter.data.zero_()
+    model.save_pretrained(folder / "theirs")
+    return model, ["--hf-checkpoint", base, "--lora-adapter-path", folder / "theirs"]
+
+
+@pytest.mark.parametrize(
+    ("targets", "is_older"), [("all-linear", False), slow(["q_proj", "v_proj"], True)], ids=str
+)
+def test_pairs_that_leave_the_tower_as_it_is_are_passed_over(
+    run_flags, tmp_path, targets, is_older
+):
+    model, flags = adapter_on_gemma(tmp_path, targets)
+    if is_older:
+        new, old = "model.model.language_model.", "model.language_model.model."
+        tensors = {n.replace(new, old): t for n, t in read_adapter(tmp_path / "theirs").items()}
+        save_file(tensors, tmp_path / "theirs/adapter_model.safetensors")
+    train(*run_flags, *flags, "--save-debug-rollout-data", tmp_path / "{rollout_id}.parquet")
+    assert sampled_gap(model, tmp_path / "0.parquet") < 1e-4
+
+
+@pytest.mark.slow
+def test_an_adapter_that_changes_the_tower_is_refused(run_flags, tmp_path):
+    _, flags = adapter_on_gemma(tmp_path, ["q_proj"], changes_tower=True)
+    assert "beside the text model" in refusal(*run_flags, *flags)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--lora-rank=4", *ENDS]], ids=len)
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_gemmas_head_is_tied_as_its_published_class_has_it(run_flags, tmp_path, is_tied, flags):
+    base = save_with_vision_tower(tmp_path / "base", "gemma3", tie_word_embeddings=is_tied)
+    config = json.loads((base / "config.json").read_text())
+    config["text_config"]["tie_word_embeddings"] = not is_tied
+    (base / "config.json").write_text(json.dumps(config))
+    outputs = [
+        "--save-hf",
+        tmp_path / "model{rollout_id}",
+        "--save-interval=1",
+        "--save",
+        tmp_path / "run",
+    ]
+    outputs += ["--save-debug-rollout-data", tmp_path / "{rollout_id}.parquet"]
+    train(*run_flags, "--hf-checkpoint", base, "--lr=1e-2", *flags, *outputs)
+    exported = AutoModelForImageTextToText.from_pretrained(tmp_path / "model0")
+    assert sampled_gap(exported, tmp_path / "1.parquet") < 1e-4

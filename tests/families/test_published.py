@@ -78,13 +78,6 @@ def test_a_model_has_transformers_names_shapes_and_count(tmp_path, name, billion
     assert round(count / 1e9, 1) == billions
 
 
-def test_minimax_turns_only_its_rotary_dim_on_both_backends(tmp_path):
-    source = ModelSource(write_config(tmp_path, "MiniMaxAI/MiniMax-M2.5"))
-    assert len(Architecture.of(source).rope.frequencies) == 32
-    with torch.device("meta"):
-        assert len(AutoModelForCausalLM.from_config(source.config).model.rotary_emb.inv_freq) == 32
-
-
 def test_the_manuals_example_is_a_whole_family():
     source = (ROOT / "megatron_rl/models/families/smollm3.py").read_text()
     assert source in (ROOT / "docs/adding-a-family.md").read_text() and source.count("\n") < 60

@@ -16,7 +16,7 @@ from megatron_rl.models.codec import Codec
 from megatron_rl.models.export import write_model_files
 from megatron_rl.models.source import ModelSource
 from tests.support.plan_each import outcome_of, plan_each
-from tests.support.published import CONFIGS
+from tests.support.published import CONFIGS, write_with_tokenizer
 from tests.support.runs import read_metrics, read_weights, train
 from tests.support.tiny import SHAPE, build_tokenizer
 
@@ -117,6 +117,15 @@ def test_what_a_config_leaves_to_the_class_is_kept(tmp_path, model_type):
     ours, theirs = Codec(ModelSource(tmp_path)).tokenizer, AutoTokenizer.from_pretrained(tmp_path)
     assert ours.eos_token and ours.special_tokens_map == theirs.special_tokens_map
     assert ours.get_vocab() == theirs.get_vocab()
+
+
+def test_minimax_and_its_export_turn_only_its_rotary_dim(tmp_path):
+    """transformers 5.17 reads that key only as a `partial_rotary_factor`."""
+    source = ModelSource(write_with_tokenizer(tmp_path, "MiniMaxAI/MiniMax-M2.5"))
+    write_model_files(tmp_path / "export", Codec(source), torch.bfloat16)
+    for config in source.config, AutoConfig.from_pretrained(tmp_path / "export"):
+        with torch.device("meta"):
+            assert len(AutoModelForCausalLM.from_config(config).model.rotary_emb.inv_freq) == 32
 
 
 @pytest.mark.parametrize("name", ["Qwen2Tokenizer", "PreTrainedTokenizerFast"])

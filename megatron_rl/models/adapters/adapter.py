@@ -14,7 +14,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText
 
+from megatron_rl.errors import InputError
 from megatron_rl.util.keys import derive_seed
+from megatron_rl.util.text import excerpt
 
 PEFT_PREFIX = "base_model.model."
 _NAME_LISTS = ("target_modules", "target_parameters", "exclude_modules")
@@ -76,10 +78,29 @@ class PublishedClass:
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Renames to the causal LM's names, and keeps those that already are."""
         back = {theirs: ours for ours, theirs in self.modules.items()}
-        own = _renamed_settings(settings, back)
-        if isinstance(pattern := own.get("target_modules"), str):
-            own["target_modules"] = [back[n] for n in back if re.fullmatch(pattern, n)] or pattern
-        return own, _renamed_tensors(tensors, back)
+        back |= {f"language_model.{ours}": ours for ours in self.modules}  # Gemma's older names.
+        own, targets = _renamed_settings(settings, back), settings.get("target_modules")
+        if isinstance(targets, str):
+            matches = {back[name] for name in back if re.fullmatch(targets, name)}
+            own["target_modules"] = sorted(matches) or targets
+        elif isinstance(targets, list):
+            # PEFT shortens each name to an ending that tells it from the tower's.
+            endings = tuple(f".{target}" for target in targets if "language_model" in str(target))
+            own["target_modules"] += [back[name] for name in back if name.endswith(endings)]
+        return own, self._of_the_text_model(_renamed_tensors(tensors, back))
+
+    def _of_the_text_model(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """Short names match the tower too, whose pairs change nothing after training on text."""
+        starts = tuple(f"{PEFT_PREFIX}{module}." for module in self.modules)
+        own = {name: tensor for name, tensor in tensors.items() if name.startswith(starts)}
+        for name in sorted(tensors.keys() - own.keys()):
+            up = tensors.get(name.replace(".lora_A.", ".lora_B."))
+            if ".lora_" not in name or up is None or up.any():
+                raise InputError(
+                    f"its {excerpt(name)} changes a part beside the text model, which alone trains "
+                    "here; merge the adapter with PEFT, and pass the result as --hf-checkpoint"
+                )
+        return own
 
 
 def _renamed(name: str, modules: Mapping[str, str]) -> str:
