@@ -40,7 +40,7 @@ def compile_and_check(architecture, models):
     assert does_not_fit(report["planted"], architecture)
     assert report["recompiled"] == [], "Other batch lengths must reuse the same kernels."
     for kernel in kernels:
-        if kernel["name"] in STREAMING:
+        if kernel["name"] in STREAMING and kernel["has_loop"]:  # A shallow product takes one step.
             assert kernel["copies_ahead"] and not kernel["loops_load_16_bits"], kernel
     return report
 

@@ -57,5 +57,6 @@ def describe(binary):
         "shared": binary.metadata.shared,
         "loads_16_bits": bool(LOAD_OF_16_BITS.search(ptx)),
         "loops_load_16_bits": bool(LOAD_OF_16_BITS.search(loops)),
+        "has_loop": "scf.for" in binary.asm["ttir"],
         "copies_ahead": "cp.async.cg" in ptx,
     }

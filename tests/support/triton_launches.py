@@ -161,7 +161,10 @@ def launch_others(tokens):
     for window in (None, 128):
         launch_attention(tokens, 64, 8, 64, window=window, sinks=empty(64))
     launch_attention(tokens, 32, 8, 128, window=4096)  # Mistral-7B.
-    launch_rowwise(tokens, (2880,), 2880)
+    launch_attention(tokens, 4, 1, 256, window=512)  # Gemma 3 1B.
+    launch_attention(tokens, 48, 8, 128)  # MiniMax-M2.
+    launch_latents(tokens, 20)  # GLM-4.7-Flash.
+    launch_rowwise(tokens, (2880, 6144), 2880)
     launch_experts(tokens, 2880, 2880, 32, 4, clamp=7.0)
 
     for heads in (128, 16):  # DeepSeek-V3 has 16 at TP 8, as Moonlight has at TP 1.

@@ -121,7 +121,7 @@ def decode(
         STEP=tile.step,
         num_warps=tile.warps,
         num_stages=3,
-        maxnreg=_MOST_REGISTERS if rope else None,
+        maxnreg=_MOST_REGISTERS if rope or (window and padded_dim > 128) else None,
     )
 
     out, pairs = query.new_empty((rows, heads, dim)), 512 // padded_dim
