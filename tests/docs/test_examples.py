@@ -30,7 +30,10 @@ EXEMPT = {
         "TikTokenConverter": "needs Moonlight's own files, and tiktoken",
         "make test-all": "runs this test",
     },
-    "performance.md": {"python -m benchmarks.": "takes minutes, most with a real model"},
+    "performance.md": {
+        "python -m benchmarks.": "takes minutes, most with a real model",
+        "launch/gpu_report.sh": "needs a GPU",
+    },
     "replay.md": {"python -m benchmarks.": "takes minutes, with a real model"},
     "vllm.md": {"pip install '.[vllm]'": "needs vLLM and eight GPUs"},
 }
