@@ -3,7 +3,6 @@
 It runs in torch, or on the Triton kernels of flash-linear-attention (fla).
 """
 
-import re
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from importlib import import_module
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError
 from megatron_rl.ops.invariant_linear import is_batch_invariant
-from megatron_rl.ops.selector import best_implementation
+from megatron_rl.ops.selector import best_implementation, release_of
 from megatron_rl.util.text import excerpt
 
 CHUNK = 64
@@ -137,15 +136,11 @@ def _problem_on_gpu(device: torch.device, dtype: torch.dtype) -> str:
     is_hopper = torch.cuda.get_device_capability(device)[0] == 9
     if (
         is_hopper
-        and _release(import_module("triton").__version__) < (3, 7, 1)
+        and release_of(import_module("triton").__version__) < (3, 7, 1)
         and find_spec("tilelang") is None
     ):
         return "on Hopper, fla's backward needs Triton 3.7.1 or later, or tilelang"
     return ""
-
-
-def _release(name: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", name)[:3]))
 
 
 @cache
@@ -158,7 +153,7 @@ def load_kernel() -> Callable[..., tuple[Tensor, Tensor]]:
         cause = excerpt(repr(error), 200)
         raise InputError(f"fla is installed but fails at import ({cause}); {advice}") from error
     # An old release takes any keyword in silence, and may not share key heads among value heads.
-    if _release(version) < _OLDEST:
+    if release_of(version) < _OLDEST:
         raise InputError(f"fla {version} is older than {'.'.join(map(str, _OLDEST))}; {advice}")
     return chunk_gated_delta_rule
 

@@ -5,6 +5,7 @@ as functions that take the same arguments in both. Some short calls of C++ share
 """
 
 import os
+import re
 from enum import StrEnum
 from functools import cache
 from importlib import import_module
@@ -92,11 +93,16 @@ def best_implementation(device: torch.device) -> tuple[Implementation, str]:
     return Implementation.REFERENCE if problem else best, problem
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    """Returns a version's first three numbers, without what a local build appends."""
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
 def _triton_problem(device: torch.device) -> str:
     if find_spec("triton") is None:
         return "Triton is not installed; pip install triton"
     found = import_module("triton").__version__
-    if tuple(map(int, found.split(".")[:2])) < _OLDEST_TRITON:
+    if release_of(found) < _OLDEST_TRITON:
         return f"Triton {found} cannot compile the kernels; install torch 2.10 or later"
     if device.type == "cuda":
         is_recent = torch.cuda.get_device_capability(device) >= (8, 0)
