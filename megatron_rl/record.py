@@ -1,7 +1,7 @@
 """The one form that a sample has inside a run, from the generator to the micro-batch."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain
 from typing import Any
@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megatron_rl.errors import InputError
+from megatron_rl.image_tokens import Images, images_within
+from megatron_rl.rows.images import Image
 from megatron_rl.samples import Fault, Routes, Sample
 
 # The columns that a `Sample` also has, under the same names.
@@ -80,6 +82,8 @@ class Record:
     info: Sample = _NO_INFO  # The texts, numbers and reward. Its fields for tokens are empty.
     later: tuple["Record", ...] = ()  # The further segments, where a conversation has forked.
     episode: EpisodeResult | None = None  # Until it is scored.
+    # Those that the tokens show. An episode's `info` has its row's, which an agent may not send.
+    images: Images = ()
 
     @classmethod
     def of(cls, sample: Sample) -> "Record":
@@ -94,8 +98,9 @@ class Record:
             columns[ROUTES] = sample.routes.array()
         tokens = map(int, chain(sample.prompt_tokens, sample.response_tokens))
         moved: dict[str, Any] = dict.fromkeys(columns)
-        info = replace(sample, prompt_tokens=(), response_tokens=(), **moved)
-        return cls(np.fromiter(tokens, np.int32), len(sample.prompt_tokens), columns, info)
+        info = replace(sample, prompt_tokens=(), response_tokens=(), images=(), **moved)
+        ids, images = np.fromiter(tokens, np.int32), tuple(sample.images)
+        return cls(ids, len(sample.prompt_tokens), columns, info, images=images)
 
     @classmethod
     def of_turn(
@@ -166,13 +171,15 @@ class Record:
         for name, values in turn.columns.items():
             earlier = self.columns.get(name, len(self.response))
             columns[name] = joined_column(name, [earlier, len(turn.tokens) - len(values), values])
-        return replace(self, tokens=np.concatenate([self.tokens, turn.tokens]), columns=columns)
+        tokens = np.concatenate([self.tokens, turn.tokens])
+        return replace(self, tokens=tokens, columns=columns, images=self.images + turn.images)
 
     def cut_to(self, length: int) -> "Record":
         """Returns the first so many tokens, which include the prompt."""
         dropped = len(self.tokens) - length
         columns = {name: values[: len(values) - dropped] for name, values in self.columns.items()}
-        return replace(self, tokens=self.tokens[:length], columns=columns)
+        images = images_within(self.tokens[:length], self.images)
+        return replace(self, tokens=self.tokens[:length], columns=columns, images=images)
 
     def segments(self) -> list["Record"]:
         """Returns a record for each, with the label, reward and outcome of the whole."""
@@ -182,8 +189,19 @@ class Record:
         return other.with_info(**{name: getattr(self.info, name) for name in _SHARED_BY_SEGMENTS})
 
     def bare_segments(self) -> list["Record"]:
-        """Returns only tokens and columns, which is all that training needs."""
-        return [Record(one.tokens, one.prompt_length, one.columns) for one in (self, *self.later)]
+        """Returns only tokens, columns and images, which is all that training needs."""
+        parts = (self, *self.later)
+        return [Record(s.tokens, s.prompt_length, s.columns, images=s.images) for s in parts]
+
+    def with_each_image(self, change: Callable[[Image], Image]) -> "Record":
+        later = tuple(segment.with_each_image(change) for segment in self.later)
+        return replace(self, images=tuple(map(change, self.images)), later=later)
+
+    @property
+    def all_images(self) -> Images:
+        """Each image of the row and of any segment, once."""
+        shown = (image for one in (self, *self.later) for image in one.images)
+        return tuple({image.digest: image for image in (*self.info.images, *shown)}.values())
 
     def sample(self) -> Sample:
         """Returns the first segment in the public form."""
@@ -194,6 +212,7 @@ class Record:
             prompt_tokens=tuple(self.prompt.tolist()),
             response_tokens=tuple(self.response.tolist()),
             routes=Routes.of(self.columns[ROUTES]) if ROUTES in self.columns else None,
+            images=self.images,
             **columns,
         )
 

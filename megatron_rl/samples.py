@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from megatron_rl.errors import InputError
+from megatron_rl.rows.images import Image
 from megatron_rl.rows.messages import SYSTEM_ROLES, Message
 from megatron_rl.rows.reader import Prompt, PromptReader
 
@@ -55,6 +56,7 @@ class Sample:
     several samples that share an `index` and differ in `segment`.
     `failure` is the cause, where the attempt got no score of its own. `task` is empty in a run
     without named tasks. `reward_terms` are there where several functions gave the reward.
+    `images` are those that its tokens show, in order.
     """
 
     prompt: Prompt = ""
@@ -78,6 +80,7 @@ class Sample:
     weight_versions: tuple[int, ...] | None = None
     task: str = ""
     reward_terms: RewardTerms | None = None
+    images: tuple[Image, ...] = ()
 
     def __post_init__(self) -> None:
         inputs = len(self.prompt_tokens) + len(self.response_tokens) - 1
@@ -174,10 +177,9 @@ class SampleMixin:
             if not isinstance(row, Sample):
                 read = reader.read_prompt(row)
                 prompt, label, used = read.prompt, read.label, (read.input_key, read.label_key)
-                rest = {key: value for key, value in row.items() if key not in used}
-                row = Sample(
-                    prompt=prompt, label=label, metadata=rest, index=place, group_index=place
-                )
+                rest = {key: v for key, v in read.passed_on(row).items() if key not in used}
+                row = Sample(prompt=prompt, label=label, metadata=rest, images=read.images)
+                row = replace(row, index=place, group_index=place)
             samples.append(row)
         return samples
 
@@ -247,8 +249,8 @@ def make_groups(prompts: Iterable[Sample], group_size: int, first_group: int = 0
 
 
 def by_prompt(samples: Iterable[Sample]) -> list[list[int]]:
-    """Returns the samples' places, with those of equal prompt tokens together."""
-    places: dict[tuple[int, ...], list[int]] = {}
+    """Returns the samples' places, with those of equal prompt tokens and images together."""
+    places: dict[object, list[int]] = {}
     for place, sample in enumerate(samples):
-        places.setdefault(sample.prompt_tokens, []).append(place)
+        places.setdefault((sample.prompt_tokens, sample.images), []).append(place)
     return list(places.values())

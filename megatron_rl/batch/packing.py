@@ -13,6 +13,7 @@ from megatron_rl.algorithms.columns import SAMPLE_ID
 from megatron_rl.batch.prefix_trees import SamplePart, lay_out, shared_lengths
 from megatron_rl.batch.table import SampleTable
 from megatron_rl.batch.tokens import TokenBatch
+from megatron_rl.image_tokens import BatchImages
 from megatron_rl.ops.delta_states import DeltaInputs
 from megatron_rl.ops.gated_delta import over_segments
 from megatron_rl.ops.segment_attention import Segment, segment_attention
@@ -106,6 +107,7 @@ class Packing:
     shares_prompts: bool = True  # Whether the model computes a shared beginning once.
     # So many pairs of a query and a key cost as much as the rest of one token's work.
     pairs_per_token: int | None = None
+    takes_pixels: bool = True  # Only the first stage of a pipeline has a vision tower.
 
     def share_out(self, samples: SampleLengths, replicas: int) -> list[range]:
         """Returns each replica's places, balanced by tokens and by the cost of attention."""
@@ -139,6 +141,7 @@ class MicroBatch:
     inputs: Mapping[str, Tensor] = field(default_factory=dict)
     # Columns by trained token, which say what else the output layer is to score.
     target_columns: Mapping[str, Tensor] = field(default_factory=dict)
+    images: BatchImages | None = None
     is_cached: ClassVar[bool] = False
 
     def attend(
@@ -182,7 +185,7 @@ class MicroBatchPlan:
         tokens, positions = np.zeros((2, self.length), np.int64)
         inputs, first = dict[str, np.ndarray](), 0
         places = np.empty(0, np.int64)  # Of the latest sample's inputs.
-        found = [np.empty((2, 0), np.int64)]
+        found, images = [np.empty((2, 0), np.int64)], None
         for sample, start, stop in self.parts:
             record, own = self.batch.records[sample], np.arange(start, stop)
             here = slice(first, first + len(own))
@@ -196,6 +199,9 @@ class MicroBatchPlan:
                 if name not in inputs:
                     inputs[name] = np.full((self.length, *column.shape[1:]), -1, column.dtype)
                 inputs[name][here] = column[start:stop]
+            if record.images:
+                images = images or BatchImages(self.length)
+                images.add(first, record.tokens, record.images, start, stop)
             first = here.stop
         rows, targets = np.concatenate(found, axis=1)
         rows, targets = _with_every_end(rows, targets, self.end_ids)
@@ -208,6 +214,7 @@ class MicroBatchPlan:
             temperature=self.temperature,
             inputs={name: to_device(column, self.device) for name, column in inputs.items()},
             target_columns=self.columns(self.target_columns),
+            images=images,
         )
 
     def columns(self, names: Iterable[str]) -> dict[str, Tensor]:

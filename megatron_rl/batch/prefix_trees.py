@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_rl.batch.tokens import TokenBatch
+from megatron_rl.image_tokens import alike_up_to
 from megatron_rl.ops.segment_attention import Segment
 from megatron_rl.record import Record
 
@@ -29,6 +30,7 @@ def shared_lengths(batch: TokenBatch, columns: Iterable[str], *, only_prompts: b
     shared = np.zeros(len(batch), np.int64)
     for place, (before, own) in enumerate(pairwise(batch.records), 1):
         same = _same_length(before.tokens, own.tokens)
+        same = min(same, alike_up_to(own.tokens, own.images, before.images))
         is_same_prompt = same >= own.prompt_length == before.prompt_length
         prompt = max(own.prompt_length - 1, 0) * is_same_prompt
         if only_prompts or same < prompt + _FEWEST_SHARED:

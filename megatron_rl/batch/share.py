@@ -9,6 +9,7 @@ import numpy as np
 
 from megatron_rl.batch.table import SampleTable
 from megatron_rl.record import Record
+from megatron_rl.rows.images import Image
 from megatron_rl.runtime.ranks import Ranks
 
 T = TypeVar("T")
@@ -57,9 +58,22 @@ class SampleShare:
         """Returns the samples that this rank asks for. Each rank may ask for others, or none."""
         return self.fetch_as(lambda sample: sample, places, ranks)
 
-    def fetch_bare(self, places: Iterable[int], ranks: Ranks) -> dict[int, list[Record]]:
-        """Like `fetch`, but only each segment's tokens and columns travel, and no text."""
-        return self.fetch_as(Record.bare_segments, places, ranks)
+    def fetch_bare(
+        self, places: Iterable[int], ranks: Ranks, *, with_pixels: bool = True
+    ) -> dict[int, list[Record]]:
+        """Like `fetch`, but only each segment's tokens, columns and images travel, and no text.
+
+        Without `with_pixels`, this rank gets only the images' layouts.
+        """
+
+        def answer(asked: tuple[int, bool]) -> list[Record]:
+            whole = self.own[asked[0]]
+            return (
+                whole if asked[1] else whole.with_each_image(Image.without_data)
+            ).bare_segments()
+
+        holders = {(place, with_pixels): int(self.table.owner[place]) for place in places}
+        return {place: found for (place, _), found in ranks.fetch(holders, answer).items()}
 
     def pieces_on_rank_0(self, ranks: Ranks) -> Iterator[list[Record]]:
         """Yields all the samples in order, a few at a time. Other ranks get as many empty lists."""

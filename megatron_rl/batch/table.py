@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from megatron_rl.image_tokens import images_within
 from megatron_rl.record import WEIGHT_VERSIONS, Record
 from megatron_rl.samples import has_failed, is_unscorable
 from megatron_rl.util.text import commonest
@@ -114,7 +115,10 @@ class SampleTable:
 
 
 def prompt_key(record: Record) -> int:
-    return xxhash.xxh3_64_intdigest(record.prompt.data) >> 1
+    digest = xxhash.xxh3_64(record.prompt.data)
+    for image in images_within(record.prompt, record.images):
+        digest.update(image.digest.encode())
+    return digest.intdigest() >> 1
 
 
 def _version_summary(segments: Sequence[Record]) -> tuple[int, int, int, int]:

@@ -27,6 +27,7 @@ CURRICULUM_FILE = "curriculum.safetensors"
 FORMAT_VERSION = 4
 INITIAL_WEIGHTS = "the initial weights"  # A key of the identity, as is the next.
 ADAPTER = "the adapter"
+TOWER, PROCESSOR = "the vision tower", "--processor-kwargs"
 PROMPTS = "the tokens or labels of --prompt-data"
 DEMONSTRATIONS = "the tokens of --expert-data"
 TASKS = "the tasks' shares"

@@ -11,10 +11,12 @@ from megatron_rl.checkpoint.manifest import (
     CRITIC_FILES,
     DEMONSTRATIONS,
     MANIFEST,
+    PROCESSOR,
     PROMPTS,
     RENDERING,
     SHUFFLE,
     TASKS,
+    TOWER,
     DamageError,
     Manifest,
 )
@@ -28,6 +30,7 @@ from megatron_rl.util.text import excerpt
 # An earlier release read and rendered data otherwise, so its fingerprints prove no change.
 _DATA = {PROMPTS: "prompt-data", DEMONSTRATIONS: "expert-data"}
 _OF_DATA = (PROMPTS, DEMONSTRATIONS, TASKS, SHUFFLE)  # A task's key starts as a run's does.
+_WITHOUT_FLAG = {ADAPTER: "none", TOWER: "frozen", PROCESSOR: "none"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Checkpoint:
     def check_identity(
         self, identity: Mapping[str, Any], settings: Mapping[str, Any], note: Callable[[str], None]
     ) -> None:
-        stored, identity = ({ADAPTER: "none", **own} for own in (self.manifest.identity, identity))
+        stored, identity = ({**_WITHOUT_FLAG, **own} for own in (self.manifest.identity, identity))
         if stored.pop(RENDERING, None) != identity[RENDERING]:
             for name, setting in _DATA.items():
                 then, now = (own[name].split(",")[0] for own in (stored, identity))

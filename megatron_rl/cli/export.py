@@ -101,6 +101,7 @@ def _export_merged(folder: Path, hf_checkpoint: str | None, out: Path, dtype: st
     start = base.pretrained_checkpoint
     if start and (Path(start).exists() or not hf_checkpoint):  # Or else that may be its export.
         weights = weights_folder(Path(start), None, Ranks())
+    source = source.with_images(trains_tower=bool(manifest.settings.get("train-vision-tower")))
     stored = AdapterConfig(lora_adapter_path=str(base.adapter))
     trained = source.on_backend(manifest.backend)
     adapter = resolve_adapter(stored, trained, 0, lambda _: None)  # The fingerprint tells the base.

@@ -356,6 +356,11 @@ def _replay_conflicts(config: Config) -> Iterator[str]:
     ]:
         if config.is_set(first) and config.is_set(second):
             yield f"{flag_name(first)} cannot go with {flag_name(second)}"
+    if config.model.train_vision_tower and "overlap_grad_reduce" in config.megatron:
+        yield (
+            "--train-vision-tower cannot go with --overlap-grad-reduce, which needs every "
+            "parameter to get a gradient in every micro-batch"
+        )
     if config.replay.ci_inject_rollout_data_path and config.batch.partial_rollout_clock == "wall":
         yield (
             "--ci-inject-rollout-data-path cannot go with --partial-rollout-clock wall, under "

@@ -50,6 +50,9 @@ class DataConfig(Section):
     response_key: str | None = setting(
         None, text, "the column of a demonstration's answer; default: detected"
     )
+    multimodal_keys: Mapping[str, Any] | None = setting(
+        None, json_object, 'the images\' column or columns: {"image": "photo"}', metavar="JSON"
+    )
     data_encoding: str | None = setting(
         None, encoding, "of the text files, such as gbk; default: detected", metavar="NAME"
     )
@@ -92,7 +95,16 @@ class DataConfig(Section):
     def keys(self) -> tuple[str | None, str | None]:
         return self.input_key, self.label_key
 
+    @property
+    def image_keys(self) -> tuple[str, ...]:
+        names = (self.multimodal_keys or {}).get("image", [])
+        return tuple(names) if isinstance(names, list) else (names,)
+
     def conflicts(self) -> Iterator[str]:
+        for kind in sorted((self.multimodal_keys or {}).keys() - {"image"}):
+            yield f"--multimodal-keys has {kind!r}, and takes only 'image': no video or audio"
+        if not all(isinstance(name, str) for name in self.image_keys):
+            yield "--multimodal-keys must give 'image' a column's name, or a list of them"
         if self.curriculum_bounds[0] >= self.curriculum_bounds[1]:
             yield "--curriculum-min-reward must be below --curriculum-max-reward"
         if self.prompt_template:

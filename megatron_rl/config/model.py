@@ -10,6 +10,7 @@ from megatron_rl.config.settings import (
     Requirement,
     Section,
     choice,
+    json_object,
     path,
     positive,
     positive_int,
@@ -66,6 +67,10 @@ class ModelConfig(Section):
     seq_length: int | None = setting(
         None, positive_int, "tokens in prompt and response together; responses get what is left"
     )
+    processor_kwargs: Mapping[str, Any] | None = setting(
+        None, json_object, "for the model's image processor; exports get them too", metavar="JSON"
+    )
+    train_vision_tower: bool = switch(False, "train the vision tower and its projector too")
     make_vocab_size_divisible_by: int = setting(128, positive_int, "padding of each TP shard")
     seed: int = setting(1234, whole_number, "keys the order of prompts and the sampling")
     deterministic_mode: bool = switch(True, "make a run repeat and resume to the bit, on GPUs too")

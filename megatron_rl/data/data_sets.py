@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.errors import InputError
+from megatron_rl.rows.images import ImagePaths
 from megatron_rl.util.text import excerpt
 
 _SPLITS = {
@@ -194,3 +195,15 @@ def _loading(source: object, mend: str = "") -> Iterator[None]:
     except Exception as error:  # The library's errors share no base class.
         cause = " ".join(f"{error} {error.__cause__ or ''}".split())
         raise InputError(f"cannot load {source}: {excerpt(cause, 400)}{mend}") from None
+
+
+def image_paths_of(source: str) -> ImagePaths:
+    """A stranger's rows must not name this machine's files, which would go into the logs."""
+    from datasets.config import HF_DATASETS_CACHE
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folder = Path(re.split("[@:]", source.removeprefix(HUB_PREFIX))[0]).absolute()
+    if folder.is_dir():
+        return ImagePaths(folder)
+    caches = tuple(Path(cache).absolute() for cache in (HF_HUB_CACHE, HF_DATASETS_CACHE))
+    return ImagePaths(caches[0], caches)

@@ -10,11 +10,13 @@ from typing import Any, Protocol
 import xxhash
 
 from megatron_rl.config import ARITHMETIC, DataConfig
+from megatron_rl.data.image_checks import ImageChecks
 from megatron_rl.data.sources import RowSource, open_sources
 from megatron_rl.data.stream import Spool
 from megatron_rl.errors import InputError, SharedInputError
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import LengthLimit, TooLongError
+from megatron_rl.rows.images import Image
 from megatron_rl.rows.reader import EpisodeAbilities, Prompt, PromptReader, Row
 from megatron_rl.runtime.ranks import THIS_PROCESS, Node
 from megatron_rl.samples import Sample, SampleMixin, as_messages
@@ -49,6 +51,7 @@ class PromptSummary:
     longest: int  # In tokens, of the prompt with the most bytes and of any that was counted.
     example: str
     fingerprint: str
+    image_tokens: int = 0  # Of the largest image.
 
 
 class PromptSet:
@@ -86,6 +89,7 @@ class PromptSet:
         self._overheads: dict[tuple[str, ...], int] = {}  # The template's tokens, by roles.
         self._plain_bytes = 0.0  # A text prompt of so many bytes surely fits.
         self._notes: list[str] = []
+        self._images = ImageChecks()
         self._sources: list[tuple[RowSource, PromptReader]] = []
         self.summary, self._sources = self._spool.fill(lambda: self._read_all(sources, held_out))
 
@@ -93,15 +97,21 @@ class PromptSet:
         return len(self._spool)
 
     def __getitem__(self, place: int) -> Sample:
-        stored, origin, number = self._spool[place]
+        stored, origin, number, images = self._spool[place]
         source, reader = self._sources[origin]
-        row = reader.read_prompt(stored)
         try:
+            row = reader.read_prompt(stored, source.image_paths)
+            row.images = tuple(map(_as_checked, row.images, images))
             tokens = self._encode(row)
         except InputError as error:
             raise SharedInputError(str(source.refusal(number, error))) from None
-        metadata = row.passed_on(stored)
-        return Sample(prompt=row.prompt, label=row.label, metadata=metadata, prompt_tokens=tokens)
+        return Sample(
+            prompt=row.prompt,
+            label=row.label,
+            metadata=row.passed_on(stored),
+            prompt_tokens=tokens,
+            images=row.images,
+        )
 
     def stored_row(self, place: int) -> Mapping[str, Any]:
         return self._spool[place][0]
@@ -119,6 +129,7 @@ class PromptSet:
                 keeps_final_answer=config.continue_final_message,
                 abilities=self._abilities,
             )
+            reader.image_keys = config.image_keys
             for source in self._open(name, reader, held_out):
                 self._sources.append((replace(source, rows=()), reader))
                 self._read(source, reader)
@@ -139,6 +150,8 @@ class PromptSet:
             for prompt, label in self._columns
         )
         description = f"{counted(len(self), 'prompt')} from {names} ({found})"
+        if self._images.most_tokens:
+            description += f", with {self._images}"
         if self._too_long:
             description += f"; left out {len(self._too_long):,} of over {most} tokens"
         longest, first = len(self[self._widest[1]].prompt_tokens), self[0].prompt_tokens
@@ -149,8 +162,9 @@ class PromptSet:
             description=description,
             notes=self._notes,
             longest=max(longest, self._most_counted),
-            example=self._codec.decode(first, special_tokens=True),
+            example=self._codec.decode(self._codec.images.shortened(first), special_tokens=True),
             fingerprint=f"{len(self)} rows, {self._digest.hexdigest()}",
+            image_tokens=self._images.most_tokens,
         )
 
     def _open(self, name: str, reader: PromptReader, held_out: bool) -> Iterator[RowSource]:
@@ -163,10 +177,15 @@ class PromptSet:
         columns: set[str] = set()
         for number, stored in source.rows:
             try:
-                self._add(stored, number, reader)
+                row = reader.read_prompt(stored, source.image_paths)
+                row.images = self._codec.images.placed(row.images)
+                self._add(row, stored, number, reader)
             except InputError as error:
                 raise source.refusal(number, error) from None
+            if row.images:
+                self._images.add(row.images, source, number)
             columns.update(stored)
+        self._images.wait()
         if not columns:
             raise InputError(f"{source.name} has no rows")
         try:
@@ -174,14 +193,14 @@ class PromptSet:
         except InputError as error:
             raise InputError(f"{source.name}: {error}") from None
 
-    def _add(self, stored: Any, number: int, reader: PromptReader) -> None:
-        row = reader.read_prompt(stored)
+    def _add(self, row: Row, stored: Any, number: int, reader: PromptReader) -> None:
         self._needs.check_label(row.label, stored)
         options = {name: value for name, value in row.options.items() if value is not None}
         text = _as_bytes(row.prompt) + (repr(options).encode() if options else b"")
         size = len(text)
         is_plainly_short = type(row.prompt) is str and size <= self._plain_bytes and not row.options
-        if not is_plainly_short and self._is_too_long(row, size):
+        is_counted = bool(row.images) or self._codec.images.has_placeholder(text)
+        if (is_counted or not is_plainly_short) and self._is_too_long(row, size, is_counted):
             return
         if self._template_tokens and self._template_tokens.search(text):
             if isinstance(row.prompt, str) and self._template_tokens.match(text.lstrip()):
@@ -191,16 +210,17 @@ class PromptSet:
         if size > self._widest[0]:
             self._widest = (size, len(self))
         self._digest.update(b"%b\0%b\0" % (text, str(row.label).encode("utf-8", "replace")))
-        self._spool.append((stored, len(self._sources) - 1, number))
+        images = [image.without_data() for image in row.images]
+        self._spool.append((stored, len(self._sources) - 1, number, images))
 
-    def _is_too_long(self, row: Row, size: int) -> bool:
+    def _is_too_long(self, row: Row, size: int, is_counted: bool) -> bool:
         """A token takes at least a byte, so few prompts have to be tokenized to know."""
         leaves_out_above = self._config.rollout_max_prompt_len
         with self._limit.named("shorten it, or leave such out with --rollout-max-prompt-len"):
             try:
                 if size > self._surely_fits:  # Before the overhead, which renders the row.
                     self._codec.check_size(self._whole(row), row.options, self._most)
-                if size + self._overhead(row) <= self._surely_fits:
+                if size + self._overhead(row) <= self._surely_fits and not is_counted:
                     return False
                 tokens = len(self._encode(row))
             except TooLongError:
@@ -254,7 +274,13 @@ class PromptSet:
         return SampleMixin.with_system_prompt([sample], self._config.system_prompt)[0].prompt
 
     def _encode(self, row: Row) -> tuple[int, ...]:
-        return self._codec.encode(self._whole(row), row.options, self._most)
+        return self._codec.encode(self._whole(row), row.options, self._most, row.images)
+
+
+def _as_checked(image: Image, checked: Image) -> Image:
+    if image.digest != checked.digest:
+        raise InputError(f"the image {image.path or 'in it'} has changed since the run started")
+    return replace(checked, data=image.data)
 
 
 def check_system_prompt(config: DataConfig, codec: Codec, limit: LengthLimit) -> None:

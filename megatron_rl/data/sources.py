@@ -20,6 +20,7 @@ from megatron_rl.data.data_sets import (
     HUB_PREFIX,
     SAVED_METADATA,
     SplitChoice,
+    image_paths_of,
     is_saved,
     load_folder,
     load_from_hub,
@@ -33,6 +34,7 @@ from megatron_rl.data.text_files import (
     read_table_rows,
 )
 from megatron_rl.errors import InputError
+from megatron_rl.rows.images import HERE, ImagePaths
 from megatron_rl.util.encodings import MEND
 from megatron_rl.util.keys import derive_seed, permutation
 from megatron_rl.util.numpy_values import without_numpy
@@ -55,6 +57,7 @@ class RowSource:
     name: str
     unit: str  # What the rows' numbers count.
     rows: NumberedRows
+    image_paths: ImagePaths = HERE
 
     def refusal(self, number: int, cause: object) -> InputError:
         return InputError(f"{self.name}, {self.unit} {number}: {cause}")
@@ -80,7 +83,8 @@ def open_sources(
         return
     choice = SplitChoice(held_out, note)
     if source.startswith(HUB_PREFIX):
-        yield RowSource(source, "row", dataset_rows(load_from_hub(source, choice)))
+        rows = dataset_rows(load_from_hub(source, choice))
+        yield RowSource(source, "row", rows, image_paths_of(source))
         return
     with _refusing_damage(source):
         parts = [part for match in matches_of(source) for part in parts_of(match, choice)]
@@ -93,7 +97,8 @@ def open_sources(
                 unit, rows = "row", stored
             else:
                 unit, rows = _open_text(TextFile.of(path, note, encoding), known, note)
-        yield RowSource(str(path), unit, _guarded(rows, path))
+        folder = (path if path.is_dir() else path.parent).absolute()
+        yield RowSource(str(path), unit, _guarded(rows, path), ImagePaths(folder))
 
 
 def check_present(source: str) -> None:

@@ -15,6 +15,7 @@ from megatron_rl.engine.capacity import STATES
 from megatron_rl.engine.sampler import keys_at
 from megatron_rl.engine.scheduler import Chunk
 from megatron_rl.engine.sequences import Prefix, Sequence
+from megatron_rl.image_tokens import BatchImages
 from megatron_rl.ops import gated_delta
 from megatron_rl.ops.delta_states import NO_STATE, DeltaInputs, StateRun
 from megatron_rl.ops.invariant_linear import is_batch_invariant
@@ -23,10 +24,11 @@ from megatron_rl.ops.varlen_attention import Softmax
 from megatron_rl.runtime.device import to_device
 
 # A decode step's inputs have a row a sequence: its span, and then these columns.
-_TOKEN, _KEYS, _COLUMNS = SPAN_COLUMNS, slice(SPAN_COLUMNS + 1, None), SPAN_COLUMNS + 3
+_TOKEN, _POSITION = SPAN_COLUMNS, SPAN_COLUMNS + 1
+_KEYS, _COLUMNS = slice(SPAN_COLUMNS + 2, None), SPAN_COLUMNS + 4
 _STILL_IN_FLIGHT = -1
 _DECODED_AT_ONCE = 256  # Decoding's attention takes memory for each row.
-_pack_facts = struct.Struct("=5qQ").pack
+_pack_facts = struct.Struct("=6qQ").pack
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class PrefillBatch:
     decoded: list[tuple[Tensor, Tensor]]  # Tokens that take decoding's attention, and their spans.
     cache: KVCache
     reuses: Several[Reuse] = ()  # Their copies were made just before it.
+    images: BatchImages | None = None
 
     @classmethod
     def of(cls, chunks: list[Chunk], cache: KVCache, reuses: Several[Reuse] = ()) -> "PrefillBatch":
@@ -66,7 +69,8 @@ class PrefillBatch:
         waves = gated_delta.waves_of(runs, cache.device) if runs and is_batch_invariant() else []
         is_needed = is_batch_invariant() and not cache.attention.DECODES_AS_IT_PREFILLS
         decoded = _decoded_tokens(chunks, spans, cache.device) if is_needed else []
-        return cls(chunks, ids, places, by_kind, runs, waves, decoded, cache, reuses)
+        images = _images_of(chunks, spans, len(tokens))
+        return cls(chunks, ids, places, by_kind, runs, waves, decoded, cache, reuses, images)
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
@@ -85,6 +89,19 @@ class PrefillBatch:
         if self.waves:
             return gated_delta.token_by_token(inputs, states, self.waves)
         return gated_delta.prefill(inputs, states, self.runs)
+
+
+def _images_of(chunks: list[Chunk], spans: list[tuple[int, ...]], rows: int) -> BatchImages | None:
+    if not any(chunk.owner.images for chunk in chunks):
+        return None
+    images = BatchImages(rows)
+    for (owner, start, stop), span in zip(chunks, spans, strict=True):
+        if isinstance(owner, Prefix):
+            tokens = list(owner.tokens)
+        else:
+            tokens = [*owner.prefix.tokens, *owner.inputs(0, stop)]
+        images.add(span[FIRST], tokens, owner.images, span[SHARED] + start, span[SHARED] + stop)
+    return images
 
 
 def _decoded_tokens(
@@ -140,13 +157,15 @@ def decode_inputs(sequences: list[Sequence], rows: int) -> np.ndarray:
             s.cached - 1,
             _STILL_IN_FLIGHT if s.in_flight > 1 else (s.response or s.first_input)[-1],
             s.prefix.number,
+            s.shift,
             s.noise_stream,
         )
         for s in sequences
     ]
-    facts = np.frombuffer(b"".join(records), np.int64).reshape(-1, 6).T
-    used, groups, streams = inputs[: len(sequences)].T, facts[4], facts[5].view(np.uint64)
+    facts = np.frombuffer(b"".join(records), np.int64).reshape(-1, 7).T
+    used, groups, streams = inputs[: len(sequences)].T, facts[4], facts[6].view(np.uint64)
     used[SLOT], used[SHARED], used[CACHED], used[_TOKEN] = facts[:4]
+    used[_POSITION] = facts[1] + facts[2] + facts[5]
     used[SIBLINGS] = used[FIRST] - groups.searchsorted(groups)
     used[_KEYS] = keys_at(streams, facts[2]).T
     return inputs
@@ -165,6 +184,7 @@ class DecodeBatch:
     """Built on the device, inside the graph."""
 
     is_cached: ClassVar[bool] = True
+    images: ClassVar[None] = None  # Its positions are shifted already.
 
     tokens: Tensor
     positions: Tensor
@@ -180,7 +200,7 @@ class DecodeBatch:
         rows = inputs[:, :SPAN_COLUMNS].contiguous()
         return cls(
             tokens=torch.where(given == _STILL_IN_FLIGHT, cache.last_drawn[slots], given),
-            positions=inputs[:, SHARED] + inputs[:, CACHED],
+            positions=inputs[:, _POSITION],
             spans={k: Spans(cache.tables[k, :, :width], rows) for k in {*cache.kinds} - {STATES}},
             states=_states_of(rows, slots, cache.tables[STATES]) if STATES in cache.kinds else (),
             keys=inputs[:, _KEYS].contiguous(),
@@ -217,6 +237,7 @@ class MixedBatch:
         self._rows, self._chunks = slice(len(decode.tokens)), slice(len(decode.tokens), None)
         self.tokens = torch.cat([decode.tokens, prefill.tokens])
         self.positions = torch.cat([decode.positions, prefill.positions])
+        self.images = prefill.images and prefill.images.after(len(decode.tokens))
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from megatron_rl.engine.capacity import KINDS, STATES, WINDOW_PAGES, Blocks, Footprint, pages_for
 from megatron_rl.engine.sequences import Prefix, Sequence
+from megatron_rl.image_tokens import alike_up_to
 
 
 class Reuse(NamedTuple):
@@ -95,6 +96,8 @@ class BlockManager:
         """
         ends = range(1, min(source.cached, len(prefix.tokens) - 1) + 1)
         tokens = bisect_left(ends, True, key=lambda n: source.tokens[:n] != prefix.tokens[:n])
+        if prefix.images:
+            tokens = min(tokens, alike_up_to(prefix.tokens, prefix.images, source.images))
         if STATES in self.kinds and tokens != source.cached:  # A state cannot go back.
             return 0
         slid_to = len(source.blocks[WINDOW_PAGES])

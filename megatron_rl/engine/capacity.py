@@ -8,6 +8,7 @@ from operator import le, mul
 from typing import NamedTuple
 
 from megatron_rl.errors import InputError
+from megatron_rl.image_tokens import Images
 from megatron_rl.ops.delta_states import DeltaShape
 
 PREFILL_TOKENS = 4096
@@ -87,11 +88,11 @@ class Footprint:
         return Blocks(*(running // 2 if limit > 1 else 0 for limit in self.limits))
 
     def blocks_to_run(
-        self, prompts: list[tuple[int, ...]], response_tokens: int, max_running: int
+        self, prompts: list[tuple[tuple[int, ...], Images]], response_tokens: int, max_running: int
     ) -> Blocks:
         """Returns enough blocks that no sequence ever waits for one."""
         running = min(len(prompts), max_running)
-        prefixes = sorted((len(prompt) - 1 for prompt in set(prompts)), reverse=True)[:running]
+        prefixes = sorted((len(tokens) - 1 for tokens, _ in set(prompts)), reverse=True)[:running]
         return self.without_waiting(prefixes, [response_tokens] * running)
 
     def most_blocks(self, max_running: int) -> Blocks:

@@ -16,6 +16,7 @@ from megatron_rl.engine.capacity import Blocks, pages_for
 from megatron_rl.engine.sampler import check_finite, noise_stream
 from megatron_rl.engine.scheduler import Scheduler
 from megatron_rl.engine.sequences import Prefix, Sequence, Turn
+from megatron_rl.image_tokens import Images, images_within, shift_after
 
 _FORKS = 3  # An agent may go back to an earlier segment, as after a subagent.
 
@@ -56,7 +57,7 @@ class Engine:
             ahead=runner.ahead,
         )
         self._in_flight: deque[tuple[list[Sequence], PendingTokens]] = deque()
-        self._prefixes: dict[tuple[int, ...], Prefix] = {}
+        self._prefixes: dict[tuple[tuple[int, ...], Images], Prefix] = {}
         self._prefix_numbers = count()
         self._latest: dict[int, tuple[Prefix, ...]] = {}  # Of each sample.
         self.batches_started = 0
@@ -78,7 +79,7 @@ class Engine:
         while self._in_flight:
             self._collect()
         self.scheduler.blocks = BlockManager(Blocks(), self._cache.footprint)
-        self._prefixes = {s.prefix.tokens: s.prefix for s in self.scheduler.unfinished}
+        self._prefixes = {s.prefix.key: s.prefix for s in self.scheduler.unfinished}
         self._latest = {}
         self._cache.free()
 
@@ -90,29 +91,37 @@ class Engine:
         sample_id: int,
         seed: int,
         response: Iterable[int] = (),
+        images: Images = (),
     ) -> Sequence:
-        """The turn follows any `response` that the sequence already has."""
-        shared = prompt[:-1]
-        if (prefix := self._prefixes.get(shared)) is None:
-            prefix = self._prefixes[shared] = Prefix(shared, next(self._prefix_numbers))
-            prefix.forked_from = self._latest.get(sample_id, ())
+        """The turn follows any `response` that the sequence already has. Both may show `images`."""
+        shared, shown = prompt[:-1], images_within(prompt, images)
+        if (prefix := self._prefixes.get((shared, shown))) is None:
+            prefix = Prefix(shared, next(self._prefix_numbers), images=shown)
+            prefix.forked_from, self._prefixes[prefix.key] = self._latest.get(sample_id, ()), prefix
         self._latest[sample_id] = (prefix, *self._latest.get(sample_id, ()))[:_FORKS]
         stream = noise_stream(seed, sample_id)
         sequence = Sequence(sample_id, stream, prefix, [prompt[-1]], turn, longest=0)
-        self._start_turn(sequence, response, turn)
+        self._start_turn(sequence, response, turn, images)
         return sequence
 
-    def extend(self, sequence: Sequence, tokens: Iterable[int], turn: Turn) -> None:
+    def extend(
+        self, sequence: Sequence, tokens: Iterable[int], turn: Turn, images: Images = ()
+    ) -> None:
         """Appends tokens to a finished sequence, and samples on from any blocks that it kept."""
         if sequence.finish_reason is None:
             raise ValueError(f"sample {sequence.sample_id} has not finished its turn")
-        self._start_turn(sequence, tokens, turn)
+        self._start_turn(sequence, tokens, turn, images)
 
-    def _start_turn(self, sequence: Sequence, tokens: Iterable[int], turn: Turn) -> None:
+    def _start_turn(
+        self, sequence: Sequence, tokens: Iterable[int], turn: Turn, images: Images
+    ) -> None:
         given = list(tokens)
         longest = len(sequence.response) + len(given) + turn.max_new_tokens
         self._make_room(sequence.prefix, longest)
         sequence.response += given
+        if images:
+            sequence.images += images
+            sequence.shift += shift_after(images)
         sequence.log_probs += [math.nan] * len(given)
         sequence.turn, sequence.turn_start, sequence.listed = turn, len(sequence.response), []
         sequence.longest, sequence.finish_reason = longest, None

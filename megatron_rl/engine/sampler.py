@@ -78,6 +78,7 @@ def sample(
     top: TopTokens | None = None,
 ) -> Tensor:
     """Returns fp32 rows: the token, its log-probability before top-p and top-k, and any list."""
+    logits = shard.without_banned(logits, shard.first_id, -math.inf)
     cutoffs = _cutoffs(logits, shard, params)
     local = gumbel_draw(logits[:, : shard.size], keys, cutoffs, shard.first_id, params.temperature)
     draws = stack_over(shard.group, local)

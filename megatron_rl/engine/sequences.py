@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_rl.engine.capacity import KINDS
+from megatron_rl.image_tokens import Images
 from megatron_rl.samples import FinishReason
 
 BlocksByKind = tuple[list[int], ...]
@@ -37,6 +38,7 @@ class Past(NamedTuple):
 
     prompt: tuple[int, ...]
     response: NDArray[np.int32]
+    images: Images = ()
 
 
 class Request(NamedTuple):
@@ -51,6 +53,7 @@ class Request(NamedTuple):
     sample_id: int = 0
     seed: int = 0
     past: Past | None = None
+    images: Images = ()  # Those that `tokens` show.
 
 
 @dataclass(eq=False, slots=True)
@@ -63,6 +66,12 @@ class Prefix:
     cached: int = 0
     holders: int = 0
     forked_from: tuple["Prefix", ...] = ()  # Its sample's latest, which probably begin alike.
+    images: Images = ()
+
+    @property
+    def key(self) -> tuple[tuple[int, ...], Images]:
+        """Two images may have the same placeholders."""
+        return self.tokens, self.images
 
 
 @dataclass(eq=False, slots=True)
@@ -85,6 +94,8 @@ class Sequence:
     listed: list[np.ndarray] = field(default_factory=list)  # By the sampler, in this turn.
     finish_reason: FinishReason | None = None
 
+    images: Images = ()  # The prefix's, and then any in the response.
+    shift: int = 0  # How far the position of its next token is from that token's place.
     # The rest is the scheduler's.
     blocks: BlocksByKind = field(default_factory=_no_blocks)
     cached: int = 0  # The own inputs in the blocks, once the batches in flight have run.

@@ -26,13 +26,14 @@ class OpenTurn:
         prompt = tuple(before.prompt.tolist()) if before else request.tokens
         if not sampled:
             assert before
-            return request._replace(past=Past(prompt, before.response))
+            return request._replace(past=Past(prompt, before.response, before.images))
         assert request.turn
         count = len(sampled.response)
         left = request.turn.max_new_tokens - count
         response = np.concatenate([before.response, sampled.tokens]) if before else sampled.response
         turn = replace(request.turn, max_new_tokens=left, sampled_before=count)
-        return request._replace(tokens=(), turn=turn, past=Past(prompt, response))
+        past = Past(prompt, response, (before.images if before else ()) + request.images)
+        return request._replace(tokens=(), images=(), turn=turn, past=past)
 
     def with_more(self, more: Record) -> Record:
         return self.sampled.followed_by(more) if self.sampled else more

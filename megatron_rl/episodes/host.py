@@ -14,13 +14,19 @@ from typing import Any
 from megatron_rl.rewards.environments import saved_state
 from megatron_rl.rewards.scores import Score, read_one
 from megatron_rl.rows.columns import column_name
-from megatron_rl.rows.messages import tool_names
+from megatron_rl.rows.image_marks import for_users
+from megatron_rl.rows.images import Image, is_pil, read_image, source_in
+from megatron_rl.rows.messages import IMAGE_PARTS, tool_names
 from megatron_rl.rows.reader import LABEL_KEYS
+from megatron_rl.samples import as_messages
 from megatron_rl.util.text import ends_of, excerpt
 from megatron_rl.util.user_code import load_named
 from megatron_rl.workers.calls import on_main_thread, on_thread
 
 _NOT_TOOLS = ("reset", "get_reward")
+
+Images = tuple[Image, ...]
+Shown = str | list[dict[str, Any]]  # A message's content, in JSON's types.
 
 
 @dataclass(frozen=True)
@@ -91,27 +97,30 @@ class EpisodeHost:
         return Toolkit(list(map(get_json_schema, functions)), is_async, name, gives_reward)
 
     async def reset(
-        self, session: int, row: Mapping[str, Any], seed: int, max_characters: float
-    ) -> str:
+        self, session: int, row: Mapping[str, Any], images: Images, seed: int, max_characters: float
+    ) -> Shown:
         thread = ThreadPoolExecutor(1)
         environment = await self._invoke(self._factory, thread)
         self._environments[session] = environment, thread
+        row = for_users(dict(row), images)
         if "seed" in inspect.signature(environment.reset).parameters:
             row = {"seed": seed, **row}
         text = await self._invoke(environment.reset, thread, _accepted(environment.reset, row))
-        if not isinstance(text, str | None):
-            raise TypeError(f"reset() must return text or None, not {excerpt(repr(text), 60)}")
-        return ends_of(text or "", max_characters)
+        if not (isinstance(text, str | None) or _has_image(text)):
+            raise TypeError(
+                f"reset() must return text, images or None, not {excerpt(repr(text), 60)}"
+            )
+        return _shown(text or "", max_characters)
 
     async def call(
         self, session: int, name: str, arguments: Mapping[str, Any], max_characters: float
-    ) -> str:
+    ) -> Shown:
         if name in self._tools:
             function, thread = self._tools[name], None
         else:
             environment, thread = self._environments[session]
             function = getattr(environment, name)
-        return ends_of(str(await self._invoke(function, thread, arguments)), max_characters)
+        return _shown(await self._invoke(function, thread, arguments), max_characters)
 
     async def finish(self, session: int, saves_state: bool) -> tuple[Score, bytes | None]:
         environment, thread = self._environments[session]
@@ -121,11 +130,15 @@ class EpisodeHost:
         return _read_reward(reward), saved_state(environment) if saves_state else None
 
     async def play(
-        self, session: int, arguments: Mapping[str, Any]
+        self, session: int, arguments: Mapping[str, Any], images: Images = ()
     ) -> tuple[Score, dict[str, Any], bool, str | None]:
         """Also returns whether `answer` is the label that was given, and its class if no value."""
         if dspy := sys.modules.get("dspy"):
             _turn_cache_off(dspy)
+        if images:  # The prompt is then ready for OpenAI's SDK.
+            prompt = for_users(as_messages(arguments["prompt"]), images, as_urls=True)
+            metadata = for_users(arguments["metadata"], images)
+            arguments = {**arguments, "prompt": prompt, "metadata": metadata}
         arguments, labels = _with_traceable_labels(arguments)
         result = await self._invoke(self._agent, None, _accepted(self._agent, arguments))
         if not isinstance(result, Mapping | None):
@@ -159,6 +172,38 @@ class EpisodeHost:
         if error:
             raise error
         return await result if inspect.isawaitable(result) else result
+
+
+def _shown(result: Any, max_characters: float) -> Shown:
+    """A result may be an image, or a list of texts and images, or of a message's parts."""
+    if not _has_image(result):
+        return ends_of(str(result), max_characters)
+    parts = []
+    for item in map(_as_part, result if isinstance(result, list | tuple) else [result]):
+        if _has_image(item):
+            (image := read_image(item)).pil()  # A broken one is the tool's own error.
+            parts.append({"type": "image", "image": image.data_url()})
+        else:
+            is_part = isinstance(item, Mapping) and item.get("type") == "text"
+            text = str(item.get("text") if is_part else item)
+            parts.append({"type": "text", "text": ends_of(text, max_characters)})
+    return parts
+
+
+def _has_image(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(not isinstance(item, list | tuple) and _has_image(item) for item in value)
+    if isinstance(value := _as_part(value), Mapping):
+        return value.get("type") in IMAGE_PARTS and source_in(value) is not None
+    if isinstance(value, bytes):
+        return value.startswith((b"\x89PNG", b"\xff\xd8\xff"))
+    return is_pil(value) or (isinstance(value, str) and value.startswith("data:image/"))
+
+
+def _as_part(item: Any) -> Any:
+    """MCP's SDK has a class for each kind of part."""
+    is_object = getattr(item, "type", None) in ("text", "image") and hasattr(item, "model_dump")
+    return item.model_dump() if is_object else item
 
 
 def _loaded(value: Any) -> Any:

@@ -100,4 +100,5 @@ def _turn_of(key: str) -> int:
 def _digest(request: Request, before: Record) -> int:
     turn = request.turn
     assert turn
-    return derive_seed(request.seed, "request", len(before.tokens), turn.max_new_tokens, *turn.stop)
+    texts = (*turn.stop, *(image.digest for image in request.images))
+    return derive_seed(request.seed, "request", len(before.tokens), turn.max_new_tokens, *texts)

@@ -8,9 +8,12 @@ from itertools import pairwise, takewhile
 from typing import Any
 
 from megatron_rl.errors import InputError
+from megatron_rl.image_tokens import Images
 from megatron_rl.models.chat import MARK, Options
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import MOST_CHARACTERS_A_TOKEN, check_characters, check_in_pieces
+from megatron_rl.rows.image_marks import MARK as MARK_OF_IMAGE
+from megatron_rl.rows.images import Image
 from megatron_rl.rows.messages import REASONING_KEYS, SYSTEM_ROLES, Message, tool_calls_of
 from megatron_rl.util.text import ends_of
 
@@ -54,18 +57,26 @@ class Renderer:
         check_in_pieces(self._codec.tokenizer, text.replace(BREAK, ""), most)
         return text
 
-    def encode(self, text: str, before: str = "") -> list[int]:
-        """Takes a prompt, or the part of one that follows the text `before`."""
+    def encode(self, text: str, before: str = "", images: Images = ()) -> tuple[list[int], Images]:
+        """Takes a prompt, or the part of one that follows the text `before`.
+
+        Also returns which of the episode's `images` it shows.
+        """
+        text, shown = self._codec.images.expanded(text, images)
         first, *rest = text.split(BREAK)
         tokens = self._codec.encode_after(before, first) + self._encode_pieces(rest)
         if tokens:
             self._codec.source.check_tokens(tokens, "a message")
-        return tokens
+            self._codec.images.check(tokens, shown)
+        return tokens, shown
 
     def after_turn(
         self, messages: Sequence[Message], place: int, options: Options, trusted: Collection[str]
     ) -> list[int]:
-        """Returns the tokens of the prompt that follow the assistant's turn before this place."""
+        """Returns the tokens of the prompt that follow the assistant's turn before this place.
+
+        They are for rewards, so an image stays a mark.
+        """
         turn, reply = messages[place - 1 : place + 1]
         turn = turn if "tool_calls" in turn else turn | {"content": MARK + "0"}
         reply = reply | {"content": f"{MARK}1{reply['content']}"}
@@ -73,13 +84,19 @@ class Renderer:
         before, _, rest = self.prompt(marked, options, trusted).partition(MARK + "1")
         ends = "|".join(map(re.escape, [MARK + "0", *self._codec.endings.values()]))
         *earlier, header = re.split(ends, before)
-        return self.encode(header + rest if earlier and rest else rest)
+        return self.encode(header + rest if earlier and rest else rest)[0]
 
     def shortened(self, text: str, limit: int) -> str:
         """Returns the text itself if it has at most so many tokens, and else its two ends.
 
         Only the first and the last `limit * MOST_CHARACTERS_A_TOKEN` characters play any part.
         """
+        if len(pieces := MARK_OF_IMAGE.split(text)) > 1:  # Images stay, and do not count.
+            share = max(limit // max(sum(map(bool, pieces[::2])), 1), 1)
+            return "".join(
+                Image(piece).mark if place % 2 else self.shortened(piece, share)
+                for place, piece in enumerate(pieces)
+            )
         text = ends_of(text, limit * MOST_CHARACTERS_A_TOKEN)
         width = limit * _FIRST_CHARACTERS_A_TOKEN
         while 2 * width < len(text):

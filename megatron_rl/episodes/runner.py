@@ -262,6 +262,7 @@ def episode_record(
 ) -> Record:
     """`row` is the sample that was drawn, without the run's system prompt."""
     info = Sample(prompt=row.prompt, index=row.index, group_index=row.group_index, task=row.task)
+    info = replace(info, images=row.images)
 
     def record_of(segment: EpisodeSegment, number: int) -> Record:
         text = transcript.setup.codec.decode_response(segment.record.response.tolist())

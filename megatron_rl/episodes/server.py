@@ -31,7 +31,7 @@ from megatron_rl.util.text import excerpt
 from megatron_rl.workers.pool import Session
 from megatron_rl.workers.worker import TimeLimit
 
-MAX_REQUEST_BYTES = 16 * 2**20
+MAX_REQUEST_BYTES = 64 * 2**20
 
 # An agent is stuck once it is refused so often in a row, or a few times and for a while. Fewer may
 # be requests that it sent at once, or tries at a last answer.
@@ -207,6 +207,7 @@ async def _reply(request: TurnRequest, transcript: Transcript) -> Reply:
             "the agent asks for JSON of a schema, which is added to its first message; the model "
             "is not held to it",
         )
+    transcript.add_images(request.images)
     options = transcript.row_options | request.options
     return await transcript.reply(request.messages, options, request.settings)
 
@@ -243,7 +244,7 @@ async def play_agent(
     async with server.serving(transcript) as (base_url, is_stuck):
         limit = TimeLimit(seconds, lambda: transcript.generating_seconds, is_stuck)
         arguments = _arguments(transcript) | {"base_url": base_url}
-        answer = await session.ask("play", arguments, limit=limit)
+        answer = await session.ask("play", arguments, transcript.prompt.images, limit=limit)
     if answer.is_unscorable:
         raise EpisodeFailure.of("the agent", answer)
     told = transcript.limit_reached or (transcript.is_truncated and "its turn was cut short")

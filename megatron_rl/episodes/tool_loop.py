@@ -7,10 +7,12 @@ from functools import partial
 from typing import Any
 
 from megatron_rl.episodes.argument_types import ToolParameters
-from megatron_rl.episodes.host import Toolkit
+from megatron_rl.episodes.host import Shown, Toolkit
 from megatron_rl.episodes.transcript import EpisodeFailure, LimitReached, Reply, Transcript
 from megatron_rl.record import EpisodeResult
-from megatron_rl.rows.messages import Message, tool_names
+from megatron_rl.rows.image_marks import with_marks
+from megatron_rl.rows.images import read_image
+from megatron_rl.rows.messages import Message, as_turn, tool_names
 from megatron_rl.samples import as_messages
 from megatron_rl.util.text import excerpt
 from megatron_rl.workers.pool import Session, WorkerPool
@@ -71,7 +73,16 @@ class ToolLoop:
         prompt = self._transcript.prompt
         row = {"prompt": prompt.prompt, **prompt.metadata}
         seed, max_characters = self._transcript.task_seed, self._transcript.setup.max_characters()
-        return await self._must("reset()", "reset", row, seed, max_characters)
+        job = ("reset", row, prompt.images, seed, max_characters)
+        return self._as_text(await self._must("reset()", *job))
+
+    def _as_text(self, shown: Shown) -> str:
+        """Gives the transcript any images, and returns the text with their marks."""
+        if isinstance(shown, str):
+            return shown
+        (message,), images = with_marks([as_turn("tool", shown)], read_image)
+        self._transcript.add_images(images)
+        return message["content"]
 
     async def _observations(self, reply: Reply) -> list[Message]:
         if reply.problem:
@@ -111,7 +122,7 @@ class ToolLoop:
         if answer.is_unscorable:
             raise EpisodeFailure.of(f"the tool {name}", answer)
         if not (answer.error or answer.is_late):
-            return {"content": answer.value}
+            return {"content": self._as_text(answer.value)}
         cause = answer.error or f"The tool gave no result within {limit:g} s."
         self._transcript.counts["tool_errors"] += 1
         self._transcript.setup.note_once(

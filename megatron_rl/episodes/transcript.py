@@ -7,8 +7,8 @@ in for their own text while that is still there, and any other change starts a s
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,10 +21,13 @@ from megatron_rl.episodes.log import EpisodeLog
 from megatron_rl.episodes.parser import CONTEXT_TOKENS, ParsedTurn, TurnParser
 from megatron_rl.episodes.renderer import Renderer
 from megatron_rl.episodes.request_queue import RequestQueue
+from megatron_rl.image_tokens import Images
 from megatron_rl.models.chat import Options
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.limits import MOST_CHARACTERS_A_TOKEN, TooLongError
 from megatron_rl.record import ROLLOUT_LOG_PROBS, TURNS, Record
+from megatron_rl.rows.image_marks import with_only
+from megatron_rl.rows.images import Image
 from megatron_rl.rows.messages import Message, tool_names
 from megatron_rl.rows.template_options import template_options
 from megatron_rl.samples import Fault, Sample, SamplingParams, as_messages
@@ -109,11 +112,12 @@ class Transcript:
         self._queue, self._order = queue, order
         self._given = as_messages(prompt.prompt)
         self.trusted = [message["content"] for message in self._given]
+        self._images = {image.digest: image for image in prompt.images}
         self.history = History(list(setup.codec.endings.values()))
         self._one_at_a_time = asyncio.Lock()
         # By a result's place and text.
         self._shortened: dict[tuple[int, TextDigest], str | None] = {}
-        self._prompts_seen: Counter[tuple[int, ...]] = Counter()
+        self._prompts_seen: Counter[tuple[int | str, ...]] = Counter()
         self._sampled, self._is_closed, self._has_plain_noise = 0, False, False
         self._waited, self._waits_since = 0.0, time.monotonic()
 
@@ -126,6 +130,13 @@ class Transcript:
     def has_turns_left(self) -> bool:
         has_tokens = self._sampled < self.setup.sampling.max_new_tokens
         return has_tokens and self.counts["turns"] != self.setup.config.max_turns
+
+    def add_images(self, images: Iterable[Image]) -> None:
+        """Takes those whose marks the next messages have. It refuses one that is broken."""
+        for image in images:
+            if image.digest not in self._images:
+                image.pil()
+                (self._images[image.digest],) = self.setup.codec.images.placed([image])
 
     async def reply(
         self, messages: Sequence[Message], options: Options, asked: TurnSettings | None = None
@@ -153,6 +164,7 @@ class Transcript:
         setup, sampling = self.setup, self.setup.sampling
         if not self.has_turns_left:
             raise self._limit("the episode has used up --max-turns or --rollout-max-response-len")
+        messages = [with_only(self._images, message) for message in messages]
         shown = [self._within_limit(*placed) for placed in enumerate(messages)]
         try:
             prompt = setup.renderer.prompt(shown, options, self.trusted, setup.context_limit)
@@ -160,7 +172,8 @@ class Transcript:
             raise self._context_limit() from None
         match = self.history.find(prompt, shown)
         rest = match.rest if match else prompt
-        given = setup.renderer.encode(rest, before=prompt.removesuffix(rest))
+        known = tuple(self._images.values())
+        given, images = setup.renderer.encode(rest, prompt.removesuffix(rest), known)
         opening = setup.parser.opening(asked.must_call, options) if asked.must_call else []
         length = (match.tokens if match else 0) + len(given) + len(opening)
         room = min(self.setup.context_limit - length, sampling.max_new_tokens - self._sampled)
@@ -168,8 +181,8 @@ class Transcript:
             raise self._context_limit()
         self.counts["observations_cut"] = sum(cut is not None for cut in self._shortened.values())
 
-        segment, given = self._segment_for(
-            match, given, options, is_as_given=messages == self._given
+        segment, given, images = self._segment_for(
+            match, given, images, options, is_as_given=messages == self._given
         )
         segment.messages += map(_as_context, shown[len(segment.messages) :])
         earlier = segment.record.tokens[-CONTEXT_TOKENS:].tolist()
@@ -181,6 +194,7 @@ class Transcript:
             keeps_pages=True,
         )
         request = Request(segment.key, (*given, *opening), turn, self.prompt.index, segment.seed)
+        request = request._replace(images=images)
         ask = partial(self._queue.generate, self._order)
         sampled = await self.log.generate(request, segment.record, ask)
         tokens, log_probs = sampled.response.tolist(), sampled.columns[ROLLOUT_LOG_PROBS].tolist()
@@ -195,6 +209,7 @@ class Transcript:
         ends = [(text.find(one, begun), one) for one in asked.stop if one in text[begun:]]
         end, stop = min(ends, default=(None, None))
         message, problem = self._read(text[:end], context, tools)
+        sampled = replace(sampled, images=images)
         segment.add(sampled.with_columns(**{TURNS: np.int32(self.counts["turns"])}))
         is_broken = problem or (is_cut and self._has_call(text, context, offered))
         segment.messages.append(message | {"is_error": True} if is_broken else message)
@@ -231,19 +246,27 @@ class Transcript:
         self.history.add(turn)
 
     def _segment_for(
-        self, match: TurnMatch | None, given: list[int], options: Options, *, is_as_given: bool
-    ) -> tuple[EpisodeSegment, list[int]]:
+        self,
+        match: TurnMatch | None,
+        given: list[int],
+        images: Images,
+        options: Options,
+        *,
+        is_as_given: bool,
+    ) -> tuple[EpisodeSegment, list[int], Images]:
         """Returns the segment that these tokens continue, and all that the generator lacks."""
         if match and match.tokens == len(match.turn.segment.record.tokens):
-            return match.turn.segment, given
-        kept = match.turn.segment.record.tokens[: match.tokens].tolist() if match else []
-        prompt = kept + given
-        seed = self._seed_for(tuple(prompt), is_as_given)
+            return match.turn.segment, given, images
+        prompt = given
+        if match:
+            kept = match.turn.segment.record.cut_to(match.tokens)
+            prompt, images = kept.tokens.tolist() + given, kept.images + images
+        seed = self._seed_for((*prompt, *(image.digest for image in images)), is_as_given)
         segment = EpisodeSegment(self._queue.new_key(), seed, options, Record.of_turn((), (), ()))
         self.segments.append(segment)
-        return segment, prompt
+        return segment, prompt, images
 
-    def _seed_for(self, prompt: tuple[int, ...], is_as_given: bool) -> int:
+    def _seed_for(self, prompt: tuple[int | str, ...], is_as_given: bool) -> int:
         """The row's own prompt gets the noise of a single turn. Any other segment gets noise of its
         own, from its tokens and not from its number, which could depend on timing.
         """

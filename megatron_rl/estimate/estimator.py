@@ -4,13 +4,16 @@ from dataclasses import dataclass
 
 from megatron_rl.algorithms.columns import REFERENCE, TEACHER
 from megatron_rl.config import Config, RunSpec
+from megatron_rl.config.spec import Reference
 from megatron_rl.estimate.hf_backend import HFRunMemory, PlainModel, PlainModels, reward_model_parts
 from megatron_rl.estimate.lengths import Lengths
 from megatron_rl.estimate.parts import Estimate, Hardware, Part, PartSizes, total
 from megatron_rl.estimate.ranks import RunMemory
 from megatron_rl.estimate.state import Models, number_bytes, trainer_state
+from megatron_rl.estimate.vision import TowerMemory
 from megatron_rl.estimate.workload import describe_workload, workload_of
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.vision.processor import Vision
 from megatron_rl.planning.plan import Plan
 
 _PARTS = {TEACHER: Part.TEACHER, REFERENCE: Part.REFERENCE}
@@ -24,6 +27,7 @@ class Estimator:
     models: Models | PlainModels
     lengths: Lengths
     reward_model: PartSizes
+    tower: TowerMemory
 
     @classmethod
     def of(cls, plan: Plan) -> "Estimator":
@@ -33,12 +37,14 @@ class Estimator:
             if name := task.reward.reward_model:  # Each task loads its own.
                 parts = reward_model_parts(name, number_bytes(plan.spec.policy))
                 reward_model = {part: reward_model.get(part, 0) + parts[part] for part in parts}
-        return cls(plan, _models(plan), Lengths.of(plan), reward_model)
+        lengths = Lengths.of(plan)
+        tower = TowerMemory.of(_visions(plan), lengths.image_tokens, number_bytes(plan.spec.policy))
+        return cls(plan, _models(plan), lengths, reward_model, tower)
 
     def estimate(self, config: Config, world_size: int, hardware: Hardware) -> Estimate:
         """`config` is the plan's, or one that differs from it in how the run is laid out."""
         work = workload_of(config, self.lengths, self.plan.limit)
-        run = config.spec, world_size, hardware, work, self.reward_model
+        run = config.spec, world_size, hardware, work, self.reward_model, self.tower
         if isinstance(self.models, PlainModels):
             return HFRunMemory(self.models, *run).estimate()
         return RunMemory(self.models, *run).estimate()
@@ -50,7 +56,8 @@ class Estimator:
         return total(trainer_state(self.models, spec, world_size, 0))
 
     def assumptions(self) -> list[str]:
-        return list(describe_workload(self.plan.config, self.lengths, self.plan.limit))
+        images = [f"images of up to {self.lengths.image_tokens:,} tokens"] * any(self.tower)
+        return [*describe_workload(self.plan.config, self.lengths, self.plan.limit), *images]
 
     def caveats(self, hardware: Hardware) -> list[str]:
         """Returns why this run's estimate is less sure than others."""
@@ -64,6 +71,14 @@ class Estimator:
         if not (hardware.is_cpu or self.plan.config.model.bf16):
             caveats.append("in fp32 a GPU has no FlashAttention, and long samples may take more")
         return caveats
+
+
+def _visions(plan: Plan) -> set[Vision]:
+    """Models that start from the same weights share a frozen tower."""
+    sources = [plan.source, *(own.source.with_frozen_tower for own in plan.other_models.values())]
+    if plan.spec.reference is Reference.COPY or plan.critic:
+        sources.append(plan.source.with_frozen_tower)
+    return set() if plan.codec.images.refusal else {own.vision for own in sources if own.vision}
 
 
 def _models(plan: Plan) -> Models | PlainModels:

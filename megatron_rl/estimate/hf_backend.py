@@ -24,8 +24,10 @@ from megatron_rl.estimate.parts import (
     added,
 )
 from megatron_rl.estimate.state import number_bytes, optimizer_bytes
+from megatron_rl.estimate.vision import TowerMemory
 from megatron_rl.estimate.vllm import VllmMemory
 from megatron_rl.estimate.workload import MicroBatches, Sequences, Workload, waiting_bytes
+from megatron_rl.models.causal_lm import auto_class, with_trained_parts
 from megatron_rl.models.hub import cached_folder
 from megatron_rl.models.source import ModelSource
 from megatron_rl.util.text import excerpt
@@ -47,12 +49,12 @@ class PlainModel:
     vocabulary: int
 
     @classmethod
-    def of(cls, source: ModelSource, auto_class: str = "AutoModelForCausalLM") -> "PlainModel":
+    def of(cls, source: ModelSource, kind: str | None = None) -> "PlainModel":
         try:
             with torch.device("meta"):
-                empty = getattr(transformers, auto_class).from_config(
-                    deepcopy(source.config), trust_remote_code=False
-                )
+                auto = getattr(transformers, kind) if kind else auto_class(source)
+                empty = auto.from_config(deepcopy(source.config), trust_remote_code=False)
+                empty = with_trained_parts(empty, source.with_frozen_tower if kind else source)
         except (ValueError, RuntimeError) as error:
             raise InputError(f"cannot load {source.name}: {excerpt(error, 300)}") from None
         config = source.config.get_text_config()
@@ -125,6 +127,7 @@ class HFRunMemory:
     hardware: Hardware
     work: Workload
     reward_model: PartSizes
+    tower: TowerMemory
 
     def estimate(self) -> Estimate:
         trainer = generator = tokens = decoding = None
@@ -176,6 +179,8 @@ class HFRunMemory:
     def _moment(self, working: PartSizes, *, generates: bool = False) -> RoleMemory:
         held, is_split = [working], bool(self.spec.placement.rollout_num_gpus)
         host: list[PartSizes] = [{Part.WAITING_SAMPLES: waiting_bytes(self.work, self._replicas)}]
+        held.append({Part.VISION_TOWER: self.tower.device})
+        host.append({Part.IMAGE_FEATURES: self.tower.host})
         if not (is_split and generates):
             held.append(self._held)
             (host if self.spec.offloads_frozen_models else held).append(self._frozen)

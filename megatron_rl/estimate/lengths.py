@@ -13,6 +13,7 @@ from megatron_rl.data.demonstrations import read_demonstrations
 from megatron_rl.data.folders import matches_of
 from megatron_rl.data.prompts import PromptSet, PromptSummary
 from megatron_rl.errors import InputError
+from megatron_rl.image_tokens import layout_of
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.planning.chat_format import plan_codec
 from megatron_rl.planning.inputs import AnyRow
@@ -26,6 +27,7 @@ _MOST_PROMPT_BYTES, _MOST_DEMONSTRATION_BYTES = 16 * 2**20, 4 * 2**20
 _COMPRESSION = 4  # About so many bytes of text are in a byte of a Parquet or gzip file.
 _FIRST_ROWS, _MOST_SCANNED_ROWS = 1000, 50_000
 _ROWS_FOR_A_MEAN = 100
+_ASSUMED_IMAGE = 1024
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Longest:
     basis: str
     rows: int = _ASSUMED_EVAL_PROMPTS
     mean: int | None = None  # Of some rows, where they were read for the estimate.
+    image_tokens: int | None = None  # Of the largest image, where the rows were read.
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,15 @@ class Lengths:
             config, config.train_sampling
         )
 
+    @property
+    def image_tokens(self) -> int:
+        """Those of the largest image, if the model takes any. Unread rows may have one."""
+        sets = (self.prompts, self.demonstrations, *self.eval_sets.values())
+        own = (
+            _ASSUMED_IMAGE if one.image_tokens is None else one.image_tokens for one in sets if one
+        )
+        return max([0, *own, *(task.image_tokens for task in self.other_tasks)])
+
     def response(self, config: Config, sampling: SamplingParams) -> int:
         """Returns the most tokens that a response may have."""
         sets = filter(None, (self.prompts, *self.eval_sets.values()))
@@ -115,7 +127,7 @@ def _prompts(
         rows = PromptSet(sources, config.data, plan.codec, AnyRow(), *room, held_out=held_out)
         places = range(0, len(rows), -(-len(rows) // _ROWS_FOR_A_MEAN))
         known, mean = rows.summary, round(fmean(len(rows[n].prompt_tokens) for n in places))
-    return Longest(known.longest, "the longest in the data", known.count, mean)
+    return Longest(known.longest, "the longest in the data", known.count, mean, known.image_tokens)
 
 
 def _assumed_prompt(plan: Plan, sampling: SamplingParams, why: str) -> Longest:
@@ -145,11 +157,14 @@ def _demonstrations(plan: Plan, path: str) -> Longest:
 
 
 def _longest_of(records: Iterable[Record], among: str, path: str) -> Longest:
-    rows = [[len(one.tokens) for one in record.bare_segments()] for record in records]
+    rows, image_tokens = [], 0
+    for record in records:
+        rows.append([len(one.tokens) for one in record.bare_segments()])
+        image_tokens = max([image_tokens, *(layout_of(one).tokens for one in record.all_images)])
     if not rows:
         raise InputError(f"{path} has no rows")
     tokens, mean = max(map(max, rows)), round(fmean(map(sum, rows)))
-    return Longest(tokens, f"the longest in {among}", mean=mean)
+    return Longest(tokens, f"the longest in {among}", mean=mean, image_tokens=image_tokens)
 
 
 def _stored_bytes(sources: Sequence[str]) -> int | None:

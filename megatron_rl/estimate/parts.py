@@ -28,6 +28,8 @@ class Part(StrEnum):
     TEACHER = "teacher"
     GENERATOR_COPY = "generator's copy"
     REWARD_MODEL = "reward model"
+    VISION_TOWER = "vision tower"
+    IMAGE_FEATURES = "images' features"
     GRAPHS = "decode graphs"
     PACKED_WEIGHTS = "packed weights"
     CHECKPOINT_COPY = "checkpoint copy"

@@ -20,6 +20,7 @@ from megatron_rl.estimate.parts import (
 )
 from megatron_rl.estimate.state import Models
 from megatron_rl.estimate.training import TrainingPasses, trainer_packing
+from megatron_rl.estimate.vision import TowerMemory
 from megatron_rl.estimate.vllm import VllmMemory
 from megatron_rl.estimate.workload import MicroBatches, Workload, waiting_bytes
 
@@ -46,6 +47,7 @@ class RunMemory:
     hardware: Hardware
     work: Workload
     reward_model: PartSizes
+    tower: TowerMemory
 
     def estimate(self) -> Estimate:
         trainer = generator = tokens = decoding = None
@@ -153,6 +155,9 @@ class RunMemory:
             held.append({Part.GRAPHS: self._graphs(generator_stage)})
             held.append({Part.REWARD_MODEL: self.reward_model.get(Part.REWARD_MODEL, 0)})
             host.append({Part.WAITING_SAMPLES: self._waiting_bytes})
+        if 0 in (trainer_stage, generator_stage):
+            held.append({Part.VISION_TOWER: self.tower.device})
+            host.append({Part.IMAGE_FEATURES: self.tower.host})
         return Rank(trainer_stage, generator_stage, added(*held), added(*host))
 
     def _graphs(self, stage: int) -> float:

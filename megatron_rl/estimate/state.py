@@ -193,6 +193,7 @@ def _parameters(model: Architecture, settings: ModelSettings, stage: int) -> Par
     tables = (is_first or is_last) if model.tied else is_first + is_last
     tables, vectors = (is_first, 2 * is_last) if model.has_value_head else (tables, is_last)
     ends = (tables * vocabulary_rows(model, settings) + vectors) * model.hidden_size
+    ends += is_first * sum(map(math.prod, model.trained_tower.values()))
     dense, of_experts = sum(one.dense for one in layers), sum(one.of_experts for one in layers)
     return Parameters(dense + ends, of_experts / ep)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,8 @@ from megatron_rl.models.family import Family, UnsupportedError, known_families
 from megatron_rl.models.layer_specs import MLP, Attention, Experts, GatedDelta, Layer
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource
+from megatron_rl.models.vision.processor import Vision
+from megatron_rl.models.vision.tower import tower_shapes
 from megatron_rl.samples import Sample
 
 # The others change with a sequence's length, so a cached key would go out of date.
@@ -68,9 +71,11 @@ class Architecture:
     embedding_scale: float
     untrained: tuple[str, ...]  # How the names start of stored tensors that are only passed on.
     has_value_head: bool = False  # In place of the output layer.
+    vision: Vision | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, source: ModelSource, *, as_critic: bool = False) -> "Architecture":
+        source = source.with_frozen_tower if as_critic else source
         try:
             own = cls._read(_family_of(source.config, any_head=as_critic), source)
             return replace(own, tied=False, has_value_head=True) if as_critic else own
@@ -109,12 +114,18 @@ class Architecture:
             rope=Rope.of(config, width),
             local_rope=Rope.of(config, width, "sliding_attention") if has_local_rope else None,
             embedding_scale=config.hidden_size**0.5 if family.scales_embedding else 1.0,
-            untrained=family.untrained(config),
+            untrained=_untrained(family.untrained(config), source.vision),
+            vision=source.vision,
         )
 
     @property
     def layers(self) -> int:
         return len(self.layer_specs)
+
+    @cached_property
+    def trained_tower(self) -> dict[str, tuple[int, ...]]:
+        """The stored names and shapes of the tower's tensors, if they are among the parameters."""
+        return tower_shapes(self.vision) if self.vision and self.vision.is_trained else {}
 
     def part(self, kind: type[T]) -> T | None:
         """Returns the first mixer or MLP of this kind, if any layer has one."""
@@ -166,6 +177,12 @@ class Architecture:
             if ((ranked >= 0) & (ranked < self.experts.count)).all() and np.diff(ranked).all():
                 return
         raise InputError("its rollout_routed_experts are not this model's")
+
+
+def _untrained(starts: tuple[str, ...], vision: Vision | None) -> tuple[str, ...]:
+    tower = [f"{part}." for part in vision.parts] if vision else []
+    others = tuple(start for start in starts if start not in tower)
+    return others if vision and vision.is_trained else (*others, *tower)
 
 
 def _family_of(config: Any, *, any_head: bool) -> Family:

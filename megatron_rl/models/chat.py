@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 from megatron_rl.errors import InputError
 from megatron_rl.models.tool_use import Options, ToolUse
+from megatron_rl.rows.image_marks import as_parts, marked_in
+from megatron_rl.rows.images import Image
 from megatron_rl.rows.messages import (
     REASONING_KEYS,
     SYSTEM_ROLES,
@@ -17,7 +19,7 @@ from megatron_rl.rows.messages import (
     reasoning_of,
     tool_calls_of,
 )
-from megatron_rl.util.text import excerpt
+from megatron_rl.util.text import counted, excerpt
 
 # Stands in for a message's text, to see where the template puts that. No filter changes it.
 MARK = "zq7mark7qz"
@@ -31,7 +33,12 @@ _TEMPLATE_DATE = datetime(2024, 7, 26)
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, model_name: str, defaults: Options) -> None:
+    """`placeholder` is the token that the template writes for an image."""
+
+    def __init__(
+        self, tokenizer: Any, model_name: str, defaults: Options, placeholder: str | None = None
+    ) -> None:
+        self._placeholder = placeholder
         self._tokenizer, self._model_name, self.defaults = tokenizer, model_name, dict(defaults)
         self._tool_use = ToolUse(self._apply_trial, self.source)
 
@@ -43,9 +50,30 @@ class ChatTemplate:
     ) -> str:
         messages = self._with_known_roles(messages, options)
         adapted = [self._adapted(message) for message in messages]
-        return self._apply(
-            *self._tool_use.adapted(adapted, {**self.defaults, **(options or {})}), ending
-        )
+        adapted, options = self._tool_use.adapted(adapted, {**self.defaults, **(options or {})})
+        if self._placeholder and (digests := list(marked_in(adapted))):
+            return self._with_images(adapted, options, ending, digests)
+        return self._apply(adapted, options, ending)
+
+    def _with_images(
+        self, messages: list[Message], options: Options, ending: PromptEnding, digests: list[str]
+    ) -> str:
+        """The template gets parts, and each placeholder that it writes becomes the mark again."""
+        parted = [
+            message | {"content": as_parts(message["content"], lambda _: {"type": "image"})}
+            if any(marked_in([message]))
+            else message
+            for message in messages
+        ]
+        first, *rest = self._apply(parted, options, ending).split(self._placeholder)
+        if len(rest) != len(digests):
+            raise InputError(
+                f"the messages have {counted(len(digests), 'image')}, and the chat template "
+                f"writes {self._placeholder} {counted(len(rest), 'time')}; take any out of the "
+                "text, or see --chat-template"
+            )
+        pairs = zip(digests, rest, strict=True)
+        return first + "".join(Image(digest).mark + text for digest, text in pairs)
 
     def check_shows(self, messages: Sequence[Message], options: Options | None = None) -> None:
         """Most templates skip a role that they do not know, and say nothing."""

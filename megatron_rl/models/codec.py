@@ -16,6 +16,7 @@ import numpy as np
 from transformers import AutoTokenizer, TokenizersBackend
 
 from megatron_rl.errors import InputError
+from megatron_rl.image_tokens import Images
 from megatron_rl.models.chat import ChatTemplate, Options, PromptEnding
 from megatron_rl.models.conversation import (
     FEW_TURNS,
@@ -26,6 +27,7 @@ from megatron_rl.models.conversation import (
 )
 from megatron_rl.models.limits import LengthLimit, TooLongError, check_characters, check_in_pieces
 from megatron_rl.models.source import ModelSource
+from megatron_rl.models.vision.image_codec import ImageCodec, processors_template
 from megatron_rl.rows.messages import Message, is_trained, reasoning_of, tool_calls_of
 from megatron_rl.rows.reader import Prompt
 from megatron_rl.rows.template_options import template_options
@@ -56,8 +58,13 @@ class Codec:
         self.tokenizer, self.mended_tokenizer_config = load_tokenizer(source)
         self.source = source
         self.own_chat_template = chat_template
-        self.tokenizer.chat_template = chat_template or self.tokenizer.chat_template
-        self.chat = ChatTemplate(self.tokenizer, source.name, template_kwargs or {})
+        self.tokenizer.chat_template = (
+            chat_template or processors_template(source) or self.tokenizer.chat_template
+        )
+        self.images = ImageCodec(source, self.tokenizer)
+        self.chat = ChatTemplate(
+            self.tokenizer, source.name, template_kwargs or {}, self.images.placeholder
+        )
         self.applies_chat_template = apply_chat_template
         self._continues_final_message = continues_final_message
         # A checkpoint knows its run by these, which leave out a nested config's.
@@ -70,9 +77,9 @@ class Codec:
 
     def render(self, prompt: Prompt, options: Options | None = None) -> str:
         if not self.applies_chat_template:
-            if not isinstance(prompt, str) or options:
+            if not isinstance(prompt, str) or options or self.images.are_in(prompt):
                 raise InputError(
-                    "messages, a system column and chat_template_kwargs cannot go with "
+                    "messages, images, a system column and chat_template_kwargs cannot go with "
                     "--no-apply-chat-template"
                 )
             return prompt
@@ -85,14 +92,21 @@ class Codec:
         return self._continues_final_message and messages[-1]["role"] == "assistant"
 
     def encode(
-        self, prompt: Prompt, options: Options | None = None, most: float = math.inf
+        self,
+        prompt: Prompt,
+        options: Options | None = None,
+        most: float = math.inf,
+        images: Images = (),
     ) -> tuple[int, ...]:
         """Raises `TooLongError` if it would cost much to find that it has over `most` tokens."""
         self.check_size(prompt, options, most)
-        return tuple(self._tokenize(self.render(prompt, options), most))
+        text, shown = self.images.expanded(self.render(prompt, options), images)
+        tokens = self._tokenize(text, most)
+        self.images.check(tokens, shown)
+        return tuple(tokens)
 
     def encode_conversation(
-        self, messages: list[Message], options: Options, most: float = math.inf
+        self, messages: list[Message], options: Options, most: float = math.inf, images: Images = ()
     ) -> list[Sample]:
         """Returns the segments. Each turn that is trained on includes the EOS that ends it."""
         places = trained_turns(messages)
@@ -101,7 +115,7 @@ class Codec:
             last_prompt = self.chat.render(messages[: places[-1]], options, "new turn")
             if len(self._tokenize(last_prompt, most)) > most:
                 raise TooLongError(len(last_prompt))
-        return [self._segment(turns, most) for turns in self._segments(messages, options)]
+        return [self._segment(turns, most, images) for turns in self._segments(messages, options)]
 
     def encode_after(self, before: str, text: str) -> list[int]:
         """Returns the tokens of a text that continues another, whose tokens stay as they are.
@@ -138,10 +152,12 @@ class Codec:
         """Encodes the prompts that have no tokens yet, and checks those that have."""
         ready, limit = [], limit or self.source.length_limit
         for sample in samples:
+            sample = self.images.of_sample(sample)
             with limit.named(f"shorten the prompt of sample {sample.index}"):
                 tokens = tuple(sample.prompt_tokens) or self.encode(
-                    sample.prompt, template_options(sample.metadata), limit.tokens
+                    sample.prompt, template_options(sample.metadata), limit.tokens, sample.images
                 )
+            self.images.check(tokens, sample.images)
             self.source.check_tokens(tokens, f"the prompt of sample {sample.index}")
             ready.append(replace(sample, prompt_tokens=tokens))
         return ready
@@ -203,17 +219,22 @@ class Codec:
         encoding = self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
         return encoding["input_ids"]
 
-    def _segment(self, turns: list[AssistantTurn], most: float) -> Sample:
+    def _segment(self, turns: list[AssistantTurn], most: float, images: Images) -> Sample:
         """A prompt is tokenized without its answer, as it is when the model is served."""
         check_in_pieces(self.tokenizer, text_of(turns), most)
-        texts = [text for turn in turns for text in turn]
+        pieces = [self.images.expanded(text, images) for turn in turns for text in turn]
+        texts, shown = [text for text, _ in pieces], tuple(i for _, own in pieces for i in own)
         prompt, tokens, mask = self._tokenize(texts[0], most), [], []
         for place, (before, text) in enumerate(pairwise(texts)):
             tokens += (added := self.encode_after(before, text))
             mask += [1 - place % 2] * len(added)
         self.source.check_tokens(tokens, "the answer")
+        self.images.check(prompt + tokens, shown)
         return Sample(
-            prompt_tokens=tuple(prompt), response_tokens=tuple(tokens), loss_mask=tuple(mask)
+            prompt_tokens=tuple(prompt),
+            response_tokens=tuple(tokens),
+            loss_mask=tuple(mask),
+            images=shown,
         )
 
     def _segments(self, messages: list[Message], options: Options) -> list[list[AssistantTurn]]:

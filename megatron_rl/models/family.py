@@ -9,6 +9,7 @@ from typing import Any
 
 from megatron_rl.models import families
 from megatron_rl.models.layer_specs import Attention, Layer
+from megatron_rl.models.vision.processor import Vision
 
 
 class UnsupportedError(Exception):
@@ -26,6 +27,7 @@ class Family:
     scales_embedding: bool = False  # By the root of the hidden size.
     # Returns how the names start of stored tensors that are exported, but never trained.
     untrained: Callable[[Any], tuple[str, ...]] = lambda config: ()
+    vision: type[Vision] | None = None  # How it takes images, where its config has a tower.
 
 
 @cache

@@ -1,7 +1,7 @@
 """Finds a model by hub name or folder, and reads its files."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy, deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +11,11 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from megatron_rl.errors import InputError
+from megatron_rl.models.family import known_families
 from megatron_rl.models.hub import fetch, find_folder, split_revision
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.stored.slices import Quantization, Slice, open_slices, without_quantization
+from megatron_rl.models.vision.processor import Vision
 from megatron_rl.util.text import excerpt
 
 WEIGHTS_FILE = "model.safetensors"
@@ -66,14 +68,48 @@ class ModelSource:
                 "run; convert it to a tokenizer.json as docs/models.md shows"
             )
 
+    @cached_property
+    def vision(self) -> Vision | None:
+        """None for a model that takes no images here."""
+        family = known_families().get(self.config.model_type)
+        if not (family and family.vision and getattr(self.config, "vision_config", None)):
+            return None
+        return family.vision(self.name, self.config, self.small_files)
+
+    @property
+    def placeholders(self) -> tuple[int, ...]:
+        return self.vision.placeholders if self.vision else ()
+
+    @cached_property
+    def with_frozen_tower(self) -> "ModelSource":
+        """The model as a reference or a critic has it."""
+        return self.with_images() if self.vision and self.vision.is_trained else self
+
+    def with_images(
+        self, processor_kwargs: Mapping[str, Any] | None = None, *, trains_tower: bool = False
+    ) -> "ModelSource":
+        """Returns a copy under --processor-kwargs and --train-vision-tower."""
+        if not self.vision:
+            return self
+        own, kind = copy(self), type(self.vision)
+        vars(own).pop("with_frozen_tower", None)
+        if processor_kwargs:
+            own.small_files = self.small_files | self.vision.files_with(processor_kwargs)
+        own.vision = kind(self.name, self.config, own.small_files, is_trained=trains_tower)
+        if processor_kwargs:
+            own.vision.check_processor()
+        return own
+
     def on_backend(self, backend: str) -> "ModelSource":
         """Returns a copy whose `causal_config` describes the causal LM that this backend trains.
 
         Megatron holds only the text model. transformers' causal LM may have a vision tower too.
         """
         own = copy(self)
+        vars(own).pop("with_frozen_tower", None)
         if backend == "megatron":
-            own.causal_config = deepcopy(self.config.get_text_config())
+            text = self.vision.causal_config() if self.vision else self.config.get_text_config()
+            own.causal_config = deepcopy(text)
             own.causal_config.tie_word_embeddings = self.is_tied
         return own
 

@@ -24,6 +24,14 @@ class VocabShard:
     first_id: int
     size: int
     group: dist.ProcessGroup | None = None
+    banned: tuple[int, ...] = ()  # Ids that have no chance, in the sampler and the trainer alike.
+
+    def without_banned(self, logits: Tensor, first_id: int, value: float = -1e30) -> Tensor:
+        """Changes a block of logits in place. The entropy needs the value to be finite."""
+        for column in (token - first_id for token in self.banned):
+            if 0 <= column < logits.shape[1]:
+                logits[:, column] = value
+        return logits
 
 
 def log_probs_and_entropy(
@@ -67,6 +75,7 @@ class _BlockwiseLogProbs(torch.autograd.Function):
         slots = torch.zeros_like(listed.slots, dtype=torch.float32) if listed else None
         for block in _blocks(hidden, shard):
             first, logits = shard.first_id + block.start, _logits(hidden, weight, low, up, block)
+            logits = shard.without_banned(logits, first)
             parts.append(summarise_logits(logits, targets - first, scale))
             if listed and slots is not None:
                 slots += listed.slot_logits(logits, first)
@@ -106,7 +115,7 @@ class _BlockwiseLogProbs(torch.autograd.Function):
         for block in _blocks(hidden, ctx.shard):
             first, logits = ctx.shard.first_id + block.start, ctx.kept.pop(block.start, None)
             if logits is None:
-                logits = _logits(hidden, weight, low, up, block)
+                logits = ctx.shard.without_banned(_logits(hidden, weight, low, up, block), first)
             of_rest = listed and listed.rest_gradient(logits, first, ctx.scale, rest, d_rest)
             d_logits = differentiate_logits(logits, targets - first, terms, ctx.scale)
             if listed:

@@ -31,6 +31,10 @@ class CriticPlan:
     limit: LengthLimit
     has_trained_head: bool = False
 
+    @property
+    def source(self) -> ModelSource:
+        return self.codec.source
+
     def describe(self) -> str:
         head = "its trained head" if self.has_trained_head else "a new head"
         adapter = "an adapter on " if self.origin.adapter else ""
@@ -60,10 +64,11 @@ def _other_model(
     name: str, config: Config, codec: Codec, adapter: Adapter | None, ranks: Ranks
 ) -> CriticPlan:
     has_critic = _has_critic(Path(name), config.model.train_backend)
-    origin = find_model(name, config.model.train_backend, codec.source, ranks)
+    origin = find_model(name, config.model, codec.source, ranks)
     if has_critic:
         folder = Path(origin.checkpoint or "") / CRITIC_FILES
-        origin = ModelOrigin(ModelSource(folder / MODEL_FILES), folder)
+        source = ModelSource(folder / MODEL_FILES).with_images(config.model.processor_kwargs)
+        origin = ModelOrigin(source, folder)
     source, limit = origin.source, origin.source.length_limit
     has_head = is_classifier(source) or has_critic
     theirs = codec if source is codec.source else Codec(source, apply_chat_template=False)

@@ -10,7 +10,7 @@ from megatron_rl.backends.megatron.layout import check_frozen_model
 from megatron_rl.checkpoint.manifest import MANIFEST, MODEL_FILES, Manifest
 from megatron_rl.checkpoint.resume import weights_folder
 from megatron_rl.checkpoint.store import find_checkpoint
-from megatron_rl.config import LossConfig, ModelSettings, RunSpec
+from megatron_rl.config import LossConfig, ModelConfig, ModelSettings, RunSpec
 from megatron_rl.errors import InputError
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.codec import Codec
@@ -28,6 +28,10 @@ class FrozenPlan:
     origin: ModelOrigin
     limit: LengthLimit
     end_ids: tuple[int, ...]  # Both models' end tokens, if they end a turn differently.
+
+    @property
+    def source(self) -> ModelSource:
+        return self.origin.source
 
 
 def plan_frozen_models(
@@ -57,7 +61,7 @@ def check_length(limits: Mapping[str, LengthLimit], tokens: float, mend: str) ->
 
 
 def _plan(name: str, policy: ModelSettings, codec: Codec, ranks: Ranks) -> FrozenPlan:
-    origin = find_model(name, policy.model.train_backend, codec.source, ranks)
+    origin = find_model(name, policy.model, codec.source, ranks)
     source = origin.source
     theirs = codec if source is codec.source else Codec(source, apply_chat_template=False)
     check_vocabulary(theirs, codec)
@@ -69,9 +73,12 @@ def _plan(name: str, policy: ModelSettings, codec: Codec, ranks: Ranks) -> Froze
     return replace(plan, limit=architecture.length_limit)
 
 
-def find_model(name: str, backend: str, trained: ModelSource, ranks: Ranks) -> ModelOrigin:
+def find_model(name: str, model: ModelConfig, trained: ModelSource, ranks: Ranks) -> ModelOrigin:
+    """It takes images as the trained model does, and its tower is frozen."""
+    backend, kwargs = model.train_backend, model.processor_kwargs
     if not (Path(name).is_dir() and find_checkpoint(Path(name))):
-        return ModelOrigin(ModelSource(name, Node.among(ranks).once(lambda: find_folder(name))))
+        source = ModelSource(name, Node.among(ranks).once(lambda: find_folder(name)))
+        return ModelOrigin(source.with_images(kwargs))
     folder = weights_folder(Path(name), None, ranks)
     is_ours = (folder / MANIFEST).exists()
     if (stored := Manifest.read(folder).backend if is_ours else "megatron") != backend:
@@ -80,7 +87,9 @@ def find_model(name: str, backend: str, trained: ModelSource, ranks: Ranks) -> M
             "with `megatron-rl export`"
         )
     # Megatron-LM's checkpoints have no config, so they must be of the model that is trained.
-    return ModelOrigin(ModelSource(folder / MODEL_FILES) if is_ours else trained, folder)
+    if not is_ours:
+        return ModelOrigin(trained.with_frozen_tower, folder)
+    return ModelOrigin(ModelSource(folder / MODEL_FILES).with_images(kwargs), folder)
 
 
 def check_vocabulary(theirs: Codec, ours: Codec, *, may_add: bool = False) -> None:

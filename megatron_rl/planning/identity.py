@@ -11,10 +11,12 @@ from typing import Any
 from megatron_rl.checkpoint.manifest import (
     ADAPTER,
     DEMONSTRATIONS,
+    PROCESSOR,
     PROMPTS,
     RENDERING,
     SHUFFLE,
     TASKS,
+    TOWER,
     Manifest,
     describe_file,
 )
@@ -67,6 +69,8 @@ def run_identity(plan: Plan) -> dict[str, Any]:
         "--seed": config.model.seed,
         **({ADAPTER: plan.adapter.description} if plan.adapter else {}),
         **_reference(plan),
+        **({TOWER: "trained"} if config.model.train_vision_tower else {}),
+        **({PROCESSOR: dict(own)} if (own := config.model.processor_kwargs) else {}),
     }
 
 

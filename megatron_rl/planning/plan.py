@@ -34,6 +34,7 @@ from megatron_rl.planning.chat_format import plan_codec
 from megatron_rl.planning.critic import FLAG as CRITIC_FLAG
 from megatron_rl.planning.critic import CriticPlan, plan_critic
 from megatron_rl.planning.frozen_models import FLAGS, FrozenPlan, check_length, plan_frozen_models
+from megatron_rl.planning.images import check_flags_apply, image_refusal, with_image_settings
 from megatron_rl.planning.inputs import response_room
 from megatron_rl.planning.output_checks import check_export_folders
 from megatron_rl.planning.preflight import (
@@ -99,6 +100,13 @@ class Plan:
     @property
     def prompt_count(self) -> int:
         return sum(task.prompts.count for task in self.tasks.values() if task.prompts)
+
+    @property
+    def has_images(self) -> bool:
+        """Whether any of the data that has been read has one."""
+        prompts = (rows for task in self.tasks.values() for rows in task.sets())
+        shown = filter(None, (self.demonstrations, *self.held_out.values()))
+        return any(rows.image_tokens for rows in prompts) or any(rows.has_images for rows in shown)
 
     def steps_under(self, batch: BatchConfig) -> int:
         """Returns the length that those settings give a run on this data."""
@@ -169,6 +177,8 @@ def make_plan(config: Config, world_size: int, job: Job = ALONE) -> Plan:
             plan = replace(plan, steps=plan.steps_under(config.batch))
     plan = _with_held_out(plan, node)
     _check_frozen_lengths(plan)
+    if plan.spec.mode is not Mode.REPLAY:
+        check_flags_apply(config, has_images=plan.has_images)
     for name in ("custom_advantage_function_path", "custom_loss_function_path"):
         if function := getattr(config.loss, name):
             load_function(function, flag_name(name))
@@ -238,6 +248,7 @@ def _outline(
     with problems.caught():
         name = config.model.hf_checkpoint
         source = ModelSource(name, node.once(lambda: find_folder(name)))
+        source = with_image_settings(source, config)
         limit, notes = check_model(config, source, world_size, problems)
         plan = Plan(config, source, plan_codec(config, source, notes), limit, steps, notes=notes)
         with problems.caught():
@@ -248,6 +259,8 @@ def _outline(
             )
         with problems.caught():
             plan = replace(plan, critic=plan_critic(config, plan.codec, plan.adapter, node.ranks))
+        others = {flag: own.source for flag, own in plan.other_models.items()}
+        plan.codec.images.refusal = plan.codec.images.refusal or image_refusal(config, others)
         for own in (source, *(frozen.origin.source for frozen in plan.frozen.values())):
             if config.model.bf16 and is_fp32_export(own):
                 notes.append(
@@ -316,6 +329,7 @@ def _with_recordings(plan: Plan, ranks: Ranks) -> Plan:
         plan.source.check_tokens(sample.prompt_tokens, "its prompt")
         if sample.response_tokens:
             plan.source.check_tokens(sample.response_tokens, "its response")
+        plan.codec.images.check(sample.prompt_tokens + sample.response_tokens, sample.images)
         plan.limit.check(
             len(sample.prompt_tokens),
             len(sample.response_tokens),

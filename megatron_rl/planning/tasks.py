@@ -37,7 +37,8 @@ class TaskPlan:
         episodes = plan_episodes(config.episodes, config.data.system_prompt, job)
         tools = {"tools": episodes.toolkit.schemas} if episodes and episodes.toolkit.schemas else {}
         if tools or not _have_alike(config, run, *_RENDERING):
-            codec = plan_codec(config, codec.source, [], **tools)
+            refusal, codec = codec.images.refusal, plan_codec(config, codec.source, [], **tools)
+            codec.images.refusal = refusal
         if episodes:
             episodes.runner.parser(codec)
         return cls(config, codec, limit, episodes)
@@ -87,14 +88,14 @@ class TaskPlan:
             yield "prompts", self.prompts.description
         for name, held_out in self.summary.eval_sets.items():
             yield f"eval {name}", held_out.description
-        yield "example", excerpt(self._sets()[0].example, 400)
+        yield "example", excerpt(self.sets()[0].example, 400)
         yield from self.episodes.describe(self.codec, self.limit) if self.episodes else ()
         yield "reward", self.summary.reward
 
     def notes(self) -> list[str]:
-        return [note for rows in self._sets() for note in rows.notes]
+        return [note for rows in self.sets() for note in rows.notes]
 
-    def _sets(self) -> list[PromptSummary]:
+    def sets(self) -> list[PromptSummary]:
         held_out = self.summary.eval_sets.values() if self.summary else ()
         return [rows for rows in (self.prompts, *held_out) if rows]
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_rl.image_tokens import images_within
 from megatron_rl.ops.token_match import token_match
 from megatron_rl.record import Record
 from megatron_rl.samples import Sample
@@ -37,6 +38,9 @@ def match_samples(
     if not places:
         return []
     rows = token_match(*_ragged(a, device), *_ragged(b, device)).tolist()
+    images = [[images_within(s[0].prompt, s[0].images) for s in side] for side in (a, b)]
+    for row, ours, theirs in zip(rows, *images, strict=True):
+        row[0] = row[0] and ours == theirs
     return [
         SampleMatch(place, bool(equal), agree / size if size else 1.0, None if at < 0 else at)
         for place, (equal, agree, size, at) in zip(places, rows, strict=True)
@@ -93,7 +97,8 @@ class RolloutComparison:
             return None
         pair = self.pairs[unequal[0]]
         views = _around([str(s.prompt) for s in pair], [s.prompt_tokens for s in pair], names)
-        heading = f"the prompt tokens differ in {len(unequal)} of {a} samples"
+        what = "images" if pair[0].prompt_tokens == pair[1].prompt_tokens else "tokens"
+        heading = f"the prompt {what} differ in {len(unequal)} of {a} samples"
         return "\n".join([f"{heading}, first in sample {unequal[0]}:", *views])
 
     def passes(self, min_match: float) -> bool:

@@ -17,11 +17,13 @@ import pyarrow.parquet as pq
 import torch
 
 from megatron_rl.errors import InputError, refuse_newer
-from megatron_rl.replay.rows import COLUMNS, EXPERTS, with_lists
+from megatron_rl.replay import images
+from megatron_rl.replay.rows import COLUMNS, EXPERTS, IMAGE_DATA, with_lists
+from megatron_rl.rows.images import ImageLayout
 from megatron_rl.util.text import excerpt
 
 # 2 added the keys `messages` and `segment`, and 3 `outcome`, `failure`, `weight_versions`,
-# `task`, `reward_terms` and `columns`.
+# `task`, `reward_terms`, `columns` and `images`.
 FORMAT_VERSION = 3
 _FOOTER_KEY = b"megatron_rl"
 _JSON_COLUMNS = ("prompt", "label", "metadata", "messages")  # Their shape differs by row.
@@ -29,6 +31,7 @@ _GROUP_TOKENS = 2**18  # In a row group, which is the least that a reader has to
 _READ_TOKENS = 2**14  # So many are Python's numbers at a time.
 # An array as its bytes, since nested lists would take minutes to convert.
 _ARRAY = {"shape": pa.list_(pa.int64()), "data": pa.large_binary()}
+_LAYOUT = dict.fromkeys(ImageLayout._fields, pa.int64())
 _SCHEMA = pa.schema(
     {
         "index": pa.int64(),
@@ -53,6 +56,8 @@ _SCHEMA = pa.schema(
         "task": pa.string(),
         "reward_terms": pa.list_(pa.list_(pa.float64())),
         COLUMNS: pa.list_(pa.struct({"name": pa.string(), "dtype": pa.string(), **_ARRAY})),
+        images.KEY: pa.list_(pa.struct({"digest": pa.string(), **_LAYOUT})),
+        IMAGE_DATA: pa.map_(pa.string(), pa.large_binary()),  # In the first row that shows each.
     }
 )
 
@@ -89,8 +94,17 @@ def _check_header(header: Any) -> None:
 def _write_parquet(header: dict[str, Any], rows: Iterable[RecordedRow], file: BinaryIO) -> None:
     schema = _SCHEMA.with_metadata({_FOOTER_KEY: json.dumps(header)})
     with pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer:
-        for group in _row_groups(map(_for_parquet, rows)):
+        for group in _row_groups(map(_for_parquet, _with_each_image_once(rows))):
             writer.write_table(pa.Table.from_pylist(group, schema))
+
+
+def _with_each_image_once(rows: Iterable[RecordedRow]) -> Iterator[RecordedRow]:
+    written: set[str] = set()
+    for row in rows:
+        yield row | {
+            IMAGE_DATA: [item for item in row[IMAGE_DATA].items() if item[0] not in written]
+        }
+        written.update(row[IMAGE_DATA])
 
 
 def _for_parquet(row: RecordedRow) -> RecordedRow:
@@ -132,9 +146,23 @@ def _read_parquet(file: BinaryIO) -> Contents:
     segments = [0] * parquet.metadata.num_rows
     if "segment" in parquet.schema_arrow.names:  # Format 1 has no episodes.
         segments = parquet.read(["segment"], use_threads=False)["segment"].to_pylist()
-    return Contents(
-        header, segments, lambda run: _parquet_rows(parquet, run), lambda: _oldest_in(parquet)
-    )
+
+    def rows(run: range) -> Iterator[RecordedRow]:
+        data = _image_data(parquet, run)
+        return (row | {IMAGE_DATA: data} for row in _parquet_rows(parquet, run))
+
+    return Contents(header, segments, rows, lambda: _oldest_in(parquet))
+
+
+def _image_data(parquet: Any, places: range) -> dict[str, bytes]:
+    """Returns the bytes of the images that these rows show, whichever rows have them."""
+    if images.KEY not in parquet.schema_arrow.names:
+        return {}
+    listed = parquet.read([images.KEY], use_threads=False)[0][places.start : places.stop]
+    wanted = {entry["digest"] for row in listed.to_pylist() for entry in row}
+    batches = parquet.iter_batches(16, columns=[IMAGE_DATA], use_threads=False) if wanted else ()
+    held = (item for batch in batches for row in batch[0].to_pylist() for item in row)
+    return {digest: data for digest, data in held if digest in wanted}
 
 
 def _oldest_in(parquet: Any) -> int | None:
@@ -178,7 +206,15 @@ def _from_parquet(row: RecordedRow) -> RecordedRow:
 def _write_pt(header: dict[str, Any], rows: Iterable[RecordedRow], file: BinaryIO) -> None:
     """Writes through memory, since torch reports a failed write without its cause."""
     buffer = io.BytesIO()
-    torch.save({**header, "samples": list(map(with_lists, rows))}, buffer)
+    samples, data = [], dict[str, bytes]()
+    for row in rows:
+        samples.append(with_lists(row))
+        data |= row[IMAGE_DATA]
+    # As tensors, since a pickle of this protocol would spell bytes as text.
+    tensors = {
+        name: torch.frombuffer(bytearray(own), dtype=torch.uint8) for name, own in data.items()
+    }
+    torch.save({**header, "samples": samples, **({IMAGE_DATA: tensors} if data else {})}, buffer)
     file.write(buffer.getbuffer())
 
 
@@ -202,6 +238,9 @@ def _read_pt(file: BinaryIO) -> Contents:
     if content.get("format_version", 1) < 3:
         # In slime and miles, this key has an entry for each call of the generator.
         rows = [row | {"weight_versions": None} if isinstance(row, dict) else row for row in rows]
+    stored = content.get(IMAGE_DATA)
+    data = {digest: tensor.numpy().tobytes() for digest, tensor in (stored or {}).items()}
+    rows = [row | {IMAGE_DATA: data} if isinstance(row, dict) else row for row in rows]
     segments = [row.get("segment") if isinstance(row, dict) else 0 for row in rows]
     return Contents(
         content, segments, lambda run: rows[run.start : run.stop], lambda: _oldest_among(rows)

@@ -21,11 +21,13 @@ from megatron_rl.record import (
     WEIGHT_VERSIONS,
     Record,
 )
+from megatron_rl.replay import images
 from megatron_rl.samples import MAX_REWARD, FinishReason, Outcome, RewardTerms, Routes, Sample
 from megatron_rl.util.text import excerpt, printable
 
 EXPERTS = "rollout_routed_experts"  # slime's key for the routes.
 COLUMNS = "columns"  # By name, those of a record that have no key of their own.
+IMAGE_DATA = "image_data"  # The bytes by digest, which a file has only once.
 _KEYED = (LOSS_MASK, ROLLOUT_LOG_PROBS, ROUTES, WEIGHT_VERSIONS)
 _LISTED = (TOP_TOKENS, TOP_LOG_PROBS, KEPT_LOG_MASS, KEPT_FLOOR)
 _NEEDED = ("tokens", "response_length", "reward", "group_index")
@@ -59,12 +61,14 @@ def to_row(record: Record) -> dict[str, Any]:
         "task": str(sample.task) or None,
         "reward_terms": as_json_value(sample.reward_terms, "reward_terms"),
         COLUMNS: {name: values for name, values in columns.items() if name not in _KEYED},
+        images.KEY: images.entries(record.images),
+        IMAGE_DATA: {image.digest: image.data for image in record.images},
     }
 
 
 def with_lists(row: dict[str, Any]) -> dict[str, Any]:
     """Returns the row as a `.pt` file has it: with lists, and with tensors for further columns."""
-    row = dict(row)
+    row = {k: v for k, v in row.items() if k != IMAGE_DATA and (k != images.KEY or v)}
     routes, columns = row[EXPERTS], row.pop(COLUMNS)
     row |= {key: v.tolist() for key, v in row.items() if isinstance(v, np.ndarray) and v.ndim == 1}
     row[EXPERTS] = None if routes is None else torch.tensor(routes)
@@ -125,6 +129,7 @@ def from_row(row: Any, place: int) -> Sample:
         failure=row.get("failure"),
         task=row.get("task") or "",
         reward_terms=_reward_terms(row.get("reward_terms")),
+        images=images.images_of(row.get(images.KEY) or [], row.get(IMAGE_DATA, {}).get),
     )
 
 

@@ -9,11 +9,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
-from megatron_rl.metrics.files import SAMPLES_FILE
+from megatron_rl.metrics.files import SAMPLES_FILE, THUMBNAILS
 from megatron_rl.report.curves import notable_steps
 from megatron_rl.report.folder import Run
 from megatron_rl.report.json_io import encode, line_at, number, open_log, read_lines
 from megatron_rl.report.sample_view import check_sample, logged_outcome, sample_view
+from megatron_rl.rows.image_marks import MARK
 from megatron_rl.util.text import counted
 
 _FEWEST_STEPS = 20  # Large steps give up samples, so that at least this many steps are shown.
@@ -28,6 +29,7 @@ class _Line(NamedTuple):
     reward: float | None
     outcome: str
     step_samples: int | None
+    thumbnails: tuple[str, ...]  # The digests of those that it has.
 
 
 @dataclass
@@ -39,16 +41,26 @@ class _Step:
     size: int = _BYTES_AROUND_A_STEP
     samples: dict[int, dict[str, Any]] = field(default_factory=dict)  # By their offsets.
     tasks: list[dict[str, Any]] = field(default_factory=list)
+    thumbnails: dict[str, str] = field(default_factory=dict)
 
-    def add_if_fits(self, offset: int, view: dict[str, Any], room: int) -> bool:
+    def add_if_fits(self, offset: int, view: dict[str, Any], room: int, file: BinaryIO) -> bool:
+        thumbnails = self._new_thumbnails(view, file)
         task, is_new = view["task"], view["task"] not in self.tasks
         view = view | {"task": len(self.tasks) if is_new else self.tasks.index(task)}
         size = len(encode([view, task] if is_new else [view]))
+        size += len(encode(thumbnails)) if thumbnails else 0
         if self.size + size > room:
             return False
         self.size, self.samples[offset] = self.size + size, view
         self.tasks += [task] if is_new else []
+        self.thumbnails |= thumbnails
         return True
+
+    def _new_thumbnails(self, view: dict[str, Any], file: BinaryIO) -> dict[str, str]:
+        holders = {digest: line.offset for line in self.lines for digest in line.thumbnails}
+        shown = set(MARK.findall(str(view))) if holders else set()
+        wanted = sorted((shown & holders.keys()) - self.thumbnails.keys())
+        return {digest: line_at(file, holders[digest])[THUMBNAILS][digest] for digest in wanted}
 
     def view(self, run: Run) -> dict[str, Any]:
         """The logged samples are only some of the step's, so its figures come from its metrics."""
@@ -61,6 +73,7 @@ class _Step:
             "failedShare": number(run.value("rollout/failed_ratio", self.step) or 0),
             "unscoredShare": number(run.value("rollout/unscored_ratio", self.step) or 0),
             "tasks": self.tasks,
+            **({THUMBNAILS: self.thumbnails} if self.thumbnails else {}),
             "samples": [self.samples[offset] for offset in sorted(self.samples)],
         }
 
@@ -90,8 +103,8 @@ def choose_samples(run: Run, room: int, asked_steps: Collection[int]) -> ChosenS
 def _lines_by_step(file: BinaryIO) -> dict[int, list[_Line]]:
     lines = defaultdict(list)
     for offset, record in read_lines(file, check_sample):
-        outcome = logged_outcome(record)
-        line = _Line(offset, record.get("reward"), outcome, record.get("step_samples"))
+        outcome, thumbnails = logged_outcome(record), tuple(record.get(THUMBNAILS) or ())
+        line = _Line(offset, record.get("reward"), outcome, record.get("step_samples"), thumbnails)
         lines[record["step"]].append(line)
     return lines
 
@@ -150,7 +163,7 @@ def _fill_step(
     chosen = _Step(step, lines)
     for line in _extremes_first(lines)[:most]:
         view = sample_view(line_at(file, line.offset), whole=whole)
-        if not chosen.add_if_fits(line.offset, view, room):
+        if not chosen.add_if_fits(line.offset, view, room, file):
             break
     return chosen
 

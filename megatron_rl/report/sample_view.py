@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from types import NoneType
 from typing import Any
 
+from megatron_rl.metrics.files import THUMBNAILS
 from megatron_rl.report.json_io import NUMBER, Fields, JsonObject, check_fields, number
 from megatron_rl.rows.messages import reasoning_of
 from megatron_rl.util.secrets import masked
@@ -37,6 +38,7 @@ _FIELDS: Fields = {
     "task": (str, NoneType),
     "tokens": (list, NoneType),
     "values": (list, NoneType),
+    THUMBNAILS: (dict, NoneType),
 }
 
 
@@ -53,6 +55,8 @@ def check_sample(record: JsonObject) -> None:
         raise ValueError("'tokens' must have a text for each of the 'values'")
     if not all(type(value) in NUMBER and abs(value) < 1e300 for value in values):
         raise ValueError("'values' must be a list of finite numbers")
+    if not all(isinstance(text, str) for text in (record.get(THUMBNAILS) or {}).values()):
+        raise ValueError(f"{THUMBNAILS!r} must hold texts")
 
 
 def logged_outcome(record: JsonObject) -> str:

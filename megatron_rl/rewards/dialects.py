@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum
 from functools import cache, partial
 from importlib import import_module
@@ -39,6 +39,7 @@ class RewardCall:
 
 def call_function(reward: RewardFunction, call: RewardCall) -> Any:
     """Returns whatever the function does, which may be awaitable."""
+    call = replace(call, inputs=[item.with_pil_images(reward.dialect) for item in call.inputs])
     if getattr(reward.args, "custom_agent_function_path", None):
         _check_columns(reward, call)
     positional, named = _DIALECTS[reward.dialect](reward, call)
@@ -136,6 +137,8 @@ def _row(reward: RewardFunction, item: RewardInput) -> dict[str, Any]:
     prompts = {"prompt": item.asked, "messages": as_messages(item.asked)}
     row = dict(item.sample.metadata)
     lacking = (set(map(column_name, reward.named)) & prompts.keys()) - set(map(column_name, row))
+    if item.images and "images" not in map(column_name, row):
+        row["images"] = [image.pil() for image in item.images]
     return row | {name: prompts[name] for name in lacking}
 
 
@@ -192,6 +195,7 @@ def slime_sample(item: RewardInput) -> Any:
         rollout_log_probs=sample.rollout_log_probs and list(sample.rollout_log_probs),
         loss_mask=sample.loss_mask and list(sample.loss_mask),
         reward=None,
+        multimodal_inputs={"images": [one.pil() for one in item.images]} if item.images else None,
     )
     return made
 

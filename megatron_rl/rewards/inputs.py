@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from megatron_rl.errors import InputError
 from megatron_rl.rewards.final_answer import ANSWER_TAGS, MARKS, THINKING, in_think_tags
+from megatron_rl.rows.image_marks import for_users
+from megatron_rl.rows.images import Image
 from megatron_rl.rows.messages import Message, is_trained
 from megatron_rl.rows.reader import Prompt
 from megatron_rl.samples import Sample
@@ -37,6 +39,16 @@ class RewardInput:
     turns: list[Message] | None = None  # An episode's messages, from its first sampled turn on.
     environment: bytes | None = None
     sampled: list[int] | None = None  # An episode's tokens over all segments, less observations.
+    images: tuple[Image, ...] = ()  # Those whose marks the texts and the columns have.
+
+    def with_pil_images(self, dialect: str) -> "RewardInput":
+        """TRL's messages have them as parts. The other trainers' have `<image>`, and a column."""
+        if not self.images:
+            return self
+        parts = {"asked": self.asked, "turns": self.turns, "metadata": dict(self.sample.metadata)}
+        own = for_users(parts, self.images, as_text=dialect != "trl")
+        sample = replace(self.sample, metadata=own.pop("metadata"))
+        return replace(self, sample=sample, **own)
 
     @property
     def replies(self) -> list[Message]:
@@ -58,8 +70,10 @@ class RewardInputBuilder:
 
     def build(self, record: "Record", dialect: str) -> RewardInput:
         if record.episode:
-            return self._of_episode(record, record.episode, dialect)
-        return self._of_sample(record.sample(), dialect)
+            item = self._of_episode(record, record.episode, dialect)
+        else:
+            item = self._of_sample(record.sample(), dialect)
+        return replace(item, images=images) if (images := record.all_images) else item
 
     def _of_sample(self, sample: Sample, dialect: str) -> RewardInput:
         asked, begun = sample.prompt, ""

@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 
 from megatron_rl.errors import Unscorable
+from megatron_rl.rows.images import read_image
 
 _PAUSES = (0.5, 2, 8)  # Seconds before each further try.
 # These come from a gateway or a queue. With any other status, the grader has seen the sample.
@@ -22,6 +23,10 @@ _NOT_REACHED = (
 
 async def remote_rm(args: Any, sample: Any) -> Any:
     payload = {"prompt": sample.prompt, "response": sample.response, "label": sample.label}
+    if sample.multimodal_inputs:
+        payload["images"] = [
+            read_image(one).data_url() for one in sample.multimodal_inputs["images"]
+        ]
     # A server that is down must be known as such before --rm-timeout counts against the sample.
     timeout = aiohttp.ClientTimeout(sock_connect=args.rm_timeout / 4)
     return await post(_session(), args.rm_url, "--rm-url", payload, timeout)

@@ -64,6 +64,7 @@ class RewardSuite:
         self.takes_environments = False
         # What an agent returns joins the row, so a function may ask for more than the data has.
         self._rows_grow = bool(settings.get("custom_agent_function_path"))
+        self._may_have_images = not codec.images.refusal
         self._rm_type = config.rm_type
         self._input_builder = RewardInputBuilder(codec, config.rollout_skip_special_tokens)
         self._grader = GRADERS.get(config.rm_type or "")
@@ -138,7 +139,7 @@ class RewardSuite:
             )
 
     def check_columns(self, columns: set[str]) -> None:
-        present = set(map(column_name, columns))
+        present = set(map(column_name, columns)) | ({"images"} if self._may_have_images else set())
         for reward in () if self._rows_grow else self.rewards:
             for column in reward.columns:
                 if column_name(column) not in present:

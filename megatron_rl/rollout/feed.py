@@ -125,6 +125,7 @@ class SingleTurnFeed:
 
     def _ask(self, key: int, sample: Sample, log: SampleLog | None) -> Request | None:
         request = Request(key, sample.prompt_tokens, self._turn, sample.index, self._sampling.seed)
+        request = request._replace(images=sample.images) if sample.images else request
         turn = OpenTurn(request, sampled=log.turns[0] if log and log.is_mid_turn else None)
         if key in self._prompts:
             self._open[key] = turn
@@ -153,4 +154,4 @@ class SingleTurnFeed:
             finish_reason="stop" if self._codec.is_stop(tokens, self._sampling.stop) else "length",
             policy_version=first_version(turn, version),
         )
-        return replace(turn, info=info)
+        return replace(turn, info=info, images=prompt.images)

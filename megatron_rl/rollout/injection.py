@@ -175,7 +175,7 @@ def _compare(fresh: SampleShare, recorded: SampleShare, ranks: Ranks) -> Rollout
     if counts[0] != counts[1]:
         return RolloutComparison(counts, [])
     places = list(recorded.own)
-    theirs = fresh.fetch_bare(places, ranks)
+    theirs = fresh.fetch_bare(places, ranks, with_pixels=False)
     sides = [theirs[p] for p in places], [recorded.own[p].bare_segments() for p in places]
     matches = ranks.concatenate(match_samples(places, *sides, current_device()))
     comparison = RolloutComparison(counts, sorted(matches, key=lambda match: match.place))

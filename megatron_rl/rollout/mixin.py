@@ -134,6 +134,7 @@ def _prompts(generator: Generator, rows: Rows, episodes: EpisodeRunner | None) -
                 prompt=read.prompt,
                 label=read.label,
                 metadata=read.passed_on(row),
+                images=read.images,
                 index=place,
                 group_index=place,
             )

@@ -226,11 +226,14 @@ class _Step:
                 own[number] = self._owner.group(number)
             except SharedInputError as refusal:  # It waits until all ranks can refuse the row.
                 self._refusals.append((number, str(refusal)))
-        told = [(number, group[0].prompt_tokens) for number, group in own.items()]
+        told = [
+            (number, Sample(prompt_tokens=group[0].prompt_tokens, images=group[0].images))
+            for number, group in own.items()
+        ]
         prompts = dict(self._info.replica.concatenate(told))
 
         def as_told(number: int) -> list[Sample]:
-            rows = [Sample(prompt_tokens=prompts[number])] if number in prompts else []
+            rows = [prompts[number]] if number in prompts else []
             return make_groups(rows, self._owner.group_size, number)
 
         self._slicer.take({n: own.get(n) or as_told(n) for n in numbers}, logs)

@@ -20,6 +20,7 @@ from megatron_rl.checkpoint.manifest import DamageError
 from megatron_rl.engine.turns import SampleLog
 from megatron_rl.errors import refuse_newer
 from megatron_rl.record import EpisodeResult, Record
+from megatron_rl.replay import images
 from megatron_rl.rewards.background import ScoredGroup
 from megatron_rl.rewards.scores import Score
 from megatron_rl.rollout.partial import Carried
@@ -116,6 +117,9 @@ class _PartWriter:
             "info": {name: getattr(record.info, name) for name in _INFO},
             "later": list(map(self._record, record.later)),
         }
+        if record.images:
+            plain[images.KEY] = images.entries(record.images)
+            self._arrays |= {i.digest: np.frombuffer(i.data, np.uint8) for i in record.images}
         if episode := record.episode:
             plain["episode"] = {
                 "reward": episode.reward,
@@ -187,8 +191,9 @@ class _PartReader:
 
     def _record(self, plain: dict[str, Any], row: Sample) -> Record:
         later = tuple(self._record(one, row) for one in plain["later"])
-        info = Sample(prompt=row.prompt, task=row.task, **plain["info"])
-        return replace(self._tokens(plain), info=info, later=later)
+        info = Sample(prompt=row.prompt, task=row.task, images=row.images, **plain["info"])
+        shown = images.images_of(plain.get(images.KEY, []), lambda key: self._arrays[key].tobytes())
+        return replace(self._tokens(plain), info=info, later=later, images=shown)
 
     def _tokens(self, plain: dict[str, Any]) -> Record:
         columns = {name: self._arrays[key] for name, key in plain["columns"].items()}

@@ -1,5 +1,7 @@
 """Picks a few groups of each step for people to read."""
 
+import base64
+import io
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,13 +12,17 @@ from numpy.typing import NDArray
 
 from megatron_rl.batch.advantages import Advantages
 from megatron_rl.batch.share import SampleShare
+from megatron_rl.metrics.files import THUMBNAILS
 from megatron_rl.models.codec import Codec
 from megatron_rl.record import Record
+from megatron_rl.rows.images import Image
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.util.secrets import masked
 from megatron_rl.util.text import excerpt
 
 _LONGEST = 20_000  # Characters of a label. Tests of code can take megabytes.
+_THUMBNAIL_SIDE = 256
+_IMAGES = "images"
 Row = dict[str, Any]
 
 
@@ -55,7 +61,14 @@ class ShownSamples:
         found = samples.fetch_as(_row, places if ranks.rank == 0 else [], ranks)
         values = dict(zip(advantages.places, advantages.values, strict=True))
         size = {"step_samples": len(samples.table)}
-        rows = {p: found[p] | {"advantage": values.get(p)} | size for p in places if p in found}
+        rows: dict[int, Row] = {
+            p: found[p] | {"advantage": values.get(p)} | size for p in places if p in found
+        }
+        logged: set[str] = set()
+        for row in rows.values():  # A step's first line that shows an image has its thumbnail.
+            if new := [image for image in row.pop(_IMAGES) if image.digest not in logged]:
+                row[THUMBNAILS] = {image.digest: _thumbnail(image) for image in new}
+                logged.update(row[THUMBNAILS])
         return cls(places, rows, codec, write)
 
     def log(self, values: Mapping[int, TokenValues] | None = None) -> None:
@@ -91,4 +104,13 @@ def _row(record: Record) -> Row:
         "conversations": own.messages and [one.info.messages for one in record.segments()],
         "outcome": own.outcome,
         "failure": own.failure,
+        _IMAGES: record.all_images,
     }
+
+
+def _thumbnail(image: Image) -> str:
+    """Returns a JPEG in base64."""
+    small, file = image.pil(), io.BytesIO()
+    small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    small.save(file, "JPEG", quality=70)
+    return base64.b64encode(file.getvalue()).decode()

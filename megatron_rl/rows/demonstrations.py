@@ -5,6 +5,7 @@ from typing import Any
 
 from megatron_rl.errors import InputError
 from megatron_rl.rows.columns import Columns, as_text, column_name
+from megatron_rl.rows.images import HERE, ImagePaths
 from megatron_rl.rows.messages import (
     THINKING_TAGS,
     Message,
@@ -53,7 +54,7 @@ class DemonstrationReader(RowReader):
     def demonstration_columns(self) -> tuple[str, ...]:
         return (*_PAIRS, *_CONVERSATION_KEYS, *_ANSWER_KEYS, *self._flagged)
 
-    def read_demonstration(self, row: Any) -> Row:
+    def read_demonstration(self, row: Any, paths: ImagePaths = HERE) -> Row:
         """The row's prompt is then the whole conversation, answers included."""
         columns = Columns.of(row)
         if str(columns.value(row, "label")).lower() == "false":  # As in KTO's data.
@@ -63,6 +64,7 @@ class DemonstrationReader(RowReader):
             )
         found = Row(self._conversation(row, columns), {})
         self._add_context(found, row, columns)
+        self._add_images(found, row, columns, paths)
         messages = as_turns("user", found.prompt)
         self._count_odd_roles(messages)
         roles = [message["role"] for message in messages]

@@ -10,6 +10,7 @@ from typing import Any
 
 from megatron_rl.errors import InputError
 from megatron_rl.rows.columns import column_name, read_nested
+from megatron_rl.rows.images import source_in
 from megatron_rl.util.text import excerpt
 
 Message = dict[str, Any]
@@ -34,7 +35,10 @@ _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT's and ms-swift's. The c
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 # Each trainer has its own word for "train on this turn". torchtune's `masked` is the opposite.
 _LOSS_KEYS = ("loss", "step_loss_mask", "weight", "loss_scale", "loss_mask", "train", "masked")
-_MEDIA_KEYS = ("images", "image", "audio", "video")
+_OTHER_MEDIA_KEYS = ("audio", "audios", "video", "videos")
+SLOT = "<image>"  # Where a row's next image goes.
+IMAGES = "images"  # A message's key, until `with_marks`: for each slot, its image or None.
+IMAGE_PARTS = ("image", "image_url", "input_image")
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _MESSAGE_KEY = re.compile(r"""["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
@@ -153,26 +157,46 @@ def _read_message(item: Any) -> Message:
         message["tool_calls"] = [message.pop("function_call")]
     if "content" not in message and not (message.get("tool_calls") or reasoning_of(message)):
         raise InputError(f"a message needs a role and content, and {excerpt(item, 80)} has not")
-    message["content"] = _text_of(message.get("content", ""))
+    message["content"], sources = _read_content(message.get("content", ""))
+    _add_images(message, sources)
     if not isinstance(reasoning_of(message), str):
         raise InputError(f"a turn's reasoning must be text: {excerpt(reasoning_of(message), 60)}")
-    for key in _MEDIA_KEYS:
-        if message.get(key):
-            raise InputError(f"a message's {key!r} would not reach the model, which takes text")
+    for key in filter(message.get, _OTHER_MEDIA_KEYS):
+        raise InputError(f"a message has {key!r}, and a model takes only text and images")
     return message
 
 
-def _text_of(content: Any) -> str:
-    """Many templates print a list of parts as Python would, or leave it out."""
-    parts = content if isinstance(content, list) else [content]
-    texts: list[Any] = [
-        part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else part
-        for part in parts
-    ]
-    for text in texts:
-        if not isinstance(text, str):
-            raise InputError(f"a message's content must be text, not {excerpt(repr(text), 80)}")
-    return "\n".join(texts)  # As vLLM joins them.
+def _read_content(content: Any) -> tuple[str, list[Any]]:
+    """Returns text, since many templates print a list of parts as Python would, or leave it out.
+
+    It also returns each slot's part, or None for an `<image>` that was in the text.
+    """
+    whole, sources, follows_text = "", list[Any](), False
+    for part in content if isinstance(content, list) else [content]:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind in IMAGE_PARTS:
+            whole, follows_text = whole + SLOT, False
+            sources.append(part)
+            continue
+        if not isinstance(text := part.get("text") if kind == "text" else part, str):
+            raise InputError(
+                f"a message's content must be text or images, not {excerpt(repr(text), 80)}"
+            )
+        whole, follows_text = whole + "\n" * follows_text + text, True  # As vLLM joins them.
+        sources += [None] * text.count(SLOT)
+    return whole, sources
+
+
+def _add_images(message: Message, sources: list[Any]) -> None:
+    """A message may also list its images, which fill its slots or else lead its text."""
+    listed = [message.pop(key) for key in (IMAGES, "image") if key in message]
+    own = [one for value in listed for one in (value if isinstance(value, list) else [value])]
+    if own and not sources:
+        message["content"] = SLOT * len(own) + message["content"]
+    elif own and (len(own) != len(sources) or any(map(source_in, sources))):
+        raise InputError(f"a message's {len(own)} images do not fit the places in its content")
+    if any(one is not None and one != "" for one in own or sources):
+        message[IMAGES] = own or sources
 
 
 def _read_call(call: Any) -> dict[str, Any]:

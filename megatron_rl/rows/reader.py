@@ -8,11 +8,15 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 from megatron_rl.errors import InputError
 from megatron_rl.rows.columns import Columns, column_name
+from megatron_rl.rows.image_marks import images_of_cell, is_one_image, with_marks
+from megatron_rl.rows.images import HERE, Image, ImagePaths, read_image
 from megatron_rl.rows.messages import (
+    IMAGES,
     KNOWN_ROLES,
     Message,
     as_turn,
@@ -34,12 +38,13 @@ SYSTEM_KEYS = ("system", "system_prompt")
 
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 _MISSPELLING = 0.75  # How alike difflib finds "user" and "usre".
-_MEDIA_KEYS = ("images", "image", "image_url", "videos", "video", "audios", "audio")
+IMAGE_KEYS = ("images", "image", "image_url")
+_OTHER_MEDIA_KEYS = ("videos", "video", "audios", "audio")
 _AGENT_KEYS = ("tools_kwargs", "interaction_kwargs")
 _SINGLE_TURN_AGENTS = (None, "", "single_turn_agent")
 _CONTEXT_KEYS = (
     *SYSTEM_KEYS,
-    *_MEDIA_KEYS,
+    *_OTHER_MEDIA_KEYS,
     *_AGENT_KEYS,
     *("history", "tools", "agent_name", "extra_info", "chat_template_kwargs", "enable_thinking"),
     "functions",
@@ -55,10 +60,13 @@ class Row:
     label: Any = None
     input_key: str | None = None
     label_key: str | None = None
+    images: tuple[Image, ...] = ()  # In the order of their marks in the prompt.
+    marked: Mapping[str, Any] | None = None  # The columns that held those, with marks instead.
 
     def passed_on(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the columns for the user's code, less a prompt that every dialect passes."""
         is_passed = column_name(self.input_key) in ("prompt", "messages")
+        stored = {**stored, **self.marked} if self.marked else stored
         return {k: v for k, v in stored.items() if not (is_passed and k == self.input_key)}
 
 
@@ -80,6 +88,7 @@ class RowReader:
         self.template = PromptTemplate(template) if template else None
         self.remarks: Counter[str] = Counter()
         self.filled_rows = 0  # Those whose prompt came from the template.
+        self.image_keys: tuple[str, ...] = ()  # Those of --multimodal-keys.
 
     def notes(self, source: str) -> Iterator[str]:
         for remark, count in self.remarks.items():
@@ -92,6 +101,30 @@ class RowReader:
             if columns.value(row, name) is None:
                 self.remarks[f"{name!r} is empty, and leaves a gap in --prompt-template"] += 1
         return text
+
+    def _add_images(
+        self, found: Row, row: Mapping[str, Any], columns: Columns, paths: ImagePaths
+    ) -> None:
+        names = columns.find(self.image_keys) or columns.find(IMAGE_KEYS)
+        prompt = found.prompt
+        has_parts = not isinstance(prompt, str) and any(IMAGES in message for message in prompt)
+        if not (has_column := bool(names or self.image_keys)) and not has_parts:
+            return
+        read = partial(read_image, paths=paths)
+        cells = {name: own for name in names if (own := images_of_cell(row[name], read))}
+        if len(cells) > 1 and not columns.find(self.image_keys):
+            raise InputError(
+                f"both {' and '.join(map(repr, cells))} have images; choose with --multimodal-keys"
+            )
+        given = [image for own in cells.values() for image in own] if has_column else None
+        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages, images = with_marks(asked, read, given)
+        found.prompt = messages[0]["content"] if isinstance(prompt, str) else messages
+        found.images = tuple(images)
+        found.marked = {
+            name: own[0].mark if is_one_image(row[name]) else [image.mark for image in own]
+            for name, own in cells.items()
+        } | ({found.input_key: messages} if has_parts and found.input_key else {})
 
     def _count_odd_roles(self, messages: list[Message]) -> None:
         """Some templates write any role, so a misspelled one would pass unseen."""
@@ -143,7 +176,7 @@ class PromptReader(RowReader):
             return self.template.columns
         return (self._input_key,) if self._input_key else INPUT_KEYS
 
-    def read_prompt(self, row: Any) -> Row:
+    def read_prompt(self, row: Any, paths: ImagePaths = HERE) -> Row:
         columns = Columns.of(row)
         key, prompt = self._prompt(row, columns)
         found = Row(prompt, {}, None, key, self._find_label(row, columns))
@@ -154,6 +187,7 @@ class PromptReader(RowReader):
         if columns.find(_CONTEXT_KEYS):
             self._add_context(found, row, columns)
             self._check_tools(found.options.get("tools") or [])
+        self._add_images(found, row, columns, paths)
         return found
 
     def _prompt(self, row: Mapping[str, Any], columns: Columns) -> tuple[str | None, Prompt]:
@@ -230,11 +264,11 @@ class PromptReader(RowReader):
 def _refuse_unsupported(
     row: Mapping[str, Any], columns: Columns, abilities: EpisodeAbilities
 ) -> None:
-    for name in columns.find(_MEDIA_KEYS):
+    for name in columns.find(_OTHER_MEDIA_KEYS):
         if row[name] and row[name] != "[]":
             raise InputError(
-                f"the column {name!r} would not reach the prompt, as the model takes only text; "
-                "remove it, or move it into the text"
+                f"the column {name!r} would not reach the prompt, as a model takes only text and "
+                "images, and no video or audio; remove it"
             )
     if abilities.has_code:
         return

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatron_rl.backends.frozen import CriticOrigin, ModelOrigin
 from megatron_rl.backends.protocols import Actor
+from megatron_rl.backends.towers import load_frozen_towers
 from megatron_rl.backends.vllm.backend import with_vllm
 from megatron_rl.checkpoint.resume import weights_folder
 from megatron_rl.checkpoint.store import Store
@@ -21,6 +22,7 @@ from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.precision import Precision
 from megatron_rl.planning.adapters import check_base_copies, check_end_tokens
 from megatron_rl.planning.identity import sample_identity
+from megatron_rl.planning.images import may_meet_images
 from megatron_rl.planning.plan import Plan
 from megatron_rl.planning.tasks import naming_task
 from megatron_rl.rewards.scorer import Scorer, TaskRewards
@@ -151,6 +153,10 @@ def _build_actor(plan: Plan, job: Job, note: Callable[[str], None], starts_to_le
     actor = module.build_actor(
         plan.spec, plan.codec, plan.steps, job, weights, plan.adapter, others, critic
     )
+    if not plan.codec.images.refusal and (plan.has_images or may_meet_images(config)):
+        models = (own.source for own in (plan, *plan.other_models.values()))
+        for source in models:
+            load_frozen_towers(source.with_frozen_tower)
     if plan.spec.runs_vllm:
         longest = max(task.longest_sequence() for task in plan.tasks.values())
         actor = with_vllm(actor, plan.spec, plan.codec, plan.adapter, plan.limit, longest, job)

@@ -59,7 +59,9 @@ def receive_batches(
     table = samples.table
     updates = _plan_updates(table, advantages, spec) if trainer else []
     shares = [[u[n] for n in _share(table, [one.place for one in u], trainer)] for u in updates]
-    segments = samples.fetch_bare([one.place for share in shares for one in share], ranks)
+    pixels = bool(trainer and trainer.packing.takes_pixels)
+    places = [one.place for share in shares for one in share]
+    segments = samples.fetch_bare(places, ranks, with_pixels=pixels)
     batches = [_weighted_batch(share, segments) for share in shares]
 
     shown, tokens = [TokenBatch([])] * len(updates), [0] * len(updates)
@@ -67,7 +69,8 @@ def receive_batches(
         theirs = demonstrations.table
         parts = SampleMixin.split_evenly(range(len(theirs)), len(updates)) if updates else []
         own = [[part[n] for n in _share(theirs, part, trainer)] for part in parts]
-        segments = demonstrations.fetch_bare([place for part in own for place in part], ranks)
+        places = [place for part in own for place in part]
+        segments = demonstrations.fetch_bare(places, ranks, with_pixels=pixels)
         shown = [TokenBatch([one for place in part for one in segments[place]]) for part in own]
         tokens = [int(theirs.trained_tokens[part].sum()) for part in parts]
 

@@ -11,6 +11,7 @@ from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.form import StoredForm
 from megatron_rl.models.stored.layout import StoredLayout
+from megatron_rl.planning.images import with_image_settings
 from megatron_rl.runtime.device import claim_device
 from megatron_rl.runtime.job import joined
 from tests.support.steps import token_batch
@@ -47,9 +48,14 @@ def open_backend(folder, *flags, steps=3):
     with joined(
         claim_device(), timedelta(minutes=2), config.placement.rollout_num_gpus or 0
     ) as job:
-        codec, adapter = Codec(ModelSource(folder)), None
+        codec, adapter = Codec(with_image_settings(ModelSource(folder), config)), None
         if config.adapter.is_on:
-            adapter = resolve_adapter(config.adapter, codec.source, config.model.seed, print)
+            adapter = resolve_adapter(
+                config.adapter,
+                codec.source.on_backend(config.model.train_backend),
+                config.model.seed,
+                print,
+            )
         frozen = plan_frozen_models(config.spec, config.loss, codec, job.everyone)
         others = {column: plan.origin for column, plan in frozen.items()}
         critic = plan_critic(config, codec, adapter, job.everyone)

@@ -150,5 +150,5 @@ def _save_policy(folder, calls, seed):
     followers = {talkers.OTHER: calls + digits, talkers.WORD: [*digits, end], talkers.CALL: [end]}
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **_SHAPE))
-    talkers._set_weights(model, kinds, followers)
+    talkers.set_weights(model, kinds, followers)
     model.save_pretrained(folder)

@@ -146,14 +146,14 @@ def save_talker(folder, name, family=None, changes=()):
     }
     kinds = torch.full([320], OTHER)
     kinds[openers], kinds[words], kinds[calls] = OPENER, WORD, CALL
-    _set_weights(model, kinds, followers)
+    set_weights(model, kinds, followers)
     model.generation_config.eos_token_id = sorted({256, ids(form.word_end), ids(form.call_end)})
     model.save_pretrained(folder)
     return folder
 
 
 @torch.no_grad()
-def _set_weights(model, kinds, followers):
+def set_weights(model, kinds, followers):
     for name, parameter in model.named_parameters():
         parameter.normal_(1.0 if "norm" in name else 0.0, 0.1)
         if re.search("o_proj|out_proj|down_proj", name) and parameter.dim() > 1:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from megatron_rl.algorithms.columns import REFERENCE
 from megatron_rl.backends.frozen import CriticOrigin, FrozenModel, ModelOrigin
 from megatron_rl.backends.hf.generator import HFGenerator
+from megatron_rl.backends.hf.images import with_tower
 from megatron_rl.backends.hf.model import (
     add_value_head,
     changing_tensors,
@@ -107,7 +108,7 @@ def build_actor(
         if peft and spec.reference_shares_base:
             frozen[REFERENCE] = peft.starting_model()
         elif spec.reference is Reference.COPY:
-            initial = _load(settings, source, weights)
+            initial = _load(settings, source.with_frozen_tower, weights)
             frozen[REFERENCE] = FrozenModel.of(initial, offloaded=offloaded)
         trainer = HFTrainer(model, frozen, form, replicas, settings, spec.policy_steps(steps), peft)
     notes = form.untrained.notes()
@@ -133,9 +134,10 @@ def _build_critic(
     if critic.shares_base:
         base = (*policy.parameters(), *policy.buffers())
         model = add_value_head(deepcopy(policy, {id(tensor): tensor for tensor in base}))
+        model = with_tower(model, initial.source.with_frozen_tower, initial.checkpoint)
     else:
         origin = critic.model or initial
-        model = load_critic(origin.source, policy.dtype, origin.checkpoint)
+        model = load_critic(origin.source.with_frozen_tower, policy.dtype, origin.checkpoint)
     peft = _add_adapter(model, critic.adapter) if critic.adapter else None
     model.set_output_embeddings(torch.nn.Identity())
     model.get_submodule(value_head.MODULE).requires_grad_()

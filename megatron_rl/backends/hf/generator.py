@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from megatron_rl.algorithms.columns import LOG_PROB
+from megatron_rl.backends.hf.images import showing, tower_of
 from megatron_rl.backends.hf.model import changing_tensors, score
 from megatron_rl.batch.packing import Packing, score_tokens
 from megatron_rl.batch.tokens import TokenBatch
@@ -22,9 +23,11 @@ from megatron_rl.config.spec import TopTokens
 from megatron_rl.engine.sampler import check_finite, keys_at, listed_columns, noise_stream, sample
 from megatron_rl.engine.sequences import Request, Turn
 from megatron_rl.errors import RunError
+from megatron_rl.image_tokens import BatchImages, Images
 from megatron_rl.metrics.performance import EngineCounts
 from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
+from megatron_rl.models.vision.tower import Tower
 from megatron_rl.ops.log_probs import VocabShard
 from megatron_rl.record import Record
 from megatron_rl.rollout.generator import Capacity, Deliver, GeneratorInfo
@@ -40,6 +43,7 @@ class _HFSequence:
     turn: Turn
     tokens: list[int]
     prompt_length: int
+    images: Images
 
 
 class HFGenerator:
@@ -73,6 +77,7 @@ class HFGenerator:
             lockstep_reason="transformers generates in closed batches",
         )
         self.model: Any = None
+        self._tower: Tower | None = None
         self.own_copy: Any = None  # An off-policy run samples from older weights.
         self.top_tokens: TopTokens | None = None
         self.counts, self.version = EngineCounts(), 0
@@ -96,6 +101,7 @@ class HFGenerator:
             raise RunError("call sync_weights before generate")
         self._sampling, self.counts, self._waiting, self._kept = sampling, EngineCounts(), [], {}
         # The model's own settings, such as a repetition penalty, would change the distribution.
+        self._find_tower()
         own, was_training = model.generation_config, model.training
         model.eval().generation_config = GenerationConfig()
         try:
@@ -118,7 +124,9 @@ class HFGenerator:
                 prompt_length = len(past.prompt)
             else:
                 tokens, prompt_length = given, len(given)
-            self._waiting.append(_HFSequence(request, request.turn, tokens, prompt_length))
+            before = earlier or request.past
+            images = (before.images if before else ()) + request.images
+            self._waiting.append(_HFSequence(request, request.turn, tokens, prompt_length, images))
             if request.turn.keeps_pages:
                 self._kept[request.key] = self._waiting[-1]
 
@@ -146,9 +154,16 @@ class HFGenerator:
     @torch.no_grad()
     def score(self, batch: TokenBatch, temperature: float) -> Tensor:
         model, packing = self.model, Packing(shares_prompts=False)
+        tower = self._find_tower()
         return score_tokens(
-            batch, packing, model.device, temperature, lambda b: score(model, b)[LOG_PROB]
+            batch, packing, model.device, temperature, lambda b: score(model, b, tower)[LOG_PROB]
         )
+
+    def _find_tower(self) -> Tower | None:
+        self._tower = tower_of(self.model, self.info.codec.source)
+        if self._tower:
+            self._tower.start_pass()
+        return self._tower
 
     def _batches(self, sequences: list[_HFSequence]) -> Iterator[list[_HFSequence]]:
         """A row that has finished still steps along, so a batch must fit the model as a whole."""
@@ -175,15 +190,21 @@ class HFGenerator:
         self.counts.prefill_tokens += width * len(batch)
         steering = _KeyedLogitsProcessor(batch, self._sampling, self.top_tokens, self.info.codec)
         steps = max(sequence.turn.max_new_tokens for sequence in batch)
-        model.generate(
-            input_ids=torch.tensor(inputs, device=model.device),
-            attention_mask=torch.tensor(
-                [pad + [1] * (width - len(pad)) for pad in padding], device=model.device
-            ),
-            generation_config=GenerationConfig(max_new_tokens=steps, pad_token_id=0),
-            logits_processor=LogitsProcessorList([steering.choose]),
-            stopping_criteria=StoppingCriteriaList([steering.finished]),
-        )
+        images = BatchImages(width * len(batch))
+        for row, one in enumerate(batch):
+            images.add(
+                (row + 1) * width - len(one.tokens), one.tokens, one.images, 0, len(one.tokens)
+            )
+        with showing(model, self._tower, images):
+            model.generate(
+                input_ids=torch.tensor(inputs, device=model.device),
+                attention_mask=torch.tensor(
+                    [pad + [1] * (width - len(pad)) for pad in padding], device=model.device
+                ),
+                generation_config=GenerationConfig(max_new_tokens=steps, pad_token_id=0),
+                logits_processor=LogitsProcessorList([steering.choose]),
+                stopping_criteria=StoppingCriteriaList([steering.finished]),
+            )
         self.counts.decode_steps += max(map(len, steering.tokens))
         for row, sequence in enumerate(batch):
             request, tokens = sequence.request, steering.tokens[row]
@@ -220,7 +241,8 @@ class _KeyedLogitsProcessor:
     def choose(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         places = self._first_places + [len(tokens) for tokens in self.tokens]
         keys = torch.from_numpy(keys_at(self._streams, places))
-        shard = VocabShard(0, self._codec.source.vocab_size)
+        source = self._codec.source
+        shard = VocabShard(0, source.vocab_size, banned=source.placeholders)
         drawn = sample(scores, keys.to(scores.device), shard, self._params, self._top)
         table = drawn.cpu().numpy()
         for row, (token, log_prob) in enumerate(table[:, :2].tolist()):

@@ -10,15 +10,18 @@ import torch
 import xxhash
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM
 
 from megatron_rl.algorithms.columns import ENTROPY, KEPT_LOG_PROB, LISTED_LOG_PROBS, LOG_PROB, VALUE
+from megatron_rl.backends.hf.images import padded, showing, with_tower
 from megatron_rl.batch.packing import MicroBatch
 from megatron_rl.checkpoint.dcp_io import read_metadata, read_tensors
 from megatron_rl.errors import InputError
+from megatron_rl.models.causal_lm import auto_class, with_trained_parts
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.slices import Slice, read_whole
 from megatron_rl.models.value_head import MODULE, STORED, initial_head
+from megatron_rl.models.vision.tower import Tower
+from megatron_rl.ops.log_probs import VocabShard
 from megatron_rl.record import KEPT_FLOOR, TOP_TOKENS
 from megatron_rl.runtime.device import current_device
 from megatron_rl.util.text import excerpt
@@ -31,11 +34,11 @@ def load_model(source: ModelSource, dtype: torch.dtype, checkpoint: Path | None 
     if checkpoint:
         model = _with_random_weights(source, dtype)
         read_tensors(lasting_tensors(model), checkpoint)
-        return model.to(current_device()).eval()
+        return with_tower(model.to(current_device()).eval(), source, checkpoint)
     model, missing = _pretrained(source, dtype)
     _check_complete(missing, source)
     _check_causal(model, source.name)
-    return model
+    return with_tower(model, source, None)
 
 
 def load_critic(source: ModelSource, dtype: torch.dtype, checkpoint: Path | None) -> Any:
@@ -47,14 +50,14 @@ def load_critic(source: ModelSource, dtype: torch.dtype, checkpoint: Path | None
         read_tensors(
             {n: t for n, t in wanted.items() if n in stored or MODULE not in n}, checkpoint
         )
-        return model.to(current_device()).eval()
+        return with_tower(model.to(current_device()).eval(), source, checkpoint)
     model, missing = _pretrained(source, dtype)
     _check_causal(model, source.name)  # First, as an encoder also lacks the layers of a decoder.
     _check_complete(missing - _output_names(model), source)
     head = add_value_head(model).get_submodule(MODULE)
     initial = initial_head(source, head.in_features)
     head.load_state_dict({name.removeprefix(STORED): own for name, own in initial.items()})
-    return model
+    return with_tower(model, source, None)
 
 
 def add_value_head(model: Any) -> Any:
@@ -74,7 +77,8 @@ def _output_names(model: Any) -> set[str]:
 
 
 def _with_random_weights(source: ModelSource, dtype: torch.dtype) -> Any:
-    return AutoModelForCausalLM.from_config(source.config, dtype=dtype, trust_remote_code=False)
+    model = auto_class(source).from_config(source.config, dtype=dtype, trust_remote_code=False)
+    return with_trained_parts(model, source.with_frozen_tower)
 
 
 def _pretrained(source: ModelSource, dtype: torch.dtype) -> tuple[Any, set[str]]:
@@ -82,9 +86,9 @@ def _pretrained(source: ModelSource, dtype: torch.dtype) -> tuple[Any, set[str]]
     stored = source.stored_tensors()
     try:
         if source.quantization:
-            model, report = _dequantized(source.config, stored, dtype)
+            model, report = _dequantized(source, stored, dtype)
         else:
-            model, report = AutoModelForCausalLM.from_pretrained(
+            model, report = auto_class(source).from_pretrained(
                 source.folder,
                 config=deepcopy(source.config),
                 use_safetensors=True,
@@ -94,6 +98,7 @@ def _pretrained(source: ModelSource, dtype: torch.dtype) -> tuple[Any, set[str]]
             )
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot load {source.name}: {excerpt(error, 300)}") from None
+    model = with_trained_parts(model, source.with_frozen_tower)
     return model.to(current_device()).eval(), set(report["missing_keys"])
 
 
@@ -103,10 +108,10 @@ def _check_complete(missing: set[str], source: ModelSource) -> None:
         raise InputError(f"{source.name} lacks the tensor {name}")
 
 
-def _dequantized(config: Any, stored: Mapping[str, Slice], dtype: torch.dtype) -> Any:
+def _dequantized(source: ModelSource, stored: Mapping[str, Slice], dtype: torch.dtype) -> Any:
     """Given the folder, transformers would keep the weights quantized, and they would not train."""
     with torch.device("meta"):
-        empty = AutoModelForCausalLM.from_config(deepcopy(config), trust_remote_code=False)
+        empty = auto_class(source).from_config(deepcopy(source.config), trust_remote_code=False)
     tensors = {name: read_whole(own, dtype) for name, own in stored.items()}
     return type(empty).from_pretrained(
         None, config=empty.config, state_dict=tensors, dtype=dtype, output_loading_info=True
@@ -128,8 +133,8 @@ def changing_tensors(model: Any) -> dict[str, Tensor]:
 
 
 def text_parameters(model: Any) -> set[Tensor]:
-    """Returns the parameters that text passes through, without those for images or sound."""
-    if model.config.get_text_config() is model.config:
+    """Returns the parameters that text passes through, and those of a tower that trains."""
+    if model.config.get_text_config() is model.config or hasattr(model, "tower"):
         return set(model.parameters())
     head = getattr(model, MODULE, None) or model.get_output_embeddings()
     return {*model.get_decoder().parameters(), *head.parameters()}
@@ -154,27 +159,30 @@ def _check_causal(model: Any, name: str) -> None:
         raise InputError(f"{name} is not a causal LM: its first token sees the later ones")
 
 
-def score(model: Any, batch: MicroBatch) -> dict[str, Tensor]:
+def score(model: Any, batch: MicroBatch, tower: Tower | None = None) -> dict[str, Tensor]:
     """Returns the trained tokens' outputs. Each segment is a padded row, behind its prefix."""
     lengths = [segment.length for segment in batch.segments]
     starts = [0, *accumulate(lengths)]
     inputs = batch.tokens.split(lengths)
     segment_of = torch.bucketize(batch.rows, batch.rows.new_tensor(starts[1:]), right=True)
     used, row_of = segment_of.unique(return_inverse=True)
-    rows = [
-        inputs[place]
-        if (prefix := batch.segments[place].prefix) is None
-        else torch.cat([inputs[prefix], inputs[place]])
+    paths = [
+        [place] if (prefix := batch.segments[place].prefix) is None else [prefix, place]
         for place in used.tolist() or [0]
     ]
+    rows = [torch.cat([inputs[place] for place in path]) for path in paths]
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
     given = {"input_ids": pad_sequence(rows, batch_first=True), "attention_mask": mask}
-    places = row_of, batch.positions[batch.rows]
-    if head := getattr(model, MODULE, None):
-        hidden = model.base_model(**given, use_cache=False)[0]
-        return {VALUE: head(hidden[places].float())[:, 0]}
-    logits = model(**given, use_cache=False).logits[places]
-    return _log_probs(logits[:, : model.config.get_text_config().vocab_size].float(), batch)
+    places, tower = (row_of, batch.positions[batch.rows]), tower or getattr(model, "tower", None)
+    spans = [[range(starts[place], starts[place + 1]) for place in path] for path in paths]
+    with showing(model, tower, batch.images and padded(batch.images, spans, mask.shape[1])):
+        if head := getattr(model, MODULE, None):
+            hidden = model.base_model(**given, use_cache=False)[0]
+            return {VALUE: head(hidden[places].float())[:, 0]}
+        logits = model(**given, use_cache=False).logits[places]
+    size = model.config.get_text_config().vocab_size
+    vocabulary = VocabShard(0, size, banned=tower.vision.placeholders if tower else ())
+    return _log_probs(vocabulary.without_banned(logits[:, :size].float(), 0), batch)
 
 
 def _log_probs(logits: Tensor, batch: MicroBatch) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from megatron_rl.backends.hf.model import lasting_tensors
+from megatron_rl.backends.towers import with_tower_of
 from megatron_rl.models.export import NamedTensors
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.precision import in_precision
@@ -33,6 +34,11 @@ class HFStoredForm:
 
     @classmethod
     def of(cls, model: Any, source: ModelSource, checkpoint: Path | None) -> "HFStoredForm":
+        own = cls._as_stored(model, source, checkpoint)
+        return replace(own, untrained=with_tower_of(checkpoint, source, own.untrained))
+
+    @classmethod
+    def _as_stored(cls, model: Any, source: ModelSource, checkpoint: Path | None) -> "HFStoredForm":
         if checkpoint and (checkpoint / FILE).exists():
             untrained = Untrained(open_slices([checkpoint / FILE]))
             with safe_open(checkpoint / FILE, "pt") as file:

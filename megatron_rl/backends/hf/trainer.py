@@ -164,6 +164,7 @@ class HFTrainer:
 
     def _sum_gradients(self, work: Work) -> list[LossReport]:
         self._gradients.zero_()
+        _start_pass(self.model)
         reports = [self._accumulate(plan, loss) for plan, loss in work]
         if self.replicas.size > 1:
             dist.all_reduce(self._gradients, group=self.replicas.group)
@@ -172,6 +173,8 @@ class HFTrainer:
     def _accumulate(self, plan: MicroBatchPlan, loss: Loss) -> LossReport:
         output = loss(score(self.model, plan.build()) | plan.columns(loss.columns))
         output.loss.backward()
+        if tower := getattr(self.model, "tower", None):
+            tower.backward()
         for name, parameter in self._parameters.items():
             if parameter.grad is not None:
                 self._masters[name].grad.add_(parameter.grad)
@@ -248,10 +251,16 @@ class HostResidentTrainer(HFTrainer):
 def _score(
     scoring: FrozenModel, plans: Sequence[MicroBatchPlan], outputs: Sequence[str]
 ) -> dict[str, Tensor]:
+    _start_pass(scoring.model)
     with scoring.in_use():
         scores = (score(scoring.model, plan.build()) for plan in plans)
         parts = [[own[name] for name in outputs] for own in scores]
     return dict(zip(outputs, map(torch.cat, zip(*parts, strict=True)), strict=True))
+
+
+def _start_pass(model: Any) -> None:
+    if tower := getattr(model, "tower", None):
+        tower.start_pass()
 
 
 def learning_rate(settings: OptimizerSettings, steps_done: int, run_steps: int) -> float:

@@ -76,7 +76,8 @@ def adapted_layer(weight: str, architecture: Architecture) -> int:
 def check_adapter(adapter: Adapter, architecture: Architecture, layout: LayoutConfig) -> None:
     for name, own in adapter.projections.items():
         is_end = name in (adapter.vocabulary.embedding, HEAD) and not own.is_parameter
-        if not (name.startswith("model.layers.") or is_end) or "conv1d" in name:
+        in_tower = len(architecture.trained_tower.get(name, ())) == 2 and not own.is_embedding
+        if not (name.startswith("model.layers.") or is_end or in_tower) or "conv1d" in name:
             raise InputError(
                 f"{name} cannot have an adapter; only the layers' projections can, and as "
                 "modules the embedding and the output layer"

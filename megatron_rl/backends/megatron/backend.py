@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.algorithms.columns import REFERENCE
+from megatron_rl.backends import towers
 from megatron_rl.backends.frozen import CriticOrigin, FrozenModel, ModelOrigin
 from megatron_rl.backends.megatron.adapter_places import AdapterPlaces
 from megatron_rl.backends.megatron.generate.generator import MegatronGenerator
@@ -27,7 +28,7 @@ from megatron_rl.backends.megatron.model.model_config import (
     transformer_config,
 )
 from megatron_rl.backends.megatron.model.policy import PolicyModel
-from megatron_rl.backends.megatron.model.topology import Model, Topology
+from megatron_rl.backends.megatron.model.topology import Model, Topology, chunks_of
 from megatron_rl.backends.megatron.model.value_model import ValueModel
 from megatron_rl.backends.megatron.parameters import local_parameters, plain_shapes
 from megatron_rl.backends.megatron.train.host_resident import HostResidentTrainer
@@ -47,6 +48,7 @@ from megatron_rl.models.codec import Codec
 from megatron_rl.models.source import ModelSource
 from megatron_rl.models.stored.form import StoredForm
 from megatron_rl.models.stored.precision import Precision
+from megatron_rl.models.vision.tower import fill_tower
 from megatron_rl.rollout.mixin import RolloutMixin
 from megatron_rl.runtime.job import Job
 
@@ -108,7 +110,7 @@ def build_actor(
         if adapter and spec.reference_shares_base:
             frozen[REFERENCE] = starting_model(model, adapter)
         elif spec.reference is Reference.COPY:
-            initial = load_model(settings, source, topology, weights, frozen=True)
+            initial = load_model(settings, source.with_frozen_tower, topology, weights, frozen=True)
             frozen[REFERENCE] = FrozenModel.of(initial, offloaded=offloaded)
         form = stored_form(source, weights) if job.role.rank == 0 else None
         job.role.barrier()  # Some ranks load more slowly, and only the host may wait long.
@@ -150,6 +152,7 @@ def build_actor(
     )
     if job.generates:
         actor.generator = MegatronGenerator(model, generator)
+        give_frozen_tower(actor.generator.model, source, weights)
         actor.generator_weights = MegatronGeneratorWeights(actor.generator)
     else:
         actor.sender = generator.weight_sync(model, None)
@@ -167,6 +170,7 @@ def _build_critic(
     if shared:
         for name, parameter in local_parameters(model).items():
             parameter.data = shared[name].data if name in shared else torch.zeros_like(parameter)
+        give_frozen_tower(model, origin.source, origin.checkpoint)
     else:
         _fill(model, architecture, origin.source, origin.checkpoint)
     job.role.barrier()  # Some ranks load more slowly, and only the host may wait long.
@@ -240,6 +244,17 @@ def _fill(
         load_torch_dist_weights(model, weights)
     else:
         load_weights(model, architecture, source)
+    if architecture.trained_tower and weights and (first := chunks_of(model)[0]).pre_process:
+        parameters = first.get_submodule(towers.MODULE).named_parameters()
+        fill_tower(parameters, towers.stored_tower(source, weights))
+    give_frozen_tower(model, source, weights)
+
+
+def give_frozen_tower(model: Model, source: ModelSource, weights: Path | None) -> None:
+    first = chunks_of(model)[0]
+    if source.vision and first.pre_process and not first.tower:
+        dtype = first.config.params_dtype
+        first.tower = towers.frozen_tower(source.with_frozen_tower, weights, dtype)
 
 
 def build_model(
@@ -264,7 +279,9 @@ def build_model(
 
 def stored_form(source: ModelSource, checkpoint: Path | None) -> StoredForm:
     architecture = Architecture.of(source)
-    return StoredForm.of(source, architecture, plain_shapes(architecture), checkpoint)
+    form = StoredForm.of(source, architecture, plain_shapes(architecture), checkpoint)
+    form.untrained = towers.with_tower_of(checkpoint, source, form.untrained)
+    return form
 
 
 def _initialise(settings: ModelSettings, source: ModelSource) -> Topology:

@@ -53,6 +53,10 @@ def check_frozen_model(model: Architecture, layout: LayoutConfig) -> None:
         f"CP {cp} cannot go with its gated delta layers": cp > 1 and is_recurrent,
         f"EP {ep} does not divide its experts": model.experts and model.experts.count % ep,
     }
+    if pp <= model.layers and (
+        deep := _problem_with_deep_features(model, layout.for_other_model())
+    ):
+        problems[deep] = True
     for problem in (text for text, is_there in problems.items() if is_there):
         raise InputError(f"it takes the trainer's layout, and {problem}")
 
@@ -82,6 +86,18 @@ def _model_problems(model: Architecture, layout: LayoutConfig, flag: str) -> Ite
         )
     if problem := _problem_with_stages(model.layers, layout, flag):
         yield problem
+    elif problem := _problem_with_deep_features(model, layout):
+        yield f"{flag}pipeline-model-parallel-size: {problem}"
+
+
+def _problem_with_deep_features(model: Architecture, layout: LayoutConfig) -> str:
+    needed, first = (
+        model.vision.deep_layers if model.vision else 0,
+        layout.stages(model.layers)[0][0],
+    )
+    if len(first) >= needed:
+        return ""
+    return f"the first stage has {len(first)} layers, and needs the {needed} that images add to"
 
 
 def _rank_problems(

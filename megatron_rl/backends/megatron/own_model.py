@@ -116,7 +116,7 @@ def forward_backward(
     first = sum(ranks.gather(len(own))[: ranks.rank])
     share = SampleShare.gather(dict(enumerate(own, first)), ranks)
     places = packing.share_out(share.table, topology.dp.size)[topology.dp.rank]
-    found = share.fetch_bare(places, ranks)
+    found = share.fetch_bare(places, ranks, with_pixels=packing.takes_pixels)
     batch = TokenBatch([segment for place in places for segment in found[place]])
     plans = pack(batch, packing, topology.device, temperature or 1.0)
     ranks.agree_on(lambda: deque((plan.columns(columns) for plan in plans), maxlen=0))

@@ -7,6 +7,7 @@ thing. So each expert has its own, and `q_proj.gate.weight` is the gates' rows o
 A folder may store several of them as one tensor.
 """
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_rl.backends import towers
 from megatron_rl.backends.megatron.shards import ParameterSpec
 from megatron_rl.models import value_head
 from megatron_rl.models.architecture import Architecture
@@ -47,6 +49,9 @@ def parameter_specs(model: Architecture) -> dict[str, ParameterSpec]:
     embedding = ParameterSpec({"model.embed_tokens.weight": vocabulary}, 0, is_vocabulary=True)
     head = ParameterSpec({"lm_head.weight": vocabulary}, 0, is_vocabulary=True)
     specs = {EMBEDDING: embedding}
+    for name, (rows, *rest) in model.trained_tower.items():
+        shape = (rows, math.prod(rest)) if rest else (rows,)
+        specs[f"{towers.MODULE}.{name}"] = ParameterSpec({name: shape})
     for number, layer in enumerate(model.layer_specs):
         own = layer_parameters(layer, model.hidden_size, f"model.layers.{number}.")
         specs |= {f"decoder.layers.{number}.{name}": spec for name, spec in own.items()}

@@ -68,7 +68,9 @@ class Engine:
             logprobs=0,
             detokenize=False,
             routed_experts_prompt_start=completion.first_route,
-            extra_args={DRAW: completion.draw},
+            extra_args={
+                DRAW: completion.draw._replace(banned=self._spec.codec.source.placeholders)
+            },
             skip_clone=True,
         )
         own_id = self._ids[completion] = str(next(self._numbers))

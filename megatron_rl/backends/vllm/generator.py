@@ -110,7 +110,7 @@ class VllmGenerator:
 
     def submit(self, requests: Sequence[Request], *, is_last: bool = False) -> None:
         for request in requests:
-            key, given, turn, sample_id, seed, past = request
+            key, given, turn, sample_id, seed, past, _ = request
             assert turn
             if earlier := self._continued.pop(key, None):
                 before, prompt_length = earlier.tokens + earlier.sampled, earlier.draw.prompt_length

@@ -42,6 +42,7 @@ class Draw(NamedTuple):
     prompt_length: int  # A token's place in the response counts from here, whatever its turn.
     given: Sequence[int] = ()  # A response that is to be scored, and not sampled.
     listed: ListedRows | None = None
+    banned: tuple[int, ...] = ()  # The placeholders of a model that could take images.
 
 
 @dataclass(eq=False)

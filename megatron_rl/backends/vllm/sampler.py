@@ -1,5 +1,6 @@
 """Our keyed sampling, as a logits processor inside vLLM."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,8 @@ class KeyedLogitsProcessor(LogitsProcessor):
             return logits
         # A row in the middle of its prompt is drawn too, and then discarded.
         places = (lengths[: len(draws)] - [draw.prompt_length for draw in draws]).clip(min=0)
+        vocabulary = replace(self._vocabulary, banned=draws[0].banned)
+        logits = vocabulary.without_banned(logits, 0, -torch.inf)
         choose = self._given if draws[0].given else self._sampled
         tokens, log_probs = choose(logits, draws, places)
         return logits.fill_(-torch.inf).scatter_(1, tokens, log_probs)

@@ -12,6 +12,7 @@ from megatron_rl.episodes.apis.base import (
     Json,
     StoredHistories,
     TurnRequest,
+    content_of,
     function_tool,
     named_event,
     objects,
@@ -114,7 +115,7 @@ def _messages(given: list[Json]) -> Iterator[Message]:
             if are_results:
                 yield from map(_result, own)
             else:
-                yield {"role": role, "content": text_of(list(own), "text")}
+                yield {"role": role, "content": content_of(list(own), "text")}
 
 
 def _blocks(content: Any) -> list[Json]:
@@ -139,7 +140,7 @@ def _assistants_turn(blocks: list[Json]) -> Message:
 
 
 def _result(block: Json) -> Message:
-    text = text_of(block.get("content", ""), "text")
+    text = content_of(block.get("content", ""), "text")
     message = {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}
     return message | {"is_error": True} if block.get("is_error") else message
 

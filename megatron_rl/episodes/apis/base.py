@@ -1,14 +1,16 @@
 """What a request asks for in any protocol, and what each protocol has to provide."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from megatron_rl.episodes.transcript import Reply, TurnSettings
 from megatron_rl.errors import InputError
 from megatron_rl.models.codec import Codec
-from megatron_rl.rows.messages import Message, read_messages, read_tools, tool_names
+from megatron_rl.rows.image_marks import with_marks
+from megatron_rl.rows.images import Image, read_image
+from megatron_rl.rows.messages import IMAGE_PARTS, Message, read_messages, read_tools, tool_names
 from megatron_rl.rows.template_options import template_options
 from megatron_rl.samples import SamplingParams
 from megatron_rl.util.text import excerpt
@@ -40,6 +42,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 class TurnRequest:
     body: Mapping[str, Any]
     messages: list[Message]
+    images: Sequence[Image]  # Those whose marks the messages have.
     options: dict[str, Any]  # For the chat template.
     settings: TurnSettings
     has_schema: bool
@@ -76,9 +79,11 @@ class TurnRequest:
         )
         schema = _schema_in(output_format)
         known |= {"response_format", "text", "output_config", "output_format"} if schema else set()
+        marked, images = with_marks(read_messages(messages), read_image)
         return cls(
             body=body,
-            messages=_showing(schema, read_messages(messages)),
+            messages=_showing(schema, marked),
+            images=images,
             has_schema=bool(schema),
             options=options | {"tools": tools or None},
             settings=settings,
@@ -181,8 +186,19 @@ def text_of(content: Any, *kinds: str) -> str:
     parts = objects(content, "content")
     for part in parts:
         if part.get("type") not in kinds or not isinstance(part.get("text"), str):
-            raise InputError(f"the model takes only text, and not {quoted(part)}")
+            raise InputError(f"the model takes only text and images, and not {quoted(part)}")
     return "\n".join(part["text"] for part in parts)
+
+
+def content_of(content: Any, *kinds: str) -> str | list[Json]:
+    """Like `text_of`, but keeps the parts if any is an image."""
+    parts = [] if isinstance(content, str) else objects(content, "content")
+    if not any(part.get("type") in IMAGE_PARTS for part in parts):
+        return text_of(content, *kinds)
+    return [
+        one if one.get("type") in IMAGE_PARTS else {"type": "text", "text": text_of([one], *kinds)}
+        for one in parts
+    ]
 
 
 def function_tool(tool: Json, schema_key: str, kind: str) -> Json:

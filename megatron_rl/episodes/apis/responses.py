@@ -8,6 +8,7 @@ from megatron_rl.episodes.apis.base import (
     Json,
     StoredHistories,
     TurnRequest,
+    content_of,
     function_tool,
     named_event,
     objects,
@@ -126,7 +127,7 @@ def _messages(items: list[Json]) -> list[Message]:
 def _message(item: Json) -> Message:
     match _kind(item):
         case "message":
-            return {"role": item.get("role"), "content": text_of(item.get("content"), *_TEXTS)}
+            return {"role": item.get("role"), "content": content_of(item.get("content"), *_TEXTS)}
         case "reasoning":
             parts = item.get("content") or item.get("summary", [])
             thought = text_of(parts, "reasoning_text", "summary_text")
@@ -136,7 +137,7 @@ def _message(item: Json) -> Message:
             call = {"id": item.get("call_id"), "type": "function", "function": function}
             return {"role": "assistant", "tool_calls": [call]}
         case "function_call_output":
-            text = text_of(item.get("output", ""), *_TEXTS)
+            text = content_of(item.get("output", ""), *_TEXTS)
             return {"role": "tool", "tool_call_id": item.get("call_id"), "content": text}
     raise InputError(f"only messages, reasoning and functions are served, not {quoted(item)}")
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText
 
 from megatron_rl.errors import InputError
+from megatron_rl.models.source import ModelSource
 from megatron_rl.util.keys import derive_seed
 from megatron_rl.util.text import excerpt
 
@@ -30,7 +31,7 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 class PublishedClass:
     """The class that is served, where that holds a vision tower too.
 
-    Only the text model trains, as a causal LM. PEFT skips a tensor whose name the model lacks, so
+    The text model trains as a causal LM. PEFT skips a tensor whose name the model lacks, so
     an adapter with that LM's names would do nothing on this class.
     """
 
@@ -39,10 +40,17 @@ class PublishedClass:
     modules: Mapping[str, str]  # The published name of each module of the causal LM.
 
     @classmethod
-    def of(cls, config: Any, causal: Any) -> "PublishedClass | None":
+    def of(cls, source: ModelSource, causal: Any) -> "PublishedClass | None":
         """Returns None where the causal LM is the published class."""
-        own_class = type(causal)
-        if MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), own_class) is own_class:
+        config, own_class, tower = (
+            source.config,
+            type(causal),
+            source.vision and source.vision.parts,
+        )
+        is_published = (
+            MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), own_class) is own_class
+        )
+        if is_published and not tower:
             return None
         with torch.device("meta"):
             whole = AutoModelForImageTextToText.from_config(deepcopy(config))
@@ -58,6 +66,7 @@ class PublishedClass:
             for name in ours.values()
             if name.startswith(f"{inner}.")
         }
+        modules |= {name: name for name in ours.values() if name.startswith(tower or ())}
         modules[ours[causal.get_output_embeddings()]] = theirs[whole.get_output_embeddings()]
         return cls(type(whole).__name__, type(whole).__module__, modules)
 
@@ -97,8 +106,9 @@ class PublishedClass:
             up = tensors.get(name.replace(".lora_A.", ".lora_B."))
             if ".lora_" not in name or up is None or up.any():
                 raise InputError(
-                    f"its {excerpt(name)} changes a part beside the text model, which alone trains "
-                    "here; merge the adapter with PEFT, and pass the result as --hf-checkpoint"
+                    f"its {excerpt(name)} changes a part beside the text model; see "
+                    "--train-vision-tower, or merge the adapter with PEFT and pass the result as "
+                    "--hf-checkpoint"
                 )
         return own
 

@@ -13,7 +13,6 @@ import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.lora import Embedding, Linear, LoraLayer, ParamWrapper
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from megatron_rl.config import AdapterConfig
 from megatron_rl.errors import InputError
@@ -25,6 +24,7 @@ from megatron_rl.models.adapters.adapter import (
     Vocabulary,
 )
 from megatron_rl.models.adapters.files import BASE_NAME, HONOURED, TIES, read_settings, read_tensors
+from megatron_rl.models.causal_lm import auto_class, with_trained_parts
 from megatron_rl.models.source import ModelSource
 from megatron_rl.util.text import excerpt
 
@@ -52,6 +52,12 @@ def resolve_adapter(
     else:
         assert config.lora_rank
         adapter = _new(config.lora_rank, config.lora_alpha, config.target_modules, source, seed)
+    tower = source.vision.parts if source.vision and source.vision.is_trained else ()
+    if tower and not any(weight.startswith(tower) for weight in adapter.projections):
+        raise InputError(
+            "--train-vision-tower would train nothing, as the adapter has no module of the tower; "
+            "start one with --target-modules all-linear, or leave the flag out"
+        )
     if any(weight.endswith(f".{_ROUTER_WEIGHT}") for weight in adapter.projections):
         note(
             "the adapter changes the routers, and vLLM skips those pairs in most families without "
@@ -63,7 +69,7 @@ def resolve_adapter(
 
 def alike_adapter(adapter: Adapter, source: ModelSource) -> Adapter:
     """Returns a new adapter for another model, with the same rank and kinds of module."""
-    settings, targets = adapter.settings, set()
+    settings, targets, source = adapter.settings, set(), source.with_frozen_tower
     for own in adapter.projections.values():
         name = own.weight.removesuffix(".weight").rpartition(".")[2]
         targets |= _STACKED[name] if own.experts else {name}
@@ -196,7 +202,7 @@ def _resolved(
 ) -> Adapter:
     try:
         model = _without_weights(source)
-        vocabulary, published = _vocabulary(model), PublishedClass.of(source.config, model)
+        vocabulary, published = _vocabulary(model), PublishedClass.of(source, model)
         if published and tensors is not None:
             settings, tensors = published.as_causal(settings, tensors)
         copies = _take_base_copies(tensors or {}, vocabulary)
@@ -243,9 +249,9 @@ def _take_base_copies(tensors: dict[str, Tensor], vocabulary: Vocabulary) -> dic
 
 def _without_weights(source: ModelSource) -> Any:
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(
-            deepcopy(source.causal_config), trust_remote_code=False
-        )
+        config = deepcopy(source.causal_config)
+        model = auto_class(source).from_config(config, trust_remote_code=False)
+        return with_trained_parts(model, source)
 
 
 def _projections(model: Any) -> dict[str, Projection]:

@@ -6,6 +6,7 @@ Its RoPE has three axes for images. A text token has one position on all three, 
 from typing import Any
 
 from megatron_rl.models.families.qwen3_next import gated_shared_expert, hybrid_mixer
+from megatron_rl.models.families.qwen3_vl import QwenVision
 from megatron_rl.models.family import Family
 from megatron_rl.models.layer_specs import MLP, Experts, Layer
 
@@ -34,4 +35,5 @@ FAMILY = Family(
     layer=layer,
     zero_centred_norms=True,
     untrained=lambda config: ("mtp.", "model.visual."),
+    vision=QwenVision,
 )

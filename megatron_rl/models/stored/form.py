@@ -73,6 +73,7 @@ class StoredForm:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Returns the stored names and shapes of the plain tensors."""
         alone = {self._renamed(n): s for n, s in self._plain.items() if n not in self._places}
+        alone |= self._architecture.trained_tower
         return alone | {name: fusion.shape for name, fusion in self._fusions.items()}
 
     def place_of(self, part: str) -> tuple[str, int, Tensor]:
@@ -96,8 +97,9 @@ class StoredForm:
         """Yields each stored tensor as soon as its last part has come. Gradients will do too."""
         begun: dict[str, tuple[Tensor, set[str]]] = {}
         for part, tensor in plain:
-            if part not in self._places:
-                yield self._renamed(part), tensor
+            if part not in self._places:  # The tower's kernels are plain as matrices.
+                shape = self._architecture.trained_tower.get(part)
+                yield self._renamed(part), tensor.view(shape) if shape else tensor
                 continue
             name, block, place = self._places[part]
             fusion = self._fusions[name]

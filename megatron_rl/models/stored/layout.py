@@ -17,7 +17,11 @@ from megatron_rl.models.stored.slices import Slice, spans
 TEXT_MODEL = "model."
 HEAD = "lm_head.weight"
 # How the text model's names may start beside a vision tower, and what the head is then called.
-_NESTED_HEADS = {"model.language_model.": HEAD, "language_model.model.": f"language_model.{HEAD}"}
+_NESTED_HEADS = {
+    "model.language_model.": HEAD,
+    "model.text_model.": HEAD,
+    "language_model.model.": f"language_model.{HEAD}",
+}
 FROZEN_BIAS = ".e_score_correction_bias"
 KEPT_IN_FP32 = (FROZEN_BIAS, ".linear_attn.A_log", ".linear_attn.norm.weight")
 
@@ -56,7 +60,7 @@ class StoredLayout:
             return _NESTED_HEADS.get(self.text_model, HEAD)
         if self.experts_in_mlp and architecture.experts:
             name = name.replace(f".{architecture.experts.block}.", ".mlp.")
-        is_text = name.startswith(TEXT_MODEL)
+        is_text = name.startswith(TEXT_MODEL) and name not in architecture.trained_tower
         return self.text_model + name.removeprefix(TEXT_MODEL) if is_text else name
 
 

@@ -16,20 +16,20 @@ class Untrained:
     """Tensors that only the export needs. They can be large, so they stay in their files."""
 
     def __init__(self, slices: Mapping[str, Slice] | None = None) -> None:
-        self._slices = dict(sorted((slices or {}).items()))
+        self.slices = dict(sorted((slices or {}).items()))
         self._written: dict[str, tuple[int, ...]] = {}  # What identifies each file, by its name.
 
     def __len__(self) -> int:
-        return len(self._slices)
+        return len(self.slices)
 
     def tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Yields the tensors. Quantized ones become `dtype`, and the others keep their bits."""
-        return ((name, read_whole(stored, dtype)) for name, stored in self._slices.items())
+        return ((name, read_whole(stored, dtype)) for name, stored in self.slices.items())
 
     def notes(self) -> list[str]:
-        if not self._slices:
+        if not self.slices:
             return []
-        count, first = counted(len(self), "tensor"), next(iter(self._slices))
+        count, first = counted(len(self), "tensor"), next(iter(self.slices))
         return [f"exports pass on {count} that training does not use, such as {first}"]
 
     def save(self, checkpoint: Path, write: Callable[[], Sequence[str]]) -> list[str]:

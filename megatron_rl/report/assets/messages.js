@@ -6,6 +6,8 @@ const MARK_BADGES = new Map([
 ]);
 // These would be invisible, or would turn the text around them back to front.
 const HIDDEN_CHARACTERS = /([\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069\ufeff])/;
+const IMAGE_MARK = /<image:([0-9a-f]{32})>/;
+const THUMBNAILS = new Map(DATA.runs.flatMap((run) => run.sampleSteps.flatMap((step) => Object.entries(step.thumbnails ?? {}))));
 
 function sampleBlock(sample) {
   const segments = sample.segments.flatMap((messages, place) => [
@@ -58,12 +60,21 @@ function messageBlock({ role, reasoning, content, calls, mark }) {
     "div.message",
     role !== "response" && element("div.message-head", element("span.role", role), badge),
     reasoning ? element("pre.reasoning", visibleText(reasoning)) : null,
-    content && !isBlank ? element("pre", visibleText(content)) : null,
+    content && !isBlank ? element("pre", withImages(content)) : null,
     calls.map((call) => element("pre.call", visibleText(call ?? ""))),
     isBlank && element("i.hint", content ? `only white space: ${JSON.stringify(content)}` : "empty"),
   );
   Object.assign(block.dataset, { role, mark: mark ?? "" });
   return block;
+}
+
+/** An image's mark becomes its thumbnail, if the page has that. */
+function withImages(text) {
+  return text.split(IMAGE_MARK).map((part, place) => {
+    if (place % 2 === 0) return visibleText(part);
+    if (!THUMBNAILS.has(part)) return `<image:${part}>`;
+    return Object.assign(element("img"), { src: `data:image/jpeg;base64,${THUMBNAILS.get(part)}`, alt: "an image", title: part });
+  });
 }
 
 function visibleText(text) {

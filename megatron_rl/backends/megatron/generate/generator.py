@@ -19,6 +19,7 @@ from megatron_rl.backends.megatron.model.adapters import add_adapter
 from megatron_rl.backends.megatron.model.model_config import decoding_config, padded_vocab_size
 from megatron_rl.backends.megatron.model.policy import PolicyModel
 from megatron_rl.backends.megatron.model.topology import Model, gather_updated_weights
+from megatron_rl.backends.towers import frozen_tower
 from megatron_rl.batch.packing import MicroBatch, Packing, score_tokens
 from megatron_rl.batch.tokens import TokenBatch
 from megatron_rl.config import PlacementConfig, SamplingConfig
@@ -80,6 +81,9 @@ class MegatronGenerator:
         self._cache_gb = spec.sampling.inference_dynamic_batching_buffer_size_gb
         self._making_room, self._pooled_samples = spec.making_room, spec.pooled_samples
         self._build_engine(spec)
+        if spec is not hf_checkpoint and spec.architecture.vision and self.model.pre_process:
+            dtype = self.model.config.params_dtype
+            self.model.tower = frozen_tower(spec.codec.source, None, dtype)
         self._version: int | None = None
         self._longest = LongestRequests(self.cache.footprint)
         self._budget: Budget | None = None  # While it generates.
@@ -151,6 +155,8 @@ class MegatronGenerator:
         """Call it whenever the weights have changed. Nothing cached survives it."""
         self.engine.free_cache()
         self._version = version
+        if self.model.tower:
+            self.model.tower.start_pass()
 
     def close(self) -> None:
         """Collective. Frees the graphs and their memory. A later rollout captures them anew."""
@@ -192,7 +198,7 @@ class MegatronGenerator:
 
     def submit(self, requests: Several[Request], *, is_last: bool = False) -> None:
         prompts: dict[int, int] = {}  # The longest, by the limit of its response.
-        for key, tokens, turn, _, _, past in requests:
+        for key, tokens, turn, _, _, past, _ in requests:
             if turn and key not in self._kept and not past:
                 prompts[turn.max_new_tokens] = max(prompts.get(turn.max_new_tokens, 0), len(tokens))
         for most, longest in prompts.items():
@@ -200,15 +206,16 @@ class MegatronGenerator:
         if not self.cache.layers:
             self.engine.allocate_cache(self._divided_budget(requests if is_last else None))
         for request in requests:
-            key, tokens, turn, sample_id, seed, past = request
+            key, tokens, turn, sample_id, seed, past, images = request
             assert turn
             if sequence := self._kept.get(key):
-                self.engine.extend(sequence, tokens, turn)
+                self.engine.extend(sequence, tokens, turn, images)
             else:
                 prompt = past.prompt if past else tokens
                 given = [*past.response.tolist(), *tokens] if past else []
+                images = past.images + images if past else images
                 sequence = self.engine.submit(
-                    prompt, turn, sample_id=sample_id, seed=seed, response=given
+                    prompt, turn, sample_id=sample_id, seed=seed, response=given, images=images
                 )
             self._asked[sequence] = request
             if turn.keeps_pages:
@@ -269,7 +276,7 @@ class MegatronGenerator:
         footprint, running = self.cache.footprint, self.info.max_requests
         most = footprint.most_blocks(max(running, self._pooled_samples))
         if only is not None:
-            prompts = [request.tokens for request in only]
+            prompts = [(request.tokens, request.images) for request in only]
             most = footprint.blocks_to_run(prompts, self.runner.params.max_new_tokens, running)
         return self._budget.divide(self._longest.blocks, most)
 

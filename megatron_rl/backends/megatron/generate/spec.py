@@ -59,8 +59,11 @@ def spec_of_model(
     keeps_routes: bool,
 ) -> GeneratorSpec:
     """Collective. The model is a stock GPTModel, or one from `load_hf_model`."""
-    codec, chunks = Codec(ModelSource(hf_checkpoint)), chunks_of(model)
+    source, chunks = ModelSource(hf_checkpoint), chunks_of(model)
     first = chunks[0]
+    if source.vision and not is_stock(first):  # They then share the tower's features.
+        source.vision = first.architecture.vision
+    codec = Codec(source)
     architecture = Architecture.of(codec.source) if is_stock(first) else first.architecture
     if keeps_routes and not architecture.experts:
         raise InputError("routing_replay is for a model with experts")

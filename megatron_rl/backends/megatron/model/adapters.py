@@ -149,12 +149,14 @@ def _mark(parameter: Any, *, is_expert: bool, is_split: bool) -> None:
 
 
 def _install(owner: Any, module: LowRank) -> None:
-    """Our linear layers apply their `lora` themselves. Routers and shared experts do not."""
+    """Our linear layers apply their `lora` themselves. Others do not."""
     owner.lora = module
     if isinstance(owner, Router):
         owner.gating = partial(_adapted_gating, owner.gating, module)
     elif isinstance(owner, SharedExpertMLP):
         take_over_gate(owner)
+    elif type(owner) is torch.nn.Linear:  # The vision tower's.
+        owner.register_forward_hook(lambda _, inputs, output: module.added_to(output, inputs[0]))
 
 
 def _adapted_gating(gating: Callable[[Tensor], Tensor], module: LowRank, hidden: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ class ContextShard:
         self._runs = Runs.of(lengths, [gathered_at[places] for places in keys], device)
         own = torch.as_tensor(by_rank[ranks.rank].flatten(), device=device)
         self.tokens, self.positions = batch.tokens[own], batch.positions[own]
+        self.images = batch.images and batch.images.within(spans)
         self.inputs = {name: column[own] for name, column in batch.inputs.items()}
 
         rows = torch.as_tensor(gathered_at, device=device)[batch.rows] - ranks.rank * len(own)

@@ -26,6 +26,7 @@ from megatron_rl.algorithms.columns import ENTROPY, KEPT_LOG_PROB, LISTED_LOG_PR
 from megatron_rl.backends.megatron.model.low_rank import LowRank, add_product
 from megatron_rl.backends.megatron.model.routing import Routing
 from megatron_rl.batch.packing import MicroBatch
+from megatron_rl.image_tokens import BatchImages
 from megatron_rl.ops.delta_states import DeltaInputs
 from megatron_rl.ops.invariant_linear import is_batch_invariant
 from megatron_rl.ops.linear import FrozenLinear, has_faster_product, linear
@@ -48,6 +49,9 @@ class FlatBatch(Protocol):
     def positions(self) -> Tensor: ...
 
     @property
+    def images(self) -> BatchImages | None: ...
+
+    @property
     def is_cached(self) -> bool:
         """Whether the batch is the engine's, and keeps its keys for later ones."""
 
@@ -67,6 +71,8 @@ class FlatSeqParams(PackedSeqParams):
     routing: Routing | None = None
     rotation: tuple[Tensor, ...] = ()  # RoPE's cosines and sines.
     local_rotation: tuple[Tensor, ...] = ()
+    image_rows: Tensor | None = None
+    deep_features: Any = None  # What each of the first layers adds at those rows.
 
 
 class SplitByHead(MegatronModule):

@@ -15,7 +15,8 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
-from megatron_rl.backends.megatron.model import layers
+from megatron_rl.backends import towers
+from megatron_rl.backends.megatron.model import images, layers
 from megatron_rl.backends.megatron.model.attention import GroupedAttention
 from megatron_rl.backends.megatron.model.gated_delta import GatedDeltaLayer
 from megatron_rl.backends.megatron.model.latent_attention import LatentSelfAttention
@@ -26,9 +27,12 @@ from megatron_rl.backends.megatron.parameters import local_parameters, parameter
 from megatron_rl.models.adapters.adapter import Adapter
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_specs import Attention, Experts, GatedDelta, LatentAttention, Layer
+from megatron_rl.models.vision.processor import Vision
+from megatron_rl.models.vision.tower import Tower
 from megatron_rl.ops.invariant_linear import InvariantLinear, is_batch_invariant
 from megatron_rl.ops.linear import FrozenLinear, frozen_linear
 from megatron_rl.ops.log_probs import VocabShard
+from megatron_rl.runtime.device import to_device
 
 _OWN_MIXERS = {LatentAttention: LatentSelfAttention, GatedDelta: GatedDeltaLayer}
 
@@ -77,6 +81,9 @@ class PolicyModel(GPTModel):
             self._prepare_routers(architecture.experts, topology.device)
         if self.post_process:
             self._add_head(topology)
+        self.tower: Tower | None = None  # A frozen one comes with the weights.
+        if architecture.vision:
+            self._prepare_for_images(architecture.vision, topology.device)
         self._mark_sharded_parameters()
         self._frozen: dict[Any, FrozenLinear | None] = {}
         self.adapter: Adapter | None = None
@@ -95,10 +102,15 @@ class PolicyModel(GPTModel):
             batch=batch,
             first_layer=self._first_layer,
             routing=routing,
-            rotation=_rotation(batch.positions, self.rotary_pos_emb.inv_freq, rope.gain),
+            rotation=_rotation(self._positions(batch), self.rotary_pos_emb.inv_freq, rope.gain),
         )
+        if batch.images and hidden is not None:
+            tp_rank = self.pg_collection.tp.rank()
+            hidden = images.with_features(hidden, batch.images, self.tower, tp_rank, params)
         if local:
-            params.local_rotation = _rotation(batch.positions, self._local_frequencies, local.gain)
+            params.local_rotation = _rotation(
+                self._positions(batch), self._local_frequencies, local.gain
+            )
         hidden = self.decoder(hidden, None, packed_seq_params=params)
         if scoring is None or not self.post_process:
             return hidden
@@ -135,6 +147,24 @@ class PolicyModel(GPTModel):
                 if linear.frozen:
                     linear.frozen.release()
                 linear.frozen = None
+
+    def _prepare_for_images(self, vision: Vision, device: torch.device) -> None:
+        frequencies = len(self.architecture.rope.frequencies)
+        self._rope_axes = images.rope_axes(vision.rope_sections, frequencies).to(device)
+        if not self.pre_process:
+            return
+        for number, layer in enumerate(self.decoder.layers[: vision.deep_layers]):
+            images.add_deep_features(layer, number)
+        if vision.is_trained:
+            self.add_module(towers.MODULE, own := images.TrainedTower(vision, self.config, device))
+            self.tower = Tower(vision, lambda: own, changes=True)
+
+    def _positions(self, batch: layers.FlatBatch) -> Tensor:
+        """Returns [tokens, 1], or under M-RoPE one for each frequency."""
+        if not (batch.images and batch.images.shifts.any()):
+            return batch.positions[:, None]
+        shifts = to_device(batch.images.shifts, batch.positions.device)
+        return batch.positions[:, None] + shifts[:, self._rope_axes]
 
     def _prepare_routers(self, experts: Experts, device: torch.device) -> None:
         for layer in self.decoder.layers:
@@ -184,7 +214,8 @@ class PolicyModel(GPTModel):
         width = self.vocab_size // topology.tp.size
         first_id = width * topology.tp.rank
         size = min(max(self.architecture.vocab_size - first_id, 0), width)
-        layer.shard = VocabShard(first_id, size, topology.groups.tp)
+        banned = self.architecture.vision.placeholders if self.architecture.vision else ()
+        layer.shard = VocabShard(first_id, size, topology.groups.tp, banned=banned)
         self.output_layer = layer
 
     def _mark_sharded_parameters(self) -> None:
@@ -203,7 +234,7 @@ class PolicyModel(GPTModel):
 
 
 def _rotation(positions: Tensor, frequencies: Tensor, gain: float) -> tuple[Tensor, Tensor]:
-    angles = torch.outer(positions.float(), frequencies)
+    angles = positions.float() * frequencies
     cos, sin = angles.cos(), angles.sin()
     return (cos, sin) if gain == 1 else (cos * gain, sin * gain)
 

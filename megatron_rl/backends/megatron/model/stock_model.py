@@ -71,6 +71,7 @@ def _plain_attention(architecture: Architecture) -> Attention:
     unchecked = {
         "latent attention or gated delta layers": len(plain) < len(mixers),
         "attention gates or sinks": any(mixer.gated or mixer.sinks for mixer in plain),
+        "a vision tower": architecture.vision,
         "layers without RoPE": not all(mixer.rope_dim for mixer in plain),
         "norms after its blocks": any(layer.post_norms for layer in architecture.layer_specs),
         "a norm over all its heads": any(mixer.norm_spans_heads for mixer in plain),

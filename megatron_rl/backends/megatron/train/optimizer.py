@@ -23,6 +23,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megatron_rl.backends.megatron.model.adapters import sum_adapter_gradients
 from megatron_rl.backends.megatron.model.policy import PolicyModel
+from megatron_rl.backends.megatron.model.topology import chunks_of
 from megatron_rl.config import ModelSettings, OptimizerSettings
 from megatron_rl.config.peer_flags import offloaded_fraction, overrides_for
 from megatron_rl.config.spec import TrainedRole
@@ -126,6 +127,8 @@ def build_schedule(
 
 def _finalize_without_scaling(model: list[torch.nn.Module], _tokens: Any, **options: Any) -> None:
     """Reduces the gradients without scaling them, as each loss term has its own denominator."""
+    if tower := chunks_of(model)[0].tower:
+        tower.backward()
     finalize_model_grads(model, None, **options)
     sum_adapter_gradients(model)
 

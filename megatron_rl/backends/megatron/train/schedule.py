@@ -12,7 +12,7 @@ from megatron_rl.backends.megatron.flops import pairs_per_token
 from megatron_rl.backends.megatron.model.context_parallel import ContextShard
 from megatron_rl.backends.megatron.model.layers import Scoring
 from megatron_rl.backends.megatron.model.routing import Routing
-from megatron_rl.backends.megatron.model.topology import Topology
+from megatron_rl.backends.megatron.model.topology import Topology, chunks_of
 from megatron_rl.batch.packing import LENGTH_MULTIPLE, MicroBatchPlan, Packing, empty_micro_batch
 from megatron_rl.config import BatchConfig
 from megatron_rl.models.architecture import Architecture
@@ -39,6 +39,7 @@ def packing_for(
         context_ranks=topology.cp.size,
         input_columns=(ROUTES,) if with_routes else (),
         pairs_per_token=pairs_per_token(architecture),
+        takes_pixels=topology.is_first_stage,
     )
 
 
@@ -56,6 +57,8 @@ def run_schedule(
     """Collective. It runs backward too, where gradients are enabled."""
     padded = _padded(plans, topology, packing, is_interleaved=len(chunks) > 1)
     cp, result = topology.cp, ScheduleResult()
+    if tower := chunks_of(chunks)[0].tower:
+        tower.start_pass()
 
     def forward_step(places: Iterator[int], model: torch.nn.Module) -> tuple[Any, Any]:
         place = next(places)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.backends import towers
 from megatron_rl.backends.megatron.model.topology import Model, Topology, chunks_of
 from megatron_rl.backends.megatron.parameters import (
     OUTPUT,
@@ -47,7 +48,7 @@ def load_weights(model: Model, architecture: Architecture, source: ModelSource) 
     tensors = plain_tensors(architecture, source)
     for name, parameter in local_parameters(model).items():
         spec, place = specs[name], (tp.rank, tp.size, len(parameter))
-        shard = spec.read_shard(tensors, *place)
+        shard = spec.read_shard(tensors, *place).view_as(parameter)
         if spec.is_vocabulary and architecture.tied and HEAD in tensors:
             head = spec.read_shard(dict.fromkeys(spec.parts, tensors[HEAD]), *place)
             if not torch.equal(shard, head):
@@ -108,12 +109,13 @@ def _call_up(host: Ranks | None, holder: int) -> None:
 
 @torch.no_grad()
 def load_torch_dist_weights(model: Model, folder: Path) -> None:
-    """Loads from a checkpoint of ours or of Megatron-LM's, in any layout."""
+    """Loads from a checkpoint of ours or of Megatron-LM's, in any layout. It leaves the tower."""
     for parameter in local_parameters(model).values():
         parameter.zero_()  # The vocabulary's padding is not stored.
     stored = read_metadata(folder).state_dict_metadata
     # A critic that starts from a policy's checkpoint gets a new head, and has no output layer.
     pieces = [p for p in model_pieces(model) if p.key in stored or value_head.MODULE not in p.key]
+    pieces = [piece for piece in pieces if not piece.key.startswith(towers.MODULE)]
     known = set(Topology.of(model).replica.concatenate([piece.key for piece in pieces]))
     known |= {OUTPUT} if chunks_of(model)[0].architecture.has_value_head else set()
     for key in stored:
