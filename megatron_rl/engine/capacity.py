@@ -2,8 +2,9 @@
 
 import sys
 from bisect import bisect_left
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from operator import le, mul
 from typing import NamedTuple
 
@@ -88,11 +89,15 @@ class Footprint:
         return Blocks(*(running // 2 if limit > 1 else 0 for limit in self.limits))
 
     def blocks_to_run(
-        self, prompts: list[tuple[tuple[int, ...], Images]], response_tokens: int, max_running: int
+        self,
+        prompts: list[tuple[int, ...]],
+        response_tokens: int,
+        max_running: int,
+        images: Sequence[Images] = (),
     ) -> Blocks:
-        """Returns enough blocks that no sequence ever waits for one."""
-        running = min(len(prompts), max_running)
-        prefixes = sorted((len(tokens) - 1 for tokens, _ in set(prompts)), reverse=True)[:running]
+        """Returns enough blocks that no sequence ever waits for one. `images` are by prompt."""
+        running, distinct = min(len(prompts), max_running), set(zip_longest(prompts, images))
+        prefixes = sorted((len(prompt) - 1 for prompt, _ in distinct), reverse=True)[:running]
         return self.without_waiting(prefixes, [response_tokens] * running)
 
     def most_blocks(self, max_running: int) -> Blocks:

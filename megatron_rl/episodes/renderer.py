@@ -57,17 +57,19 @@ class Renderer:
         check_in_pieces(self._codec.tokenizer, text.replace(BREAK, ""), most)
         return text
 
-    def encode(self, text: str, before: str = "", images: Images = ()) -> tuple[list[int], Images]:
-        """Takes a prompt, or the part of one that follows the text `before`.
-
-        Also returns which of the episode's `images` it shows.
-        """
-        text, shown = self._codec.images.expanded(text, images)
+    def encode(self, text: str, before: str = "") -> list[int]:
+        """Takes a prompt, or the part of one that follows the text `before`."""
         first, *rest = text.split(BREAK)
         tokens = self._codec.encode_after(before, first) + self._encode_pieces(rest)
         if tokens:
             self._codec.source.check_tokens(tokens, "a message")
-            self._codec.images.check(tokens, shown)
+        return tokens
+
+    def encode_with_images(self, text: str, before: str, known: Images) -> tuple[list[int], Images]:
+        """Also returns which of the episode's images the text shows."""
+        text, shown = self._codec.images.expanded(text, known)
+        tokens = self.encode(text, before)
+        self._codec.images.check(tokens, shown)
         return tokens, shown
 
     def after_turn(
@@ -84,7 +86,7 @@ class Renderer:
         before, _, rest = self.prompt(marked, options, trusted).partition(MARK + "1")
         ends = "|".join(map(re.escape, [MARK + "0", *self._codec.endings.values()]))
         *earlier, header = re.split(ends, before)
-        return self.encode(header + rest if earlier and rest else rest)[0]
+        return self.encode(header + rest if earlier and rest else rest)
 
     def shortened(self, text: str, limit: int) -> str:
         """Returns the text itself if it has at most so many tokens, and else its two ends.

@@ -173,7 +173,7 @@ class Transcript:
         match = self.history.find(prompt, shown)
         rest = match.rest if match else prompt
         known = tuple(self._images.values())
-        given, images = setup.renderer.encode(rest, prompt.removesuffix(rest), known)
+        given, images = setup.renderer.encode_with_images(rest, prompt.removesuffix(rest), known)
         opening = setup.parser.opening(asked.must_call, options) if asked.must_call else []
         length = (match.tokens if match else 0) + len(given) + len(opening)
         room = min(self.setup.context_limit - length, sampling.max_new_tokens - self._sampled)

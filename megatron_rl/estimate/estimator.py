@@ -38,7 +38,7 @@ class Estimator:
                 parts = reward_model_parts(name, number_bytes(plan.spec.policy))
                 reward_model = {part: reward_model.get(part, 0) + parts[part] for part in parts}
         lengths = Lengths.of(plan)
-        tower = TowerMemory.of(_visions(plan), lengths.image_tokens, number_bytes(plan.spec.policy))
+        tower = TowerMemory.of(_visions(plan), lengths, number_bytes(plan.spec.policy))
         return cls(plan, _models(plan), lengths, reward_model, tower)
 
     def estimate(self, config: Config, world_size: int, hardware: Hardware) -> Estimate:

@@ -1,5 +1,6 @@
 """How long a run's prompts and demonstrations are: from its data, or else by an assumption."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -94,6 +95,14 @@ class Lengths:
             _ASSUMED_IMAGE if one.image_tokens is None else one.image_tokens for one in sets if one
         )
         return max([0, *own, *(task.image_tokens for task in self.other_tasks)])
+
+    @property
+    def all_image_tokens(self) -> float:
+        """At most those of all the prompts, where the run has only prompts that have been read."""
+        sets = [own for own in (self.prompts, *self.eval_sets.values()) if own]
+        if self.demonstrations or self.other_tasks or any(s.image_tokens is None for s in sets):
+            return math.inf
+        return sum(own.rows * own.tokens for own in sets)
 
     def response(self, config: Config, sampling: SamplingParams) -> int:
         """Returns the most tokens that a response may have."""

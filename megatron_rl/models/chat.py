@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from os.path import commonprefix
 from typing import Any, Literal
 
@@ -59,12 +59,7 @@ class ChatTemplate:
         self, messages: list[Message], options: Options, ending: PromptEnding, digests: list[str]
     ) -> str:
         """The template gets parts, and each placeholder that it writes becomes the mark again."""
-        parted = [
-            message | {"content": as_parts(message["content"], lambda _: {"type": "image"})}
-            if any(marked_in([message]))
-            else message
-            for message in messages
-        ]
+        parted = [_with_parts(one) if any(marked_in([one])) else one for one in messages]
         first, *rest = self._apply(parted, options, ending).split(self._placeholder)
         if len(rest) != len(digests):
             raise InputError(
@@ -133,6 +128,19 @@ class ChatTemplate:
         return self._apply(messages, options, "new turn" if is_asked else "closed")
 
     def _apply(self, messages: list[Message], options: Options | None, ending: PromptEnding) -> str:
+        if self._placeholder and self._takes_only_parts:
+            messages = list(map(_with_parts, messages))
+        return self._run(messages, options, ending)
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """SmolVLM's published template writes nothing of a message whose content is text."""
+        try:
+            return MARK not in self._run([{"role": "user", "content": MARK}], None, "new turn")
+        except InputError:
+            return True
+
+    def _run(self, messages: list[Message], options: Options | None, ending: PromptEnding) -> str:
         try:
             arguments = {**self.defaults, **(options or {})} | {
                 "chat_template": _with_fixed_date(self.source(options)),
@@ -145,6 +153,13 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can fail in any way.
             cause = excerpt(error, 300)
             raise InputError(f"the chat template refuses these messages: {cause}") from None
+
+
+def _with_parts(message: Message) -> Message:
+    if not isinstance(text := message.get("content"), str):
+        return message
+    parts = as_parts(text, lambda _: {"type": "image"}) if any(marked_in([message])) else None
+    return message | {"content": parts or [{"type": "text", "text": text}]}
 
 
 def shared_opening(prompt: str, answered: str) -> str:

@@ -199,7 +199,7 @@ def test_the_same_rows_in_any_form_give_the_same_samples(load, name):
         ("a.jsonl", "// notes\n" + GOOD, "line 1: not valid JSON"),
         ("a.tsv", 'prompt\tlabel\n"Hi\t1\nx\t2\n5"\t3\n', "line 2: a quote opens"),
         ("a.jsonl", '{"instruction": "add", "input": "1", "label": 1}', "split over"),
-        ("a.jsonl", '{"prompt": "x", "images": ["a.png"], "label": 1}', "would not reach"),
+        ("a.jsonl", '{"prompt": "x", "videos": ["a.mp4"], "label": 1}', "would not reach"),
         ("a.csv", "prompt,label\nx,1\nTotal,1\n", "line 3: 'Total' looks like .* sums"),
         ("a.csv", 'label,prompt\n1, "x"\n', "line 2: a space before a quote"),
         ("a.csv", "x,1\ny,2\n", "is a header"),

@@ -80,10 +80,10 @@ def test_a_prompt_is_read_as_meant(load, row, text):
     ("row", "cause"),
     [
         ({"Instruction": "add", "Input": "1"}, "split over"),
-        ({"prompt": "1", "Image": "a.png"}, "'Image' would not reach"),
+        ({"prompt": "1", "Video": "a.mp4"}, "'Video' would not reach"),
         ({"prompt": "1", "videos": ["a.mp4"]}, "'videos' would not reach"),
         ({"prompt": "1", "Tools": [{"name": "f"}]}, "'tools' would not reach"),
-        ({"prompt": turns([{"type": "image"}])}, "content must be text"),
+        ({"prompt": turns([{"type": "audio"}])}, "content must be text"),
         ({"prompt": "1", "agent_name": "tool_agent"}, "'agent_name' asks for an episode"),
         ({"prompt": "1", "extra_info": {"tools_kwargs": {"f": {}}}}, "'tools_kwargs' asks for"),
         ({"prompt": [SYSTEM, *turns(" ")]}, "is empty"),
@@ -251,7 +251,7 @@ def test_a_turn_that_is_marked_wrong_is_context_only(marked, mark):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"prompt": "1", "response": "2", "images": ["a.png"]}, "would not reach"),
+        ({"prompt": "1", "response": "2", "videos": ["a.mp4"]}, "would not reach"),
         ({"prompt": "", "response": "2"}, "needs a prompt"),
         ({"messages": turns("1", " ")}, "turn is empty"),
         ({"messages": [*turns("1"), turns("", "2")[1] | {"loss": False}]}, "not trained on"),

@@ -11,6 +11,7 @@ import pytest
 
 from megatron_rl import Unscorable
 from megatron_rl.episodes import keep_alive
+from megatron_rl.episodes.server import MAX_REQUEST_BYTES
 from megatron_rl.rewards.dialects import slime_sample
 from megatron_rl.rewards.inputs import RewardInputBuilder
 from tests.fixtures import episodes as code
@@ -100,7 +101,7 @@ def test_bad_requests_get_errors_in_openais_shape_and_the_episode_goes_on(play):
         url = f"{base_url}/chat/completions"
         bodies = [b"{", [], {}, {"messages": [{"content": "x"}]}, {"messages": GO, "n": 2}]
         bodies += [{"messages": GO, "max_tokens": 0}, {"messages": GO, "tools": [3]}]
-        answers = [post(url, body) for body in (*bodies, b" " * (16 * 2**20 + 1))]
+        answers = [post(url, body) for body in (*bodies, b" " * (MAX_REQUEST_BYTES + 1))]
         answers += [post(f"{base_url}x/chat/completions", {}), post(f"{base_url}/embeddings", {})]
         say(base_url, GO)
         return {"answers": answers}

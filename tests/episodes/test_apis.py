@@ -143,11 +143,11 @@ def test_an_episode_goes_on_after_forced_calls_and_rewards_see_them_whole(play, 
     assert seen(speaker, "verl") == f"{CALL}\ntool\n3\nassistant\n" * 2 + "Three."
 
 
-IMAGE = {"role": "user", "content": [{"type": "input_image", "image_url": "data:"}]}
+FILE = {"role": "user", "content": [{"type": "input_file", "file_data": "data:"}]}
 REFUSED = [
     ("responses", {"input": []}, "at least one item"),
     ("responses", {"input": [3]}, "list of objects"),
-    ("responses", {"input": [IMAGE]}, "only text"),
+    ("responses", {"input": [FILE]}, "only text"),
     ("responses", {"input": [{"type": "computer_call"}]}, "computer_call"),
     ("responses", {"input": [{"type": "function_call"}]}, "needs a name"),
     ("responses", {"previous_response_id": "resp_9"}, "resp_9"),
@@ -155,7 +155,7 @@ REFUSED = [
     ("responses", {"tools": [{"type": "web_search"}]}, "own function"),
     ("responses", {"tool_choice": {"type": "function", "name": "mul"}}, "'mul'"),
     ("responses", {"tool_choice": "required", "tools": []}, "no tools"),
-    ("messages", {"messages": [IMAGE]}, "only text"),
+    ("messages", {"messages": [FILE]}, "only text"),
     ("messages", {"messages": [*GO, {"role": "assistant", "content": "A"}]}, "prefilled"),
     ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "own function"),
     ("messages", {"tool_choice": {"type": "all"}}, "'tool_choice'"),

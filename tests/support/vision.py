@@ -2,7 +2,6 @@
 
 import io
 import json
-import zlib
 from copy import deepcopy
 from functools import cache
 from types import SimpleNamespace
@@ -69,10 +68,6 @@ def write_rows(folder, count=6):
         lines.append(json.dumps({"prompt": "what?", "images": images, "label": str(number)}))
     (folder / "rows.jsonl").write_text("\n".join(lines))
     return folder / "rows.jsonl"
-
-
-def coin(completions, **_):
-    return [zlib.crc32(str(completion).encode()) % 2 for completion in completions]
 
 
 def save_seer(folder, family, *, calls=False, template=None):

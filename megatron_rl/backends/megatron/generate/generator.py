@@ -276,8 +276,10 @@ class MegatronGenerator:
         footprint, running = self.cache.footprint, self.info.max_requests
         most = footprint.most_blocks(max(running, self._pooled_samples))
         if only is not None:
-            prompts = [(request.tokens, request.images) for request in only]
-            most = footprint.blocks_to_run(prompts, self.runner.params.max_new_tokens, running)
+            prompts, images = [one.tokens for one in only], [one.images for one in only]
+            most = footprint.blocks_to_run(
+                prompts, self.runner.params.max_new_tokens, running, images
+            )
         return self._budget.divide(self._longest.blocks, most)
 
     def _last_turn(self, sequence: Sequence, given: Several[int]) -> Record:
