@@ -14,7 +14,7 @@ from typing import Any
 from megatron_rl.rewards.environments import saved_state
 from megatron_rl.rewards.scores import Score, read_one
 from megatron_rl.rows.columns import column_name
-from megatron_rl.rows.image_marks import for_users
+from megatron_rl.rows.image_marks import ImagesForUsers
 from megatron_rl.rows.images import Image, is_pil, read_image, source_in
 from megatron_rl.rows.messages import IMAGE_PARTS, tool_names
 from megatron_rl.rows.reader import LABEL_KEYS
@@ -102,7 +102,9 @@ class EpisodeHost:
         thread = ThreadPoolExecutor(1)
         environment = await self._invoke(self._factory, thread)
         self._environments[session] = environment, thread
-        row = for_users(dict(row), images)
+        if images:
+            own = ImagesForUsers(images)
+            row = own.in_columns(row) | {"prompt": own.in_prompt(row["prompt"], "trl")}
         if "seed" in inspect.signature(environment.reset).parameters:
             row = {"seed": seed, **row}
         text = await self._invoke(environment.reset, thread, _accepted(environment.reset, row))
@@ -136,9 +138,13 @@ class EpisodeHost:
         if dspy := sys.modules.get("dspy"):
             _turn_cache_off(dspy)
         if images:  # The prompt is then ready for OpenAI's SDK.
-            prompt = for_users(as_messages(arguments["prompt"]), images, as_urls=True)
-            metadata = for_users(arguments["metadata"], images)
-            arguments = {**arguments, "prompt": prompt, "metadata": metadata}
+            own = ImagesForUsers(images)
+            prompt = own.in_prompt(as_messages(arguments["prompt"]), "openai")
+            arguments = {
+                **arguments,
+                "prompt": prompt,
+                "metadata": own.in_columns(arguments["metadata"]),
+            }
         arguments, labels = _with_traceable_labels(arguments)
         result = await self._invoke(self._agent, None, _accepted(self._agent, arguments))
         if not isinstance(result, Mapping | None):

@@ -16,6 +16,7 @@ from megatron_rl.rewards.functions import VERL, RewardFunction, RewardSignature,
 from megatron_rl.rewards.inputs import RewardInput
 from megatron_rl.rewards.scores import Score, read_batch, read_one
 from megatron_rl.rows.columns import column_name
+from megatron_rl.rows.image_marks import ImagesForUsers
 from megatron_rl.samples import as_messages
 from megatron_rl.util.user_code import load_named
 from megatron_rl.workers.calls import on_main_thread
@@ -39,11 +40,19 @@ class RewardCall:
 
 def call_function(reward: RewardFunction, call: RewardCall) -> Any:
     """Returns whatever the function does, which may be awaitable."""
-    call = replace(call, inputs=[item.with_pil_images(reward.dialect) for item in call.inputs])
+    if any(item.images for item in call.inputs):
+        call = replace(call, inputs=_with_pil_images(reward, call.inputs))
     if getattr(reward.args, "custom_agent_function_path", None):
         _check_columns(reward, call)
     positional, named = _DIALECTS[reward.dialect](reward, call)
     return reward.function(*positional, **reward.accepted(named) | reward.kwargs)
+
+
+def _with_pil_images(reward: RewardFunction, inputs: Sequence[RewardInput]) -> list[RewardInput]:
+    images = ImagesForUsers(image for item in inputs for image in item.images)
+    if (is_trl := reward.dialect == "trl") and _wants_messages(reward):
+        inputs = [replace(item, asked=as_messages(item.asked)) for item in inputs]
+    return [item.with_pil_images(images, as_parts=is_trl) for item in inputs]
 
 
 def _check_columns(reward: RewardFunction, call: RewardCall) -> None:
@@ -57,11 +66,15 @@ def _check_columns(reward: RewardFunction, call: RewardCall) -> None:
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 
-def _trl(reward: RewardFunction, call: RewardCall) -> Arguments:
-    # TRL's own functions take messages only, and their annotations say so.
+def _wants_messages(reward: RewardFunction) -> bool:
+    """TRL's own functions take messages only, and their annotations say so."""
     annotation = getattr(reward.named.get("completions"), "annotation", "")
-    wants_messages = "list[list[dict" in str(annotation).lower().replace("typing.", "")
-    wants_messages |= bool(getattr(reward.args, "rm_completions_as_messages", False))
+    is_annotated = "list[list[dict" in str(annotation).lower().replace("typing.", "")
+    return is_annotated or bool(getattr(reward.args, "rm_completions_as_messages", False))
+
+
+def _trl(reward: RewardFunction, call: RewardCall) -> Arguments:
+    wants_messages = _wants_messages(reward)
     prompts = [as_messages(s.asked) if wants_messages else s.asked for s in call.inputs]
     named = _columns(reward, call)
     if states := [item.environment for item in call.inputs if item.environment]:
@@ -138,7 +151,7 @@ def _row(reward: RewardFunction, item: RewardInput) -> dict[str, Any]:
     row = dict(item.sample.metadata)
     lacking = (set(map(column_name, reward.named)) & prompts.keys()) - set(map(column_name, row))
     if item.images and "images" not in map(column_name, row):
-        row["images"] = [image.pil() for image in item.images]
+        row["images"] = list(item.images)
     return row | {name: prompts[name] for name in lacking}
 
 
@@ -195,7 +208,7 @@ def slime_sample(item: RewardInput) -> Any:
         rollout_log_probs=sample.rollout_log_probs and list(sample.rollout_log_probs),
         loss_mask=sample.loss_mask and list(sample.loss_mask),
         reward=None,
-        multimodal_inputs={"images": [one.pil() for one in item.images]} if item.images else None,
+        multimodal_inputs={"images": list(item.images)} if item.images else None,
     )
     return made
 

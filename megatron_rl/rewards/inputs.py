@@ -3,12 +3,11 @@
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 from megatron_rl.errors import InputError
 from megatron_rl.rewards.final_answer import ANSWER_TAGS, MARKS, THINKING, in_think_tags
-from megatron_rl.rows.image_marks import for_users
-from megatron_rl.rows.images import Image
+from megatron_rl.rows.image_marks import ImagesForUsers
 from megatron_rl.rows.messages import Message, is_trained
 from megatron_rl.rows.reader import Prompt
 from megatron_rl.samples import Sample
@@ -39,16 +38,19 @@ class RewardInput:
     turns: list[Message] | None = None  # An episode's messages, from its first sampled turn on.
     environment: bytes | None = None
     sampled: list[int] | None = None  # An episode's tokens over all segments, less observations.
-    images: tuple[Image, ...] = ()  # Those whose marks the texts and the columns have.
+    # Those whose marks the texts and the columns have. A worker makes PIL images of them.
+    images: tuple[Any, ...] = ()
 
-    def with_pil_images(self, dialect: str) -> "RewardInput":
+    def with_pil_images(self, images: ImagesForUsers, *, as_parts: bool) -> "RewardInput":
         """TRL's messages have them as parts. The other trainers' have `<image>`, and a column."""
-        if not self.images:
-            return self
-        parts = {"asked": self.asked, "turns": self.turns, "metadata": dict(self.sample.metadata)}
-        own = for_users(parts, self.images, as_text=dialect != "trl")
-        sample = replace(self.sample, metadata=own.pop("metadata"))
-        return replace(self, sample=sample, **own)
+        form: Literal["trl", "slots"] = "trl" if as_parts else "slots"
+        return replace(
+            self,
+            sample=replace(self.sample, metadata=images.in_columns(self.sample.metadata)),
+            asked=images.in_prompt(self.asked, form),
+            turns=images.in_prompt(self.turns, form),
+            images=tuple(images.of(self.images)),
+        )
 
     @property
     def replies(self) -> list[Message]:

@@ -6,7 +6,8 @@ logs or fingerprints messages tells images apart, and the images themselves trav
 
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from functools import cache
+from typing import Any, Literal
 
 from megatron_rl.errors import InputError
 from megatron_rl.rows.columns import read_nested
@@ -99,41 +100,38 @@ def as_parts(content: str, part: Callable[[str], Any]) -> list[Any]:
     ]
 
 
-def for_users(
-    value: Any, images: Iterable[Image], *, as_urls: bool = False, as_text: bool = False
-) -> Any:
-    """Returns a prompt, a column or any nest of them with PIL images in place of marks.
+class ImagesForUsers:
+    """Gives users' code PIL images in place of marks. Each is decoded once."""
 
-    A message's content becomes TRL's parts, or with `as_urls` OpenAI's. With `as_text`, and in
-    any other text, a mark becomes `<image>`.
-    """
-    known = {image.digest: image for image in images}
-    decoded: dict[str, Any] = {}
+    def __init__(self, images: Iterable[Image]) -> None:
+        self._known = {image.digest: image for image in images}
+        self._pil = cache(lambda digest: self._known[digest].pil())
 
-    def pil(digest: str) -> Any:
-        if digest not in decoded:
-            decoded[digest] = known[digest].pil()
-        return decoded[digest]
+    def of(self, images: Iterable[Image]) -> list[Any]:
+        return [self._pil(image.digest) for image in images]
 
-    def part(digest: str) -> dict[str, Any]:
-        if as_urls:
-            return {"type": "image_url", "image_url": {"url": known[digest].data_url()}}
-        return {"type": "image", "image": pil(digest)}
+    def in_columns(self, value: Any) -> Any:
+        """Takes a row, or any value in one."""
+        if isinstance(value, Mapping):
+            return {key: self.in_columns(member) for key, member in value.items()}
+        if isinstance(value, list):
+            return list(map(self.in_columns, value))
+        mark = MARK.fullmatch(value) if isinstance(value, str) else None
+        return self._pil(mark[1]) if mark and mark[1] in self._known else value
 
-    def shows(text: Any) -> bool:
-        found = MARK.findall(text) if isinstance(text, str) else ()
-        return bool(found) and known.keys() >= set(found)
+    def in_prompt(self, prompt: Any, form: Literal["slots", "trl", "openai"]) -> Any:
+        """Messages get the parts of that form, or `<image>`. Plain text always gets that."""
+        if not isinstance(prompt, list):
+            return prompt and MARK.sub(SLOT, prompt)
+        return [self._in_message(one, form) if any(marked_in([one])) else one for one in prompt]
 
-    def changed(item: Any) -> Any:
-        if isinstance(item, Mapping) and "role" in item and shows(item.get("content")):
-            text = item["content"]
-            return {**item, "content": MARK.sub(SLOT, text) if as_text else as_parts(text, part)}
-        if type(item) is dict:
-            return {key: changed(member) for key, member in item.items()}
-        if type(item) is list:
-            return list(map(changed, item))
-        if shows(item):
-            return pil(alone[1]) if (alone := MARK.fullmatch(item)) else MARK.sub(SLOT, item)
-        return item
+    def _in_message(self, message: Message, form: str) -> Message:
+        def part(digest: str) -> dict[str, Any]:
+            if form == "openai":
+                return {"type": "image_url", "image_url": {"url": self._known[digest].data_url()}}
+            return {"type": "image", "image": self._pil(digest)}
 
-    return changed(value) if known else value
+        text = message["content"]
+        return message | {
+            "content": MARK.sub(SLOT, text) if form == "slots" else as_parts(text, part)
+        }

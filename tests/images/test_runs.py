@@ -234,7 +234,9 @@ def test_rewards_of_every_dialect_get_the_images_and_the_log_has_thumbnails(flag
     )
     (metrics,) = read_metrics(tmp_path / "run")
     mean_width = (8 + 12 + 0 + 8 + 12 + 16) / 6
-    assert [metrics[f"rewards/{name}/mean"] for name in names] == pytest.approx([mean_width] * 4)
+    assert [metrics[f"rollout/rewards/{name}/mean"] for name in names] == pytest.approx(
+        [mean_width] * 4
+    )
     lines = read_lines(tmp_path / "run/samples.jsonl")
     marks = {line["prompt"].removesuffix("what?") for line in lines} - {""}
     logged = [f"<image:{digest}>" for line in lines for digest in line.get("thumbnails", ())]
@@ -274,7 +276,7 @@ def test_what_cannot_take_images_is_refused_by_name(flags, seer, tiny, prompt_fi
 
 
 def planned(*flags):
-    outcome = launch(1, command, ["plan", "--world-size=1", "--gpu-memory=80", *flags])
+    outcome = launch(1, command, ["plan", "--world-size=1", "--gpu-memory-gb=80", *flags])
     return outcome.output
 
 

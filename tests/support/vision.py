@@ -104,7 +104,7 @@ def save_seer(folder, family, *, calls=False, template=None):
 
 
 def _config(family, ids, *, tied):
-    text = SHAPE | {"vocab_size": 320, "max_position_embeddings": 1024, "eos_token_id": 256}
+    text = SHAPE | {"vocab_size": 320, "max_position_embeddings": 2048, "eos_token_id": 256}
     tower = {"hidden_size": 16, "intermediate_size": 24}
     if family == "smolvlm":
         tower |= {"num_hidden_layers": 1, "num_attention_heads": 2}

@@ -1,0 +1,18 @@
+# SmolVLM-256M learns to say where a card's circle is. Its tower is frozen.
+# First write the data:  python examples/shapes/make_data.py data/shapes
+hf-checkpoint: HuggingFaceTB/SmolVLM-256M-Instruct
+processor-kwargs: {do_image_splitting: false}
+
+prompt-data: data/shapes/train.jsonl
+rm-type: gsm8k
+rollout-max-response-len: 6
+
+train-iters: 80
+grpo-prompts-per-step: 8
+grpo-group-size: 8
+lr: 1.0e-5
+
+eval-prompt-data:
+  - [held_out, data/shapes/test.jsonl]
+  - [shuffled, data/shapes/shuffled.jsonl]
+eval-interval: 20
