@@ -167,6 +167,5 @@ def _attention_for(
     shapes: Sequence[LayerShape], dtype: torch.dtype, device: torch.device
 ) -> PagedAttention:
     heads = {_page_sizes(shape)[1:] for shape in shapes if not isinstance(shape, DeltaShape)}
-    if len(heads) > 1:
-        raise ValueError(f"the cache serves one size of head, and not {sorted(heads)}")
-    return paged_attention_for(device, dtype, *heads.pop()) if heads else REFERENCE
+    chosen = {paged_attention_for(device, dtype, *head) for head in heads}
+    return chosen.pop() if len(chosen) == 1 else REFERENCE

@@ -9,14 +9,23 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megatron_rl.errors import InputError
-from megatron_rl.models.family import Family, UnsupportedError, known_families
+from megatron_rl.models.family import Family, UnsupportedError, known_families, layer_config
 from megatron_rl.models.layer_specs import MLP, Attention, Experts, GatedDelta, Layer
 from megatron_rl.models.limits import LengthLimit
 from megatron_rl.models.source import ModelSource
 from megatron_rl.samples import Sample
 
 # The others change with a sequence's length, so a cached key would go out of date.
-_TYPES = ("default", "linear", "llama3", "yarn")
+_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+_MAY_VARY = {"head_dim", "num_key_value_heads"}  # In a config's `per_layer_config`.
+_OF_EACH_ATTENTION = (
+    "window",
+    "rope_dim",
+    "local_rope",
+    "kv_heads",
+    "head_dim",
+    "values_from_keys",
+)
 
 T = TypeVar("T")
 
@@ -32,6 +41,7 @@ class Rope:
     @classmethod
     def of(cls, config: Any, width: int, layer_type: str = "full_attention") -> "Rope":
         """`width` is how many dimensions of a head the model's layers turn."""
+        config = layer_config(config, layer_type)
         is_by_type = layer_type in config.rope_parameters
         parameters = dict(config.rope_parameters.get(layer_type, config.rope_parameters))
         if (kind := parameters["rope_type"]) not in _TYPES:
@@ -39,7 +49,9 @@ class Rope:
         head_dim = getattr(config, "head_dim", None)
         head_dim = head_dim or config.hidden_size // config.num_attention_heads
         share = parameters.get("partial_rotary_factor", 1)
-        if width and (int(head_dim * share) != width or width % 2):
+        # The proportional kind spans a whole head, and has frequencies of 0 beyond its share.
+        spanned = head_dim if kind == "proportional" else int(head_dim * share)
+        if width and (spanned != width or width % 2):
             raise UnsupportedError(f"its partial_rotary_factor of {share} does not fit its heads")
         if kind != "default":
             frequencies, gain = ROPE_INIT_FUNCTIONS[kind](
@@ -52,7 +64,7 @@ class Rope:
 
 @dataclass(frozen=True)
 class Architecture:
-    """Parts of one kind are alike in every layer, as Megatron has only one config."""
+    """Parts of one kind are alike, as Megatron has only one config. See `_check_alike`."""
 
     layer_specs: tuple[Layer, ...]
     hidden_size: int
@@ -66,6 +78,7 @@ class Architecture:
     rope: Rope
     local_rope: Rope | None  # For the layers that ask for it.
     embedding_scale: float
+    logit_cap: float | None
     untrained: tuple[str, ...]  # How the names start of stored tensors that are only passed on.
     has_value_head: bool = False  # In place of the output layer.
 
@@ -82,6 +95,8 @@ class Architecture:
     @classmethod
     def _read(cls, family: Family, source: ModelSource) -> "Architecture":
         config = source.config.get_text_config()
+        if varying := sorted(set(config.per_layer_attributes or ()) - _MAY_VARY):
+            raise UnsupportedError(f"its per_layer_config has {varying[0]}")
         if dropout := config.attention_dropout:
             raise UnsupportedError(
                 f"its attention_dropout is {dropout}; set it to 0 in config.json"
@@ -91,11 +106,10 @@ class Architecture:
         _check_alike(layers)
         for experts in {layer.mlp for layer in layers if isinstance(layer.mlp, Experts)}:
             _check_experts(experts)
-        turned = [
-            layer.mixer.rope_dim for layer in layers if not isinstance(layer.mixer, GatedDelta)
-        ]
-        width, padding_id = max(turned, default=0), config.pad_token_id
-        has_local_rope = any(getattr(layer.mixer, "local_rope", False) for layer in layers)
+        if (cap := family.logit_cap(config)) is not None and not cap > 0:
+            raise UnsupportedError(f"its final_logit_softcapping is {cap}, and not above 0")
+        width, local_width = (max(_turned(layers, local=own), default=0) for own in (False, True))
+        padding_id = config.pad_token_id
         return cls(
             layer_specs=layers,
             hidden_size=config.hidden_size,
@@ -107,8 +121,9 @@ class Architecture:
             zero_centred_norms=family.zero_centred_norms,
             tied=source.is_tied,
             rope=Rope.of(config, width),
-            local_rope=Rope.of(config, width, "sliding_attention") if has_local_rope else None,
+            local_rope=Rope.of(config, local_width, "sliding_attention") if local_width else None,
             embedding_scale=config.hidden_size**0.5 if family.scales_embedding else 1.0,
+            logit_cap=cap,
             untrained=family.untrained(config),
         )
 
@@ -120,6 +135,12 @@ class Architecture:
         """Returns the first mixer or MLP of this kind, if any layer has one."""
         parts = (part for layer in self.layer_specs for part in (layer.mixer, layer.mlp))
         return next((part for part in parts if isinstance(part, kind)), None)
+
+    @property
+    def attentions(self) -> list[Attention]:
+        """Each that differs from the earlier ones."""
+        mixers = dict.fromkeys(layer.mixer for layer in self.layer_specs)
+        return [mixer for mixer in mixers if isinstance(mixer, Attention)]
 
     @property
     def experts(self) -> Experts | None:
@@ -135,8 +156,7 @@ class Architecture:
 
     @property
     def has_gelu(self) -> bool:
-        mlp = self.part(MLP)
-        return bool(mlp and mlp.gelu)
+        return any(layer.mlp.gelu for layer in self.layer_specs)
 
     @property
     def windows(self) -> list[int | None]:
@@ -146,7 +166,9 @@ class Architecture:
     @property
     def has_alike_layers(self) -> bool:
         """Whether every layer has tensors of the same names and shapes."""
-        return len({(type(layer.mixer), type(layer.mlp)) for layer in self.layer_specs}) == 1
+        kinds = {(type(layer.mixer), type(layer.mlp)) for layer in self.layer_specs}
+        heads = {(own.kv_heads, own.head_dim, own.values_from_keys) for own in self.attentions}
+        return len(kinds) == 1 and len(heads) <= 1
 
     @property
     def length_limit(self) -> LengthLimit:
@@ -184,25 +206,35 @@ def _family_of(config: Any, *, any_head: bool) -> Family:
 
 def _check_activation(config: Any, mlp: MLP | Experts) -> None:
     key, names = "hidden_act", ["silu", "swish"]
-    if isinstance(mlp, MLP) and mlp.gelu:
+    if mlp.gelu:
         key, names = "hidden_activation", ["gelu_pytorch_tanh"]
     if (name := getattr(config, key)) not in names:
         raise UnsupportedError(f"its {key} is {name!r}, not {names[0]!r}")
 
 
+def _turned(layers: tuple[Layer, ...], *, local: bool) -> set[int]:
+    """Returns the widths that one of the two RoPEs is asked to turn."""
+    mixers = (layer.mixer for layer in layers if getattr(layer.mixer, "local_rope", False) == local)
+    return {mixer.rope_dim for mixer in mixers if not isinstance(mixer, GatedDelta)} - {0}
+
+
 def _check_alike(layers: tuple[Layer, ...]) -> None:
-    """Only whether a layer has the window, and which RoPE it has, may vary within a kind."""
+    """Only attention may vary: in having the window, in its RoPE, and in its keys and values."""
     parts = {part for layer in layers for part in (layer.mixer, layer.mlp)}
     attentions = [part for part in parts if isinstance(part, Attention)]
     kinds = parts.difference(attentions)
-    kinds |= {replace(part, window=None, rope_dim=0, local_rope=False) for part in attentions}
+    sizes = {(part.local_rope, part.kv_heads, part.head_dim) for part in attentions}
+    same: dict[str, Any] = dict.fromkeys(_OF_EACH_ATTENTION)
+    kinds |= {replace(part, **same) for part in attentions}
     windows = {part.window for part in attentions if part.window}
-    turned = {getattr(part, "rope_dim", 0) for part in parts} - {0}
-    if len(kinds) > len(set(map(type, kinds))) or len(windows) > 1 or len(turned) > 1:
+    # Each of the two RoPEs serves one size of head.
+    is_mixed = len(sizes) > len({local for local, *_ in sizes})
+    is_mixed |= any(len(_turned(layers, local=own)) > 1 for own in (False, True))
+    if len(kinds) > len(set(map(type, kinds))) or len(windows) > 1 or is_mixed:
         raise UnsupportedError("its layers of one kind differ in their sizes or settings")
     mlps = {layer.mlp for layer in layers}
-    shared = {MLP(ffn_size=0) for mlp in mlps if isinstance(mlp, Experts) and mlp.shared}
-    forms = {(m.bias, getattr(m, "clamp", None), getattr(m, "gelu", False)) for m in mlps | shared}
+    shared = {MLP(ffn_size=0, gelu=m.gelu) for m in mlps if isinstance(m, Experts) and m.shared}
+    forms = {(m.bias, getattr(m, "clamp", None), m.gelu) for m in mlps | shared}
     if len(forms) > 1:
         raise UnsupportedError("its MLPs and experts differ in their biases or their activation")
 

@@ -24,6 +24,8 @@ class Family:
     layer: Callable[[Any, int], Layer]  # Describes the layer of this number, from 0.
     zero_centred_norms: bool = False  # A norm multiplies by 1 + its weight.
     scales_embedding: bool = False  # By the root of the hidden size.
+    # Returns the c of a model whose logits are c * tanh(x / c), or None.
+    logit_cap: Callable[[Any], float | None] = lambda config: None
     # Returns how the names start of stored tensors that are exported, but never trained.
     untrained: Callable[[Any], tuple[str, ...]] = lambda config: ()
 
@@ -49,6 +51,11 @@ def attention(config: Any, *, rope_share: float = 1.0, **options: Any) -> Attent
     # No sequence reaches the end of such a window.
     is_idle = spec.window and spec.window >= config.max_position_embeddings
     return replace(spec, window=None) if is_idle else spec
+
+
+def layer_config(config: Any, layer: int | str) -> Any:
+    """Returns the config as a layer sees it, given its number or its entry in `layer_types`."""
+    return config.per_layer_config[layer] if config.is_heterogeneous else config
 
 
 def layer_type(config: Any, number: int, *known: str) -> str:

@@ -18,10 +18,16 @@ class Attention:
     output_bias: bool = False
     qk_norm: bool = False
     norm_spans_heads: bool = False  # That norm takes all the heads as one vector.
+    value_norm: bool = False  # Each head's value has an RMSNorm without a weight.
+    values_from_keys: bool = False  # One projection gives both, before their norms and RoPE.
     scale: float | None = None  # Of the scores, where it is not 1 / sqrt(head_dim).
     local_rope: bool = False  # It takes the RoPE that the config has for "sliding_attention".
     gated: bool = False  # Each query comes with a sigmoid gate for its head's output.
     sinks: bool = False  # Each head has a learned logit that takes a share of its softmax.
+
+    @property
+    def kv_projections(self) -> int:
+        return 1 if self.values_from_keys else 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,14 +86,24 @@ class Experts:
     shared: SharedExpert | None = None
     bias: bool = False  # In the router and in every expert.
     clamp: float | None = None  # Selects gpt-oss's activation, which clamps its inputs to this.
+    gelu: bool = False  # As in `MLP`, and for the shared expert too.
+    # Gemma 4's form. The router, the experts and the shared expert each have a norm before them,
+    # and the last two one after them. Each expert's weight is multiplied by a learned scale.
+    branch_norms: bool = False
 
     # Hugging Face's names for the block, its router, and an expert's gate, up and down.
-    block: str = "mlp"
+    block: str = "mlp"  # Empty where its parts lie in the layer itself.
     router: str = "gate"
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     router_holds_bias: bool = True  # Otherwise the frozen bias is stored beside it.
     # The folder has all experts in one tensor, inputs first, with gate and up in turns.
     stored_transposed: bool = False
+    always_fused: bool = False  # transformers loads the experts only from one tensor for all.
+
+    @property
+    def prefix(self) -> str:
+        """How the names of the block's tensors start within the layer."""
+        return f"{self.block}." if self.block else ""
 
 
 Mixer = Attention | LatentAttention | GatedDelta
@@ -100,3 +116,4 @@ class Layer:
     mixer: Mixer
     mlp: MLP | Experts
     post_norms: bool = False  # Each also has one after it, before the residual is added.
+    scales_output: bool = False  # Its result, residual included, is multiplied by a frozen number.

@@ -79,9 +79,10 @@ class ModelSource:
 
     @property
     def is_tied(self) -> bool:
-        """Gemma 3 loads only with its tower, and then its text model's own setting does nothing."""
+        """Gemma loads only with its tower, and then its text model's own setting does nothing."""
         whole = self.config
-        parts = [whole] if whole.model_type == "gemma3" else [whole, whole.get_text_config()]
+        is_gemma = whole.model_type in ("gemma3", "gemma4")
+        parts = [whole] if is_gemma else [whole, whole.get_text_config()]
         return any(getattr(part, "tie_word_embeddings", False) for part in parts)
 
     def _read_config(self) -> Any:

@@ -35,15 +35,23 @@ def log_probs_and_entropy(
     low: Tensor | None = None,
     up: Tensor | None = None,
     listed: ListedTokens | None = None,
+    *,
+    cap: float | None = None,
 ) -> tuple[Tensor, ...]:
     """Both fp32 [rows]. The gradient of `hidden` is this shard's part; the caller sums them.
 
     An adapter adds `low` [rows, rank] times the transpose of `up` [ids, rank] to the logits. With
-    `listed`, the log-probabilities of its slots and of its rest follow.
+    `listed`, the log-probabilities of its slots and of its rest follow. A `cap` bounds the logits
+    before the temperature divides them.
     """
     room = KEPT_BYTES if torch.is_grad_enabled() else 0
-    given = hidden, weight, targets, shard, 1 / temperature, room, low, up, listed
+    given = hidden, weight, targets, shard, 1 / temperature, room, low, up, listed, cap
     return _BlockwiseLogProbs.apply(*given)
+
+
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    """Returns cap * tanh(logits / cap) in fp32, as bf16 would round the largest to one value."""
+    return logits if cap is None else (logits.float() / cap).tanh_().mul_(cap)
 
 
 class _BlockwiseLogProbs(torch.autograd.Function):
@@ -61,18 +69,20 @@ class _BlockwiseLogProbs(torch.autograd.Function):
         low: Tensor | None,
         up: Tensor | None,
         listed: ListedTokens | None,
+        cap: float | None,
     ) -> tuple[Tensor, ...]:
         parts = [hidden.new_tensor([-torch.inf, 0, 0], dtype=torch.float32).expand(len(hidden), 3)]
         rest, ctx.kept = parts[0][:, 0], {}
         slots = torch.zeros_like(listed.slots, dtype=torch.float32) if listed else None
         for block in _blocks(hidden, shard):
-            first, logits = shard.first_id + block.start, _logits(hidden, weight, low, up, block)
+            first, raw = shard.first_id + block.start, _logits(hidden, weight, low, up, block)
+            logits = capped(raw, cap)
             parts.append(summarise_logits(logits, targets - first, scale))
             if listed and slots is not None:
                 slots += listed.slot_logits(logits, first)
                 rest = rest.logaddexp(listed.rest_log_mass(logits, first, scale))
             if len(hidden) * block.stop * hidden.itemsize <= room:
-                ctx.kept[block.start] = logits
+                ctx.kept[block.start] = raw
         local = _merge(torch.stack(parts))
         log_mass, mean, target = _merge(stack_over(shard.group, local)).unbind(dim=1)
         outputs = [target - log_mass, log_mass - mean]
@@ -82,7 +92,7 @@ class _BlockwiseLogProbs(torch.autograd.Function):
             outputs += [slots * scale - log_mass[:, None], rest - log_mass]
 
         ctx.save_for_backward(hidden, weight, targets, log_mass, mean, low, up, rest)
-        ctx.shard, ctx.scale, ctx.listed = shard, scale, listed
+        ctx.shard, ctx.scale, ctx.listed, ctx.cap = shard, scale, listed, cap
         return tuple(outputs)
 
     @staticmethod
@@ -107,17 +117,21 @@ class _BlockwiseLogProbs(torch.autograd.Function):
             first, logits = ctx.shard.first_id + block.start, ctx.kept.pop(block.start, None)
             if logits is None:
                 logits = _logits(hidden, weight, low, up, block)
+            logits = capped(logits, ctx.cap)
+            slopes = ctx.cap and (logits / ctx.cap).square_().neg_().add_(1)
             of_rest = listed and listed.rest_gradient(logits, first, ctx.scale, rest, d_rest)
             d_logits = differentiate_logits(logits, targets - first, terms, ctx.scale)
             if listed:
                 listed.add_gradients(d_logits, first, d_slots, of_rest)
+            if ctx.cap:
+                d_logits = d_logits.mul_(slopes).to(hidden.dtype)
             d_hidden += multiply(d_logits, weight[block])
             if d_weight is not None:
                 multiply(d_logits.t(), hidden, out=d_weight[block])
             if d_low is not None and d_up is not None:
                 d_low += d_logits @ up[block]
                 d_up[block] = d_logits.t() @ low
-        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None, d_low, d_up, None
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None, d_low, d_up, None, None
 
 
 def _logits(

@@ -124,12 +124,14 @@ def _reference(plan: Plan) -> dict[str, str]:
 def _unflagged(model: Architecture) -> dict[str, Any]:
     """Returns what changes the model's results, but neither a checked flag nor a tensor's shape."""
     latent, attention = model.part(LatentAttention), model.part(Attention)
-    # Earlier checkpoints have neither key, and no model that needs one.
+    # Earlier checkpoints have none of these keys, and no model that needs one.
     scale = {"attention's scale": attention.scale} if attention and attention.scale else {}
     local = {"local rope": dict(model.local_rope.parameters)} if model.local_rope else {}
+    cap = {"cap on the logits": model.logit_cap} if model.logit_cap else {}
     return {
         **scale,
         **local,
+        **cap,
         "windows": model.windows,
         "rotated dimensions": [getattr(layer.mixer, "rope_dim", 0) for layer in model.layer_specs],
         "rope_interleave": latent and latent.interleaved,

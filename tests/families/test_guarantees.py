@@ -20,7 +20,7 @@ from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 from tests.support.runs import export, read_metrics, read_weights, reward_only_in, train
 from tests.support.syncs import check_both_syncs, sync_perturb_sync
-from tests.support.tiny import FAMILIES, MIXTURES
+from tests.support.tiny import FAMILIES, FROZEN_TENSORS, MIXTURES
 
 pytestmark = pytest.mark.megatron
 
@@ -84,6 +84,7 @@ def test_a_run_resumes_to_the_bit_and_into_another_layout(run_flags, tiny, tmp_p
         slow("qwen3_5_moe", ["--optimizer-cpu-offload", "--optimizer-offload-fraction=0.5"]),
         slow("deepseek_v3", []),
         slow("gpt_oss", []),
+        slow("gemma4_moe", []),
     ],
 )
 @pytest.mark.long
@@ -101,9 +102,9 @@ def test_in_bf16_all_but_a_routers_bias_trains_and_resumes(run_flags, tiny, tmp_
 
     before, after = read_weights(tiny(family)), read_weights(whole / "model")
     unmoved = {n for n in before if torch.equal(after[n], before[n].to(after[n].dtype))}
-    frozen = {name for name in before if "e_score_correction_bias" in name}
+    frozen = {name for name in before if name.endswith(FROZEN_TENSORS)}
     assert {n for n in unmoved if ".experts." not in n} == frozen  # An expert may get no token.
-    assert all(after[name].dtype == torch.float32 for name in frozen)
+    assert all(after[name].dtype == torch.float32 for name in frozen if "bias" in name)
 
 
 @pytest.mark.parametrize("wide", [("A_log", "linear_attn.norm.weight"), slow(())], ids=len)
@@ -128,7 +129,9 @@ def gradient_under_a_gpus_fusions(folder):
     return one_gradient(folder, [])[1]
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", slow("glm4_moe"), slow("llama_biased")])
+@pytest.mark.parametrize(
+    "family", ["gpt_oss", slow("glm4_moe"), slow("llama_biased"), slow("gemma4_moe")]
+)
 def test_megatrons_fused_activations_give_the_gradient(tiny, family):
     expected = reference.gradients(reference.load(tiny(family)), batches.experiences())
     found = on_ranks(1, gradient_under_a_gpus_fusions, tiny(family))
@@ -174,6 +177,12 @@ def test_weights_sync_into_another_layout(tiny, family, device):
             4,
             [PP, 2, "--overlap-grad-reduce"],
         ),
+        slow("gemma4", {}, 2, [TP, 2, "--sequence-parallel", SELECTIVE]),
+        slow("gemma4", {"attention_k_eq_v": False}, 2, [CP, 2]),
+        slow("gemma4", {"pad_token_id": 5, "tie_word_embeddings": True}, 2, [PP, 2]),
+        slow("gemma4_moe", {}, 2, [CP, 2, *FULL_RECOMPUTE, "--recompute-num-layers=1"]),
+        slow("gemma4_moe", {"num_global_key_value_heads": 2}, 4, [TP, 4, EP, 2]),
+        slow("gemma4_moe", {}, 2, ["--overlap-grad-reduce"]),
         slow("mistral", {}, 3, [CP, 3]),
     ],
 )

@@ -73,6 +73,16 @@ def turn_both_kinds_of_layer_alike(model):
     rope.sliding_attention_inv_freq.copy_(rope.full_attention_inv_freq)
 
 
+def turn_the_whole_of_a_wide_head(model):
+    model.model.rotary_emb.full_attention_inv_freq.copy_(1000.0 ** -(torch.arange(16) / 16))
+
+
+def swap_the_norms_before_the_branches(model):
+    layer = model.model.layers[1]
+    dense, routed = layer.pre_feedforward_layernorm, layer.pre_feedforward_layernorm_2
+    dense.weight, routed.weight = routed.weight, dense.weight
+
+
 def normalise_each_head(model):
     def forward(x):
         heads = x.unflatten(-1, (-1, model.config.head_dim))
@@ -109,6 +119,15 @@ def zeroing(name):
         ("gemma3", setting("embed_tokens.embed_scale", torch.tensor(7.0))),
         ("gemma3", zeroing("layers.1.post_feedforward_layernorm.weight")),
         ("gemma3", turn_both_kinds_of_layer_alike),
+        ("gemma4", lambda model: setattr(model.config, "final_logit_softcapping", None)),
+        ("gemma4", setting("layers.0.self_attn.scaling", 16**-0.5)),
+        ("gemma4", setting("layers.1.self_attn.v_norm", torch.nn.Identity())),
+        ("gemma4", setting("layers.0.layer_scalar", torch.ones(1))),
+        ("gemma4", turn_the_whole_of_a_wide_head),
+        ("gemma4_moe", setting("layers.0.experts.act_fn", torch.nn.SiLU())),
+        ("gemma4_moe", setting("layers.0.router.scalar_root_size", 1.0)),
+        ("gemma4_moe", lambda model: model.model.layers[0].router.per_expert_scale.abs_()),
+        ("gemma4_moe", swap_the_norms_before_the_branches),
         ("glm4_moe_lite", setting("layers.1.mlp.gate.routed_scaling_factor", 1.0)),
         ("minimax_m2", zeroing("layers.0.mlp.e_score_correction_bias")),
         ("minimax_m2", normalise_each_head),

@@ -14,6 +14,7 @@ from megatron_rl.models.stored.layout import StoredLayout
 from megatron_rl.runtime.device import claim_device
 from megatron_rl.runtime.job import joined
 from tests.support.steps import token_batch
+from tests.support.tiny import FROZEN_TENSORS
 
 TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 CP, EP = "--context-parallel-size", "--expert-model-parallel-size"
@@ -76,13 +77,13 @@ def as_stored(plain, architecture):
 def gradients(backend, trainer=None):
     from megatron_rl.backends.megatron.weights.loading import gather_hf_tensors
 
-    def gradient(tensor):  # A router's frozen bias has none.
+    def gradient(tensor):  # A frozen one has none.
         return getattr(tensor, "main_grad", torch.zeros_like(tensor))
 
     trainer = trainer or backend.trainer
     found = gather_hf_tensors(trainer.model, trainer.architecture, gradient)
     found = as_stored(found, trainer.architecture)
-    return {name: tensor for name, tensor in found if "e_score_correction_bias" not in name}
+    return {name: tensor for name, tensor in found if not name.endswith(FROZEN_TENSORS)}
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ from megatron_rl.samples import make_groups
 from tests.support import batches, reference
 from tests.support.backend import as_stored, open_backend
 from tests.support.runs import read_weights
+from tests.support.tiny import FROZEN_TENSORS
 
 
 def sync_perturb_sync(folder, flags):
@@ -37,7 +38,7 @@ def sync_perturb_sync(folder, flags):
 def check_both_syncs(folder, seen):
     for scale, (weights, samples) in zip((1, -0.5), seen, strict=True):
         stored = {
-            name: tensor if "e_score_correction_bias" in name else tensor * scale  # It is frozen.
+            name: tensor if name.endswith(FROZEN_TENSORS) else tensor * scale
             for name, tensor in read_weights(folder).items()
         }
         assert reference.largest_difference(weights, stored) == 0

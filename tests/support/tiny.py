@@ -87,6 +87,22 @@ GATED_SHARED = {
     "moe_intermediate_size": 24,
     "shared_expert_intermediate_size": 28,
 }
+GEMMA_4 = {
+    "model_type": "gemma4_text",
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 9,
+    "tie_word_embeddings": False,
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,  # So low that it bends them.
+    "rope_parameters": {
+        "full_attention": {
+            **{"rope_type": "proportional", "rope_theta": 1000.0, "partial_rotary_factor": 0.25}
+        },
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
 DENSE = {
     "llama": {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE},
     "llama_biased": {
@@ -118,6 +134,12 @@ DENSE = {
             "full_attention": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 4.0},
             "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
         },
+    },
+    "gemma4": {
+        **GEMMA_4,
+        "num_key_value_heads": 4,
+        "num_global_key_value_heads": 2,
+        "attention_bias": True,
     },
 }
 MIXTURES = {
@@ -172,8 +194,15 @@ MIXTURES = {
         "swiglu_limit": 0.8,  # So low that it clamps.
         "rope_parameters": YARN | {"truncate": False},
     },
+    "gemma4_moe": {
+        **GEMMA_4,
+        "num_global_key_value_heads": 1,  # Fewer than TP 2.
+        **{"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2},
+        "moe_intermediate_size": 24,
+    },
 }
 FAMILIES = DENSE | MIXTURES
+FROZEN_TENSORS = ("e_score_correction_bias", "layer_scalar")  # How their names end.
 
 
 class TinyModels:
@@ -202,7 +231,11 @@ def save_model(folder, settings):
                 parameter.mul_(4)
             if name.endswith("A_log"):  # From a state that lasts to one that fades at once.
                 parameter.add_(torch.linspace(-4, 1, len(parameter)))
+            if name.endswith(("router.scale", "per_expert_scale")):  # Of either sign.
+                parameter.mul_(8)
         for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 0.9)
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0.0, 0.15)
     model.generation_config.eos_token_id = [EOS, EOT]

@@ -52,7 +52,8 @@ def _products_per_token(layer: Layer, hidden: int) -> int:
 
 def _mixer_products(mixer: Mixer, hidden: int) -> int:
     if isinstance(mixer, Attention):
-        return hidden * ((2 + mixer.gated) * mixer.heads + 2 * mixer.kv_heads) * mixer.head_dim
+        heads = (2 + mixer.gated) * mixer.heads + mixer.kv_projections * mixer.kv_heads
+        return hidden * heads * mixer.head_dim
     if isinstance(mixer, GatedDelta):
         keys, values = mixer.key_heads * mixer.key_dim, mixer.value_heads * mixer.value_dim
         # The recurrence reads a state with the key, writes it, and reads it with the query.

@@ -130,10 +130,10 @@ def _problem_with_tp(model: Architecture, tp: int) -> str:
     for what, count in _split_by_tp(model).items():
         if count % tp:
             return f"does not divide the model's {count} {what}"
-    if (attention := model.part(Attention)) and (kv_heads := attention.kv_heads) % tp:
-        if tp % kv_heads:
+    for attention in (own for own in model.attentions if own.kv_heads % tp):
+        if tp % (kv_heads := attention.kv_heads):
             return f"neither divides the model's {kv_heads} KV heads nor is a multiple of them"
-        if (rows := 2 * kv_heads * attention.head_dim) % tp:
+        if (rows := attention.kv_projections * kv_heads * attention.head_dim) % tp:
             return f"does not divide the model's {rows} rows of keys and values"
     return ""
 

@@ -37,6 +37,7 @@ _FUSED_NORMS = {
 }
 _EXPERT = re.compile(r"mlp\.experts\.local_experts\.(?P<place>\d+)\.(?P<name>.+)")
 _GROUPED_EXPERT = re.compile(r"mlp\.experts\.(?P<name>linear_fc\d\.(weight|bias))(?P<place>\d+)")
+_FROZEN = ("router.expert_bias", ".output_scale")
 
 Specs = dict[str, ParameterSpec]
 
@@ -68,19 +69,19 @@ def plain_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
 
 
 def local_parameters(model: Any) -> dict[str, Tensor]:
-    """Returns this rank's parameters, and its routers' frozen biases, but no adapter's."""
+    """Returns this rank's parameters, and its frozen biases and scales, but no adapter's."""
     chunks = model if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
     # Transformer Engine keeps an empty parameter where a layer has no bias.
     return {
         _canonical(name, chunk): value
         for chunk in chunks
-        for name, value in [*chunk.named_parameters(), *_frozen_biases(chunk)]
+        for name, value in [*chunk.named_parameters(), *_frozen_buffers(chunk)]
         if value.numel() and ".lora." not in name
     }
 
 
-def _frozen_biases(chunk: Any) -> list[tuple[str, Tensor]]:
-    return [pair for pair in chunk.named_buffers() if pair[0].endswith("router.expert_bias")]
+def _frozen_buffers(chunk: Any) -> list[tuple[str, Tensor]]:
+    return [pair for pair in chunk.named_buffers() if pair[0].endswith(_FROZEN)]
 
 
 def _canonical(name: str, chunk: Any) -> str:
@@ -107,21 +108,27 @@ def layer_parameters(layer: Layer, hidden: int, prefix: str) -> Specs:
         case GatedDelta():
             mixer = _gated_delta(layer.mixer, hidden, f"{prefix}linear_attn.")
     specs |= _within("self_attention", mixer)
+    is_branched = isinstance(layer.mlp, Experts) and layer.mlp.branch_norms
     if layer.post_norms:
         specs |= _norm("post_attention_layernorm", f"{prefix}post_attention_layernorm", hidden)
-        specs |= _norm("pre_mlp_layernorm", f"{prefix}pre_feedforward_layernorm", hidden)
+        before = "mlp.pre_shared_norm" if is_branched else "pre_mlp_layernorm"
+        specs |= _norm(before, f"{prefix}pre_feedforward_layernorm", hidden)
         specs |= _norm("post_mlp_layernorm", f"{prefix}post_feedforward_layernorm", hidden)
     else:
         specs |= _norm("pre_mlp_layernorm", f"{prefix}post_attention_layernorm", hidden)
+    if layer.scales_output:
+        specs["output_scale"] = ParameterSpec({f"{prefix}layer_scalar": (1,)})
     if isinstance(layer.mlp, Experts):
-        return specs | _within("mlp", _experts(layer.mlp, hidden, f"{prefix}{layer.mlp.block}."))
+        return specs | _within("mlp", _experts(layer.mlp, hidden, prefix + layer.mlp.prefix))
     return specs | _within("mlp", _mlp(layer.mlp, hidden, f"{prefix}mlp."))
 
 
 def _attention(spec: Attention, hidden: int, prefix: str) -> Specs:
     query, key = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     queries = ["q_proj.query", "q_proj.gate"] if spec.gated else ["q_proj"]
-    rows = dict.fromkeys(queries, query) | {"k_proj": key, "v_proj": key}
+    rows = dict.fromkeys(queries, query) | dict.fromkeys(
+        ["k_proj", "v_proj"][: spec.kv_projections], key
+    )
     specs = _columns("linear_qkv", prefix, rows, hidden, spec.qkv_bias, spec.kv_heads)
     if spec.qk_norm:
         widths = (query, key) if spec.norm_spans_heads else (spec.head_dim, spec.head_dim)
@@ -196,7 +203,17 @@ def _experts(spec: Experts, hidden: int, prefix: str) -> Specs:
         if shared.gate:
             mlp["gate_weight"] = ParameterSpec({f"{prefix}{shared.gate}.weight": (1, hidden)})
         specs |= _within("shared_experts", mlp)
-    return specs
+    return specs | _branch_norms(spec, hidden, prefix) if spec.branch_norms else specs
+
+
+def _branch_norms(spec: Experts, hidden: int, prefix: str) -> Specs:
+    return {
+        "router.expert_scales": ParameterSpec({f"{prefix}router.per_expert_scale": (spec.count,)}),
+        "router_norm.weight": ParameterSpec({f"{prefix}router.scale": (hidden,)}),
+        **_norm("pre_experts_norm", f"{prefix}pre_feedforward_layernorm_2", hidden),
+        **_norm("post_experts_norm", f"{prefix}post_feedforward_layernorm_2", hidden),
+        **_norm("post_shared_norm", f"{prefix}post_feedforward_layernorm_1", hidden),
+    }
 
 
 def _norm(name: str, part: str, size: int) -> Specs:

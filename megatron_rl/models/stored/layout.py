@@ -133,8 +133,9 @@ def layer_fusions(layer: Layer, prefix: str, shapes: Shapes, *, fused: bool) -> 
         fusions |= _gated_queries(layer.mixer, f"{prefix}self_attn.q_proj.", shapes)
     if isinstance(layer.mixer, GatedDelta):
         fusions |= _gated_delta(layer.mixer, f"{prefix}linear_attn.", shapes)
-    if isinstance(layer.mlp, Experts) and (fused or layer.mlp.stored_transposed):
-        fusions |= _experts(layer.mlp, f"{prefix}{layer.mlp.block}.experts.", shapes)
+    mlp = layer.mlp
+    if isinstance(mlp, Experts) and (fused or mlp.always_fused or mlp.stored_transposed):
+        fusions |= _experts(mlp, f"{prefix}{mlp.prefix}experts.", shapes)
     return fusions
 
 

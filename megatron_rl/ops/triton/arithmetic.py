@@ -1,11 +1,14 @@
 """Arithmetic that several kernels share."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from megatron_rl.ops.triton.launch import INTERPRETED
 
 _UPCASTS = tl.constexpr(INTERPRETED)
+_GELU_SLOPE, _GELU_CUBE = tl.constexpr(math.sqrt(8 / math.pi)), tl.constexpr(0.044715)
 
 # A running maximum starts here and not at -inf, so that subtracting it never gives a NaN.
 LOWEST = tl.constexpr(-3e38)
@@ -27,6 +30,14 @@ def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tenso
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def bent(gate: tl.tensor, CUBES: tl.constexpr, GELU: tl.constexpr) -> tl.tensor:
+    """The gate opens by the sigmoid of this. With 3 CUBES, it is the gate times its slope."""
+    if GELU:
+        gate *= _GELU_SLOPE * (1 + CUBES * _GELU_CUBE * gate * gate)
+    return gate
 
 
 # Triton's own versions of these two are slow on the host, where every launch needs them.

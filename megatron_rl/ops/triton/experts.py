@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_rl.models.layer_specs import CLAMPED_GATE_SLOPE
-from megatron_rl.ops.triton.arithmetic import add_product, ceil_div, power_of_two, sigmoid
+from megatron_rl.ops.triton.arithmetic import add_product, bent, ceil_div, power_of_two, sigmoid
 from megatron_rl.ops.triton.launch import launch
 
 _ALIGNMENT = tl.constexpr(16)
@@ -42,8 +42,9 @@ class ExpertWeights:
     An adapter's factors are each expert's [rank, inputs] and [outputs, rank]. Their product is
     added to the weight, without being formed.
 
-    The activation is SwiGLU. With `clamp` it is gpt-oss's g * sigmoid(1.702 g) * (u + 1), where g
-    is the gate, at most `clamp`, and u is the other half, clipped to plus or minus `clamp`.
+    The activation is SwiGLU, or with `gelu` GeGLU in its tanh form. With `clamp` it is gpt-oss's
+    g * sigmoid(1.702 g) * (u + 1), where g is the gate, at most `clamp`, and u is the other half,
+    clipped to plus or minus `clamp`.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class ExpertWeights:
         clamp: float | None = None,
         gate_up_factors: Factors | None = None,
         down_factors: Factors | None = None,
+        gelu: bool = False,
     ) -> None:
         if not down or len(gate_up) != len(down):
             raise ValueError("There must be at least one expert, and two weights for each.")
@@ -62,6 +64,7 @@ class ExpertWeights:
             raise ValueError(f"The experts' clamp must be positive, not {clamp}.")
         self.hidden, self.ffn = down[0].shape
         self.dtype, self.device, self.clamp = down[0].dtype, down[0].device, clamp
+        self.gelu = gelu
         self._kept_alive: list[Tensor] = []
         self.gate_up_addresses = self._find(gate_up, (2 * self.ffn, self.hidden))
         self.down_addresses = self._find(down, (self.hidden, self.ffn))
@@ -153,6 +156,7 @@ def grouped_experts(
             BY_TOKEN=source is x,
             GATED=gated,
             CLAMP=weights.clamp if gated else None,
+            GELU=weights.gelu and gated,
             K=k,
             EXPERTS=local,
             PADDED_EXPERTS=power_of_two(local),
@@ -237,6 +241,7 @@ def _multiply_tiles(
     BY_TOKEN: tl.constexpr,
     GATED: tl.constexpr,
     CLAMP: tl.constexpr,
+    GELU: tl.constexpr,
     K: tl.constexpr,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
@@ -299,15 +304,15 @@ def _multiply_tiles(
         if GATED:
             up += tl.load(biases + OUTPUTS, columns < OUTPUTS, other=0.0).to(tl.float32)
     if GATED:
-        total = _activate(total, up, CLAMP)
+        total = _activate(total, up, CLAMP, GELU)
     cells = target + assignments.to(tl.int64)[:, None] * OUTPUTS + columns
     tl.store(cells, total, listed[:, None] & (columns < OUTPUTS))
 
 
 @triton.jit
-def _activate(gate: tl.tensor, up: tl.tensor, CLAMP: tl.constexpr) -> tl.tensor:
+def _activate(gate: tl.tensor, up: tl.tensor, CLAMP: tl.constexpr, GELU: tl.constexpr) -> tl.tensor:
     if CLAMP is None:
-        opening = sigmoid(gate)
+        opening = sigmoid(bent(gate, 1, GELU))
     else:
         # A NaN must come through, as it does in the trainer.
         gate = tl.minimum(gate, CLAMP, propagate_nan=tl.PropagateNan.ALL)

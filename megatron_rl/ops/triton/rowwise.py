@@ -1,18 +1,15 @@
 """RMSNorm, SwiGLU and RoPE, computed in fp32 and rounded once."""
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_rl.ops.triton.arithmetic import ceil_div, power_of_two, sigmoid
+from megatron_rl.ops.triton.arithmetic import bent, ceil_div, power_of_two, sigmoid
 from megatron_rl.ops.triton.launch import launch
 
 _ELEMENTS_A_PROGRAM = 2048
 _MOST_PARTIAL_SUMS = 512  # Enough programs to fill a GPU, and few enough sums to add up quickly.
-_GELU_SLOPE, _GELU_CUBE = tl.constexpr(math.sqrt(8 / math.pi)), tl.constexpr(0.044715)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> Tensor:
@@ -147,14 +144,6 @@ def _rms_norm_backward(
     tl.store(d_weights + program * WIDTH + columns, tl.sum(d_gains, 0), columns < WIDTH)
 
 
-@triton.jit
-def _bent(gate: tl.tensor, CUBES: tl.constexpr, GELU: tl.constexpr) -> tl.tensor:
-    """The gate opens by the sigmoid of this. With 3 CUBES, it is the gate times its slope."""
-    if GELU:
-        gate *= _GELU_SLOPE * (1 + CUBES * _GELU_CUBE * gate * gate)
-    return gate
-
-
 @triton.jit(do_not_specialize=["count"])
 def _swiglu(
     x: tl.tensor,
@@ -169,7 +158,7 @@ def _swiglu(
     gates = rows * (2 * WIDTH) + columns
     gate = tl.load(x + gates, mask).to(tl.float32)
     value = tl.load(x + gates + WIDTH, mask).to(tl.float32)
-    tl.store(out + rows * WIDTH + columns, gate * sigmoid(_bent(gate, 1, GELU)) * value, mask)
+    tl.store(out + rows * WIDTH + columns, gate * sigmoid(bent(gate, 1, GELU)) * value, mask)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -188,7 +177,7 @@ def _swiglu_backward(
     gate = tl.load(x + gates, mask).to(tl.float32)
     value = tl.load(x + gates + WIDTH, mask).to(tl.float32)
     d_result = tl.load(d_out + rows * WIDTH + columns, mask).to(tl.float32)
-    opening, slope = sigmoid(_bent(gate, 1, GELU)), _bent(gate, 3, GELU)
+    opening, slope = sigmoid(bent(gate, 1, GELU)), bent(gate, 3, GELU)
     tl.store(d_x + gates, d_result * value * opening * (1 + slope * (1 - opening)), mask)
     tl.store(d_x + gates + WIDTH, d_result * gate * opening, mask)
 

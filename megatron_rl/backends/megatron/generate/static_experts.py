@@ -48,11 +48,16 @@ class StaticExperts:
                 linears = (getattr(expert, name) for expert in layer.mlp.experts.local_experts)
                 lasting = [own.adapter.lasting for own in linears if own.adapter is not None]
                 factors[f"{kind}_factors"] = lasting or None
-            weights = self._kernels.ExpertWeights(*tensors, clamp=spec.clamp, **factors)
+            weights = self._kernels.ExpertWeights(
+                *tensors, clamp=spec.clamp, gelu=spec.gelu, **factors
+            )
             self._weights[layer.mlp] = weights
 
     def _forward(self, mlp: Any, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
-        shares, experts = mlp.router(hidden)[0].float().topk(mlp.config.moe_router_topk)
+        shares, is_chosen = mlp.router(hidden)
+        if hasattr(mlp.router, "expert_scales"):  # One below 0 would rank its expert last.
+            shares = shares.where(is_chosen, -torch.inf)
+        shares, experts = shares.float().topk(mlp.config.moe_router_topk)
         tokens = hidden[:, 0]
         if self._group.size() > 1:
             # Counted from 1, so that the zeros of the padding choose no expert.

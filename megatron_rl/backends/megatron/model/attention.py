@@ -4,6 +4,7 @@ from copy import copy
 from functools import partial
 from typing import Any
 
+import torch
 from megatron.core.tensor_parallel import (
     all_gather_last_dim_from_tensor_parallel_region,
     copy_to_tensor_model_parallel_region,
@@ -16,8 +17,9 @@ from torch import Tensor
 from megatron_rl.backends.megatron.model.layers import FlatSeqParams, RMSNorm, SplitByHead
 from megatron_rl.models.layer_specs import Attention
 from megatron_rl.ops.invariant_linear import is_batch_invariant, project
-from megatron_rl.ops.rowwise import rotate
+from megatron_rl.ops.rowwise import rms_norm, rotate
 from megatron_rl.ops.varlen_attention import Softmax
+from megatron_rl.runtime.device import current_device
 from megatron_rl.runtime.ranks import ordered_all_reduce
 
 
@@ -28,7 +30,10 @@ class GroupedAttention(SelfAttention):
         # Megatron has one setting for the biases of this layer's output and of the MLP.
         config, submodules = copy(config), copy(submodules)
         config.add_bias_linear = spec.output_bias
+        config.num_query_groups, config.kv_channels = spec.kv_heads, spec.head_dim
         submodules.core_attention = partial(FlatAttention, spec=spec)
+        if spec.values_from_keys:
+            submodules.linear_qkv = partial(_without_values, submodules.linear_qkv, spec)
         super().__init__(config, submodules, **options)
         self._spec = spec
         if spec.norm_spans_heads:
@@ -41,22 +46,29 @@ class GroupedAttention(SelfAttention):
         """Where TP ranks share a KV head, each takes a part of that head's queries.
 
         megatron-core 0.16 does the same, but in the trainer's TP group whatever its own is, and it
-        leaves the gates whole.
+        leaves the gates whole. It also knows no values that come from the keys' projection.
         """
         spec, group = self._spec, self.tp_group
-        if group.size() <= spec.kv_heads:
+        if group.size() <= spec.kv_heads and not spec.values_from_keys:
             return super().get_query_key_value_tensors(hidden, *args, **options)
-        sharers = group.size() // spec.kv_heads
+        sharers = max(group.size() // spec.kv_heads, 1)
         kv_head, place = divmod(group.rank(), sharers)
-        mixed = all_gather_last_dim_from_tensor_parallel_region(self.linear_qkv(hidden)[0], group)
-        heads = mixed.unflatten(-1, (spec.kv_heads, -1, spec.head_dim))[:, :, kv_head]
-        *of_queries, key, value = heads.split(
-            [spec.heads // spec.kv_heads] * (1 + spec.gated) + [1, 1], dim=2
-        )
+        sizes = [spec.heads // spec.kv_heads] * (1 + spec.gated) + [1] * spec.kv_projections
+        mixed = self.linear_qkv(hidden)[0]
+        if sharers > 1:
+            mixed = all_gather_last_dim_from_tensor_parallel_region(mixed, group)
+            mixed = mixed.chunk(spec.kv_heads, dim=-1)[kv_head]
+        by_kv_head = mixed.unflatten(-1, (-1, sum(sizes), spec.head_dim))
+        parts = [part.flatten(2, 3) for part in by_kv_head.split(sizes, dim=3)]
+        *of_queries, key, value = [*parts, parts[-1]] if spec.values_from_keys else parts
         query, *gate = (tensor.chunk(sharers, dim=2)[place] for tensor in of_queries)
         if spec.qk_norm:
             query, key = self.q_layernorm(query.contiguous()), self.k_layernorm(key.contiguous())
         return query, key, value, *gate
+
+
+def _without_values(build: Any, spec: Attention, inputs: int, outputs: int, **options: Any) -> Any:
+    return build(inputs, outputs - spec.kv_heads * spec.head_dim, **options)
 
 
 class NormOverHeads(RMSNorm):
@@ -102,6 +114,9 @@ class FlatAttention(SplitByHead):
         self._layer, self._spec = layer_number - 1, spec
         heads = spec.heads // self.tp_group.size()
         self.softmax_offset = self.new_parameter(heads) if spec.sinks else None
+        if spec.value_norm:
+            ones = torch.ones(spec.head_dim, dtype=config.params_dtype, device=current_device())
+            self.register_buffer("value_gains", ones, persistent=False)
 
     def forward(
         self,
@@ -115,6 +130,8 @@ class FlatAttention(SplitByHead):
     ) -> Tensor:
         params, spec = packed_seq_params, self._spec
         query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)
+        if spec.value_norm:
+            value = rms_norm(value, self.value_gains, self.config.layernorm_epsilon)
         if spec.rope_dim:
             rotation = params.local_rotation if spec.local_rope else params.rotation
             query, key = rotate(query, *rotation), rotate(key, *rotation)

@@ -73,7 +73,7 @@ def _run_experts(
     inner = _project(firsts, rows, bounds, is_interleaved=spec.stored_transposed)
     if spec.bias:
         inner += grouped_linear(rows.new_ones(len(rows), 1), [own.bias for own in firsts], bounds)
-    inner = _clamped_glu(inner, spec.clamp) if spec.clamp else swiglu(inner)
+    inner = _clamped_glu(inner, spec.clamp) if spec.clamp else swiglu(inner, spec.gelu)
     output = _project(seconds, (inner * shares).to(rows.dtype), bounds)
     if spec.bias:
         output += grouped_linear(shares.to(rows.dtype), [own.bias for own in seconds], bounds)

@@ -30,7 +30,7 @@ from megatron_rl.ops.delta_states import DeltaInputs
 from megatron_rl.ops.invariant_linear import is_batch_invariant
 from megatron_rl.ops.linear import FrozenLinear, has_faster_product, linear
 from megatron_rl.ops.listed_tokens import ListedTokens
-from megatron_rl.ops.log_probs import VocabShard, log_probs_and_entropy
+from megatron_rl.ops.log_probs import VocabShard, capped, log_probs_and_entropy
 from megatron_rl.ops.rowwise import rms_norm, swiglu
 from megatron_rl.ops.varlen_attention import Softmax
 from megatron_rl.record import KEPT_FLOOR, TOP_TOKENS
@@ -141,6 +141,17 @@ def _normalised(
 ) -> tuple[Tensor, None]:
     output, bias = result
     return norm(output if bias is None else output + bias), None
+
+
+def add_output_scale(layer: Any) -> None:
+    """Multiplies a Megatron layer's result by a number that is loaded, but does not train."""
+    scale = torch.ones(1, dtype=layer.config.params_dtype, device=current_device())
+    layer.register_buffer("output_scale", scale)
+    layer.register_forward_hook(_scaled)
+
+
+def _scaled(layer: Any, inputs: Any, result: tuple[Any, ...]) -> tuple[Any, ...]:
+    return result[0] * layer.output_scale, *result[1:]
 
 
 class _Adaptable:
@@ -269,10 +280,11 @@ class OutputLayer(ColumnLinear):
     """
 
     shard: VocabShard
+    cap: float | None = None
 
     def forward(self, hidden: Tensor, weight: Tensor, scoring: Scoring | None = None) -> Any:
         if scoring is None:
-            return super().forward(hidden, weight)[0][:, 0]
+            return capped(super().forward(hidden, weight)[0][:, 0], self.cap)
         # Either way, backward sums the gradient of `hidden` over the vocabulary's shards.
         if self.sequence_parallel:
             hidden = gather_from_sequence_parallel_region(hidden, group=self.tp_group)
@@ -285,9 +297,10 @@ class OutputLayer(ColumnLinear):
             low = chosen @ down.t()
         given = chosen, weight, scoring.targets, self.shard, scoring.temperature, low, up
         if (ids := scoring.columns.get(TOP_TOKENS)) is None:
-            return dict(zip((LOG_PROB, ENTROPY), log_probs_and_entropy(*given), strict=True))
+            scores = log_probs_and_entropy(*given, cap=self.cap)
+            return dict(zip((LOG_PROB, ENTROPY), scores, strict=True))
         listed = ListedTokens(scoring.targets, ids, scoring.columns.get(KEPT_FLOOR))
-        log_probs, entropy, slots, rest = log_probs_and_entropy(*given, listed)
+        log_probs, entropy, slots, rest = log_probs_and_entropy(*given, listed, cap=self.cap)
         outputs = {
             LOG_PROB: log_probs,
             ENTROPY: entropy,

@@ -12,11 +12,13 @@ from megatron.core.models.gpt.gpt_layer_specs import (
 )
 from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
 from megatron_rl.backends.megatron.model import layers
 from megatron_rl.backends.megatron.model.attention import GroupedAttention
+from megatron_rl.backends.megatron.model.branch_norms import BranchNorms
 from megatron_rl.backends.megatron.model.gated_delta import GatedDeltaLayer
 from megatron_rl.backends.megatron.model.latent_attention import LatentSelfAttention
 from megatron_rl.backends.megatron.model.low_rank import LowRank
@@ -71,8 +73,7 @@ class PolicyModel(GPTModel):
             raise RuntimeError(f"Megatron numbers this stage's layers otherwise than {own_layers}")
         self._first_layer = own_layers.start
         for number, layer in zip(own_layers, self.decoder.layers, strict=True):
-            if architecture.layer_specs[number].post_norms:
-                layers.add_post_norms(layer)
+            _add_norms_and_scale(layer, architecture.layer_specs[number])
         if architecture.experts:
             self._prepare_routers(architecture.experts, topology.device)
         if self.post_process:
@@ -185,6 +186,7 @@ class PolicyModel(GPTModel):
         first_id = width * topology.tp.rank
         size = min(max(self.architecture.vocab_size - first_id, 0), width)
         layer.shard = VocabShard(first_id, size, topology.groups.tp)
+        layer.cap = self.architecture.logit_cap
         self.output_layer = layer
 
     def _mark_sharded_parameters(self) -> None:
@@ -208,6 +210,16 @@ def _rotation(positions: Tensor, frequencies: Tensor, gain: float) -> tuple[Tens
     return (cos, sin) if gain == 1 else (cos * gain, sin * gain)
 
 
+def _add_norms_and_scale(layer: Any, spec: Layer) -> None:
+    """These are hooks, which run in the order in which they are added."""
+    if isinstance(spec.mlp, Experts) and spec.mlp.branch_norms:
+        BranchNorms(layer.mlp)
+    if spec.post_norms:
+        layers.add_post_norms(layer)
+    if spec.scales_output:
+        layers.add_output_scale(layer)
+
+
 def block_spec(config: TransformerConfig, own: Sequence[Layer]) -> TransformerBlockSubmodules:
     specs = [_layer_spec(config, layer) for layer in own]
     return TransformerBlockSubmodules(layer_specs=specs, layer_norm=layers.RMSNorm)
@@ -225,6 +237,8 @@ def _layer_spec(config: TransformerConfig, layer: Layer) -> Any:
     else:
         spec = _local_layer_spec(config, experts)
     parts = spec.submodules
+    if isinstance(layer.mlp, Experts) and layer.mlp.branch_norms:
+        parts.pre_mlp_layernorm = IdentityOp
     if isinstance(layer.mixer, Attention):
         parts.self_attention.module = GroupedAttention
         parts.self_attention.params["spec"] = layer.mixer
