@@ -20,6 +20,7 @@ from megatron_rl.engine.capacity import (
 from megatron_rl.errors import RunError
 from megatron_rl.ops import gated_delta
 from megatron_rl.ops.delta_states import DeltaShape, LayerStates
+from megatron_rl.ops.mixed_attention import MixedAttention
 from megatron_rl.ops.paged_attention import REFERENCE, PagedAttention, paged_attention_for
 from megatron_rl.ops.pages import LayerPages
 from megatron_rl.runtime.device import release_cached_memory, to_device
@@ -67,8 +68,8 @@ class KVCache:
 
     @property
     def copies_pages(self) -> bool:
-        """Whether attention is the torch reference, which copies all of each row's pages."""
-        return self.attention is REFERENCE
+        """Whether any layer takes the torch reference, which copies all of each row's pages."""
+        return self.attention is REFERENCE or isinstance(self.attention, MixedAttention)
 
     @property
     def is_read_in_place(self) -> bool:
@@ -167,5 +168,7 @@ def _attention_for(
     shapes: Sequence[LayerShape], dtype: torch.dtype, device: torch.device
 ) -> PagedAttention:
     heads = {_page_sizes(shape)[1:] for shape in shapes if not isinstance(shape, DeltaShape)}
-    chosen = {paged_attention_for(device, dtype, *head) for head in heads}
-    return chosen.pop() if len(chosen) == 1 else REFERENCE
+    chosen = {dim: paged_attention_for(device, dtype, dim, latent) for dim, latent in heads}
+    served = {dim: own for dim, own in chosen.items() if own is not REFERENCE}
+    kernels = next(iter(served.values()), REFERENCE)
+    return MixedAttention(kernels, served) if 0 < len(served) < len(chosen) else kernels

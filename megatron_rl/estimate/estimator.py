@@ -11,6 +11,7 @@ from megatron_rl.estimate.ranks import RunMemory
 from megatron_rl.estimate.state import Models, number_bytes, trainer_state
 from megatron_rl.estimate.workload import describe_workload, workload_of
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.ops.selector import WIDEST_GPU_HEAD
 from megatron_rl.planning.plan import Plan
 
 _PARTS = {TEACHER: Part.TEACHER, REFERENCE: Part.REFERENCE}
@@ -63,6 +64,11 @@ class Estimator:
             caveats.append("the estimate takes the routers to spread tokens evenly over the ranks")
         if not (hardware.is_cpu or self.plan.config.model.bf16):
             caveats.append("in fp32 a GPU has no FlashAttention, and long samples may take more")
+        if self.models.trained.widest_head > WIDEST_GPU_HEAD and not hardware.is_cpu:
+            caveats.append(
+                f"heads wider than {WIDEST_GPU_HEAD} attend in torch, which is slower than "
+                "estimated and copies keys as it decodes"
+            )
         return caveats
 
 

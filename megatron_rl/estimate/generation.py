@@ -178,7 +178,8 @@ class GenerationPasses:
     def _logits_a_row(self, stage: int) -> int:
         layout = self.role.layout
         is_last = stage == layout.pipeline_model_parallel_size - 1
-        return is_last * vocabulary_rows(self.model, self.role) * self._on.width
+        width = self._on.width + 8 * bool(self.model.logit_cap)  # A cap takes two copies in fp32.
+        return is_last * vocabulary_rows(self.model, self.role) * width
 
     def _packed_weights(self, stage: int) -> float:
         """A CPU decodes with a repacked copy of each matrix, unless it has bf16 instructions."""

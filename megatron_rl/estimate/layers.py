@@ -12,6 +12,7 @@ from megatron_rl.models.layer_specs import (
     Layer,
 )
 from megatron_rl.ops.chunked_delta import CHUNK
+from megatron_rl.ops.selector import WIDEST_GPU_HEAD
 
 _FP32, _INDEX = 4, 8
 _SMS = 132  # Of an H100.
@@ -83,6 +84,8 @@ def query_sum_bytes(layer: Layer, on: Sharding, runs: int, *, is_deterministic: 
     """FlashAttention sums a query's gradient in fp32. For a fixed order, no two SMs share a sum."""
     heads, _, size = _flash_heads(layer, on)
     copies = -(-_SMS // (runs * heads)) if is_deterministic and heads else 1
+    if size > WIDEST_GPU_HEAD:  # torch has the queries, the result and both gradients in fp32.
+        copies = 4
     return copies * heads * size * _FP32
 
 
@@ -106,8 +109,9 @@ def _with_norms(block: TokenBytes, layer: Layer, on: Sharding) -> TokenBytes:
 def _attention(spec: Attention, on: Sharding) -> TokenBytes:
     heads = spec.heads // on.tp
     query, key = heads * spec.head_dim, max(spec.kv_heads // on.tp, 1) * spec.head_dim
-    projected = query * (1 + spec.gated) + 2 * key
-    kept = 2 * query + spec.qk_norm * (query + key)  # The queries, the result, and the norms'.
+    projected = query * (1 + spec.gated) + spec.kv_projections * key
+    # The queries, the result, and the norms' inputs.
+    kept = 2 * query + spec.qk_norm * (query + key) + spec.value_norm * key
     if "core_attn" in on.recomputed or (on.uses_flash and on.cp == 1):
         kept += projected + key  # The values are then a view, which keeps the whole projection.
     else:
@@ -160,5 +164,7 @@ def _experts(spec: Experts, on: Sharding) -> TokenBytes:
     kept = (routed + router) / on.sp
     if shared := spec.shared:
         kept += 3 * shared.ffn_size // on.tp * on.width + on.hidden_bytes * bool(shared.gate)
+    if spec.branch_norms:  # The shared expert's input and output, and the experts' output.
+        kept += 3 * on.hidden_bytes + spec.count * _FP32 / on.sp
     # A token's copies are sorted, sent and sorted again, on their way there and on their way back.
     return TokenBytes(kept, 3 * spec.top_k * on.hidden_bytes)

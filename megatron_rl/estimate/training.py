@@ -121,7 +121,8 @@ class TrainingPasses:
     def _block_of_logits(self, model: Architecture) -> float:
         columns = CPU_BLOCK_WIDTH if self.hardware.is_cpu else GPU_BLOCK_WIDTH
         columns = min(columns, vocabulary_rows(model, self.role))
-        return self.batches.trained * columns * self._on.width
+        # A cap makes a copy of the block in fp32, and backward another with its slopes.
+        return self.batches.trained * columns * (self._on.width + 8 * bool(model.logit_cap))
 
     def _is_last(self, stage: int) -> bool:
         return stage == self.role.layout.pipeline_model_parallel_size - 1

@@ -143,6 +143,10 @@ class Architecture:
         return [mixer for mixer in mixers if isinstance(mixer, Attention)]
 
     @property
+    def widest_head(self) -> int:
+        return max((own.head_dim for own in self.attentions), default=0)
+
+    @property
     def experts(self) -> Experts | None:
         return self.part(Experts)
 

@@ -9,7 +9,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from megatron_rl.ops import blockwise_attention
 from megatron_rl.ops.pages import CACHED, SHARED, SLOT, LayerPages, Spans
-from megatron_rl.ops.selector import Implementation, implementation, module_of
+from megatron_rl.ops.selector import WIDEST_GPU_HEAD, Implementation, implementation, module_of
 from megatron_rl.ops.varlen_attention import check_paged_variant
 
 PAGE_SIZE = 16
@@ -76,13 +76,19 @@ def paged_attention_for(
 
 
 def allocate(
-    pages: int, kv_heads: int, dim: int, dtype: torch.dtype, device: torch.device, latent: int = 0
+    pages: int,
+    kv_heads: int,
+    dim: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    latent: int = 0,
+    page_size: int = PAGE_SIZE,
 ) -> tuple[Tensor, Tensor]:
     """Zeros, since a masked place still takes part in a product and must not hold a NaN."""
     if latent:
-        keys = torch.zeros(pages, PAGE_SIZE, kv_heads, dim, dtype=dtype, device=device)
+        keys = torch.zeros(pages, page_size, kv_heads, dim, dtype=dtype, device=device)
         return keys, keys[..., :latent]
-    keys, values = torch.zeros(2, pages, PAGE_SIZE, kv_heads, dim, dtype=dtype, device=device)
+    keys, values = torch.zeros(2, pages, page_size, kv_heads, dim, dtype=dtype, device=device)
     return keys, values
 
 
@@ -97,12 +103,12 @@ def prefill(
     sinks: Tensor | None = None,
 ) -> Tensor:
     check_paged_variant(query, value, window, sinks)
-    parts = []
+    parts, size = [], pages.keys.shape[1]
     for slot, shared, cached, first, count, _ in spans.rows.tolist():
         oldest = 0 if window is None else max(0, shared + cached - window + 1)
         positions = torch.arange(oldest, shared + cached + count, device=query.device)
-        places = _places_of(positions, shared)
-        seen = spans.table[slot, places // PAGE_SIZE], places % PAGE_SIZE
+        places = _places_of(positions, shared, size)
+        seen = spans.table[slot, places // size], places % size
         new, tokens = (seen[0][-count:], seen[1][-count:]), slice(first, first + count)
         _store(pages, new, key[tokens], value[tokens])
         parts.append((query[tokens], seen))
@@ -126,21 +132,20 @@ def decode(
 ) -> Tensor:
     check_paged_variant(query, value, window, sinks)
     table, shared = spans.table[spans.rows[:, SLOT]], spans.rows[:, SHARED, None]
-    newest = (_own_start(shared) + spans.rows[:, CACHED, None]).long()
-    _store(
-        pages, (table.gather(1, newest // PAGE_SIZE)[:, 0], newest[:, 0] % PAGE_SIZE), key, value
-    )
-    capacity = table.shape[1] * PAGE_SIZE
+    size = pages.keys.shape[1]
+    newest = (_own_start(shared, size) + spans.rows[:, CACHED, None]).long()
+    _store(pages, (table.gather(1, newest // size)[:, 0], newest[:, 0] % size), key, value)
+    capacity = table.shape[1] * size
     seen: tuple[Tensor, ...]
     if window is None:
         places = torch.arange(capacity, device=query.device)
-        visible = (places < shared) | ((places >= _own_start(shared)) & (places <= newest))
-        seen = (table * visible[:, ::PAGE_SIZE],)  # A stale entry may lie outside this cache.
+        visible = (places < shared) | ((places >= _own_start(shared, size)) & (places <= newest))
+        seen = (table * visible[:, ::size],)  # A stale entry may lie outside this cache.
     else:
         steps = torch.arange(1 - min(window, capacity), 1, device=query.device)
         positions = shared + spans.rows[:, CACHED, None] + steps
-        visible, places = positions >= 0, _places_of(positions.clamp(min=0), shared)
-        seen = table.gather(1, places // PAGE_SIZE), places % PAGE_SIZE
+        visible, places = positions >= 0, _places_of(positions.clamp(min=0), shared, size)
+        seen = table.gather(1, places // size), places % size
 
     # Every row's keys are gathered at the same width, so a few rows go at a time.
     step = max(1, GATHER_BYTES // (2 * visible.shape[1] * pages.keys[0, 0].nbytes))
@@ -148,13 +153,13 @@ def decode(
     return torch.cat([_attend_to_copies(q, pages, tuple(i), v, scale, sinks) for q, v, *i in parts])
 
 
-def _own_start(shared: Any) -> Any:
-    return (shared + PAGE_SIZE - 1) // PAGE_SIZE * PAGE_SIZE
+def _own_start(shared: Any, page_size: int) -> Any:
+    return (shared + page_size - 1) // page_size * page_size
 
 
-def _places_of(positions: Tensor, shared: Any) -> Tensor:
+def _places_of(positions: Tensor, shared: Any, page_size: int) -> Tensor:
     """A sequence's own tokens start on a fresh page."""
-    return positions + (positions >= shared) * (_own_start(shared) - shared)
+    return positions + (positions >= shared) * (_own_start(shared, page_size) - shared)
 
 
 def _store(pages: LayerPages, places: tuple[Tensor, Tensor], key: Tensor, value: Tensor) -> None:
@@ -171,7 +176,8 @@ def _attend_causally(
     window: int | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    if window is not None or sinks is not None or value.shape[-1] < key.shape[-1]:
+    is_wide = key.shape[-1] > WIDEST_GPU_HEAD  # torch would hold the whole matrix of weights.
+    if window is not None or sinks is not None or is_wide or value.shape[-1] < key.shape[-1]:
         lengths = [(len(query), len(key))]
         plain = blockwise_attention.forward(query, key, value, lengths, scale, window)
         return blockwise_attention.add_sinks(*plain, sinks)[0].to(query.dtype)

@@ -52,7 +52,11 @@ _SHARED_CPU_FILES = {
     "logit_blocks": "logits",
     "invariant_linear": "linear",
 }
-_HEAD_SIZES = {Implementation.CPP: range(16, 4096, 16), Implementation.TRITON: range(1, 257)}
+WIDEST_GPU_HEAD = 256  # For Triton's attention, and for FlashAttention too.
+_HEAD_SIZES = {
+    Implementation.CPP: range(16, 4096, 16),
+    Implementation.TRITON: range(1, WIDEST_GPU_HEAD + 1),
+}
 
 
 def implementation(

@@ -133,15 +133,15 @@ def test_the_default_targets_leave_the_routers_frozen(tiny, family):
     assert not {"gate", "router"} & {part for weight in weights for part in weight.split(".")}
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe", "mixtral", "gemma4_moe"])
 def test_routers_are_adapted_only_on_request_and_with_a_note(tiny, tmp_path, family):
-    base, notes = tiny(family), []
+    base, notes, router = tiny(family), [], "router.proj" if "gemma" in family else "gate"
     plain = resolve(base, note=notes.append, lora_rank=3).projections
     assert not notes
-    more = resolve(base, note=notes.append, lora_rank=3, target_modules=("all-linear", "gate"))
+    more = resolve(base, note=notes.append, lora_rank=3, target_modules=("all-linear", router))
     assert "changes the routers" in notes.pop()
     added = more.projections.keys() - plain.keys()
-    assert added and all(weight.endswith(".mlp.gate.weight") for weight in added)
+    assert added and all(weight.endswith(f".{router}.weight") for weight in added)
     theirs = resolve(base, lora_adapter_path=str(save_peft_adapter(base, tmp_path)))
     assert more.projections.keys() == theirs.projections.keys()
 

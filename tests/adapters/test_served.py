@@ -85,7 +85,7 @@ def trained_scores(base, run):
 )
 def test_a_small_update_survives_in_bf16(small_steps, tiny, tmp_path, family, ranks, flags):
     # transformers rounds Gemma's scale of the embedding to the precision that it loads in.
-    source = tiny(family, **{"hidden_size": 64} if family == "gemma3" else {})
+    source = tiny(family, **{"hidden_size": 64} if "gemma" in family else {})
     base, run = published_in_bf16(source, tmp_path / "base"), tmp_path / "run"
     outputs = ["--save", run, "--save-hf", run / "model", "--save-lora", run / "lora"]
     flags = [*small_steps, *flags, "--hf-checkpoint", base, "--lora-rank=8", *outputs]
@@ -204,6 +204,8 @@ def test_an_adapted_embedding_and_output_layer_are_served(
         slow("qwen3_5_moe", []),
         ("gemma3", []),
         slow("gemma3", ENDS),
+        slow("gemma4", ENDS),
+        slow("gemma4_moe", []),
     ],
     ids=str,
 )
@@ -277,8 +279,11 @@ def test_an_adapter_that_changes_the_tower_is_refused(run_flags, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--lora-rank=4", *ENDS]], ids=len)
 @pytest.mark.parametrize("is_tied", [False, True])
-def test_gemmas_head_is_tied_as_its_published_class_has_it(run_flags, tmp_path, is_tied, flags):
-    base = save_with_vision_tower(tmp_path / "base", "gemma3", tie_word_embeddings=is_tied)
+@pytest.mark.parametrize("family", ["gemma3", "gemma4_moe"])
+def test_gemmas_head_is_tied_as_its_published_class_has_it(
+    run_flags, tmp_path, family, is_tied, flags
+):
+    base = save_with_vision_tower(tmp_path / "base", family, tie_word_embeddings=is_tied)
     config = json.loads((base / "config.json").read_text())
     config["text_config"]["tie_word_embeddings"] = not is_tied
     (base / "config.json").write_text(json.dumps(config))

@@ -58,6 +58,7 @@ def shapes_on_meta(folder):
         pytest.param("zai-org/GLM-4.7-Flash", 29.9, marks=pytest.mark.slow),
         pytest.param("MiniMaxAI/MiniMax-M2.5", 228.7, marks=pytest.mark.slow),
         pytest.param("google/gemma-3-27b-it", 27.0, marks=pytest.mark.slow),
+        pytest.param("google/gemma-4-26B-A4B", 25.2, marks=pytest.mark.slow),
         pytest.param("deepseek-ai/DeepSeek-V3", 671.0, marks=pytest.mark.slow),
     ],
 )

@@ -16,6 +16,9 @@ from megatron_rl.models.source import ModelSource
 from tests.support.backend import CP, GTP, TP
 from tests.support.tiny import EOS, EOT, FAMILIES, SHAPE, build_tokenizer
 
+# TP 3 suits the sliding layer's KV heads, and not the full layer's.
+SIX_HEADS = {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 90}
+
 
 def check(folder, family, changes, flags):
     AutoConfig.for_model(**SHAPE | FAMILIES[family] | changes).save_pretrained(folder)
@@ -39,6 +42,13 @@ def check(folder, family, changes, flags):
         ("gemma3", {"use_bidirectional_attention": True}, [], "use_bidirectional_attention is"),
         ("gemma3", {"hidden_activation": "gelu"}, [], "hidden_activation is 'gelu'"),
         ("gemma3", {}, ["--swiglu"], "which goes without it"),
+        ("gemma4", {"hidden_size_per_layer_input": 8}, [], "hidden_size_per_layer_input is 8"),
+        ("gemma4", {"num_kv_shared_layers": 1}, [], "num_kv_shared_layers is 1"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, [], "bidirectional_attention is 'all'"),
+        ("gemma4", {"final_logit_softcapping": 0.0}, [], "final_logit_softcapping is 0.0"),
+        ("gemma4", {"per_layer_config": {1: {"rms_norm_eps": 0.1}}}, [], "has rms_norm_eps"),
+        ("gemma4", SIX_HEADS, [TP, 3], "neither divides the model's 2 KV heads"),
+        ("gemma4_moe", {"hidden_activation": "silu"}, [], "hidden_activation is 'silu'"),
         ("glm4_moe_lite", {"first_k_dense_replace": 0}, [], "disagrees with its mlp_layer_types"),
         ("minimax_m2", {"qk_norm_type": "per_head"}, [], "qk_norm_type is 'per_head'"),
         ("minimax_m2", {"shared_intermediate_size": 8}, [], "shared_intermediate_size is 8"),
@@ -57,7 +67,12 @@ def test_refused(tmp_path, family, changes, flags, cause):
 
 @pytest.mark.parametrize(
     ("part", "change"),
-    [("mlp", {"scale": 9.0}), ("mlp", {"clamp": 7.0}), ("mixer", {"rope_dim": 4})],
+    [
+        ("mlp", {"scale": 9.0}),
+        ("mlp", {"clamp": 7.0}),
+        ("mixer", {"rope_dim": 4}),
+        ("mixer", {"kv_heads": 1}),
+    ],
 )
 def test_a_family_whose_layers_differ_is_refused(tmp_path, monkeypatch, part, change):
     family = known_families()["glm4_moe"]

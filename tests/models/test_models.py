@@ -32,7 +32,7 @@ def edit_config(folder, changes):
         (
             {"model_type": "gemma"},
             [],
-            "'gemma', not one of deepseek_v3, gemma3, gemma3_text, glm4_moe, glm4_moe_lite",
+            "'gemma', not one of deepseek_v3, gemma3, gemma3_text, gemma4, gemma4_text, glm4_moe",
         ),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Mine"}}, [], "never run"),
         ({"architectures": ["LlamaForSequenceClassification"]}, [], "SequenceClassification"),

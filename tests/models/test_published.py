@@ -196,7 +196,7 @@ def test_the_survey_tells_a_refusal_from_a_traceback(tmp_path, monkeypatch):
     assert plan_each(tmp_path, *flags) == {
         ("as it is", "megatron", "refused"): 1,
         ("as it is", "hf", "refused"): 1,
-        ("with a stand-in", "megatron", "refused"): 1,
+        ("with a stand-in", "megatron", "fits"): 1,
         ("with a stand-in", "hf", "fits"): 1,
     }
     monkeypatch.setattr("megatron_rl.estimate.hf_backend._size", None)

@@ -102,6 +102,13 @@ def test_gemma_beside_its_tower_is_read_under_both_of_its_namings(tmp_path, is_t
         assert_same(exported(own), tensors)
 
 
+def test_gemma_4s_towers_for_images_and_sound_pass_through(tmp_path):
+    folder = save_with_vision_tower(tmp_path, "gemma4_moe")
+    stored = read_weights(folder)
+    assert {"vision_tower", "audio_tower"} < {name.split(".")[1] for name in stored}
+    assert_same(exported(folder), stored)
+
+
 def test_the_delta_inputs_are_those_that_transformers_takes_apart(tiny):
     mixer = in_transformers(tiny("qwen3_next")).model.layers[0].linear_attn
     plain = read_plain(tiny("qwen3_next"))

@@ -10,6 +10,8 @@ from megatron_rl.ops.listed_tokens import ListedTokens
 from megatron_rl.record import FAR
 from tests.support.ops import DTYPES, check_with_gradients, randn
 
+CAPS = st.sampled_from([None, 2.0])
+
 
 @pytest.mark.usefixtures("each_instruction_set")
 @pytest.mark.parametrize("op", [sampling.top_tokens, sampling.top_tokens_reference])
@@ -31,8 +33,8 @@ def test_top_tokens(op, dtype, width, count, temperature):
     assert torch.equal(at_columns[is_listed], found[:, 2 + count :][is_listed])
 
 
-@given(DTYPES, st.integers(0, 40), st.sampled_from([61, 4100]), st.booleans())
-def test_kept_and_listed_log_probs(dtype, rows, vocabulary, recomputes):
+@given(DTYPES, st.integers(0, 40), st.sampled_from([61, 4100]), st.booleans(), CAPS)
+def test_kept_and_listed_log_probs(dtype, rows, vocabulary, recomputes, cap):
     """Its logits are multiples of 1/4, so that no rounding takes one across a floor."""
     hidden, weight = (
         own.mul(2).round() / 2 for own in randn(dtype, (rows, 6), (vocabulary + 5, 6))
@@ -46,12 +48,13 @@ def test_kept_and_listed_log_probs(dtype, rows, vocabulary, recomputes):
     def ours(*tensors):
         listed = ListedTokens(targets, ids.int(), floors)
         given = *tensors, targets, shard, 1.7, None, None, listed
-        whole, entropy, slots, rest = log_probs.log_probs_and_entropy(*given)
+        whole, entropy, slots, rest = log_probs.log_probs_and_entropy(*given, cap=cap)
         kept = listed.kept_log_probs(slots, rest)
         return torch.column_stack([whole, entropy, kept, slots[:, 1:] * (ids >= 0)])
 
     def plain(hidden, weight):
         logits = hidden @ weight[:vocabulary].t()
+        logits = cap * (logits / cap).tanh() if cap else logits
         whole, every = (logits / 1.7).log_softmax(dim=1), torch.arange(vocabulary)
         is_named = (torch.column_stack([targets, ids])[:, :, None] == every).any(dim=1)
         kept = whole.masked_fill(~is_named & (logits < floors[:, None]), -torch.inf).log_softmax(1)

@@ -53,6 +53,7 @@ def run(flags, folder, kernels, ranks, device, prepare=None):
         slow("qwen3_5_moe", "tp2", []),
         slow("qwen3_next", "ep2", ["--grpo-prompts-per-step=3"]),
         slow("gpt_oss", "ep2", REPLAY),
+        slow("gemma4_moe", "ep2", [*REPLAY, *FILTERS]),
         slow("qwen3_moe", "tp2_ep2", REPLAY),
         slow("mixtral", "pp2_ep2", ["--grpo-prompts-per-step=3", *REPLAY]),
         slow("mixtral", "tp2_dp2_ep2", ["--inference-dynamic-batching-max-requests=3"]),

@@ -19,7 +19,8 @@ def save_peft_adapter(base, folder, **settings):
     torch.manual_seed(2 if AutoConfig.from_pretrained(base).model_type == "qwen3_5_text" else 1)
     model = reference.load(base)
     defaults = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
-    if model.config.model_type in ("gpt_oss", "qwen3_5_moe_text"):
+    is_gemmas_mixture = getattr(model.config, "enable_moe_block", False)
+    if model.config.model_type in ("gpt_oss", "qwen3_5_moe_text") or is_gemmas_mixture:
         defaults |= _STACKED
     model = get_peft_model(model, LoraConfig(**defaults | settings))
     with torch.no_grad():

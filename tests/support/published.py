@@ -96,6 +96,19 @@ CONFIGS = {
             "rope_scaling": {"rope_type": "linear", "factor": 8.0},
         },
     },
+    "google/gemma-4-26B-A4B": {
+        "model_type": "gemma4",
+        "architectures": ["Gemma4ForConditionalGeneration"],
+        "text_config": {
+            **{"num_hidden_layers": 30, "hidden_size": 2816, "intermediate_size": 2112},
+            **{"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 256},
+            **{"attention_k_eq_v": True, "num_global_key_value_heads": 2, "global_head_dim": 512},
+            **{"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8},
+            **{"moe_intermediate_size": 704, "sliding_window": 1024},
+            **{"hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0},
+            **{"max_position_embeddings": 262144, "use_bidirectional_attention": "vision"},
+        },
+    },
     "moonshotai/Moonlight-16B-A3B-Instruct": {
         **_LATENT,
         **{"num_hidden_layers": 27, "hidden_size": 2048, "vocab_size": 163840},

@@ -136,6 +136,8 @@ def save_talker(folder, name, family=None, changes=()):
     shape = {"vocab_size": 320, "max_position_embeddings": 4096, "eos_token_id": 256}
     settings = SHAPE | FAMILIES.get(family, {"model_type": "llama"}) | shape | dict(changes)
     settings = deepcopy(settings | {"tie_word_embeddings": False})
+    if "final_logit_softcapping" in settings:  # A low cap would leave every token likely.
+        settings["final_logit_softcapping"] = 30.0
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
     followers = {

@@ -245,10 +245,18 @@ def save_model(folder, settings):
 
 
 def save_with_vision_tower(folder, family, **changes):
-    """Qwen3.5 or Gemma 3 as it is published."""
+    """Qwen3.5 or Gemma as it is published."""
     text = {**SHAPE, **FAMILIES[family], **changes}
     vision = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 2}
-    if family == "gemma3":
+    more = {}
+    if family.startswith("gemma4"):
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+        vision |= {"head_dim": 8, "position_embedding_size": 16}
+        # Its clipped linear layers store tensors that have no axis.
+        audio = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        more["audio_config"] = audio | {"output_proj_dims": 16}
+        text["pad_token_id"] = 3  # The published class reads it.
+    elif family == "gemma3":
         vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
     else:
         vision |= {"depth": 1, "num_heads": 2, "num_position_embeddings": 16}
@@ -258,9 +266,13 @@ def save_with_vision_tower(folder, family, **changes):
         text_config=deepcopy(text),
         vision_config=vision,
         tie_word_embeddings=text.get("tie_word_embeddings", False),
+        **more,
     )
     torch.manual_seed(0)
-    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    model = AutoModelForImageTextToText.from_config(config)
+    for clip in (buffer for buffer in model.buffers() if buffer.isinf().any()):
+        clip.clamp_(-1e4, 1e4)  # Tests subtract one folder's tensors from another's.
+    model.save_pretrained(folder)
     build_tokenizer().save_pretrained(folder)
     return folder
 

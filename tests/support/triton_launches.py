@@ -84,7 +84,9 @@ def launch_vocabulary(rows, vocabulary, dtype=torch.bfloat16):
         gumbel_draw(logits, empty(rows, 2, dtype=torch.int32), floors, 0, temperature)
 
 
-def launch_experts(tokens, hidden, ffn, experts, k, dtype=torch.bfloat16, clamp=None, rank=0):
+def launch_experts(
+    tokens, hidden, ffn, experts, k, dtype=torch.bfloat16, clamp=None, rank=0, gelu=False
+):
     gate_up, down = empty(2 * ffn, hidden, dtype=dtype), empty(hidden, ffn, dtype=dtype)
     biases = [[empty(len(w), dtype=dtype)] * experts if clamp else None for w in (gate_up, down)]
     factors = [
@@ -93,7 +95,7 @@ def launch_experts(tokens, hidden, ffn, experts, k, dtype=torch.bfloat16, clamp=
         else None
         for w, r in ((gate_up, 2 * rank), (down, rank))
     ]
-    weights = ExpertWeights([gate_up] * experts, [down] * experts, *biases, clamp, *factors)
+    weights = ExpertWeights([gate_up] * experts, [down] * experts, *biases, clamp, *factors, gelu)
     routing = empty(tokens, k, dtype=torch.int64), empty(tokens, k, dtype=torch.float32)
     grouped_experts(empty(tokens, hidden, dtype=dtype), *routing, weights, 0)
 
@@ -166,6 +168,9 @@ def launch_others(tokens):
     launch_latents(tokens, 20)  # GLM-4.7-Flash.
     launch_rowwise(tokens, (2880, 6144), 2880)
     launch_experts(tokens, 2880, 2880, 32, 4, clamp=7.0)
+    launch_attention(tokens, 16, 8, 256, window=1024)  # Gemma 4 26B-A4B.
+    launch_experts(tokens, 2816, 704, 128, 8, gelu=True)
+    launch_vocabulary(tokens, 262144, torch.float32)  # Its cap leaves the logits in fp32.
 
     for heads in (128, 16):  # DeepSeek-V3 has 16 at TP 8, as Moonlight has at TP 1.
         launch_latents(tokens, heads)

@@ -48,9 +48,10 @@ def test_a_family(family, tiny, flags, tmp_path_factory, tmp_path):
     assert_same_samples(native_runs(tmp_path_factory)(*own), tmp_path, 2)
 
 
-def test_gemma_beside_its_vision_tower(flags, tmp_path_factory, tmp_path):
-    sizes = as_vllm_needs("gemma3") | {"tie_word_embeddings": True}
-    own = flags(save_with_vision_tower(tmp_path / "model", "gemma3", **sizes))
+@pytest.mark.parametrize("family", ["gemma3", "gemma4_moe"])
+def test_gemma_beside_its_vision_tower(family, flags, tmp_path_factory, tmp_path):
+    sizes = as_vllm_needs(family) | {"tie_word_embeddings": True}
+    own = flags(save_with_vision_tower(tmp_path / "model", family, **sizes))
     with_vllm(tmp_path / "run", *own)
     assert_same_samples(native_runs(tmp_path_factory)(*own), tmp_path / "run", 2)
 

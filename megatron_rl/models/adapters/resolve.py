@@ -35,6 +35,7 @@ _TARGETS = torch.nn.Linear | torch.nn.Embedding
 _STACKED = {"gate_up_proj": {"gate_proj", "up_proj"}, "down_proj": {"down_proj"}}
 _OLDER_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _ROUTER, _ROUTER_WEIGHT = "gate", "gate.weight"
+_ROUTER_MODULE = "router.proj"  # Gemma 4's is a linear layer.
 _STORED_MLPS = dict.fromkeys(("mixtral", "minimax", "minimax_m2", "phimoe"), "block_sparse_moe")
 
 
@@ -52,7 +53,8 @@ def resolve_adapter(
     else:
         assert config.lora_rank
         adapter = _new(config.lora_rank, config.lora_alpha, config.target_modules, source, seed)
-    if any(weight.endswith(f".{_ROUTER_WEIGHT}") for weight in adapter.projections):
+    routers = f".{_ROUTER_WEIGHT}", f".{_ROUTER_MODULE}.weight"
+    if any(weight.endswith(routers) for weight in adapter.projections):
         note(
             "the adapter changes the routers, and vLLM skips those pairs in most families without "
             "a word; serve the merged model of --save-hf"
@@ -163,11 +165,17 @@ def _all_and_more(
     embedding, head, _ = layers.vocabulary
     ends = [weight.removesuffix(".weight").rpartition(".")[2] for weight in (embedding, head)]
     allowed = [*ends, _ROUTER] if _ROUTER_WEIGHT in parameters else ends
+    modules = layers.settings["target_modules"]
+    if any(weight.endswith(f".{_ROUTER_MODULE}.weight") for weight in layers.projections):
+        allowed = [*ends, _ROUTER_MODULE]
+        if _ROUTER_MODULE not in more:  # PEFT lists it by any ending of its name.
+            modules = [name for name in modules if name.rpartition(".")[2] != "proj"]
     if not set(more) <= set(allowed):
         raise InputError(f"--target-modules takes only {' and '.join(allowed)} beside {_ALL}")
     changes: dict[str, list[str]] = {}
-    if named := [name for name in more if name in ends]:
-        changes["target_modules"] = [*layers.settings["target_modules"], *named]
+    named = [name for name in more if name in ends]
+    if named or modules != layers.settings["target_modules"]:
+        changes["target_modules"] = [*modules, *named]
     if _ROUTER_WEIGHT in parameters and _ROUTER not in more:
         changes["target_parameters"] = [name for name in parameters if name != _ROUTER_WEIGHT]
     return _resolved({**layers.settings, **changes}, source, seed) if changes else layers
