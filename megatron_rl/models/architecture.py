@@ -18,14 +18,6 @@ from megatron_rl.samples import Sample
 # The others change with a sequence's length, so a cached key would go out of date.
 _TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 _MAY_VARY = {"head_dim", "num_key_value_heads"}  # In a config's `per_layer_config`.
-_OF_EACH_ATTENTION = (
-    "window",
-    "rope_dim",
-    "local_rope",
-    "kv_heads",
-    "head_dim",
-    "values_from_keys",
-)
 
 T = TypeVar("T")
 
@@ -228,7 +220,8 @@ def _check_alike(layers: tuple[Layer, ...]) -> None:
     attentions = [part for part in parts if isinstance(part, Attention)]
     kinds = parts.difference(attentions)
     sizes = {(part.local_rope, part.kv_heads, part.head_dim) for part in attentions}
-    same: dict[str, Any] = dict.fromkeys(_OF_EACH_ATTENTION)
+    varying = ["window", "rope_dim", "local_rope", "kv_heads", "head_dim", "values_from_keys"]
+    same: dict[str, Any] = dict.fromkeys(varying)
     kinds |= {replace(part, **same) for part in attentions}
     windows = {part.window for part in attentions if part.window}
     # Each of the two RoPEs serves one size of head.

@@ -1,6 +1,7 @@
 """Paged attention for a model of which only some layers have heads that the kernels take."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ class MixedAttention:
 
     def __init__(self, kernels: reference.PagedAttention, sizes: Collection[int]) -> None:
         self.PAGE_SIZE, self._kernels, self._sizes = kernels.PAGE_SIZE, kernels, sizes
+        self.prefill: reference.AttendToPages = partial(self._attend, "prefill")
+        self.decode: reference.AttendToPages = partial(self._attend, "decode")
 
     def allocate(
         self,
@@ -31,15 +34,18 @@ class MixedAttention:
             return self._kernels.allocate(pages, kv_heads, dim, dtype, device, latent)
         return reference.allocate(pages, kv_heads, dim, dtype, device, latent, self.PAGE_SIZE)
 
-    def prefill(self, query: Tensor, *others: Any) -> Tensor:
-        chosen = self._kernels if query.shape[2] in self._sizes else reference.REFERENCE
-        return chosen.prefill(query, *others)
-
-    def decode(
-        self, query: Tensor, key: Tensor, value: Tensor, pages: LayerPages, spans: Spans, *rest: Any
+    def _attend(
+        self,
+        op: str,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        pages: LayerPages,
+        spans: Spans,
+        *softmax: Any,
     ) -> Tensor:
         if query.shape[2] not in self._sizes:
-            return reference.decode(query, key, value, pages, spans, *rest)
-        # For torch's sake, a step gets only the table's first columns.
+            return getattr(reference, op)(query, key, value, pages, spans, *softmax)
+        # For torch's sake, a decode step gets only the table's first columns.
         spans = Spans(spans.table.contiguous(), spans.rows)
-        return self._kernels.decode(query, key, value, pages, spans, *rest)
+        return getattr(self._kernels, op)(query, key, value, pages, spans, *softmax)

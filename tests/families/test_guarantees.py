@@ -18,7 +18,7 @@ from tests.support.experts import use_megatrons_experts
 from tests.support.gradients import FULL_RECOMPUTE, one_gradient
 from tests.support.marks import slow
 from tests.support.ranks import on_ranks
-from tests.support.runs import export, read_metrics, read_weights, reward_only_in, train
+from tests.support.runs import export, read_metrics, read_weights, refusal, reward_only_in, train
 from tests.support.syncs import check_both_syncs, sync_perturb_sync
 from tests.support.tiny import FAMILIES, FROZEN_TENSORS, MIXTURES
 
@@ -115,6 +115,16 @@ def test_a_folder_in_bf16_with_some_tensors_in_fp32_comes_back(run_flags, tiny, 
     flags = [*run_flags[:-1], "--bf16", "--hf-checkpoint", folder, "--lr=0", "--train-iters=1"]
     train(*flags, "--save-hf", tmp_path / "model")
     assert_same_bits(read_weights(tmp_path / "model"), stored)
+
+
+@pytest.mark.slow
+def test_a_resume_under_another_cap_on_the_logits_is_refused(run_flags, tiny, tmp_path):
+    folder = shutil.copytree(tiny("gemma4"), tmp_path / "source")
+    flags = [*run_flags, "--hf-checkpoint", folder, "--save", tmp_path / "run"]
+    train(*flags, "--train-iters=1")
+    config = json.loads((folder / "config.json").read_text()) | {"final_logit_softcapping": 4.0}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "cap on the logits" in refusal(*flags)
 
 
 def gradient_under_a_gpus_fusions(folder):

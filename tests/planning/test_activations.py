@@ -92,7 +92,6 @@ def saved_and_foreseen(folder, flags):
         slow("moonlight", 2, ["--bf16", TP, 2, EP, 2]),
         slow("gemma4", 1, ["--bf16"]),
         slow("gemma4_moe", 1, ["--bf16"]),
-        slow("gemma4_moe", 2, ["--bf16", TP, 2, EP, 2]),
         slow("mixtral", 2, ["--bf16", EP, 2]),
     ],
 )

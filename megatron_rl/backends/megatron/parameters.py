@@ -126,9 +126,8 @@ def layer_parameters(layer: Layer, hidden: int, prefix: str) -> Specs:
 def _attention(spec: Attention, hidden: int, prefix: str) -> Specs:
     query, key = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     queries = ["q_proj.query", "q_proj.gate"] if spec.gated else ["q_proj"]
-    rows = dict.fromkeys(queries, query) | dict.fromkeys(
-        ["k_proj", "v_proj"][: spec.kv_projections], key
-    )
+    keys = ["k_proj"] if spec.values_from_keys else ["k_proj", "v_proj"]
+    rows = dict.fromkeys(queries, query) | dict.fromkeys(keys, key)
     specs = _columns("linear_qkv", prefix, rows, hidden, spec.qkv_bias, spec.kv_heads)
     if spec.qk_norm:
         widths = (query, key) if spec.norm_spans_heads else (spec.head_dim, spec.head_dim)

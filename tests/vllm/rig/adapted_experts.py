@@ -8,13 +8,16 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
-from vllm.model_executor.layers.activation import SiluAndMul, SwigluOAIAndMul
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul, SwigluOAIAndMul
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 
 _GPT_OSS = SimpleNamespace(alpha=1.702, limit=7.0)  # The GPU's kernel always gets these.
 _ACTIVATIONS = {
     MoEActivation.SILU: SiluAndMul.forward_native,
+    MoEActivation.GELU_TANH: partial(
+        GeluAndMul.forward_native, SimpleNamespace(approximate="tanh")
+    ),
     MoEActivation.SWIGLUOAI: partial(SwigluOAIAndMul.forward_native, _GPT_OSS),
 }
 
