@@ -26,7 +26,12 @@ DELTA = DeltaShape(2, 4, 8, 12, 4)
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    "shapes", [[KeysAndValues(2, 16), KeysAndValues(2, 16, 9), DELTA, DELTA], [Latents(32, 16)]]
+    "shapes",
+    [
+        [KeysAndValues(2, 16), KeysAndValues(2, 16, 9), DELTA, DELTA],
+        [KeysAndValues(1, 24), KeysAndValues(2, 16, 9), DELTA],
+        [Latents(32, 16)],
+    ],
 )
 def test_the_bytes_that_are_counted_are_those_that_are_allocated(shapes, dtype):
     def allocated(blocks):
@@ -53,10 +58,9 @@ def test_every_stage_counts_as_the_whole_model_does():
     assert [cache.block_bytes for cache in stages] == [(0, 0, 28), (0, 256, 0), (256, 0, 0)]
 
 
-@pytest.mark.parametrize("shapes", [[windowed(4), windowed(5)], [FULL, KeysAndValues(1, 2)]])
-def test_layers_that_cannot_share_a_table_are_refused(shapes):
+def test_layers_that_cannot_share_a_table_are_refused():
     with pytest.raises(ValueError, match="one size of"):
-        open_cache(shapes)
+        open_cache([windowed(4), windowed(5)])
 
 
 def counts(largest):
