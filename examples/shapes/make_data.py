@@ -1,4 +1,4 @@
-"""Draws cards of coloured shapes. Every card has the same question, so only its picture tells."""
+"""Draws cards with a secret code. Every card has the same question, so only its picture tells."""
 
 import argparse
 import json
@@ -7,23 +7,18 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-SIZES = {"train": 400, "test": 100}
-COLOURS = ("red", "green", "blue", "orange", "purple", "black")
-QUESTION = "Which corner is the circle in? Answer 1 for top left, 2 for top right, 3 for bottom left or 4 for bottom right."
+SIZES = {"train": 160, "test": 100}
+COLOURS = ("red", "green", "blue", "yellow")  # A card's code is the place of its colour here.
+QUESTION = "What is the code of this card: 1, 2, 3 or 4?"
 SIDE = 256
 
 
-def card(corner: int, rng: random.Random) -> Image.Image:
-    """A circle in that corner, and a square or a triangle in each of the others."""
-    image = Image.new("RGB", (SIDE, SIDE), "white")
-    draw = ImageDraw.Draw(image)
-    for place in range(4):
-        radius, colour = rng.randint(28, 44), rng.choice(COLOURS)
-        x, y = (SIDE // 4 * (1 + 2 * half) + rng.randint(-16, 16) for half in divmod(place, 2)[::-1])
-        if place == corner:
-            draw.circle((x, y), radius, colour)
-        else:
-            draw.regular_polygon((x, y, radius), rng.choice([3, 4]), fill=colour)
+def card(colour: str, rng: random.Random) -> Image.Image:
+    """One shape of that colour, of any size and anywhere."""
+    image, radius = Image.new("RGB", (SIDE, SIDE), "white"), rng.randint(40, 90)
+    x, y = (rng.randint(radius, SIDE - radius) for _ in range(2))
+    sides, angle = rng.choice([3, 4, 5, 40]), rng.randrange(360)
+    ImageDraw.Draw(image).regular_polygon((x, y, radius), sides, angle, colour)
     return image
 
 
@@ -41,7 +36,7 @@ def main() -> None:
     for name, size in SIZES.items():
         images = [f"cards/{name}_{number}.png" for number in range(size)]
         for number, image in enumerate(images):
-            card(number % 4, rng).save(folder / image)
+            card(COLOURS[number % 4], rng).save(folder / image)
         answers = [str(number % 4 + 1) for number in range(size)]
         write(folder / f"{name}.jsonl", images, answers)
     # The held-out rows again, each with a picture drawn by chance.

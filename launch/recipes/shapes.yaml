@@ -1,4 +1,4 @@
-# SmolVLM-256M learns to say where a card's circle is. Its tower is frozen.
+# SmolVLM-256M finds out from rewards which code goes with which colour of a shape.
 # First write the data:  python examples/shapes/make_data.py data/shapes
 hf-checkpoint: HuggingFaceTB/SmolVLM-256M-Instruct
 processor-kwargs: {do_image_splitting: false}
@@ -7,7 +7,7 @@ prompt-data: data/shapes/train.jsonl
 rm-type: gsm8k
 rollout-max-response-len: 6
 
-train-iters: 80
+train-iters: 60
 grpo-prompts-per-step: 8
 grpo-group-size: 8
 lr: 1.0e-5
