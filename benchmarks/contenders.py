@@ -91,6 +91,9 @@ def run_trl(
     tools: Sequence[Any] = (),
     turns: int = 1,
     peft_config: Any = None,
+    rows: dict[str, list[Any]] | None = None,
+    processor: Any = None,
+    change_model: Callable[[Any], None] = lambda model: None,
 ) -> None:
     from datasets import Dataset
     from transformers import PrinterCallback, TrainerCallback
@@ -135,11 +138,13 @@ def run_trl(
             model=work.model,
             reward_funcs=alternating,
             args=config,
-            train_dataset=Dataset.from_dict({"prompt": work.conversations()}),
+            train_dataset=Dataset.from_dict(rows or {"prompt": work.conversations()}),
+            processing_class=processor,
             callbacks=[Clock()],
             tools=list(tools) or None,
             peft_config=peft_config,
         )
+        change_model(trainer.model)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
 

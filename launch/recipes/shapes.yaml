@@ -7,7 +7,7 @@ prompt-data: data/shapes/train.jsonl
 rm-type: gsm8k
 rollout-max-response-len: 6
 
-train-iters: 60
+train-iters: 180
 grpo-prompts-per-step: 8
 grpo-group-size: 8
 lr: 1.0e-5
@@ -15,4 +15,4 @@ lr: 1.0e-5
 eval-prompt-data:
   - [held_out, data/shapes/test.jsonl]
   - [shuffled, data/shapes/shuffled.jsonl]
-eval-interval: 20
+eval-interval: 60
