@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-SIZES = {"train": 160, "test": 100}
+SIZES = {"train": 96, "test": 100}
 COLOURS = ("red", "green", "blue", "yellow")  # A card's code is the place of its colour here.
 QUESTION = "What is the code of this card: 1, 2, 3 or 4?"
 SIDE = 256

@@ -5,14 +5,16 @@ processor-kwargs: {do_image_splitting: false}
 
 prompt-data: data/shapes/train.jsonl
 rm-type: gsm8k
-rollout-max-response-len: 6
+rollout-max-response-len: 2
 
-train-iters: 180
+train-iters: 120
 grpo-prompts-per-step: 8
-grpo-group-size: 8
 lr: 1.0e-5
+# With less of either, the model stops trying a code before it has found that one's colour.
+grpo-group-size: 32
+grpo-kl-beta: 0.05
 
 eval-prompt-data:
   - [held_out, data/shapes/test.jsonl]
   - [shuffled, data/shapes/shuffled.jsonl]
-eval-interval: 60
+eval-interval: 40
