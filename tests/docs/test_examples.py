@@ -24,6 +24,7 @@ EXEMPT = {
     "architecture.md": {"make lint test": "runs this test"},
     "clusters.md": {"sbatch": "needs four nodes of GPUs"},
     "code.md": {"python -m benchmarks.": "needs a published data set"},
+    "images.md": {"launch/recipes/shapes.yaml": "trains a real model"},
     "kernels.md": {"launch/gpu_report.sh": "needs a GPU"},
     "models.md": {
         "launch/train.sh 8": "needs eight GPUs",
