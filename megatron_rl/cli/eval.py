@@ -90,7 +90,11 @@ def _with_checkpoint(config: Config) -> tuple[Config, int, "AdapterBase | None"]
         base = AdapterBase.of(folder, Checkpoint.open(folder, Ranks()).manifest)
         template = folder / MODEL_FILES / "chat_template.jinja"
         own_template = str(template) if "chat-template" in manifest.settings else None
-        config = _with_adapter(config, base, manifest.backend, own_template)
+        config = _with_adapter(config, base, manifest.backend, own_template).changed(
+            processor_kwargs=config.model.processor_kwargs
+            or manifest.settings.get("processor-kwargs"),
+            train_vision_tower=bool(manifest.settings.get("train-vision-tower")),
+        )
         return config, manifest.run_state.step, base
     config = config.changed(
         hf_checkpoint=str(folder / MODEL_FILES),

@@ -63,7 +63,10 @@ def _export(
     folder = weights_folder(path, step, Ranks())
     if hf_checkpoint is None and not (folder / MODEL_FILES).is_dir():
         raise InputError(f"{folder} has no model config; name the model with --hf-checkpoint")
-    codec = Codec(ModelSource(hf_checkpoint or folder / MODEL_FILES))
+    source = ModelSource(hf_checkpoint or folder / MODEL_FILES)
+    if source.vision:
+        source = source.with_images(source.vision.changes_in(folder / MODEL_FILES))
+    codec = Codec(source)
     stored = read_metadata(folder).state_dict_metadata.items()
     dtypes = {e.properties.dtype for k, e in stored if hasattr(e, "properties") and "embed" in k}
     backend, bf16 = "megatron", torch.bfloat16 in dtypes

@@ -96,14 +96,16 @@ class DataConfig(Section):
         return self.input_key, self.label_key
 
     @property
-    def image_keys(self) -> tuple[str, ...]:
-        names = (self.multimodal_keys or {}).get("image", [])
+    def image_keys(self) -> tuple[str, ...] | None:
+        """None leaves the column to be detected, and no names read none."""
+        if (names := (self.multimodal_keys or {}).get("image")) is None:
+            return None
         return tuple(names) if isinstance(names, list) else (names,)
 
     def conflicts(self) -> Iterator[str]:
         for kind in sorted((self.multimodal_keys or {}).keys() - {"image"}):
             yield f"--multimodal-keys has {kind!r}, and takes only 'image': no video or audio"
-        if not all(isinstance(name, str) for name in self.image_keys):
+        if not all(isinstance(name, str) for name in self.image_keys or ()):
             yield "--multimodal-keys must give 'image' a column's name, or a list of them"
         if self.curriculum_bounds[0] >= self.curriculum_bounds[1]:
             yield "--curriculum-min-reward must be below --curriculum-max-reward"

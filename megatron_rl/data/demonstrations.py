@@ -88,7 +88,8 @@ def read_demonstrations(
         response_key=None if path == ARITHMETIC else config.response_key,
         template=config.prompt_template,
     )
-    reader.image_keys, images = config.image_keys, ImageChecks()
+    reader.image_keys, reader.model_sees = config.image_keys, bool(codec.source.vision)
+    images = ImageChecks()
     sources = open_sources(
         path, reader.demonstration_columns, note, held_out=held_out, encoding=config.data_encoding
     )

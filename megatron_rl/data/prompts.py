@@ -130,6 +130,7 @@ class PromptSet:
                 abilities=self._abilities,
             )
             reader.image_keys = config.image_keys
+            reader.model_sees = bool(self._codec.source.vision)
             for source in self._open(name, reader, held_out):
                 self._sources.append((replace(source, rows=()), reader))
                 self._read(source, reader)

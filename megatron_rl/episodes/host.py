@@ -3,7 +3,7 @@
 import inspect
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -15,7 +15,7 @@ from megatron_rl.rewards.environments import saved_state
 from megatron_rl.rewards.scores import Score, read_one
 from megatron_rl.rows.columns import column_name
 from megatron_rl.rows.image_marks import ImagesForUsers
-from megatron_rl.rows.images import Image, is_pil, read_image, source_in
+from megatron_rl.rows.images import Image, is_image, read_image, source_in
 from megatron_rl.rows.messages import IMAGE_PARTS, tool_names
 from megatron_rl.rows.reader import LABEL_KEYS
 from megatron_rl.samples import as_messages
@@ -181,12 +181,12 @@ class EpisodeHost:
 
 
 def _shown(result: Any, max_characters: float) -> Shown:
-    """A result may be an image, or a list of texts and images, or of a message's parts."""
+    """A result may be an image, or have images among its texts, in lists and objects."""
     if not _has_image(result):
         return ends_of(str(result), max_characters)
     parts = []
-    for item in map(_as_part, result if isinstance(result, list | tuple) else [result]):
-        if _has_image(item):
+    for item in _pieces(result):
+        if _is_image(item):
             (image := read_image(item)).pil()  # A broken one is the tool's own error.
             parts.append({"type": "image", "image": image.data_url()})
         else:
@@ -196,20 +196,39 @@ def _shown(result: Any, max_characters: float) -> Shown:
     return parts
 
 
+def _pieces(value: Any) -> Iterator[Any]:
+    """Takes apart whatever has an image in it, which would otherwise be shown as its repr."""
+    if _is_image(value := _unwrapped(value)) or not _has_image(value):
+        yield value
+    elif isinstance(value, Mapping):
+        for place, (key, member) in enumerate(value.items()):
+            yield "\n" * bool(place) + f"{key}: "
+            yield from _pieces(member)
+    else:
+        for member in value:
+            yield from _pieces(member)
+
+
 def _has_image(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(not isinstance(item, list | tuple) and _has_image(item) for item in value)
-    if isinstance(value := _as_part(value), Mapping):
-        return value.get("type") in IMAGE_PARTS and source_in(value) is not None
-    if isinstance(value, bytes):
-        return value.startswith((b"\x89PNG", b"\xff\xd8\xff"))
-    return is_pil(value) or (isinstance(value, str) and value.startswith("data:image/"))
+    if _is_image(value := _unwrapped(value)):
+        return True
+    members = value.values() if isinstance(value, Mapping) else value
+    return isinstance(value, Mapping | list | tuple) and any(map(_has_image, members))
 
 
-def _as_part(item: Any) -> Any:
-    """MCP's SDK has a class for each kind of part."""
-    is_object = getattr(item, "type", None) in ("text", "image") and hasattr(item, "model_dump")
-    return item.model_dump() if is_object else item
+def _is_image(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return value.get("type") in tuple(IMAGE_PARTS) and source_in(value) is not None
+    return is_image(value)
+
+
+def _unwrapped(item: Any) -> Any:
+    """MCP's SDK has a class for each kind of part, and one for a result with its parts."""
+    if not hasattr(item, "model_dump"):
+        return item
+    if isinstance(parts := getattr(item, "content", None), list):
+        return parts
+    return item.model_dump() if getattr(item, "type", None) in ("text", "image") else item
 
 
 def _loaded(value: Any) -> Any:

@@ -59,10 +59,10 @@ def write_export(
 def write_adapter(
     folder: Path, adapter: Adapter, tensors: Mapping[str, torch.Tensor], codec: Codec
 ) -> None:
-    """The base's own template or tokenizer would give the adapter other tokens than it learned."""
+    """The base's template, tokenizer or processor would give other tokens than it learned."""
     adapter.write(folder, tensors)
     changes = (codec.own_chat_template, codec.own_eos_token, codec.more_eos_ids)
-    if any(changes) or codec.mended_tokenizer_config:
+    if any(changes) or codec.mended_tokenizer_config or codec.source.has_own_processor:
         _write(folder, _tokenizer_files(codec))
 
 

@@ -61,6 +61,7 @@ class ModelSource:
         self.config = self.causal_config = self._read_config()
         # Read now, so that a folder which is moved during the run costs it no checkpoint.
         self.small_files = self._read_small_files()
+        self.has_own_processor = False  # Under --processor-kwargs.
         # transformers would guess how to split the text, which only the model's own code says.
         if "tiktoken.model" in self.small_files and "tokenizer.json" not in self.small_files:
             raise InputError(
@@ -95,6 +96,7 @@ class ModelSource:
         vars(own).pop("with_frozen_tower", None)
         if processor_kwargs:
             own.small_files = self.small_files | self.vision.files_with(processor_kwargs)
+            own.has_own_processor = True
         own.vision = kind(self.name, self.config, own.small_files, is_trained=trains_tower)
         if processor_kwargs:
             own.vision.check_processor()

@@ -1,12 +1,31 @@
 """Checks that every model of a run can take its images, and that the flags for them apply."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 
+from megatron_rl.checkpoint.manifest import MODEL_FILES
+from megatron_rl.checkpoint.store import find_checkpoint
 from megatron_rl.config import Config
 from megatron_rl.errors import InputError
 from megatron_rl.models.source import ModelSource
 
 _NOT_IN_VLLM = "--rollout-backend vllm takes no images; use --rollout-backend native"
+
+
+def with_warm_ups_processor(config: Config, source: ModelSource, notes: list[str]) -> Config:
+    """Weights that were trained under --processor-kwargs go on under them."""
+    if config.model.processor_kwargs or not source.vision or config.spec.runs_vllm:
+        return config
+    start = config.model.pretrained_checkpoint
+    checkpoint = find_checkpoint(Path(start)) if start and Path(start).is_dir() else None
+    adapter = config.adapter.lora_adapter_path
+    folders = [Path(adapter)] if adapter else []
+    for folder in folders + ([checkpoint / MODEL_FILES] if checkpoint else []):
+        if changes := source.vision.changes_in(folder):
+            notes.append(f"--processor-kwargs is {json.dumps(changes)}, as saved with {folder}")
+            return config.changed(processor_kwargs=changes)
+    return config
 
 
 def with_image_settings(source: ModelSource, config: Config) -> ModelSource:
@@ -33,7 +52,7 @@ def check_flags_apply(config: Config, *, has_images: bool) -> None:
     """`has_images` is whether the data has any. Episodes and recordings may bring their own."""
     if has_images:
         return
-    if any(task.data.multimodal_keys for task in config.by_task.values()):
+    if any(task.data.image_keys for task in config.by_task.values()):
         raise InputError("--multimodal-keys names no column that has an image; correct it")
     if config.model.train_vision_tower and not may_meet_images(config):
         raise InputError("--train-vision-tower would train nothing, as no row has an image")

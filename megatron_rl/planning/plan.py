@@ -34,7 +34,12 @@ from megatron_rl.planning.chat_format import plan_codec
 from megatron_rl.planning.critic import FLAG as CRITIC_FLAG
 from megatron_rl.planning.critic import CriticPlan, plan_critic
 from megatron_rl.planning.frozen_models import FLAGS, FrozenPlan, check_length, plan_frozen_models
-from megatron_rl.planning.images import check_flags_apply, image_refusal, with_image_settings
+from megatron_rl.planning.images import (
+    check_flags_apply,
+    image_refusal,
+    with_image_settings,
+    with_warm_ups_processor,
+)
 from megatron_rl.planning.inputs import response_room
 from megatron_rl.planning.output_checks import check_export_folders
 from megatron_rl.planning.preflight import (
@@ -248,8 +253,11 @@ def _outline(
     with problems.caught():
         name = config.model.hf_checkpoint
         source = ModelSource(name, node.once(lambda: find_folder(name)))
+        inherited: list[str] = []
+        config = with_warm_ups_processor(config, source, inherited)
         source = with_image_settings(source, config)
         limit, notes = check_model(config, source, world_size, problems)
+        notes += inherited
         plan = Plan(config, source, plan_codec(config, source, notes), limit, steps, notes=notes)
         with problems.caught():
             plan = replace(plan, adapter=plan_adapter(config, source, notes))

@@ -11,11 +11,12 @@ from typing import Any, Literal
 
 from megatron_rl.errors import InputError
 from megatron_rl.rows.columns import read_nested
-from megatron_rl.rows.images import Image, source_in
+from megatron_rl.rows.images import SOURCE_KEYS, Image, is_image, source_in
 from megatron_rl.rows.messages import IMAGES, SLOT, Message
-from megatron_rl.util.text import counted
+from megatron_rl.util.text import counted, excerpt
 
 MARK = re.compile(r"<image:([0-9a-f]{32})>")
+_ENDING = re.compile(r"""(?i)\.(?:png|jpe?g|webp|gif|bmp|tiff?|ppm|avif)['"\]]*$""")
 _OPEN = object()  # A slot that a column is to fill.
 
 Read = Callable[[Any], Image]
@@ -29,7 +30,22 @@ def is_one_image(cell: Any) -> bool:
 
 def images_of_cell(cell: Any, read: Read) -> list[Image]:
     sources = [cell] if is_one_image(cell) else read_nested(cell) if type(cell) is str else cell
+    for source in sources:
+        if isinstance(source, Mapping) and source_in(source) is None and any(source.values()):
+            raise InputError(f"an image needs bytes, a path or a url: {excerpt(repr(source), 80)}")
     return [read(source) for source in sources if source_in(source) not in (None, "")]
+
+
+def holds_image(cell: Any) -> bool:
+    """Whether a cell of any column is an image, a file's name for one, or a list of those."""
+    if isinstance(cell, list | tuple):
+        return any(map(holds_image, cell))
+    if isinstance(cell, Mapping):
+        return any(holds_image(cell.get(key)) for key in SOURCE_KEYS)
+    if isinstance(cell, str) and "\n" not in cell and _ENDING.search(cell[-10:]):
+        # A sentence may end in a file's name too.
+        return " " not in cell or "/" in cell or not is_one_image(cell)
+    return is_image(cell)
 
 
 def with_marks(

@@ -5,6 +5,7 @@ import binascii
 import hashlib
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import unquote
 
 from megatron_rl.errors import InputError
 from megatron_rl.util.text import excerpt
@@ -24,7 +26,8 @@ MAX_BYTES = 2**28
 # Pillow knows more, and hands some of those to other programs, such as EPS to Ghostscript.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _BASE64_STARTS = ("iVBORw0KGg", "/9j/", "R0lGOD", "UklGR")  # PNG, JPEG, GIF and WebP.
-_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "source", "base64", "path")
+_SIGNATURES = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
+SOURCE_KEYS = ("bytes", "image", "image_url", "url", "source", "base64", "path")
 _OWN_SIZES = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 _ORIENTATION, _TURNED = 0x0112, (5, 6, 7, 8)  # EXIF's tag, and the values that swap the sides.
 
@@ -136,6 +139,10 @@ def read_image(source: Any, paths: ImagePaths | None = None) -> Image:
         return Image.of(bytes(source))
     if is_pil(source):
         return _of_pil(source)
+    if _is_pixels(source):
+        import PIL.Image
+
+        return _of_pil(PIL.Image.fromarray(source))
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             f"an image must be a path, bytes or a PIL image, not {excerpt(repr(source), 60)}"
@@ -147,7 +154,8 @@ def read_image(source: Any, paths: ImagePaths | None = None) -> Image:
         raise InputError(f"an image must come as a data: URL, and not as {excerpt(text, 60)}")
     if "://" in (name := text.removeprefix("file://")):
         raise InputError(f"the image {excerpt(text, 80)} is a URL, and none is fetched; save it")
-    return _read_file(paths.find(name))
+    name = name if name == text else unquote(name)
+    return _read_file(paths.find(str(Path.home() / name[2:]) if name.startswith("~/") else name))
 
 
 def source_in(value: Any) -> Any:
@@ -157,8 +165,25 @@ def source_in(value: Any) -> Any:
             raise InputError(f"an image's own {key!r} is not applied; see --processor-kwargs")
         if isinstance(data := value.get("data"), str):  # Anthropic's and MCP's.
             return f"data:,{data}"
-        value = next((value[key] for key in _SOURCE_KEYS if value.get(key)), None)
+        value = next((value[key] for key in SOURCE_KEYS if value.get(key)), None)
     return value
+
+
+def is_image(value: Any) -> bool:
+    """Whether it is the image itself, in a form that nothing else has."""
+    if isinstance(value, bytes | bytearray):
+        return _SIGNATURES.match(value) is not None
+    if isinstance(value, str):
+        return value.startswith("data:image/") or (
+            value.startswith(_BASE64_STARTS) and len(value) > 64 and " " not in value
+        )
+    return is_pil(value) or _is_pixels(value)
+
+
+def _is_pixels(value: Any) -> bool:
+    """As Gymnasium renders a frame."""
+    is_array = type(value).__name__ == "ndarray" and value.dtype == "uint8"
+    return is_array and value.ndim == 3 and value.shape[2] in (3, 4)
 
 
 def is_pil(value: Any) -> bool:
@@ -205,7 +230,9 @@ def _as_rgb(image: Any) -> "PIL.Image.Image":
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
             raise ValueError("its numbers have no known range; save it with 8 or 16 bits")
-        image = PIL.Image.fromarray((values >> 8).astype(np.uint8))
+        # Pillow makes mode I of an array of plain integers, which may well be of 8 bits.
+        shift = 0 if image.mode == "I" and values.max() < 2**8 else 8
+        image = PIL.Image.fromarray((values >> shift).astype(np.uint8))
     if image.has_transparency_data:
         white = PIL.Image.new("RGBA", image.size, "white")
         image = PIL.Image.alpha_composite(white, image.convert("RGBA"))

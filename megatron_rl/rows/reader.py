@@ -13,7 +13,7 @@ from typing import Any
 
 from megatron_rl.errors import InputError
 from megatron_rl.rows.columns import Columns, column_name
-from megatron_rl.rows.image_marks import images_of_cell, is_one_image, with_marks
+from megatron_rl.rows.image_marks import holds_image, images_of_cell, is_one_image, with_marks
 from megatron_rl.rows.images import HERE, Image, ImagePaths, read_image
 from megatron_rl.rows.messages import (
     IMAGES,
@@ -88,7 +88,8 @@ class RowReader:
         self.template = PromptTemplate(template) if template else None
         self.remarks: Counter[str] = Counter()
         self.filled_rows = 0  # Those whose prompt came from the template.
-        self.image_keys: tuple[str, ...] = ()  # Those of --multimodal-keys.
+        self.image_keys: tuple[str, ...] | None = None  # Those of --multimodal-keys.
+        self.model_sees = False
 
     def notes(self, source: str) -> Iterator[str]:
         for remark, count in self.remarks.items():
@@ -105,14 +106,17 @@ class RowReader:
     def _add_images(
         self, found: Row, row: Mapping[str, Any], columns: Columns, paths: ImagePaths
     ) -> None:
-        names = columns.find(self.image_keys) or columns.find(IMAGE_KEYS)
+        keys = self.image_keys
+        names = columns.find(IMAGE_KEYS if keys is None else keys)
         prompt = found.prompt
         has_parts = not isinstance(prompt, str) and any(IMAGES in message for message in prompt)
-        if not (has_column := bool(names or self.image_keys)) and not has_parts:
+        if not (names or has_parts) and (keys or (keys is None and self.model_sees)):
+            self._refuse_unread_images(found, row, columns)
+        if not (has_column := bool(names or keys)) and not has_parts:
             return
         read = partial(read_image, paths=paths)
         cells = {name: own for name in names if (own := images_of_cell(row[name], read))}
-        if len(cells) > 1 and not columns.find(self.image_keys):
+        if len(cells) > 1 and keys is None:
             raise InputError(
                 f"both {' and '.join(map(repr, cells))} have images; choose with --multimodal-keys"
             )
@@ -125,6 +129,16 @@ class RowReader:
             name: own[0].mark if is_one_image(row[name]) else [image.mark for image in own]
             for name, own in cells.items()
         } | ({found.input_key: messages} if has_parts and found.input_key else {})
+
+    def _refuse_unread_images(self, found: Row, row: Mapping[str, Any], columns: Columns) -> None:
+        """The model would otherwise be asked about a picture that it is not shown."""
+        filled = columns.find(tuple(self.template.columns)) if self.template else ()
+        for name, cell in row.items():
+            if name not in (found.input_key, found.label_key, *filled) and holds_image(cell):
+                raise InputError(
+                    f"the model would not see the image in {excerpt(repr(name), 60)}; name that "
+                    """column in --multimodal-keys, or give '{"image": []}' to show none"""
+                )
 
     def _count_odd_roles(self, messages: list[Message]) -> None:
         """Some templates write any role, so a misspelled one would pass unseen."""

@@ -55,11 +55,18 @@ def test_a_screenshot_has_the_tokens_that_transformers_gives_it(speaker, tools):
     assert [len(request.images) for request in speaker.requests if request.turn] == [1, 1]
 
 
-@pytest.mark.parametrize("form", ["pil", "bytes", "url", "trl", "mcp"])
+@pytest.mark.parametrize("form", ["pil", "bytes", "url", "trl", "mcp", "array", "webp", "nested"])
 def test_a_tool_may_return_an_image_in_any_form(speaker, tools, form):
     sample = giving(speaker, tools, form)
     assert pixels(sample) == [seeing.screenshot(2).tobytes()]
     assert observations(sample) == [sample.images[0].mark]
+
+
+def test_an_image_within_an_object_is_shown_in_its_place(speaker, tools):
+    sample = giving(speaker, tools, "object")
+    assert pixels(sample) == [seeing.screenshot(2).tobytes()]
+    words = ["status:", "ok", "page:", "shot:", sample.images[0].mark]
+    assert observations(sample)[0].split() == words
 
 
 def test_a_long_result_is_cut_around_its_image(speaker, tools):

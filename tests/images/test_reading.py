@@ -106,6 +106,40 @@ def test_without_a_column_of_images_a_slot_is_text(read):
     assert read([{"prompt": "what is <image> in SVG?"}])[0].images == ()
 
 
+@pytest.mark.parametrize(
+    "cell", ["a.png", "my photos/a b.JPG", ["a.png"], "['a.png']", {"path": "a.png"}, url(A)]
+)
+def test_an_image_in_a_column_of_another_name_is_not_passed_over(read, cell):
+    rows = [{"prompt": "or", "photo": cell}]
+    with pytest.raises(InputError, match="would not see the image in 'photo'"):
+        read(rows)
+    assert read(rows, multimodal_keys={"image": []})[0].images == ()
+
+
+def test_a_misspelled_key_does_not_fall_back_on_another_column(read):
+    with pytest.raises(InputError, match="would not see the image in 'image'"):
+        read([{"prompt": "or", "image": "a.png"}], multimodal_keys={"image": "foto"})
+
+
+def test_text_about_a_file_is_no_image(read):
+    row = {"prompt": "a.png", "label": "b.png", "hint": "save it as c.png", "image": "python:3.11"}
+    assert read([row], multimodal_keys={"image": []})[0].images == ()
+    del row["image"]
+    assert read([row])[0].images == ()
+
+
+def test_an_object_of_an_unknown_form_is_not_taken_for_no_image(read):
+    with pytest.raises(InputError, match="needs bytes, a path or a url"):
+        read([{"prompt": "or", "image": {"src": "a.png"}}])
+
+
+def test_a_path_may_start_at_home_or_be_a_files_url(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder))
+    A.save(path := folder / "a b.png")
+    for name in ("~/a b.png", path.as_uri()):
+        assert read_image(name, ImagePaths()).data == path.read_bytes()
+
+
 def turned(kind):
     exif = PIL.Image.Exif()
     exif[0x0112] = 6
@@ -129,6 +163,7 @@ FILES = {
         as_bytes(PIL.Image.fromarray(np.array(GREY, np.uint16) * 257)),
         GREY.convert("RGB"),
     ),
+    "32 bits": (as_bytes(GREY.convert("I"), "TIFF"), GREY.convert("RGB")),
     "CMYK": (as_bytes(A.convert("CMYK"), "TIFF"), A),
     "animated": (as_bytes(A, save_all=True, append_images=[picture(12, 20, 1)]), A),
 }

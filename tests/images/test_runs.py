@@ -208,6 +208,14 @@ def test_an_export_is_the_policy_that_sampled_next(flags, seer, tmp_path, family
 
     assert export(iteration(save, 1), tmp_path / "again")[0] == 0
     assert reference.largest_difference(read_weights(tmp_path / "again"), weights) == 0
+    named = ["--hf-checkpoint", seer(family)]
+    assert export(iteration(save, 1), tmp_path / "named", *named)[0] == 0
+    assert vision.log_prob_error(samples, tmp_path / "named") < 1e-4
+
+    scored = ["--load", save, "--eval-prompt-data", "rows", vision.write_rows(tmp_path), "--fp32"]
+    scored += ["--custom-rm-path", f"{CODE}:coin", "--eval-max-response-len=2"]
+    outcome = launch(1, command, ["eval", *scored])
+    assert outcome.statuses == [0], outcome.output
     if LORA in own:
         peft = AutoPeftModel.from_pretrained(tmp_path / "adapter").merge_and_unload()
         served, sample = vision.Published(out, peft), next(one for one in samples if one.images)
@@ -217,7 +225,7 @@ def test_an_export_is_the_policy_that_sampled_next(flags, seer, tmp_path, family
     else:  # A run that starts from the checkpoint has its tower, whether it trains that or not.
         start = [*flags(family), "--pretrained-checkpoint", iteration(save, 1)]
         start += [TRAINED] * (TRAINED not in own)
-    start += ["--train-backend", backend, "--processor-kwargs", json.dumps(smaller)]
+    start += ["--train-backend", backend]  # It goes on under the same --processor-kwargs.
     train(*start, "--train-iters=1", "--save-debug-rollout-data", recording(tmp_path / "next"))
     assert vision.log_prob_error(recorded(tmp_path / "next", 0), out) < 1e-4
 

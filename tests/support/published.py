@@ -24,6 +24,20 @@ CONFIGS = {
         **{"num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536},
         **{"max_position_embeddings": 8192, "rope_theta": 100000, "tie_word_embeddings": True},
     },
+    "HuggingFaceTB/SmolVLM-256M-Instruct": {
+        "model_type": "idefics3",
+        "architectures": ["Idefics3ForConditionalGeneration"],
+        **{"image_token_id": 49190, "scale_factor": 4, "tie_word_embeddings": False},
+        "text_config": {
+            **{"model_type": "llama", "num_hidden_layers": 30, "hidden_size": 576},
+            **{"num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536},
+            **{"max_position_embeddings": 8192, "rope_theta": 100000, "vocab_size": 49280},
+        },
+        "vision_config": {
+            **{"num_hidden_layers": 12, "hidden_size": 768, "intermediate_size": 3072},
+            **{"num_attention_heads": 12, "image_size": 512, "patch_size": 16},
+        },
+    },
     "Qwen/Qwen2.5-1.5B-Instruct": {
         "model_type": "qwen2",
         "architectures": ["Qwen2ForCausalLM"],
@@ -150,10 +164,18 @@ CONFIGS = {
         "quantization_config": {"quant_method": "mxfp4"},
     },
 }
+PROCESSORS = {
+    "HuggingFaceTB/SmolVLM-256M-Instruct": {
+        **{"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}},
+        "do_image_splitting": True,
+    }
+}
 
 
 def write_config(folder, name):
     (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
+    if name in PROCESSORS:
+        (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSORS[name]))
     return folder
 
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -131,6 +132,21 @@ class Vision(ABC):
             files[IMAGE_FILE] = self.with_changes(image, own)
         files |= {WHOLE_FILE: whole} if whole else {}
         return {name: json.dumps(content, indent=2).encode() for name, content in files.items()}
+
+    def changes_in(self, folder: Path) -> dict[str, Any]:
+        """Returns the --processor-kwargs that give the processor which is saved in the folder."""
+        paths = (folder / IMAGE_FILE, folder / WHOLE_FILE)
+        files = {path.name: path.read_bytes() for path in paths if path.is_file()}
+        if files.items() <= self._files.items():
+            return {}
+        saved = type(self)(str(folder), self.config, {**self._files, **files})
+        now, then = self._in_effect(), saved._in_effect()
+        return {key: value for key, value in then.items() if value not in (None, now[key])}
+
+    def _in_effect(self) -> dict[str, Any]:
+        own, whole = json.loads(self.processor.to_json_string()), self.settings(WHOLE_FILE)
+        known = self.processor_class().valid_kwargs.__annotations__
+        return {key: own.get(key) for key in known} | {k: whole.get(k) for k in self.own_settings}
 
     def with_changes(self, settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         return settings | changes
