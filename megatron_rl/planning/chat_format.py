@@ -42,12 +42,16 @@ def plan_codec(config: Config, source: ModelSource, notes: list[str], **options:
     return codec
 
 
+def starting_checkpoint(config: Config) -> Path | None:
+    start = config.model.pretrained_checkpoint
+    return find_checkpoint(Path(start)) if start and Path(start).is_dir() else None
+
+
 def _warm_ups(config: Config) -> Iterator[Path]:
     """Yields the folders that say with which template and end tokens the weights were trained."""
     if adapter := config.adapter.lora_adapter_path:
         yield Path(adapter)
-    start = config.model.pretrained_checkpoint
-    folder = find_checkpoint(Path(start)) if start and Path(start).is_dir() else None
+    folder = starting_checkpoint(config)
     if (
         folder
         and (folder / MANIFEST).exists()

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from megatron_rl.checkpoint.manifest import MODEL_FILES
-from megatron_rl.checkpoint.store import find_checkpoint
 from megatron_rl.config import Config
 from megatron_rl.errors import InputError
 from megatron_rl.models.source import ModelSource
+from megatron_rl.planning.chat_format import starting_checkpoint
 
 _NOT_IN_VLLM = "--rollout-backend vllm takes no images; use --rollout-backend native"
 
@@ -17,9 +17,7 @@ def with_warm_ups_processor(config: Config, source: ModelSource, notes: list[str
     """Weights that were trained under --processor-kwargs go on under them."""
     if config.model.processor_kwargs or not source.vision or config.spec.runs_vllm:
         return config
-    start = config.model.pretrained_checkpoint
-    checkpoint = find_checkpoint(Path(start)) if start and Path(start).is_dir() else None
-    adapter = config.adapter.lora_adapter_path
+    checkpoint, adapter = starting_checkpoint(config), config.adapter.lora_adapter_path
     folders = [Path(adapter)] if adapter else []
     for folder in folders + ([checkpoint / MODEL_FILES] if checkpoint else []):
         if changes := source.vision.changes_in(folder):
