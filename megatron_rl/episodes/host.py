@@ -212,8 +212,17 @@ def _pieces(value: Any) -> Iterator[Any]:
 def _has_image(value: Any) -> bool:
     if _is_image(value := _unwrapped(value)):
         return True
-    members = value.values() if isinstance(value, Mapping) else value
-    return isinstance(value, Mapping | list | tuple) and any(map(_has_image, members))
+    if isinstance(value, Mapping):
+        return any(map(_embeds_image, value.values()))
+    return isinstance(value, list | tuple) and any(map(_has_image, value))
+
+
+def _embeds_image(value: Any) -> bool:
+    """An object that only links to images, as a search's result may, stays text."""
+    if isinstance(value := _unwrapped(value), Mapping):
+        is_encoded = _is_image(value) and str(source_in(value)).startswith("data:")
+        return is_encoded or any(map(_embeds_image, value.values()))
+    return any(map(_embeds_image, value)) if isinstance(value, list | tuple) else is_image(value)
 
 
 def _is_image(value: Any) -> bool:

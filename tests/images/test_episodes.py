@@ -69,6 +69,11 @@ def test_an_image_within_an_object_is_shown_in_its_place(speaker, tools):
     assert observations(sample)[0].split() == words
 
 
+def test_an_object_shows_the_parts_that_it_holds_and_not_those_that_it_links_to(speaker, tools):
+    assert pixels(giving(speaker, tools, "content")) == [seeing.screenshot(2).tobytes()]
+    assert observations(giving(speaker, tools, "links")) == [str(seeing.give("links"))]
+
+
 def test_a_long_result_is_cut_around_its_image(speaker, tools):
     sample = giving(speaker, tools, "long", max_tool_response_len=40)
     (result,) = observations(sample)
