@@ -27,7 +27,7 @@ def measure(model: str, root: Path, rounds: int) -> tuple[int, dict[str, list[fl
     from megatron_rl.checkpoint.store import Store
     from megatron_rl.config.checks import checked
     from megatron_rl.config.flags import parse_flags
-    from megatron_rl.planning.plan import make_plan
+    from megatron_rl.planning.planner import make_plan
     from megatron_rl.run.assembly import assemble
     from megatron_rl.run.loop import Loop
     from megatron_rl.run.saver import TRAINER, Saver, TrainerState

@@ -47,7 +47,7 @@ def run_megatron_rl(
     """The product's own loop, as `megatron-rl train` assembles it."""
     from megatron_rl.config.checks import checked
     from megatron_rl.config.flags import parse_flags
-    from megatron_rl.planning.plan import make_plan
+    from megatron_rl.planning.planner import make_plan
     from megatron_rl.rewards.scorer import Scorer, TaskRewards
     from megatron_rl.rewards.scores import Score
     from megatron_rl.rewards.suite import Reward

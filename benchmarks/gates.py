@@ -57,7 +57,7 @@ def fault_scores(flags: list[str], template: str) -> Iterator[Score]:
     from megatron_rl.config import ReplayConfig
     from megatron_rl.config.flags import parse_flags
     from megatron_rl.metrics.performance import Stopwatch
-    from megatron_rl.planning.plan import make_plan
+    from megatron_rl.planning.planner import make_plan
     from megatron_rl.rollout.injection import InjectedRollouts
     from megatron_rl.rollout.recordings import Recordings
     from megatron_rl.run.assembly import assemble

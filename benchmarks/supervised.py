@@ -66,7 +66,7 @@ def run_ours(work: Workload, report: Report, folder: Path) -> None:
     """The product's own loop, which reads and tokenizes the rows itself."""
     from megatron_rl.config.flags import parse_flags
     from megatron_rl.models.export import write_export
-    from megatron_rl.planning.plan import make_plan
+    from megatron_rl.planning.planner import make_plan
     from megatron_rl.run.assembly import assemble
     from megatron_rl.run.loop import Loop
     from megatron_rl.runtime.job import joined

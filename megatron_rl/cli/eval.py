@@ -32,7 +32,7 @@ def _evaluate(config: Config, notes: Sequence[str]) -> None:
     from megatron_rl.checkpoint.manifest import RunState
     from megatron_rl.console import Console
     from megatron_rl.planning.identity import run_identity, with_commits
-    from megatron_rl.planning.plan import make_evaluation_plan
+    from megatron_rl.planning.planner import make_evaluation_plan
     from megatron_rl.run.assembly import assemble
     from megatron_rl.run.scores import score_files, write_scores
     from megatron_rl.runtime.device import claim_device

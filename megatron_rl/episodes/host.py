@@ -3,7 +3,7 @@
 import inspect
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -11,22 +11,22 @@ from numbers import Number
 from types import ModuleType
 from typing import Any
 
+from megatron_rl.episodes.results import Shown, as_shown, has_image
 from megatron_rl.rewards.environments import saved_state
 from megatron_rl.rewards.scores import Score, read_one
 from megatron_rl.rows.columns import column_name
 from megatron_rl.rows.image_marks import ImagesForUsers
-from megatron_rl.rows.images import Image, is_image, read_image, source_in
-from megatron_rl.rows.messages import IMAGE_PARTS, tool_names
+from megatron_rl.rows.images import Image
+from megatron_rl.rows.messages import tool_names
 from megatron_rl.rows.reader import LABEL_KEYS
 from megatron_rl.samples import as_messages
-from megatron_rl.util.text import ends_of, excerpt
+from megatron_rl.util.text import excerpt
 from megatron_rl.util.user_code import load_named
 from megatron_rl.workers.calls import on_main_thread, on_thread
 
 _NOT_TOOLS = ("reset", "get_reward")
 
 Images = tuple[Image, ...]
-Shown = str | list[dict[str, Any]]  # A message's content, in JSON's types.
 
 
 @dataclass(frozen=True)
@@ -108,11 +108,11 @@ class EpisodeHost:
         if "seed" in inspect.signature(environment.reset).parameters:
             row = {"seed": seed, **row}
         text = await self._invoke(environment.reset, thread, _accepted(environment.reset, row))
-        if not (isinstance(text, str | None) or _has_image(text)):
+        if not (isinstance(text, str | None) or has_image(text)):
             raise TypeError(
                 f"reset() must return text, images or None, not {excerpt(repr(text), 60)}"
             )
-        return _shown(text or "", max_characters)
+        return as_shown(text or "", max_characters)
 
     async def call(
         self, session: int, name: str, arguments: Mapping[str, Any], max_characters: float
@@ -122,7 +122,7 @@ class EpisodeHost:
         else:
             environment, thread = self._environments[session]
             function = getattr(environment, name)
-        return _shown(await self._invoke(function, thread, arguments), max_characters)
+        return as_shown(await self._invoke(function, thread, arguments), max_characters)
 
     async def finish(self, session: int, saves_state: bool) -> tuple[Score, bytes | None]:
         environment, thread = self._environments[session]
@@ -178,66 +178,6 @@ class EpisodeHost:
         if error:
             raise error
         return await result if inspect.isawaitable(result) else result
-
-
-def _shown(result: Any, max_characters: float) -> Shown:
-    """A result may be an image, or have images among its texts, in lists and objects."""
-    if not _has_image(result):
-        return ends_of(str(result), max_characters)
-    parts = []
-    for item in _pieces(result):
-        if _is_image(item):
-            (image := read_image(item)).pil()  # A broken one is the tool's own error.
-            parts.append({"type": "image", "image": image.data_url()})
-        else:
-            is_part = isinstance(item, Mapping) and item.get("type") == "text"
-            text = str(item.get("text") if is_part else item)
-            parts.append({"type": "text", "text": ends_of(text, max_characters)})
-    return parts
-
-
-def _pieces(value: Any) -> Iterator[Any]:
-    """Takes apart whatever has an image in it, which would otherwise be shown as its repr."""
-    if _is_image(value := _unwrapped(value)) or not _has_image(value):
-        yield value
-    elif isinstance(value, Mapping):
-        for place, (key, member) in enumerate(value.items()):
-            yield "\n" * bool(place) + f"{key}: "
-            yield from _pieces(member)
-    else:
-        for member in value:
-            yield from _pieces(member)
-
-
-def _has_image(value: Any) -> bool:
-    if _is_image(value := _unwrapped(value)):
-        return True
-    if isinstance(value, Mapping):
-        return any(map(_embeds_image, value.values()))
-    return isinstance(value, list | tuple) and any(map(_has_image, value))
-
-
-def _embeds_image(value: Any) -> bool:
-    """An object that only links to images, as a search's result may, stays text."""
-    if isinstance(value := _unwrapped(value), Mapping):
-        is_encoded = _is_image(value) and str(source_in(value)).startswith("data:")
-        return is_encoded or any(map(_embeds_image, value.values()))
-    return any(map(_embeds_image, value)) if isinstance(value, list | tuple) else is_image(value)
-
-
-def _is_image(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return value.get("type") in tuple(IMAGE_PARTS) and source_in(value) is not None
-    return is_image(value)
-
-
-def _unwrapped(item: Any) -> Any:
-    """MCP's SDK has a class for each kind of part, and one for a result with its parts."""
-    if not hasattr(item, "model_dump"):
-        return item
-    if isinstance(parts := getattr(item, "content", None), list):
-        return parts
-    return item.model_dump() if getattr(item, "type", None) in ("text", "image") else item
 
 
 def _loaded(value: Any) -> Any:

@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from megatron_rl.episodes.argument_types import ToolParameters
-from megatron_rl.episodes.host import Shown, Toolkit
+from megatron_rl.episodes.host import Toolkit
+from megatron_rl.episodes.results import Shown
 from megatron_rl.episodes.transcript import EpisodeFailure, LimitReached, Reply, Transcript
 from megatron_rl.record import EpisodeResult
 from megatron_rl.rows.image_marks import with_marks

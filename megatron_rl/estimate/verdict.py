@@ -21,7 +21,7 @@ from megatron_rl.estimate.parts import (
 from megatron_rl.estimate.responses import FLAG, LongTailed, ResponseLengths
 from megatron_rl.estimate.steps import StepEstimator, StepTime
 from megatron_rl.estimate.suggestions import Search, Suggestion
-from megatron_rl.planning.plan import make_outline
+from megatron_rl.planning.planner import make_outline
 from megatron_rl.planning.preflight import Machine
 from megatron_rl.runtime.cards import Ceilings
 from megatron_rl.util.text import counted

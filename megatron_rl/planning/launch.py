@@ -13,7 +13,7 @@ def accept(config: Config, problems: Problems) -> tuple[Config, list[str]]:
     """
     config, notes = check_for_training(config, problems)
     if config.model.hf_checkpoint:  # These imports take seconds, which --help must not pay.
-        from megatron_rl.planning.plan import check_alone
+        from megatron_rl.planning.planner import check_alone
         from megatron_rl.runtime.job import problem_with_roles, world_size
 
         if problems or problem_with_roles(config.placement.rollout_num_gpus or 0, world_size()):

@@ -21,7 +21,8 @@ from megatron_rl.console import Console
 from megatron_rl.errors import InputError
 from megatron_rl.planning.frozen_models import FLAGS
 from megatron_rl.planning.identity import run_identity, with_commits
-from megatron_rl.planning.plan import Plan, make_plan
+from megatron_rl.planning.plan import Plan
+from megatron_rl.planning.planner import make_plan
 from megatron_rl.rollout.shown_samples import ShownSamples
 from megatron_rl.run.assembly import assemble
 from megatron_rl.run.facts import describe_end, describe_resume, describe_start

@@ -9,7 +9,7 @@ from megatron_rl.config.checks import checked
 from megatron_rl.config.flags import parse_flags, read_flags, to_yaml
 from megatron_rl.config.peer_kinds import layers_with_experts
 from megatron_rl.planning.launch import accept
-from megatron_rl.planning.plan import make_plan
+from megatron_rl.planning.planner import make_plan
 from megatron_rl.util.problems import Problems
 from tests.support.runs import refusal
 

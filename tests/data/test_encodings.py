@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from megatron_rl import InputError
 from megatron_rl.config.flags import parse_flags
 from megatron_rl.data.text_files import TextFile
-from megatron_rl.planning.plan import make_outline
+from megatron_rl.planning.planner import make_outline
 from megatron_rl.planning.preflight import Machine
 from tests.support.rows import marked_demonstration
 

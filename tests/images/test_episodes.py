@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 from megatron_rl import Episodes
+from megatron_rl.episodes.results import as_shown
 from tests.fixtures import seeing
 from tests.support import talkers, vision
 from tests.support.scripts import Speaker, observations
@@ -70,8 +71,18 @@ def test_an_image_within_an_object_is_shown_in_its_place(speaker, tools):
 
 
 def test_an_object_shows_the_parts_that_it_holds_and_not_those_that_it_links_to(speaker, tools):
-    assert pixels(giving(speaker, tools, "content")) == [seeing.screenshot(2).tobytes()]
-    assert observations(giving(speaker, tools, "links")) == [str(seeing.give("links"))]
+    for form in ("content", "titled"):
+        assert pixels(giving(speaker, tools, form)) == [seeing.screenshot(2).tobytes()]
+    for form in ("links", "records"):
+        assert observations(giving(speaker, tools, form)) == [str(seeing.give(form))]
+
+
+def test_a_result_of_mcps_sdk_shows_its_parts():
+    types = pytest.importorskip("mcp.types")
+    url = seeing.give("url")
+    image = types.ImageContent(type="image", data=url.partition(",")[2], mimeType="image/png")
+    result = types.CallToolResult(content=[types.TextContent(type="text", text="here"), image])
+    assert as_shown(result, 100) == [text("here"), SLOT | {"image": url}]
 
 
 def test_a_long_result_is_cut_around_its_image(speaker, tools):

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from dataclasses import replace
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -214,8 +215,12 @@ def test_an_export_is_the_policy_that_sampled_next(flags, seer, tmp_path, family
 
     scored = ["--load", save, "--eval-prompt-data", "rows", vision.write_rows(tmp_path), "--fp32"]
     scored += ["--custom-rm-path", f"{CODE}:coin", "--eval-max-response-len=2"]
+    scored += ["--save-debug-rollout-data", recording(tmp_path / "scored")]
     outcome = launch(1, command, ["eval", *scored])
     assert outcome.statuses == [0], outcome.output
+    (path,) = Path(recording(tmp_path / "scored")).parent.glob("*eval*")
+    shown = {image for one in load_rollouts(path)[0] for image in one.images}
+    assert shown >= {image for one in samples for image in one.images}  # With the same layouts.
     if LORA in own:
         peft = AutoPeftModel.from_pretrained(tmp_path / "adapter").merge_and_unload()
         served, sample = vision.Published(out, peft), next(one for one in samples if one.images)

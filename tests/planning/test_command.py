@@ -10,7 +10,7 @@ from megatron_rl.config.checks import checked
 from megatron_rl.config.flags import parse_flags
 from megatron_rl.estimate import lengths
 from megatron_rl.estimate.parts import share_of_this_machine
-from megatron_rl.planning.plan import make_plan
+from megatron_rl.planning.planner import make_plan
 from megatron_rl.run import facts
 from tests.support.backend import TP
 from tests.support.marks import slow

@@ -16,7 +16,7 @@ from megatron_rl.config import Config, implied
 from megatron_rl.config.checks import checked
 from megatron_rl.config.flags import parse_flags
 from megatron_rl.engine.capacity import Blocks, RankMemory
-from megatron_rl.planning.plan import make_plan
+from megatron_rl.planning.planner import make_plan
 from megatron_rl.rollout.driver import drive
 from megatron_rl.rollout.tasks import PromptGroups
 from tests.support import reference

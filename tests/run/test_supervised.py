@@ -13,7 +13,7 @@ from megatron_rl.algorithms.columns import LOG_PROB
 from megatron_rl.algorithms.mix import DemonstrationLoss
 from megatron_rl.config.checks import check_for_evaluation, checked
 from megatron_rl.config.flags import parse_flags
-from megatron_rl.planning.plan import make_plan
+from megatron_rl.planning.planner import make_plan
 from megatron_rl.run import assembly, held_out_loss, update
 from megatron_rl.util.problems import Problems
 from tests.support import batches, reference

@@ -8,7 +8,7 @@ from megatron_rl import InputError
 from megatron_rl.backends.vllm import requirements
 from megatron_rl.config.checks import checked
 from megatron_rl.config.flags import parse_flags
-from megatron_rl.planning.plan import make_plan
+from megatron_rl.planning.planner import make_plan
 
 VLLM, KWARGS = "--rollout-backend=vllm", "--vllm-engine-kwargs"
 TP, PP, EP = (f"--rl-inference-{k}-model-parallel-size" for k in ("tensor", "pipeline", "expert"))
