@@ -91,9 +91,7 @@ def _with_checkpoint(config: Config) -> tuple[Config, int, "AdapterBase | None"]
         template = folder / MODEL_FILES / "chat_template.jinja"
         own_template = str(template) if "chat-template" in manifest.settings else None
         config = _with_adapter(config, base, manifest.backend, own_template).changed(
-            processor_kwargs=config.model.processor_kwargs
-            or manifest.settings.get("processor-kwargs"),
-            train_vision_tower=bool(manifest.settings.get("train-vision-tower")),
+            train_vision_tower=bool(manifest.settings.get("train-vision-tower"))
         )
         return config, manifest.run_state.step, base
     config = config.changed(

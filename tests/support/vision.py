@@ -143,6 +143,8 @@ class Published:
         # Qwen's whole processor needs torchvision, for video.
         kind = AutoProcessor if self.is_smol else Qwen2VLImageProcessorPil
         self.processor = kind.from_pretrained(folder)
+        if self.is_smol:  # Or else the pixels depend on whether torchvision is there.
+            self.processor.image_processor = Idefics3ImageProcessorPil.from_pretrained(folder)
         self.banned = [self.config.image_token_id]
         self.banned += [] if self.is_smol else [self.config.video_token_id]
         self.model.eval()
