@@ -120,7 +120,7 @@ def training(rehearses: bool) -> Iterator[Row]:
             seconds = (median(one.measured(f"{name}_seconds")) for one in (ours, free))
             yield _cost_of_determinism("a step" if name == "step" else "its training", *seconds)
         planned, peak = _planned_bytes(work), max(ours.measured("peak_bytes"))
-        error = f"{planned / peak - 1:+.0%}"
+        error = "" if rehearses else f"{planned / peak - 1:+.0%}"  # The pretend GPU has no peak.
         yield "`plan`'s estimate of the peak memory", f"{planned / 1e9:.1f} GB", "", error
         plain = measure(partial(run_plain_loop, micro_batch=8), 2)
     for title, name, peer in [

@@ -26,7 +26,7 @@ class PlayedRanks(Ranks):
 
     count: int = 1
     replica: int = 1
-    _asked: list[Mapping[int, list[int]]] = field(default_factory=list)
+    _asked: list[Mapping[int, list[tuple[int, bool]]]] = field(default_factory=list)
 
     @property
     def size(self) -> int:
@@ -40,7 +40,7 @@ class PlayedRanks(Ranks):
         """A fetch is two exchanges: the requests, and then the answers."""
         if not self._asked:
             self._asked.append(outgoing)
-            own = [g * GROUP + n for g in range(0, GROUPS, RANKS) for n in range(GROUP)]
+            own = [(g * GROUP + n, False) for g in range(0, GROUPS, RANKS) for n in range(GROUP)]
             return dict.fromkeys(range(self.replica), own)
         answer = outgoing[0]
         sent = bytearray(pickle.dumps(answer, protocol=5))

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -30,6 +31,7 @@ from megatron_rl.record import ROLLOUT_LOG_PROBS, WEIGHT_VERSIONS, Record
 from megatron_rl.rollout import partial
 from megatron_rl.rollout.generator import Deliver
 from megatron_rl.rollout.policies import Partial
+from megatron_rl.samples import Sample
 
 LENGTHS = Lognormal(RESPONSE)
 _TOKENS = np.random.default_rng(0).integers(SPECIAL_TOKENS, 49152, PROMPT + LENGTHS.cap, np.int32)
@@ -103,7 +105,7 @@ class Peers:
         logs = [SampleLog((_record(min(n, ticks)),), is_mid_turn=n > ticks) for n in lengths]
         return logs if is_whole else [log.bare() for log in logs]
 
-    def segments(self, place: int) -> list[Record]:
+    def segments(self, place: int, with_pixels: bool) -> list[Record]:
         return [_record(self.taken[place // GROUP][1].lengths[place % GROUP])]
 
     def tables(self) -> list[tuple[list[int], SampleTable]]:
@@ -187,14 +189,13 @@ class PoolRanks(PlayedRanks):
         self._asked.append(wanted)
         if not self._own_places:
             return self.peers.asked
-        places, self._own_places[:] = list(self._own_places), []
-        return dict.fromkeys(range(self.replica, 2 * self.replica), places)
+        keys = [(place, False) for place in self._own_places]
+        return dict.fromkeys(range(self.replica, 2 * self.replica), keys)
 
     def _answers(self) -> dict[int, Any]:
-        def answer(key: Any) -> Any:
-            return self.peers.logs(*key) if isinstance(key, tuple) else self.peers.segments(key)
-
-        return {peer: list(map(answer, keys)) for peer, keys in self._asked.pop().items()}
+        answer = self.peers.segments if self._own_places else self.peers.logs
+        self._own_places.clear()
+        return {peer: list(starmap(answer, keys)) for peer, keys in self._asked.pop().items()}
 
 
 @dataclass(frozen=True)
@@ -207,7 +208,8 @@ class ReplicaRanks(PlayedRanks):
         with self.peers.off_the_clock():
             owners = {number: group.owner for number, group in self.peers.pool.items()}
             theirs = [n for n, owner in owners.items() if 0 < owner < self.count]
-            inbox = pickle.dumps([(n, tuple(_TOKENS[:PROMPT].tolist())) for n in theirs])
+            told = [(n, Sample(prompt_tokens=tuple(_TOKENS[:PROMPT].tolist()))) for n in theirs]
+            inbox = pickle.dumps(told)
         return pickle.loads(pickle.dumps(items)) + pickle.loads(inbox)
 
 

@@ -73,7 +73,7 @@ def played_steps(folder, is_partial):
     return large_step.play(folder, 4, 1 + is_partial, is_partial)[0]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("is_partial", [False, True])
 def test_a_large_jobs_first_rank_plays_its_steps(tmp_path, is_partial):
     """The peers assert that the rank's costs, votes and samples are those that they expect."""
