@@ -95,5 +95,7 @@ class InstantActor(RolloutMixin):
     def step(self, deliver: Deliver) -> bool:
         while self._waiting:
             request = self._waiting.pop()
-            deliver(request.key, Record.of_turn(request.tokens, self._tokens, self._log_probs))
+            # Equal responses would be packed as one.
+            tokens = [SPECIAL_TOKENS + request.sample_id % GROUP, *self._tokens[1:]]
+            deliver(request.key, Record.of_turn(request.tokens, tokens, self._log_probs))
         return True
