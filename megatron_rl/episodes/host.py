@@ -112,7 +112,7 @@ class EpisodeHost:
             raise TypeError(
                 f"reset() must return text, images or None, not {excerpt(repr(text), 60)}"
             )
-        return as_shown(text or "", max_characters)
+        return as_shown("" if text is None else text, max_characters)
 
     async def call(
         self, session: int, name: str, arguments: Mapping[str, Any], max_characters: float

@@ -66,7 +66,7 @@ def _is_image(value: Any) -> bool:
 
 
 def _is_embedded(source: Any) -> bool:
-    return not isinstance(source, str) or source.startswith("data:") or is_image(source)
+    return is_image(source) or (isinstance(source, str) and source.startswith("data:"))
 
 
 def _unwrapped(item: Any) -> Any:

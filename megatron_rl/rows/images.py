@@ -165,7 +165,7 @@ def source_in(value: Any) -> Any:
             raise InputError(f"an image's own {key!r} is not applied; see --processor-kwargs")
         if isinstance(data := value.get("data"), str):  # Anthropic's and MCP's.
             return f"data:,{data}"
-        value = next((value[key] for key in SOURCE_KEYS if value.get(key)), None)
+        value = next((own for own in map(value.get, SOURCE_KEYS) if _is_pixels(own) or own), None)
     return value
 
 

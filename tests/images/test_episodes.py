@@ -56,7 +56,9 @@ def test_a_screenshot_has_the_tokens_that_transformers_gives_it(speaker, tools):
     assert [len(request.images) for request in speaker.requests if request.turn] == [1, 1]
 
 
-@pytest.mark.parametrize("form", ["pil", "bytes", "url", "trl", "mcp", "array", "webp", "nested"])
+@pytest.mark.parametrize(
+    "form", ["pil", "bytes", "url", "trl", "mcp", "array", "array part", "webp", "nested"]
+)
 def test_a_tool_may_return_an_image_in_any_form(speaker, tools, form):
     sample = giving(speaker, tools, form)
     assert pixels(sample) == [seeing.screenshot(2).tobytes()]
@@ -73,7 +75,7 @@ def test_an_image_within_an_object_is_shown_in_its_place(speaker, tools):
 def test_an_object_shows_the_parts_that_it_holds_and_not_those_that_it_links_to(speaker, tools):
     for form in ("content", "titled"):
         assert pixels(giving(speaker, tools, form)) == [seeing.screenshot(2).tobytes()]
-    for form in ("links", "records"):
+    for form in ("links", "records", "files"):
         assert observations(giving(speaker, tools, form)) == [str(seeing.give(form))]
 
 
@@ -105,8 +107,9 @@ def test_a_model_that_takes_only_text_fails_the_episode_by_name(talker, tools):
     assert "takes only text" in giving(Speaker(talker("qwen2_5")), tools, "pil").failure
 
 
-def test_an_environment_gets_the_rows_images_and_may_open_with_its_own(speaker):
-    with closing(Episodes(environment=seeing.Screen)) as episodes:
+@pytest.mark.parametrize("environment", [seeing.Screen, seeing.Game])
+def test_an_environment_gets_the_rows_images_and_may_open_with_its_own(speaker, environment):
+    with closing(Episodes(environment=environment)) as episodes:
         (sample,) = speaker.play(episodes, [["Done."]], rows=vision.rows()[:1])
     assert sample.reward == 12 and pixels(sample)[1:] == [seeing.screenshot(3).tobytes()]
 
